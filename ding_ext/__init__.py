@@ -1,0 +1,43 @@
+"""Offline reinforcement learning middleware for DI-engine. The names below are the whole public surface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ding_ext.data.dataset import OfflineDataset as OfflineDataset
+    from ding_ext.data.load import load_dataset as load_dataset
+    from ding_ext.errors import OfflineError as OfflineError
+    from ding_ext.middleware.checkpointer import OfflineCheckpointer as OfflineCheckpointer
+    from ding_ext.middleware.evaluator import OfflineEvaluator as OfflineEvaluator
+    from ding_ext.middleware.fetcher import OfflineMemoryDataFetcher as OfflineMemoryDataFetcher
+    from ding_ext.middleware.job import offline_job as offline_job
+    from ding_ext.middleware.trainer import OfflineTrainer as OfflineTrainer
+    from ding_ext.policy.iql import IQLPolicy as IQLPolicy
+    from ding_ext.policy.mends import CQLPolicy as CQLPolicy
+    from ding_ext.run.trained import load_policy as load_policy
+
+# Imported on first use: DI-engine takes five seconds to import, and reading data does not need it.
+_HOMES = {
+    "CQLPolicy": "policy.mends",
+    "IQLPolicy": "policy.iql",
+    "OfflineCheckpointer": "middleware.checkpointer",
+    "OfflineDataset": "data.dataset",
+    "OfflineError": "errors",
+    "OfflineEvaluator": "middleware.evaluator",
+    "OfflineMemoryDataFetcher": "middleware.fetcher",
+    "OfflineTrainer": "middleware.trainer",
+    "load_dataset": "data.load",
+    "load_policy": "run.trained",
+    "offline_job": "middleware.job",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ding_ext' has no attribute {name!r}")
+    return getattr(import_module(f"ding_ext.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

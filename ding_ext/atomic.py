@@ -1,0 +1,37 @@
+"""Files and folders that appear whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def atomically(target: Path) -> Iterator[Path]:
+    """Give a path to write a file or folder at; it is synced and takes the target's name if the block succeeds."""
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent))
+    draft = scratch / target.name
+    try:
+        yield draft
+        for path in [*draft.rglob("*"), draft]:
+            _sync(path)
+        os.replace(draft, target)
+        _sync(target.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed writers left behind. The caller must be the folder's only writer."""
+    for scratch in folder.glob(".*.partial"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Columns, episodes, readers, views and row order. Nothing here imports DI-engine."""

@@ -1,0 +1,139 @@
+"""Pieces are what readers yield: mappings of equally long arrays, for consecutive steps of a log.
+
+| Key | Holds |
+|---|---|
+| obs, action, reward | required; obs may nest |
+| terminated, truncated | end flags |
+| next_obs | a row for each step |
+| final_obs | in place of next_obs: a row for each end flag in the piece |
+| episode | ids, whose rows may be interleaved |
+| any other | a further column, passed on to batches |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_ext.data.tree import Tree, leaves, map_named
+from ding_ext.errors import DataError
+
+Piece = dict[str, Tree]
+
+#: Keys that batches use for values of their own.
+RESERVED = ("done", "value_gamma", "return_to_go")
+
+
+def clean(piece: Mapping[str, Tree], first_row: int, discrete: bool | None) -> Piece:
+    """Check a piece and give its columns their usual types. `first_row` places it in its file, for messages."""
+    arrays = map_named(_array, {name: value for name, value in piece.items() if value is not None})
+    for name in ("obs", "action", "reward"):
+        if not leaves(arrays.get(name, {})):
+            raise DataError(f"There is no {name} column.")
+    for name in ("action", "reward", "terminated", "truncated", "action_logp", "episode"):
+        if isinstance(arrays.get(name), dict | tuple):
+            raise DataError(f"Column {name} is nested. Only observations may be; join its parts into one array.")
+    _check_lengths(arrays, first_row)
+    cleaned = map_named(lambda name, array: _usual(name, array, first_row), arrays)
+    cleaned["action"] = _actions(cleaned["action"], discrete, first_row)
+    for name in {"next_obs", "final_obs"} & set(cleaned):
+        cleaned[name] = _like_obs(name, cleaned[name], cleaned["obs"])
+    return cleaned
+
+
+def _array(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.dtype == torch.bfloat16 else values
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        row = next((row for row, value in enumerate(values) if _shape(value) != _shape(values[0])), 0)
+        raise DataError(f"Column {name} has rows of different shapes, first at row {row}.") from None
+    if array.ndim == 0:
+        raise DataError(f"Column {name} is a single value, not a row for each step.")
+    if array.dtype.kind not in "biuf" and name != "episode":
+        found = f", such as {array.reshape(-1)[0]!r:.40}" if array.size else ""
+        raise DataError(f"Column {name} holds values that are not numbers{found}.")
+    if len(array) and not array.size:
+        raise DataError(f"Column {name} has rows with no values in them.")
+    return array
+
+
+def _shape(value: Any) -> Any:
+    return [_shape(item) for item in value] if isinstance(value, list | tuple) else np.shape(value)
+
+
+def _check_lengths(arrays: Piece, first_row: int) -> None:
+    lengths = {name: len(array) for name, array in leaves(arrays).items() if name.split("/")[0] != "final_obs"}
+    for name, length in lengths.items():
+        if length != lengths["action"]:
+            raise DataError(
+                f"Column {name} has {first_row + length} rows and action has {first_row + lengths['action']}: "
+                f"row {first_row + min(length, lengths['action'])} is the first that one of them lacks."
+            )
+
+
+def _usual(name: str, array: np.ndarray, first_row: int) -> np.ndarray:
+    column = name.split("/")[0]
+    if column in ("reward", "terminated", "truncated", "action_logp", "episode"):
+        if array.size != len(array):
+            hint = " Save one-step transitions; policy.nstep adds them up." if column == "reward" else ""
+            raise DataError(f"Column {name} has shape {array.shape}, but needs one value a row.{hint}")
+        array = array.reshape(-1)
+    if column == "episode":
+        return array
+    dtype = array.dtype.newbyteorder("=")
+    if column in ("reward", "action_logp") or (
+        dtype.kind == "f" and column in ("obs", "next_obs", "final_obs", "action")
+    ):
+        dtype = np.dtype(np.float32)
+    elif dtype.kind == "u" and dtype.itemsize > 1:  # torch can do little with the wider unsigned types
+        dtype = np.dtype(np.int64)
+    with np.errstate(over="ignore"):
+        usual = np.ascontiguousarray(array, dtype)
+    if usual.dtype.kind == "f" and not _finite(usual):
+        _refuse(name, array, ~np.isfinite(usual), first_row, "which is not a finite float32")
+    if column in ("terminated", "truncated") and usual.dtype != bool:
+        _refuse(name, array, (usual != 0) & (usual != 1), first_row, "but a flag is 0 or 1")
+        return usual.astype(bool)
+    return usual
+
+
+def _finite(array: np.ndarray) -> bool:
+    # A sum of squares is finite only if every value is, and BLAS forms it at the speed of memory.
+    flat = array.reshape(-1)
+    with np.errstate(all="ignore"):
+        return math.isfinite(flat.dot(flat)) or bool(np.isfinite(flat).all())
+
+
+def _refuse(name: str, array: np.ndarray, wrong: np.ndarray, first_row: int, reason: str) -> None:
+    if wrong.any():
+        place = np.unravel_index(wrong.argmax(), wrong.shape)
+        raise DataError(f"Column {name} has {array[place]} at row {first_row + place[0]}, {reason}.")
+
+
+def _actions(actions: np.ndarray, discrete: bool | None, first_row: int) -> np.ndarray:
+    """Discrete actions as (N,) int64, continuous ones as float32. Integers are discrete unless the user says not."""
+    if not (actions.dtype.kind != "f" if discrete is None else discrete):
+        return actions.astype(np.float32, copy=False)
+    wrong = (actions < 0) | (actions != np.round(actions)) if actions.dtype.kind == "f" else actions < 0
+    reason = "but discrete actions are whole numbers from 0. If they are continuous, pass discrete=False (--continuous)"
+    _refuse("action", actions, wrong, first_row, reason)
+    return (actions.reshape(-1) if actions.size == len(actions) else actions).astype(np.int64, copy=False)
+
+
+def _like_obs(name: str, tree: Tree, obs: Tree) -> Tree:
+    """`tree` with the order and types of `obs`, whose shapes it must have."""
+    found, wanted = leaves(tree, "obs"), leaves(obs, "obs")
+    for leaf in {**wanted, **found}:
+        shapes = [side[leaf].shape[1:] if leaf in side else "missing" for side in (wanted, found)]
+        if shapes[0] != shapes[1]:
+            raise DataError(f"A row of {leaf} is {shapes[0]}, but its match in {name} is {shapes[1]}.")
+        if not np.can_cast(found[leaf].dtype, wanted[leaf].dtype, "same_kind"):
+            raise DataError(f"Column {leaf} is {wanted[leaf].dtype}, but its match in {name} is {found[leaf].dtype}.")
+    return map_named(lambda leaf, array: found[leaf].astype(array.dtype, copy=False), obs, "obs")

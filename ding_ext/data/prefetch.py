@@ -1,0 +1,67 @@
+"""Draws from an iterator in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+from ding_ext.errors import RunError
+
+T = TypeVar("T")
+
+
+class Prefetch(Generic[T]):
+    """Keeps up to `depth` items of an endless iterator ready. The iterator's exception is raised by `next`."""
+
+    def __init__(self, items: Iterator[T], depth: int, timeout: float | None) -> None:
+        self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
+        self._timeout = timeout
+        self._error: BaseException | None = None
+        stopped = threading.Event()
+        # A daemon, so that a dataset that hangs cannot keep the process alive.
+        self._thread = threading.Thread(target=_produce, args=(items, self._queue, stopped), daemon=True)
+        self._thread.name = "ding_ext-prefetch"
+        self._stop = weakref.finalize(self, _stop, self._thread, self._queue, stopped)
+        self._thread.start()
+
+    def __iter__(self) -> Prefetch[T]:
+        return self
+
+    def __next__(self) -> T:
+        if self._error is None:
+            try:
+                item, self._error = self._queue.get(timeout=self._timeout)
+            except queue.Empty:
+                raise RunError(
+                    f"The dataset gave no batch for {self._timeout:g} s. If it is that slow, raise offline.timeout."
+                ) from None
+        if self._error is not None:
+            raise self._error
+        return item
+
+    def close(self, patience: float | None = 0) -> None:
+        """Stop the thread. `patience` is how much longer than a moment to wait for the item it is making."""
+        self._stop()
+        self._thread.join(patience)
+
+
+def _produce(items: Iterator[Any], ready: queue.Queue[Any], stopped: threading.Event) -> None:
+    try:
+        while not stopped.is_set():
+            ready.put((next(items), None))
+    except BaseException as error:
+        if not stopped.is_set():
+            ready.put((None, error))
+
+
+def _stop(thread: threading.Thread, ready: queue.Queue[Any], stopped: threading.Event) -> None:
+    stopped.set()
+    with contextlib.suppress(queue.Empty):  # make room for the one item that the thread may still put
+        while True:
+            ready.get_nowait()
+    if thread is not threading.current_thread():
+        thread.join(2)  # torch aborts the process if the interpreter ends while a thread is inside it

@@ -1,0 +1,163 @@
+"""Between a log's own units and those that the policy sees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_ext.data.columns import Column, blocks
+from ding_ext.data.dataset import OfflineDataset
+from ding_ext.data.tree import Tree, leaves, map_named
+from ding_ext.data.views import Batch
+from ding_ext.errors import DataError
+from ding_ext.settings import Settings
+
+#: Added to each standard deviation, as in TD3+BC, so that a constant feature stays finite.
+_STD_FLOOR = 1e-3
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """With no arguments it only converts observations to float32."""
+
+    #: The shape of one observation, stacked frames included, for each leaf.
+    obs_shapes: dict[str, list[int]] = field(default_factory=dict)
+    #: (offset, spread) of the leaves that are normalised.
+    obs_scales: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    obs_layout: str = "as_logged"
+    frames: int = 1
+    #: The shape of one logged action; None when it is not known.
+    action_shape: list[int] | None = None
+    discrete: bool = False
+    #: (centre, half-range) of continuous actions, where they are scaled to [-1, 1].
+    action_scale: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @classmethod
+    def fit(cls, dataset: OfflineDataset, settings: Settings) -> Scaler:
+        """Fit on the transitions of `dataset` alone, not on the rest of the log that it was split from."""
+        columns, frames = dataset._log.columns, dataset._view.frames
+        obs, action = leaves(columns["obs"], "obs"), columns["action"]
+        scales = {name: _obs_scale(name, column, dataset) for name, column in obs.items() if settings.normalize_obs}
+        discrete = action.dtype.kind != "f"
+        return cls(
+            obs_shapes={name: [frames] * (frames > 1) + list(column.shape[1:]) for name, column in obs.items()},
+            obs_scales={name: scale for name, scale in scales.items() if scale is not None},
+            obs_layout=settings.obs_layout,
+            frames=frames,
+            action_shape=list(action.shape[1:]),
+            discrete=discrete,
+            action_scale=None if discrete else _action_scale(dataset, settings.scale_actions),
+        )
+
+    def state(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def batch(self, batch: Batch) -> Batch:
+        """A gathered batch in the policy's units. It takes the batch over, and may change it in place."""
+        batch_dims = batch["reward"].ndim
+        for name in ("obs", "next_obs"):
+            if name in batch:
+                batch[name] = self.observations(batch[name], batch_dims)
+        if batch["action"].is_floating_point():
+            batch["action"] = self._to_policy(batch["action"]).reshape(*batch["reward"].shape, -1)
+        batch["done"] = batch["done"].float()
+        return batch
+
+    def observations(self, obs: Tree, batch_dims: int = 1) -> Tree:
+        """Tensors of raw observations, which it may change in place, as the policy sees them."""
+        obs = map_named(self._normalised, obs, "obs")
+        if self.obs_layout == "flat":
+            parts = leaves(obs, "obs")
+            flat = [parts[name].reshape(*parts[name].shape[:batch_dims], -1) for name in self.obs_shapes]
+            return flat[0] if len(flat) == 1 else torch.cat(flat, dim=-1)
+        if self.obs_layout == "channels_first":
+            return map_named(lambda _, values: self._channels_first(values, batch_dims), obs)
+        return obs
+
+    def raw_observations(self, obs: Any) -> Tree:
+        """A batch of a user's or an environment's observations as new tensors, with their shapes checked."""
+        if isinstance(obs, list) and "obs/0" in self.obs_shapes:
+            obs = tuple(obs)
+        tensors = map_named(lambda _, values: _tensor(values), obs, "obs")
+        found = {name: list(values.shape) for name, values in leaves(tensors, "obs").items()}
+        if self.obs_shapes and {name: shape[1:] for name, shape in found.items() if shape} != self.obs_shapes:
+            wanted = ", ".join(f"{name} {['B', *shape]}".replace("'", "") for name, shape in self.obs_shapes.items())
+            given = ", ".join(f"{name} {shape}" for name, shape in found.items())
+            raise DataError(f"The policy was trained on batches of {wanted}, but is given {given}.")
+        return tensors
+
+    def to_env(self, actions: torch.Tensor) -> torch.Tensor:
+        """(B, ...) actions of the policy, in the log's units and shape."""
+        if self.action_shape is not None:
+            actions = actions.reshape(len(actions), *self.action_shape)
+        if self.action_scale is None:
+            return actions
+        centre, half = (part.to(actions.device) for part in self.action_scale)
+        return actions * half + centre
+
+    def _to_policy(self, actions: torch.Tensor) -> torch.Tensor:
+        if self.action_scale is None:
+            return actions
+        centre, half = (part.to(actions.device) for part in self.action_scale)
+        return actions.sub_(centre).div_(torch.where(half > 0, half, 1.0))
+
+    def _normalised(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        values = values.float()
+        if name not in self.obs_scales:
+            return values
+        offset, spread = self.obs_scales[name]
+        return values.sub_(offset.to(values.device)).div_(spread.to(values.device))
+
+    def _channels_first(self, values: torch.Tensor, batch_dims: int) -> torch.Tensor:
+        """Images as (channels, height, width), with stacked frames as further channels."""
+        image_dims = values.ndim - batch_dims - (self.frames > 1)
+        if image_dims not in (2, 3):
+            return values
+        if image_dims == 3 and values.shape[-1] < values.shape[-3]:
+            values = values.movedim(-1, -3)
+        return values.reshape(*values.shape[:batch_dims], -1, *values.shape[-2:]).contiguous()
+
+
+def action_range(dataset: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
+    extremes = [(block.min(0), block.max(0)) for block in _blocks_of(dataset._log.columns["action"], dataset)]
+    return np.min([low for low, _ in extremes], axis=0), np.max([high for _, high in extremes], axis=0)
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    return values.detach().cpu().clone() if isinstance(values, torch.Tensor) else torch.tensor(np.array(values))
+
+
+def _blocks_of(column: Column, dataset: OfflineDataset) -> Iterator[np.ndarray]:
+    for block in blocks(len(dataset), 8 * column.row_bytes):
+        yield column.take(dataset._log_rows(np.arange(block.start, block.stop))).numpy()
+
+
+def _obs_scale(name: str, column: Column, dataset: OfflineDataset) -> tuple[torch.Tensor, torch.Tensor] | None:
+    if column.dtype == np.uint8 and len(column.shape) > 2:
+        return torch.tensor(0.0), torch.tensor(255.0)
+    if column.dtype == bool or name.endswith("mask"):
+        return None
+    # Sums are taken about the first row, so that a large mean does not swallow a small variance.
+    origin = column.take(dataset._log_rows(np.zeros(1, np.int64))).numpy()[0].astype(np.float64)
+    total, squares = np.zeros_like(origin), np.zeros_like(origin)
+    for block in _blocks_of(column, dataset):
+        offsets = block - origin
+        total = total + offsets.sum(0)
+        squares = squares + np.einsum("i...,i...->...", offsets, offsets)
+    mean = total / len(dataset)
+    std = np.sqrt(np.maximum(squares / len(dataset) - mean**2, 0))
+    return torch.tensor(origin + mean, dtype=torch.float32), torch.tensor(std + _STD_FLOOR, dtype=torch.float32)
+
+
+def _action_scale(dataset: OfflineDataset, wanted: bool | None) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Unless told, scale only actions that leave [-1, 1], which is all that DI-engine's actors can reach."""
+    if wanted is False:
+        return None
+    low, high = (torch.tensor(bound) for bound in action_range(dataset))
+    if wanted is None and low.min() >= -1 and high.max() <= 1:
+        return None
+    return (high + low) / 2, (high - low) / 2

@@ -1,0 +1,28 @@
+"""Copies chunks to a GPU beside the training that runs on it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+InFlight = tuple[Any, Any]
+
+
+def start_uploads(chunks: Iterator[Any], device: torch.device) -> Iterator[InFlight]:
+    """For the background thread: pin each chunk and start its copy on a side stream."""
+    stream = torch.cuda.Stream(device)
+    for chunk in chunks:
+        with torch.cuda.stream(stream):
+            sent = tree_map_only(torch.Tensor, lambda values: values.pin_memory().to(device, non_blocking=True), chunk)
+            copied = stream.record_event()
+        yield sent, copied
+
+
+def finish_upload(upload: InFlight, device: torch.device) -> Any:
+    """For the consumer: make its stream wait for the copy, and keep the memory until that stream is done with it."""
+    chunk, copied = upload
+    stream = torch.cuda.current_stream(device)
+    stream.wait_event(copied)
+    tree_map_only(torch.Tensor, lambda values: values.record_stream(stream), chunk)
+    return chunk

@@ -1,0 +1,98 @@
+"""Turns rows of a log into a batch: plain, n-step, stacked or in windows. None reaches across an episode's end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ding_ext.data.columns import Column
+from ding_ext.data.log import Log
+from ding_ext.data.tree import Tree, map_tree
+
+Batch = dict[str, Tree]
+
+
+@dataclass(frozen=True)
+class View:
+    frames: int = 1
+    n_step: int = 1
+    gamma: float | None = None
+    window: int | None = None
+
+    def gather(self, log: Log, rows: np.ndarray) -> Batch:
+        if self == PLAIN:
+            return map_tree(lambda column: column.take(rows), log.columns)
+        episodes = log.episode_of(rows)
+        first = log.starts[episodes]
+        last = first + log.sizes[episodes] - 1
+        if self.window is not None:
+            return self._windows(log, rows, first, last, self.window)
+        return self._transitions(log, rows, first, last)
+
+    def _transitions(self, log: Log, rows: np.ndarray, first: np.ndarray, last: np.ndarray) -> Batch:
+        reached = np.minimum(rows + (self.n_step - 1), last)
+        batch: Batch = {}
+        for name, tree in log.columns.items():
+            if name == "obs":
+                batch[name] = self._obs(tree, rows, first)
+            elif name == "next_obs":
+                batch[name] = self._next_obs(log, reached, first)
+            elif name == "reward" and self.gamma is not None:
+                batch[name] = self._returns(tree, rows, reached, self.gamma)
+            else:
+                batch[name] = _take(tree, reached if name == "done" else rows)
+        if self.gamma is not None:
+            discounts = (self.gamma ** np.arange(1, self.n_step + 1)).astype(np.float32)
+            batch["value_gamma"] = torch.from_numpy(discounts[reached - rows]).to(batch["reward"].device)
+        return batch
+
+    def _returns(self, rewards: Column, rows: np.ndarray, reached: np.ndarray, gamma: float) -> torch.Tensor:
+        ahead = np.arange(self.n_step)[:, None]
+        values = rewards.take(np.minimum(rows + ahead, reached))  # (n, B)
+        weights = (gamma**ahead).astype(np.float32) * (rows + ahead <= reached)
+        values *= torch.from_numpy(weights).to(values.device)
+        # Added in turn: a reduction's order, and so its last bit, would depend on the number of rows.
+        return sum(values[1:], values[0])
+
+    def _obs(self, obs: Tree, rows: np.ndarray, first: np.ndarray) -> Tree:
+        """(..., frames, *shape), oldest first. The first frame stands in for earlier ones, as in Gymnasium."""
+        if self.frames == 1:
+            return _take(obs, rows)
+        return _take(obs, np.maximum(rows[..., None] + np.arange(1 - self.frames, 1), first[..., None]))
+
+    def _next_obs(self, log: Log, rows: np.ndarray, first: np.ndarray) -> Tree:
+        newest = _take(log.columns["next_obs"], rows)
+        if self.frames == 1:
+            return newest
+        frames = (rows[:, None] + np.arange(2 - self.frames, 2)).clip(first[:, None], rows[:, None])
+        stacks = _take(log.columns["obs"], frames)
+        map_tree(lambda stack, frame: stack[:, -1].copy_(frame), stacks, newest)
+        return stacks
+
+    def _windows(self, log: Log, rows: np.ndarray, first: np.ndarray, last: np.ndarray, length: int) -> Batch:
+        """(B, length, ...) from each row on, with zeros after the episode's end."""
+        wanted = rows[:, None] + np.arange(length)
+        mask = wanted <= last[:, None]
+        steps = np.minimum(wanted, last[:, None])
+        batch = {
+            name: self._obs(tree, steps, first[:, None]) if name == "obs" else _take(tree, steps)
+            for name, tree in log.columns.items()
+            if name != "next_obs"
+        }
+        device = batch["reward"].device
+        batch["return_to_go"] = torch.from_numpy(log.returns_to_go.take(steps)).to(device)
+        batch["timestep"] = torch.from_numpy(steps - first[:, None]).to(device)
+        padding = torch.from_numpy(np.flatnonzero(~mask)).to(device)
+        if len(padding):
+            map_tree(lambda values: values.flatten(0, 1).index_fill_(0, padding, 0), batch)
+        batch["mask"] = torch.from_numpy(mask).to(device)
+        return batch
+
+
+PLAIN = View()
+
+
+def _take(tree: Tree, rows: np.ndarray) -> Tree:
+    return map_tree(lambda column: column.take(rows), tree)

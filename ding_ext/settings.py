@@ -1,0 +1,90 @@
+"""The `cfg.offline` table, and the settings that DI-engine already names."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ding_ext.errors import SettingError, suggestion
+
+
+class Settings(BaseModel):
+    """Documented in docs/settings.md; a test keeps the two in step."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # Read by the command line alone; an entry script passes these to load_dataset, split and task.run.
+    steps: int = Field(10_000, ge=1)
+    held_out: float = Field(0.1, ge=0, lt=1)
+    columns: dict[str, str | list[str]] = {}
+    time_limit: int | None = Field(None, ge=1)
+    discrete: bool | None = None
+    subset: str | None = None
+
+    normalize_obs: bool = False
+    scale_actions: bool | None = None
+    obs_layout: Literal["as_logged", "flat", "channels_first"] = "as_logged"
+    frame_stack: int = Field(1, ge=1)
+    reward_scale: float = 1.0
+    reward_shift: float = 0.0
+    keep_best: float = Field(1.0, gt=0, le=1)
+    prefetch: int = Field(4, ge=1)
+
+    accelerate: bool = True
+    precision: Literal["fp32", "bf16"] = "fp32"
+    compare_every: int = Field(500, ge=1)
+
+    eval_every: int = Field(1000, ge=1)
+    env: str | None = None
+    eval_episodes: int = Field(10, ge=1)
+
+    log_every: int = Field(100, ge=1)
+    checkpoint_every: int = Field(1000, ge=1)
+    keep_checkpoints: int = Field(5, ge=2)
+    resume: bool = False
+    timeout: float = Field(300.0, gt=0)
+
+
+def settings_of(cfg: Mapping[str, Any]) -> Settings:
+    given = cfg.get("offline") or {}
+    if not isinstance(given, Mapping):
+        raise SettingError(f"cfg.offline must be a mapping of settings, not {given!r}.")
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = f"offline.{first['loc'][0]}"
+        if first["type"] == "extra_forbidden":
+            known = [f"offline.{field}" for field in Settings.model_fields]
+            raise SettingError(f"There is no setting {name}.{suggestion(name, known)}") from None
+        raise SettingError(f"{name} is {first['input']!r}. {first['msg']}.") from None
+
+
+def lookup(cfg: Any, *keys: str, default: Any = None) -> Any:
+    """The value of the first dotted key that the config sets."""
+    for key in keys:
+        value = cfg
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        if value is not None:
+            return value
+    return default
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise SettingError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+    return int(value)
+
+
+def batch_size_of(cfg: Mapping[str, Any]) -> int:
+    value = lookup(cfg, "policy.batch_size", "policy.learn.batch_size")
+    return whole_number("policy.batch_size or policy.learn.batch_size", value)
+
+
+def seed_of(cfg: Mapping[str, Any]) -> int:
+    return whole_number("seed", lookup(cfg, "seed", default=0), least=0)
+
+
+def discount_of(cfg: Mapping[str, Any]) -> float:
+    return float(lookup(cfg, "policy.discount_factor", "policy.learn.discount_factor", default=0.99))

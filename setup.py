@@ -1,0 +1,52 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="ding-ext",
+    version="0.1.0",
+    description="Offline reinforcement learning middleware for DI-engine",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    packages=find_packages(include=["ding_ext", "ding_ext.*"]),
+    package_data={"ding_ext": ["py.typed"]},
+    python_requires=">=3.10,<3.13",  # treevalue has no wheel for 3.13
+    install_requires=[
+        "di-engine==0.5.3",  # ding_ext.policy and ding_ext.distributed read private attributes of this release
+        "torch>=2.4,<2.13",  # 2.13 needs a newer setuptools than di-engine allows
+        "numpy>=1.24,<2",
+        "DI-treetensor>=0.5",
+        "treevalue>=1.5",
+        "easydict>=1.9",
+        "click>=8.1",
+        "gymnasium>=1.0",
+        "h5py>=3.8",
+        "lz4>=4",
+        "pillow>=10",
+        "pyarrow>=15,<26",  # 26 does not import beside numpy 1
+        "pydantic>=2.5",
+        "pyyaml>=6",
+        "rich>=13",
+        "tensorboardX>=2.6",
+    ],
+    extras_require={
+        "minari": ["minari>=0.5.3,<0.6"],
+        "mujoco": ["gymnasium[mujoco]"],
+        "test": [
+            "ding-ext[minari,mujoco]",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pandas",
+            "psutil",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "ruff",
+            "tensorboard",
+            "types-PyYAML",
+        ],
+    },
+    entry_points={"console_scripts": ["ding-ext=ding_ext.cli.main:main"]},
+)
