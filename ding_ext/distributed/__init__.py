@@ -1,0 +1,1 @@
+"""Processes, roles and ranks, and what passes between them."""

@@ -1,0 +1,65 @@
+"""Dedicated fetchers. A learner asks for the chunk at a position, so it gets what it would have gathered itself."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ding_ext.data.prefetch import Prefetch
+from ding_ext.distributed.job import Job
+from ding_ext.distributed.messages import BATCHES
+
+
+def serve_chunks(job: Job, gather: Callable[[int, int], Any]) -> None:
+    """Answer requests with `gather(position, learner's rank)` until every learner has finished."""
+    active = set(job.roster.learners)
+    while active:
+        with job.waiting():
+            node, position = job.messages.receive_any(BATCHES)
+        if position is None:
+            active.remove(node)
+            continue
+        chunk = gather(position, job.roster.learners.index(node))
+        with job.waiting():
+            job.messages.send(node, BATCHES, chunk)
+
+
+class RemoteChunks:
+    """A learner's side: the chunks at position, position + stride, ..., from each fetcher in turn."""
+
+    def __init__(self, job: Job, position: int, stride: int, depth: int, stage: Callable[[Iterator[Any]], Any]) -> None:
+        self._job = job
+        fetchers = job.roster.fetchers
+        self._queues: list[Prefetch[Any]] = []
+        for turn in range(len(fetchers)):
+            node = fetchers[(job.learners.rank + turn) % len(fetchers)]
+            positions = itertools.count(position + turn * stride, len(fetchers) * stride)
+            self._queues.append(Prefetch(stage(_requests(job, node, positions)), depth, timeout=None))
+        self._turns = itertools.cycle(self._queues)
+
+    def __iter__(self) -> RemoteChunks:
+        return self
+
+    def __next__(self) -> Any:
+        with self._job.waiting():
+            return next(next(self._turns))
+
+    def close(self) -> None:
+        with self._job.waiting():
+            for queue in self._queues:
+                queue.close(patience=None)
+
+
+def release_fetchers(job: Job, chunks: RemoteChunks | None) -> None:
+    if chunks is not None:
+        chunks.close()
+    with job.waiting():
+        for node in job.roster.fetchers:
+            job.messages.send(node, BATCHES, None)
+
+
+def _requests(job: Job, node: int, positions: Iterator[int]) -> Iterator[Any]:
+    for position in positions:
+        job.messages.send(node, BATCHES, position)
+        yield job.messages.receive(node, BATCHES)

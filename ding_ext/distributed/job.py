@@ -1,0 +1,179 @@
+"""A job as one of its processes sees it."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ding_ext.distributed.learners import Learners
+from ding_ext.distributed.messages import AGREEMENT, FAREWELL, Messages
+from ding_ext.distributed.rendezvous import Meeting, address_of, meet
+from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host
+from ding_ext.distributed.watch import Watch
+from ding_ext.errors import JobError, OfflineError, describe
+
+#: The watch sets the deadlines. Gloo's own would break a group whose members are merely idle, and name nobody.
+_NO_DEADLINE = timedelta(days=365)
+
+
+class Job:
+    """Joins the other nodes under an active router. The default process group holds the learners alone."""
+
+    def __init__(self, router: Any, size: int, roles: list[str], timeout: float) -> None:
+        if dist.is_initialized():
+            raise JobError("torch.distributed is already started. Under ditask, leave that to offline_job.")
+        self.me = Member(router.node_id, roles, this_host(), os.getpid(), torch.cuda.device_count())
+        meeting = meet(router, self.me, size, timeout)
+        self.roster = meeting.roster
+        self.watch = Watch(self.me.node, self.roster, meeting.links, silence=timeout)
+        self._agreed = self._left = False
+        try:
+            with self.waiting(), _gloo_beside(address_of(router)):
+                self._connect(meeting)
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        self.learners = Learners(self.waiting)
+
+    @property
+    def is_learner(self) -> bool:
+        return self.me.node in self.roster.learners
+
+    @property
+    def granted(self) -> set[str]:
+        """This node's roles, with those that fall to a learner because no node is dedicated to them."""
+        roles, roster = set(self.me.roles), self.roster
+        if self.is_learner and not roster.fetchers:
+            roles.add(FETCHER)
+        if self.me.node == roster.learners[0] and not roster.evaluators:
+            roles.add(EVALUATOR)
+        return roles
+
+    @property
+    def local_rank(self) -> int:
+        """A learner's place among those on its host. Other nodes take the GPUs after theirs."""
+        beside = self.roster.learners_beside(self.me.node)
+        return beside.index(self.me.node) if self.is_learner else self.me.node
+
+    def advance(self) -> None:
+        """Note progress, and raise if the job has failed elsewhere."""
+        self.watch.progress += 1
+        if self.watch.verdict is not None:
+            raise JobError(self.watch.verdict)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For the main thread's calls to other nodes. It turns a broken connection into its cause."""
+        self.advance()
+        self.watch.waiting = True
+        try:
+            yield
+        except RuntimeError as error:
+            verdict = None if isinstance(error, OfflineError) else self.watch.await_verdict()
+            if verdict is None:
+                raise
+            raise JobError(verdict) from None
+        finally:
+            self.watch.waiting = False
+            self.watch.progress += 1
+
+    def agree(self, facts: Mapping[str, str]) -> None:
+        """Stop the job unless all nodes that state a fact state it alike."""
+        self._agreed = True
+        stated: dict[str, tuple[int, str]] = {}
+        for node, theirs in enumerate(self._to_node_0(AGREEMENT, dict(facts))):
+            for name, value in theirs.items():
+                first, expected = stated.setdefault(name, (node, value))
+                if value != expected:
+                    self.watch.declare(
+                        f"The nodes differ in {name}: node {first} has {expected} and node {node} has {value}. "
+                        "Give all of them the same data and settings."
+                    )
+                    self.advance()
+        self._release(AGREEMENT)
+
+    def leave(self) -> None:
+        """Wait until every node has done its work, then part."""
+        if self._left:
+            return
+        if not self._agreed:
+            self.agree({})
+        self._to_node_0(FAREWELL, None)
+        self._release(FAREWELL)
+        self._part(finished=True)
+
+    def abandon(self, error: BaseException | None) -> None:
+        """End the job everywhere, with this node's error as the cause unless another came first."""
+        if not self._left:
+            cause = "left before the job's end." if error is None else f"failed: {describe(error)}"
+            self.watch.declare(f"{str(self.me).capitalize()} {cause}")
+            self._part(finished=False)
+
+    def _part(self, finished: bool) -> None:
+        self._left = True
+        self.watch.close(finished)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _to_node_0(self, tag: int, value: Any) -> list[Any]:
+        with self.waiting():
+            if self.me.node:
+                self.messages.send(0, tag, value)
+                return []
+            return [value, *(self.messages.receive(member.node, tag) for member in self.roster.members[1:])]
+
+    def _release(self, tag: int) -> None:
+        with self.waiting():
+            if self.me.node:
+                self.messages.receive(0, tag)
+            for member in [] if self.me.node else self.roster.members[1:]:
+                self.messages.send(member.node, tag, None)
+
+    def _connect(self, meeting: Meeting) -> None:
+        size, learners = len(self.roster.members), self.roster.learners
+        listening = None if meeting.store_socket is None else meeting.store_socket.detach()
+        self._store = store = dist.TCPStore(
+            meeting.host,
+            meeting.store_port,
+            is_master=self.me.node == 0,
+            timeout=timedelta(minutes=10),
+            wait_for_workers=False,
+            master_listen_fd=listening,
+        )
+        self.messages = Messages(
+            dist.ProcessGroupGloo(dist.PrefixStore("all", store), self.me.node, size, _NO_DEADLINE)
+        )
+        # Another role gets a group of its own, so that a policy with multi_gpu set can be built there too.
+        group = learners if self.is_learner else [self.me.node]
+        own_gpus = all(len(self.roster.learners_beside(node)) <= self.roster.members[node].gpus for node in learners)
+        excepthook = sys.excepthook
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if own_gpus and self.is_learner and dist.is_nccl_available() else "gloo",
+            store=dist.PrefixStore(f"group of {group[0]}", store),
+            rank=group.index(self.me.node),
+            world_size=len(group),
+            timeout=_NO_DEADLINE,
+        )
+        sys.excepthook = excepthook  # torch installs its own, and never takes it away
+
+
+@contextmanager
+def _gloo_beside(address: str) -> Iterator[None]:
+    """Gloo listens on the host name's address, even when the router is on loopback, unless it is told otherwise."""
+    local = "GLOO_SOCKET_IFNAME" not in os.environ and ipaddress.ip_address(socket.gethostbyname(address)).is_loopback
+    if local:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    try:
+        yield
+    finally:
+        if local:
+            del os.environ["GLOO_SOCKET_IFNAME"]

@@ -1,0 +1,173 @@
+"""The nodes find each other. Node 0 repeats its address on the router, which may drop any one message."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import select
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ding.framework import Parallel
+
+from ding_ext.distributed.link import Link
+from ding_ext.distributed.roster import Member, Roster
+from ding_ext.errors import JobError
+
+_EVENT = "ding_ext.node_0"
+_REPEAT = 0.1
+_HOW_TO_JOIN = (
+    "In one ditask command pass --parallel-workers {size} --topology star. With several, give each its first id "
+    "with --node-ids, and all but the first --attach-to the address of node 0."
+)
+_DOUBLED = "Two processes have node id {node}. Ids start at 0 in each ditask command: give each its own --node-ids."
+
+
+@dataclass(frozen=True)
+class Meeting:
+    roster: Roster
+    #: Node 0 has a link to every other node, and they have one to it.
+    links: dict[int, Link]
+    host: str
+    store_port: int
+    #: On node 0, the bound socket for torch.distributed's store.
+    store_socket: socket.socket | None = None
+
+
+def meet(router: Any, me: Member, size: int, timeout: float) -> Meeting:
+    _check_command(router, size)
+    heard: queue.SimpleQueue[tuple[str, str, int]] = queue.SimpleQueue()
+    router.on(_EVENT, lambda *announcement: heard.put(announcement))
+    try:
+        if me.node == 0:
+            return _host(router, me, size, heard, timeout)
+        return _attend(me, size, heard, timeout)
+    finally:
+        router.off(_EVENT)
+
+
+def address_of(router: Any) -> str:
+    """The address that ditask was told to listen on, so that the job listens on no other."""
+    protocol, _, place = getattr(router._mq, "listen_to", "").partition("://")
+    if protocol == "ipc":
+        return "127.0.0.1"
+    return place.rpartition(":")[0] if protocol == "tcp" else socket.gethostname()
+
+
+def _check_command(router: Any, size: int) -> None:
+    """Mistakes that show without waiting for anyone."""
+    if not 0 <= router.node_id < size:
+        raise JobError(
+            f"Node {router.node_id} has no place in a job of {size}, whose ids are 0 to {size - 1}. "
+            "Make --parallel-workers and --node-ids agree with the counts given to offline_job."
+        )
+    beside_node_0 = router.local_id > 0 and router.node_id == router.local_id
+    if beside_node_0 and router.mq_type == "nng" and not router.get_attch_to_len():
+        raise JobError(f"Node {router.node_id} is not connected to node 0. Pass --topology star (or mesh) to ditask.")
+
+
+def _host(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float) -> Meeting:
+    address, token = address_of(router), uuid.uuid4().hex
+    reachable = socket.gethostname() if address == "0.0.0.0" else address
+    members, links = {0: me}, dict[int, Link]()
+    arrivals: list[Link] = []
+    with socket.create_server((address, 0)) as listener:
+
+        def announce() -> None:
+            router.emit(_EVENT, token, reachable, listener.getsockname()[1])
+
+        try:
+            deadline = time.monotonic() + timeout
+            while len(members) < size:
+                if time.monotonic() > deadline:
+                    missing = ", ".join(str(node) for node in range(size) if node not in members)
+                    raise JobError(
+                        f"Node {missing} of this job of {size} did not join within {timeout:g} s. "
+                        f"{_HOW_TO_JOIN.format(size=size)} If it is only slow, raise offline_job(timeout=)."
+                    )
+                announce()
+                if not heard.empty() and heard.get()[0] != token:
+                    for _ in range(10):  # the other node 0 must hear of this one too
+                        announce()
+                        time.sleep(_REPEAT)
+                    raise JobError(_DOUBLED.format(node=0))
+                for ready in select.select([listener, *arrivals], [], [], _REPEAT)[0]:
+                    if ready is listener:
+                        arrivals.append(Link(listener.accept()[0]))
+                    elif (messages := ready.receive()) is None:
+                        _note_departure(ready, arrivals, links)
+                    elif messages and messages[0].get("token") == token:
+                        member = _admit(messages[0], members, size)
+                        members[member.node], links[member.node] = member, ready
+            roster = Roster([members[node] for node in range(size)])
+        except JobError as error:
+            for link in arrivals:
+                link.send(refusal=str(error))
+                link.close()
+            raise
+    store_socket = socket.create_server((address, 0))
+    port = store_socket.getsockname()[1]
+    for link in arrivals:
+        if link in links.values():
+            link.send(members=[asdict(member) for member in roster.members], store_port=port)
+        else:
+            link.close()
+    return Meeting(roster, links, reachable, port, store_socket)
+
+
+def _note_departure(link: Link, arrivals: list[Link], links: dict[int, Link]) -> None:
+    arrivals.remove(link)
+    link.close()
+    for node in (node for node, joined in links.items() if joined is link):
+        raise JobError(f"Node {node} died while the job was gathering.")
+
+
+def _admit(hello: dict[str, Any], members: dict[int, Member], size: int) -> Member:
+    member = Member(**hello["member"])
+    if member.node in members:
+        raise JobError(_DOUBLED.format(node=member.node))
+    if hello["size"] != size:
+        raise JobError(
+            f"Node {member.node} expects a job of {hello['size']} and node 0 one of {size}. "
+            "Give offline_job the same counts everywhere."
+        )
+    return member
+
+
+def _attend(me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float) -> Meeting:
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            token, host, port = heard.get(timeout=max(deadline - time.monotonic(), 0))
+            link = Link(socket.create_connection((host, port), timeout=5))
+            break
+        except (OSError, queue.Empty) as error:  # an address can be left over from an earlier job
+            if time.monotonic() >= deadline:
+                cause = f"could not reach node 0 ({error})" if isinstance(error, OSError) else "heard nothing of node 0"
+                raise JobError(
+                    f"Node {me.node} {cause} within {timeout:g} s. {_HOW_TO_JOIN.format(size=size)} "
+                    "No two processes may have one id."
+                ) from None
+    link.send(token=token, member=asdict(me), size=size)
+    while select.select([link], [], [], timeout + 5)[0] and (messages := link.receive()) is not None:
+        if messages and "refusal" in messages[0]:
+            link.close()
+            raise JobError(messages[0]["refusal"])
+        if messages:
+            roster = Roster([Member(**member) for member in messages[0]["members"]])
+            return Meeting(roster, {0: link}, host, messages[0]["store_port"])
+    link.close()
+    raise JobError("Node 0 died or froze while the job was gathering.")
+
+
+def run_as_node(node: int, size: int, sockets: str, main: Callable[[], None]) -> None:
+    """Run `main` as a ditask worker would, on a router whose sockets are files in a folder of our choice."""
+    first = f"ipc://{sockets}/0"
+    options = dict(node_id=node, local_id=node, n_parallel_workers=size, startup_interval=0)
+    places = dict(listen_to=f"ipc://{sockets}/{node}", attach_to=[first] if node else [])
+    logging.getLogger("pynng").setLevel(logging.CRITICAL)  # it logs an error when it dials first, then dials again
+    Parallel._subprocess_runner({**options, **places}, (main, (), {}))
