@@ -1,0 +1,1 @@
+"""How good a policy is, from held-out episodes or by playing."""

@@ -1,0 +1,1 @@
+"""The only code that touches the private attributes of DI-engine's policies."""

@@ -1,0 +1,90 @@
+"""A trained policy, back from its run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from ding.policy import DTPolicy, Policy
+from easydict import EasyDict
+from torch import nn
+
+from ding_ext.data.scaling import Scaler
+from ding_ext.errors import RunError
+from ding_ext.evaluation.agent import Agent
+from ding_ext.policy.access import find, model_of, policy_of
+from ding_ext.policy.catalogue import build
+from ding_ext.policy.randomness import seeded
+from ding_ext.policy.state import restore
+from ding_ext.run import layout
+from ding_ext.run.checkpoint import OURS, read
+from ding_ext.run.config import decode
+from ding_ext.settings import settings_of
+
+_BUILD_IT = "Build the policy as for training, and pass it as load_policy(run, policy=...)."
+
+
+def load_policy(
+    run: str | os.PathLike[str], checkpoint: str = "final", *, model: nn.Module | None = None, policy: Any = None
+) -> Agent:
+    """Load `checkpoint` ("final", "best", "iteration_3000") from a run's folder, or the file that `run` names.
+
+    The policy is rebuilt on the CPU. No module that the file names is imported, so a class of your own must be
+    imported first. A model that you passed to the policy yourself is passed again as `model`; or pass a whole
+    `policy` to load the weights into.
+    """
+    saved = read(_locate(Path(run).expanduser(), checkpoint))[OURS]
+    policy = policy_of(_rebuild(saved, model) if policy is None else policy)
+    restore(policy, saved["state"])
+    for module in find(policy, nn.Module).values():
+        module.eval()
+    return Agent(policy, Scaler(**saved["scaler"]), settings_of(saved["config"]))
+
+
+def _locate(run: Path, name: str) -> Path:
+    if run.is_file():
+        return run
+    if not run.is_dir():
+        raise FileNotFoundError(f"There is no run at {run}.")
+    path = layout.checkpoint_path(run, str(name))
+    if not path.exists():
+        others = ", ".join(layout.checkpoint_names(run)) or "none"
+        raise RunError(f"{run} has no checkpoint named {name!r}. It has: {others}.")
+    return path
+
+
+def _rebuild(saved: dict[str, Any], model: nn.Module | None) -> Policy:
+    policy_class = _imported_class(*saved["policy_class"])
+    stored = {**saved["config"]["policy"], "cuda": False, "multi_gpu": False}
+    stored["model"] = {key: value for key, value in stored.get("model", {}).items() if key != "import_names"}
+    own_model = f"The run's model is a {saved['model_class']}. Pass a new one as load_policy(run, model=...)."
+    is_stock_dt = issubclass(policy_class, DTPolicy) and saved["model_class"] == "DecisionTransformer"
+    if model is None and "type" not in stored["model"] and not is_stock_dt:
+        raise RunError(own_model)
+    try:
+        with seeded(0, torch.device("cpu")):  # new weights draw from the caller's generator
+            policy = build(policy_class, EasyDict(decode(stored, "policy")), model)
+    except (RunError, KeyError, TypeError) as error:
+        raise RunError(f"{policy_class.__name__} cannot be rebuilt from the run alone: {error} {_BUILD_IT}") from error
+    if model is None and type(model_of(policy)).__qualname__ != saved["model_class"]:
+        raise RunError(own_model)
+    return policy
+
+
+def _imported_class(module: str, name: str) -> type[Policy]:
+    named = [each for each in _subclasses(Policy) if each.__qualname__ == name]
+    # A script is __main__ when it trains, and has its file's name when it is imported.
+    scripts = [each for each in named if not each.__module__.startswith(("ding.", "ding_ext."))]
+    found = [each for each in named if each.__module__ == module] or scripts
+    if not found:
+        raise RunError(f"The run's policy is {module}.{name}. Import it before calling load_policy.")
+    return found[-1]
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
