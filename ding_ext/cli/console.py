@@ -1,0 +1,59 @@
+"""How the command speaks: a line for a user's mistake, and none of the libraries' chatter."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import re
+import signal
+import sys
+import warnings
+from typing import Any
+
+from ding_ext.errors import Interrupted, OfflineError, OfflineWarning
+
+#: Anything else is a fault in some code, and keeps its traceback.
+EXPECTED = (OfflineError, OSError)
+
+
+def printable(text: object) -> str:
+    """Names from users' files must not act on the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(kind: str, text: object) -> None:
+    print(f"{kind}: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def message_of(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error)
+
+
+def exit_code(error: BaseException) -> int:
+    """A shell's convention for signals, so that a scheduler can tell them from failures."""
+    if isinstance(error, Interrupted) and error.reason in signal.Signals.__members__:
+        return 128 + signal.Signals[error.reason]
+    return 1
+
+
+def show_warnings(shown: bool = True) -> None:
+    def show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+        if shown and not issubclass(category, DeprecationWarning | FutureWarning):
+            say("warning", re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message)))  # Gymnasium colours its own
+
+    warnings.showwarning = show
+    warnings.simplefilter("default", OfflineWarning)
+
+
+def import_di_engine() -> None:
+    """Its import prints notes on optional packages, none of which concerns offline training."""
+    logging.disable(logging.WARNING)
+    with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import ding.config
+        import ding.framework
+        import ding.policy  # noqa: F401
+    logging.disable(logging.INFO)

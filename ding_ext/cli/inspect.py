@@ -1,0 +1,56 @@
+"""What `ding-ext inspect` prints."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rich.filesize import decimal
+
+from ding_ext.cli.console import printable
+from ding_ext.data.load import Loaded
+from ding_ext.data.summary import summarise
+
+_BAR_WIDTH = 40
+_MOST_SHOWN = 8
+
+
+def show(loaded: Loaded, as_json: bool) -> None:
+    summary = {"format": loaded.format, **summarise(loaded.dataset)}
+    summary["warnings"] = [*loaded.notes, *summary["warnings"]]
+    print(json.dumps(summary) if as_json else printable("\n".join(_lines(summary))))
+
+
+def _lines(s: dict[str, Any]) -> Iterator[str]:
+    dropped = s["rows"] - s["transitions"]
+    yield f"Format       {s['format']}"
+    yield f"Transitions  {s['transitions']:,}" + f" ({dropped:,} last rows have no next observation)" * bool(dropped)
+    yield f"Episodes     {s['episodes']:,}: {s['terminated']:,} terminated, {s['truncated']:,} truncated"
+    yield f"Length       mean {s['length_mean']:,.1f}, from {s['length_min']:,} to {s['length_max']:,}"
+    yield f"Actions      {_actions(s['actions'])}"
+    yield f"Memory       {decimal(s['bytes'])}"
+    yield "\nColumns"
+    width = max(map(len, s["columns"]))
+    for name, column in s["columns"].items():
+        kind = f"{column['dtype']} {column['shape'] or ''}"
+        yield f"  {name:<{width}}  {kind:<20} {column['min']:.4g} to {column['max']:.4g}"
+    yield f"\nReturns      mean {s['return_mean']:,.2f}, sd {s['return_std']:,.2f}"
+    counts, edges = s["return_histogram"]["counts"], s["return_histogram"]["edges"]
+    digits = 1 if edges[-1] - edges[0] >= 10 else 3
+    labels = [f"{edge:,.{digits}f}" for edge in edges]
+    width, mark = max(map(len, labels)), "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
+    for count, low, high in zip(counts, labels, labels[1:], strict=False):
+        yield f"  {low:>{width}} to {high:>{width}}  {mark * -(-count * _BAR_WIDTH // max(counts))} {count:,}"
+    yield "\nWarnings" if s["warnings"] else "\nNothing looks wrong."
+    yield from (f"  - {warning}" for warning in s["warnings"])
+
+
+def _actions(actions: dict[str, Any]) -> str:
+    if "counts" in actions:
+        parts = [f"{action}: {count / sum(actions['counts']):.1%}" for action, count in enumerate(actions["counts"])]
+    else:
+        parts = [f"{low:.4g} to {high:.4g}" for low, high in zip(actions["low"], actions["high"], strict=True)]
+    more = f", and {len(parts) - _MOST_SHOWN} more" * (len(parts) > _MOST_SHOWN)
+    return f"{'discrete' if actions['discrete'] else 'continuous'}; {', '.join(parts[:_MOST_SHOWN])}{more}"

@@ -1,0 +1,105 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ding_ext.cli.console import EXPECTED, exit_code, message_of, say, show_warnings
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="ding-ext")
+def commands() -> None:
+    """Offline reinforcement learning with DI-engine."""
+
+
+def _mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str | list[str]]:
+    mapping: dict[str, str | list[str]] = {}
+    for pair in pairs:
+        role, _equals, names = pair.partition("=")
+        if not names:
+            raise click.BadParameter(f"{pair!r} is not ROLE=NAME, such as reward=profit or obs=x,y,speed.")
+        mapping[role.strip()] = [name.strip() for name in names.split(",")] if "," in names else names.strip()
+    return mapping
+
+
+def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option(
+            "--column",
+            "columns",
+            multiple=True,
+            metavar="ROLE=NAME",
+            callback=_mapping,
+            help="Say which of a table's columns is which, such as reward=profit or obs=x,y,speed.",
+        ),
+        click.option("--time-limit", type=click.IntRange(1), metavar="N", help="Episodes of N steps are truncated."),
+        click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads."),
+        click.option("--subset", metavar="NAME", help="A robomimic split, such as train."),
+        click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@commands.command()
+@click.argument("config", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
+@click.option(
+    "--policy", metavar="TYPE", help="bc, td3_bc, iql, cql, discrete_cql, bcq, edac, dt, or a registered one."
+)
+@click.option("--env", metavar="ID", help="A Gymnasium id, to play episodes when evaluating.")
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000]")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
+@click.option("--out", metavar="RUN", help="The run's folder.  [default: runs/POLICY-DATA-seedN]")
+@click.option("--learners", type=click.IntRange(1), metavar="N", default=1, help="Learner processes.")
+@click.option("--evaluators", type=click.IntRange(0), metavar="N", default=0, help="Evaluator processes.")
+@click.option("--fetchers", type=click.IntRange(0), metavar="N", default=0, help="Fetcher processes.")
+@click.option("--resume", is_flag=True, help="Go on from the run's newest checkpoint.")
+@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any setting, such as policy.nstep=3.")
+@_reading_options
+def train(learners: int, evaluators: int, fetchers: int, **flags: Any) -> None:
+    """Train a policy on a log.
+
+    CONFIG is a DI-engine config, in Python or YAML. With --data and --policy none is needed.
+    """
+    from ding_ext.cli.request import Request
+    from ding_ext.cli.start import start
+
+    start(Request.of(**flags), {"learners": learners, "evaluators": evaluators, "fetchers": fetchers})
+
+
+@commands.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_reading_options
+def inspect(
+    paths: tuple[str, ...], as_json: bool, time_limit: int | None, discrete: bool | None, **reading: Any
+) -> None:
+    """Say what a log holds, and what looks wrong in it."""
+    from ding_ext.cli.inspect import show
+    from ding_ext.data.load import load
+    from ding_ext.data.readers.base import Options
+
+    show(load(paths, Options(**reading), time_limit, discrete), as_json)
+
+
+def main() -> None:
+    show_warnings()
+    try:
+        commands.main(prog_name="ding-ext", standalone_mode=False)
+    except click.ClickException as error:
+        # With no arguments click raises its help as an error.
+        say("error", error.format_message()) if len(sys.argv) > 1 else error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    except EXPECTED as error:
+        say("error", message_of(error))
+        sys.exit(exit_code(error))

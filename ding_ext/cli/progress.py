@@ -1,0 +1,121 @@
+"""What `ding-ext train` shows: a bar on a terminal, plain lines elsewhere, and a closing summary."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ding.framework import task
+from rich import progress
+from rich.console import Console
+
+from ding_ext.cli.console import printable
+from ding_ext.data.dataset import OfflineDataset
+from ding_ext.policy.update import scalars
+from ding_ext.run import layout
+from ding_ext.settings import settings_of
+
+_SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_FRAMES = 0.2
+
+
+class Progress:
+    """A middleware, and a context manager around the run."""
+
+    def __init__(self, cfg: Any, training: OfflineDataset, held_out: OfflineDataset | None, learners: int) -> None:
+        self._folder, self._steps = Path(cfg.exp_name), settings_of(cfg).steps
+        parts = [part for part in (training, held_out) if part is not None]
+        self._logged_return = np.concatenate([part.episode_returns for part in parts]).mean()
+        self._opening = f"Training {cfg.policy.type} on {len(training):,} transitions"
+        self._opening += f", with {len(held_out):,} held out" if held_out is not None else ""
+        self._opening += f", on {learners} learners." if learners > 1 else "."
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar: progress.Progress | None = None
+        self._first_iter: int | None = None
+        self._began = self._shown = 0.0
+        self._evaluated = -1
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __call__(self, ctx: Any) -> None:
+        if ctx.train_output is None:
+            return
+        now = time.monotonic()
+        if self._first_iter is None:
+            self._open(ctx, now)
+        self._show_evaluation(ctx)
+        if now - self._shown >= (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES):
+            self._shown, figures = now, f"{self._rate(ctx, now):,.0f} updates/s  {_loss(ctx.train_output)}"
+            if self._bar is None:
+                self._print(f"{self._place(ctx.train_iter)}  {figures}")
+            else:
+                self._bar.update(self._bar.task_ids[0], completed=ctx.train_iter, description=figures, refresh=True)
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        if error_type is None and self._first_iter is not None:
+            self._show_evaluation(task.ctx)
+            self._summarise(task.ctx)
+
+    def _open(self, ctx: Any, now: float) -> None:
+        self._first_iter, self._began, self._shown = ctx.train_iter, now, now
+        self._evaluated = -1 if ctx.eval_output else ctx.last_eval_iter
+        self._print(self._opening + (f" Resuming after update {ctx.train_iter - 1:,}." if ctx.train_iter > 1 else ""))
+        if self._console.is_terminal:
+            text = progress.TextColumn("{task.description}", markup=False)
+            columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), text
+            self._bar = progress.Progress(*columns, console=self._console, auto_refresh=False, transient=True)
+            self._bar.add_task("", total=self._steps, completed=ctx.train_iter)
+            self._bar.start()
+
+    def _show_evaluation(self, ctx: Any) -> None:
+        if ctx.eval_output and ctx.last_eval_iter != self._evaluated:
+            self._evaluated, self._shown = ctx.last_eval_iter, time.monotonic()
+            self._print(f"{self._place(ctx.last_eval_iter)}  {_headline(ctx.eval_output)}")
+
+    def _summarise(self, ctx: Any) -> None:
+        now = time.monotonic()
+        rate = self._rate(ctx, now)
+        pace = f" in {now - self._began:,.0f} s ({rate:,.0f} a second, evaluation included)" if rate else ""
+        self._print(f"\nFinished at update {ctx.train_iter:,}{pace}.")
+        records = [json.loads(line) for line in (self._folder / layout.METRICS).read_text().splitlines()]
+        if scored := [record for record in records if record.get("eval/value") is not None]:
+            for name, record in (("final", scored[-1]), ("best", max(scored, key=lambda each: each["eval/value"]))):
+                figures = {key.removeprefix("eval/"): value for key, value in record.items() if value is not None}
+                self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(figures)}")
+        self._print(f"  log    return {self._logged_return:,.1f}")
+        self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations).")
+
+    def _rate(self, ctx: Any, now: float) -> float:
+        return (ctx.train_iter - (self._first_iter or 0)) / max(now - self._began, 1e-9)
+
+    def _place(self, train_iter: int) -> str:
+        total = f"{self._steps:,}"
+        return f"{train_iter:>{len(total)},}/{total}"
+
+    def _print(self, line: str) -> None:
+        self._console.print(printable(line))
+
+
+def _loss(output: Any) -> str:
+    figures = scalars(output)
+    name = next((name for name in ("critic_loss", "total_loss", *figures) if name in figures and "loss" in name), None)
+    return "" if name is None else f"{name.replace('_', ' ')} {figures[name]:.4g}"
+
+
+def _headline(figures: Mapping[str, float]) -> str:
+    parts = []
+    if "episode_return" in figures:
+        parts.append(f"return {figures['episode_return']:,.1f} (sd {figures['episode_return_std']:,.1f})")
+    held_out = [_loss(figures)] if _loss(figures) else []
+    if "action_error" in figures:
+        held_out.append(f"action error {figures['action_error']:.4g}")
+    if "action_match" in figures:
+        held_out.append(f"action match {figures['action_match']:.1%}")
+    return "  ".join(parts + [f"held out: {', '.join(held_out)}"] * bool(held_out))

@@ -1,0 +1,88 @@
+"""What the user asked `train` for, as far as it can be checked without the data or DI-engine."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ding_ext.cli.config_file import Config, merged, nested, parse_value, read_python, read_yaml
+from ding_ext.cli.console import import_di_engine
+from ding_ext.errors import SettingError, suggestion
+from ding_ext.run import layout
+from ding_ext.settings import lookup, seed_of, settings_of
+
+Origin = Literal["ours", "DI-engine", "run"]
+_TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Path | None
+    #: The settings of the flags and of --set, which override the file's.
+    overrides: Config
+    trust_pickle: bool
+
+    @classmethod
+    def of(cls, config: Path | None, assignments: tuple[str, ...], trust_pickle: bool, **flags: Any) -> Request:
+        data = list(flags["data"])
+        named = {
+            "policy.collect.data_path": data[0] if len(data) == 1 else data or None,
+            "policy.type": flags["policy"],
+            "seed": flags["seed"],
+            "exp_name": flags["out"],
+            "offline.resume": flags["resume"] or None,
+            "offline.columns": flags["columns"] or None,
+            **{f"offline.{name}": flags[name] for name in ("env", "steps", "time_limit", "discrete", "subset")},
+        }
+        layers = []
+        for assignment in assignments:
+            key, equals, value = assignment.partition("=")
+            if not equals:
+                raise SettingError(f"--set takes KEY=VALUE, such as policy.learn.batch_size=128, not {assignment!r}.")
+            layers.append(nested(key.strip(), parse_value(value)))
+        layers += [nested(key, value) for key, value in named.items() if value is not None]
+        return cls(config, merged(*layers), trust_pickle)
+
+    def given(self) -> tuple[Config, Origin]:
+        """All that the user has set, and whose defaults fill the rest."""
+        base, origin = self._file()
+        cfg = merged(base, self.overrides)
+        for name in ("policy", "offline", "policy.collect", "policy.learn", "policy.model"):
+            if not isinstance(lookup(cfg, name, default={}), dict):
+                raise SettingError(f"{name} holds settings, and cannot be {lookup(cfg, name)!r}.")
+        for name in set(cfg if origin == "ours" else self.overrides) - set(_TOP_LEVEL):
+            sections = [f"offline.{each}" for each in type(settings_of({})).model_fields]
+            raise SettingError(f"There is no setting {name}.{suggestion(name, [*_TOP_LEVEL, *sections])}")
+        settings = settings_of(cfg)
+        kind, data = lookup(cfg, "policy.type"), lookup(cfg, "policy.collect.data_path", "dataset.data_dir_prefix")
+        if data is None:
+            raise SettingError("Name the log to train on: --data PATH.")
+        if kind is None:
+            raise SettingError("Name the policy: --policy bc, td3_bc, iql, cql, discrete_cql, bcq, edac or dt.")
+        # Absolute, so that the run resumes from any folder. A Minari id is not a path, and stays.
+        paths = [os.path.expanduser(str(each)) for each in (data if isinstance(data, list) else [data])]
+        paths = [os.path.abspath(each) if os.path.exists(each) or "*" in each else each for each in paths]
+        stem = Path(paths[0]).name.partition(".")[0].strip("*") or "data"
+        out = os.path.expanduser(str(cfg.get("exp_name") or f"runs/{kind}-{stem}-seed{seed_of(cfg)}"))
+        if not settings.resume:
+            layout.refuse_existing(Path(out))
+        located = {"collect": {"data_path": paths if isinstance(data, list) else paths[0]}, "type": str(kind)}
+        return merged(cfg, {"exp_name": out, "policy": located}), origin
+
+    def _file(self) -> tuple[Config, Origin]:
+        if self.config is not None and self.config.suffix == ".py":
+            import_di_engine()  # quietly, before the config does
+            config, complete = read_python(self.config)
+            return config, "DI-engine" if complete else "ours"
+        path = self.config
+        if path is None and lookup(self.overrides, "offline.resume") and "exp_name" in self.overrides:
+            path = Path(str(self.overrides["exp_name"])).expanduser() / layout.CONFIG
+            if not path.exists() and lookup(self.overrides, "policy.type") is None:
+                raise SettingError(f"There is no run to resume in {path.parent}.")
+        if path is None or not path.exists():
+            return {}, "ours"
+        config = read_yaml(path)
+        # A config that DI-engine has compiled, such as a run's own, holds every setting already.
+        return config, "ours" if lookup(config, "policy.cfg_type") is None else "run"

@@ -1,0 +1,115 @@
+"""Starts training, in this process or as a job on this host."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from ding_ext.cli.console import EXPECTED, exit_code, import_di_engine, message_of, say, show_warnings
+from ding_ext.cli.request import Request
+from ding_ext.errors import describe
+
+#: More threads than this only slow networks of the usual size.
+_MOST_THREADS = 8
+#: Once a node has failed, how long the others have to leave by themselves.
+_GRACE = 8.0
+
+
+def start(request: Request, counts: dict[str, int]) -> None:
+    request.given()  # most mistakes show here, before anything slow
+    size = sum(counts.values())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores // size, 1), _MOST_THREADS)))
+    if size > 1:
+        sys.exit(_launch(request, counts, size))
+    import_di_engine()
+    from ding_ext.cli.train import train
+
+    train(request, counts)
+
+
+def _launch(request: Request, counts: dict[str, int], size: int) -> int:
+    """As ditask would, but the router's sockets are files in a private folder, and signals are passed on."""
+    context = multiprocessing.get_context("spawn")
+    sockets = tempfile.mkdtemp(prefix="ding_ext-", dir="/tmp" if os.path.isdir("/tmp") else None)  # a short path
+    inbox, outbox = context.Pipe(duplex=False)
+    nodes = [context.Process(target=_node, args=(node, request, counts, sockets, outbox)) for node in range(size)]
+
+    def pass_on(number: int, _: Any) -> None:
+        for node in nodes:
+            if node.pid is not None and node.exitcode is None:
+                os.kill(node.pid, number)
+
+    try:
+        for node in nodes:
+            node.start()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, pass_on)
+        return _supervise(nodes, inbox)
+    finally:
+        for node in nodes:
+            if node.pid is not None:
+                node.kill()
+                node.join()
+        shutil.rmtree(sockets, ignore_errors=True)
+
+
+def _supervise(nodes: list[Any], inbox: Connection) -> int:
+    """Wait for the nodes. If any fails, say why once, and give the exit code."""
+    reports: list[tuple[int, str]] = []
+    deadline: float | None = None
+    running: list[BaseProcess] = list(nodes)
+    while running and (deadline is None or time.monotonic() < deadline):
+        wait([inbox, *(node.sentinel for node in running)], None if deadline is None else deadline - time.monotonic())
+        for node in [node for node in running if node.exitcode is not None]:
+            running.remove(node)
+            if node.exitcode and deadline is None:
+                deadline = time.monotonic() + _GRACE
+        while inbox.poll():
+            reports.append(inbox.recv())
+    if deadline is None:
+        return 0
+    for index, node in enumerate(nodes):
+        if node.exitcode is not None and node.exitcode < 0:
+            reports.append((1, f"Node {index} was ended by {signal.Signals(-node.exitcode).name}."))
+    if reports:
+        # Once the job has formed, its verdict names the node as well as the cause.
+        say("error", next((text for _, text in reports if text.startswith(("Node ", "Stopped"))), reports[0][1]))
+    return max((code for code, _ in reports), default=1)
+
+
+def _node(node: int, request: Request, counts: dict[str, int], sockets: str, outbox: Connection) -> None:
+    code = 0
+    try:
+        show_warnings(node == 0)
+        import_di_engine()
+        from ding_ext.cli.train import train
+        from ding_ext.distributed.rendezvous import run_as_node
+
+        run_as_node(node, sum(counts.values()), sockets, lambda: train(request, counts))
+    except BaseException as error:
+        code, text = exit_code(error), message_of(error)
+        if isinstance(error, KeyboardInterrupt):
+            code, text = 130, "Stopped by SIGINT before training began."
+        elif not isinstance(error, EXPECTED):
+            traceback.print_exc()
+            text = f"Node {node} failed: {describe(error)}"
+        try:
+            outbox.send((code, text))
+        except OSError:  # the launcher is gone, so that nobody else will speak or tidy up
+            shutil.rmtree(sockets, ignore_errors=True)
+            if node == 0:
+                say("error", text)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)  # after a failure, threads may be left waiting for a peer

@@ -1,0 +1,1 @@
+"""The middleware: each reads ctx, calls the layers below, and writes ctx."""

@@ -1,0 +1,128 @@
+"""Keeps a run's folder, and resumes from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ding.framework.task import Role
+
+from ding_ext.errors import SettingError, warn
+from ding_ext.middleware.part import Part
+from ding_ext.middleware.pipeline import Evaluation
+from ding_ext.middleware.resuming import progress_of, resume
+from ding_ext.policy.access import policy_of
+from ding_ext.policy.update import scalars
+from ding_ext.run.checkpoint import OURS, snapshot
+from ding_ext.run.folder import RunFolder
+from ding_ext.run.metrics import Metrics
+from ding_ext.settings import lookup
+
+
+class OfflineCheckpointer(Part):
+    """Writes the config, the metrics and periodic, best and final checkpoints to the folder `cfg.exp_name`.
+
+    With `offline.resume` it first restores the newest checkpoint there, and `max_step` counts from the run's very
+    start. Ctrl-C and SIGTERM save, then raise. Of several learners only the first writes.
+
+    Reads `ctx.train_iter`, `ctx.train_output` and `ctx.eval_value`. On resuming it writes ctx's counters.
+    """
+
+    _role, _stage, _saves = Role.LEARNER, 3, True
+
+    def __init__(self, cfg: Mapping[str, Any], policy: Any) -> None:
+        if not lookup(cfg, "exp_name"):
+            raise SettingError("Set cfg.exp_name to the folder for the run.")
+        self._policy, self._path = policy_of(policy), Path(cfg["exp_name"]).expanduser()
+        self._folder: RunFolder | None = None
+        self._metrics: Metrics | None = None
+        #: The size of metrics.jsonl, once this object has opened the folder.
+        self._logged_bytes: int | None = None
+        self._sums: dict[str, tuple[float, int]] = {}
+        self._logged = self._saved = 0
+        self._best = -math.inf
+        super().__init__(cfg)
+
+    def _start(self, ctx: Any) -> None:
+        learners, again = self._pipeline.learners, self._logged_bytes is not None
+        self._known_facts = self._pipeline.facts()
+        saved = None
+        if learners.rank == 0:
+            self._folder = RunFolder(self._path, resume=self._settings.resume or again)
+            if self._settings.resume and not again:
+                saved = (self._folder.newest() or {}).get(OURS)
+                if saved is None:
+                    warn(f"{self._path} has no checkpoint to resume from. Starting afresh.")
+                self._best = self._folder.best_value()
+        if (saved := learners.from_rank(0, saved)) is not None:
+            resume(self._pipeline, ctx, self._policy, saved, self._known_facts)
+        if self._pipeline.idle:
+            if self._folder is not None:
+                warn(f"{self._path} has made {ctx.train_iter} updates already. Ask for more steps to train on.")
+        elif self._folder is not None:
+            self._folder.reopen(self._saved)
+            self._folder.describe(self._cfg)
+            self._metrics = Metrics(self._path, self._logged_bytes or 0)
+        self._logged_bytes = self._logged_bytes or 0
+
+    def _step(self, ctx: Any) -> None:
+        """Another evaluator's result is kept here, before a later middleware can change the weights."""
+        scored = ctx.eval_value is not None and math.isfinite(ctx.eval_value)
+        if scored and not self._pipeline.evaluations and self._metrics is not None:
+            figures = {**scalars(ctx.eval_output), "value": float(ctx.eval_value)}
+            weights = snapshot(self._cfg, self._policy, self._pipeline.scaler, ctx.train_iter)
+            self._keep_if_best(evaluation := Evaluation(ctx.train_iter, figures["value"], figures, weights))
+            self._pipeline.evaluations.append(evaluation)
+
+    def _after_step(self, ctx: Any, last: bool) -> None:
+        if self._metrics is not None:
+            self._step(ctx)
+            self._log(ctx, self._metrics, last)
+        every = self._settings.checkpoint_every
+        periodic = ctx.train_iter // every > self._saved // every or self._pipeline.interrupted
+        if periodic or last:
+            self._save(ctx, ["final"] * last + [f"iteration_{ctx.train_iter}"] * periodic)
+
+    def _log(self, ctx: Any, metrics: Metrics, last: bool) -> None:
+        for name, value in scalars(ctx.train_output).items():
+            total, count = self._sums.get(name, (0.0, 0))
+            self._sums[name] = (total + value, count + 1)
+        every = self._settings.log_every
+        if self._sums and (last or ctx.train_iter // every > self._logged // every):
+            metrics.write(ctx.train_iter, "train", {name: total / count for name, (total, count) in self._sums.items()})
+            self._sums, self._logged = {}, ctx.train_iter
+        for evaluation in self._pipeline.evaluations:
+            metrics.write(evaluation.train_iter, "eval", {**evaluation.figures, "value": evaluation.value})
+            self._keep_if_best(evaluation)
+
+    def _keep_if_best(self, evaluation: Evaluation) -> None:
+        if evaluation.value > self._best and self._folder is not None:
+            self._best, weights = evaluation.value, evaluation.checkpoint
+            self._folder.save("best", {**weights, OURS: {**weights[OURS], "eval_value": evaluation.value}})
+
+    def _save(self, ctx: Any, names: list[str]) -> None:
+        self._saved = ctx.train_iter
+        if self._metrics is not None:
+            self._logged_bytes = self._metrics.settled_size()
+        progress = progress_of(self._pipeline, ctx, self._policy, self._known_facts)
+        if self._folder is not None:
+            checkpoint = snapshot(self._cfg, self._policy, self._pipeline.scaler, ctx.train_iter)
+            checkpoint[OURS]["progress"] = progress
+            for name in names:
+                self._folder.save(name, checkpoint)
+            self._folder.prune(self._settings.keep_checkpoints)
+
+    def _state(self) -> dict[str, Any]:
+        return {"logged_bytes": self._logged_bytes, "sums": self._sums, "logged": self._logged, "saved": self._saved}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._logged_bytes, self._sums = state["logged_bytes"], dict(state["sums"])
+        self._logged, self._saved = state["logged"], state["saved"]
+
+    def _close(self) -> None:
+        for resource in (self._metrics, self._folder):
+            if resource is not None:
+                resource.close()
+        self._metrics = self._folder = None

@@ -1,0 +1,66 @@
+"""How far a pipeline has come, as a checkpoint holds it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from ding_ext.errors import RunError
+from ding_ext.middleware.part import Part
+from ding_ext.middleware.pipeline import Pipeline
+from ding_ext.policy.access import device_of
+from ding_ext.policy.randomness import global_state, set_global_state
+from ding_ext.policy.state import plain, restore
+
+_COUNTERS = ("train_iter", "train_epoch", "trained_env_step", "last_eval_iter", "last_eval_value")
+#: What a resumed run must share with its checkpoint. The rest, such as the batch size or a cadence, may change.
+_BINDING = (
+    "the training data",
+    "seed",
+    "policy.",
+    "offline.normalize_obs",
+    "offline.scale_actions",
+    "offline.obs_layout",
+)
+_FREE = ("policy.batch_size", "policy.learn.batch_size", "policy.learn.train_epoch", "policy.learn.resume_training")
+
+
+def progress_of(pipeline: Pipeline, ctx: Any, policy: Any, facts: dict[str, str]) -> dict[str, Any]:
+    """Every learner calls this, as it gathers from all."""
+    own = {
+        "random": global_state(device_of(policy)),
+        "parts": {name: part._state() for name, part in _named(pipeline).items()},
+    }
+    return {
+        "total_step": ctx.total_step,
+        "counters": {name: plain(getattr(ctx, name)) for name in _COUNTERS},
+        "facts": facts,
+        "learners": pipeline.learners.from_all(own),
+    }
+
+
+def resume(pipeline: Pipeline, ctx: Any, policy: Any, saved: dict[str, Any], facts: dict[str, str]) -> None:
+    progress = saved["progress"]
+    for name, then in progress["facts"].items():
+        if name.startswith(_BINDING) and name not in _FREE and (now := facts.get(name, then)) != then:
+            raise RunError(f"Cannot resume with a change in {name}: it was {then}, and is now {now}.")
+    restore(policy, saved["state"])
+    for name, value in progress["counters"].items():
+        setattr(ctx, name, value)
+    pipeline.resume_at(ctx, progress["total_step"] + 1)
+    known = pipeline.learners.rank < len(progress["learners"])
+    own = progress["learners"][pipeline.learners.rank if known else 0]
+    if known:
+        set_global_state(own["random"], device_of(policy))
+    for name, part in _named(pipeline).items():
+        if name in own["parts"]:
+            part._restore(own["parts"][name])
+
+
+def _named(pipeline: Pipeline) -> dict[str, Part]:
+    seen: Counter[int] = Counter()
+    named = {}
+    for part in pipeline.parts:
+        named[f"{part._stage}.{seen[part._stage]}"] = part
+        seen[part._stage] += 1
+    return named
