@@ -29,6 +29,7 @@ setup(
         "pyyaml>=6",
         "rich>=13",
         "tensorboardX>=2.6",
+        "wandb>=0.18",  # DI-engine imports it; unbounded, pip may pick one too old for its protobuf
     ],
     extras_require={
         "minari": ["minari>=0.5.3,<0.6"],

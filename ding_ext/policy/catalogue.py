@@ -107,7 +107,13 @@ def _edac_defaults(task: Task) -> Config:
 
 
 def _dt_defaults(task: Task) -> Config:
-    return {"rtg_scale": float(np.abs(task.returns).max()) or 1.0, "warmup_steps": 1000, "learning_rate": 3e-4}
+    # Half the paper's width and context, which trains several times as fast on a CPU.
+    return {
+        "model": {"h_dim": 64, "context_len": 10},
+        "rtg_scale": float(np.abs(task.returns).max()) or 1.0,
+        "warmup_steps": 1000,
+        "learning_rate": 1e-3,
+    }
 
 
 @dataclass(frozen=True)

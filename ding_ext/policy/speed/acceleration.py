@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from ding.policy import BCQPolicy, BehaviourCloningPolicy, CQLPolicy, DiscreteCQ
 from torch import nn
 from torch.optim import Optimizer
 
+from ding_ext.errors import warn
 from ding_ext.policy.access import device_of, find, parameters_of
 from ding_ext.policy.iql import IQLPolicy
 from ding_ext.policy.shadows import Shadows
-from ding_ext.policy.speed.layers import shadow_layers
+from ding_ext.policy.speed.layers import Chains
 from ding_ext.policy.speed.optimizers import fused_step
-from ding_ext.policy.speed.products import wide_linear
+from ding_ext.policy.speed.products import emulates_bf16
 from ding_ext.policy.speed.unused import shadow_unused_work
 
 #: In these, each optimiser clears its gradients, gets new ones and steps, at most once an update, with nothing between.
@@ -40,15 +42,20 @@ class Acceleration:
         is_cql = self._known and isinstance(policy, CQLPolicy)
         self._idle_at_first = self._own(policy._optimizer_policy) if is_cql else []
         self._wakes_them = policy._optimizer_q if is_cql else None
-        linear = wide_linear(precision, device_of(policy))
+        on_cpu = device_of(policy).type == "cpu"
+        if precision == "bf16" and on_cpu and emulates_bf16():
+            warn("This processor has no bf16 instructions, so offline.precision=bf16 will be slower than fp32.")
+        chains = Chains(bf16=precision == "bf16", by_hand=self._known and on_cpu)
         for module in find(policy, nn.Module).values():
-            shadow_layers(module, linear, shadows)
+            chains.shadow(module, shadows)
             _shadow_train(module, shadows)
         for target in find(policy, TargetNetworkWrapper).values():
             _shadow_target(target, shadows)
         if self._known:
             _shadow_state_dict(policy._model.critic if isinstance(policy, IQLPolicy) else policy._model, shadows)
             shadow_unused_work(policy, shadows)
+            for optimizer in find(policy, Optimizer).values():
+                shadows.add(optimizer, "zero_grad", partial(_forget_gradients, parameters_of(optimizer)))
 
     def step_of(self, optimizer: Optimizer) -> Callable[..., Any]:
         step = fused_step(optimizer) or optimizer.step
@@ -81,6 +88,11 @@ class Acceleration:
             if parameter.requires_grad:
                 parameter.requires_grad = False
                 self._frozen.append(parameter)
+
+
+def _forget_gradients(parameters: list[torch.Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
 
 
 def _shadow_train(module: nn.Module, shadows: Shadows) -> None:

@@ -12,25 +12,47 @@ from torch.nn import functional
 from torch.nn.modules import module as torch_module
 
 from ding_ext.policy.shadows import Shadows
-from ding_ext.policy.speed.products import Linear
+from ding_ext.policy.speed.perceptron import Perceptron, Scratch
+from ding_ext.policy.speed.products import WIDE, best_product
 
 Layer = Callable[[Any], Any]
-#: Narrower layers, such as a network's first and last, stay in fp32 on the default product.
-_WIDE = 64
 
 
-def shadow_layers(module: nn.Module, linear: Linear, shadows: Shadows) -> None:
-    if _is(module, nn.Sequential, RegressionHead) or (_is(module, nn.Linear) and linear is not functional.linear):
-        layers = list(_flatten(module))
-        shadows.add(module, "forward", _chain(layers, linear))
-        inner = [layer for layer in layers if isinstance(layer, nn.Module) and not _is(layer, nn.Linear)]
-    elif _is(module, EnsembleHead) and linear is functional.linear and (forward := _ensemble(module)):
-        shadows.add(module, "forward", forward)
-        inner = []
-    else:
-        inner = list(module.children())
-    for child in inner:
-        shadow_layers(child, linear, shadows)
+class Chains:
+    """`by_hand` allows Perceptrons, for updates that are known to differentiate their linear layers only once."""
+
+    def __init__(self, bf16: bool, by_hand: bool) -> None:
+        self._bf16, self._by_hand = bf16, by_hand and not bf16
+        self._product, self._scratch = best_product(), Scratch()
+
+    def shadow(self, module: nn.Module, shadows: Shadows) -> None:
+        inner: list[Any] = list(module.children())
+        if _is(module, nn.Sequential, RegressionHead) or (self._bf16 and _is(module, nn.Linear)):
+            layers = list(_flatten(module))
+            shadows.add(module, "forward", _in_turn(self._calls(layers)))
+            inner = [layer for layer in layers if isinstance(layer, nn.Module) and not _is(layer, nn.Linear)]
+        elif _is(module, EnsembleHead) and (forward := _ensemble(module)) is not None:
+            shadows.add(module, "forward", forward)
+            inner = []
+        for child in inner:
+            self.shadow(child, shadows)
+
+    def _calls(self, layers: list[Any]) -> list[Layer]:
+        calls: list[Layer] = []
+        start = _perceptron_length(layers) if self._by_hand else 0
+        if start:
+            calls.append(Perceptron(layers[:start:2], self._product, self._scratch))
+        reduced = False  # whether the values are in bf16
+        for index in range(start, len(layers)):
+            layer = layers[index]
+            if index and _is(layer, nn.ReLU) and _is(layers[index - 1], nn.Linear):
+                calls.append(torch.relu_)
+                continue
+            reduces = self._bf16 and _is_fp32_linear(layer) and min(layer.weight.shape) >= WIDE
+            calls += [torch.Tensor.float] * (reduced and not reduces)
+            calls.append(_linear(layer, reduces) if _is(layer, nn.Linear) else layer)
+            reduced = reduces
+        return calls + [torch.Tensor.float] * reduced
 
 
 def _is(module: Any, *kinds: type) -> bool:
@@ -60,21 +82,21 @@ def _prediction(values: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"pred": values.squeeze(-1) if values.ndim > 1 else values}
 
 
-def _chain(layers: list[Any], linear: Linear) -> Layer:
-    calls: list[Layer] = []
-    reduced = False  # whether the values may be in bf16
-    for index, layer in enumerate(layers):
-        is_linear = _is(layer, nn.Linear) and layer.weight.dtype == torch.float32
-        wide = is_linear and min(layer.weight.shape) >= _WIDE
-        if index and _is(layer, nn.ReLU) and _is(layers[index - 1], nn.Linear):
-            calls.append(torch.relu_)
-            continue
-        if reduced and not wide:
-            calls.append(torch.Tensor.float)
-        reduced = wide and linear is not functional.linear
-        calls.append(_bound(linear if wide else functional.linear, layer) if _is(layer, nn.Linear) else layer)
-    calls += [torch.Tensor.float] * reduced
+def _is_fp32_linear(layer: Any) -> bool:
+    return _is(layer, nn.Linear) and layer.weight.dtype == torch.float32
 
+
+def _perceptron_length(layers: list[Any]) -> int:
+    """How many layers at the start go Linear, ReLU, ..., Linear; none unless there are two Linears."""
+    end = 0
+    for index, layer in enumerate(layers):
+        if not (_is(layer, nn.ReLU) if index % 2 else _is_fp32_linear(layer) and layer.bias is not None):
+            break
+        end = end if index % 2 else index + 1
+    return end if end > 1 else 0
+
+
+def _in_turn(calls: list[Layer]) -> Layer:
     def forward(input: Any) -> Any:
         for call in calls:
             input = call(input)
@@ -83,9 +105,13 @@ def _chain(layers: list[Any], linear: Linear) -> Layer:
     return forward
 
 
-def _bound(linear: Linear, layer: nn.Linear) -> Layer:
+def _linear(layer: Any, bf16: bool) -> Layer:
     weight, bias = layer.weight, layer.bias
-    return lambda inputs: linear(inputs, weight, bias)
+    if not bf16:
+        return lambda inputs: functional.linear(inputs, weight, bias)
+    return lambda inputs: functional.linear(
+        inputs.bfloat16(), weight.bfloat16(), bias if bias is None else bias.bfloat16()
+    )
 
 
 def _ensemble(head: Any) -> Layer | None:

@@ -34,7 +34,7 @@ def fused_step(optimizer: Any) -> Callable[..., Any] | None:
             return stock()
         optimizer._opt_called = True  # schedulers look for it
         with torch.no_grad():
-            if largest_norm is not None:
+            if largest_norm is not None and any(gradients):
                 _clip([grad for group in gradients for grad in group], largest_norm)
             for options, parameters, grads in zip(optimizer.param_groups, groups, gradients, strict=True):
                 if parameters:
@@ -83,7 +83,7 @@ def _kernel_works() -> bool:
 
 
 def _clip(gradients: list[torch.Tensor], largest_norm: float) -> None:
-    norm = sum(grad.view(-1).dot(grad.view(-1)).item() for grad in gradients) ** 0.5
+    norm = torch.stack(torch._foreach_norm(gradients)).norm().item()
     if not norm + 1e-6 <= largest_norm:
         torch._foreach_mul_(gradients, torch.tensor(largest_norm / (norm + 1e-6)))
 

@@ -1,30 +1,47 @@
-"""The matrix product that a wide linear layer uses on this processor."""
+"""The matrix product that suits this processor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.nn import functional
+from torch import Tensor
 
-from ding_ext.errors import warn
+#: Narrower layers, such as a network's first and last, always use torch's default product in fp32.
+WIDE = 64
 
-Linear = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+class Product:
+    """torch's default, which on x86 is Intel's MKL."""
+
+    def __call__(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        """The product, in `out` or elsewhere."""
+        return left.mm(right) if out is None else torch.mm(left, right, out=out)
+
+    def add_to(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        return total.addmm_(left, right)
 
 
-def wide_linear(precision: str, device: torch.device) -> Linear:
+class OneDnnProduct(Product):
+    def __call__(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        if min(*left.shape, *right.shape) < WIDE:
+            return super().__call__(left, right, out)
+        return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
+
+    def add_to(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        return total.add_(self(left, right))
+
+
+def best_product() -> Product:
     """Chosen by what the processor is, never by a timing: a resumed run must round as the first one did."""
-    processor = _processor() if device.type == "cpu" else ""
-    if precision == "bf16":
-        if processor and "bf16" not in processor:
-            warn("This processor has no bf16 instructions, so offline.precision=bf16 will be slower than fp32.")
-        return _bf16
-    # torch's default is Intel's MKL, which does not use the widest instructions of AMD's processors.
-    if "AuthenticAMD" in processor and "avx512f" in processor and _onednn_works():
-        return onednn
-    return functional.linear
+    # MKL does not use the widest instructions of AMD's processors, and oneDNN does.
+    processor = _processor()
+    return OneDnnProduct() if "AuthenticAMD" in processor and "avx512f" in processor and _onednn_works() else Product()
+
+
+def emulates_bf16() -> bool:
+    processor = _processor()
+    return bool(processor) and "bf16" not in processor
 
 
 def _processor() -> str:
@@ -34,37 +51,10 @@ def _processor() -> str:
         return ""
 
 
-def _bf16(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return functional.linear(inputs.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16())
-
-
-def onednn(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    if inputs.ndim == 2:
-        return _OneDnnLinear.apply(inputs, weight, bias)
-    return functional.linear(inputs, weight, bias)
-
-
-class _OneDnnLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        ctx.save_for_backward(inputs, weight)
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            onednn(grad, weight.t(), None) if for_inputs else None,
-            onednn(grad.t(), inputs.t(), None) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
-
-
 def _onednn_works() -> bool:
     """The operator is private to torch, and may go or change."""
-    values = torch.arange(6.0).view(2, 3)
+    values = torch.arange(WIDE * WIDE).remainder(7).view(WIDE, WIDE).float()
     try:
-        return onednn(values.t(), values.t(), None).equal(values.t() @ values)
+        return OneDnnProduct()(values.t(), values).equal(values.t() @ values)
     except (AttributeError, RuntimeError, TypeError):
         return False
