@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import click
 
-from ding_ext.cli.console import EXPECTED, exit_code, message_of, say, show_warnings
+from ding_ext.cli.console import EXPECTED, exit_code, message_of, printable, say, show_warnings
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -40,7 +41,7 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         click.option("--time-limit", type=click.IntRange(1), metavar="N", help="Episodes of N steps are truncated."),
         click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads."),
-        click.option("--subset", metavar="NAME", help="A robomimic split, such as train."),
+        click.option("--subset", metavar="NAME", help="A robomimic split, or one policy of an RLlib log."),
         click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code."),
     ]
     for option in reversed(options):
@@ -79,15 +80,28 @@ def train(learners: int, evaluators: int, fetchers: int, **flags: Any) -> None:
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @_reading_options
-def inspect(
-    paths: tuple[str, ...], as_json: bool, time_limit: int | None, discrete: bool | None, **reading: Any
-) -> None:
+def inspect(paths: tuple[str, ...], as_json: bool, **reading: Any) -> None:
     """Say what a log holds, and what looks wrong in it."""
     from ding_ext.cli.inspect import show
     from ding_ext.data.load import load
-    from ding_ext.data.readers.base import Options
 
-    show(load(paths, Options(**reading), time_limit, discrete), as_json)
+    show(load(paths, **reading), as_json)
+
+
+@commands.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("target", type=click.Path(path_type=Path))
+@click.option("--format", "kind", type=click.Choice(["ding_ext", "minari"]), default="ding_ext", show_default=True)
+@_reading_options
+def convert(sources: tuple[str, ...], target: Path, kind: str, **reading: Any) -> None:
+    """Write a log as a new folder.
+
+    Our own format is memory-mapped: it opens at once, may be larger than memory, and processes share one copy.
+    """
+    from ding_ext.data.convert import convert
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
+    print(printable(f"Wrote {convert(sources, target, kind == 'minari', **reading)} to {target}."))
 
 
 def main() -> None:

@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from ding_ext.data.columns import Column, Spooled, Stored
+from ding_ext.data.ids import EpisodeNumbers
 from ding_ext.data.log import layout, require_same_layout
-from ding_ext.data.pieces import Piece, clean
+from ding_ext.data.pieces import EPISODE, Piece, clean
 from ding_ext.data.tree import Tree, leaves, map_named
 from ding_ext.errors import DataError
 
-_USUAL = ("obs", "action", "reward", "next_obs", "final_obs", "episode")
+_USUAL = ("obs", "action", "reward", "next_obs", "final_obs", EPISODE)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Collector:
         self._parts: dict[str, list[np.ndarray]] = {}
         self._lengths: dict[str, int] = {}
         self._flags: dict[str, list[np.ndarray]] = {"terminated": [], "truncated": []}
-        self._episode_numbers: dict[object, int] = {}
+        self._episodes = EpisodeNumbers()
         self._marks_time_limits = True
         self._file_ends = [0]
 
@@ -55,8 +56,9 @@ class Collector:
             self._marks_time_limits &= "truncated" in piece
             for flag, parts in self._flags.items():
                 parts.append(piece.pop(flag, np.zeros(count, bool)))
-            if "episode" in piece:
-                piece["episode"] = self._number(piece["episode"], spans_files="next_obs" in piece)
+            if EPISODE in piece:
+                ends = self._flags["terminated"][-1] | self._flags["truncated"][-1]
+                piece[EPISODE] = self._episodes.number(piece, ends, file=len(self._file_ends))
             self._append(name, piece)
         if rows:
             self._file_ends.append(self._file_ends[-1] + rows)
@@ -70,21 +72,6 @@ class Collector:
         columns = map_named(self._column, self._template)
         return Steps(columns, terminated, truncated, self._marks_time_limits, np.array(self._file_ends[1:]))
 
-    def _number(self, ids: np.ndarray, spans_files: bool) -> np.ndarray:
-        """Number episodes by first appearance.
-
-        Many loggers count from 0 again in each file. So an id carries over between files only where next
-        observations can show whether the episode really goes on.
-        """
-        if ids.dtype.kind == "f" and np.isnan(ids).any():
-            raise DataError(f"Column episode has no id at row {np.isnan(ids).argmax()}.")
-        scope = 0 if spans_files else len(self._file_ends)
-        distinct, firsts, inverse = np.unique(ids, return_index=True, return_inverse=True)
-        numbers, known, labels = np.empty(len(distinct), np.int64), self._episode_numbers, distinct.tolist()
-        for index in firsts.argsort():
-            numbers[index] = known.setdefault((scope, labels[index]), len(known))
-        return numbers[inverse]
-
     def _append(self, file: str, piece: Piece) -> None:
         if not self._template:
             self._template, self._first_file = map_named(lambda _, array: array[:0].copy(), piece), file
@@ -92,6 +79,8 @@ class Collector:
             self._notes.append(f"Column {name} is left out, as {file} lacks it.")
             del self._template[name]
         piece = {name: tree for name, tree in piece.items() if name in self._template or name in _USUAL}
+        if piece["action"].dtype != self._template["action"].dtype:
+            raise DataError("Some rows have whole numbers as actions, and others not. Pass --discrete or --continuous.")
         require_same_layout(layout(self._template), layout(piece), self._first_file, file)
         for name, array in leaves(piece).items():
             self._lengths[name] = self._lengths.get(name, 0) + len(array)

@@ -49,8 +49,7 @@ class OfflineDataset:
     ) -> OfflineDataset:
         """A dataset over arrays or tensors with a row for each step, in order. `obs` may nest in dicts and tuples.
 
-        Arrays that are contiguous and of the usual type are shared, not copied. A further column named `episode`
-        is taken as episode ids.
+        Arrays that are contiguous and of the usual type are shared, not copied.
         """
         if taken := sorted({*RESERVED, "final_obs"} & set(more_columns)):
             raise DataError(f"A further column cannot be named {taken[0]}: batches use that name themselves.")

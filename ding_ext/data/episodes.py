@@ -6,7 +6,9 @@ import numpy as np
 
 from ding_ext.data.collector import Steps
 from ding_ext.data.columns import Column, Following, Reordered, Stored
+from ding_ext.data.ids import episode_order
 from ding_ext.data.log import Log, breaks, rows_of
+from ding_ext.data.pieces import EPISODE, STEP
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
 
@@ -18,20 +20,21 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None) -> Log:
     columns, terminal = dict(steps.columns), steps.terminated
     ends = terminal | steps.truncated  # a row with both flags is terminal
     final = columns.pop("final_obs", None)
-    if "episode" in columns:
-        ids = columns.pop("episode").span(slice(None))
-        if (np.diff(ids) < 0).any():
-            order = ids.argsort(kind="stable")
+    counter = columns.pop(STEP).span(slice(None)) if STEP in columns else None
+    if EPISODE in columns:
+        ids = columns.pop(EPISODE).span(slice(None))
+        if (order := episode_order(ids, counter)) is not None:
             columns = map_tree(lambda column: _reorder(column, order), columns)
             ids, terminal, ends = ids[order], terminal[order], ends[order]
+            counter = None if counter is None else counter[order]
         ends = ends | np.append(np.diff(ids) != 0, True)
     else:
         if unfinished := int((~ends[steps.file_ends - 1]).sum()):
-            which = (
-                "The last episode has" if len(steps.file_ends) == 1 else f"In {unfinished} files the last episode has"
-            )
-            notes.append(f"{which} no end flag; it is kept, as truncated.")
+            where = "The" if len(steps.file_ends) == 1 else f"In {unfinished} files the"
+            notes.append(f"{where} last episode has no end flag; it is kept, as truncated.")
         ends[steps.file_ends - 1] = True
+    if counter is not None:
+        ends = _end_at_jumps(counter, ends, notes)
     if "next_obs" in columns:
         ends = _end_at_breaks(columns["obs"], columns["next_obs"], ends, steps.marks_time_limits, notes)
     if time_limit is not None and final is None:
@@ -57,6 +60,18 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None) -> Log:
 
 def _reorder(column: Column, order: np.ndarray) -> Column:
     return Stored(column.array[order]) if isinstance(column, Stored) else Reordered(column, order)
+
+
+def _end_at_jumps(counter: np.ndarray, ends: np.ndarray, notes: list[str]) -> np.ndarray:
+    """Also end an episode where the step number does not go up by one. If it seldom does, it counts something else."""
+    jumps = np.append(np.diff(counter) != 1, False) & ~ends
+    if not 0 < 2 * jumps.sum() <= (~ends).sum():
+        return ends
+    notes.append(
+        f"The step number jumps in {jumps.sum()} places with no end flag (first after row {jumps.argmax()}). "
+        "Episodes are cut there, as truncated."
+    )
+    return ends | jumps
 
 
 def _end_at_breaks(obs: Tree, next_obs: Tree, ends: np.ndarray, flagged: bool, notes: list[str]) -> np.ndarray:

@@ -6,7 +6,8 @@
 | terminated, truncated | end flags |
 | next_obs | a row for each step |
 | final_obs | in place of next_obs: a row for each end flag in the piece |
-| episode | ids, whose rows may be interleaved |
+| EPISODE | ids, whose rows may be interleaved |
+| STEP | each row's number within its episode |
 | any other | a further column, passed on to batches |
 """
 
@@ -19,11 +20,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_ext.data.tree import Tree, leaves, map_named
+from ding_ext.data.tree import Tree, leaves, map_named, slice_rows
 from ding_ext.errors import DataError
 
 Piece = dict[str, Tree]
 
+EPISODE, STEP = "episode id", "step number"
 #: Keys that batches use for values of their own.
 RESERVED = ("done", "value_gamma", "return_to_go")
 
@@ -34,7 +36,7 @@ def clean(piece: Mapping[str, Tree], first_row: int, discrete: bool | None) -> P
     for name in ("obs", "action", "reward"):
         if not leaves(arrays.get(name, {})):
             raise DataError(f"There is no {name} column.")
-    for name in ("action", "reward", "terminated", "truncated", "action_logp", "episode"):
+    for name in ("action", "reward", "terminated", "truncated", "action_logp", EPISODE):
         if isinstance(arrays.get(name), dict | tuple):
             raise DataError(f"Column {name} is nested. Only observations may be; join its parts into one array.")
     _check_lengths(arrays, first_row)
@@ -43,6 +45,16 @@ def clean(piece: Mapping[str, Tree], first_row: int, discrete: bool | None) -> P
     for name in {"next_obs", "final_obs"} & set(cleaned):
         cleaned[name] = _like_obs(name, cleaned[name], cleaned["obs"])
     return cleaned
+
+
+def whole_episode(piece: Piece, terminated: bool) -> Piece:
+    """Put the end flag on a piece that is one episode. One observation more than actions is taken as the last."""
+    steps = len(piece["action"])
+    last = np.arange(steps) == steps - 1
+    piece = {**piece, "terminated": last & terminated, "truncated": last & (not terminated)}
+    if "next_obs" not in piece and all(len(leaf) == steps + 1 for leaf in leaves(piece["obs"]).values()):
+        piece.update(obs=slice_rows(piece["obs"], slice(steps)), final_obs=slice_rows(piece["obs"], slice(steps, None)))
+    return piece
 
 
 def _array(name: str, values: Any) -> np.ndarray:
@@ -56,7 +68,7 @@ def _array(name: str, values: Any) -> np.ndarray:
         raise DataError(f"Column {name} has rows of different shapes, first at row {row}.") from None
     if array.ndim == 0:
         raise DataError(f"Column {name} is a single value, not a row for each step.")
-    if array.dtype.kind not in "biuf" and name != "episode":
+    if array.dtype.kind not in "biuf" and name != EPISODE:
         found = f", such as {array.reshape(-1)[0]!r:.40}" if array.size else ""
         raise DataError(f"Column {name} holds values that are not numbers{found}.")
     if len(array) and not array.size:
@@ -80,12 +92,12 @@ def _check_lengths(arrays: Piece, first_row: int) -> None:
 
 def _usual(name: str, array: np.ndarray, first_row: int) -> np.ndarray:
     column = name.split("/")[0]
-    if column in ("reward", "terminated", "truncated", "action_logp", "episode"):
+    if column in ("reward", "terminated", "truncated", "action_logp", EPISODE):
         if array.size != len(array):
             hint = " Save one-step transitions; policy.nstep adds them up." if column == "reward" else ""
             raise DataError(f"Column {name} has shape {array.shape}, but needs one value a row.{hint}")
         array = array.reshape(-1)
-    if column == "episode":
+    if column == EPISODE:
         return array
     dtype = array.dtype.newbyteorder("=")
     if column in ("reward", "action_logp") or (

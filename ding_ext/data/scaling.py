@@ -64,7 +64,9 @@ class Scaler:
                 batch[name] = self.observations(batch[name], batch_dims)
         if batch["action"].is_floating_point():
             batch["action"] = self._to_policy(batch["action"]).reshape(*batch["reward"].shape, -1)
-        batch["done"] = batch["done"].float()
+        for name, values in batch.items():
+            if name == "done" or getattr(values, "dtype", None) == torch.float64:
+                batch[name] = values.float()
         return batch
 
     def observations(self, obs: Tree, batch_dims: int = 1) -> Tree:

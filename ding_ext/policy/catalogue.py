@@ -81,14 +81,16 @@ def _td3_bc_defaults(task: Task) -> Config:
 
 
 def _cql_defaults(task: Task) -> Config:
-    return {"learn": {"min_q_weight": 5.0}}
+    # The paper samples 10 actions of each kind for its penalty, and that is nearly all of an update's cost.
+    return {"learn": {"min_q_weight": 5.0, "num_actions": 4}}
 
 
 def _discrete_cql_defaults(task: Task) -> Config:
     return {
         "discount_factor": 0.99,
         "model": {"encoder_hidden_size_list": [256, 256] if isinstance(task.obs_shape, int) else [32, 64, 64, 256]},
-        "learn": {"batch_size": 64, "learning_rate": 3e-4, "target_update_freq": 100, "min_q_weight": 1.0},
+        # The quantile loss is a sum over quantiles, so the penalty needs weight, and the target a slow clock.
+        "learn": {"batch_size": 64, "learning_rate": 1e-4, "target_update_freq": 2000, "min_q_weight": 4.0},
     }
 
 
@@ -103,7 +105,7 @@ def _bcq_defaults(task: Task) -> Config:
 
 def _edac_defaults(task: Task) -> Config:
     # DI-engine's critics have one hidden layer unless told, and its targets lack the paper's entropy term.
-    return {"model": {"critic_head_layer_num": 2}, "learn": {"eta": 1.0, "with_q_entropy": True}}
+    return {"model": {"critic_head_layer_num": 2, "ensemble_num": 5}, "learn": {"eta": 1.0, "with_q_entropy": True}}
 
 
 def _dt_defaults(task: Task) -> Config:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,7 +14,7 @@ from ding_ext.data.pieces import Piece
 
 #: Observations nest no deeper than this. It also ends a walk over HDF5 groups that link in a circle.
 DEEPEST = 16
-_HEAD_BYTES = 1 << 16
+HEAD_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,16 @@ class LogFile:
         if self.path.is_dir():
             return b""
         with self.path.open("rb") as file:
-            return file.read(_HEAD_BYTES)
+            return file.read(HEAD_BYTES)
+
+    @cached_property
+    def zip_names(self) -> list[str]:
+        """The members of a zip file; none for a damaged one, or any other file."""
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                return archive.namelist() if self.head.startswith(b"PK") else []
+        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+            return []
 
     @cached_property
     def hdf5_keys(self) -> frozenset[str]:
@@ -44,7 +54,7 @@ class LogFile:
 class Options:
     columns: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     trust_pickle: bool = False
-    #: A robomimic split.
+    #: A robomimic split, or one policy of an RLlib multi-agent log.
     subset: str | None = None
     #: Whether to keep pieces small. Otherwise a reader may yield a whole file at once, which saves a copy.
     in_blocks: bool = False
@@ -57,3 +67,4 @@ class Reader:
     name: str
     matches: Callable[[LogFile], bool]
     read: Callable[[LogFile, Options], Iterator[Piece]]
+    has_subsets: bool = False

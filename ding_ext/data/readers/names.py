@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ding_ext.data.pieces import RESERVED, Piece
+from ding_ext.data.pieces import EPISODE, RESERVED, STEP, Piece
 from ding_ext.data.readers.base import Options
 from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError, SettingError, suggestion
@@ -60,6 +60,10 @@ class Plan:
             role: column(source) if isinstance(source, str) else _side_by_side(source, column)
             for role, source in self.sources.items()
         }
+        if "episode" in piece:
+            piece[EPISODE] = piece.pop("episode")
+        if "step" in piece and (counter := _counter(piece.pop("step"))) is not None:
+            piece[STEP] = counter
         if (done := piece.pop("done", None)) is not None:
             _add_done(piece, np.asarray(done))
         if (probability := piece.pop("action_prob", None)) is not None and "action_logp" not in piece:
@@ -133,6 +137,17 @@ def _side_by_side(names: list[str], column: Callable[[str], Tree]) -> np.ndarray
     if len({len(part) for part in parts}) > 1:
         raise DataError(f"The columns {', '.join(names)} differ in length.")
     return np.concatenate([part[:, None] if part.ndim == 1 else part for part in parts], axis=-1)
+
+
+def _counter(values: Tree) -> np.ndarray | None:
+    """A column named `t` may as well hold seconds or a temperature."""
+    values = np.asarray(values)
+    numbers = values.dtype.kind in "iuf" and values.ndim > 0 and values.size == len(values)
+    return (
+        values.reshape(-1).astype(np.int64)
+        if numbers and (np.abs(values) < 2**53).all() and (values % 1 == 0).all()
+        else None
+    )
 
 
 def _add_done(piece: Piece, done: np.ndarray) -> None:

@@ -1,0 +1,97 @@
+"""Numbers, flags and vectors, as people and spreadsheets spell them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ding_ext.errors import DataError
+
+_TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
+#: A comma that cannot be a thousands separator, as that follows 1 to 3 digits and comes before exactly 3.
+_DECIMAL_COMMA = r"^[-+−]?((0|\d{4,})?,\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([. ]\d{3})+,\d+|\d+,\d+[eE][-+]?\d+)$"  # noqa: RUF001
+_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)$"
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def trimmed(texts: pa.Array) -> pa.Array:
+    return pc.utf8_trim(texts, " \t\r\n\xa0\ufeff\u200b'")
+
+
+def shows_decimal_comma(texts: pa.Array) -> bool:
+    with_comma = texts.filter(pc.match_substring(texts, ","))
+    return bool(pc.any(pc.match_substring_regex(trimmed(with_comma), _DECIMAL_COMMA)).as_py())
+
+
+def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> pa.Array:
+    """`place` names the cell at an index, for messages."""
+    given, texts = texts, trimmed(texts)
+    if len(texts) and str(texts[0]).startswith(("[", "(", "{")):
+        return _vectors(texts, place)
+    if not decimal_comma and (numbers := _numbers(texts)) is not None:
+        return numbers
+    lower = pc.utf8_lower(texts)
+    is_flag = pc.is_in(lower, pa.array(_TRUE + _FALSE))
+    if pc.all(is_flag).as_py() and _numbers(texts) is None:
+        return pc.is_in(lower, pa.array(_TRUE))
+    texts = _without_grouping(pc.replace_substring(texts, "\u2212", "-"), decimal_comma)
+    if (numbers := _numbers(texts)) is not None:
+        return numbers
+    sound = pc.match_substring_regex(texts, _NUMBER)
+    index = max(pc.index(is_flag if is_flag[0].as_py() and not sound[0].as_py() else sound, False).as_py(), 0)
+    cell = given[index].as_py().strip()
+    if not cell:
+        raise DataError(f"{place(index)} has no value.")
+    if "," in cell and cell.replace(",", "").lstrip("-+").isdecimal():
+        raise DataError(
+            f"{place(index)} has {cell!r}, whose comma may mark decimals or thousands. Use a decimal point."
+        )
+    raise DataError(f"{place(index)} has {cell[:40]!r}, which is not a number.")
+
+
+def _numbers(texts: pa.Array) -> pa.Array | None:
+    with contextlib.suppress(pa.ArrowInvalid):
+        floats = texts.cast(pa.float64())  # first, as the cast to integers would also take 0x10
+        with contextlib.suppress(pa.ArrowInvalid):
+            return pc.utf8_ltrim(texts, "+").cast(pa.int64())
+        return floats
+    return None
+
+
+def _without_grouping(texts: pa.Array, decimal_comma: bool) -> pa.Array:
+    """In the plain spelling, with a decimal point. A cell that fits no known spelling is left to fail."""
+    spaces = " \xa0\u202f'\u2019"
+    marks, point = (f"{spaces}.", ",") if decimal_comma else (f"{spaces},", r"\.")
+    grouped = rf"^[-+]?[1-9]\d{{0,2}}([{marks}]\d{{3}})+({point}\d+)?$"
+    is_grouped = pc.match_substring_regex(texts, grouped)
+    if not decimal_comma and not pc.any(pc.match_substring_regex(texts, rf"[.{spaces}]|,.*,")).as_py():
+        return texts  # nothing in the column says what the comma of 1,234 is
+    plain = pc.if_else(is_grouped, pc.replace_substring_regex(texts, f"[{marks}]", ""), texts)
+    if not decimal_comma:
+        return plain
+    if pc.any(pc.and_not(pc.match_substring(texts, "."), is_grouped)).as_py():
+        return texts  # this column has decimal points, whatever the others have
+    return pc.replace_substring(plain, ",", ".")
+
+
+def _vectors(texts: pa.Array, place: Callable[[int], str]) -> pa.Array:
+    """JSON, or a list as Python or numpy prints it."""
+    if not str(texts[0]).startswith(("[[", "{")):
+        closed = pc.match_substring_regex(texts, r"(?s)^[\[(].*[\])]$")
+        if (index := pc.index(closed, False).as_py()) >= 0:
+            raise DataError(f"{place(index)} has {texts[index].as_py()[:40]!r}, which is not a list.")
+        return pc.split_pattern_regex(pc.utf8_trim(texts, "[](), \n"), r"[,;\s]+")
+    parsed = []
+    for index, text in enumerate(texts.to_pylist()):
+        try:
+            parsed.append(json.loads(text))
+        except (ValueError, RecursionError):
+            raise DataError(f"{place(index)} has {text[:40]!r}, which is not JSON.") from None
+    return pa.array(parsed)
