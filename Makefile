@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python dizoo_examples/pendulum_demo.py
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -80,7 +80,9 @@ def read_yaml(path: Path) -> Config:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise SettingError(f"{path}{where} is not valid YAML: {getattr(error, 'problem', error)}.") from None
+        hints = {b"\t": " YAML is indented with spaces, not tabs.", b"\xc2\xa0": " The file has no-break spaces in it."}
+        hint = "".join(text for character, text in hints.items() if character in content)
+        raise SettingError(f"{path}{where} is not valid YAML: {getattr(error, 'problem', error)}.{hint}") from None
     if not isinstance(found, dict):
         raise SettingError(f"{path} must hold a mapping of settings, such as `policy: {{type: iql}}`.")
     pending, count = [found], 0

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ding_ext.data.columns import Column, Spooled, Stored
+from ding_ext.data.columns import Column, Spooled, Stored, blocks
 from ding_ext.data.ids import EpisodeNumbers
 from ding_ext.data.log import layout, require_same_layout
-from ding_ext.data.pieces import EPISODE, Piece, clean
+from ding_ext.data.pieces import EPISODE, Piece, clean, usual_actions
 from ding_ext.data.tree import Tree, leaves, map_named
 from ding_ext.errors import DataError
 
@@ -65,11 +65,13 @@ class Collector:
         else:
             self._notes.append(f"{name} has no rows.")
 
-    def steps(self) -> Steps:
+    def steps(self, untyped: bool = False) -> Steps:
         if not self._template:
             raise DataError("Column obs has no rows: the log is empty.")
         terminated, truncated = (np.concatenate(parts) for parts in self._flags.values())
         columns = map_named(self._column, self._template)
+        if untyped and self._discrete is None:
+            columns["action"] = _whole_if_possible(columns["action"])
         return Steps(columns, terminated, truncated, self._marks_time_limits, np.array(self._file_ends[1:]))
 
     def _append(self, file: str, piece: Piece) -> None:
@@ -98,3 +100,10 @@ class Collector:
             return Spooled(self._spool_file(self._spool, name), (self._lengths[name], *empty.shape[1:]), empty.dtype)
         parts = self._parts.pop(name)
         return Stored(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+
+def _whole_if_possible(actions: Column) -> Column:
+    spans = (actions.span(rows) for rows in blocks(len(actions), actions.row_bytes))
+    if not all(((span >= 0) & (span < 2**24) & (span == span.round())).all() for span in spans):
+        return actions
+    return Stored(usual_actions(actions.span(slice(None)), discrete=True, first_row=0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ding_ext.data.collector import Steps
-from ding_ext.data.columns import Column, Following, Reordered, Stored
+from ding_ext.data.columns import Column, Following, Reordered, Stored, blocks
 from ding_ext.data.ids import episode_order
 from ding_ext.data.log import Log, breaks, rows_of
 from ding_ext.data.pieces import EPISODE, STEP
@@ -99,7 +99,11 @@ def _sample_has_break(obs: Tree, next_obs: Tree, ends: np.ndarray) -> bool:
     rows = np.unique(np.linspace(0, len(ends) - 1, _SAMPLE).astype(np.int64))
     rows = rows[~ends[rows]]
     pairs = zip(leaves(obs).values(), leaves(next_obs).values(), strict=True)
-    return any(not now.take(rows + 1).equal(following.take(rows)) for now, following in pairs)
+    return any(
+        not now.take(rows[block] + 1).equal(following.take(rows[block]))
+        for now, following in pairs
+        for block in blocks(len(rows), now.row_bytes)
+    )
 
 
 def _end_at_limit(ends: np.ndarray, time_limit: int) -> np.ndarray:

@@ -114,7 +114,7 @@ def _collected(
             collector.add_file(source.name, reader.read(source, options))
     name = names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
     with _blaming(name, reader.name):
-        return name, cut(collector.steps(), options.notes, time_limit)
+        return name, cut(collector.steps(reader.untyped), options.notes, time_limit)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def clean(piece: Mapping[str, Tree], first_row: int, discrete: bool | None) -> P
             raise DataError(f"Column {name} is nested. Only observations may be; join its parts into one array.")
     _check_lengths(arrays, first_row)
     cleaned = map_named(lambda name, array: _usual(name, array, first_row), arrays)
-    cleaned["action"] = _actions(cleaned["action"], discrete, first_row)
+    cleaned["action"] = usual_actions(cleaned["action"], discrete, first_row)
     for name in {"next_obs", "final_obs"} & set(cleaned):
         cleaned[name] = _like_obs(name, cleaned[name], cleaned["obs"])
     return cleaned
@@ -129,7 +129,7 @@ def _refuse(name: str, array: np.ndarray, wrong: np.ndarray, first_row: int, rea
         raise DataError(f"Column {name} has {array[place]} at row {first_row + place[0]}, {reason}.")
 
 
-def _actions(actions: np.ndarray, discrete: bool | None, first_row: int) -> np.ndarray:
+def usual_actions(actions: np.ndarray, discrete: bool | None, first_row: int) -> np.ndarray:
     """Discrete actions as (N,) int64, continuous ones as float32. Integers are discrete unless the user says not."""
     if not (actions.dtype.kind != "f" if discrete is None else discrete):
         return actions.astype(np.float32, copy=False)

@@ -89,8 +89,8 @@ def _discrete_cql_defaults(task: Task) -> Config:
     return {
         "discount_factor": 0.99,
         "model": {"encoder_hidden_size_list": [256, 256] if isinstance(task.obs_shape, int) else [32, 64, 64, 256]},
-        # The quantile loss is a sum over quantiles, so the penalty needs weight, and the target a slow clock.
-        "learn": {"batch_size": 64, "learning_rate": 1e-4, "target_update_freq": 2000, "min_q_weight": 4.0},
+        # The TD loss adds up 32 quantiles at a mean weight of a half, so this penalty is 4 times a plain TD error.
+        "learn": {"batch_size": 64, "learning_rate": 1e-4, "target_update_freq": 2000, "min_q_weight": 64.0},
     }
 
 
@@ -165,7 +165,7 @@ def require_fit(kind: str, algorithm: Algorithm, discrete: bool) -> None:
         fitting = [name for name, each in ALGORITHMS.items() if (each.discrete if discrete else each.continuous)]
         raise SettingError(
             f"The data has {'discrete' if discrete else 'continuous'} actions, which {kind} cannot learn. "
-            f"These can: {', '.join(fitting)}."
+            f"These can: {', '.join(fitting)}. If the actions' stored type misleads, pass --discrete or --continuous."
         )
 
 

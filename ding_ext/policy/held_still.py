@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ding_ext.policy.access import fields, find, learn_function, named_buffers, named_parameters, walk
 from ding_ext.policy.batches import for_policy
-from ding_ext.policy.shadows import Shadows, do_nothing
+from ding_ext.policy.shadows import Shadows, do_nothing, in_place_of_step
 from ding_ext.policy.state import GENERATORS, generator_state, set_generator_state
 from ding_ext.policy.update import scalars
 
@@ -38,7 +38,7 @@ def held_still(policy: Any) -> Iterator[Callable[[], None]]:
     """
     shadows = Shadows()
     for optimizer in find(policy, Optimizer).values():
-        shadows.add(optimizer, "step", do_nothing)
+        shadows.add(optimizer, "step", in_place_of_step(do_nothing))
         shadows.add(optimizer, "zero_grad", do_nothing)
         shadows.add(optimizer, "_opt_called", True)  # or a scheduler warns that it steps first
     for module in {part for top in find(policy, nn.Module).values() for part in top.modules()}:

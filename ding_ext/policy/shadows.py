@@ -1,5 +1,7 @@
 """Temporary attributes on single objects. Outside the block the policy is the stock one, and no class is changed."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 _ABSENT = object()
@@ -33,3 +35,10 @@ class Shadows:
 
 def do_nothing(*_: Any, **__: Any) -> None:
     return None
+
+
+def in_place_of_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """With the mark that a scheduler leaves on its optimiser's step, and warns if it does not find."""
+    marked = partial(step)
+    vars(marked)["_wrapped_by_lr_sched"] = True
+    return marked

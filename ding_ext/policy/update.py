@@ -15,7 +15,7 @@ from ding_ext.distributed.gradients import GradientAverager, buckets
 from ding_ext.distributed.learners import Learners
 from ding_ext.policy.access import device_of, find, learn_function, named_buffers, named_parameters, parameters_of
 from ding_ext.policy.batches import for_policy
-from ding_ext.policy.shadows import Shadows, do_nothing
+from ding_ext.policy.shadows import Shadows, do_nothing, in_place_of_step
 from ding_ext.policy.speed import Acceleration, steps_straight_after_backward
 from ding_ext.settings import Settings
 
@@ -36,7 +36,7 @@ class Update:
             steps = [_averaged(step, self._averager, group) for group, step in enumerate(steps)]
             self._buffers = buckets(named_buffers(policy).values())
         for optimizer, step in zip(optimizers, steps, strict=True):
-            self._shadows.add(optimizer, "step", step)
+            self._shadows.add(optimizer, "step", in_place_of_step(step))
         if hasattr(policy, "sync_gradients"):
             self._shadows.add(policy, "sync_gradients", do_nothing)
 

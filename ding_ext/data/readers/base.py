@@ -68,3 +68,5 @@ class Reader:
     matches: Callable[[LogFile], bool]
     read: Callable[[LogFile, Options], Iterator[Piece]]
     has_subsets: bool = False
+    #: Text has no types, so its actions come as floats, and are discrete if all of them are whole numbers.
+    untyped: bool = False

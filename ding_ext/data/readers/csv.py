@@ -88,7 +88,7 @@ def _blocks(file: IO[str], header: _Header) -> Iterator[list[str]]:
             quotes += line.count('"')
         kept, inside = [], False
         for line in lines:
-            if inside or (line.strip(_NOTHING) not in ("", again) and not line.startswith("#")):
+            if inside or (line.strip(_NOTHING) not in ("", again) and not line.startswith(("#", "```"))):
                 kept.append(line)
                 inside ^= line.count('"') % 2 == 1
         if kept:
@@ -126,4 +126,4 @@ def _parse(lines: list[str], header: _Header) -> pa.Table:
     return rows
 
 
-READER = Reader("CSV table", matches, read)
+READER = Reader("CSV table", matches, read, untyped=True)

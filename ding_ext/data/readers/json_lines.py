@@ -67,4 +67,4 @@ def _array(cells: list[Any]) -> pa.Array:
         return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells])
 
 
-READER = Reader("JSON Lines table", lambda source: starts_like_json(text_of(source.head)), read)
+READER = Reader("JSON Lines table", lambda source: starts_like_json(text_of(source.head)), read, untyped=True)

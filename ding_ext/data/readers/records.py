@@ -14,7 +14,7 @@ from ding_ext.data.readers.base import LogFile
 from ding_ext.data.sniff import encoding_of
 from ding_ext.errors import DataError
 
-_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//)[^\n]*)*")
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//|```)[^\n]*)*")
 
 
 def open_text(source: LogFile) -> IO[str]:

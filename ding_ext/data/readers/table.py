@@ -39,7 +39,7 @@ def piece(plan: Plan, columns: Mapping[str, Any], options: Options, first_row: i
     found = plan.piece(column)
     further = further_columns(plan.further, column, options)
     if untyped:
-        found.update({name: _as(np.float32, found[name]) for name in ("obs", "next_obs") if name in found})
+        found.update({name: _as(np.float32, found[name]) for name in ("obs", "next_obs", "action") if name in found})
         further = _as(np.float64, further)
     return {**further, **found}
 

@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+# Before torch starts: one thread gives the same bits in every process, and the tests run side by side.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", GLOO_SOCKET_IFNAME="lo")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def public_data():
+    if not os.environ.get("DING_EXT_PUBLIC_DATA"):
+        pytest.skip("DING_EXT_PUBLIC_DATA does not name a folder of public logs")
+    return Path(os.environ["DING_EXT_PUBLIC_DATA"])

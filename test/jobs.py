@@ -1,0 +1,95 @@
+"""Starts real ditask and ding-ext processes, on loopback."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+BIN = Path(sys.executable).parent
+
+
+class Command:
+    """A process whose descendants are remembered, so that a test can see that none is left, and end any that is."""
+
+    def __init__(self, *arguments, cwd=".", **environment):
+        self._output = Path(cwd) / f"output-{time.monotonic_ns()}"
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                list(map(str, arguments)), cwd=cwd, stdout=output, stderr=output, env={**os.environ, **environment}
+            )
+        self.family = {psutil.Process(self.process.pid)}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.alive():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def alive(self):
+        self.process.poll()
+        found = []
+        for process in list(self.family):
+            with contextlib.suppress(psutil.Error):
+                self.family.update(process.children(recursive=True))
+                found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return found
+
+    def wait_until(self, condition, seconds=200):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, self.output
+            assert self.alive() or condition(), self.output
+            time.sleep(0.1)
+
+    def wait(self, seconds=250):
+        """The exit code, once the process and all that it started have ended."""
+        self.wait_until(lambda: not self.alive(), seconds)
+        return self.process.wait()
+
+
+def ditask(jobs, workers, *flags, cwd="."):
+    """Without flags, one command on socket files."""
+    listing = Path(cwd).absolute() / f"jobs-{time.monotonic_ns()}.json"
+    listing.write_text(json.dumps(jobs))
+    entry = ["--package", Path(__file__).parent, "--main", "job_entry.main", "--startup-interval", 0]
+    flags = flags or ["--protocol", "ipc", "--topology", "star"]
+    return Command(BIN / "ditask", *entry, "--parallel-workers", workers, *flags, cwd=cwd, JOBS=str(listing))
+
+
+def run_ditask(jobs, workers, cwd="."):
+    with ditask(jobs, workers, cwd=cwd) as command:
+        assert command.wait() == 0, command.output
+
+
+def joined(first_id, ports):
+    """The flags of one of several commands, where node N listens on ports[N]."""
+    flags = ["--protocol", "tcp", "--address", "127.0.0.1", "--topology", "star", "--node-ids", first_id]
+    flags += ["--ports", ",".join(map(str, ports[first_id:]))]
+    return flags + ["--attach-to", f"tcp://127.0.0.1:{ports[0]}"] * bool(first_id)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def result(out, node, cwd="."):
+    return torch.load(Path(cwd) / f"{out}-{node}.pt")
+
+
+def ding_ext(*arguments, **environment):
+    return Command(BIN / "ding-ext", *arguments, **environment)
