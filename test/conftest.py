@@ -7,10 +7,19 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", GLOO_SOCKET_IFNAME
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ding_ext.cli.console import MEANT_BROADCASTS
+
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """A loss that broadcasts (B,) against (B, 1) fails its test."""
+    config.addinivalue_line("filterwarnings", "error:Using a target size")
+    for pattern in MEANT_BROADCASTS:
+        config.addinivalue_line("filterwarnings", f"ignore:{pattern}")
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,11 @@ from ding_ext.errors import Interrupted, OfflineError, OfflineWarning
 
 #: Anything else is a fault in some code, and keeps its traceback.
 EXPECTED = (OfflineError, OSError)
+#: torch warns of two broadcasts that DI-engine means: quantile against quantile, and one target for an ensemble.
+MEANT_BROADCASTS = (
+    r"Using a target size \(torch.Size\(\[(\d+), (\d+), 1\]\)\).*\[\1, 1, \2\]",
+    r"Using a target size \(torch.Size\(\[(\d+)\]\)\).*\[(?!\1,)\d+, \1\]",
+)
 
 
 def printable(text: object) -> str:
@@ -46,6 +51,8 @@ def show_warnings(shown: bool = True) -> None:
 
     warnings.showwarning = show
     warnings.simplefilter("default", OfflineWarning)
+    for pattern in MEANT_BROADCASTS:
+        warnings.filterwarnings("ignore", pattern)
 
 
 def import_di_engine() -> None:

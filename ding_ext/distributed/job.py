@@ -9,13 +9,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ding_ext.distributed.learners import Learners
-from ding_ext.distributed.messages import AGREEMENT, FAREWELL, Messages
+from ding_ext.distributed.messages import AGREEMENT, FAREWELL, Messages, break_off
 from ding_ext.distributed.rendezvous import Meeting, address_of, meet
 from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host
 from ding_ext.distributed.watch import Watch
@@ -121,6 +122,7 @@ class Job:
     def _part(self, finished: bool) -> None:
         self._left = True
         self.watch.close(finished)
+        self.watch.on_verdict = lambda: None  # it holds the groups, and so their sockets
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -149,9 +151,8 @@ class Job:
             wait_for_workers=False,
             master_listen_fd=listening,
         )
-        self.messages = Messages(
-            dist.ProcessGroupGloo(dist.PrefixStore("all", store), self.me.node, size, _NO_DEADLINE)
-        )
+        everyone = dist.ProcessGroupGloo(dist.PrefixStore("all", store), self.me.node, size, _NO_DEADLINE)
+        self.messages = Messages(everyone)
         # Another role gets a group of its own, so that a policy with multi_gpu set can be built there too.
         group = learners if self.is_learner else [self.me.node]
         own_gpus = all(len(self.roster.learners_beside(node)) <= self.roster.members[node].gpus for node in learners)
@@ -164,6 +165,12 @@ class Job:
             timeout=_NO_DEADLINE,
         )
         sys.excepthook = excepthook  # torch installs its own, and never takes it away
+        self.watch.on_verdict = partial(_break_off_all, everyone, dist.group.WORLD)
+
+
+def _break_off_all(*groups: Any) -> None:
+    for group in groups:
+        break_off(group)
 
 
 @contextmanager

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 #: Each conversation has a tag of its own, so that threads can hold several at once.
-AGREEMENT, BATCHES, SNAPSHOTS, FAREWELL = range(0, 8, 2)
+AGREEMENT, BATCHES, SNAPSHOTS, FAREWELL, _NEVER_SENT = range(0, 10, 2)
 
 
 def pack(value: Any) -> torch.Tensor:
@@ -20,6 +22,13 @@ def pack(value: Any) -> torch.Tensor:
 
 def unpack(packed: torch.Tensor) -> Any:
     return torch.load(io.BytesIO(packed.numpy().data), map_location="cpu", weights_only=True)
+
+
+def break_off(group: Any) -> None:
+    """Make every call that waits on a gloo group raise. Gloo has no abort, but closes all links on one timeout."""
+    for node in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1)], node, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
 class Messages:

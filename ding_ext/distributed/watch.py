@@ -1,6 +1,6 @@
 """Notices a node that fails, dies, freezes or hangs, and brings the whole job to an end that names it.
 
-A blocked torch.distributed call cannot be interrupted and does not say who is missing. So a thread on each node
+A torch.distributed call waits for ever on a frozen node, and does not name a dead one. So a thread on each node
 trades signs of life with node 0, and the first to know of trouble declares a verdict that reaches all.
 """
 
@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,8 @@ class Watch:
         #: Why the job should save and stop, once any node has asked.
         self.stop_reason: str | None = None
         self.verdict: str | None = None
+        #: Called once with a verdict, to free the threads that wait for other nodes.
+        self.on_verdict: Callable[[], None] = lambda: None
         self._node, self._members, self._links, self._silence = node, roster.members, dict(links), silence
         self._activity = {peer: _Activity() for peer in (node, *links)}
         self._main = threading.get_ident()
@@ -70,6 +73,7 @@ class Watch:
                 with contextlib.suppress(OSError):
                     os.kill(member.pid, signal.SIGKILL)
         self._declared.set()
+        self.on_verdict()
 
     def await_verdict(self) -> str | None:
         """For a node whose call to a peer has failed: the reason is usually a moment behind."""

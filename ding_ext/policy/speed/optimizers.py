@@ -22,7 +22,7 @@ def fused_step(optimizer: Any) -> Callable[..., Any] | None:
     """
     if not _plain_adam(optimizer) or not _kernel_works():
         return None
-    stock = optimizer.step
+    stock, scheduled = optimizer.step, "step" in vars(optimizer)
     largest_norm = optimizer._clip_value if getattr(optimizer, "_grad_clip_type", None) else None
 
     def step(closure: Any = None) -> Any:
@@ -32,7 +32,8 @@ def fused_step(optimizer: Any) -> Callable[..., Any] | None:
         gradients = [[parameter.grad for parameter in group] for group in groups]
         if not all(grad.is_contiguous() for group in gradients for grad in group):  # sparse ones are not
             return stock()
-        optimizer._opt_called = True  # schedulers look for it
+        if scheduled:
+            optimizer._opt_called = True  # or the scheduler warns that it steps first
         with torch.no_grad():
             if largest_norm is not None and any(gradients):
                 _clip([grad for group in gradients for grad in group], largest_norm)

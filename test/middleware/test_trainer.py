@@ -1,0 +1,43 @@
+import pipelines
+import pytest
+import samples
+import torch
+from ding.framework import OfflineRLContext
+
+from ding_ext import OfflineError, OfflineTrainer
+
+
+def test_outputs_are_plain_and_total_loss_is_not_needed():
+    assert type(pipelines.train("own", 2)[1].train_output["cloning_loss"]) is float
+    assert not any(torch.is_tensor(value) for value in pipelines.train("bcq", 1)[1].train_output.values())
+
+
+def test_a_loss_that_is_not_finite_stops_training_before_it_is_saved():
+    settings = {"policy.learn.learning_rate_critic": 1e30, "offline.checkpoint_every": 1}
+    with pytest.raises(OfflineError, match=r"loss is (inf|nan) at update 2.*learning rate"):
+        pipelines.train("td3_bc", 9, settings, save=True)
+    assert pipelines.saved("run", "iteration_1")["ding_ext"]["train_iter"] == 1
+
+
+def test_it_waits_for_data():
+    cfg, policy, _, _ = pipelines.set_up("bc")
+    assert pipelines.run(3, lambda: [OfflineTrainer(cfg, policy)]).train_iter == 0
+
+
+def test_td3_bc_clones_one_dimensional_actions_row_by_row_from_any_fetcher():
+    cfg, policy, training, _ = pipelines.set_up(
+        "td3_bc", {"policy.learn.alpha": 0, "policy.learn.actor_update_freq": 1}, samples.dataset(action_size=1)
+    )
+    batch = training[:8]
+    expected = (policy._model.compute_actor(batch["obs"])["action"] - batch["action"][:, 0]).square().mean().item()
+    ctx = OfflineRLContext(train_data=[training[row] for row in range(8)])
+    OfflineTrainer(cfg, policy)(ctx)
+    assert ctx.train_output["actor_loss"] == pytest.approx(expected)
+
+
+def test_a_policy_for_the_other_kind_of_action_is_refused():
+    cfg, policy, _, _ = pipelines.set_up("discrete_cql")
+    with pytest.raises(OfflineError, match=r"the data's are continuous\. Those suit TD3\+BC"):
+        OfflineTrainer(cfg, policy)(OfflineRLContext(train_data=samples.dataset()[:4]))
+    with pytest.raises(OfflineError, match="not a Linear"):
+        OfflineTrainer(cfg, torch.nn.Linear(1, 1))
