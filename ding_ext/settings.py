@@ -20,6 +20,7 @@ class Settings(BaseModel):
     time_limit: int | None = Field(None, ge=1)
     discrete: bool | None = None
     subset: str | None = None
+    reward_range: float | None = Field(None, gt=0)
 
     normalize_obs: bool = False
     scale_actions: bool | None = None

@@ -20,9 +20,10 @@ class Command:
 
     def __init__(self, *arguments, cwd=".", **environment):
         self._output = Path(cwd) / f"output-{time.monotonic_ns()}"
+        environment = {name: value for name, value in {**os.environ, **environment}.items() if value is not None}
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                list(map(str, arguments)), cwd=cwd, stdout=output, stderr=output, env={**os.environ, **environment}
+                list(map(str, arguments)), cwd=cwd, stdout=output, stderr=output, env=environment
             )
         self.family = {psutil.Process(self.process.pid)}
 

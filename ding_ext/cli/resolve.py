@@ -49,7 +49,11 @@ def resolve(
     offline = merged(
         {} if origin == "run" else {"normalize_obs": True, "obs_layout": layout}, given.get("offline") or {}
     )
-    task = Task.of(dataset, _obs_shape(dataset, settings_of({"offline": offline})))
+    settings = settings_of({"offline": offline})
+    if settings.reward_range is not None and (spread := float(np.ptp(dataset.episode_returns))):
+        offline = {**offline, "reward_scale": settings.reward_range / spread}
+    scaled = dataset.scale_rewards(float(offline.get("reward_scale", 1)), settings.reward_shift)
+    task = Task.of(scaled, _obs_shape(dataset, settings))
 
     ours = merged(algorithm.needs(task), algorithm.defaults(task) if origin == "ours" else {})
     stock = _compiled({"policy": {}}, algorithm)
