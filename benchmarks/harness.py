@@ -1,5 +1,7 @@
 """Times contenders side by side. They take turns, so that a machine whose speed drifts treats all alike."""
 
+import ctypes
+import gc
 import json
 import os
 import statistics
@@ -16,25 +18,25 @@ HERE = Path(__file__).parent
 Turn = Callable[[], float]
 
 
-def peer_command(script: str, *arguments: Any) -> list[str]:
-    python = Path(os.environ.get("PEERS", HERE.parent / ".peers")) / "bin" / "python"
+def peer_command(script: str, *arguments: Any, here: bool = False) -> list[str]:
+    python = Path(sys.executable) if here else Path(os.environ.get("PEERS", HERE.parent / ".peers")) / "bin" / "python"
     if not python.exists():
         sys.exit("d3rlpy and TorchRL run from an environment of their own. Build it with `make peers`.")
     return [str(python), str(HERE / "peers" / script), *map(str, arguments)]
 
 
 @contextmanager
-def peer(script: str, *arguments: Any) -> Iterator[Turn]:
-    """A contender in the peers' environment. It sets itself up, then takes a turn for each line that it reads."""
-    pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    with subprocess.Popen(peer_command(script, *arguments), **pipes) as process:
+def peer(script: str, *arguments: Any, here: bool = False) -> Iterator[Turn]:
+    """A contender in the peers' environment, or with `here` in ours. It takes a turn for each line that it reads."""
+    pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    with subprocess.Popen(peer_command(script, *arguments, here=here), **pipes) as process:
 
         def turn() -> float:
             print(file=process.stdin, flush=True)
             for line in process.stdout:
                 if line.startswith('{"seconds"'):
                     return json.loads(line)["seconds"]
-            raise RuntimeError(f"{script} has ended.")
+            raise RuntimeError(f"{script} has ended. Run it by hand to see why.")
 
         turn()
         yield turn
@@ -58,12 +60,11 @@ def through_task(middleware: Callable[[], list[Any]], steps: int, warm_up: int) 
         with task.start(ctx=OfflineRLContext()):
             for each in middleware():
                 task.use(each)
-            if warm_up:
-                task.run(max_step=warm_up)
-                task.finish = False
-            start = time.perf_counter()
-            task.run(max_step=steps)
-            return (time.perf_counter() - start) / steps
+            marks = [time.perf_counter()]
+            if warm_up:  # a middleware of its own, which a turn with no warm-up is spared
+                task.use(lambda ctx: ctx.total_step < warm_up and marks.append(time.perf_counter()))
+            task.run(max_step=warm_up + steps)
+            return (time.perf_counter() - marks[-1]) / steps
 
     return turn
 
@@ -89,3 +90,31 @@ def quiet_single_thread() -> None:
     from ding_ext.cli.console import import_di_engine
 
     import_di_engine()
+
+
+def extra_memory(work: Callable[[], Any]) -> int:
+    """How far the work lifts this process's resident memory at its peak, in bytes. Linux only."""
+
+    def status(name: str) -> int:
+        return int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0]) * 1024
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the work would hide in memory that was freed earlier
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
+class Rows:
+    """Columns as the map-style dataset of dicts that DI-engine's fetchers take."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self._columns = {name: columns[name] for name in ("obs", "action", "reward", "next_obs")}
+        self._columns["done"] = columns["terminated"]
+
+    def __len__(self) -> int:
+        return len(self._columns["obs"])
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return {name: values[row] for name, values in self._columns.items()}

@@ -40,7 +40,7 @@ POLICIES = {
 
 
 class OwnModel(nn.Module):
-    """With all that makes state hard to keep: dropout, running statistics, a counter and a branch that is seldom taken."""
+    """With what makes state hard to keep: dropout, running statistics, a counter and a branch not always taken."""
 
     def __init__(self):
         super().__init__()

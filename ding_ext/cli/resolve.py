@@ -140,8 +140,8 @@ def _check_near_misses(given: Config, known: Config) -> None:
 
 def _check_shapes(policy_cfg: Config, task: Task) -> None:
     found = {"obs_shape": task.obs_shape, "state_dim": task.obs_shape}
-    for name, needed in {**found, "action_shape": task.action_shape, "act_dim": task.action_shape}.items():
-        value, needed = np.reshape(lookup(policy_cfg, f"model.{name}", default=needed), -1), np.reshape(needed, -1)
+    for name, shape in {**found, "action_shape": task.action_shape, "act_dim": task.action_shape}.items():
+        value, needed = np.reshape(lookup(policy_cfg, f"model.{name}", default=shape), -1), np.reshape(shape, -1)
         spare_actions = task.discrete and name not in found and value.shape == needed.shape and (value >= needed).all()
         if value.tolist() != needed.tolist() and not spare_actions:
             raise SettingError(f"policy.model.{name} is {value.tolist()}, but the data needs {needed.tolist()}.")

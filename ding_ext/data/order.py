@@ -22,7 +22,7 @@ class RowOrder:
     def __init__(self, size: int, seed: int) -> None:
         self._size, self._seed = size, seed
         self._epoch = -1
-        self._rows = np.empty(0, np.int32)
+        self._rows: np.ndarray = np.empty(0, np.int32)
 
     def rows(self, position: int, count: int) -> np.ndarray:
         rows = np.empty(count, np.int64)

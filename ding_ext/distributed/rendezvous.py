@@ -95,7 +95,8 @@ def _host(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], tim
                         announce()
                         time.sleep(_REPEAT)
                     raise JobError(_DOUBLED.format(node=0))
-                for ready in select.select([listener, *arrivals], [], [], _REPEAT)[0]:
+                sockets: list[Any] = [listener, *arrivals]
+                for ready in select.select(sockets, [], [], _REPEAT)[0]:
                     if ready is listener:
                         arrivals.append(Link(listener.accept()[0]))
                     elif (messages := ready.receive()) is None:

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from ding_ext.distributed.link import Link
@@ -67,6 +68,9 @@ class Watch:
                 return
             self.verdict = verdict
         self._tell(verdict=verdict, frozen=frozen)
+        if _in_ditasks_pool():
+            # ditask's pool reports one error only, and for a worker that died that is "died unexpectedly".
+            print(f"error: {verdict}", file=sys.stderr, flush=True)
         if frozen is not None and frozen != self._node:
             member = self._members[frozen]
             if member.host == self._members[self._node].host:  # it cannot leave by itself
@@ -81,12 +85,14 @@ class Watch:
         return self.verdict
 
     def close(self, finished: bool) -> None:
+        self._closed.set()
+        self._thread.join(2 * _BEAT + 5)  # first, or it would take a peer's answer to our goodbye for a death
         if finished:
             self._tell(bye=True)
-        self._closed.set()
-        self._thread.join(2 * _BEAT + 5)
         for link in self._links.values():
             link.close()
+        if _in_ditasks_pool():
+            _exit_when_orphaned()
 
     def _tell(self, **message: Any) -> None:
         for link in list(self._links.values()):
@@ -169,3 +175,20 @@ class Watch:
 
     def _name(self, node: int) -> str:
         return str(self._members[node]).capitalize()
+
+
+def _in_ditasks_pool() -> bool:
+    return type(multiprocessing.current_process()).__module__.startswith("mpire")
+
+
+@cache
+def _exit_when_orphaned() -> None:
+    """A worker of ditask's pool waits for ever to hand its result to a parent that is gone."""
+
+    def wait() -> None:
+        if (launcher := multiprocessing.parent_process()) is not None:
+            launcher.join()
+            time.sleep(_GRACE)
+            os._exit(1)
+
+    threading.Thread(target=wait, name="ding_ext-orphan", daemon=True).start()

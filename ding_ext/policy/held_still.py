@@ -91,12 +91,12 @@ def _remember(policy: Any) -> Callable[[], None]:
         for container, content in zip(containers, contents, strict=True):
             container.clear()
             container.extend(content) if isinstance(container, list | deque) else container.update(content)
-        for tensor, storage, content in values:
-            tensor.data = storage.copy_(content)
+        for tensor, storage, copy in values:
+            tensor.data = storage.copy_(copy)
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
-        for array, content in arrays:
-            array[...] = content
+        for array, elements in arrays:
+            array[...] = elements
         for generator, state in generators:
             set_generator_state(generator, state)
 

@@ -84,7 +84,7 @@ def _imported_class(module: str, name: str) -> type[Policy]:
     return found[-1]
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: type[Policy]) -> Iterator[type[Policy]]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -72,7 +72,7 @@ def test_a_failure_leaves_nothing_and_a_target_is_never_replaced():
 def test_a_damaged_or_newer_folder_is_refused():
     folder.write(samples.dataset(), Path("converted"), [])
     Path("converted/0.npy").write_bytes(Path("converted/0.npy").read_bytes()[:-4])
-    with pytest.raises(OfflineError, match="converted.*cut off or damaged"):
+    with pytest.raises(OfflineError, match=r"converted.*cut off or damaged"):
         load_dataset("converted")
     Path("converted/ding_ext.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(OfflineError, match="dataset format 2, and this ding_ext reads up to 1"):

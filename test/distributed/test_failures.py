@@ -31,28 +31,31 @@ def test_a_node_of_another_command_dies_or_freezes(node, how, job, message):
     with ditask(jobs, 1, *joined(0, ports[:1])) as first, ditask(jobs, 1, *joined(1, ports)) as second:
         victim, survivor = (second, first) if node else (first, second)
         victim.wait_until(Path("fault").exists)
-        assert survivor.wait(30) != 0 and victim.wait(5) != 0
+        assert survivor.wait(30 + job.get("timeout", 0)) != 0 and victim.wait(5) != 0
         assert message in survivor.output
     assert not Path("run/ckpt/final.pth.tar").exists()
 
 
 @pytest.mark.parametrize(
-    ("jobs", "message"),
+    ("jobs", "deadline", "message"),
     [
-        (faulty(1, "raise", learners=2), "on purpose"),
-        (faulty(1, "hang", **PAIR), "Node 1 (evaluator) hangs"),
-        ([dict(ENDLESS, job={"learners": 1, "fetchers": 1}, failing_dataset="SIGKILL")], "Node 1 (fetcher) died"),
+        (faulty(1, "raise", learners=2), 0, "on purpose"),
+        (faulty(1, "hang", **PAIR), 10, "Node 1 (evaluator) hangs"),
+        ([dict(ENDLESS, job={"learners": 1, "fetchers": 1}, failing_dataset="SIGKILL")], 0, "Node 1 (fetcher) died"),
         (
             [dict(ENDLESS, job={"learners": 1, "fetchers": 1, "timeout": 15}, failing_dataset="SIGSTOP")],
+            15,
             "Node 1 (fetcher) froze",
         ),
     ],
     ids=["raises", "hangs", "dies", "freezes"],
 )
-def test_a_worker_of_one_command_fails(jobs, message):
+def test_a_worker_of_one_command_fails(jobs, deadline, message):
     with ditask(jobs, 2) as command:
         command.wait_until(Path("fault").exists)
-        assert command.wait(30) != 0
+        workers = {int(path.name.rpartition("-")[2]) for path in Path().glob("pid-*")}
+        command.wait_until(lambda: not workers & {process.pid for process in command.alive()}, 30 + deadline)
+        assert command.wait() != 0  # ditask's pool imports DI-engine again for each queue that it empties
         assert message in command.output
 
 

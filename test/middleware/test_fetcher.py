@@ -158,7 +158,8 @@ def test_a_dataset_that_hangs_meets_a_deadline_and_the_process_exits():
         from ding_ext import OfflineMemoryDataFetcher
         class Stuck(list):
             def __getitem__(self, row): time.sleep(1000)
-        OfflineMemoryDataFetcher(dict(policy=dict(batch_size=1), offline=dict(timeout=0.2)), Stuck([1]))(OfflineRLContext())
+        cfg = dict(policy=dict(batch_size=1), offline=dict(timeout=0.2))
+        OfflineMemoryDataFetcher(cfg, Stuck([1]))(OfflineRLContext())
     """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert ended.returncode == 1 and "gave no batch for 0.2 s" in ended.stderr

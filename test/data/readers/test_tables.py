@@ -79,7 +79,7 @@ def test_a_column_mapping():
     path = write(CSV.replace("obs_0,obs_1,action,reward,done", "Y,X,Choice,Net profit,state"))
     columns = {"obs": ["x", "y"], "action": "choice", "reward": "net_profit", "terminated": "state"}
     assert load_dataset(path, columns=columns)[:]["obs"].tolist() == [[1, 0.5], [2, -1.5]]
-    with pytest.raises(OfflineError, match="no column 'Net profti' for the reward. Did you mean Net profit"):
+    with pytest.raises(OfflineError, match=r"no column 'Net profti' for the reward\. Did you mean Net profit"):
         load_dataset(path, columns={**columns, "reward": "Net profti"})
 
 

@@ -1,0 +1,60 @@
+"""Updates a second at batch 256 and width 256, fetch included: python benchmarks/updates.py [POLICY...]"""
+
+import sys
+import warnings
+
+import harness
+import synthetic
+
+ROWS = 100_000
+#: Updates in a turn.
+COUNTS = {"td3_bc": 40, "cql": 3, "bc": 120, "iql": 30}
+#: DI-engine's own settings, but at width 256, with Adam for BC and the paper's ten samples for CQL.
+SETTINGS = {"td3_bc": {"learn": {"noise": True}}, "cql": {"learn": {"num_actions": 10}}, "bc": {}, "iql": {}}
+
+
+def make(kind: str, dataset: object, **offline: object) -> tuple:
+    from ding_ext.cli.resolve import resolve
+    from ding_ext.policy.catalogue import ALGORITHMS, build
+
+    given = {"policy": {"type": kind, **SETTINGS[kind]}, "offline": {"normalize_obs": False, **offline}}
+    cfg = resolve(given, "ours", {}, ALGORITHMS[kind], dataset)
+    return cfg, build(ALGORITHMS[kind].policy, cfg.policy)
+
+
+def measure(kind: str) -> None:
+    import plain_loops
+    from ding.framework.middleware import offline_data_fetcher, trainer
+
+    from ding_ext import OfflineDataset, OfflineMemoryDataFetcher, OfflineTrainer
+
+    data, count = synthetic.columns(ROWS), COUNTS[kind]
+    dataset = OfflineDataset.from_arrays(**data)
+
+    def ours(steps: int, **offline: object) -> harness.Turn:
+        cfg, policy = make(kind, dataset, **offline)
+        return harness.through_task(
+            lambda: [OfflineMemoryDataFetcher(cfg, dataset), OfflineTrainer(cfg, policy)], steps, 2
+        )
+
+    cfg, policy = make(kind, dataset)
+    stock = [offline_data_fetcher(cfg, harness.Rows(data)), trainer(cfg, policy.learn_mode)]
+    product = harness.repeated(plain_loops.one_product(), 200)
+    with harness.peer("d3rlpy_updates.py", kind, ROWS, count) as d3rlpy:
+        contenders = {
+            "ours": ours(count),
+            "ours, bf16": ours(max(count // 4, 2), precision="bf16"),
+            "ours, accelerate=False": ours(count, accelerate=False),
+            "stock pipeline": harness.through_task(lambda: stock, count, 1),
+            "d3rlpy": d3rlpy,
+            "single-file loop": harness.repeated(plain_loops.plain_update(kind, data), count),
+            "matrix products alone": lambda: product() * plain_loops.PRODUCTS[kind],
+        }
+        harness.print_table(kind, harness.compare(contenders, rounds=7), "ms")
+
+
+if __name__ == "__main__":
+    harness.quiet_single_thread()
+    warnings.filterwarnings("once", "This processor")
+    for name in sys.argv[1:] or COUNTS:
+        measure(name)

@@ -1,0 +1,62 @@
+"""The docs' code runs, and the examples do what they say."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import BIN, Command
+from pipelines import saved
+
+from ding_ext.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "dizoo_examples"
+
+
+@pytest.fixture
+def pendulum_log():
+    runpy.run_path(EXAMPLES / "pendulum_log.py")["record"](Path("runs/pendulum.hdf5"), episodes=3)
+
+
+def test_every_setting_is_documented():
+    own = (ROOT / "docs/settings.md").read_text().partition("## What DI-engine")[0]
+    assert sorted(re.findall(r"(?m)^\| `(\w+)`", own)) == sorted(Settings.model_fields)
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+            assert (page.parent / path).exists(), (page, path)
+            assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+
+
+def test_python_in_the_docs_runs(pendulum_log):
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
+            exec(code.replace("max_step=10_000", "max_step=3"), {"__name__": "__main__"})
+    assert saved("runs/pendulum")["ding_ext"]["train_iter"] == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*Starting afresh")
+def test_the_single_process_example(pendulum_log, monkeypatch, capsys):
+    monkeypatch.setenv("STEPS", "3")
+    runpy.run_path(EXAMPLES / "pendulum_td3_bc.py", run_name="__main__")
+    assert "update 3: return -" in capsys.readouterr().out
+
+
+def test_the_distributed_example(pendulum_log):
+    flags = "--main pendulum_distributed.main --parallel-workers 3 --topology star --protocol ipc"
+    with Command(BIN / "ditask", "--package", EXAMPLES, *flags.split(), STEPS="3") as command:
+        assert command.wait() == 0 and command.output.count("The final weights return -") == 1, command.output
+
+
+def test_help_and_reading_start_without_di_engine(pendulum_log):
+    for arguments, absent in ((["--help"], "torch"), (["inspect", "runs/pendulum.hdf5"], "ding")):
+        command = [sys.executable, "-X", "importtime", "-m", "ding_ext", *arguments]
+        imported = re.findall(
+            r"\| +(\S+)\n", subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        )
+        assert "click" in imported and absent not in imported
