@@ -46,7 +46,7 @@ CASES = {
 
 def ours(case: Case, log: Path, seed: int, run: Path) -> float:
     flags = dict(data=log, policy=case.policy, env=case.env, steps=STEPS, seed=seed, out=run)
-    settings = dict(eval_every=STEPS // 4, eval_episodes=EPISODES, precision=case.precision)
+    settings = dict(eval_every=STEPS, eval_episodes=EPISODES, precision=case.precision)
     command = [sys.executable, "-m", "ding_ext", "train", "--resume", *(f"--{k}={v}" for k, v in flags.items())]
     subprocess.run(
         [*command, *(f"--set=offline.{k}={v}" for k, v in settings.items())], check=True, capture_output=True

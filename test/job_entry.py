@@ -40,7 +40,7 @@ def main():
 def run(node, out, policy="td3_bc", steps=12, job=None, settings=None, fault=None, **options):
     data = samples.dataset(discrete=pipelines.POLICIES[policy][1], **options.get("data", {}))
     cfg, policy, training, held_out = pipelines.set_up(policy, {"exp_name": out, **(settings or {})}, data)
-    if node:  # the job must bring every node to the first one's weights
+    if node and "roles" not in options:  # the job must bring every node to the first one's weights
         with torch.no_grad():
             next(policy._model.parameters()).add_(1)
     seen = {"rows": [], "evaluations": [], "gradients": []}

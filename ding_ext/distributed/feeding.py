@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import queue
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,9 +16,24 @@ from ding_ext.distributed.messages import BATCHES
 def serve_chunks(job: Job, gather: Callable[[int, int], Any]) -> None:
     """Answer requests with `gather(position, learner's rank)` until every learner has finished."""
     active = set(job.roster.learners)
+    requests: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+
+    def listen(node: int) -> None:
+        """A thread for each learner: gloo's receive from any source does not notice that its peers are gone."""
+        try:
+            while (position := job.messages.receive(node, BATCHES)) is not None:
+                requests.put((node, position))
+            requests.put((node, None))
+        except Exception as error:
+            requests.put((node, error))
+
+    for node in active:
+        threading.Thread(target=listen, args=(node,), name="ding_ext-requests", daemon=True).start()
     while active:
         with job.waiting():
-            node, position = job.messages.receive_any(BATCHES)
+            node, position = requests.get()
+            if isinstance(position, Exception):
+                raise position
         if position is None:
             active.remove(node)
             continue
@@ -47,8 +64,8 @@ class RemoteChunks:
 
     def close(self) -> None:
         with self._job.waiting():
-            for queue in self._queues:
-                queue.close(patience=None)
+            for prefetch in self._queues:
+                prefetch.close(patience=None)
 
 
 def release_fetchers(job: Job, chunks: RemoteChunks | None) -> None:

@@ -37,21 +37,12 @@ class Messages:
 
     def send(self, node: int, tag: int, value: Any) -> None:
         packed = pack(value)
-        self._group.send([torch.tensor([self._group.rank(), len(packed)])], node, tag).wait()
+        self._group.send([torch.tensor([len(packed)])], node, tag).wait()
         self._group.send([packed], node, tag + 1).wait()
 
     def receive(self, node: int, tag: int) -> Any:
-        header = torch.empty(2, dtype=torch.int64)
-        self._group.recv([header], node, tag).wait()
-        return self._body(header, tag)
-
-    def receive_any(self, tag: int) -> tuple[int, Any]:
-        header = torch.empty(2, dtype=torch.int64)
-        self._group.recv_anysource([header], tag).wait()
-        return int(header[0]), self._body(header, tag)
-
-    def _body(self, header: torch.Tensor, tag: int) -> Any:
-        node, size = header.tolist()
-        packed = torch.empty(size, dtype=torch.uint8)
+        size = torch.empty(1, dtype=torch.int64)
+        self._group.recv([size], node, tag).wait()
+        packed = torch.empty(int(size), dtype=torch.uint8)
         self._group.recv([packed], node, tag + 1).wait()
         return unpack(packed)
