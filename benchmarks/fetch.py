@@ -20,7 +20,8 @@ def measure(rows: int) -> None:
     dataset = OfflineDataset.from_arrays(**data)
     cfg = EasyDict(policy=dict(cuda=False, learn=dict(batch_size=BATCH)))
     normalising = EasyDict(cfg, offline=dict(normalize_obs=True))
-    steps = max(rows, 10**6) // BATCH  # whole epochs, so that shuffling counts
+    # Whole epochs, so that each one's shuffle counts, but short of gathering ahead into one more.
+    steps = max(rows, 2 * 10**6) // BATCH - 64
 
     tensors = [torch.from_numpy(data[name]) for name in ("obs", "action", "reward", "next_obs", "terminated")]
     indices = torch.randint(rows, (4000, BATCH)).unbind()
@@ -30,6 +31,11 @@ def measure(rows: int) -> None:
             for column in tensors:
                 column.index_select(0, index)
 
+    def drawing() -> None:
+        index = torch.randint(rows, (BATCH,))
+        for column in tensors:
+            column.index_select(0, index)
+
     stock = offline_data_fetcher(cfg, harness.Rows(data), collate_fn=default_collate)
     with ExitStack() as stack:
         contenders = {
@@ -37,7 +43,8 @@ def measure(rows: int) -> None:
             "ours, normalising": harness.through_task(
                 lambda: [OfflineMemoryDataFetcher(normalising, dataset)], steps, 0
             ),
-            "index_select on each column": lambda: harness.repeated(bare, 1)() / len(indices),
+            "index_select on each column": harness.repeated(drawing, 4000),
+            "the same, rows drawn beforehand": lambda: harness.repeated(bare, 1)() / len(indices),
             "DI-engine offline_data_fetcher": harness.through_task(lambda: [stock], 40, 1),
             "DI-engine OfflineMemoryDataFetcher": stack.enter_context(
                 harness.peer("sampling.py", "ding", rows, here=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,8 +16,8 @@ from ding_ext.data.scaling import Scaler
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
 
-#: Large enough to spread Python's cost over many batches, and small enough to stay in the processor's cache.
-_CHUNK_BYTES = 1 << 20
+#: Large enough to spread Python's cost over many batches, and small beside any dataset.
+_CHUNK_BYTES = 2 << 20
 _MOST_STEPS = 64
 #: The share of a GPU's free memory that columns may take; the model and its activations need the rest.
 _GPU_SHARE = 0.5
@@ -110,13 +111,18 @@ def _single_precision(values: Any) -> Any:
 
 
 def cut_chunk(chunk: Any, steps: int) -> Iterable[Any]:
-    """The batches of a chunk. They share no element, so a policy may change one in place."""
+    """The batches of a chunk. They share no element, so a policy may change one in place.
+
+    They are made one at a time, and by builtins alone: this is most of what a batch costs beyond its gather.
+    """
     if steps == 1:
         return [chunk]
     if isinstance(chunk, Mapping):
-        keys = list(chunk)
-        return [dict(zip(keys, parts, strict=True)) for parts in cut_chunk(list(chunk.values()), steps)]
+        return map(dict, map(zip, repeat(list(chunk)), cut_chunk(tuple(chunk.values()), steps)))
     if isinstance(chunk, tuple | list):
-        return map(type(chunk), zip(*(cut_chunk(part, steps) for part in chunk), strict=True))
+        parts = zip(*(cut_chunk(part, steps) for part in chunk), strict=True)
+        return parts if isinstance(chunk, tuple) else map(list, parts)
     # Unlike plain views these have version counters of their own: a change to one is not blamed on its neighbours.
+    if chunk.is_cpu:  # through numpy it takes a third of the time
+        return map(torch.from_numpy, chunk.numpy().reshape(steps, -1, *chunk.shape[1:]))
     return torch.unsafe_split(chunk, len(chunk) // steps)

@@ -19,7 +19,7 @@ from ding_ext.data.upload import finish_upload, start_uploads
 from ding_ext.distributed.feeding import RemoteChunks, release_fetchers, serve_chunks
 from ding_ext.middleware.part import Part
 from ding_ext.policy.access import device_for
-from ding_ext.policy.batches import Arrangement, treetensor
+from ding_ext.policy.batches import Arrangement, treetensors
 from ding_ext.settings import batch_size_of, lookup, seed_of, settings_of
 
 
@@ -66,11 +66,10 @@ class OfflineMemoryDataFetcher(Part):
                 return self._serve()
             self._batches = self._open()
         try:
-            batch = next(self._batches)
+            ctx.train_data = next(self._batches)
         except BaseException:
             self._close()  # a caller that goes on gets a fresh start from the same position
             raise
-        ctx.train_data = treetensor(batch) if type(batch) is dict else batch
         ctx.train_epoch = self._position // self._source.size
         ctx.trained_env_step = self._position = self._position + self._batch_size * self._learners
         ctx.keep("train_epoch")
@@ -104,7 +103,11 @@ class OfflineMemoryDataFetcher(Part):
 
     def _cut(self, chunk: Any, uploaded_to: torch.device | None) -> Any:
         chunk = self._source.convert(chunk if uploaded_to is None else finish_upload(chunk, uploaded_to))
-        return cut_chunk(self._arrange(chunk) if isinstance(chunk, dict) else chunk, self._source.steps)
+        chunk = self._arrange(chunk) if isinstance(chunk, dict) else chunk
+        batches = cut_chunk(chunk, self._source.steps)
+        if not isinstance(chunk, dict):
+            return batches
+        return treetensors(batches, nested=any(isinstance(values, dict) for values in chunk.values()))
 
     def _state(self) -> dict[str, Any]:
         return {"position": self._position}

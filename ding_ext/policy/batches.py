@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,11 @@ from ding_ext.settings import discount_of, lookup, settings_of, whole_number
 def treetensor(batch: dict[str, Any]) -> ttorch.Tensor:
     """Built on its storage: `ttorch.Tensor(a_dict)` takes milliseconds, as it prints every tensor to itself."""
     return ttorch.Tensor(_storage(batch))
+
+
+def treetensors(batches: Iterable[dict[str, Any]], nested: bool) -> Iterable[ttorch.Tensor]:
+    """For the fetcher, where every microsecond counts."""
+    return map(ttorch.Tensor, map(_storage if nested else TreeStorage, batches))
 
 
 def _storage(batch: dict[str, Any]) -> TreeStorage:
