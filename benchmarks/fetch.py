@@ -20,7 +20,7 @@ def measure(rows: int) -> None:
     dataset = OfflineDataset.from_arrays(**data)
     cfg = EasyDict(policy=dict(cuda=False, learn=dict(batch_size=BATCH)))
     normalising = EasyDict(cfg, offline=dict(normalize_obs=True))
-    # Whole epochs, so that each one's shuffle counts, but short of gathering ahead into one more.
+    # Whole epochs, so that ordering them counts, but short of gathering ahead into one more.
     steps = max(rows, 2 * 10**6) // BATCH - 64
 
     tensors = [torch.from_numpy(data[name]) for name in ("obs", "action", "reward", "next_obs", "terminated")]

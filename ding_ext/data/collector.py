@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ding_ext.data.columns import Column, Spooled, Stored, blocks
+from ding_ext.data.columns import Column, Stored, blocks, spooled
 from ding_ext.data.ids import EpisodeNumbers
 from ding_ext.data.log import layout, require_same_layout
 from ding_ext.data.pieces import EPISODE, Piece, clean, usual_actions
@@ -97,7 +97,7 @@ class Collector:
 
     def _column(self, name: str, empty: np.ndarray) -> Column:
         if self._spool is not None:
-            return Spooled(self._spool_file(self._spool, name), (self._lengths[name], *empty.shape[1:]), empty.dtype)
+            return spooled(self._spool_file(self._spool, name), (self._lengths[name], *empty.shape[1:]), empty.dtype)
         parts = self._parts.pop(name)
         return Stored(parts[0] if len(parts) == 1 else np.concatenate(parts))
 

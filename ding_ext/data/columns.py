@@ -76,15 +76,24 @@ class Stored(Column):
         return super().checksum() if self._checksum is None else self._checksum
 
 
-class Spooled(Column):
-    """Raw rows in a file that is mapped only while it is read, so that a pass over it holds one block."""
+class _Window(Column):
+    """Raw rows in a file that are mapped only while they are read."""
 
-    def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._path, self.shape, self.dtype = path, shape, dtype
+    def __init__(self, path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._path, self._offset, self.shape, self.dtype = path, offset, shape, dtype
         self.nbytes = len(self) * self.row_bytes
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(np.asarray(np.memmap(self._path, self.dtype, "r", shape=self.shape)).take(rows, axis=0))
+        return Stored(np.asarray(np.memmap(self._path, self.dtype, "r", self._offset, self.shape))).take(rows)
+
+
+def spooled(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> Column:
+    """A file of raw rows, of which no more than a window is ever in memory, however scattered the rows asked for."""
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    windows = blocks(shape[0], row_bytes // 4)
+    return Chained(
+        [_Window(path, rows.start * row_bytes, (rows.stop - rows.start, *shape[1:]), dtype) for rows in windows]
+    )
 
 
 class OnDevice(Column):
@@ -149,6 +158,8 @@ class Chained(Column):
     def take(self, rows: np.ndarray) -> torch.Tensor:
         flat = rows.reshape(-1)
         owners = self._offsets.searchsorted(flat, "right") - 1
+        if len(flat) and (owners == owners[0]).all():
+            return self._parts[owners[0]].take(rows - self._offsets[owners[0]])
         values = self._parts[0].take(flat[:0]).new_empty((len(flat), *self.shape[1:]))
         for owner in np.unique(owners):
             places = np.flatnonzero(owners == owner)

@@ -134,7 +134,7 @@ def _tensor(values: Any) -> torch.Tensor:
 
 
 def _blocks_of(column: Column, dataset: OfflineDataset) -> Iterator[np.ndarray]:
-    for block in blocks(len(dataset), 8 * column.row_bytes):
+    for block in blocks(len(dataset), 32 * column.row_bytes):
         yield column.take(dataset._log_rows(np.arange(block.start, block.stop))).numpy()
 
 

@@ -51,7 +51,8 @@ class ColumnSource:
         self._dataset = self._on_host = dataset
         self.size, self.scaler = len(dataset), scaler
         row_bytes = sum(values.nbytes for values in leaves(dataset[[0]]).values())
-        self.steps = min(max(_CHUNK_BYTES // (row_bytes * batch_size), 1), _MOST_STEPS)
+        chunk_bytes = min(_CHUNK_BYTES, max(self.size * row_bytes // 16, _CHUNK_BYTES // 4))
+        self.steps = min(max(chunk_bytes // (row_bytes * batch_size), 1), _MOST_STEPS)
 
     def gather(self, rows: np.ndarray) -> Tree:
         return self._dataset._gather(rows)
