@@ -11,7 +11,7 @@ import harness
 import synthetic
 from updates import make
 
-STEPS, WARM_UP, ROUNDS = 200, 10, 7
+STEPS, WARM_UP, ROUNDS = 150, 10, 7
 
 
 def seconds_a_step(learners: int, accelerate: bool) -> float:

@@ -91,8 +91,6 @@ class GradientAverager:
             self._learners.add_up(flat)
             *means, flags = flat.div_(self._learners.count).split([*map(len, parts), len(bucket)])
             for parameter, grad, mean, reached in zip(bucket, grads, means, flags.tolist(), strict=True):
-                if grad is not None and not grad.is_sparse:
-                    grad.copy_(mean.view_as(grad))
-                elif reached:
-                    mean = mean.view_as(parameter).clone()
-                    parameter.grad = mean if grad is None else mean.to_sparse(grad.sparse_dim())
+                if reached:
+                    mean = mean.view_as(parameter)
+                    parameter.grad = mean.to_sparse(grad.sparse_dim()) if grad is not None and grad.is_sparse else mean

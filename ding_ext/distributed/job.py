@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from ding_ext.distributed.learners import Learners
 from ding_ext.distributed.messages import AGREEMENT, FAREWELL, Messages, break_off
+from ding_ext.distributed.pair import Pair
 from ding_ext.distributed.rendezvous import Meeting, address_of, meet
 from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host
 from ding_ext.distributed.watch import Watch
@@ -37,13 +38,14 @@ class Job:
         self.roster = meeting.roster
         self.watch = Watch(self.me.node, self.roster, meeting.links, silence=timeout)
         self._agreed = self._left = False
+        self._pair: Pair | None = None
         try:
             with self.waiting(), _gloo_beside(address_of(router)):
-                self._connect(meeting)
+                self._connect(meeting, address_of(router))
         except BaseException as error:
             self.abandon(error)
             raise
-        self.learners = Learners(self.waiting)
+        self.learners = Learners(self.waiting, self._pair)
 
     @property
     def is_learner(self) -> bool:
@@ -123,6 +125,8 @@ class Job:
         self._left = True
         self.watch.close(finished)
         self.watch.on_verdict = lambda: None  # it holds the groups, and so their sockets
+        if self._pair is not None:
+            self._pair.close()
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -140,7 +144,7 @@ class Job:
             for member in [] if self.me.node else self.roster.members[1:]:
                 self.messages.send(member.node, tag, None)
 
-    def _connect(self, meeting: Meeting) -> None:
+    def _connect(self, meeting: Meeting, address: str) -> None:
         size, learners = len(self.roster.members), self.roster.learners
         listening = None if meeting.store_socket is None else meeting.store_socket.detach()
         self._store = store = dist.TCPStore(
@@ -165,10 +169,14 @@ class Job:
             timeout=_NO_DEADLINE,
         )
         sys.excepthook = excepthook  # torch installs its own, and never takes it away
-        self.watch.on_verdict = partial(_break_off_all, everyone, dist.group.WORLD)
+        if len(group) == 2 and self.roster.learners_beside(self.me.node) == group:
+            self._pair = Pair(self.me.node == group[0], address, store)
+        self.watch.on_verdict = partial(_break_off_all, self._pair, everyone, dist.group.WORLD)
 
 
-def _break_off_all(*groups: Any) -> None:
+def _break_off_all(pair: Pair | None, *groups: Any) -> None:
+    if pair is not None:
+        pair.break_off()
     for group in groups:
         break_off(group)
 

@@ -10,28 +10,26 @@ import torch
 import torch.distributed as dist
 
 from ding_ext.distributed.messages import pack, unpack
+from ding_ext.distributed.pair import Pair
 
 
 class Learners:
     """With no default group there is one learner, and nothing is sent."""
 
-    def __init__(self, waiting: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+    def __init__(
+        self, waiting: Callable[[], AbstractContextManager[Any]] = nullcontext, pair: Pair | None = None
+    ) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        self._waiting = waiting
+        self._waiting, self._pair = waiting, pair
         # A group that the user's script started may have NCCL alone, which takes no CPU tensors.
         self._device = "cuda" if joined and dist.get_backend() == "nccl" else "cpu"
 
     def add_up(self, values: torch.Tensor) -> None:
-        """Replace `values` by the sum over learners, with the same bits on each."""
+        """Replace the flat `values` by the sum over learners, with the same bits on each."""
         with self._waiting():
-            if self.count == 2 and values.is_cpu:
-                # One exchange in place of gloo's ring, which needs two and a worker thread. a + b is b + a.
-                group: Any = dist.group.WORLD
-                theirs = torch.empty_like(values)
-                for work in [group.recv([theirs], 1 - self.rank, 0), group.send([values], 1 - self.rank, 0)]:
-                    work.wait()
-                values += theirs
+            if self._pair is not None and values.is_cpu:
+                self._pair.add_up(values)
             else:
                 dist.all_reduce(values)
 
