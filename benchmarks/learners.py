@@ -11,7 +11,7 @@ import harness
 import synthetic
 from updates import make
 
-STEPS, WARM_UP, ROUNDS = 150, 10, 7
+STEPS, WARM_UP, ROUNDS = 100, 10, 11
 
 
 def seconds_a_step(learners: int, accelerate: bool) -> float:
@@ -39,7 +39,9 @@ def main() -> None:
         one, two = (statistics.median(each) for each in zip(*turns, strict=True))
         if task.router.node_id == 0:
             rates = f"one learner {256 / one:,.0f} samples a second, two {512 / two:,.0f}"
-            print(f"accelerate={accelerate}: {rates}: {2 * one / two:.2f} times", flush=True)
+            gains = sorted(2 * alone / together for alone, together in turns)
+            gain = f"{statistics.median(gains):.2f} times, from {gains[0]:.2f} to {gains[-1]:.2f} by round"
+            print(f"accelerate={accelerate}: {rates}: {gain}", flush=True)
 
 
 if __name__ == "__main__":

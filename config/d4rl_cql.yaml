@@ -1,4 +1,4 @@
-# The locomotion settings of Kumar, Zhou, Tucker and Levine, 2020, as their code gives them for medium logs.
+# The locomotion settings of Kumar, Zhou, Tucker and Levine, 2020. For medium logs min_q_weight is 10.
 # ding-ext train config/d4rl_cql.yaml --data hopper_medium-v2.hdf5 --env Hopper-v5
 exp_name: runs/d4rl_cql
 policy:

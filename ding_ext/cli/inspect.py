@@ -26,7 +26,7 @@ def show(loaded: Loaded, as_json: bool) -> None:
 def _lines(s: dict[str, Any]) -> Iterator[str]:
     dropped = s["rows"] - s["transitions"]
     yield f"Format       {s['format']}"
-    yield f"Transitions  {s['transitions']:,}" + f" ({dropped:,} last rows have no next observation)" * bool(dropped)
+    yield f"Transitions  {s['transitions']:,}" + f" (and {dropped:,} with no next observation)" * bool(dropped)
     yield f"Episodes     {s['episodes']:,}: {s['terminated']:,} terminated, {s['truncated']:,} truncated"
     yield f"Length       mean {s['length_mean']:,.1f}, from {s['length_min']:,} to {s['length_max']:,}"
     yield f"Actions      {_actions(s['actions'])}"

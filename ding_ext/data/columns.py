@@ -73,7 +73,9 @@ class Stored(Column):
         return self.array[rows]
 
     def checksum(self) -> int:
-        return super().checksum() if self._checksum is None else self._checksum
+        if self._checksum is None:  # kept, as both parts of a split ask for it
+            self._checksum = super().checksum()
+        return self._checksum
 
 
 class _Window(Column):
