@@ -28,7 +28,7 @@ def test_every_setting_is_documented():
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for path, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        for path, heading in re.findall(r"\]\(([^)#:]+)(?:#([^)]*))?\)", page.read_text()):
             assert (page.parent / path).exists(), (page, path)
             assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
 
