@@ -39,7 +39,7 @@ CASES = {
     "td3_bc": Case("td3_bc"),
     "cql": Case("cql"),
     "edac": Case("edac", in_d3rlpy=False),
-    "dt": Case("dt", in_d3rlpy=False),
+    "dt": Case("dt"),
     "td3_bc_bf16": Case("td3_bc", in_d3rlpy=False, precision="bf16"),
 }
 

@@ -23,8 +23,8 @@ def read(path: str) -> d3rlpy.dataset.MDPDataset:
     return d3rlpy.dataset.MDPDataset(obs, actions, rewards, terminals, ends & ~terminals)
 
 
-def configure(algorithm: str) -> d3rlpy.base.LearnableConfig:
-    """d3rlpy's defaults, with the scaling that ours apply and BCQ's ten samples from the paper."""
+def configure(algorithm: str, largest_return: float) -> d3rlpy.base.LearnableConfig:
+    """d3rlpy's defaults, with the scaling that ours apply, BCQ's ten samples from the paper and our size of DT."""
     obs = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()}
     both = {**obs, "action_scaler": d3rlpy.preprocessing.MinMaxActionScaler()}
     return {
@@ -33,20 +33,36 @@ def configure(algorithm: str) -> d3rlpy.base.LearnableConfig:
         "cql": d3rlpy.algos.CQLConfig(**both),
         "bcq": d3rlpy.algos.BCQConfig(n_action_samples=10, **both),
         "discrete_cql": d3rlpy.algos.DiscreteCQLConfig(**obs),
+        "dt": d3rlpy.algos.DecisionTransformerConfig(
+            context_size=10,
+            learning_rate=1e-3,
+            encoder_factory=d3rlpy.models.VectorEncoderFactory([64], exclude_last_activation=True),
+            optim_factory=d3rlpy.optimizers.AdamWFactory(
+                weight_decay=1e-4,
+                clip_grad_norm=0.25,
+                lr_scheduler_factory=d3rlpy.optimizers.WarmupSchedulerFactory(1000),
+            ),
+            reward_scaler=d3rlpy.preprocessing.MultiplyRewardScaler(1 / largest_return),
+            **both,
+        ),
     }[algorithm]
 
 
 def main(algorithm: str, log: str, env_id: str, seed: int, steps: int, episodes: int) -> None:
     torch.set_num_threads(1)
     d3rlpy.seed(seed)
-    algo = configure(algorithm).create()
+    dataset = read(log)
+    logged = np.array([episode.compute_return() for episode in dataset.episodes])
+    algo = configure(algorithm, float(np.abs(logged).max())).create()
     quiet = d3rlpy.logging.NoopAdapterFactory()
-    algo.fit(read(log), n_steps=steps, n_steps_per_epoch=steps, logger_adapter=quiet, show_progress=False)
+    algo.fit(dataset, n_steps=steps, n_steps_per_epoch=steps, logger_adapter=quiet, show_progress=False)
     env, returns = gymnasium.make(env_id), np.zeros(episodes)
     for episode in range(episodes):
         obs, over = env.reset(seed=episode)[0], False
+        actor, reward = algo.as_stateful_wrapper(float(logged.max())) if algorithm == "dt" else None, 0.0
         while not over:
-            obs, reward, terminated, truncated, _ = env.step(algo.predict(obs[None])[0])
+            action = algo.predict(obs[None])[0] if actor is None else actor.predict(obs, reward)
+            obs, reward, terminated, truncated, _ = env.step(action)
             returns[episode] += float(reward)
             over = terminated or truncated
     print(json.dumps({"return": returns.mean()}))
