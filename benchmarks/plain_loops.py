@@ -116,5 +116,8 @@ PRODUCTS = {"bc": 3, "td3_bc": 3 + 2 * 3 + (3 + 2) / 2, "iql": 2 + 1 + 4 * 3, "c
 
 
 def one_product() -> Update:
-    left, right, out = torch.randn(3, BATCH, WIDTH)
-    return lambda: torch.mm(left, right, out=out)
+    """By the quickest fp32 product that this processor has."""
+    from ding_ext.policy.speed.products import best_product
+
+    product, (left, right, out) = best_product(), torch.randn(3, BATCH, WIDTH)
+    return lambda: product(left, right.t(), out)
