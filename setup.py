@@ -10,7 +10,7 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["ding_ext", "ding_ext.*"]),
-    package_data={"ding_ext": ["py.typed"]},
+    package_data={"ding_ext": ["py.typed", "report/page.html"]},
     python_requires=">=3.10,<3.13",  # treevalue has no wheel for 3.13
     install_requires=[
         "di-engine==0.5.3",  # ding_ext.policy and ding_ext.distributed read private attributes of this release
@@ -22,7 +22,10 @@ setup(
         "click>=8.1",
         "gymnasium>=1.0",
         "h5py>=3.8",
+        "cloudpickle>=2",
+        "jinja2>=3.1",
         "lz4>=4",
+        "matplotlib>=3.7",
         "pillow>=10",
         "pyarrow>=15,<26",  # 26 does not import beside numpy 1
         "pydantic>=2.5",
@@ -32,10 +35,13 @@ setup(
         "wandb>=0.18",  # DI-engine imports it; unbounded, pip may pick one too old for its protobuf
     ],
     extras_require={
+        "mahjong": ["riichienv>=0.4.11,<0.5"],
         "minari": ["minari>=0.5.3,<0.6"],
         "mujoco": ["gymnasium[mujoco]"],
+        "onnx": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20"],
+        "ray": ["ray[data]>=2.50"],
         "test": [
-            "ding-ext[minari,mujoco]",
+            "ding-ext[mahjong,minari,mujoco,onnx,ray]",
             "hypothesis",
             "import-linter",
             "mypy",

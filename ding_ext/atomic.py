@@ -11,7 +11,10 @@ from pathlib import Path
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """Give a path to write a file or folder at; it is synced and takes the target's name if the block succeeds."""
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent))
+    try:
+        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from None  # under the name that the user knows
     draft = scratch / target.name
     try:
         yield draft
@@ -21,6 +24,15 @@ def atomically(target: Path) -> Iterator[Path]:
         _sync(target.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def require_writable(folder: Path) -> None:
+    """Make the folder, and fail now rather than after the work that is to be written there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from None
 
 
 def remove_drafts(folder: Path) -> None:

@@ -1,11 +1,15 @@
 """The `cfg.offline` table, and the settings that DI-engine already names."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from numbers import Real
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ding_ext.errors import SettingError, suggestion
+
+Estimator = Literal["fqe", "is", "wis", "pdis", "wpdis", "dr", "wdr"]
+ESTIMATORS: tuple[str, ...] = get_args(Estimator)
 
 
 class Settings(BaseModel):
@@ -38,6 +42,16 @@ class Settings(BaseModel):
     eval_every: int = Field(1000, ge=1)
     env: str | None = None
     eval_episodes: int = Field(10, ge=1)
+    eval_mode: Literal["inference", "exploration", "train"] = "inference"
+    eval_noise: float | None = Field(None, gt=0)
+    eval_batches: int | None = Field(None, ge=1)
+    eval_batch_size: int | None = Field(None, ge=1)
+    metrics: list[str] | None = None
+    success_return: float | None = None
+    estimators: list[Estimator] = []
+    fqe_steps: int = Field(4000, ge=1)
+    best_by: str | None = Field(None, min_length=1)
+    patience: int | None = Field(None, ge=1)
 
     log_every: int = Field(100, ge=1)
     checkpoint_every: int = Field(1000, ge=1)
@@ -72,6 +86,18 @@ def lookup(cfg: Any, *keys: str, default: Any = None) -> Any:
     return default
 
 
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """A new config in which each layer overrides those before it."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = result.get(key)
+            result[key] = (
+                merged(below if isinstance(below, dict) else {}, value) if isinstance(value, Mapping) else value
+            )
+    return result
+
+
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise SettingError(f"{name} must be a whole number of {least} or more, not {value!r}.")
@@ -88,4 +114,7 @@ def seed_of(cfg: Mapping[str, Any]) -> int:
 
 
 def discount_of(cfg: Mapping[str, Any]) -> float:
-    return float(lookup(cfg, "policy.discount_factor", "policy.learn.discount_factor", default=0.99))
+    value = lookup(cfg, "policy.discount_factor", "policy.learn.discount_factor", default=0.99)
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise SettingError(f"The policy's discount_factor must lie between 0 and 1, not {value!r}.")
+    return float(value)

@@ -11,9 +11,10 @@ from ding.utils import POLICY_REGISTRY, set_pkg_seed
 from torch import nn
 
 from ding_ext import OfflineCheckpointer, OfflineEvaluator, OfflineMemoryDataFetcher, OfflineTrainer
-from ding_ext.cli.config_file import merged, nested
+from ding_ext.cli.config_file import nested
 from ding_ext.cli.resolve import resolve
 from ding_ext.policy.catalogue import algorithm_named, build
+from ding_ext.settings import merged
 
 #: Wide enough for every fast path.
 _HEADS = dict(actor_head_hidden_size=64, critic_head_hidden_size=64)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 import runpy
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ding_ext.errors import SettingError, describe
+from ding_ext.settings import merged
 
 Config = dict[str, Any]
 _MOST_VALUES = 1_000_000
@@ -40,21 +41,20 @@ def parse_value(text: str) -> Any:
         return text
 
 
-def merged(*layers: Mapping[str, Any]) -> Config:
-    """A new config in which each layer overrides those before it."""
-    result: Config = {}
-    for layer in layers:
-        for key, value in layer.items():
-            below = result.get(key)
-            result[key] = (
-                merged(below if isinstance(below, dict) else {}, value) if isinstance(value, Mapping) else value
-            )
-    return result
-
-
 def nested(key: str, value: Any) -> Config:
     first, _, rest = key.partition(".")
     return {first: nested(rest, value) if rest else value}
+
+
+def assigned(assignments: Iterable[str]) -> Config:
+    """The settings of `--set KEY=VALUE`."""
+    layers = []
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise SettingError(f"--set takes KEY=VALUE, such as policy.learn.batch_size=128, not {assignment!r}.")
+        layers.append(nested(key.strip(), parse_value(value)))
+    return merged(*layers)
 
 
 def read_python(path: Path) -> tuple[Config, bool]:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import logging
+import os
 import re
 import signal
 import sys
 import warnings
 from typing import Any
 
-from ding_ext.errors import Interrupted, OfflineError, OfflineWarning
+from ding_ext.errors import Interrupted, OfflineError, OfflineWarning, SettingError
 
 #: Anything else is a fault in some code, and keeps its traceback.
 EXPECTED = (OfflineError, OSError)
+#: More threads than this only slow networks of the usual size.
+_MOST_THREADS = 8
 #: torch warns of two broadcasts that DI-engine means: quantile against quantile, and one target for an ensemble.
 MEANT_BROADCASTS = (
     r"Using a target size \(torch.Size\(\[(\d+), (\d+), 1\]\)\).*\[\1, 1, \2\]",
@@ -53,6 +57,23 @@ def show_warnings(shown: bool = True) -> None:
     warnings.simplefilter("default", OfflineWarning)
     for pattern in MEANT_BROADCASTS:
         warnings.filterwarnings("ignore", pattern)
+
+
+def limit_threads(processes: int) -> None:
+    """Share the cores out, unless the user has. Call it before torch is imported."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores // processes, 1), _MOST_THREADS)))
+
+
+def import_own(names: tuple[str, ...]) -> None:
+    """Users' modules, from the working folder too."""
+    for name in names:
+        import_di_engine()
+        sys.path.append(os.getcwd())
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise SettingError(f"{name} cannot be imported: {error}.") from None
 
 
 def import_di_engine() -> None:

@@ -10,7 +10,17 @@ from typing import Any
 
 import click
 
-from ding_ext.cli.console import EXPECTED, exit_code, message_of, printable, say, show_warnings
+from ding_ext.cli.console import (
+    EXPECTED,
+    exit_code,
+    import_di_engine,
+    import_own,
+    limit_threads,
+    message_of,
+    printable,
+    say,
+    show_warnings,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -102,6 +112,101 @@ def convert(sources: tuple[str, ...], target: Path, kind: str, **reading: Any) -
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     print(printable(f"Wrote {convert(sources, target, kind == 'minari', **reading)} to {target}."))
+
+
+_IMPORT = click.option(
+    "--import",
+    multiple=True,
+    metavar="NAME",
+    expose_value=False,
+    callback=lambda _, __, names: import_own(names),
+    help="Import the Python module that defines the run's policy.",
+)
+
+
+def _run_options(command: Callable[..., None]) -> Callable[..., None]:
+    return click.option("--module", metavar="ID", help="One of a run's several policies.")(_IMPORT(command))
+
+
+def _open_runs(*runs: Path) -> None:
+    """Refuse what is no run at once, before the slow import."""
+    from ding_ext.run.layout import described
+
+    for run in runs:
+        described(run)
+    limit_threads(1)
+    import_di_engine()
+
+
+_CHECKPOINT = click.option("--checkpoint", metavar="NAME", default="final", help="Or best, or iteration_3000.")
+_PATH = click.Path(path_type=Path)
+
+
+@commands.command()
+@click.argument("run", type=_PATH)
+@click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
+@_CHECKPOINT
+@click.option("--all", "every", is_flag=True, help="Rank all the run's checkpoints.")
+@click.option("--by", metavar="FIGURE", help="What to rank them by, such as fqe or td_error.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Such as offline.eval_mode=exploration.")
+@_run_options
+@_reading_options
+def evaluate(
+    run: Path,
+    data: tuple[str, ...],
+    checkpoint: str,
+    every: bool,
+    by: str | None,
+    as_json: bool,
+    assignments: tuple[str, ...],
+    module: str | None,
+    **reading: Any,
+) -> None:
+    """Estimate how good a trained policy is, with no environment."""
+    from ding_ext.cli.request import evaluation_settings
+
+    overrides = evaluation_settings(assignments)
+    _open_runs(run)
+    from ding_ext.cli.evaluate import evaluate
+
+    evaluate(run, data, None if every or by else checkpoint, by, module, overrides, as_json, reading)
+
+
+@commands.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=_PATH)
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.html in the first RUN]")
+@click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
+@click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code.")
+@_IMPORT
+def report(runs: tuple[Path, ...], out: Path | None, data: tuple[str, ...], trust_pickle: bool) -> None:
+    """Write one HTML page of curves, estimates and the checkpoint to ship."""
+    _open_runs(*runs)
+    from ding_ext.cli.evaluate import report
+
+    report(runs, data, out, trust_pickle)
+
+
+@commands.command()
+@click.argument("env")
+@click.argument("target", type=_PATH)
+@click.option("--episodes", type=click.IntRange(1), metavar="N", help="[default: 100]")
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="Record exactly N steps instead.")
+@click.option("--policy", "run", type=_PATH, metavar="RUN", help="A trained policy.  [default: random actions]")
+@_CHECKPOINT
+@click.option("--noise", type=click.FloatRange(0, 1e3), help="The chance of a random action, or a Gaussian's spread.")
+@click.option("--explore", is_flag=True, help="Draw from the policy's own distribution.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0)
+@_run_options
+def collect(**options: Any) -> None:
+    """Record a log from a Gymnasium environment, with its action probabilities.
+
+    TARGET is a new .hdf5 or .npz file, or else a new folder in our own format.
+    """
+    limit_threads(1)
+    from ding_ext.cli.collect import collect
+
+    collect(**options)
 
 
 def main() -> None:

@@ -7,14 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ding_ext.cli.config_file import Config, merged, nested, parse_value, read_python, read_yaml
+from ding_ext.cli.config_file import Config, assigned, nested, read_python, read_yaml
 from ding_ext.cli.console import import_di_engine
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.run import layout
-from ding_ext.settings import lookup, seed_of, settings_of
+from ding_ext.settings import discount_of, lookup, merged, seed_of, settings_of
 
 Origin = Literal["ours", "DI-engine", "run"]
 _TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
+_OF_EVALUATION = (
+    *(f"offline.{name}" for name in ("estimators", "fqe_steps", "metrics", "success_return")),
+    *(f"offline.eval_{name}" for name in ("mode", "noise", "batches", "batch_size")),
+    *("policy.discount_factor", "seed"),
+)
+
+
+def evaluation_settings(assignments: tuple[str, ...]) -> Config:
+    """What `evaluate --set` may change. The rest belongs to the weights."""
+    overrides = assigned(assignments)
+    for key in (assignment.partition("=")[0].strip() for assignment in assignments):
+        if key not in _OF_EVALUATION:
+            raise SettingError(f"evaluate cannot set {key}. It takes: {', '.join(_OF_EVALUATION)}.")
+    settings_of(overrides), seed_of(overrides), discount_of(overrides)
+    return overrides
 
 
 @dataclass(frozen=True)
@@ -36,13 +51,7 @@ class Request:
             "offline.columns": flags["columns"] or None,
             **{f"offline.{name}": flags[name] for name in ("env", "steps", "time_limit", "discrete", "subset")},
         }
-        layers = []
-        for assignment in assignments:
-            key, equals, value = assignment.partition("=")
-            if not equals:
-                raise SettingError(f"--set takes KEY=VALUE, such as policy.learn.batch_size=128, not {assignment!r}.")
-            layers.append(nested(key.strip(), parse_value(value)))
-        layers += [nested(key, value) for key, value in named.items() if value is not None]
+        layers = [assigned(assignments), *(nested(key, value) for key, value in named.items() if value is not None)]
         return cls(config, merged(*layers), trust_pickle)
 
     def given(self) -> tuple[Config, Origin]:

@@ -14,14 +14,14 @@ from ding.policy import DTPolicy
 from ding.utils import MODEL_REGISTRY, import_module
 from easydict import EasyDict
 
-from ding_ext.cli.config_file import Config, merged
+from ding_ext.cli.config_file import Config
 from ding_ext.cli.request import Origin
 from ding_ext.data.dataset import OfflineDataset
 from ding_ext.data.scaling import Scaler
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.policy.catalogue import ALGORITHMS, Algorithm, Task, require_fit
 from ding_ext.run.config import decode, flatten
-from ding_ext.settings import Settings, lookup, seed_of, settings_of
+from ding_ext.settings import Settings, lookup, merged, seed_of, settings_of
 
 #: Settings that are read, although no policy lists them among its defaults.
 _UNLISTED = (

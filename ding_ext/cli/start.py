@@ -15,12 +15,10 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from ding_ext.cli.console import EXPECTED, exit_code, import_di_engine, message_of, say, show_warnings
+from ding_ext.cli.console import EXPECTED, exit_code, import_di_engine, limit_threads, message_of, say, show_warnings
 from ding_ext.cli.request import Request
 from ding_ext.errors import describe
 
-#: More threads than this only slow networks of the usual size.
-_MOST_THREADS = 8
 #: Once a node has failed, how long the others have to leave by themselves.
 _GRACE = 8.0
 
@@ -28,8 +26,7 @@ _GRACE = 8.0
 def start(request: Request, counts: dict[str, int]) -> None:
     request.given()  # most mistakes show here, before anything slow
     size = sum(counts.values())
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores // size, 1), _MOST_THREADS)))
+    limit_threads(size)
     if size > 1:
         sys.exit(_launch(request, counts, size))
     import_di_engine()

@@ -49,7 +49,7 @@ def train(request: Request, counts: dict[str, int]) -> None:
         task.use(OfflineMemoryDataFetcher(cfg, training))
         task.use(OfflineTrainer(cfg, policy))
         if held_out is not None or asked.env is not None:
-            task.use(OfflineEvaluator(cfg, policy, held_out))
+            task.use(OfflineEvaluator(cfg, policy, held_out, fit_on=dataset))
         task.use(OfflineCheckpointer(cfg, policy))
         if not task.router.node_id:
             task.use(stack.enter_context(Progress(cfg, training, held_out, counts["learners"])))

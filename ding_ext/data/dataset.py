@@ -19,7 +19,7 @@ from ding_ext.data.log import Log, rows_of
 from ding_ext.data.order import permutation
 from ding_ext.data.pieces import RESERVED
 from ding_ext.data.tree import Tree, leaves, map_tree
-from ding_ext.data.views import PLAIN, Batch, View
+from ding_ext.data.views import PLAIN, Batch, View, Wanted
 from ding_ext.errors import DataError, SettingError, warn
 from ding_ext.settings import whole_number
 
@@ -136,7 +136,7 @@ class OfflineDataset:
         if not math.isfinite(scale + shift):
             raise SettingError(f"The reward's scale and shift must be finite, not {scale!r} and {shift!r}.")
         rewards = Stored(self._log.rewards * np.float32(scale) + np.float32(shift))
-        return replace(self, _log=replace(self._log, columns={**self._log.columns, "reward": rewards}))
+        return replace(self, _log=replace(self._log, columns={**self._log.columns, "reward": rewards}, origin=None))
 
     def n_step(self, n: int, gamma: float) -> OfflineDataset:
         """`reward` is the discounted sum over up to `n` steps, and `next_obs` and `done` are those of the last.
@@ -156,6 +156,19 @@ class OfflineDataset:
         if taken := sorted({"mask", "timestep"} & set(self._log.columns)):
             raise DataError(f"Windows have a {taken[0]} of their own; give the log's column another name.")
         return self._with_view(window=whole_number("length", length))
+
+    def _viewed(self, wanted: Wanted) -> OfflineDataset:
+        """With what a config asks for. A view that the user has taken already stands."""
+        dataset, taken, view = self, self._view, wanted.view
+        if (wanted.reward_scale, wanted.reward_shift) != (1, 0):
+            dataset = dataset.scale_rewards(wanted.reward_scale, wanted.reward_shift)
+        if view.frames > 1 and taken.frames == 1:
+            dataset = dataset.stack_frames(view.frames)
+        if view.window and taken.window is None:
+            dataset = dataset.windows(view.window)
+        if view.gamma is not None and taken.gamma is None and taken.window is None:
+            dataset = dataset.n_step(view.n_step, view.gamma)
+        return dataset
 
     def _with_view(self, **changes: Any) -> OfflineDataset:
         view = replace(self._view, **changes)
@@ -189,6 +202,10 @@ class OfflineDataset:
             if name != "done":
                 found[f"column {name}"] = f"{column.dtype}{list(column.shape)} #{column.checksum():08x}"
         return {**found, **{name: str(value) for name, value in vars(self._view).items()}}
+
+    def _checksum(self) -> str:
+        """Of the episodes and their content, whatever the view."""
+        return f"{zlib.crc32(repr(replace(self, _view=PLAIN)._fingerprint()).encode()):08x}"
 
 
 def whole(log: Log) -> OfflineDataset:

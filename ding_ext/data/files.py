@@ -46,6 +46,12 @@ def log_files(paths: Paths, scratch: Path | None = None) -> Iterator[LogFile]:
         yield from _expanded(LogFile(path, str(path)), _Budget(path, scratch), depth=0)
 
 
+def absolute(paths: Paths) -> list[str]:
+    """The same from any working folder. A Minari id is not a path, and stays."""
+    given = [os.path.expanduser(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    return [os.path.abspath(each) if os.path.exists(each) or glob.has_magic(each) else each for each in given]
+
+
 def _located(text: str) -> list[Path]:
     path = Path(text).expanduser()
     if text and path.exists():

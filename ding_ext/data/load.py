@@ -7,14 +7,14 @@ import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ding_ext.data import folder
 from ding_ext.data.collector import Collector
 from ding_ext.data.dataset import OfflineDataset, whole
 from ding_ext.data.episodes import cut
-from ding_ext.data.files import Paths, log_files
+from ding_ext.data.files import Paths, absolute, log_files
 from ding_ext.data.log import Log, layout, require_same_layout
 from ding_ext.data.readers import READERS
 from ding_ext.data.readers.base import LogFile, Options, Reader
@@ -55,7 +55,9 @@ def load_dataset(
     loaded = load(path, columns, time_limit, discrete, subset, trust_pickle)
     for note in loaded.notes:
         warn(note)
-    return loaded.dataset
+    mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
+    origin = dict(path=absolute(path), columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset)
+    return whole(replace(loaded.dataset._log, origin=origin))
 
 
 def load(

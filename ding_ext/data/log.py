@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ class Log:
     sizes: np.ndarray
     #: (E,) whether each episode reached a terminal state; the others were truncated.
     terminated: np.ndarray
+    #: The arguments of load_dataset that give this log again, if there are any.
+    origin: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, columns: dict[str, Tree], starts: np.ndarray, sizes: np.ndarray, terminated: np.ndarray) -> Log:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,17 +54,22 @@ class Scaler:
             action_scale=None if discrete else _action_scale(dataset, settings.scale_actions),
         )
 
+    @property
+    def log_volume(self) -> float:
+        """What to add to an action's log density in the log's units, to have it in the policy's."""
+        return 0.0 if self.action_scale is None else float((half := self.action_scale[1])[half > 0].log().sum())
+
     def state(self) -> dict[str, Any]:
         return dict(vars(self))
 
     def batch(self, batch: Batch) -> Batch:
         """A gathered batch in the policy's units. It takes the batch over, and may change it in place."""
-        batch_dims = batch["reward"].ndim
+        batch_dims = 2 if "return_to_go" in batch else 1
         for name in ("obs", "next_obs"):
             if name in batch:
                 batch[name] = self.observations(batch[name], batch_dims)
-        if batch["action"].is_floating_point():
-            batch["action"] = self._to_policy(batch["action"]).reshape(*batch["reward"].shape, -1)
+        if isinstance(action := batch.get("action"), torch.Tensor) and action.is_floating_point():
+            batch["action"] = self._to_policy(action).reshape(*action.shape[:batch_dims], -1)
         for name, values in batch.items():
             if name == "done" or getattr(values, "dtype", None) == torch.float64:
                 batch[name] = values.float()
@@ -91,6 +97,18 @@ class Scaler:
             given = ", ".join(f"{name} {shape}" for name, shape in found.items())
             raise DataError(f"The policy was trained on batches of {wanted}, but is given {given}.")
         return tensors
+
+    def check(self, dataset: OfflineDataset) -> None:
+        """Refuse a log that is not of the kind that this was fitted on."""
+        row = dataset.stack_frames(self.frames)[[0]]
+        self.raw_observations(row["obs"])
+        found = (not row["action"].is_floating_point(), row["action"].numel())
+        if self.action_shape is not None and found != (self.discrete, math.prod(self.action_shape)):
+            trained, given = (
+                f"{size} {'discrete' if discrete else 'continuous'}"
+                for discrete, size in ((self.discrete, math.prod(self.action_shape)), found)
+            )
+            raise DataError(f"The policy was trained on {trained} actions a step, but the log has {given}.")
 
     def to_env(self, actions: torch.Tensor) -> torch.Tensor:
         """(B, ...) actions of the policy, in the log's units and shape."""

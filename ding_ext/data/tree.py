@@ -36,5 +36,5 @@ def stack_rows(rows: list[Tree], stack: Callable[[list[Any]], Any]) -> Tree:
     return map_tree(lambda *values: stack(list(values)), *rows)
 
 
-def slice_rows(tree: Tree, rows: slice) -> Tree:
+def slice_rows(tree: Tree, rows: Any) -> Tree:
     return map_tree(lambda values: values[rows], tree)

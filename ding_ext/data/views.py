@@ -94,5 +94,14 @@ class View:
 PLAIN = View()
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What a config asks of any data: a view, and rewards as `reward * scale + shift`."""
+
+    view: View = PLAIN
+    reward_scale: float = 1.0
+    reward_shift: float = 0.0
+
+
 def _take(tree: Tree, rows: np.ndarray) -> Tree:
     return map_tree(lambda column: column.take(rows), tree)

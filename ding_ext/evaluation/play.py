@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import gymnasium
 import numpy as np
 
 from ding_ext.data.scaling import Scaler
-from ding_ext.data.tree import stack_rows
+from ding_ext.data.tree import slice_rows, stack_rows
 from ding_ext.errors import DataError, SettingError, describe
-from ding_ext.evaluation.agent import Agent
 
 #: For an environment with no time limit of its own, so that a good policy does not play for ever.
 _MOST_STEPS = 10_000
+#: From raw observations and the last rewards, which are None at the start, to actions and their log probabilities.
+Act = Callable[[Any, Any], tuple[np.ndarray, np.ndarray | None]]
 
 
 def make_env(env_id: str, frames: int = 1) -> gymnasium.Env:
@@ -41,22 +43,33 @@ def check_env(env_id: str, scaler: Scaler) -> None:
             raise SettingError(f"{env_id} takes actions from {space}, but the data's are {kind}, of shape {logged}.")
 
 
-def play(agent: Agent, env_id: str, seeds: Sequence[int], frames: int, advance: Callable[[], None]) -> list[float]:
-    """The return of one episode for each seed. They run side by side, so that the policy acts on batches."""
+def steps_of(act: Act, env_id: str, seeds: Sequence[int], frames: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The steps of one episode for each seed, with its index. They run side by side, so that `act` gets batches."""
     with ExitStack() as stack:
         envs = [stack.enter_context(make_env(env_id, frames)) for _ in seeds]
         obs = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
-        space, running = envs[0].action_space, set(range(len(envs)))
-        returns, rewards = np.zeros(len(envs)), None
+        space, running, rewards = envs[0].action_space, set(range(len(envs))), None
         while running:
-            actions = agent.predict(stack_rows(obs, np.stack), reward=rewards).reshape(len(envs), *space.shape or ())
+            seen = stack_rows(obs, np.stack)
+            actions, log_probs = act(seen, rewards)
+            actions = taken = actions.reshape(len(envs), *space.shape or ())
             if isinstance(space, gymnasium.spaces.Box):
-                actions = actions.clip(space.low, space.high)
+                taken = actions.clip(space.low, space.high)
             rewards = np.zeros(len(envs))
             for index in sorted(running):
-                obs[index], rewards[index], terminated, truncated, _ = envs[index].step(actions[index])
+                action = taken[index] if space.shape else taken[index].item()
+                obs[index], rewards[index], terminated, truncated, _ = envs[index].step(action)
+                step = {"obs": slice_rows(seen, index), "action": actions[index], "reward": rewards[index]}
+                step.update(next_obs=obs[index], terminated=terminated, truncated=truncated)
+                yield index, step if log_probs is None else {**step, "action_logp": log_probs[index]}
                 if terminated or truncated:
                     running.remove(index)
-            returns += rewards
-            advance()
-    return returns.tolist()
+
+
+def play(act: Act, env_id: str, seeds: Sequence[int], frames: int, advance: Callable[[], None]) -> np.ndarray:
+    """The return of one episode for each seed."""
+    returns = np.zeros(len(seeds))
+    for index, step in steps_of(act, env_id, seeds, frames):
+        returns[index] += step["reward"]
+        advance()
+    return returns

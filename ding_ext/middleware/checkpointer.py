@@ -13,9 +13,10 @@ from ding_ext.errors import SettingError, warn
 from ding_ext.middleware.part import Part
 from ding_ext.middleware.pipeline import Evaluation
 from ding_ext.middleware.resuming import progress_of, resume
+from ding_ext.modules import by_module
 from ding_ext.policy.access import policy_of
 from ding_ext.policy.update import scalars
-from ding_ext.run.checkpoint import OURS, snapshot
+from ding_ext.run.checkpoint import OURS, Checkpoint, snapshot
 from ding_ext.run.folder import RunFolder
 from ding_ext.run.metrics import Metrics
 from ding_ext.settings import lookup
@@ -35,7 +36,8 @@ class OfflineCheckpointer(Part):
     def __init__(self, cfg: Mapping[str, Any], policy: Any) -> None:
         if not lookup(cfg, "exp_name"):
             raise SettingError("Set cfg.exp_name to the folder for the run.")
-        self._policy, self._path = policy_of(policy), Path(cfg["exp_name"]).expanduser()
+        self._policies = {module: policy_of(each) for module, each in by_module(policy, "policy").items()}
+        self._path = Path(cfg["exp_name"]).expanduser()
         self._folder: RunFolder | None = None
         self._metrics: Metrics | None = None
         #: The size of metrics.jsonl, once this object has opened the folder.
@@ -57,13 +59,14 @@ class OfflineCheckpointer(Part):
                     warn(f"{self._path} has no checkpoint to resume from. Starting afresh.")
                 self._best = self._folder.best_value()
         if (saved := learners.from_rank(0, saved)) is not None:
-            resume(self._pipeline, ctx, self._policy, saved, self._known_facts)
+            resume(self._pipeline, ctx, self._policies, saved, self._known_facts)
         if self._pipeline.idle:
             if self._folder is not None:
-                warn(f"{self._path} has made {ctx.train_iter} updates already. Ask for more steps to train on.")
+                warn(f"{self._path} {self._pipeline.idle} to train on.")
         elif self._folder is not None:
             self._folder.reopen(self._saved)
-            self._folder.describe(self._cfg)
+            data = {name: value for part in self._pipeline.parts for name, value in part._describe().items()}
+            self._folder.describe(self._cfg, {"modules": list(self._policies), **data})
             self._metrics = Metrics(self._path, self._logged_bytes or 0)
         self._logged_bytes = self._logged_bytes or 0
 
@@ -72,7 +75,7 @@ class OfflineCheckpointer(Part):
         scored = ctx.eval_value is not None and math.isfinite(ctx.eval_value)
         if scored and not self._pipeline.evaluations and self._metrics is not None:
             figures = {**scalars(ctx.eval_output), "value": float(ctx.eval_value)}
-            weights = snapshot(self._cfg, self._policy, self._pipeline.scaler, ctx.train_iter)
+            weights = self._snapshot(ctx)
             self._keep_if_best(evaluation := Evaluation(ctx.train_iter, figures["value"], figures, weights))
             self._pipeline.evaluations.append(evaluation)
 
@@ -97,6 +100,9 @@ class OfflineCheckpointer(Part):
             metrics.write(evaluation.train_iter, "eval", {**evaluation.figures, "value": evaluation.value})
             self._keep_if_best(evaluation)
 
+    def _snapshot(self, ctx: Any) -> Checkpoint:
+        return snapshot(self._cfg, self._policies, self._pipeline.scalers(self._policies), ctx.train_iter)
+
     def _keep_if_best(self, evaluation: Evaluation) -> None:
         if evaluation.value > self._best and self._folder is not None:
             self._best, weights = evaluation.value, evaluation.checkpoint
@@ -106,9 +112,9 @@ class OfflineCheckpointer(Part):
         self._saved = ctx.train_iter
         if self._metrics is not None:
             self._logged_bytes = self._metrics.settled_size()
-        progress = progress_of(self._pipeline, ctx, self._policy, self._known_facts)
+        progress = progress_of(self._pipeline, ctx, self._policies, self._known_facts)
         if self._folder is not None:
-            checkpoint = snapshot(self._cfg, self._policy, self._pipeline.scaler, ctx.train_iter)
+            checkpoint = self._snapshot(ctx)
             checkpoint[OURS]["progress"] = progress
             for name in names:
                 self._folder.save(name, checkpoint)

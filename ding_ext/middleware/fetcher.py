@@ -39,11 +39,11 @@ class OfflineMemoryDataFetcher(Part):
         self._source: Source
         if isinstance(dataset, OfflineDataset):
             kept = dataset.best_episodes(settings.keep_best) if settings.keep_best < 1 else dataset
-            viewed = self._arrange.view(kept)
+            viewed = kept._viewed(self._arrange.wanted)
             self._source = ColumnSource(viewed, Scaler.fit(viewed, settings), self._batch_size)
         else:
             self._source = RowSource(dataset)
-        self._scaler = self._source.scaler
+        self._scalers = {"": self._source.scaler}
         self._order = RowOrder(self._source.size, seed_of(cfg))
         self._position = 0
         self._batches: Iterator[Any] | None = None

@@ -10,6 +10,7 @@ from ding.framework.task import Role
 
 from ding_ext.data.scaling import Scaler
 from ding_ext.middleware.pipeline import Pipeline, Step, task_is_running
+from ding_ext.modules import within_module
 from ding_ext.run.config import encode, flatten
 from ding_ext.settings import seed_of, settings_of
 
@@ -30,7 +31,8 @@ class Part:
     _stage: ClassVar[int]
     _has_tail: ClassVar[bool] = True
     _saves: ClassVar[bool] = False
-    _scaler: Scaler | None = None
+    #: A fetcher's scaling for each module.
+    _scalers: Mapping[str, Scaler] = {}
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         part: Any = super().__new__(cls)
@@ -64,8 +66,13 @@ class Part:
 
     def _facts(self) -> dict[str, str]:
         """What the nodes of a job must agree on."""
-        config = {"seed": seed_of(self._cfg), "policy": self._cfg.get("policy", {}), "offline": dict(self._settings)}
-        return {name: repr(value) for name, value in flatten(encode(config)).items() if not name.startswith(_LOCAL)}
+        config = {name: self._cfg.get(name) or {} for name in ("policy", "modules")}
+        flat = flatten(encode({"seed": seed_of(self._cfg), **config, "offline": dict(self._settings)}))
+        return {name: repr(value) for name, value in flat.items() if not within_module(name).startswith(_LOCAL)}
+
+    def _describe(self) -> dict[str, Any]:
+        """What a run's folder should say of its data."""
+        return {}
 
     def _start(self, ctx: Any) -> None:
         """Before the first step."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -54,8 +54,8 @@ class Pipeline:
         self.learners = Learners()
         #: Those that arrived in this step.
         self.evaluations: list[Evaluation] = []
-        #: Whether a resumed run has made all its steps already.
-        self.idle = False
+        #: Why a resumed run has nothing left to do, if it has not.
+        self.idle = ""
         #: Set once all learners know that this step is the last because of a signal.
         self.interrupted = False
         self.in_task = False
@@ -77,10 +77,10 @@ class Pipeline:
             task.use_wrapper(lease)
         return cls._of_task
 
-    @property
-    def scaler(self) -> Scaler:
+    def scalers(self, modules: Iterable[str]) -> dict[str, Scaler]:
         """The fetcher's. Any other fetcher serves the log as it is, so the policy knows raw units."""
-        return next((part._scaler for part in self.parts if part._scaler is not None), Scaler())
+        fitted = {module: scaler for part in reversed(self.parts) for module, scaler in part._scalers.items()}
+        return {module: fitted.get(module, Scaler()) for module in modules}
 
     def add(self, part: Part) -> None:
         if self._running and (self.job is not None or part._settings.resume):
@@ -114,7 +114,16 @@ class Pipeline:
 
     def resume_at(self, ctx: Any, total_step: int) -> None:
         ctx.total_step = total_step
-        self.idle = total_step > self._last_total_step
+        if total_step > self._last_total_step:
+            self.stay_idle(f"has made {ctx.train_iter} updates already. Ask for more steps")
+
+    def stay_idle(self, reason: str) -> None:
+        self.idle, self._last_total_step = reason, -math.inf
+
+    def end_with_this_step(self, ctx: Any) -> None:
+        self._last_total_step = ctx.total_step
+        if self.in_task:
+            task.finish = True
 
     def facts(self) -> dict[str, str]:
         return {name: value for part in self.parts for name, value in part._facts().items()}
@@ -140,7 +149,7 @@ class Pipeline:
         if self.job is None and self.in_task:
             self._join_by_roles()
         self.learners = Learners() if self.job is None else self.job.learners
-        self._last_total_step, self.idle = ctx.total_step + _steps_left() - 1, False
+        self._last_total_step, self.idle = ctx.total_step + _steps_left() - 1, ""
         self._running = True
         if self.job is not None:
             self.job.watch.patience = max(part._settings.timeout for part in self.parts)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from ding_ext.errors import RunError
 from ding_ext.middleware.part import Part
 from ding_ext.middleware.pipeline import Pipeline
+from ding_ext.modules import within_module
 from ding_ext.policy.access import device_of
 from ding_ext.policy.randomness import global_state, set_global_state
-from ding_ext.policy.state import plain, restore
+from ding_ext.policy.state import plain
+from ding_ext.run.checkpoint import restore_all
 
 _COUNTERS = ("train_iter", "train_epoch", "trained_env_step", "last_eval_iter", "last_eval_value")
 #: What a resumed run must share with its checkpoint. The rest, such as the batch size or a cadence, may change.
@@ -25,10 +30,10 @@ _BINDING = (
 _FREE = ("policy.batch_size", "policy.learn.batch_size", "policy.learn.train_epoch", "policy.learn.resume_training")
 
 
-def progress_of(pipeline: Pipeline, ctx: Any, policy: Any, facts: dict[str, str]) -> dict[str, Any]:
+def progress_of(pipeline: Pipeline, ctx: Any, policies: Mapping[str, Any], facts: dict[str, str]) -> dict[str, Any]:
     """Every learner calls this, as it gathers from all."""
     own = {
-        "random": global_state(device_of(policy)),
+        "random": global_state(_device(policies)),
         "parts": {name: part._state() for name, part in _named(pipeline).items()},
     }
     return {
@@ -39,19 +44,22 @@ def progress_of(pipeline: Pipeline, ctx: Any, policy: Any, facts: dict[str, str]
     }
 
 
-def resume(pipeline: Pipeline, ctx: Any, policy: Any, saved: dict[str, Any], facts: dict[str, str]) -> None:
+def resume(
+    pipeline: Pipeline, ctx: Any, policies: Mapping[str, Any], saved: dict[str, Any], facts: dict[str, str]
+) -> None:
     progress = saved["progress"]
     for name, then in progress["facts"].items():
-        if name.startswith(_BINDING) and name not in _FREE and (now := facts.get(name, then)) != then:
+        setting = within_module(name)
+        if setting.startswith(_BINDING) and setting not in _FREE and (now := facts.get(name, then)) != then:
             raise RunError(f"Cannot resume with a change in {name}: it was {then}, and is now {now}.")
-    restore(policy, saved["state"])
+    restore_all(policies, saved)
     for name, value in progress["counters"].items():
         setattr(ctx, name, value)
     pipeline.resume_at(ctx, progress["total_step"] + 1)
     known = pipeline.learners.rank < len(progress["learners"])
     own = progress["learners"][pipeline.learners.rank if known else 0]
     if known:
-        set_global_state(own["random"], device_of(policy))
+        set_global_state(own["random"], _device(policies))
     for name, part in _named(pipeline).items():
         if name in own["parts"]:
             part._restore(own["parts"][name])
@@ -64,3 +72,8 @@ def _named(pipeline: Pipeline) -> dict[str, Part]:
         named[f"{part._stage}.{seen[part._stage]}"] = part
         seen[part._stage] += 1
     return named
+
+
+def _device(policies: Mapping[str, Any]) -> torch.device:
+    """A GPU if any policy is on one, as its generator is then part of the state."""
+    return max(map(device_of, policies.values()), key=lambda device: device.type == "cuda")

@@ -8,47 +8,57 @@ from typing import Any
 
 from ding.framework.task import Role
 
-from ding_ext.errors import JobError, RunError
+from ding_ext.errors import JobError, RunError, SettingError
 from ding_ext.middleware.part import Part
+from ding_ext.modules import SOLE, by_module, config_for, prefixed, require_known
 from ding_ext.policy.access import device_of, move_to_own_gpu, policy_of
 from ding_ext.policy.randomness import OwnNoise, derived_seed
 from ding_ext.policy.state import capture, digest, restore
-from ding_ext.policy.update import Update, first_non_finite_loss
-from ding_ext.settings import seed_of
+from ding_ext.policy.update import Update, first_non_finite_loss, scalars
+from ding_ext.settings import seed_of, settings_of
 
 
 class OfflineTrainer(Part):
     """Updates a DI-engine policy, given as itself or as its `learn_mode`, in step with the other learners.
 
     Reads `ctx.train_data`, and does nothing while it is None. Writes `ctx.train_output`, with single numbers as
-    floats and tensors detached, and adds one to `ctx.train_iter`.
+    floats and tensors detached, and adds one to `ctx.train_iter`. Given a mapping from module id to policy, it reads
+    a batch for each, and writes `id/name` for each module's outputs and `name` for their mean.
     """
 
     _role, _stage = Role.LEARNER, 1
 
     def __init__(self, cfg: Mapping[str, Any], policy: Any) -> None:
-        self._policy = policy_of(policy)
-        self._update: Update | None = None
+        self._policies = {module: policy_of(each) for module, each in by_module(policy, "policy").items()}
+        if SOLE not in self._policies:
+            require_known(cfg.get("modules") or {}, self._policies, "a config", "policy")
+        self._updates: dict[str, Update] = {}
         self._noise: OwnNoise | None = None
         super().__init__(cfg)
 
+    def _facts(self) -> dict[str, str]:
+        return {"the modules": ", ".join(self._policies), **super()._facts()}
+
     def _start(self, ctx: Any) -> None:
         learners, job = self._pipeline.learners, self._pipeline.job
-        if learners.count > 1:
-            if job is not None:
-                move_to_own_gpu(self._policy, job.local_rank)
-            first = learners.from_rank(0, capture(self._policy))
-            if learners.rank:
-                restore(self._policy, first)
-                self._noise = OwnNoise(derived_seed(seed_of(self._cfg), learners.rank), device_of(self._policy))
-        self._update = Update(self._policy, self._settings, learners)
+        if fed := [module for part in self._pipeline.parts for module in part._scalers]:
+            require_known(fed, self._policies, "data", "policy")
+            require_known(self._policies, fed, "a policy", "data")
+        for module, policy in self._policies.items():
+            if learners.count > 1:
+                if job is not None:
+                    move_to_own_gpu(policy, job.local_rank)
+                first = learners.from_rank(0, capture(policy))
+                if learners.rank:
+                    restore(policy, first)
+                    self._noise = OwnNoise(derived_seed(seed_of(self._cfg), learners.rank), device_of(policy))
+            self._updates[module] = Update(policy, settings_of(config_for(self._cfg, module)), learners)
 
     def _step(self, ctx: Any) -> None:
         if ctx.train_data is None:
             return
-        assert self._update is not None
         with self._noise or nullcontext():
-            output = self._update(ctx.train_data)
+            output = self._updates[SOLE](ctx.train_data) if SOLE in self._updates else self._update_all(ctx.train_data)
         if (wrong := first_non_finite_loss(output)) is not None:
             raise RunError(
                 f"{wrong[0]} is {wrong[1]} at update {ctx.train_iter + 1}, so training has stopped. Try a lower "
@@ -57,12 +67,23 @@ class OfflineTrainer(Part):
         ctx.train_output = output
         ctx.train_iter += 1
 
+    def _update_all(self, batches: Any) -> dict[str, Any]:
+        if not isinstance(batches, Mapping):
+            raise SettingError("With several policies, ctx.train_data must map each module id to its batch.")
+        require_known(batches, self._updates, "a batch", "policy")
+        require_known(self._updates, batches, "a policy", "batch")
+        outputs = {module: update(batches[module]) for module, update in self._updates.items()}
+        named: dict[str, Any] = {}
+        for module, output in outputs.items():
+            named.update(prefixed(module, output if isinstance(output, Mapping) else scalars(output)))
+        return {**named, **scalars(list(outputs.values()))}
+
     def _after_step(self, ctx: Any, last: bool) -> None:
         """Before any checkpoint too, so that none holds the weights of learners that have drifted apart."""
         learners, settings = self._pipeline.learners, self._settings
         due = last or not ctx.train_iter % settings.compare_every or not ctx.train_iter % settings.checkpoint_every
         if learners.count > 1 and due:
-            digests = learners.from_all(digest(self._policy))
+            digests = learners.from_all([digest(policy) for policy in self._policies.values()])
             if differing := [str(rank) for rank, each in enumerate(digests) if each != digests[0]]:
                 raise JobError(
                     f"After update {ctx.train_iter} the weights of learner {', '.join(differing)} differ from "
@@ -77,5 +98,5 @@ class OfflineTrainer(Part):
             self._noise.state.update(state["noise"])
 
     def _close(self) -> None:
-        if self._update is not None:
-            self._update.close()
+        for update in self._updates.values():
+            update.close()

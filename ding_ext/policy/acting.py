@@ -10,7 +10,8 @@ from ding.policy import BCQPolicy, BehaviourCloningPolicy, DDPGPolicy, DQNPolicy
 
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import SettingError
-from ding_ext.policy.access import device_of
+from ding_ext.policy.access import device_of, model_of
+from ding_ext.policy.exploring import exploring
 from ding_ext.policy.iql import IQLPolicy
 
 #: BCQ picks the best of this many decoded actions, as DI-engine's does.
@@ -19,6 +20,12 @@ _CANDIDATES = 100
 
 def can_act(policy: Any) -> bool:
     return "eval" in getattr(policy, "_enable_field", ())
+
+
+def acts_plainly(policy: Any) -> bool:
+    """Whether acting is known to be a forward pass that changes nothing and draws no noise."""
+    stock_model = type(model_of(policy)).__module__.startswith(("ding.", "ding_ext."))
+    return stock_model and getattr(type(policy), "_forward_eval", None) in _GREEDY
 
 
 @torch.no_grad()
@@ -112,6 +119,17 @@ class Actor:
         if actions is None:
             raise SettingError(f"The eval mode of {type(self._policy).__name__} gives no 'action'.")
         return actions.cpu()
+
+    def explore(
+        self, obs: Tree, reward: torch.Tensor | None, noise: float | None, bounded: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Drawn actions, and their log probabilities."""
+        obs = map_tree(lambda values: values.to(self._device), obs)
+        choice = exploring(self._policy, obs, self(obs, reward).to(self._device), noise, bounded)
+        actions = choice.sample()
+        if self._history:
+            self._history[2][:, -1] = actions
+        return actions.cpu(), choice.log_prob(actions).cpu()
 
     def _continue(self, obs: torch.Tensor, reward: torch.Tensor | None, target: float | None) -> torch.Tensor:
         policy, count = self._policy, len(obs)

@@ -13,9 +13,8 @@ from torch.utils._pytree import tree_map_only
 from treevalue import TreeValue
 from treevalue.tree.common import TreeStorage
 
-from ding_ext.data.dataset import OfflineDataset
 from ding_ext.data.tree import map_tree
-from ding_ext.data.views import Batch
+from ding_ext.data.views import Batch, View, Wanted
 from ding_ext.errors import DataError, SettingError
 from ding_ext.policy.access import device_of
 from ding_ext.settings import discount_of, lookup, settings_of, whole_number
@@ -39,25 +38,13 @@ class Arrangement:
     """What a config says about batches. The fetcher applies it, so that DI-engine's own trainer is served too."""
 
     def __init__(self, cfg: Mapping[str, Any]) -> None:
-        kind = lookup(cfg, "policy.type")
-        self._settings, self._gamma = settings_of(cfg), discount_of(cfg)
+        kind, settings = lookup(cfg, "policy.type"), settings_of(cfg)
         self._flat_actions = kind in ("td3_bc", "td3", "ddpg")
         self._window = lookup(cfg, "policy.model.context_len", "policy.context_len") if kind == "dt" else None
         self._return_scale = lookup(cfg, "policy.rtg_scale", default=1)
         self._n_step = 1 if self._window else whole_number("policy.nstep", lookup(cfg, "policy.nstep", default=1))
-
-    def view(self, dataset: OfflineDataset) -> OfflineDataset:
-        """The dataset with the views that the config asks for. A view that the user has taken already stands."""
-        settings, taken = self._settings, dataset._view
-        if (settings.reward_scale, settings.reward_shift) != (1, 0):
-            dataset = dataset.scale_rewards(settings.reward_scale, settings.reward_shift)
-        if settings.frame_stack > 1 and taken.frames == 1:
-            dataset = dataset.stack_frames(settings.frame_stack)
-        if self._window and taken.window is None:
-            dataset = dataset.windows(self._window)
-        if self._n_step > 1 and taken.gamma is None and taken.window is None:
-            dataset = dataset.n_step(self._n_step, self._gamma)
-        return dataset
+        view = View(settings.frame_stack, self._n_step, discount_of(cfg) if self._n_step > 1 else None, self._window)
+        self.wanted = Wanted(view, settings.reward_scale, settings.reward_shift)
 
     def __call__(self, batch: Batch) -> Batch | list[torch.Tensor]:
         if self._window and "return_to_go" in batch:

@@ -31,8 +31,8 @@ class _NoBackward(TorchFunctionMode):
 
 
 @contextmanager
-def held_still(policy: Any) -> Iterator[Callable[[], None]]:
-    """Inside, optimisers do not step and dropout is off. Whatever else changes is put back on leaving.
+def held_still(policy: Any, training: bool = False) -> Iterator[Callable[[], None]]:
+    """Inside, optimisers do not step, and dropout is off unless `training`. What else changes is put back on leaving.
 
     It gives the function that puts things back, for use between batches.
     """
@@ -42,7 +42,7 @@ def held_still(policy: Any) -> Iterator[Callable[[], None]]:
         shadows.add(optimizer, "zero_grad", do_nothing)
         shadows.add(optimizer, "_opt_called", True)  # or a scheduler warns that it steps first
     for module in {part for top in find(policy, nn.Module).values() for part in top.modules()}:
-        shadows.add(module, "training", False)
+        shadows.add(module, "training", training)
         shadows.add(module, "train", lambda mode=True, module=module: module)
     shadows.add(policy, "sync_gradients", do_nothing)
     with shadows:

@@ -13,9 +13,11 @@ import torch
 from ding_ext.atomic import atomically
 from ding_ext.data.scaling import Scaler
 from ding_ext.errors import RunError, describe
+from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.policy.access import config_of, model_of
-from ding_ext.policy.state import capture, stock_state
+from ding_ext.policy.state import capture, restore, stock_state
 from ding_ext.run.config import encode
+from ding_ext.settings import seed_of
 
 VERSION = 1
 OURS = "ding_ext"
@@ -26,20 +28,39 @@ class DamagedCheckpoint(RunError):
     pass
 
 
-def snapshot(cfg: Mapping[str, Any], policy: Any, scaler: Scaler, train_iter: int) -> Checkpoint:
-    """All that it takes to act as the policy does now. It shares the policy's tensors: save it or copy it at once."""
+def snapshot(
+    cfg: Mapping[str, Any], policies: Mapping[str, Any], scalers: Mapping[str, Scaler], train_iter: int
+) -> Checkpoint:
+    """All that it takes to act as the policies do now. It shares their tensors: save it or copy it at once."""
+    head = {"version": VERSION, "train_iter": train_iter}
+    stock = {module: stock_state(policy) for module, policy in policies.items()}
+    ours = {module: _whole(config_for(cfg, module), policy, scalers[module]) for module, policy in policies.items()}
+    if SOLE in policies:
+        return {**stock[SOLE], OURS: {**head, **ours[SOLE]}}
+    return {"modules": stock, OURS: {**head, "modules": ours}}
+
+
+def _whole(cfg: Mapping[str, Any], policy: Any, scaler: Scaler) -> dict[str, Any]:
     return {
-        **stock_state(policy),
-        OURS: {
-            "version": VERSION,
-            "train_iter": train_iter,
-            "policy_class": [type(policy).__module__, type(policy).__qualname__],
-            "model_class": type(model_of(policy)).__qualname__,
-            "config": encode({"policy": config_of(policy), "offline": cfg.get("offline") or {}}),
-            "scaler": scaler.state(),
-            "state": capture(policy),
-        },
+        "policy_class": [type(policy).__module__, type(policy).__qualname__],
+        "model_class": type(model_of(policy)).__qualname__,
+        "config": encode({"seed": seed_of(cfg), "policy": config_of(policy), "offline": cfg.get("offline") or {}}),
+        "scaler": scaler.state(),
+        "state": capture(policy),
     }
+
+
+def modules_in(saved: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each policy's share of our part of a checkpoint."""
+    return saved.get("modules") or {SOLE: saved}
+
+
+def restore_all(policies: Mapping[str, Any], saved: dict[str, Any]) -> None:
+    modules = modules_in(saved)
+    require_known(modules, policies, "saved weights", "policy")
+    require_known(policies, modules, "a policy", "saved weights")
+    for module, policy in policies.items():
+        restore(policy, modules[module]["state"])
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:

@@ -31,7 +31,7 @@ class RunFolder:
             raise RunError(f"Cannot write the run to {path}: {error.strerror}.") from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._check_version() if resume else layout.refuse_existing(path)
+            layout.described(path) if resume and (path / layout.MARKER).exists() else layout.refuse_existing(path)
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -43,8 +43,8 @@ class RunFolder:
     def close(self) -> None:
         self._lock.close()
 
-    def describe(self, cfg: Mapping[str, Any]) -> None:
-        marker = json.dumps({"format": "ding_ext run", "version": layout.VERSION}) + "\n"
+    def describe(self, cfg: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+        marker = json.dumps({"format": "ding_ext run", "version": layout.VERSION, **data}) + "\n"
         stored = encode(cfg)
         (stored.get("offline") or {}).pop("resume", None)  # it belongs to one start, not to the run
         config = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
@@ -98,14 +98,3 @@ class RunFolder:
         """Newest first."""
         names = [name for name in layout.checkpoint_names(self.path) if re.fullmatch(r"iteration_\d+", name)]
         return sorted(names, key=lambda name: -int(name.partition("_")[2]))
-
-    def _check_version(self) -> None:
-        marker = self.path / layout.MARKER
-        if not marker.exists():
-            return layout.refuse_existing(self.path)
-        try:
-            version = int(json.loads(marker.read_bytes())["version"])
-        except (ValueError, KeyError, TypeError):
-            raise RunError(f"{marker} is damaged.") from None
-        if version > layout.VERSION:
-            raise RunError(f"{self.path} has run format {version}, and this ding_ext reads up to {layout.VERSION}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,13 @@ from torch import nn
 from ding_ext.data.scaling import Scaler
 from ding_ext.errors import RunError
 from ding_ext.evaluation.agent import Agent
+from ding_ext.modules import SOLE
 from ding_ext.policy.access import find, model_of, policy_of
 from ding_ext.policy.catalogue import build
 from ding_ext.policy.randomness import seeded
 from ding_ext.policy.state import restore
 from ding_ext.run import layout
-from ding_ext.run.checkpoint import OURS, read
+from ding_ext.run.checkpoint import OURS, modules_in, read
 from ding_ext.run.config import decode
 from ding_ext.settings import settings_of
 
@@ -28,27 +29,52 @@ _BUILD_IT = "Build the policy as for training, and pass it as load_policy(run, p
 
 
 def load_policy(
-    run: str | os.PathLike[str], checkpoint: str = "final", *, model: nn.Module | None = None, policy: Any = None
+    run: str | os.PathLike[str],
+    checkpoint: str = "final",
+    *,
+    module: str | None = None,
+    model: nn.Module | None = None,
+    policy: Any = None,
 ) -> Agent:
     """Load `checkpoint` ("final", "best", "iteration_3000") from a run's folder, or the file that `run` names.
 
     The policy is rebuilt on the CPU. No module that the file names is imported, so a class of your own must be
     imported first. A model that you passed to the policy yourself is passed again as `model`; or pass a whole
-    `policy` to load the weights into.
+    `policy` to load the weights into. Of a run with several policies, `module` names one.
     """
-    saved = read(_locate(Path(run).expanduser(), checkpoint))[OURS]
-    policy = policy_of(_rebuild(saved, model) if policy is None else policy)
-    restore(policy, saved["state"])
-    for module in find(policy, nn.Module).values():
-        module.eval()
+    saved, policy = restored(locate(Path(run).expanduser(), checkpoint), module, model, policy)
     return Agent(policy, Scaler(**saved["scaler"]), settings_of(saved["config"]))
 
 
-def _locate(run: Path, name: str) -> Path:
+def restored(
+    path: Path, module: str | None, model: nn.Module | None = None, policy: Any = None
+) -> tuple[dict[str, Any], Any]:
+    """A module's part of a checkpoint, and its policy with dropout off."""
+    ours = read(path)[OURS]
+    saved = {**modules_in(ours)[module_in(modules_in(ours), module)], "train_iter": ours["train_iter"]}
+    policy = policy_of(_rebuild(saved, model) if policy is None else policy)
+    restore(policy, saved["state"])
+    for network in find(policy, nn.Module).values():
+        network.eval()
+    return saved, policy
+
+
+def module_in(modules: Collection[str], module: str | None) -> str:
+    if not module and len(modules) == 1:
+        return next(iter(modules))
+    if module is None or module not in modules:
+        has = "one policy, and no modules" if SOLE in modules else f"the modules {', '.join(modules)}"
+        raise RunError(f"The run has {has}, not {module!r}." if module else f"The run has {has}. Name one (--module).")
+    return module
+
+
+def locate(run: Path, name: str) -> Path:
     if run.is_file():
         return run
     if not run.is_dir():
         raise FileNotFoundError(f"There is no run at {run}.")
+    if (run / layout.MARKER).exists():
+        layout.described(run)
     path = layout.checkpoint_path(run, str(name))
     if not path.exists():
         others = ", ".join(layout.checkpoint_names(run)) or "none"
@@ -80,7 +106,7 @@ def _imported_class(module: str, name: str) -> type[Policy]:
     scripts = [each for each in named if not each.__module__.startswith(("ding.", "ding_ext."))]
     found = [each for each in named if each.__module__ == module] or scripts
     if not found:
-        raise RunError(f"The run's policy is {module}.{name}. Import it before calling load_policy.")
+        raise RunError(f"The run's policy is {module}.{name}. Import it first (--import MODULE).")
     return found[-1]
 
 

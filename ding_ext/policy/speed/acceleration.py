@@ -31,6 +31,15 @@ def steps_straight_after_backward(policy: Any) -> bool:
     return any(update is known._forward_learn for known in _KNOWN) and "_forward_learn" not in vars(policy)
 
 
+def quick_passes(policy: Any) -> Shadows:
+    """The faster layers alone, for evaluating."""
+    shadows = Shadows()
+    chains = Chains(bf16=False, by_hand=steps_straight_after_backward(policy) and device_of(policy).type == "cpu")
+    for module in find(policy, nn.Module).values():
+        chains.shadow(module, shadows)
+    return shadows
+
+
 class Acceleration:
     """Adds its shadows to those given. Enter it around each update."""
 

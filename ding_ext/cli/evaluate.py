@@ -1,0 +1,132 @@
+"""`ding-ext evaluate` and `ding-ext report`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ding_ext.atomic import atomically, require_writable
+from ding_ext.cli.config_file import Config, read_yaml
+from ding_ext.cli.console import EXPECTED, message_of, printable, say
+from ding_ext.data.load import load_dataset
+from ding_ext.errors import SettingError
+from ding_ext.evaluation.estimates import Estimate
+from ding_ext.modules import SOLE, config_for
+from ding_ext.report.page import NAMES, Subject, number, render
+from ding_ext.run import layout
+from ding_ext.run.assessment import Assessed, Evidence, assess, distinct_checkpoints, held_out_of
+from ding_ext.run.choice import Choice, choose
+from ding_ext.settings import lookup
+
+
+def evaluate(
+    run: Path,
+    data: tuple[str, ...],
+    checkpoint: str | None,
+    by: str | None,
+    module: str | None,
+    overrides: Config,
+    as_json: bool,
+    reading: dict[str, Any],
+) -> None:
+    """With no `checkpoint`, all are ranked."""
+    if any(value not in (None, {}) for name, value in reading.items() if name != "trust_pickle") and not data:
+        raise SettingError("The options for reading a log go with --data.")
+    evidence = Evidence(load_dataset(data, **reading)) if data else held_out_of(run, module, reading["trust_pickle"])
+    assessed = _assessed(run, [[checkpoint]] if checkpoint else distinct_checkpoints(run), evidence, overrides, module)
+    choice = None if checkpoint else choose(run, assessed, by or _best_by(run), module)
+    if as_json:
+        ranked = [_as_json(each) for each, _ in choice.ranked] if choice else [_as_json(assessed[0])]
+        more = {"ranked_by": choice.figure, "why": choice.why, "checkpoints": ranked} if choice else {}
+        print(json.dumps({**ranked[0], **more}))
+        return
+    episodes = f"{len(evidence.data.episode_lengths):,} {'' if data else 'held-out '}episodes"
+    lines = [*_ranking_lines(choice), ""] if choice else []
+    print(printable("\n".join([*lines, *_lines(choice.ranked[0][0] if choice else assessed[0], episodes)])))
+
+
+def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, trust_pickle: bool) -> None:
+    target = (target or runs[0] / "report.html").absolute()
+    require_writable(target.parent)
+    given = Evidence(load_dataset(data, trust_pickle=trust_pickle)) if data else None
+    subjects = []
+    for run in runs:
+        config = read_yaml(run / layout.CONFIG)
+        for module in layout.described(run).get("modules", [SOLE]):
+            assessed: list[Assessed] = []
+            try:
+                evidence = given or held_out_of(run, module, trust_pickle)
+                assessed = _assessed(run, distinct_checkpoints(run), evidence, {}, module)
+                choice: Choice | str = choose(run, assessed, _best_by(run), module)
+            except EXPECTED as error:  # its curves are worth a page all the same
+                say("warning", choice := message_of(error))
+            subjects.append(Subject(run, module, dict(config_for(config, module)), assessed, choice))
+    with atomically(target) as draft:
+        draft.write_text(render(subjects), encoding="utf-8", errors="backslashreplace")
+    print(printable(f"Wrote {target}."))
+
+
+def _best_by(run: Path) -> str | None:
+    best_by = lookup(read_yaml(run / layout.CONFIG), "offline.best_by")
+    return best_by and best_by[: best_by.startswith(("+", "-"))] + best_by.lstrip("+-").rpartition("/")[2]
+
+
+def _assessed(
+    run: Path, checkpoints: list[list[str]], evidence: Evidence, overrides: Config, module: str | None
+) -> list[Assessed]:
+    found, results = [], assess(run, checkpoints, evidence, overrides, module)
+    for index in range(len(checkpoints)):
+        if sys.stderr.isatty():
+            print(f"Scoring checkpoint {index + 1} of {len(checkpoints)}", end="\r", file=sys.stderr, flush=True)
+        found.append(next(results))
+    print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr)
+    return found
+
+
+def _as_json(assessed: Assessed) -> dict[str, Any]:
+    return {
+        "checkpoint": assessed.names[0],
+        "train_iter": assessed.train_iter,
+        "discount": assessed.gamma,
+        "metrics": assessed.metrics,
+        "estimates": {name: {**asdict(each), "trusted": each.trusted} for name, each in assessed.estimates.items()},
+        "logged_return": {end: getattr(assessed.logged, end) for end in ("value", "low", "high")},
+    }
+
+
+def _shown(found: Estimate) -> str:
+    return f"{number(found.value)} ({number(found.low)} to {number(found.high)})" if found.trusted else "not supported"
+
+
+def _ranking_lines(choice: Choice) -> Iterator[str]:
+    columns = list(dict.fromkeys([choice.figure, *({"fqe"} & set(choice.ranked[0][0].estimates))]))
+    rows = [["Checkpoint", "Update", *columns]]
+    for each, figures in choice.ranked:
+        cells = [
+            _shown(each.estimates[name]) if name in each.estimates else number(figures.get(name)) for name in columns
+        ]
+        rows.append([", ".join(each.names), f"{each.train_iter:,}", *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    yield f"\nChosen: {choice.ranked[0][0].names[0]}. {choice.why}"
+
+
+def _lines(assessed: Assessed, episodes: str) -> Iterator[str]:
+    yield f"Checkpoint {assessed.names[0]} (update {assessed.train_iter:,}) on {episodes}\n"
+    yield f"Return, discounted by {assessed.gamma:g}, with 95% intervals"
+    yield f"  {'The log itself':<35}{_shown(assessed.logged)}"
+    doubts: dict[str, list[str]] = {}
+    for name, found in assessed.estimates.items():
+        if not found.trusted:
+            doubts.setdefault(" ".join(found.warnings), []).append(name)
+            continue
+        weighted = f", {found.effective_episodes or 0:,.0f} effective episodes, {found.behaviour} probabilities"
+        yield f"  {NAMES[name]:<35}{_shown(found)}{weighted if found.behaviour else ''}"
+        yield f"      leaves out {found.leaves_out}"
+    yield from (f"  Not supported ({', '.join(names)}): {reason}" for reason, names in doubts.items())
+    yield "\nMetrics"
+    yield from (f"  {name:<35}{number(value)}" for name, value in assessed.metrics.items())

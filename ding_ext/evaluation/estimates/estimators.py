@@ -1,0 +1,155 @@
+"""Each estimator with its interval, and the reasons not to believe it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ding_ext.evaluation.estimates.behaviour import fitted_log_prob, share_outside
+from ding_ext.evaluation.estimates.fqe import MEMBERS, FittedQ
+from ding_ext.evaluation.estimates.transitions import Transitions
+from ding_ext.evaluation.estimates.weighting import Estimator, Weighted, bootstrap, mean_of
+from ding_ext.policy.randomness import derived_seed, seeded
+
+_FEWEST_EFFECTIVE, _FEWEST_EPISODES = 10, 5
+_MOST_OUTSIDE = 0.25
+#: As shares of the range of possible values.
+_MOST_DRIFT, _MOST_SPREAD = 0.05, 0.1
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A discounted return and its 95% interval. With no value, the warnings say why there is none."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    leaves_out: str = ""
+    effective_episodes: float | None = None
+    #: Where the logging policy's probabilities come from: "logged" or "fitted".
+    behaviour: str | None = None
+
+    @property
+    def trusted(self) -> bool:
+        return self.value is not None and not self.warnings
+
+
+def interval(estimator: Estimator, episodes: int, seed: int, noise: Tensor | float = 0.0) -> tuple[float, float, float]:
+    value, draws = bootstrap(estimator, episodes, torch.Generator().manual_seed(seed))
+    low, high = (draws + noise).quantile(draws.new_tensor([0.025, 0.975])).tolist()
+    return value, min(low, value), max(high, value)
+
+
+@dataclass(frozen=True)
+class Estimators:
+    """Models are fitted on `fit_on`, once and when first needed. Estimates are means over the episodes of `data`."""
+
+    data: Transitions
+    fit_on: Transitions
+    gamma: float
+    fqe_steps: int
+    seed: int
+    advance: Callable[[], None] = lambda: None
+
+    def estimate(self, name: str) -> Estimate:
+        if name in ("fqe", "dr", "wdr") and self.gamma >= 1 and not self.fit_on.done.any():
+            return Estimate(warnings=["No episode terminates, so with a discount of 1 the value has no end."])
+        if name != "fqe" and self.data.log_prob is None:
+            why = "A greedy continuous action has no probability to weigh by. Set offline.eval_mode=exploration."
+            return Estimate(warnings=[why])
+        found = self._fqe() if name == "fqe" else self._weighted_estimate(name)
+        if all(each is not None and math.isfinite(each) for each in (found.value, found.low, found.high)):
+            return found
+        return Estimate(warnings=["The estimate is not a finite number.", *found.warnings])
+
+    def _seeded(self, purpose: int) -> AbstractContextManager[None]:
+        return seeded(derived_seed(self.seed, purpose), torch.device("cpu"))
+
+    @cached_property
+    def _q(self) -> FittedQ:
+        with self._seeded(0):
+            return FittedQ(self.fit_on, self.gamma, self.fqe_steps, self.advance)
+
+    @cached_property
+    def _outside(self) -> list[str]:
+        with self._seeded(1):
+            share = share_outside(self.fit_on)
+        why = f"In {share:.0%} of states the policy takes an action that the log never takes in states like them."
+        return [why] * (share > _MOST_OUTSIDE)
+
+    @cached_property
+    def _fit_warnings(self) -> list[str]:
+        q, starts = self._q, self.fit_on.starts
+        values = q.of_states(self.fit_on.obs[starts], self.fit_on.choice[starts]).mean(1)
+        span, value = q.high - q.low, float(values.mean())
+        if not span:
+            return []
+        if not q.low - _MOST_DRIFT * span <= value <= q.high + _MOST_DRIFT * span:
+            return ["The fit has diverged: it gives values that no policy could earn from these rewards."]
+        if abs(value - q.earlier) > _MOST_DRIFT * span or self.fqe_steps < 3 * q.horizon:
+            return ["The fit had not settled when it ended. Raise offline.fqe_steps."]
+        if values.std() > _MOST_SPREAD * span:
+            return [f"Fits to resampled episodes disagree, from {values.min():.4g} to {values.max():.4g}."]
+        return []
+
+    def _fqe(self) -> Estimate:
+        data, episodes = self.data, len(self.data.lengths)
+        values = self._q.of_states(data.obs[data.starts], data.choice[data.starts]).double()
+        noise = torch.from_numpy(np.random.default_rng(self.seed).standard_t(MEMBERS - 1, 1000)) * values.mean(1).std()
+        few = [f"There are only {episodes} episodes to start from."] * (episodes < _FEWEST_EPISODES)
+        return Estimate(
+            *interval(mean_of(values.mean(0)), episodes, self.seed, noise),
+            warnings=[*self._fit_warnings, *self._outside, *few],
+            leaves_out="the error that all the fitted networks share, which grows as the policy departs from the log",
+        )
+
+    @cached_property
+    def _weighted(self) -> Weighted:
+        data, behaviour = self.data, self.data.logged_log_prob
+        if behaviour is None:
+            with self._seeded(2):
+                behaviour = fitted_log_prob(self.fit_on, data)
+        assert data.log_prob is not None
+        return Weighted(data.padded(data.log_prob - behaviour), data.padded(data.reward), self.gamma)
+
+    @cached_property
+    def _model_values(self) -> tuple[Tensor, Tensor, Tensor]:
+        data, q = self.data, self._q
+        logged, now = q.of_actions(data.obs, data.action), q.of_states(data.obs, data.choice)
+        following = q.of_states(data.next_obs, data.next_choice) * (1 - data.done)
+        return data.padded(logged.mean(0)), data.padded(now.mean(0)), data.padded(following.mean(0))
+
+    def _weighted_estimate(self, name: str) -> Estimate:
+        weighted, episodes = self._weighted, len(self.data.lengths)
+        kind, normalised = name.removeprefix("w"), name.startswith("w")
+        left_out = ["rare episodes of great weight that the log does not hold"]
+        left_out += ["the bias of normalising"] * normalised
+        if kind == "dr":
+            estimator = weighted.doubly_robust(*self._model_values, normalised)
+        else:
+            estimator = weighted.trajectory(normalised) if kind == "is" else weighted.per_decision(normalised)
+        if self.data.done.sum() < episodes:
+            left_out.append("the fit's error beyond a time limit" if kind == "dr" else "rewards beyond a time limit")
+        fitted = self.data.logged_log_prob is None
+        left_out += ["the error of the fitted behaviour model"] * fitted
+        effective = weighted.effective_episodes(per_decision=kind != "is")
+        warnings = [f"The weights rest on {effective:.1f} of {episodes:,} episodes."] * (effective < _FEWEST_EFFECTIVE)
+        # Weights average 1 when the log covers all that the policy does.
+        mean_weight = float(weighted.log_weights[:, -1].logsumexp(0).exp()) / episodes
+        if not warnings and not normalised and not 0.5 < mean_weight < 2:
+            warnings.append(f"The episodes' weights average {mean_weight:.2g}, and should average 1.")
+        return Estimate(
+            *interval(estimator, episodes, self.seed),
+            warnings=[*warnings, *self._outside],
+            leaves_out="; ".join(left_out),
+            effective_episodes=effective,
+            behaviour="fitted" if fitted else "logged",
+        )

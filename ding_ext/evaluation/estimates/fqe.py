@@ -1,0 +1,103 @@
+"""Fitted Q evaluation (Le, Voloshin and Yue, 2019), by several small networks at once.
+
+The policy's next actions are worked out beforehand, and each round's targets in one pass, so that a step is a plain
+regression. Each network weighs the episodes differently (a Bayesian bootstrap); their spread shows the fit's noise.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ding_ext.evaluation.estimates.transitions import Transitions
+
+MEMBERS, _WIDTH, _BATCH, _RATE = 4, 64, 256, 3e-3
+#: Value travels one step back in each round. There are rounds for this many horizons.
+_HORIZONS = 8
+_BLOCK = 4096
+
+
+class FittedQ:
+    def __init__(self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None]) -> None:
+        """It draws from torch's global generator."""
+        self._discrete = not data.action.is_floating_point()
+        ending = float(data.done.mean())
+        self.horizon = 1 / (1 - gamma) if gamma < 1 else float(data.lengths.max())
+        # No policy's value lies outside these, whatever it does.
+        ends = [float(data.reward.min()), float(data.reward.max())]
+        possible = [reward * self.horizon for reward in ends] + ends * bool(ending)
+        self.low, self.high = min(possible), max(possible)
+        self._centre = float(data.reward.mean()) / max(1 - gamma * (1 - ending), 1 / self.horizon)
+        self._scale = (self.high - self.low) / 10
+        inputs = data.obs.shape[1] + (0 if self._discrete else data.action.shape[1])
+        sizes = [inputs, _WIDTH, _WIDTH, 1 + data.choice.shape[1] * self._discrete]
+        self._weights = [torch.randn(MEMBERS, *pair) / math.sqrt(pair[0]) for pair in pairwise(sizes)]
+        self._biases = [torch.randn(MEMBERS, 1, size) / 2 for size in sizes[1:]]
+        self._weights[-1].zero_()
+        self._biases[-1].zero_()
+        #: The mean value of the episodes' starts, three quarters of the way through the fit.
+        self.earlier = 0.0
+        with torch.enable_grad():
+            self._fit(data, gamma, steps, advance)
+
+    @torch.no_grad()
+    def of_actions(self, obs: Tensor, action: Tensor) -> Tensor:
+        """(members, N)"""
+        blocks = zip(obs.split(_BLOCK), action.split(_BLOCK), strict=True)
+        return torch.cat([self._unit_values(*block) for block in blocks], 1) * self._scale + self._centre
+
+    @torch.no_grad()
+    def of_states(self, obs: Tensor, choice: Tensor) -> Tensor:
+        """(members, N) under a `Transitions.choice`."""
+        if not self._discrete:
+            return torch.stack([self.of_actions(obs, action) for action in choice.unbind(1)]).mean(0)
+        blocks = zip(obs.split(_BLOCK), choice.split(_BLOCK), strict=True)
+        return torch.cat([(self._table(seen) * odds).sum(2) for seen, odds in blocks], 1) * self._scale + self._centre
+
+    def _fit(self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None]) -> None:
+        parameters = [each.requires_grad_() for each in (*self._weights, *self._biases)]
+        optimizer = torch.optim.Adam(parameters, _RATE, fused=True)
+        rounds = min(max(round(_HORIZONS * self.horizon), 50), steps)
+        size = steps // rounds * _BATCH
+        importance = torch.empty(MEMBERS, len(data.lengths)).exponential_()
+        episode = torch.repeat_interleave(data.lengths)
+        for index in range(rounds if self._scale else 0):
+            optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - index / rounds))
+            rows = torch.randint(len(episode), (size,))
+            choice = data.next_choice[rows]
+            if not self._discrete:
+                choice = choice[:, index % choice.shape[1], None]
+            future = self.of_states(data.next_obs[rows], choice).clamp(self.low, self.high)
+            targets = (data.reward[rows] + gamma * (1 - data.done[rows]) * future - self._centre) / self._scale
+            batches = data.obs[rows].split(_BATCH), data.action[rows].split(_BATCH)
+            weights = importance[:, episode[rows]].split(_BATCH, 1)
+            for obs, action, target, weight in zip(*batches, targets.split(_BATCH, 1), weights, strict=True):
+                values = self._unit_values(obs, action)
+                optimizer.zero_grad()
+                values.backward((values.detach() - target) * weight / _BATCH)
+                optimizer.step()
+            if index == 3 * rounds // 4:
+                self.earlier = float(self.of_states(data.obs[data.starts], data.choice[data.starts]).mean())
+            advance()
+
+    def _unit_values(self, obs: Tensor, action: Tensor) -> Tensor:
+        if self._discrete:
+            return self._table(obs).gather(2, action.expand(MEMBERS, -1)[..., None]).squeeze(2)
+        return self._forward(torch.cat([obs, action], 1)).squeeze(2)
+
+    def _table(self, obs: Tensor) -> Tensor:
+        """A state's value plus each action's own part, so that a rare action is valued as the others are."""
+        outputs = self._forward(obs)
+        return outputs[..., :1] + outputs[..., 1:]
+
+    def _forward(self, inputs: Tensor) -> Tensor:
+        values = inputs.expand(MEMBERS, -1, -1)
+        for weight, bias in zip(self._weights[:-1], self._biases, strict=False):
+            # Normalising keeps values bounded away from the data, where bootstrapping would otherwise run off.
+            values = functional.layer_norm(torch.baddbmm(bias, values, weight), (_WIDTH,)).relu()
+        return torch.baddbmm(self._biases[-1], values, self._weights[-1]) / 4

@@ -1,0 +1,106 @@
+"""Episodes as the estimators see them: plain vectors, with what the policy would do at each step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ding_ext.data.columns import blocks
+from ding_ext.data.dataset import OfflineDataset
+from ding_ext.data.order import permutation
+from ding_ext.data.scaling import Scaler
+from ding_ext.data.tree import Tree, leaves
+
+#: Larger logs are sampled by whole episodes, to bound time and memory.
+MOST_ROWS, _MOST_PADDED = 200_000, 10_000_000
+#: Wider observations are projected down to this many values.
+MOST_FEATURES = 512
+#: From a batch of observations and logged actions: a `choice`, and the log probability of the logged actions.
+Target = Callable[[Tree, Tensor], tuple[Tensor, Tensor | None]]
+
+
+@dataclass(frozen=True)
+class Transitions:
+    #: (N, features), standardised.
+    obs: Tensor
+    next_obs: Tensor
+    #: (N,) discrete or (N, A) continuous, in the policy's units.
+    action: Tensor
+    #: (N,) in the log's units.
+    reward: Tensor
+    done: Tensor
+    #: (E,) the rows are in whole episodes of these lengths.
+    lengths: Tensor
+    #: What the policy does at obs and at next_obs: (N, actions) probabilities, or (N, draws, A) actions.
+    choice: Tensor
+    next_choice: Tensor
+    #: (N,) of the logged action, in the policy's units: by the policy, and by whoever made the log.
+    log_prob: Tensor | None = None
+    logged_log_prob: Tensor | None = None
+
+    @property
+    def starts(self) -> Tensor:
+        return self.lengths.cumsum(0) - self.lengths
+
+    def padded(self, values: Tensor) -> Tensor:
+        """(N,) as (E, T) in float64, with zeros after each episode's end."""
+        inside = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
+        return torch.zeros(inside.shape, dtype=torch.float64).masked_scatter_(inside, values.double())
+
+
+class Features:
+    """Observations as standardised vectors."""
+
+    def __init__(self, dataset: OfflineDataset, scaler: Scaler) -> None:
+        self._projection: Tensor | None = None
+        sample = _flat(scaler.batch(dataset[permutation(len(dataset), 0, "features")[:1024]])["obs"])
+        self.width = sample.shape[1]
+        if self.width > MOST_FEATURES:
+            self._projection = torch.randn(self.width, MOST_FEATURES) / math.sqrt(self.width)
+            sample = sample @ self._projection
+        spread = sample.std(0, correction=0)
+        # A rare flag would be blown up by its own small spread.
+        self._mean = sample.mean(0)
+        self._spread = torch.where(spread > 0, torch.maximum(spread, (sample.amax(0) - sample.amin(0)) / 8), 1)
+
+    def __call__(self, obs: Tree) -> Tensor:
+        flat = _flat(obs) if self._projection is None else _flat(obs) @ self._projection
+        return (flat - self._mean) / self._spread
+
+
+def _flat(obs: Tree) -> Tensor:
+    return torch.cat([values.reshape(len(values), -1) for values in leaves(obs).values()], 1)
+
+
+def bounded(dataset: OfflineDataset, seed: int) -> OfflineDataset:
+    episodes = dataset._episodes[dataset.episode_lengths > 0]
+    order = permutation(len(episodes), seed, "estimates")
+    lengths = dataset._log.sizes[episodes[order]]
+    padded = np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
+    count = max(int(((lengths.cumsum() <= MOST_ROWS) & (padded <= _MOST_PADDED)).sum()), 1)
+    return replace(dataset, _episodes=episodes[np.sort(order[:count])])
+
+
+def transitions_of(
+    dataset: OfflineDataset, scaler: Scaler, features: Features, target: Target, advance: Callable[[], None]
+) -> Transitions:
+    parts: dict[str, list[Tensor]] = {}
+    for block in blocks(len(dataset), max(4 * features.width, 4096)):
+        batch = scaler.batch(dataset[block])
+        choice, log_prob = target(batch["obs"], batch["action"])
+        found = {name: batch[name] for name in ("action", "reward", "done")}
+        found.update({name: features(batch[name]) for name in ("obs", "next_obs")})
+        found.update(choice=choice, next_choice=target(batch["next_obs"], batch["action"])[0], log_prob=log_prob)
+        if "action_logp" in batch:
+            found["logged_log_prob"] = batch["action_logp"] + scaler.log_volume
+        for name, values in found.items():
+            if values is not None:
+                parts.setdefault(name, []).append(values)
+        advance()
+    lengths = torch.tensor(dataset.episode_lengths, dtype=torch.int64)
+    return Transitions(lengths=lengths, **{name: torch.cat(each) for name, each in parts.items()})

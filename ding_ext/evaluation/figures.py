@@ -1,0 +1,55 @@
+"""From the tallies of an evaluation's units to its figures, and from those to the one that ranks checkpoints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from ding_ext.errors import DataError, SettingError, suggestion
+from ding_ext.evaluation.metrics import ALL_EPISODES, SUCCESSES
+
+#: For each figure, its mean over a unit and the number of rows or episodes behind it.
+Tally = dict[str, tuple[float, float]]
+SQUARE = "episode_return squared"
+_MOST_TELLING = ("episode_return", "action_match", "action_error", "total_loss")
+_LOWER_IS_BETTER = ("loss", "error", "distance", "gap", "std")
+
+
+def figures_of(tallies: Iterable[Tally]) -> dict[str, float]:
+    """Means over all rows and episodes."""
+    sums: dict[str, tuple[float, float]] = {}
+    for tally in tallies:
+        for name, (mean, weight) in tally.items():
+            total, count = sums.get(name, (0.0, 0.0))
+            sums[name] = (total + mean * weight, count + weight) if weight else (total, count)
+    figures = {name: total / count if count else math.nan for name, (total, count) in sums.items()}
+    if SQUARE in figures:
+        figures["episode_return_std"] = math.sqrt(max(figures.pop(SQUARE) - figures["episode_return"] ** 2, 0))
+    if ALL_EPISODES in figures:
+        figures["soft_opc"] = figures.pop(SUCCESSES) - figures.pop(ALL_EPISODES)
+    return figures
+
+
+def ranking(best_by: str | None, names: Iterable[str]) -> tuple[str, int]:
+    """The figure that ranks checkpoints, and 1 if higher is better or -1 if lower is."""
+    names = list(names)
+    if best_by is None:
+        losses = [name for name in names if "loss" in name]
+        best_by = next((name for name in (*_MOST_TELLING, *losses, *names) if name in names), None)
+        if best_by is None:
+            raise DataError(
+                "The policy gives no actions and no output with 'loss' in its name, so it cannot be scored."
+            )
+    name = best_by.lstrip("+-")
+    if name not in names:
+        raise SettingError(
+            f"There is no figure {name} to rank by.{suggestion(name, names)} There are: {', '.join(names)}."
+        )
+    lower = best_by[0] == "-" or (best_by[0] != "+" and any(word in name for word in _LOWER_IS_BETTER))
+    return name, -1 if lower else 1
+
+
+def value_of(figures: Mapping[str, float], best_by: str | None) -> float:
+    """Higher is better. A figure that could not be had never wins."""
+    name, sign = ranking(best_by, figures)
+    return -math.inf if math.isnan(figures[name]) else sign * figures[name]

@@ -1,0 +1,93 @@
+"""Held-out data of any kind, as a numbered sequence of batches that goes round."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from ding_ext.data.dataset import OfflineDataset
+from ding_ext.data.scaling import Scaler
+from ding_ext.data.sources import RowSource
+from ding_ext.data.views import Wanted
+
+
+@dataclass(frozen=True)
+class HeldBatch:
+    #: Gives a new copy of the batch, in the log's units. An evaluator does not call it for another's batch.
+    raw: Callable[[], Any]
+    #: From the raw batch to the policy's units.
+    convert: Callable[[Scaler, Any], Any] = Scaler.batch
+    dataset: OfflineDataset | None = None
+    rows: np.ndarray | None = None
+
+    @property
+    def in_episodes(self) -> bool:
+        return self.dataset is not None
+
+    def timesteps(self) -> torch.Tensor:
+        dataset, rows, episodes = self._places()
+        return torch.from_numpy(rows - dataset._log.starts[episodes])
+
+    def successes(self, least_return: float | None) -> torch.Tensor:
+        """Whether each row's episode earned that much; by default, the mean."""
+        dataset, _, episodes = self._places()
+        least = dataset.episode_returns.mean() if least_return is None else least_return
+        return torch.from_numpy(dataset._log.returns[episodes] >= least)
+
+    def _places(self) -> tuple[OfflineDataset, np.ndarray, np.ndarray]:
+        assert self.dataset is not None and self.rows is not None
+        rows = self.dataset._log_rows(self.rows)
+        return self.dataset, rows, self.dataset._log.episode_of(rows)
+
+
+class HeldOut(Protocol):
+    def batches(self, position: int, count: int | None) -> Iterator[tuple[int, HeldBatch]]:
+        """`count` batches from the `position`th on, or with None one whole pass; each with a number to seed by."""
+
+    def fingerprint(self) -> dict[str, str]: ...
+
+    def origin(self) -> dict[str, Any] | None: ...
+
+    def close(self) -> None: ...
+
+
+class _Indexed:
+    def __init__(self, data: Any, batch_size: int, wanted: Wanted) -> None:
+        self._data = data
+        self._source = data._viewed(wanted) if isinstance(data, OfflineDataset) else RowSource(data)
+        size = len(data)
+        # Batches of even size, so that none is a single row, which some policies cannot take.
+        self._bounds = np.linspace(0, size, math.ceil(size / batch_size) + 1).round().astype(int)
+
+    def batches(self, position: int, count: int | None) -> Iterator[tuple[int, HeldBatch]]:
+        in_a_pass = len(self._bounds) - 1
+        for number in range(in_a_pass) if count is None else range(position, position + count):
+            index = number % in_a_pass
+            yield index, self._batch(np.arange(self._bounds[index], self._bounds[index + 1]))
+
+    def _batch(self, rows: np.ndarray) -> HeldBatch:
+        source = self._source
+        if isinstance(source, RowSource):
+            return HeldBatch(lambda: source.gather(rows), lambda _, batch: source.convert(batch))
+        return HeldBatch(lambda: source._gather(rows), dataset=self._data, rows=rows)
+
+    def fingerprint(self) -> dict[str, str]:
+        return self._source.fingerprint() if isinstance(self._source, RowSource) else self._source._fingerprint()
+
+    def origin(self) -> dict[str, Any] | None:
+        data = self._data
+        if not isinstance(data, OfflineDataset) or data._log.origin is None:
+            return None
+        return {"load": data._log.origin, "episodes": data._episodes.tolist(), "checksum": data._checksum()}
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+
+def held_out_of(data: Any, batch_size: int, wanted: Wanted) -> HeldOut:
+    return _Indexed(data, batch_size, wanted)

@@ -1,0 +1,169 @@
+"""Figures of a batch of held-out rows. A new one is a function and a line in METRICS."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ding_ext.data.scaling import Scaler
+from ding_ext.data.tree import Tree
+from ding_ext.errors import DataError
+from ding_ext.evaluation.held_out import HeldBatch
+from ding_ext.policy.acting import can_act, greedy, is_sequence_model, sequence_actions
+from ding_ext.policy.batches import for_policy, one_step_reward
+from ding_ext.policy.exploring import exploring
+from ding_ext.policy.values import Critic, critic_at, has_critic
+from ding_ext.settings import Settings
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch and the policy's passes over it, each made once and only if a metric asks."""
+
+    policy: Any
+    held: HeldBatch
+    #: As the trainer would get it, but a plain dict or list.
+    batch: Any
+    scaler: Scaler
+    settings: Settings
+    gamma: float
+    reference: Any
+
+    def has(self, *columns: str) -> bool:
+        return isinstance(self.batch, Mapping) and all(name in self.batch for name in columns)
+
+    @cached_property
+    def actions(self) -> tuple[Tensor, Tensor] | None:
+        """The policy's and the logged ones, in one shape."""
+        if is_sequence_model(self.policy):
+            *window, mask = for_policy(self.policy, self.batch)
+            logged = window[2][mask > 0]
+            logged = logged if logged.is_floating_point() else logged.reshape(-1)
+            chosen: Tensor | None = self._explored(None, sequence_actions(self.policy, *window)[mask > 0])
+        elif self.has("obs", "action") and can_act(self.policy):
+            chosen, logged = self.act(self.batch["obs"]), self.batch["action"]
+        else:
+            return None
+        if chosen is not None and chosen.numel() != logged.numel():
+            raise DataError(
+                f"The policy's actions have shape {list(chosen.shape)}, and the log's {list(logged.shape)}."
+            )
+        return None if chosen is None else (chosen.to(logged.device).reshape(logged.shape), logged)
+
+    def act(self, obs: Tree) -> Tensor | None:
+        actions = greedy(self.policy, obs)
+        return None if actions is None else self._explored(obs, actions)
+
+    def _explored(self, obs: Tree, actions: Tensor) -> Tensor:
+        settings = self.settings
+        if settings.eval_mode != "exploration":
+            return actions
+        return exploring(self.policy, obs, actions, settings.eval_noise, settings.scale_actions is not False).sample()
+
+    @property
+    def is_valued(self) -> bool:
+        return has_critic(self.policy) and self.actions is not None
+
+    @cached_property
+    def _critic(self) -> Critic:
+        return critic_at(self.policy, self.batch["obs"])
+
+    @cached_property
+    def logged_value(self) -> Tensor:
+        return self._critic(self.batch["action"])
+
+    @cached_property
+    def own_value(self) -> Tensor:
+        assert self.actions is not None
+        return self._critic(self.actions[0])
+
+
+#: A value for each row that counts, under one name or several; None where the policy or the data cannot give it.
+Metric = Callable[[Rows], Tensor | dict[str, Tensor] | None]
+SUCCESSES, ALL_EPISODES = "value in successes", "value in all episodes"
+
+
+def td_error(rows: Rows) -> Tensor | None:
+    if not (rows.is_valued and rows.has("reward", "next_obs", "done")):
+        return None
+    batch, actions = rows.batch, rows.act(rows.batch["next_obs"])
+    assert actions is not None
+    future = critic_at(rows.policy, batch["next_obs"])(actions) * (1 - batch["done"].float().reshape(-1))
+    discount = batch.get("value_gamma", rows.gamma ** batch["reward"][0].numel())
+    return (rows.logged_value - one_step_reward(batch["reward"], rows.gamma) - discount * future).square()
+
+
+def mean_value(rows: Rows) -> Tensor | None:
+    return rows.own_value if rows.is_valued else None
+
+
+def initial_value(rows: Rows) -> Tensor | None:
+    return rows.own_value[rows.held.timesteps() == 0] if rows.is_valued and rows.held.in_episodes else None
+
+
+def value_gap(rows: Rows) -> Tensor | None:
+    return rows.own_value - rows.logged_value if rows.is_valued else None
+
+
+def advantage_sum(rows: Rows) -> Tensor | None:
+    """The mean over steps of the discounted sum of the advantages from there on.
+
+    The advantage at step t is in the sums of steps 0 to t, so that a weight for each row gives the same mean.
+    """
+    if not (rows.is_valued and rows.held.in_episodes):
+        return None
+    sums = rows.held.timesteps().double() + 1
+    weight = sums if rows.gamma == 1 else (1 - rows.gamma**sums) / (1 - rows.gamma)
+    return (rows.logged_value - rows.own_value).cpu() * weight
+
+
+def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
+    """Irpan et al. (2019). It is the difference of these two means, taken once all rows are in."""
+    if not (rows.is_valued and rows.held.in_episodes):
+        return None
+    successes = rows.held.successes(rows.settings.success_return)
+    return {SUCCESSES: rows.logged_value[successes], ALL_EPISODES: rows.logged_value}
+
+
+def action_error(rows: Rows) -> Tensor | None:
+    if rows.actions is None or not rows.actions[1].is_floating_point():
+        return None
+    return _distance(*map(rows.scaler.to_env, rows.actions))
+
+
+def action_match(rows: Rows) -> Tensor | None:
+    return None if rows.actions is None or rows.actions[1].is_floating_point() else 1 - _distance(*rows.actions)
+
+
+def policy_distance(rows: Rows) -> Tensor | None:
+    if rows.reference is None or rows.actions is None or not rows.has("obs"):
+        return None
+    own = rows.scaler.to_env(rows.actions[0]).cpu()
+    if hasattr(rows.reference, "predict"):
+        theirs = torch.as_tensor(rows.reference.predict(rows.held.raw()["obs"]))
+    else:
+        theirs = rows.scaler.to_env(greedy(rows.reference, rows.batch["obs"])).cpu()  # type: ignore[arg-type]
+    if theirs.numel() != own.numel():
+        raise DataError(f"The reference's actions have shape {list(theirs.shape)}, and the policy's {list(own.shape)}.")
+    return _distance(own, theirs.reshape(own.shape))
+
+
+def _distance(first: Tensor, second: Tensor) -> Tensor:
+    """(B,) the mean squared difference, or for discrete actions whether they differ."""
+    if first.is_floating_point():
+        return (first - second).square().reshape(len(first), -1).mean(1)
+    return (first != second).reshape(len(first), -1).any(1).double()
+
+
+METRICS: dict[str, Metric] = {
+    metric.__name__: metric
+    for metric in (
+        *(td_error, mean_value, initial_value, value_gap, advantage_sum, soft_opc),
+        *(action_error, action_match, policy_distance),
+    )
+}

@@ -1,0 +1,117 @@
+"""Scores a run's checkpoints after the fact."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ding_ext.atomic import atomically
+from ding_ext.data.dataset import OfflineDataset
+from ding_ext.data.load import load_dataset
+from ding_ext.data.scaling import Scaler
+from ding_ext.errors import DataError, RunError
+from ding_ext.evaluation.estimates import Estimate, estimate, logged_return
+from ding_ext.evaluation.figures import figures_of
+from ding_ext.evaluation.trial import Trial
+from ding_ext.modules import SOLE
+from ding_ext.policy.access import config_of
+from ding_ext.policy.held_still import held_still
+from ding_ext.policy.state import digest
+from ding_ext.run import layout
+from ding_ext.run.checkpoint import OURS, read
+from ding_ext.run.trained import locate, module_in, restored
+from ding_ext.settings import ESTIMATORS, discount_of, merged, seed_of, settings_of
+
+#: What steered evaluation during training, and has no say afterwards.
+_OF_TRAINING: dict[str, Any] = {"eval_batches": None, "metrics": None, "estimators": [], "best_by": None}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The episodes to score on, and all that the estimators' models may learn from."""
+
+    data: OfflineDataset
+    fit_on: OfflineDataset | None = None
+
+
+@dataclass(frozen=True)
+class Assessed:
+    #: The checkpoints that hold these weights.
+    names: list[str]
+    train_iter: int
+    gamma: float
+    metrics: dict[str, float]
+    estimates: dict[str, Estimate]
+    logged: Estimate
+
+
+def held_out_of(run: Path, module: str | None, trust_pickle: bool) -> Evidence:
+    held_out = layout.described(run).get("held_out") or {SOLE: None}
+    origin = held_out[module_in(held_out, module)]
+    if origin is None:
+        raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
+    try:
+        log = load_dataset(**origin["load"], trust_pickle=trust_pickle)
+    except FileNotFoundError as error:
+        raise RunError(f"{error} The run was trained on it. Name a log to score on: --data PATH.") from None
+    if origin["episodes"] is None:
+        return Evidence(log)
+    episodes = np.array(origin["episodes"])
+    data = replace(log, _episodes=episodes)
+    if episodes.max() >= len(log._episodes) or data._checksum() != origin["checksum"]:
+        raise DataError(f"{origin['load']['path'][0]} has changed since training. To score on it anyway, pass --data.")
+    return Evidence(data, log)
+
+
+def distinct_checkpoints(run: Path) -> list[list[str]]:
+    """The names of each set of weights, oldest first."""
+    found: dict[int, list[str]] = {}
+    for name in layout.checkpoint_names(run):
+        found.setdefault(read(locate(run, name))[OURS]["train_iter"], []).append(name)
+    if not found:
+        raise RunError(f"{run} has no checkpoints yet.")
+    return [found[train_iter] for train_iter in sorted(found)]
+
+
+def assess(
+    run: Path, checkpoints: list[list[str]], evidence: Evidence, overrides: Mapping[str, Any], module: str | None
+) -> Iterator[Assessed]:
+    """Results are kept in the run's folder, under a digest of all that they depend on."""
+    path, kept = run / layout.ASSESSED, {}
+    with contextlib.suppress(OSError, ValueError):
+        kept = dict(json.loads(path.read_bytes()))
+    for names in checkpoints:
+        saved, policy = restored(locate(run, names[0]), module)
+        cfg = merged(saved["config"], {"policy": config_of(policy), "offline": _OF_TRAINING}, overrides)
+        facts = version("ding-ext"), digest(policy), saved["config"], overrides, evidence.data._checksum()
+        key = hashlib.sha256(repr((facts, evidence.fit_on is None)).encode()).hexdigest()[:16]
+        if key not in kept:
+            kept[key] = _scores(cfg, policy, Scaler(**saved["scaler"]), evidence)
+            with contextlib.suppress(OSError), atomically(path) as draft:  # a read-only run is scored all the same
+                draft.write_text(json.dumps(kept))
+        estimates = {name: Estimate(**each) for name, each in kept[key]["estimates"].items()}
+        logged = logged_return(evidence.data, discount_of(cfg), seed_of(cfg))
+        yield Assessed(names, saved["train_iter"], discount_of(cfg), kept[key]["metrics"], estimates, logged)
+
+
+def _scores(cfg: Mapping[str, Any], policy: Any, scaler: Scaler, evidence: Evidence) -> dict[str, Any]:
+    settings, data = settings_of(cfg), evidence.data
+    scaler.check(data)
+    trial = Trial(merged(cfg, {"offline": {"estimators": [], "best_by": None}}), policy, data)
+    metrics = figures_of(tally for *_, tally in trial.run(scaler, 0))
+    with held_still(policy):
+        names = settings.estimators or ESTIMATORS
+        estimates = estimate(names, policy, data, evidence.fit_on, scaler, settings, discount_of(cfg), seed_of(cfg))
+    return {
+        "metrics": {name: value for name, value in metrics.items() if math.isfinite(value)},
+        "estimates": {name: asdict(each) for name, each in estimates.items()},
+    }

@@ -1,0 +1,70 @@
+"""Which of a run's checkpoints to ship, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ding_ext.errors import SettingError
+from ding_ext.evaluation.figures import ranking
+from ding_ext.modules import prefixed
+from ding_ext.run import layout
+from ding_ext.run.assessment import Assessed
+from ding_ext.settings import ESTIMATORS
+
+_PLAYED = "episode_return"
+
+
+@dataclass(frozen=True)
+class Choice:
+    #: Best first, each with all its figures: those of training too, but no estimate that is in doubt.
+    ranked: list[tuple[Assessed, dict[str, float]]]
+    figure: str
+    why: str
+
+
+def choose(run: Path, assessed: list[Assessed], by: str | None, module: str | None) -> Choice:
+    """By `by`; or else by played return, by FQE or by agreement with the log, the first that can be had."""
+    (prefix,) = prefixed(module or "", {"": None})
+    logged = {
+        record["train_iter"]: {
+            key.removeprefix(f"eval/{prefix}"): value for key, value in record.items() if value is not None
+        }
+        for record in layout.records(run)
+        if "eval/value" in record
+    }
+    rows = []
+    for each in assessed:
+        trained = {name: value for name, value in logged.get(each.train_iter, {}).items() if name not in ESTIMATORS}
+        trusted = {name: found.value for name, found in each.estimates.items() if found.trusted}
+        rows.append((each, {**trained, **each.metrics, **trusted}))
+    known, note = list({name: None for _, figures in rows for name in figures}), ""
+    if by is not None and by.lstrip("+-") in ESTIMATORS and by.lstrip("+-") not in known:
+        by, note = None, f" The log supports no {by} estimate for any checkpoint."
+    if by is None and _PLAYED not in known and "fqe" in known:
+        by = "fqe"
+    figure, sign = ranking(by, [name for name in known if name not in ("train_iter", "value")])
+    scored = [row for row in rows if figure in row[1]]
+    if not scored:
+        raise SettingError(f"No checkpoint has the figure {figure}.")
+    ranked = sorted(scored, key=lambda row: (-sign * row[1][figure], -row[0].train_iter))
+    why = _why(ranked, figure, sign) + note
+    if unscored := [row for row in rows if figure not in row[1]]:
+        why += f" {len(unscored)} with no {figure} to go by come last."
+    return Choice([*ranked, *unscored], figure, why)
+
+
+def _why(ranked: list[tuple[Assessed, dict[str, float]]], figure: str, sign: int) -> str:
+    (best, figures), others = ranked[0], ranked[1:]
+    most = "highest" if sign > 0 else "lowest"
+    if figure == _PLAYED:
+        return f"It earned the {most} return in the environment, {figures[figure]:.4g}."
+    if figure not in best.estimates:
+        imitates = " That favours imitation of the log, and says little of return." * figure.startswith("action_")
+        return f"It has the {most} {figure}, {figures[figure]:.4g}.{imitates}"
+    own = best.estimates[figure]
+    why = f"It has the {most} {figure} estimate of discounted return, {own.value:.4g}."
+    spans = [(each.estimates[figure].low or 0, each.estimates[figure].high or 0) for each, _ in others]
+    if close := sum(high >= (own.low or 0) and low <= (own.high or 0) for low, high in spans):
+        why += f" Its interval overlaps those of {close} of the other {len(others)}, so the lead is not certain."
+    return why
