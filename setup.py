@@ -9,7 +9,7 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    packages=find_packages(include=["ding_ext", "ding_ext.*"]),
+    packages=find_packages(include=["ding_ext", "ding_ext.*", "dizoo_examples", "dizoo_examples.*"]),
     package_data={"ding_ext": ["py.typed", "report/page.html"]},
     python_requires=">=3.10,<3.13",  # treevalue has no wheel for 3.13
     install_requires=[

@@ -17,10 +17,12 @@ import harness
 import numpy as np
 
 GAMMA, EPISODES, POLICIES = 0.99, 100, 10
-#: The log, and for each run its policy, its updates and the updates between its checkpoints.
+#: So slow that the first checkpoints of CartPole are still bad.
+SLOWLY = "--set=policy.learn.learning_rate=3e-6"
+#: The log, and for each run its policy, its updates, the updates between its checkpoints and further flags.
 TASKS = {
     "Pendulum-v1": ("pendulum_replay.h5", [("td3_bc", 2000, 100), ("bc", 100, 5)]),
-    "CartPole-v1": ("cartpole_replay.h5", [("discrete_cql", 200, 10), ("bc", 20, 1)]),
+    "CartPole-v1": ("cartpole_replay.h5", [("discrete_cql", 200, 10), ("bc", 120, 3, SLOWLY)]),
 }
 
 
@@ -39,10 +41,10 @@ def spread_of_policies(env: str, log: Path, work: Path) -> dict[str, float]:
     kept = work / f"{env}.json"
     if not kept.exists():
         truth = {}
-        for policy, steps, every in TASKS[env][1]:
+        for policy, steps, every, *more in TASKS[env][1]:
             run = work / f"{env}-{policy}"
             settings = dict(checkpoint_every=every, keep_checkpoints=100, held_out=0)
-            flags = [f"--data={log}", f"--policy={policy}", f"--steps={steps}", f"--out={run}", "--resume"]
+            flags = [f"--data={log}", f"--policy={policy}", f"--steps={steps}", f"--out={run}", "--resume", *more]
             flags += [f"--set=offline.{name}={value}" for name, value in settings.items()]
             subprocess.run([sys.executable, "-m", "ding_ext", "train", *flags], check=True, capture_output=True)
             truth.update({str(path): true_return(path, env) for path in sorted(run.glob("ckpt/iteration_*"))})

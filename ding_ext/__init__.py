@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ding_ext.data.dataset import OfflineDataset as OfflineDataset
     from ding_ext.data.load import load_dataset as load_dataset
+    from ding_ext.data.stream.files import FileStream as FileStream
+    from ding_ext.data.training_data import TrainingData as TrainingData
     from ding_ext.errors import OfflineError as OfflineError
     from ding_ext.middleware.checkpointer import OfflineCheckpointer as OfflineCheckpointer
     from ding_ext.middleware.evaluator import OfflineEvaluator as OfflineEvaluator
     from ding_ext.middleware.fetcher import OfflineMemoryDataFetcher as OfflineMemoryDataFetcher
+    from ding_ext.middleware.fetcher import OfflineStreamFetcher as OfflineStreamFetcher
     from ding_ext.middleware.job import offline_job as offline_job
     from ding_ext.middleware.trainer import OfflineTrainer as OfflineTrainer
     from ding_ext.policy.iql import IQLPolicy as IQLPolicy
@@ -19,13 +22,16 @@ if TYPE_CHECKING:
 # Imported on first use: DI-engine takes five seconds to import, and reading data does not need it.
 _HOMES = {
     "CQLPolicy": "policy.mends",
+    "FileStream": "data.stream.files",
     "IQLPolicy": "policy.iql",
     "OfflineCheckpointer": "middleware.checkpointer",
     "OfflineDataset": "data.dataset",
     "OfflineError": "errors",
     "OfflineEvaluator": "middleware.evaluator",
     "OfflineMemoryDataFetcher": "middleware.fetcher",
+    "OfflineStreamFetcher": "middleware.fetcher",
     "OfflineTrainer": "middleware.trainer",
+    "TrainingData": "data.training_data",
     "load_dataset": "data.load",
     "load_policy": "run.trained",
     "offline_job": "middleware.job",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from ding_ext.errors import SettingError, suggestion
+from ding_ext.errors import DataError, SettingError, suggestion
 from ding_ext.settings import merged
 
 SOLE = ""
@@ -21,7 +22,7 @@ def by_module(given: Any, what: str) -> dict[str, Any]:
     for module, value in given.items():
         if not isinstance(module, str) or not module or "/" in module:
             raise SettingError(f"A module id is a name with no slash in it, not {module!r}.")
-        if value is None or (hasattr(value, "__len__") and not len(value)):
+        if value is None or (isinstance(value, list | tuple) and not value):
             raise SettingError(f"Module {module!r} has no {what}.")
     return dict(sorted(given.items()))
 
@@ -31,6 +32,16 @@ def require_known(modules: Collection[str], known: Collection[str], what: str, l
         raise SettingError(f"Give both {what} and {lacking} as mappings from module id, or neither.")
     for module in (module for module in modules if module not in known):
         raise SettingError(f"Module {module!r} has {what}, but no {lacking}.{suggestion(module, known)}")
+
+
+@contextmanager
+def blamed(module: str) -> Iterator[None]:
+    try:
+        yield
+    except (DataError, SettingError) as error:
+        if module == SOLE:
+            raise
+        raise type(error)(f"Module {module!r}: {error}") from None
 
 
 def config_for(cfg: Mapping[str, Any], module: str) -> Mapping[str, Any]:

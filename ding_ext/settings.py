@@ -25,6 +25,11 @@ class Settings(BaseModel):
     discrete: bool | None = None
     subset: str | None = None
     reward_range: float | None = Field(None, gt=0)
+    stream: bool = False
+    stream_epochs: int | None = Field(None, ge=1)
+    stream_group: int = Field(8, ge=1)
+    stream_workers: int = Field(1, ge=0)
+    skip_bad_files: int = Field(0, ge=0)
 
     normalize_obs: bool = False
     scale_actions: bool | None = None

@@ -62,11 +62,11 @@ class Command:
         return self.process.wait()
 
 
-def ditask(jobs, workers, *flags, cwd="."):
+def ditask(jobs, workers, *flags, cwd=".", entry="job_entry.main"):
     """Without flags, one command on socket files."""
     listing = Path(cwd).absolute() / f"jobs-{time.monotonic_ns()}.json"
     listing.write_text(json.dumps(jobs))
-    entry = ["--package", Path(__file__).parent, "--main", "job_entry.main", "--startup-interval", 0]
+    entry = ["--package", Path(__file__).parent, "--main", entry, "--startup-interval", 0]
     flags = flags or ["--protocol", "ipc", "--topology", "star"]
     return Command(BIN / "ditask", *entry, "--parallel-workers", workers, *flags, cwd=cwd, JOBS=str(listing))
 

@@ -6,14 +6,14 @@ import numpy as np
 from ding_ext import OfflineDataset
 
 
-def steps(lengths=(30,) * 8, discrete=False, action_size=2, obs_size=3, seed=0):
+def steps(lengths=(30,) * 8, discrete=False, action_size=2, obs_size=3, seed=0, noise=0.1):
     """Columns of a log whose actions follow from its observations. Odd episodes terminate; `row` numbers the rows."""
     random = np.random.default_rng(seed)
     paths = [random.normal(1, 2, (length + 1, obs_size)).astype(np.float32) for length in lengths]
     obs, next_obs = np.concatenate([path[:-1] for path in paths]), np.concatenate([path[1:] for path in paths])
     episode = np.repeat(np.arange(len(lengths)), lengths)
     last = np.append(np.diff(episode) != 0, True)
-    signal = np.tanh(obs[:, :action_size] / 2 + random.normal(0, 0.1, (len(obs), action_size))).astype(np.float32)
+    signal = np.tanh(obs[:, :action_size] / 2 + random.normal(0, noise, (len(obs), action_size))).astype(np.float32)
     return dict(
         obs=obs,
         action=(signal[:, 0] > 0.4).astype(np.int64) if discrete else signal,

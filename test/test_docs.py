@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from commands import succeed
 from jobs import BIN, Command
 from pipelines import saved
 
@@ -45,6 +46,20 @@ def test_the_single_process_example(pendulum_log, monkeypatch, capsys):
     monkeypatch.setenv("STEPS", "3")
     runpy.run_path(EXAMPLES / "pendulum_td3_bc.py", run_name="__main__")
     assert "update 3: return -" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:.*Starting afresh")
+def test_the_streamed_and_the_two_policy_examples(pendulum_log, monkeypatch, capsys):
+    for day in range(3):
+        succeed("collect", "Pendulum-v1", f"runs/days/day{day}.hdf5", "--episodes", 2, "--seed", day)
+    succeed("collect", "CartPole-v1", "runs/cartpole.hdf5", "--episodes", 5)
+    for name in ("EPOCHS", "STEPS"):
+        monkeypatch.setenv(name, "2")
+    for name in ("pendulum_stream.py", "two_policies.py"):
+        runpy.run_path(EXAMPLES / name, run_name="__main__")
+    assert re.search(
+        r"After 1,600 rows the policy returns -.*\npendulum returns -.*\ncartpole returns", capsys.readouterr().out
+    )
 
 
 def test_the_distributed_example(pendulum_log):

@@ -72,6 +72,7 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--learners", type=click.IntRange(1), metavar="N", default=1, help="Learner processes.")
 @click.option("--evaluators", type=click.IntRange(0), metavar="N", default=0, help="Evaluator processes.")
 @click.option("--fetchers", type=click.IntRange(0), metavar="N", default=0, help="Fetcher processes.")
+@click.option("--stream", is_flag=True, help="Read the files as they are needed, for logs too large to load.")
 @click.option("--resume", is_flag=True, help="Go on from the run's newest checkpoint.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any setting, such as policy.nstep=3.")
 @_reading_options

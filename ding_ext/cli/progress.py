@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import json
+import math
+import shlex
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ding.framework import task
 from rich import progress
 from rich.console import Console
 
 from ding_ext.cli.console import printable
-from ding_ext.data.dataset import OfflineDataset
+from ding_ext.cli.logs import Logs
 from ding_ext.policy.update import scalars
 from ding_ext.run import layout
-from ding_ext.settings import settings_of
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_FRAMES = 0.2
@@ -26,12 +25,9 @@ _SECONDS_BETWEEN_FRAMES = 0.2
 class Progress:
     """A middleware, and a context manager around the run."""
 
-    def __init__(self, cfg: Any, training: OfflineDataset, held_out: OfflineDataset | None, learners: int) -> None:
-        self._folder, self._steps = Path(cfg.exp_name), settings_of(cfg).steps
-        parts = [part for part in (training, held_out) if part is not None]
-        self._logged_return = np.concatenate([part.episode_returns for part in parts]).mean()
-        self._opening = f"Training {cfg.policy.type} on {len(training):,} transitions"
-        self._opening += f", with {len(held_out):,} held out" if held_out is not None else ""
+    def __init__(self, cfg: Any, logs: Logs, steps: int | None, learners: int) -> None:
+        self._folder, self._steps = Path(cfg.exp_name), steps
+        self._logs, self._opening = logs, f"Training {cfg.policy.type} on {logs.extent}"
         self._opening += f", on {learners} learners." if learners > 1 else "."
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: progress.Progress | None = None
@@ -84,20 +80,23 @@ class Progress:
         rate = self._rate(ctx, now)
         pace = f" in {now - self._began:,.0f} s ({rate:,.0f} a second, evaluation included)" if rate else ""
         self._print(f"\nFinished at update {ctx.train_iter:,}{pace}.")
-        records = [json.loads(line) for line in (self._folder / layout.METRICS).read_text().splitlines()]
-        if scored := [record for record in records if record.get("eval/value") is not None]:
+        if scored := [record for record in layout.records(self._folder) if record.get("eval/value") is not None]:
             for name, record in (("final", scored[-1]), ("best", max(scored, key=lambda each: each["eval/value"]))):
                 figures = {key.removeprefix("eval/"): value for key, value in record.items() if value is not None}
                 self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(figures)}")
-        self._print(f"  log    return {self._logged_return:,.1f}")
+        self._print(f"  log    return {self._logs.sample.episode_returns.mean():,.1f}")
+        if self._logs.held_out is not None:
+            self._print(
+                f"To estimate each checkpoint's return: ding-ext evaluate {shlex.quote(str(self._folder))} --all"
+            )
         self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations).")
 
     def _rate(self, ctx: Any, now: float) -> float:
         return (ctx.train_iter - (self._first_iter or 0)) / max(now - self._began, 1e-9)
 
     def _place(self, train_iter: int) -> str:
-        total = f"{self._steps:,}"
-        return f"{train_iter:>{len(total)},}/{total}"
+        total = f"{self._steps or 0:,}"
+        return f"{train_iter:>{len(total)},}" + f"/{total}" * bool(self._steps)
 
     def _print(self, line: str) -> None:
         self._console.print(printable(line))
@@ -113,6 +112,8 @@ def _headline(figures: Mapping[str, float]) -> str:
     parts = []
     if "episode_return" in figures:
         parts.append(f"return {figures['episode_return']:,.1f} (sd {figures['episode_return_std']:,.1f})")
+    if math.isfinite(figures.get("fqe", math.nan)):
+        parts.append(f"FQE {figures['fqe']:,.4g} ({figures['fqe_low']:,.4g} to {figures['fqe_high']:,.4g})")
     held_out = [_loss(figures)] if _loss(figures) else []
     if "action_error" in figures:
         held_out.append(f"action error {figures['action_error']:.4g}")

@@ -48,6 +48,7 @@ class Request:
             "seed": flags["seed"],
             "exp_name": flags["out"],
             "offline.resume": flags["resume"] or None,
+            "offline.stream": flags["stream"] or None,
             "offline.columns": flags["columns"] or None,
             **{f"offline.{name}": flags[name] for name in ("env", "steps", "time_limit", "discrete", "subset")},
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 
 from ding.framework import OfflineRLContext, task
@@ -11,32 +12,25 @@ from ding_ext import (
     OfflineCheckpointer,
     OfflineEvaluator,
     OfflineMemoryDataFetcher,
+    OfflineStreamFetcher,
     OfflineTrainer,
-    load_dataset,
     offline_job,
 )
+from ding_ext.cli.logs import logs_of
 from ding_ext.cli.progress import Progress
 from ding_ext.cli.request import Request
 from ding_ext.cli.resolve import resolve
 from ding_ext.errors import OfflineError, SettingError, describe
 from ding_ext.policy.catalogue import algorithm_named, build
-from ding_ext.settings import lookup, settings_of
+from ding_ext.settings import lookup, seed_of, settings_of
 
 
 def train(request: Request, counts: dict[str, int]) -> None:
     given, origin = request.given()
     kind, asked = given["policy"]["type"], settings_of(given)
     algorithm = algorithm_named(kind, lookup(given, "policy.import_names", default=[]))
-    dataset = load_dataset(
-        given["policy"]["collect"]["data_path"],
-        columns=asked.columns,
-        time_limit=asked.time_limit,
-        discrete=asked.discrete,
-        subset=asked.subset,
-        trust_pickle=request.trust_pickle,
-    )
-    cfg = resolve(given, origin, request.overrides, algorithm, dataset)
-    training, held_out = dataset.split(asked.held_out, seed=cfg.seed) if asked.held_out else (dataset, None)
+    logs = logs_of(given["policy"]["collect"]["data_path"], asked, seed_of(given), request.trust_pickle)
+    cfg = resolve(given, origin, request.overrides, algorithm, logs.sample)
     set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
     try:
         policy = build(algorithm.policy, cfg.policy)
@@ -45,12 +39,15 @@ def train(request: Request, counts: dict[str, int]) -> None:
     except Exception as error:
         raise SettingError(f"The {kind} policy cannot be built from these settings. {describe(error)}") from None
 
+    if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
+        raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")
+    steps = None if asked.stream_epochs and "steps" not in asked.model_fields_set else asked.steps
     with task.start(ctx=OfflineRLContext()), offline_job(**counts), ExitStack() as stack:
-        task.use(OfflineMemoryDataFetcher(cfg, training))
+        task.use((OfflineStreamFetcher if asked.stream else OfflineMemoryDataFetcher)(cfg, logs.training))
         task.use(OfflineTrainer(cfg, policy))
-        if held_out is not None or asked.env is not None:
-            task.use(OfflineEvaluator(cfg, policy, held_out, fit_on=dataset))
+        if logs.held_out is not None or asked.env is not None:
+            task.use(OfflineEvaluator(cfg, policy, logs.held_out, fit_on=logs.sample))
         task.use(OfflineCheckpointer(cfg, policy))
         if not task.router.node_id:
-            task.use(stack.enter_context(Progress(cfg, training, held_out, counts["learners"])))
-        task.run(max_step=asked.steps)
+            task.use(stack.enter_context(Progress(cfg, logs, steps, counts["learners"])))
+        task.run(max_step=steps or sys.maxsize)

@@ -10,8 +10,8 @@ import numpy as np
 
 from ding_ext.data.columns import Column, Stored, blocks, spooled
 from ding_ext.data.ids import EpisodeNumbers
-from ding_ext.data.log import layout, require_same_layout
 from ding_ext.data.pieces import EPISODE, Piece, clean, usual_actions
+from ding_ext.data.table import layout, require_same_layout
 from ding_ext.data.tree import Tree, leaves, map_named
 from ding_ext.errors import DataError
 

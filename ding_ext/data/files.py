@@ -46,6 +46,25 @@ def log_files(paths: Paths, scratch: Path | None = None) -> Iterator[LogFile]:
         yield from _expanded(LogFile(path, str(path)), _Budget(path, scratch), depth=0)
 
 
+def listed(paths: Paths) -> list[Path]:
+    """The logs that these name, with none opened. A dataset that is a folder counts as one."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    return [log.absolute() for each in given for path in _located(os.fspath(each)) for log in _logs_in(path)]
+
+
+def _logs_in(path: Path) -> list[Path]:
+    if not path.is_dir() or folder.is_ours(path) or minari.data_folder(path):
+        return [path]
+    return [log for child in _children(path) for log in _logs_in(child)]
+
+
+def _children(path: Path) -> Iterator[Path]:
+    for child in sorted(path.iterdir(), key=natural):
+        circular = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
+        if not _NOT_LOGS.search(child.name) and not circular:
+            yield child
+
+
 def absolute(paths: Paths) -> list[str]:
     """The same from any working folder. A Minari id is not a path, and stays."""
     given = [os.path.expanduser(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
@@ -86,11 +105,9 @@ def _expanded(source: LogFile, budget: _Budget, depth: int) -> Iterator[LogFile]
         if folder.is_ours(source.path) or minari.data_folder(source.path):
             yield source
             return
-        for path in sorted(source.path.iterdir(), key=natural):
-            circular = path.is_symlink() and source.path.resolve().is_relative_to(path.resolve())
-            if not _NOT_LOGS.search(path.name) and not circular:
-                inner = budget if depth else _Budget(path, budget.scratch)
-                yield from _expanded(LogFile(path, f"{source.name}/{path.name}"), inner, depth)
+        for path in _children(source.path):
+            inner = budget if depth else _Budget(path, budget.scratch)
+            yield from _expanded(LogFile(path, f"{source.name}/{path.name}"), inner, depth)
     elif not source.path.is_file():
         raise DataError(f"{source.name} is not a regular file. Save its content to one first.")
     elif source.head.startswith(b"\x1f\x8b") or _is_archive(source):

@@ -15,7 +15,8 @@ import numpy as np
 
 from ding_ext.data.columns import Column, Following, Stored, blocks
 from ding_ext.data.dataset import OfflineDataset
-from ding_ext.data.log import Log, breaks, layout, require_same_layout, rows_of
+from ding_ext.data.log import Log, breaks, rows_of
+from ding_ext.data.table import layout, require_same_layout
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
 

@@ -15,10 +15,11 @@ from ding_ext.data.collector import Collector
 from ding_ext.data.dataset import OfflineDataset, whole
 from ding_ext.data.episodes import cut
 from ding_ext.data.files import Paths, absolute, log_files
-from ding_ext.data.log import Log, layout, require_same_layout
+from ding_ext.data.log import Log
 from ding_ext.data.readers import READERS
 from ding_ext.data.readers.base import LogFile, Options, Reader
 from ding_ext.data.sniff import HDF5, seems_to_be
+from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, warn
 from ding_ext.settings import whole_number
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from ding_ext.data.columns import Chained, Column, Stored, blocks
+from ding_ext.data.table import layout, require_same_layout
 from ding_ext.data.tree import Tree, leaves, map_tree
-from ding_ext.errors import DataError
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,16 +96,3 @@ def breaks(obs: Tree, next_obs: Tree) -> np.ndarray:
             differs = following.span(rows) != now.span(slice(rows.start + 1, rows.stop + 1))
             found[rows.start + np.flatnonzero(differs) // differs[0].size] = True
     return found
-
-
-def layout(columns: Tree) -> dict[str, str]:
-    return {name: f"{column.dtype}{list(column.shape[1:])}" for name, column in leaves(columns).items()}
-
-
-def require_same_layout(first: dict[str, str], second: dict[str, str], first_name: str, second_name: str) -> None:
-    for name in {**first, **second}:
-        if first.get(name) != second.get(name):
-            raise DataError(
-                f"Column {name} is {first.get(name, 'missing')} in {first_name} "
-                f"and {second.get(name, 'missing')} in {second_name}."
-            )

@@ -8,6 +8,10 @@ import numpy as np
 _MOST_SHUFFLED = 1 << 18
 
 
+def derived_seed(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
 def _generator(seed: int, purpose: str, epoch: int) -> np.random.RandomState:
     """Seed, purpose and epoch are hashed together, so that neighbouring seeds share no order.
 

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_ext.data.columns import Column, blocks
-from ding_ext.data.dataset import OfflineDataset
-from ding_ext.data.tree import Tree, leaves, map_named
+from ding_ext.data.columns import Column, Stored, blocks
+from ding_ext.data.dataset import OfflineDataset, whole
+from ding_ext.data.log import Log
+from ding_ext.data.table import Table
+from ding_ext.data.tree import Tree, leaves, map_named, map_tree, slice_rows
 from ding_ext.data.views import Batch
 from ding_ext.errors import DataError
 from ding_ext.settings import Settings
@@ -53,6 +55,21 @@ class Scaler:
             discrete=discrete,
             action_scale=None if discrete else _action_scale(dataset, settings.scale_actions),
         )
+
+    @classmethod
+    def fit_table(cls, table: Table, settings: Settings) -> Scaler:
+        """Fit on rows that are already stacked or in windows, if the settings ask for that."""
+        if "obs" not in table or not isinstance(table.get("action"), np.ndarray):
+            return cls()
+        columns = {"obs": table["obs"], "action": table["action"]}
+        if "return_to_go" in table:
+            columns = slice_rows(columns, np.s_[:, 0])
+        if settings.frame_stack > 1:
+            columns["obs"] = slice_rows(columns["obs"], np.s_[:, -1])
+        columns["action"] = _usual_actions(columns["action"])
+        rows = np.array([len(columns["action"])])
+        log = Log(map_tree(Stored, columns), np.append(0, rows), rows, np.zeros(1, bool))
+        return cls.fit(whole(log).stack_frames(settings.frame_stack), settings)
 
     @property
     def log_volume(self) -> float:
@@ -140,6 +157,28 @@ class Scaler:
         if image_dims == 3 and values.shape[-1] < values.shape[-3]:
             values = values.movedim(-1, -3)
         return values.reshape(*values.shape[:batch_dims], -1, *values.shape[-2:]).contiguous()
+
+
+def tensors_of(table: Table) -> Batch:
+    """In the shapes that a dataset's batches have. They share the table's memory."""
+    if "return_to_go" not in table:
+        table = dict(table)
+        if "terminated" in table and "done" not in table:
+            table["done"] = table["terminated"]
+        for name in ("reward", "done"):
+            if isinstance(values := table.get(name), np.ndarray) and values.shape[1:] == (1,):
+                table[name] = values[:, 0]
+        if isinstance(table.get("action"), np.ndarray):
+            table["action"] = _usual_actions(table["action"])
+        if isinstance(table.get("reward"), np.ndarray):
+            table["reward"] = table["reward"].astype(np.float32, copy=False)
+    return map_tree(torch.from_numpy, table)
+
+
+def _usual_actions(actions: np.ndarray) -> np.ndarray:
+    if actions.dtype.kind == "f":
+        return actions.astype(np.float32, copy=False)
+    return (actions[:, 0] if actions.shape[1:] == (1,) else actions).astype(np.int64, copy=False)
 
 
 def action_range(dataset: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:

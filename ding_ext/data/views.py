@@ -9,7 +9,9 @@ import torch
 
 from ding_ext.data.columns import Column
 from ding_ext.data.log import Log
+from ding_ext.data.table import Table
 from ding_ext.data.tree import Tree, map_tree
+from ding_ext.errors import SettingError
 
 Batch = dict[str, Tree]
 
@@ -101,6 +103,19 @@ class Wanted:
     view: View = PLAIN
     reward_scale: float = 1.0
     reward_shift: float = 0.0
+
+    def of_table(self, table: Table) -> Table:
+        """For rows that do not know their episodes. Those that have a view's columns already are taken as they are."""
+        view = self.view
+        lacks_steps = view.gamma is not None and "value_gamma" not in table
+        if view.frames > 1 or lacks_steps or (view.window and "return_to_go" not in table):
+            raise SettingError(
+                "Frame stacks, n-step returns and windows need episodes, and these rows come as plain columns. "
+                "Give episodes, or let `read` return an OfflineDataset."
+            )
+        if (self.reward_scale, self.reward_shift) == (1, 0) or "reward" not in table:
+            return table
+        return {**table, "reward": table["reward"] * np.float32(self.reward_scale) + np.float32(self.reward_shift)}
 
 
 def _take(tree: Tree, rows: np.ndarray) -> Tree:

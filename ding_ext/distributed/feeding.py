@@ -5,54 +5,56 @@ from __future__ import annotations
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ding_ext.data.prefetch import Prefetch
 from ding_ext.distributed.job import Job
-from ding_ext.distributed.messages import BATCHES
+from ding_ext.distributed.messages import batches_tag
 
 
-def serve_chunks(job: Job, gather: Callable[[int, int], Any]) -> None:
-    """Answer requests with `gather(position, learner's rank)` until every learner has finished."""
-    active = set(job.roster.learners)
-    requests: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+def serve_chunks(job: Job, gathers: Sequence[Callable[[int, int], Any]]) -> None:
+    """Answer requests with `gathers[channel](position, learner's rank)` until every learner has finished."""
+    active = set(itertools.product(job.roster.learners, range(len(gathers))))
+    requests: queue.SimpleQueue[tuple[int, int, Any]] = queue.SimpleQueue()
 
-    def listen(node: int) -> None:
+    def listen(node: int, channel: int) -> None:
         """A thread for each learner: gloo's receive from any source does not notice that its peers are gone."""
         try:
-            while (position := job.messages.receive(node, BATCHES)) is not None:
-                requests.put((node, position))
-            requests.put((node, None))
+            while (position := job.messages.receive(node, batches_tag(channel))) is not None:
+                requests.put((node, channel, position))
+            requests.put((node, channel, None))
         except Exception as error:
-            requests.put((node, error))
+            requests.put((node, channel, error))
 
-    for node in active:
-        threading.Thread(target=listen, args=(node,), name="ding_ext-requests", daemon=True).start()
+    for asker in active:
+        threading.Thread(target=listen, args=asker, name="ding_ext-requests", daemon=True).start()
     while active:
         with job.waiting():
-            node, position = requests.get()
+            node, channel, position = requests.get()
             if isinstance(position, Exception):
                 raise position
         if position is None:
-            active.remove(node)
+            active.remove((node, channel))
             continue
-        chunk = gather(position, job.roster.learners.index(node))
+        chunk = gathers[channel](position, job.roster.learners.index(node))
         with job.waiting():
-            job.messages.send(node, BATCHES, chunk)
+            job.messages.send(node, batches_tag(channel), chunk)
 
 
 class RemoteChunks:
     """A learner's side: the chunks at position, position + stride, ..., from each fetcher in turn."""
 
-    def __init__(self, job: Job, position: int, stride: int, depth: int, stage: Callable[[Iterator[Any]], Any]) -> None:
+    def __init__(
+        self, job: Job, channel: int, position: int, stride: int, depth: int, stage: Callable[[Iterator[Any]], Any]
+    ) -> None:
         self._job = job
         fetchers = job.roster.fetchers
         self._queues: list[Prefetch[Any]] = []
         for turn in range(len(fetchers)):
             node = fetchers[(job.learners.rank + turn) % len(fetchers)]
             positions = itertools.count(position + turn * stride, len(fetchers) * stride)
-            self._queues.append(Prefetch(stage(_requests(job, node, positions)), depth, timeout=None))
+            self._queues.append(Prefetch(stage(_requests(job, node, channel, positions)), depth, timeout=None))
         self._turns = itertools.cycle(self._queues)
 
     def __iter__(self) -> RemoteChunks:
@@ -68,15 +70,15 @@ class RemoteChunks:
                 prefetch.close(patience=None)
 
 
-def release_fetchers(job: Job, chunks: RemoteChunks | None) -> None:
-    if chunks is not None:
+def release_fetchers(job: Job, channels: Sequence[RemoteChunks | None]) -> None:
+    for chunks in filter(None, channels):
         chunks.close()
     with job.waiting():
-        for node in job.roster.fetchers:
-            job.messages.send(node, BATCHES, None)
+        for node, channel in itertools.product(job.roster.fetchers, range(len(channels))):
+            job.messages.send(node, batches_tag(channel), None)
 
 
-def _requests(job: Job, node: int, positions: Iterator[int]) -> Iterator[Any]:
+def _requests(job: Job, node: int, channel: int, positions: Iterator[int]) -> Iterator[Any]:
     for position in positions:
-        job.messages.send(node, BATCHES, position)
-        yield job.messages.receive(node, BATCHES)
+        job.messages.send(node, batches_tag(channel), position)
+        yield job.messages.receive(node, batches_tag(channel))

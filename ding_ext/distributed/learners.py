@@ -41,6 +41,15 @@ class Learners:
         self.add_up(votes)
         return [vote > 0 for vote in votes.tolist()]
 
+    def counts(self, own: int) -> list[int]:
+        """Each learner's number."""
+        if self.count == 1:
+            return [own]
+        numbers = torch.zeros(self.count, dtype=torch.float32, device=self._device)
+        numbers[self.rank] = own
+        self.add_up(numbers)
+        return numbers.long().tolist()
+
     def copy_first(self, values: torch.Tensor) -> None:
         with self._waiting():
             dist.broadcast(values, 0)

@@ -11,7 +11,11 @@ import torch
 import torch.distributed as dist
 
 #: Each conversation has a tag of its own, so that threads can hold several at once.
-AGREEMENT, BATCHES, SNAPSHOTS, FAREWELL, _NEVER_SENT = range(0, 10, 2)
+AGREEMENT, SNAPSHOTS, FAREWELL, _NEVER_SENT, _BATCHES = range(0, 10, 2)
+
+
+def batches_tag(channel: int) -> int:
+    return _BATCHES + 2 * channel
 
 
 def pack(value: Any) -> torch.Tensor:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from ding_ext.data.dataset import OfflineDataset
-from ding_ext.data.scaling import Scaler
+from ding_ext.data.iterated import Iterated, is_iterated
+from ding_ext.data.load import load_dataset
+from ding_ext.data.scaling import Scaler, tensors_of
 from ding_ext.data.sources import RowSource
+from ding_ext.data.stream.files import FileStream
+from ding_ext.data.table import Table, rows_in
+from ding_ext.data.training_data import Minibatches, TrainingData
+from ding_ext.data.tree import map_tree
 from ding_ext.data.views import Wanted
 
 
@@ -89,5 +97,65 @@ class _Indexed:
         """Nothing is open."""
 
 
+class _Sequential:
+    """For data that can only be read from its start."""
+
+    def __init__(self, one_pass: Callable[[], Iterator[Table]], stream: FileStream | None = None) -> None:
+        self._one_pass, self._stream = one_pass, stream
+        self._tables: Generator[Table, None, None] | None = None
+        self._position = 0
+
+    def batches(self, position: int, count: int | None) -> Iterator[tuple[int, HeldBatch]]:
+        if count is None:
+            yield from ((number, _held(table)) for number, table in enumerate(self._one_pass()))
+            return
+        if self._tables is None or position < self._position:
+            self._tables, self._position = (table for _ in itertools.count() for table in self._one_pass()), 0
+        while self._position < position + count:
+            table, self._position = next(self._tables), self._position + 1
+            if self._position > position:
+                yield self._position - 1, _held(table)
+
+    def fingerprint(self) -> dict[str, str]:
+        return {} if self._stream is None else self._stream._fingerprint()
+
+    def origin(self) -> dict[str, Any] | None:
+        stream = self._stream
+        if stream is None or stream._make_transform is not None:
+            return None
+        read = stream._read or partial(load_dataset)
+        if not isinstance(read, partial) or read.func is not load_dataset:
+            return None
+        reading = {name: value for name, value in read.keywords.items() if name != "trust_pickle"}
+        return {"load": {"path": list(map(str, stream._files)), **reading}, "episodes": None}
+
+    def close(self) -> None:
+        if self._tables is not None:
+            self._tables.close()
+        self._tables = None
+
+
+def _held(table: Table) -> HeldBatch:
+    return HeldBatch(lambda: tensors_of(map_tree(np.array, table)))
+
+
+def _in_order(data: TrainingData, size: int, wanted: Wanted) -> Iterator[Table]:
+    if data.iterators is not None:
+        yield from (wanted.of_table(table) for each in data.iterators for table in Iterated(each, size).one_pass())
+        return
+    table = data._rows(wanted)
+    for shard in TrainingData(batch=table).shard(math.ceil(rows_in(table) / size)):
+        if shard.batch is not None and rows_in(shard.batch):
+            yield shard.batch
+
+
 def held_out_of(data: Any, batch_size: int, wanted: Wanted) -> HeldOut:
+    if isinstance(data, FileStream):
+        return _Sequential(lambda: data._once()._tables(batch_size, wanted), data)
+    if isinstance(data, TrainingData):
+        return _Sequential(lambda: _in_order(data, batch_size, wanted))
+    if isinstance(data, Minibatches):
+        return _Sequential(lambda: data._tables(wanted))
+    if is_iterated(data):
+        return _Sequential(lambda: map(wanted.of_table, Iterated(data, batch_size).one_pass()))
     return _Indexed(data, batch_size, wanted)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ding_ext.data.order import derived_seed
 from ding_ext.data.scaling import Scaler
 from ding_ext.errors import DataError, SettingError, suggestion, warn
 from ding_ext.evaluation.agent import Agent
@@ -25,7 +26,7 @@ from ding_ext.policy.access import device_of, model_of
 from ding_ext.policy.acting import acts_plainly, can_act, is_sequence_model
 from ding_ext.policy.batches import Arrangement, for_policy, treetensor
 from ding_ext.policy.held_still import held_still, losses
-from ding_ext.policy.randomness import derived_seed, seeded
+from ding_ext.policy.randomness import seeded
 from ding_ext.policy.speed import quick_passes
 from ding_ext.settings import ESTIMATORS, batch_size_of, discount_of, seed_of, settings_of
 

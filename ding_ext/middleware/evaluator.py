@@ -18,7 +18,7 @@ from ding_ext.evaluation.series import Series, Share
 from ding_ext.evaluation.trial import OwnMetrics, Trial
 from ding_ext.middleware.part import Part
 from ding_ext.middleware.pipeline import Evaluation
-from ding_ext.modules import by_module, config_for, require_known
+from ding_ext.modules import blamed, by_module, config_for, require_known
 from ding_ext.policy.access import move_to_own_gpu, policy_of
 from ding_ext.policy.state import capture, restore
 from ding_ext.run.checkpoint import OURS, Checkpoint, modules_in, restore_all, snapshot
@@ -59,9 +59,9 @@ class OfflineEvaluator(Part):
         for module in data:
             own = config_for(cfg, module)
             others = (each.get(module) if isinstance(each, Mapping) else each for each in (reference, fit_on))
-            trials[module] = Trial(
-                own, self._policies[module], data[module], env or settings_of(own).env, metrics, *others
-            )
+            with blamed(module):
+                played = env or settings_of(own).env
+                trials[module] = Trial(own, self._policies[module], data[module], played, metrics, *others)
         self._series = Series(trials, settings_of(cfg))
         self._evaluated: int | None = None
         self._weights_number = 0

@@ -31,8 +31,6 @@ class Part:
     _stage: ClassVar[int]
     _has_tail: ClassVar[bool] = True
     _saves: ClassVar[bool] = False
-    #: A fetcher's scaling for each module.
-    _scalers: Mapping[str, Scaler] = {}
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         part: Any = super().__new__(cls)
@@ -69,6 +67,10 @@ class Part:
         config = {name: self._cfg.get(name) or {} for name in ("policy", "modules")}
         flat = flatten(encode({"seed": seed_of(self._cfg), **config, "offline": dict(self._settings)}))
         return {name: repr(value) for name, value in flat.items() if not within_module(name).startswith(_LOCAL)}
+
+    def _scalers(self) -> dict[str, Scaler]:
+        """A fetcher's scaling for each module."""
+        return {}
 
     def _describe(self) -> dict[str, Any]:
         """What a run's folder should say of its data."""

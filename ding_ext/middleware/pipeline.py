@@ -79,7 +79,7 @@ class Pipeline:
 
     def scalers(self, modules: Iterable[str]) -> dict[str, Scaler]:
         """The fetcher's. Any other fetcher serves the log as it is, so the policy knows raw units."""
-        fitted = {module: scaler for part in reversed(self.parts) for module, scaler in part._scalers.items()}
+        fitted = {module: scaler for part in reversed(self.parts) for module, scaler in part._scalers().items()}
         return {module: fitted.get(module, Scaler()) for module in modules}
 
     def add(self, part: Part) -> None:

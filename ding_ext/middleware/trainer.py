@@ -8,11 +8,12 @@ from typing import Any
 
 from ding.framework.task import Role
 
+from ding_ext.data.order import derived_seed
 from ding_ext.errors import JobError, RunError, SettingError
 from ding_ext.middleware.part import Part
 from ding_ext.modules import SOLE, by_module, config_for, prefixed, require_known
 from ding_ext.policy.access import device_of, move_to_own_gpu, policy_of
-from ding_ext.policy.randomness import OwnNoise, derived_seed
+from ding_ext.policy.randomness import OwnNoise
 from ding_ext.policy.state import capture, digest, restore
 from ding_ext.policy.update import Update, first_non_finite_loss, scalars
 from ding_ext.settings import seed_of, settings_of
@@ -41,7 +42,7 @@ class OfflineTrainer(Part):
 
     def _start(self, ctx: Any) -> None:
         learners, job = self._pipeline.learners, self._pipeline.job
-        if fed := [module for part in self._pipeline.parts for module in part._scalers]:
+        if fed := [module for part in self._pipeline.parts for module in part._scalers()]:
             require_known(fed, self._policies, "data", "policy")
             require_known(self._policies, fed, "a policy", "data")
         for module, policy in self._policies.items():

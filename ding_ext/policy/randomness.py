@@ -24,10 +24,6 @@ def set_global_state(state: dict[str, Any], device: torch.device) -> None:
             set_generator_state(generator, state[name])
 
 
-def derived_seed(*numbers: int) -> int:
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from a fresh seed, and leave the generators as they were found."""

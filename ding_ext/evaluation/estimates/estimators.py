@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_ext.data.order import derived_seed
 from ding_ext.evaluation.estimates.behaviour import fitted_log_prob, share_outside
 from ding_ext.evaluation.estimates.fqe import MEMBERS, FittedQ
 from ding_ext.evaluation.estimates.transitions import Transitions
 from ding_ext.evaluation.estimates.weighting import Estimator, Weighted, bootstrap, mean_of
-from ding_ext.policy.randomness import derived_seed, seeded
+from ding_ext.policy.randomness import seeded
 
 _FEWEST_EFFECTIVE, _FEWEST_EPISODES = 10, 5
 _MOST_OUTSIDE = 0.25

@@ -32,8 +32,9 @@ class FittedQ:
         ends = [float(data.reward.min()), float(data.reward.max())]
         possible = [reward * self.horizon for reward in ends] + ends * bool(ending)
         self.low, self.high = min(possible), max(possible)
-        self._centre = float(data.reward.mean()) / max(1 - gamma * (1 - ending), 1 / self.horizon)
-        self._scale = (self.high - self.low) / 10
+        self._span = self.high - self.low
+        typical = float(data.reward.mean()) / max(1 - gamma * (1 - ending), 1 / self.horizon)
+        self._first_logit = float(torch.tensor((typical - self.low) / (self._span or 1)).logit(0.05))
         inputs = data.obs.shape[1] + (0 if self._discrete else data.action.shape[1])
         sizes = [inputs, _WIDTH, _WIDTH, 1 + data.choice.shape[1] * self._discrete]
         self._weights = [torch.randn(MEMBERS, *pair) / math.sqrt(pair[0]) for pair in pairwise(sizes)]
@@ -49,7 +50,7 @@ class FittedQ:
     def of_actions(self, obs: Tensor, action: Tensor) -> Tensor:
         """(members, N)"""
         blocks = zip(obs.split(_BLOCK), action.split(_BLOCK), strict=True)
-        return torch.cat([self._unit_values(*block) for block in blocks], 1) * self._scale + self._centre
+        return torch.cat([self._logits(*block) for block in blocks], 1).sigmoid() * self._span + self.low
 
     @torch.no_grad()
     def of_states(self, obs: Tensor, choice: Tensor) -> Tensor:
@@ -57,7 +58,8 @@ class FittedQ:
         if not self._discrete:
             return torch.stack([self.of_actions(obs, action) for action in choice.unbind(1)]).mean(0)
         blocks = zip(obs.split(_BLOCK), choice.split(_BLOCK), strict=True)
-        return torch.cat([(self._table(seen) * odds).sum(2) for seen, odds in blocks], 1) * self._scale + self._centre
+        shares = torch.cat([(self._table(seen).sigmoid() * odds).sum(2) for seen, odds in blocks], 1)
+        return shares * self._span + self.low
 
     def _fit(self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None]) -> None:
         parameters = [each.requires_grad_() for each in (*self._weights, *self._biases)]
@@ -66,26 +68,26 @@ class FittedQ:
         size = steps // rounds * _BATCH
         importance = torch.empty(MEMBERS, len(data.lengths)).exponential_()
         episode = torch.repeat_interleave(data.lengths)
-        for index in range(rounds if self._scale else 0):
+        for index in range(rounds if self._span else 0):
             optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - index / rounds))
             rows = torch.randint(len(episode), (size,))
             choice = data.next_choice[rows]
             if not self._discrete:
                 choice = choice[:, index % choice.shape[1], None]
-            future = self.of_states(data.next_obs[rows], choice).clamp(self.low, self.high)
-            targets = (data.reward[rows] + gamma * (1 - data.done[rows]) * future - self._centre) / self._scale
+            future = self.of_states(data.next_obs[rows], choice)
+            targets = (data.reward[rows] + gamma * (1 - data.done[rows]) * future - self.low) / self._span
             batches = data.obs[rows].split(_BATCH), data.action[rows].split(_BATCH)
             weights = importance[:, episode[rows]].split(_BATCH, 1)
             for obs, action, target, weight in zip(*batches, targets.split(_BATCH, 1), weights, strict=True):
-                values = self._unit_values(obs, action)
+                logits = self._logits(obs, action)
                 optimizer.zero_grad()
-                values.backward((values.detach() - target) * weight / _BATCH)
+                logits.backward((logits.detach().sigmoid() - target) * weight / _BATCH)  # of the cross-entropy
                 optimizer.step()
             if index == 3 * rounds // 4:
                 self.earlier = float(self.of_states(data.obs[data.starts], data.choice[data.starts]).mean())
             advance()
 
-    def _unit_values(self, obs: Tensor, action: Tensor) -> Tensor:
+    def _logits(self, obs: Tensor, action: Tensor) -> Tensor:
         if self._discrete:
             return self._table(obs).gather(2, action.expand(MEMBERS, -1)[..., None]).squeeze(2)
         return self._forward(torch.cat([obs, action], 1)).squeeze(2)
@@ -100,4 +102,4 @@ class FittedQ:
         for weight, bias in zip(self._weights[:-1], self._biases, strict=False):
             # Normalising keeps values bounded away from the data, where bootstrapping would otherwise run off.
             values = functional.layer_norm(torch.baddbmm(bias, values, weight), (_WIDTH,)).relu()
-        return torch.baddbmm(self._biases[-1], values, self._weights[-1]) / 4
+        return torch.baddbmm(self._biases[-1], values, self._weights[-1]) / 4 + self._first_logit

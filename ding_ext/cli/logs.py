@@ -1,0 +1,68 @@
+"""The data of `ding-ext train`, loaded or streamed."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ding_ext import FileStream, OfflineDataset, load_dataset
+from ding_ext.data.files import listed
+from ding_ext.data.order import permutation
+from ding_ext.errors import DataError, SettingError
+from ding_ext.settings import Settings
+
+#: Every evaluation reads all the held-out files again.
+_MOST_HELD_OUT_GROUPS = 4
+
+
+@dataclass(frozen=True)
+class Logs:
+    #: What shapes and defaults are taken from: the whole log, or a stream's first files.
+    sample: OfflineDataset
+    training: Any
+    held_out: Any
+    #: How much there is, in words.
+    extent: str
+
+
+def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool) -> Logs:
+    reading = {name: getattr(settings, name) for name in ("columns", "time_limit", "discrete", "subset")}
+    read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
+    if settings.stream:
+        return _streamed(listed(path), read, settings, seed)
+    if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
+        raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
+    dataset = read(path)
+    if not settings.held_out:
+        return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
+    training, held_out = dataset.split(settings.held_out, seed=seed)
+    return Logs(dataset, training, held_out, f"{len(training):,} transitions, with {len(held_out):,} held out")
+
+
+def _streamed(files: list[Path], read: Callable[[Path], OfflineDataset], settings: Settings, seed: int) -> Logs:
+    if settings.held_out and len(files) == 1:
+        raise DataError("A stream holds out whole files, and there is one. Hold none out: --set offline.held_out=0.")
+    most = min(_MOST_HELD_OUT_GROUPS * settings.stream_group, len(files) - 1)
+    count = min(max(round(settings.held_out * len(files)), 1), most) if settings.held_out else 0
+    files = [files[index] for index in permutation(len(files), seed, "split")]
+    options: dict[str, Any] = dict(seed=seed, group=settings.stream_group, workers=settings.stream_workers)
+    options.update(skip_bad_files=settings.skip_bad_files)
+    training = FileStream(files[count:], read, epochs=settings.stream_epochs, **options)
+    held_out = FileStream(files[:count], read, **options) if count else None
+    sample: list[OfflineDataset] = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the stream will say the same
+        for index, path in enumerate(files[count:]):
+            try:
+                sample.append(read(path))
+            except DataError:
+                if index - len(sample) >= settings.skip_bad_files:
+                    raise
+            if len(sample) == settings.stream_group:
+                break
+    extent = f"a stream of {len(files) - count:,} files" + f", with {count:,} held out" * bool(count)
+    return Logs(OfflineDataset.join(sample), training, held_out, extent)

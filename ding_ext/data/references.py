@@ -1,0 +1,34 @@
+"""Data that is held elsewhere: Ray object refs and futures."""
+
+from __future__ import annotations
+
+import sys
+from concurrent import futures
+from typing import Any
+
+from ding_ext.errors import DataError, describe, warn
+
+_TIMEOUT = 300
+
+
+def is_reference(value: Any) -> bool:
+    ray = sys.modules.get("ray")  # whoever holds a ref has imported it
+    return isinstance(value, futures.Future) or (ray is not None and isinstance(value, ray.ObjectRef))
+
+
+def resolved(references: list[Any]) -> tuple[list[Any], int]:
+    """What they hold, with lists opened, and how many were lost."""
+    values, faults = [], []
+    for reference in references:
+        future = reference if isinstance(reference, futures.Future) else reference.future()
+        try:
+            value = future.result(_TIMEOUT)
+        except Exception as error:
+            faults.append(describe(error).partition("\n")[0])
+        else:
+            values += value if isinstance(value, list) else [value]
+    if references and len(faults) == len(references):
+        raise DataError(f"All {len(faults)} references are lost. The first: {faults[0]}")
+    if faults:
+        warn(f"{len(faults)} of {len(references)} references are lost, and are skipped. The first: {faults[0]}")
+    return values, len(faults)

@@ -1,0 +1,83 @@
+"""From one file to a table. This is what a worker runs."""
+
+from __future__ import annotations
+
+import random
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ding_ext.data.table import Table, table_of
+from ding_ext.data.tree import map_tree
+from ding_ext.errors import OfflineWarning, SettingError, describe
+
+if TYPE_CHECKING:
+    from ding_ext.data.views import Wanted
+
+
+class Job(NamedTuple):
+    path: Any
+    augmented: bool
+    seed: int
+
+
+class Decoded(NamedTuple):
+    table: Table | None
+    #: Why the file is bad, if it is.
+    fault: str | None
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    read: Callable[[Any], Any] | None
+    read_augmented: Callable[[Any], Any] | None
+    make_transform: Callable[[], Callable[[Any], Any]] | None
+    wanted: Wanted | None
+
+    @cached_property
+    def _transform(self) -> Callable[[Any], Any]:
+        if self.make_transform is None:
+            return lambda columns: columns
+        try:
+            return self.make_transform()
+        except Exception as error:
+            raise SettingError(
+                f"make_transform takes no arguments and builds the transform. {describe(error)}"
+            ) from error
+
+    def __call__(self, job: Job, alone: bool) -> Decoded:
+        """A process that does nothing else is `alone`, and seeds its generators for each file."""
+        transform, read = self._transform, self.read_augmented if job.augmented else self.read
+        if alone:
+            random.seed(job.seed)
+            np.random.seed(job.seed)
+            if "torch" in sys.modules:
+                sys.modules["torch"].default_generator.manual_seed(job.seed)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", OfflineWarning)
+            try:
+                table = self._table(transform, (read or _load)(job.path))
+            except (SettingError, MemoryError, ImportError):  # no other file would fare better
+                raise
+            except Exception as error:
+                return Decoded(None, describe(error), [])
+        return Decoded(table, None, [str(each.message) for each in caught if issubclass(each.category, UserWarning)])
+
+    def _table(self, transform: Callable[[Any], Any], found: Any) -> Table:
+        if hasattr(found, "_viewed"):  # an OfflineDataset, which knows its episodes
+            dataset = found if self.wanted is None else found._viewed(self.wanted)
+            return table_of(transform(map_tree(np.asarray, dataset[:])))
+        table = table_of(transform(found))
+        return table if self.wanted is None else self.wanted.of_table(table)
+
+
+def _load(path: Any) -> Any:
+    from ding_ext.data.load import load_dataset
+
+    return load_dataset(path)

@@ -1,0 +1,133 @@
+"""Worker processes that decode files.
+
+They are fresh interpreters. A forked one would keep the job's sockets and its folder's lock alive after a kill, and
+multiprocessing's spawn would import the user's script, and so DI-engine, in each. A worker ends when its socket does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from ding_ext.data.stream.decoding import Decoded, Decoder, Job
+from ding_ext.errors import RunError, SettingError, describe
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; from ding_ext.data.stream.workers import serve; serve()"
+
+
+def _send(link: socket.socket, value: Any) -> None:
+    """Arrays go as they lie in memory, and are not copied into the pickle."""
+    arrays: list[pickle.PickleBuffer] = []
+    parts = [memoryview(pickle.dumps(value, 5, buffer_callback=arrays.append)), *(each.raw() for each in arrays)]
+    link.sendall(np.array([len(parts), *map(len, parts)], np.int64).data)
+    for part in parts:
+        link.sendall(part)
+
+
+def _receive(link: socket.socket) -> Any:
+    def exactly(size: int) -> np.ndarray:
+        filled, buffer = 0, np.empty(size, np.uint8)
+        while filled < size:
+            if not (count := link.recv_into(buffer[filled:].data, 0, socket.MSG_WAITALL)):
+                raise EOFError
+            filled += count
+        return buffer
+
+    sizes = exactly(8 * int(exactly(8).view(np.int64)[0])).view(np.int64)
+    first, *arrays = (exactly(size).data for size in sizes)
+    return pickle.loads(first, buffers=arrays)
+
+
+def serve() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or scheduler signals all, and the job must save first
+        signal.signal(number, signal.SIG_IGN)
+    link, decoder = socket.socket(fileno=int(sys.argv[1])), None
+    with contextlib.suppress(EOFError, OSError):
+        packed = _receive(link)
+        while True:
+            job = _receive(link)
+            try:
+                decoder = decoder or pickle.loads(packed)
+                answer = decoder(job, alone=True)
+            except Exception as error:
+                answer = describe(error)
+            _send(link, answer)
+
+
+class _Worker:
+    def __init__(self, packed: bytes) -> None:
+        self.link, theirs = socket.socketpair()
+        self._packed: bytes | None = packed
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "OMP_NUM_THREADS": "1"},
+            )
+
+    def decode(self, job: Job) -> Decoded:
+        try:
+            if self._packed is not None:
+                _send(self.link, self._packed)
+                self._packed = None
+            _send(self.link, job)
+            answer = _receive(self.link)
+        except (EOFError, OSError):
+            self.process.kill()
+            code = self.process.wait()
+            how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            raise RunError(f"The worker that was to read {job.path} {how}.") from None
+        if isinstance(answer, str):
+            raise RunError(f"A worker cannot read {job.path}. {answer}")
+        return answer
+
+
+class Workers:
+    """Each has a thread here that waits for its answer, so that it can go on to its next file."""
+
+    def __init__(self, decoder: Decoder, count: int) -> None:
+        try:
+            packed = cloudpickle.dumps(decoder)
+        except Exception as error:
+            raise SettingError(f"The stream's functions cannot be sent to a worker. {describe(error)}") from None
+        workers = [_Worker(packed) for _ in range(count)]
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for worker in workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(count, "ding_ext-worker")
+        self.close = weakref.finalize(self, _end, workers, self._threads)
+
+    def submit(self, job: Job) -> Future[Decoded]:
+        return self._threads.submit(_decode, self._idle, job)
+
+
+def _decode(idle: queue.SimpleQueue[_Worker], job: Job) -> Decoded:
+    worker = idle.get()
+    try:
+        return worker.decode(job)
+    finally:
+        idle.put(worker)
+
+
+def _end(workers: list[_Worker], threads: ThreadPoolExecutor) -> None:
+    threads.shutdown(wait=False, cancel_futures=True)
+    for worker in workers:
+        worker.process.kill()
+        worker.process.wait()
+    with contextlib.suppress(RuntimeError):  # the collector may call this in one of those very threads
+        threads.shutdown()
+    for worker in workers:
+        worker.link.close()

@@ -1,0 +1,1 @@
+"""A feed gives one learner the batches of one module, from one kind of source."""

@@ -1,0 +1,80 @@
+"""A source that makes its own batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ding_ext.data.iterated import Iterated
+from ding_ext.data.prefetch import Prefetch
+from ding_ext.data.table import Table, joined, rows_in
+from ding_ext.data.training_data import TrainingData
+from ding_ext.data.tree import map_tree
+from ding_ext.errors import DataError
+from ding_ext.feeds.base import Place, TableFeed
+
+#: Scaling is fitted on this many rows, or on the first epoch if that is shorter.
+_SAMPLE_ROWS = 10_000
+
+
+class IteratorFeed(TableFeed):
+    """With an iterator for each learner, each takes all of its own. Of a single one, they take batches in turn."""
+
+    def __init__(self, cfg: Mapping[str, Any], source: Any) -> None:
+        super().__init__(cfg)
+        if isinstance(source, TrainingData) and source.iterators is None:
+            raise DataError("This TrainingData is in memory. Pass it to OfflineMemoryDataFetcher.")
+        self._source = source if isinstance(source, TrainingData) else Iterated(source, self._batch_size)
+        self._prefetch: Prefetch[tuple[int, int, Table]] | None = None
+        self._looked_at: deque[tuple[int, int, Table]] = deque()
+        #: The epoch and the index there of the last batch given.
+        self._last: tuple[int, int] | None = None
+
+    def start(self, place: Place) -> None:
+        super().start(place)
+        if isinstance(self._source, TrainingData):
+            own = (self._source.shard(place.shares)[place.learners.rank].iterators or [])[0]
+            self._iterated, self._first, self._stride = Iterated(own, self._batch_size), 0, 1
+        else:
+            self._iterated, self._first, self._stride = self._source, place.learners.rank, place.shares
+
+    def _draw(self) -> tuple[int, int, Table]:
+        if self._prefetch is None:
+            epoch, index = self._last or (0, 0)
+            first = self._stride if self._last else self._first
+            own = itertools.islice(self._iterated.endless(epoch, index), first, None, self._stride)
+            # A copy, as scaling works in place and the source may give the same arrays again.
+            copies = ((*at, self._arrange.wanted.of_table(map_tree(np.array, table))) for *at, table in own)
+            self._prefetch = Prefetch(copies, self._settings.prefetch, self._settings.timeout)  # type: ignore[arg-type]
+        return next(self._prefetch)
+
+    def _sample(self) -> Table:
+        seen = self._looked_at
+        while not seen or (sum(rows_in(table) for *_, table in seen) < _SAMPLE_ROWS and not seen[-1][0]):
+            seen.append(self._draw())
+        return joined([table for epoch, _, table in seen if epoch == seen[0][0]])
+
+    def _table(self) -> Table:
+        self.epoch, index, table = self._looked_at.popleft() if self._looked_at else self._draw()
+        self._last = self.epoch, index
+        return table
+
+    def fingerprint(self) -> dict[str, str]:
+        return {"kind": "iterated"}
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "last": self._last}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self._last = state["last"]
+
+    def close(self) -> None:
+        if self._prefetch is not None:
+            self._prefetch.close()
+        self._prefetch = None
+        self._looked_at.clear()

@@ -1,0 +1,70 @@
+"""TrainingData, of which each learner holds only its own shard."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ding_ext.data.order import derived_seed
+from ding_ext.data.table import Table, rows_in
+from ding_ext.data.training_data import Cycle, Minibatches, TrainingData
+from ding_ext.data.tree import leaves, map_tree
+from ding_ext.errors import DataError
+from ding_ext.feeds.base import TableFeed
+
+
+class ShardFeed(TableFeed):
+    def __init__(self, cfg: Mapping[str, Any], data: TrainingData | Minibatches) -> None:
+        super().__init__(cfg)
+        self._plan = data if isinstance(data, Minibatches) else None
+        self._data = data._data if isinstance(data, Minibatches) else data
+        if self._data.iterators is not None:
+            raise DataError("TrainingData of iterators is not in memory. Pass it to OfflineStreamFetcher.")
+        self._position = self._given = 0
+
+    @cached_property
+    def _cycle(self) -> Cycle:
+        wanted, rank = self._arrange.wanted, self._place.learners.rank
+        shard = self._data.shard(self._place.shares, lookback=wanted.view.frames - 1)[rank]
+        table, self._data.lost = shard._rows(wanted), shard.lost
+        size, seed = (self._batch_size, self._seed) if self._plan is None else (self._plan._size, self._plan._seed)
+        return Cycle(table, size, derived_seed(seed, rank) if rank else seed)
+
+    @cached_property
+    def _total(self) -> int | None:
+        most_rows = max(self._place.learners.from_all(rows_in(self._cycle.table)))
+        return None if self._plan is None else self._plan._count(most_rows)
+
+    def _sample(self) -> Table:
+        return self._cycle.table
+
+    def _table(self) -> Table:
+        self.epoch = self._cycle.epoch(self._position)
+        table, self._position = self._cycle.at(self._position)
+        self._given += 1
+        self.ended = self._total is not None and self._given >= self._total
+        return map_tree(np.copy, table) if self._plan is not None and self._plan._size is None else table
+
+    def fingerprint(self) -> dict[str, str]:
+        return {"kind": self._data._kind}
+
+    @cached_property
+    def _checksum(self) -> int:
+        checksum = 0
+        for values in leaves(self._cycle.table).values():
+            checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
+        return checksum
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "position": self._position, "given": self._given, "checksum": self._checksum}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        if state["checksum"] != self._checksum:
+            raise DataError("Cannot resume with a change in the training data: this learner's shard has other rows.")
+        self._position, self._given = state["position"], state["given"]
+        self.ended = self._total is not None and self._given >= self._total

@@ -1,0 +1,1 @@
+"""Entry scripts, as a user would write them."""
