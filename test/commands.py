@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import sys
 import warnings
 from unittest import mock
@@ -23,6 +24,7 @@ def call(*arguments):
             main()
         except SystemExit as end:
             code = end.code
+    logging.disable(logging.NOTSET)
     return code, out.getvalue(), err.getvalue()
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,20 +50,28 @@ def _streamed(files: list[Path], read: Callable[[Path], OfflineDataset], setting
     most = min(_MOST_HELD_OUT_GROUPS * settings.stream_group, len(files) - 1)
     count = min(max(round(settings.held_out * len(files)), 1), most) if settings.held_out else 0
     files = [files[index] for index in permutation(len(files), seed, "split")]
+    readable = _readable(files, read, settings.skip_bad_files)
+    held = [path for path, _ in itertools.islice(readable, count)]
+    sample = [dataset for _, dataset in itertools.islice(readable, settings.stream_group)]
+    if not sample:
+        raise DataError("None of the files to train on can be read.")
     options: dict[str, Any] = dict(seed=seed, group=settings.stream_group, workers=settings.stream_workers)
-    options.update(skip_bad_files=settings.skip_bad_files)
-    training = FileStream(files[count:], read, epochs=settings.stream_epochs, **options)
-    held_out = FileStream(files[:count], read, **options) if count else None
-    sample: list[OfflineDataset] = []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the stream will say the same
-        for index, path in enumerate(files[count:]):
-            try:
-                sample.append(read(path))
-            except DataError:
-                if index - len(sample) >= settings.skip_bad_files:
-                    raise
-            if len(sample) == settings.stream_group:
-                break
-    extent = f"a stream of {len(files) - count:,} files" + f", with {count:,} held out" * bool(count)
-    return Logs(OfflineDataset.join(sample), training, held_out, extent)
+    rest = [path for path in files if path not in held]
+    training = FileStream(rest, read, epochs=settings.stream_epochs, skip_bad_files=settings.skip_bad_files, **options)
+    extent = f"a stream of {len(rest):,} files" + f", with {count:,} held out" * bool(count)
+    return Logs(OfflineDataset.join(sample), training, FileStream(held, read, **options) if held else None, extent)
+
+
+def _readable(
+    files: list[Path], read: Callable[[Path], OfflineDataset], most_bad: int
+) -> Iterator[tuple[Path, OfflineDataset]]:
+    for path in files:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the stream will say the same, and count the bad files
+                dataset = read(path)
+        except DataError:
+            if (most_bad := most_bad - 1) < 0:
+                raise
+        else:
+            yield path, dataset

@@ -11,7 +11,7 @@ import numpy as np
 
 from ding_ext import OfflineError
 from dizoo_examples.mahjong.events import SEATS, Game, LogError, read_game, swap_suits
-from dizoo_examples.mahjong.replay import ACTIONS, RIICHI, TILES, decisions, legal, planes, robbed_kans
+from dizoo_examples.mahjong.replay import ACTIONS, RIICHI, TILES, WIN, decisions, legal, planes
 
 POINTS = (3.0, 1.0, -1.0, -3.0)
 #: riichienv's method for each encoding, and its number of planes.
@@ -59,14 +59,14 @@ def read_decisions(
     if oracle and len(game.visible) < len(SEATS):
         raise LogError(f"{path} hides some players' tiles, so that it gives no oracle observations.")
     seats = [seat for seat in game.visible if (game.names[seat] in keep if keep else game.names[seat] not in exclude)]
-    if robbed := robbed_kans(game, seats):
-        warnings.warn(
-            f"{path}: {robbed} win by robbing a kan gives no sample; the round's reward counts it.", stacklevel=2
-        )
     met = [(seat, decision) for seat in seats for decision in decisions(game, seat, oracle)]
     player, rounds, action = (
         np.array([(seat, each.round, each.action) for seat, each in met], np.int64).reshape(-1, 3).T
     )
+    wins = sum(event["type"] == "hora" and event["actor"] in seats for events in game.rounds for event in events)
+    if missed := wins - (action == WIN).sum():
+        why = "riichienv offers no decision for a win such as robbing a kan"
+        warnings.warn(f"{path}: {missed} of {wins} wins give no sample, as {why}. Rewards count them.", stacklevel=2)
     method, depth = ENCODINGS[encoding]
     columns = {
         "obs": _stacked([planes(getattr(each.observation, method)()) for _, each in met], (depth, TILES), np.float32),

@@ -37,6 +37,10 @@ def decisions(game: Game, seat: int, oracle: bool) -> Iterator[Decision]:
         for index, event in enumerate(events):
             try:
                 seen = env.observe_event(event, seat)
+                if seen is not None and _is_replacement_draw(events, index):
+                    env.is_rinshan_flag = True  # it forgets this after an added kan, and would not offer the win
+                    seen = env.get_observation(seat)
+                    env.is_rinshan_flag = False
                 action = None if seen is None else _taken(seen, seat, events, index)
             except (KeyboardInterrupt, SystemExit):
                 raise
@@ -45,6 +49,11 @@ def decisions(game: Game, seat: int, oracle: bool) -> Iterator[Decision]:
             if action is not None:
                 hands = [env.hands[(seat + ahead) % 4] for ahead in (1, 2, 3)] if oracle else None
                 yield Decision(number, seen, action, hands)
+
+
+def _is_replacement_draw(events: list[Event], index: int) -> bool:
+    before = [each["type"] for each in events[max(index - 3, 0) : index] if each["type"] not in _NO_CHOICE]
+    return events[index]["type"] == "tsumo" and before[-1] in _KANS
 
 
 def _taken(seen: Any, seat: int, events: list[Event], index: int) -> int | None:
@@ -58,7 +67,7 @@ def _taken(seen: Any, seat: int, events: list[Event], index: int) -> int | None:
         return None
     first = following[0]
     if first["type"] == "hora" and any(each["type"] == "hora" and each["actor"] == seat for each in following):
-        action = WIN
+        return WIN if mask[WIN] else None
     elif first["type"] == "ryukyoku" and (own_turn or mask[WIN]):
         return NINE_TERMINALS if own_turn and mask[NINE_TERMINALS] else None
     elif first.get("actor") == seat and first["type"] != "tsumo":
@@ -72,16 +81,6 @@ def _taken(seen: Any, seat: int, events: list[Event], index: int) -> int | None:
     if action < 0 or not mask[action]:
         raise ValueError(f"The move after it is not legal: {first!r:.120}")
     return action
-
-
-def robbed_kans(game: Game, seats: list[int]) -> int:
-    """Wins on another's kan. riichienv offers no decision there, so that they give no sample."""
-    count = 0
-    for events in game.rounds:
-        moves = [event for event in events if event["type"] not in (*_NO_CHOICE, "hora", "end_kyoku", "end_game")]
-        if moves[-1]["type"] in _KANS:
-            count += sum(event["type"] == "hora" and event["actor"] in seats for event in events)
-    return count
 
 
 def planes(encoded: bytes) -> np.ndarray:

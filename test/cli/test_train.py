@@ -1,10 +1,7 @@
 """`ding-ext train`, called in this process where it can be, as starting one takes seconds."""
 
 import json
-import logging
 import signal
-import sys
-import warnings
 from pathlib import Path
 
 import dizoo
@@ -14,33 +11,15 @@ import pipelines
 import psutil
 import pytest
 import samples
+from commands import call as command
 from jobs import ding_ext
 from pipelines import assert_same_bits, metrics, saved
 
 from ding_ext import load_policy
-from ding_ext.cli.main import main
 from ding_ext.policy.catalogue import ALGORITHMS
 
 CONFIGS = Path(__file__).parents[2] / "config"
 SMALL = ["--set=policy.learn.batch_size=8", "--set=policy.model.actor_head_hidden_size=8"]
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Gives (exit code, output, errors)."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["ding-ext", *map(str, arguments)])
-        code = 0
-        with warnings.catch_warnings():
-            try:
-                main()
-            except SystemExit as ended:
-                code = ended.code
-        logging.disable(logging.NOTSET)
-        return code, *capsys.readouterr()
-
-    return call
 
 
 def log(**options):
@@ -49,7 +28,7 @@ def log(**options):
 
 @pytest.mark.parametrize("discrete", [False, True])
 @pytest.mark.parametrize("kind", ALGORITHMS)
-def test_each_policy_trains_from_its_name_alone_or_names_those_that_fit(command, kind, discrete):
+def test_each_policy_trains_from_its_name_alone_or_names_those_that_fit(kind, discrete):
     code, output, errors = command(
         "train", "--data", log(discrete=discrete), "--policy", kind, "--steps", 3, "--out", "run"
     )
@@ -85,7 +64,7 @@ def test_each_policy_trains_from_its_name_alone_or_names_those_that_fit(command,
         ("twice.yaml", "line 2 is not valid YAML: seed is set twice"),
     ],
 )
-def test_a_mistake_gets_one_line(command, arguments, message):
+def test_a_mistake_gets_one_line(arguments, message):
     Path("misspelled.yaml").write_text("policy: {learn: {target_thetta: 0.1}}")
     Path("misspelled.py").write_text(
         "main_config = dict(policy=dict(learn=dict(target_thetta=0.1)))\ncreate_config = {}"
@@ -95,7 +74,7 @@ def test_a_mistake_gets_one_line(command, arguments, message):
     assert code and message in errors and len(errors.splitlines()) == 1
 
 
-def test_a_run_is_never_overwritten_and_resumes_from_its_folder_alone(command):
+def test_a_run_is_never_overwritten_and_resumes_from_its_folder_alone():
     flags = ["train", "--data", log(), "--policy", "td3_bc", "--seed", 3, "--set=policy.learn.alpha=1e-1", *SMALL]
     command(*flags, "--out", "whole", "--steps", 9)
     command(*flags, "--out", "run", "--steps", 4)
@@ -105,7 +84,7 @@ def test_a_run_is_never_overwritten_and_resumes_from_its_folder_alone(command):
     assert saved("run")["ding_ext"]["config"]["policy"]["learn"]["alpha"] == 0.1
 
 
-def test_a_table_with_a_mapping_and_a_policy_of_ones_own(command):
+def test_a_table_with_a_mapping_and_a_policy_of_ones_own():
     Path("log.csv").write_text(
         "x,choice,profit,done\n" + "".join(f"{row},{row % 2},1,{row % 3 // 2}\n" for row in range(12))
     )
@@ -137,7 +116,7 @@ def test_a_table_with_a_mapping_and_a_policy_of_ones_own(command):
     ],
     ids=lambda value: value.rpartition("/")[2] if isinstance(value, str) else "",
 )
-def test_dizoos_configs_run_as_they_are(command, path, shapes):
+def test_dizoos_configs_run_as_they_are(path, shapes):
     config = Path(dizoo.__file__).parent / f"{path}_config.py"
     code, _, errors = command("train", config, "--data", log(**shapes), "--steps", 1, "--out", "run")
     assert code == 0, errors
@@ -145,7 +124,7 @@ def test_dizoos_configs_run_as_they_are(command, path, shapes):
 
 
 @pytest.mark.parametrize("config", sorted(CONFIGS.iterdir()), ids=lambda path: path.stem)
-def test_our_configs_run_on_a_log_from_their_environment(command, config):
+def test_our_configs_run_on_a_log_from_their_environment(config):
     env_id = {"pendulum": "Pendulum-v1", "cartpole": "CartPole-v1", "d4rl": "Hopper-v5"}[config.stem.partition("_")[0]]
     env, rows = gymnasium.make(env_id, max_episode_steps=15), []
     env.action_space.seed(0)
@@ -161,7 +140,7 @@ def test_our_configs_run_on_a_log_from_their_environment(command, config):
     assert np.isfinite(metrics("run")[-1]["eval/episode_return"])
 
 
-def test_inspect_and_convert(command):
+def test_inspect_and_convert():
     columns = samples.steps([6] * 8)
     columns["obs"][:, 1] = columns["next_obs"][:, 1] = 7
     assert command("convert", samples.write_d4rl("log.h5", columns), "converted")[0] == 0
@@ -173,12 +152,12 @@ def test_inspect_and_convert(command):
         assert "8: 4 terminated, 4 truncated" in command("inspect", path)[1]
 
 
-def test_a_name_in_a_file_cannot_act_on_the_terminal(command):
+def test_a_name_in_a_file_cannot_act_on_the_terminal():
     Path("log.jsonl").write_text(json.dumps({"obs": {"\x1b[2Jx": 1}, "action": 0, "reward": 0, "done": True}))
     assert r"obs/\x1b[2Jx" in command("inspect", "log.jsonl")[1]
 
 
-def test_a_launched_job_stays_on_loopback_saves_on_sigterm_and_gives_one_processs_weights(command):
+def test_a_launched_job_stays_on_loopback_saves_on_sigterm_and_gives_one_processs_weights():
     flags = ["train", "--data", log(), "--policy", "td3_bc", *SMALL, "--set=offline.checkpoint_every=5"]
     with ding_ext(
         *flags, "--out", "run", "--steps", 10**6, "--evaluators", 1, "--fetchers", 1, GLOO_SOCKET_IFNAME=None

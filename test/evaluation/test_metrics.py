@@ -68,8 +68,8 @@ def test_own_metrics_a_self_supervised_loss_and_a_second_policy():
     policy._model.compute_self_supervised_loss = lambda batch: batch["next_obs"].square().mean()
     batch, figures = held_out[:], scorer.evaluate()
     distance = (policy._model(batch["obs"])["action"].detach().numpy() - load_policy("run").predict(batch["obs"])) ** 2
-    expected = dict(per_row=batch["reward"].mean(), one_loss=1, rows=20, policy_distance=distance.mean())
-    expected.update(self_supervised_loss=batch["next_obs"].square().mean())
+    expected = dict(per_row=batch["reward"].mean().item(), one_loss=1, rows=20, policy_distance=distance.mean())
+    expected.update(self_supervised_loss=batch["next_obs"].square().mean().item())
     assert {key: figures[key] for key in expected} == pytest.approx(expected, rel=1e-4)
     assert figures["total_loss"] == pytest.approx(figures["action_error"])
     assert evaluator("bc", reference=pipelines.set_up("bc", RAW)[1])[0].evaluate()["policy_distance"] < 1e-10
@@ -112,7 +112,7 @@ def test_densities_add_up_to_1_and_match_the_draws(choice):
     torch.manual_seed(0)
     draws = torch.cat([choice.sample() for _ in range(2000)])
     assert torch.trapezoid(density, grid) == pytest.approx(1, abs=1e-3)
-    assert torch.trapezoid(density * grid, grid) == pytest.approx(draws.mean(), abs=0.03)
+    assert torch.trapezoid(density * grid, grid) == pytest.approx(draws.mean().item(), abs=0.03)
 
 
 def test_a_set_number_of_batches_goes_on_where_it_stopped_and_is_counted():

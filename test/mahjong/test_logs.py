@@ -24,7 +24,7 @@ def live_game(seed):
     waiting = env.reset()
     while not env.done():
         moves = {}
-        for seat, observation in waiting.items():
+        for seat, observation in sorted(waiting.items()):
             wild = [
                 each
                 for each in observation.legal_actions()

@@ -60,7 +60,7 @@ def test_resuming_is_exact():
         train("broken", then=pipelines.crash_at(6))
     train("broken", resume=True)
     assert_same_bits(*({name: saved(run)["modules"][name]["model"] for name in DATA} for run in ("whole", "broken")))
-    assert metrics("whole") == metrics("broken")
+    assert metrics("whole", "eval") == metrics("broken", "eval")
 
 
 @pytest.mark.parametrize(

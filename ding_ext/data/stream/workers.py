@@ -7,6 +7,9 @@ multiprocessing's spawn would import the user's script, and so DI-engine, in eac
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import io
+import operator
 import os
 import pickle
 import queue
@@ -50,6 +53,25 @@ def _receive(link: socket.socket) -> Any:
     return pickle.loads(first, buffers=arrays)
 
 
+class _Unpickler(pickle.Unpickler):
+    """A module that was loaded from its file, as a config or a test is, cannot be imported by its name."""
+
+    def __init__(self, packed: bytes, files: dict[str, str]) -> None:
+        super().__init__(io.BytesIO(packed))
+        self._files = files
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError:
+            spec = importlib.util.spec_from_file_location(module, self._files.get(module, ""))
+            if spec is None or spec.loader is None:
+                raise
+            sys.modules[module] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[module])
+        return operator.attrgetter(name)(sys.modules[module])
+
+
 def serve() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or scheduler signals all, and the job must save first
         signal.signal(number, signal.SIG_IGN)
@@ -59,7 +81,7 @@ def serve() -> None:
         while True:
             job = _receive(link)
             try:
-                decoder = decoder or pickle.loads(packed)
+                decoder = decoder or _Unpickler(*packed).load()
                 answer = decoder(job, alone=True)
             except Exception as error:
                 answer = describe(error)
@@ -67,9 +89,9 @@ def serve() -> None:
 
 
 class _Worker:
-    def __init__(self, packed: bytes) -> None:
+    def __init__(self, packed: tuple[bytes, dict[str, str]]) -> None:
         self.link, theirs = socket.socketpair()
-        self._packed: bytes | None = packed
+        self._packed: Any = packed
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
@@ -103,7 +125,10 @@ class Workers:
             packed = cloudpickle.dumps(decoder)
         except Exception as error:
             raise SettingError(f"The stream's functions cannot be sent to a worker. {describe(error)}") from None
-        workers = [_Worker(packed) for _ in range(count)]
+        files = {
+            name: getattr(each, "__file__", "") for name, each in sys.modules.copy().items() if name.encode() in packed
+        }
+        workers = [_Worker((packed, files)) for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in workers:
             self._idle.put(worker)

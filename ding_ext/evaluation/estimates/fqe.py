@@ -15,11 +15,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ding_ext.evaluation.estimates.transitions import Transitions
+from ding_ext.policy.speed.optimizers import fused_step
 
 MEMBERS, _WIDTH, _BATCH, _RATE = 4, 64, 256, 3e-3
 #: Value travels one step back in each round. There are rounds for this many horizons.
 _HORIZONS = 8
-_BLOCK = 4096
+#: How often a row is drawn whose discrete action the policy never takes, against one that it always takes.
+_UNTAKEN = 0.1
+_BLOCK = 512
 
 
 class FittedQ:
@@ -28,13 +31,12 @@ class FittedQ:
         self._discrete = not data.action.is_floating_point()
         ending = float(data.done.mean())
         self.horizon = 1 / (1 - gamma) if gamma < 1 else float(data.lengths.max())
-        # No policy's value lies outside these, whatever it does.
+        # No policy's value lies outside these. Targets are not clipped to them: clipped noise would add up as bias.
         ends = [float(data.reward.min()), float(data.reward.max())]
         possible = [reward * self.horizon for reward in ends] + ends * bool(ending)
         self.low, self.high = min(possible), max(possible)
-        self._span = self.high - self.low
-        typical = float(data.reward.mean()) / max(1 - gamma * (1 - ending), 1 / self.horizon)
-        self._first_logit = float(torch.tensor((typical - self.low) / (self._span or 1)).logit(0.05))
+        self._centre = float(data.reward.mean()) / max(1 - gamma * (1 - ending), 1 / self.horizon)
+        self._scale = (self.high - self.low) / 40
         inputs = data.obs.shape[1] + (0 if self._discrete else data.action.shape[1])
         sizes = [inputs, _WIDTH, _WIDTH, 1 + data.choice.shape[1] * self._discrete]
         self._weights = [torch.randn(MEMBERS, *pair) / math.sqrt(pair[0]) for pair in pairwise(sizes)]
@@ -50,7 +52,7 @@ class FittedQ:
     def of_actions(self, obs: Tensor, action: Tensor) -> Tensor:
         """(members, N)"""
         blocks = zip(obs.split(_BLOCK), action.split(_BLOCK), strict=True)
-        return torch.cat([self._logits(*block) for block in blocks], 1).sigmoid() * self._span + self.low
+        return torch.cat([self._unit_values(*block) for block in blocks], 1) * self._scale + self._centre
 
     @torch.no_grad()
     def of_states(self, obs: Tensor, choice: Tensor) -> Tensor:
@@ -58,36 +60,40 @@ class FittedQ:
         if not self._discrete:
             return torch.stack([self.of_actions(obs, action) for action in choice.unbind(1)]).mean(0)
         blocks = zip(obs.split(_BLOCK), choice.split(_BLOCK), strict=True)
-        shares = torch.cat([(self._table(seen).sigmoid() * odds).sum(2) for seen, odds in blocks], 1)
-        return shares * self._span + self.low
+        return torch.cat([(self._table(seen) * odds).sum(2) for seen, odds in blocks], 1) * self._scale + self._centre
 
     def _fit(self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None]) -> None:
         parameters = [each.requires_grad_() for each in (*self._weights, *self._biases)]
-        optimizer = torch.optim.Adam(parameters, _RATE, fused=True)
+        optimizer = torch.optim.Adam(parameters, _RATE)
+        step = fused_step(optimizer) or optimizer.step
         rounds = min(max(round(_HORIZONS * self.horizon), 50), steps)
-        size = steps // rounds * _BATCH
         importance = torch.empty(MEMBERS, len(data.lengths)).exponential_()
         episode = torch.repeat_interleave(data.lengths)
-        for index in range(rounds if self._span else 0):
+        odds = (
+            data.choice.gather(1, data.action[:, None])[:, 0] + _UNTAKEN if self._discrete else torch.ones(len(episode))
+        )
+        levels = odds.double().cumsum(0)
+        for index in range(rounds if self._scale else 0):
             optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - index / rounds))
-            rows = torch.randint(len(episode), (size,))
+            rows = torch.searchsorted(levels, torch.rand(steps // rounds * _BATCH, dtype=torch.float64) * levels[-1])
             choice = data.next_choice[rows]
             if not self._discrete:
                 choice = choice[:, index % choice.shape[1], None]
             future = self.of_states(data.next_obs[rows], choice)
-            targets = (data.reward[rows] + gamma * (1 - data.done[rows]) * future - self.low) / self._span
+            targets = (data.reward[rows] + gamma * (1 - data.done[rows]) * future - self._centre) / self._scale
             batches = data.obs[rows].split(_BATCH), data.action[rows].split(_BATCH)
             weights = importance[:, episode[rows]].split(_BATCH, 1)
             for obs, action, target, weight in zip(*batches, targets.split(_BATCH, 1), weights, strict=True):
-                logits = self._logits(obs, action)
-                optimizer.zero_grad()
-                logits.backward((logits.detach().sigmoid() - target) * weight / _BATCH)  # of the cross-entropy
-                optimizer.step()
+                values = self._unit_values(obs, action)
+                gradients = torch.autograd.grad(values, parameters, (values.detach() - target) * weight)
+                for parameter, gradient in zip(parameters, gradients, strict=True):
+                    parameter.grad = gradient
+                step()
             if index == 3 * rounds // 4:
                 self.earlier = float(self.of_states(data.obs[data.starts], data.choice[data.starts]).mean())
             advance()
 
-    def _logits(self, obs: Tensor, action: Tensor) -> Tensor:
+    def _unit_values(self, obs: Tensor, action: Tensor) -> Tensor:
         if self._discrete:
             return self._table(obs).gather(2, action.expand(MEMBERS, -1)[..., None]).squeeze(2)
         return self._forward(torch.cat([obs, action], 1)).squeeze(2)
@@ -101,5 +107,5 @@ class FittedQ:
         values = inputs.expand(MEMBERS, -1, -1)
         for weight, bias in zip(self._weights[:-1], self._biases, strict=False):
             # Normalising keeps values bounded away from the data, where bootstrapping would otherwise run off.
-            values = functional.layer_norm(torch.baddbmm(bias, values, weight), (_WIDTH,)).relu()
-        return torch.baddbmm(self._biases[-1], values, self._weights[-1]) / 4 + self._first_logit
+            values = functional.layer_norm(torch.baddbmm(bias, values, weight), (_WIDTH,)).relu_()
+        return torch.baddbmm(self._biases[-1], values, self._weights[-1])
