@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ding_ext.errors import SettingError
+
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
@@ -33,6 +35,12 @@ def require_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(folder)) from None
+
+
+def require_new(target: Path) -> None:
+    if target.exists() or target.is_symlink():
+        raise SettingError(f"{target} exists already. Name a new one.")
+    require_writable(target.absolute().parent)
 
 
 def remove_drafts(folder: Path) -> None:

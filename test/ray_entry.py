@@ -22,7 +22,7 @@ def main():
         )
         return seen
 
-    runpy.run_path(Path(__file__).parents[1] / "dizoo_examples/pendulum_ray.py", run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[1] / "dizoo_examples/pendulum_ray.py"), run_name="__main__")
     table = ray.data.from_items([{"obs/x": float(row)} for row in range(12)], override_num_blocks=1)
     failed = ray.remote(lambda: 1 / 0).remote()
     references = TrainingData(batch_refs=[ray.put({"x": np.arange(3)}), failed])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def collect(
         raise SettingError("Give --episodes or --steps, not both.")
     if run is None and (noise is not None or explore):
         raise SettingError("--noise and --explore are for a trained policy. Name its run: --policy RUN.")
+    if noise is not None and not 0 <= noise < math.inf:
+        raise SettingError(f"--noise must be 0 or more, not {noise}.")
     refuse_target(target)
     if run is None:
         act, frames = uniform(env, seed), 1

@@ -195,7 +195,7 @@ def report(runs: tuple[Path, ...], out: Path | None, data: tuple[str, ...], trus
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Record exactly N steps instead.")
 @click.option("--policy", "run", type=_PATH, metavar="RUN", help="A trained policy.  [default: random actions]")
 @_CHECKPOINT
-@click.option("--noise", type=click.FloatRange(0, 1e3), help="The chance of a random action, or a Gaussian's spread.")
+@click.option("--noise", type=float, help="The chance of a random action, or a Gaussian's spread.")
 @click.option("--explore", is_flag=True, help="Draw from the policy's own distribution.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0)
 @_run_options
@@ -208,6 +208,21 @@ def collect(**options: Any) -> None:
     from ding_ext.cli.collect import collect
 
     collect(**options)
+
+
+@commands.command()
+@click.argument("run", type=_PATH)
+@click.argument("target", type=_PATH)
+@_CHECKPOINT
+@_run_options
+def export(**options: Any) -> None:
+    """Write the greedy policy, scaling included, to run without DI-engine.
+
+    TARGET is a new .onnx file, or a .pt2 file for torch.export.load.
+    """
+    from ding_ext.cli.export import export
+
+    export(**options)
 
 
 def main() -> None:

@@ -6,22 +6,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ding_ext.atomic import atomically
+from ding_ext.atomic import atomically, require_new
 from ding_ext.data import folder, minari_writer
 from ding_ext.data.files import Paths
 from ding_ext.data.load import load
 from ding_ext.data.readers import minari
-from ding_ext.errors import SettingError, warn
+from ding_ext.errors import warn
 
 
 def convert(source: Paths, target: Path, to_minari: bool, **reading: Any) -> str:
     """Returns a line on what was written."""
-    if target.exists() or target.is_symlink():
-        raise SettingError(f"{target} exists already. Name a new folder.")
     if to_minari:
         minari_writer.require_minari()
+    require_new(target)
     target = target.absolute()
-    target.parent.mkdir(parents=True, exist_ok=True)
     # The columns are spooled beside the target: the system's temporary folder is often small, or in memory.
     with atomically(target) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as spool:
         loaded = load(source, spool=Path(spool), **reading)

@@ -130,7 +130,7 @@ class Scaler:
     def to_env(self, actions: torch.Tensor) -> torch.Tensor:
         """(B, ...) actions of the policy, in the log's units and shape."""
         if self.action_shape is not None:
-            actions = actions.reshape(len(actions), *self.action_shape)
+            actions = actions.reshape(actions.shape[0], *self.action_shape)  # len() would fix an export's batch
         if self.action_scale is None:
             return actions
         centre, half = (part.to(actions.device) for part in self.action_scale)

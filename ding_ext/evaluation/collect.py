@@ -10,7 +10,7 @@ import gymnasium
 import h5py
 import numpy as np
 
-from ding_ext.atomic import atomically, require_writable
+from ding_ext.atomic import atomically, require_new
 from ding_ext.data import folder
 from ding_ext.data.dataset import OfflineDataset
 from ding_ext.data.tree import leaves, map_tree, stack_rows
@@ -69,11 +69,9 @@ def record(act: Act, env_id: str, episodes: int | None, steps: int | None, seed:
 
 
 def refuse_target(target: Path) -> None:
-    if target.exists() or target.is_symlink():
-        raise SettingError(f"{target} exists already. Name a new one.")
     if target.suffix in (".csv", ".parquet", ".json", ".jsonl", ".pkl", ".gz", ".zip"):
         raise SettingError(f"A log is written as .hdf5, as .npz or as a folder, not as {target.suffix}.")
-    require_writable(target.absolute().parent)
+    require_new(target)
 
 
 def write(columns: dict[str, Any], target: Path) -> OfflineDataset:

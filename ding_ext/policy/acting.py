@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,10 +23,13 @@ def can_act(policy: Any) -> bool:
     return "eval" in getattr(policy, "_enable_field", ())
 
 
+def acts_on_batches(policy: Any) -> bool:
+    return getattr(type(policy), "_forward_eval", None) in _GREEDY
+
+
 def acts_plainly(policy: Any) -> bool:
     """Whether acting is known to be a forward pass that changes nothing and draws no noise."""
-    stock_model = type(model_of(policy)).__module__.startswith(("ding.", "ding_ext."))
-    return stock_model and getattr(type(policy), "_forward_eval", None) in _GREEDY
+    return acts_on_batches(policy) and type(model_of(policy)).__module__.startswith(("ding.", "ding_ext."))
 
 
 @torch.no_grad()
@@ -59,18 +63,20 @@ def _squashed_mean(policy: Any, obs: Tree) -> torch.Tensor:
 
 def _best_candidate(policy: Any, obs: torch.Tensor) -> torch.Tensor:
     """The stock model draws new latents at each call, and fails on one row. Fixed ones make actions repeatable."""
-    model = policy._model
-    latents = torch.randn(_CANDIDATES, policy.latent_dim, generator=torch.Generator().manual_seed(0))
-    latents = latents.clamp(-0.5, 0.5).to(obs.device)
-    chosen = []
-    for block in obs.split(32):
+    model, latents, chosen = policy._model, _latents(policy.latent_dim).to(obs.device), []
+    for block in [obs] if torch.compiler.is_compiling() else obs.split(32):  # an export takes any number of rows
         repeated = block.repeat_interleave(_CANDIDATES, 0)
-        decoded = model.vae.decode_with_obs(latents.repeat(len(block), 1), repeated)["reconstruction_action"]
+        decoded = model.vae.decode_with_obs(latents.repeat(block.shape[0], 1), repeated)["reconstruction_action"]
         actions = model.compute_actor({"obs": repeated, "action": decoded})["action"]
         values = model.compute_critic({"obs": repeated, "action": actions})["q_value"][0]
-        best = values.view(len(block), _CANDIDATES).argmax(1)
-        chosen.append(actions.view(len(block), _CANDIDATES, -1)[torch.arange(len(block)), best])
+        best, size = values.view(-1, _CANDIDATES, 1).argmax(1, keepdim=True), actions.shape[-1]
+        chosen.append(actions.view(-1, _CANDIDATES, size).gather(1, best.expand(-1, 1, size))[:, 0])
     return torch.cat(chosen)
+
+
+@cache
+def _latents(size: int) -> torch.Tensor:
+    return torch.randn(_CANDIDATES, size, generator=torch.Generator().manual_seed(0)).clamp(-0.5, 0.5)
 
 
 #: By the method, not the class: a subclass that acts in its own way is asked through its eval mode.

@@ -16,9 +16,9 @@ from ding_ext.data.scaling import Scaler, action_range
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.data.views import View
 from ding_ext.errors import SettingError
-from ding_ext.evaluation.estimates.estimators import Estimate, Estimators, interval
+from ding_ext.evaluation.estimates.estimators import Estimate, Estimators
+from ding_ext.evaluation.estimates.intervals import interval
 from ding_ext.evaluation.estimates.transitions import MOST_FEATURES, Features, Target, bounded, transitions_of
-from ding_ext.evaluation.estimates.weighting import mean_of
 from ding_ext.policy.access import device_of
 from ding_ext.policy.acting import can_act, greedy, is_sequence_model
 from ding_ext.policy.exploring import Discrete, about, action_count, exploring
@@ -98,4 +98,4 @@ def logged_return(data: OfflineDataset, gamma: float, seed: int) -> Estimate:
     rewards = data._log.rewards[rows_of(data._log.starts[data._episodes], lengths)].astype(np.float64)
     returns = np.add.reduceat(rewards * gamma ** rows_of(np.zeros_like(lengths), lengths), lengths.cumsum() - lengths)
     left_out = "nothing" if data.episode_terminated.all() else "rewards beyond a time limit"
-    return Estimate(*interval(mean_of(torch.from_numpy(returns)), len(returns), seed), leaves_out=left_out)
+    return Estimate(*interval(torch.from_numpy(returns), seed), leaves_out=left_out)

@@ -8,15 +8,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ding_ext.data.order import derived_seed
 from ding_ext.evaluation.estimates.behaviour import fitted_log_prob, share_outside
-from ding_ext.evaluation.estimates.fqe import MEMBERS, FittedQ
+from ding_ext.evaluation.estimates.fqe import STUDENTS_T, FittedQ
+from ding_ext.evaluation.estimates.intervals import interval
 from ding_ext.evaluation.estimates.transitions import Transitions
-from ding_ext.evaluation.estimates.weighting import Estimator, Weighted, bootstrap, mean_of
+from ding_ext.evaluation.estimates.weighting import Weighted
 from ding_ext.policy.randomness import seeded
 
 _FEWEST_EFFECTIVE, _FEWEST_EPISODES = 10, 5
@@ -41,12 +41,6 @@ class Estimate:
     @property
     def trusted(self) -> bool:
         return self.value is not None and not self.warnings
-
-
-def interval(estimator: Estimator, episodes: int, seed: int, noise: Tensor | float = 0.0) -> tuple[float, float, float]:
-    value, draws = bootstrap(estimator, episodes, torch.Generator().manual_seed(seed))
-    low, high = (draws + noise).quantile(draws.new_tensor([0.025, 0.975])).tolist()
-    return value, min(low, value), max(high, value)
 
 
 @dataclass(frozen=True)
@@ -104,10 +98,9 @@ class Estimators:
     def _fqe(self) -> Estimate:
         data, episodes = self.data, len(self.data.lengths)
         values = self._q.of_states(data.obs[data.starts], data.choice[data.starts]).double()
-        noise = torch.from_numpy(np.random.default_rng(self.seed).standard_t(MEMBERS - 1, 1000)) * values.mean(1).std()
         few = [f"There are only {episodes} episodes to start from."] * (episodes < _FEWEST_EPISODES)
         return Estimate(
-            *interval(mean_of(values.mean(0)), episodes, self.seed, noise),
+            *interval(values.mean(0), self.seed, STUDENTS_T * float(values.mean(1).std())),
             warnings=[*self._fit_warnings, *self._outside, *few],
             leaves_out="the error that all the fitted networks share, which grows as the policy departs from the log",
         )
@@ -134,9 +127,9 @@ class Estimators:
         left_out = ["rare episodes of great weight that the log does not hold"]
         left_out += ["the bias of normalising"] * normalised
         if kind == "dr":
-            estimator = weighted.doubly_robust(*self._model_values, normalised)
+            values = weighted.doubly_robust(*self._model_values, normalised)
         else:
-            estimator = weighted.trajectory(normalised) if kind == "is" else weighted.per_decision(normalised)
+            values = weighted.trajectory(normalised) if kind == "is" else weighted.per_decision(normalised)
         if self.data.done.sum() < episodes:
             left_out.append("the fit's error beyond a time limit" if kind == "dr" else "rewards beyond a time limit")
         fitted = self.data.logged_log_prob is None
@@ -148,7 +141,7 @@ class Estimators:
         if not warnings and not normalised and not 0.5 < mean_weight < 2:
             warnings.append(f"The episodes' weights average {mean_weight:.2g}, and should average 1.")
         return Estimate(
-            *interval(estimator, episodes, self.seed),
+            *interval(values, self.seed),
             warnings=[*warnings, *self._outside],
             leaves_out="; ".join(left_out),
             effective_episodes=effective,

@@ -17,7 +17,9 @@ from torch.nn import functional
 from ding_ext.evaluation.estimates.transitions import Transitions
 from ding_ext.policy.speed.optimizers import fused_step
 
-MEMBERS, _WIDTH, _BATCH, _RATE = 4, 64, 256, 3e-3
+_MEMBERS, _WIDTH, _BATCH, _RATE = 4, 64, 256, 3e-3
+#: The 97.5% point, for the spread of that many members.
+STUDENTS_T = 3.18
 #: Value travels one step back in each round. There are rounds for this many horizons.
 _HORIZONS = 8
 #: How often a row is drawn whose discrete action the policy never takes, against one that it always takes.
@@ -39,8 +41,8 @@ class FittedQ:
         self._scale = (self.high - self.low) / 40
         inputs = data.obs.shape[1] + (0 if self._discrete else data.action.shape[1])
         sizes = [inputs, _WIDTH, _WIDTH, 1 + data.choice.shape[1] * self._discrete]
-        self._weights = [torch.randn(MEMBERS, *pair) / math.sqrt(pair[0]) for pair in pairwise(sizes)]
-        self._biases = [torch.randn(MEMBERS, 1, size) / 2 for size in sizes[1:]]
+        self._weights = [torch.randn(_MEMBERS, *pair) / math.sqrt(pair[0]) for pair in pairwise(sizes)]
+        self._biases = [torch.randn(_MEMBERS, 1, size) / 2 for size in sizes[1:]]
         self._weights[-1].zero_()
         self._biases[-1].zero_()
         #: The mean value of the episodes' starts, three quarters of the way through the fit.
@@ -67,7 +69,7 @@ class FittedQ:
         optimizer = torch.optim.Adam(parameters, _RATE)
         step = fused_step(optimizer) or optimizer.step
         rounds = min(max(round(_HORIZONS * self.horizon), 50), steps)
-        importance = torch.empty(MEMBERS, len(data.lengths)).exponential_()
+        importance = torch.empty(_MEMBERS, len(data.lengths)).exponential_()
         episode = torch.repeat_interleave(data.lengths)
         odds = (
             data.choice.gather(1, data.action[:, None])[:, 0] + _UNTAKEN if self._discrete else torch.ones(len(episode))
@@ -95,7 +97,7 @@ class FittedQ:
 
     def _unit_values(self, obs: Tensor, action: Tensor) -> Tensor:
         if self._discrete:
-            return self._table(obs).gather(2, action.expand(MEMBERS, -1)[..., None]).squeeze(2)
+            return self._table(obs).gather(2, action.expand(_MEMBERS, -1)[..., None]).squeeze(2)
         return self._forward(torch.cat([obs, action], 1)).squeeze(2)
 
     def _table(self, obs: Tensor) -> Tensor:
@@ -104,7 +106,7 @@ class FittedQ:
         return outputs[..., :1] + outputs[..., 1:]
 
     def _forward(self, inputs: Tensor) -> Tensor:
-        values = inputs.expand(MEMBERS, -1, -1)
+        values = inputs.expand(_MEMBERS, -1, -1)
         for weight, bias in zip(self._weights[:-1], self._biases, strict=False):
             # Normalising keeps values bounded away from the data, where bootstrapping would otherwise run off.
             values = functional.layer_norm(torch.baddbmm(bias, values, weight), (_WIDTH,)).relu_()

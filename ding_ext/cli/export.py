@@ -1,0 +1,28 @@
+"""`ding-ext export`."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from ding_ext.atomic import require_new
+from ding_ext.cli.console import import_di_engine, printable
+from ding_ext.errors import SettingError
+from ding_ext.run.layout import described
+
+
+def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None:
+    if target.suffix not in (".onnx", ".pt2"):
+        raise SettingError(f"Name a .onnx file, or a .pt2 file for torch.export, not {target.name}.")
+    if target.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise SettingError("Exporting to ONNX needs more packages: pip install 'ding-ext[onnx]'")
+    if not run.is_file():
+        described(run)
+    require_new(target)
+    import_di_engine()
+    from ding_ext.run.export import export
+    from ding_ext.run.trained import load_policy
+
+    shapes = export(load_policy(run, checkpoint, module=module), target.absolute())
+    inputs = ", ".join(f"{name} ({', '.join(map(str, ['batch', *shape]))})" for name, shape in shapes.items())
+    print(printable(f"Wrote {target}. It takes float32 {inputs}, and gives actions in the environment's units."))
