@@ -75,7 +75,7 @@ def d3rlpy(checkpoint: str, dataset: object, work: Path) -> dict:
     agent = load_policy(checkpoint)
     batch = agent._scaler.batch(dataset[:])
     agent._policy._model.requires_grad_(False)
-    torch.jit.trace(lambda obs: greedy(agent._policy, obs), batch["obs"][:8]).save(work / "policy.pt")
+    torch.jit.trace(lambda obs: greedy(agent._policy, obs), batch["obs"][:8]).save(str(work / "policy.pt"))
     np.savez(work / "log.npz", lengths=dataset.episode_lengths, **batch)
     command = harness.peer_command("d3rlpy_fqe.py", work / "policy.pt", work / "log.npz", GAMMA)
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])

@@ -62,6 +62,8 @@ def resolve(
         ours["model"] = {name: value for name, value in ours["model"].items() if name in accepted}
     known = flatten(merged(stock, {"policy": merged(algorithm.defaults(task), algorithm.needs(task))}))
     known = {**dict.fromkeys([*_UNLISTED, *(f"policy.model.{name}" for name in accepted or ())]), **known}
+    if "policy.learn.discount_factor" not in known:  # a policy with no discount of its own has one for estimates
+        known.setdefault("policy.discount_factor", None)
     # dizoo's configs and users' own policies have settings that no default declares, so those are not held to the list.
     strict = origin == "ours" and kind in ALGORITHMS
     _check({"policy": given["policy"] if strict else overrides.get("policy", {})}, known, accepted is None)

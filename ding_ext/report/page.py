@@ -100,7 +100,9 @@ def _run(subject: Subject, name: str, index: int) -> dict[str, Any]:
         "policy": lookup(subject.config, "policy.type", default="a policy"),
         "updates": max((record["train_iter"] for record in records), default=0),
         "data": layout.described(subject.path).get("training", {}).get(subject.module, {}),
-        # A figure that never changes, such as a learning rate, makes a chart that says nothing.
-        "series": {key: points for key, points in series.items() if len(points) == 1 or np.ptp(points, axis=0)[1]},
+        # A training figure that never changes, such as a learning rate, makes a chart that says nothing.
+        "series": {
+            key: points for key, points in series.items() if key[1] or len(points) == 1 or np.ptp(points, axis=0)[1]
+        },
         "doubts": doubts,
     }

@@ -14,12 +14,12 @@ from ding_ext import load_dataset, load_policy
 from ding_ext.settings import ESTIMATORS
 
 pytestmark = pytest.mark.xdist_group("evaluate")
-QUICK = ("--set", "offline.fqe_steps=100", "--set", "policy.discount_factor=0.9")
 
 
 def train(log, policy, out, *flags):
     cadence = ("--set", "offline.eval_every=10", "--set", "offline.checkpoint_every=10", "--set", "offline.log_every=5")
-    succeed("train", "--data", log, "--policy", policy, "--out", out, "--steps", 20, *cadence, *QUICK, *flags)
+    quick = ("--set", "offline.fqe_steps=100", "--set", f"policy{'.learn' * (policy == 'iql')}.discount_factor=0.9")
+    succeed("train", "--data", log, "--policy", policy, "--out", out, "--steps", 20, *cadence, *quick, *flags)
 
 
 @pytest.fixture(scope="module")
