@@ -18,6 +18,7 @@ from ding_ext.data.episodes import cut
 from ding_ext.data.log import Log, rows_of
 from ding_ext.data.order import permutation
 from ding_ext.data.pieces import RESERVED
+from ding_ext.data.table import Table, rows_in
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.data.views import PLAIN, Batch, View, Wanted
 from ding_ext.errors import DataError, SettingError, warn
@@ -169,6 +170,17 @@ class OfflineDataset:
         if view.gamma is not None and taken.gamma is None and taken.window is None:
             dataset = dataset.n_step(view.n_step, view.gamma)
         return dataset
+
+    def _with_rows(self, table: Table) -> OfflineDataset:
+        """The same episodes, with other values for their transitions."""
+        if rows_in(table) != len(self) or not {"obs", "action", "reward", "next_obs"} <= set(table):
+            raise SettingError(
+                "With frame stacks, n-step returns or windows, a transform must keep all rows and columns."
+            )
+        sizes = self.episode_lengths[self.episode_lengths > 0]
+        columns = map_tree(Stored, {name: values for name, values in table.items() if name != "done"})
+        ends = self.episode_terminated[self.episode_lengths > 0]
+        return whole(Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends))
 
     def _with_view(self, **changes: Any) -> OfflineDataset:
         view = replace(self._view, **changes)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+
+import numpy as np
 
 from ding_ext.data.table import Table, rows_in, table_of
 from ding_ext.errors import DataError
@@ -15,6 +19,8 @@ def is_iterated(source: Any) -> bool:
 
     if hasattr(source, "iter_batches") or isinstance(source, IterableDataset):
         return True
+    if isinstance(source, list) and source and isinstance(source[0], Mapping):  # of batches, or of rows
+        return np.shape(source[0].get("reward", 0))[:1] > (1,) and np.ndim(source[0].get("done", [])) > 0
     return isinstance(source, Iterable) and not hasattr(source, "__getitem__")
 
 
@@ -25,10 +31,11 @@ class Iterated:
         if isinstance(source, str | bytes | Mapping) or not (isinstance(source, Iterable) or is_iterated(source)):
             raise DataError(f"A {type(source).__name__} is no source of batches. For files, pass a FileStream.")
         self._source, self._batch_size = source, batch_size
+        self.is_ray = hasattr(source, "iter_batches")
 
     def one_pass(self) -> Iterator[Table]:
         source, empty = self._source, True
-        if hasattr(source, "iter_batches"):
+        if self.is_ray:
             source = source.iter_batches(batch_size=self._batch_size, batch_format="numpy")
         for batch in source:
             if rows_in(table := table_of(batch)):
@@ -39,8 +46,17 @@ class Iterated:
         if empty:
             raise DataError(f"The {type(self._source).__name__} gives no batches.")
 
-    def endless(self, epoch: int = 0, skip: int = 0) -> Iterator[tuple[int, int, Table]]:
+    def endless(
+        self, epoch: int, skip: int, around: Callable[[int, int], AbstractContextManager[Any]]
+    ) -> Iterator[tuple[int, int, Table]]:
         """Each batch after its epoch and its index there. A source cannot seek, so `skip` batches are read again."""
         while True:
-            yield from ((epoch, index, table) for index, table in enumerate(self.one_pass()) if index >= skip)
+            tables = self.one_pass()
+            for index in itertools.count():
+                with around(epoch, index):
+                    table = next(tables, None)
+                if table is None:
+                    break
+                if index >= skip:
+                    yield epoch, index, table
             epoch, skip = epoch + 1, 0

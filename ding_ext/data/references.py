@@ -6,7 +6,7 @@ import sys
 from concurrent import futures
 from typing import Any
 
-from ding_ext.errors import DataError, describe, warn
+from ding_ext.errors import describe, warn
 
 _TIMEOUT = 300
 
@@ -16,19 +16,17 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, futures.Future) or (ray is not None and isinstance(value, ray.ObjectRef))
 
 
-def resolved(references: list[Any]) -> tuple[list[Any], int]:
-    """What they hold, with lists opened, and how many were lost."""
+def resolved(references: list[Any]) -> tuple[list[Any], list[str]]:
+    """What they hold, with lists opened, and why each lost one was."""
     values, faults = [], []
     for reference in references:
         future = reference if isinstance(reference, futures.Future) else reference.future()
         try:
             value = future.result(_TIMEOUT)
         except Exception as error:
-            faults.append(describe(error).partition("\n")[0])
+            faults.append(describe(error).strip().rpartition("\n")[2])
         else:
             values += value if isinstance(value, list) else [value]
-    if references and len(faults) == len(references):
-        raise DataError(f"All {len(faults)} references are lost. The first: {faults[0]}")
     if faults:
         warn(f"{len(faults)} of {len(references)} references are lost, and are skipped. The first: {faults[0]}")
-    return values, len(faults)
+    return values, faults

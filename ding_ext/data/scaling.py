@@ -69,7 +69,10 @@ class Scaler:
         columns["action"] = _usual_actions(columns["action"])
         rows = np.array([len(columns["action"])])
         log = Log(map_tree(Stored, columns), np.append(0, rows), rows, np.zeros(1, bool))
-        return cls.fit(whole(log).stack_frames(settings.frame_stack), settings)
+        fitted = cls.fit(whole(log).stack_frames(settings.frame_stack), settings)
+        for _, spread in fitted.obs_scales.values():  # what is constant in a sample need not stay so
+            spread.masked_fill_(spread <= _STD_FLOOR, 1)
+        return fitted
 
     @property
     def log_volume(self) -> float:
@@ -117,7 +120,7 @@ class Scaler:
 
     def check(self, dataset: OfflineDataset) -> None:
         """Refuse a log that is not of the kind that this was fitted on."""
-        row = dataset.stack_frames(self.frames)[[0]]
+        row = dataset[[0]]
         self.raw_observations(row["obs"])
         found = (not row["action"].is_floating_point(), row["action"].numel())
         if self.action_shape is not None and found != (self.discrete, math.prod(self.action_shape)):

@@ -67,13 +67,17 @@ class TrainingData:
         self.batch_refs, self.episode_refs, self.iterators = (
             None if each is None else list(each) for each in (batch_refs, episode_refs, iterators)
         )
-        #: References that could not be resolved, the last time that they were needed.
-        self.lost = 0
+        self._faults: list[str] = []
         #: All the shards, if this is one.
         self._shards = [self]
 
     def __repr__(self) -> str:
         return f"TrainingData({self._kind})"
+
+    @property
+    def lost(self) -> int:
+        """References that could not be resolved, the last time that they were needed."""
+        return len(self._faults)
 
     def shard(self, n: int, lookback: int = 1) -> list[TrainingData]:
         """`n` parts whose sizes differ by at most one: in rows, sequences, batches, references or steps.
@@ -115,10 +119,10 @@ class TrainingData:
     def _own_rows(self, wanted: Wanted) -> Table | None:
         episodes, batches = self.episodes, [self.batch] if self.batch is not None else self.batches
         if self.episode_refs is not None:
-            found, self.lost = resolved(self.episode_refs)
+            found, self._faults = resolved(self.episode_refs)
             episodes = [each for each in map(episode_of, found) if rows_in(each)]
         elif self.batch_refs is not None:
-            found, self.lost = resolved(self.batch_refs)
+            found, self._faults = resolved(self.batch_refs)
             batches = [_batch_of(each) for each in found]
         if episodes:
             return transitions_in(episodes, wanted)
@@ -130,6 +134,8 @@ class TrainingData:
         for shard in (self, *(other for other in self._shards if other is not self)):
             if (table := shard._own_rows(wanted)) is not None:
                 return table
+        if faults := [fault for shard in self._shards for fault in shard._faults]:
+            raise DataError(f"All {len(faults)} references with any rows are lost. The first: {faults[0]}")
         raise DataError("The TrainingData has no rows.")
 
 

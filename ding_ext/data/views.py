@@ -104,6 +104,10 @@ class Wanted:
     reward_scale: float = 1.0
     reward_shift: float = 0.0
 
+    @property
+    def needs_episodes(self) -> bool:
+        return self.view != PLAIN
+
     def of_table(self, table: Table) -> Table:
         """For rows that do not know their episodes. Those that have a view's columns already are taken as they are."""
         view = self.view

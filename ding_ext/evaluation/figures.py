@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 
 from ding_ext.errors import DataError, SettingError, suggestion
@@ -12,7 +13,7 @@ from ding_ext.evaluation.metrics import ALL_EPISODES, SUCCESSES
 Tally = dict[str, tuple[float, float]]
 SQUARE = "episode_return squared"
 _MOST_TELLING = ("episode_return", "action_match", "action_error", "total_loss")
-_LOWER_IS_BETTER = ("loss", "error", "distance", "gap", "std")
+_LOWER_IS_BETTER = {"loss", "error", "distance", "gap", "std"}
 
 
 def figures_of(tallies: Iterable[Tally]) -> dict[str, float]:
@@ -34,8 +35,10 @@ def ranking(best_by: str | None, names: Iterable[str]) -> tuple[str, int]:
     """The figure that ranks checkpoints, and 1 if higher is better or -1 if lower is."""
     names = list(names)
     if best_by is None:
-        losses = [name for name in names if "loss" in name]
-        best_by = next((name for name in (*_MOST_TELLING, *losses, *names) if name in names), None)
+        modules = {name.partition("/")[0] for name in names if "/" in name}
+        shared = [name for name in names if all(f"{module}/{name}" in names for module in modules)] or names
+        losses = [name for name in shared if "loss" in name]
+        best_by = next((name for name in (*_MOST_TELLING, *losses, *shared) if name in shared), None)
         if best_by is None:
             raise DataError(
                 "The policy gives no actions and no output with 'loss' in its name, so it cannot be scored."
@@ -45,7 +48,8 @@ def ranking(best_by: str | None, names: Iterable[str]) -> tuple[str, int]:
         raise SettingError(
             f"There is no figure {name} to rank by.{suggestion(name, names)} There are: {', '.join(names)}."
         )
-    lower = best_by[0] == "-" or (best_by[0] != "+" and any(word in name for word in _LOWER_IS_BETTER))
+    words = re.split(r"[\W_]+", name.rpartition("/")[2])
+    lower = best_by[0] == "-" or (best_by[0] != "+" and not _LOWER_IS_BETTER.isdisjoint(words))
     return name, -1 if lower else 1
 
 

@@ -149,9 +149,9 @@ def _in_order(data: TrainingData, size: int, wanted: Wanted) -> Iterator[Table]:
             yield shard.batch
 
 
-def held_out_of(data: Any, batch_size: int, wanted: Wanted) -> HeldOut:
+def held_out_of(data: Any, batch_size: int, wanted: Wanted, timeout: float) -> HeldOut:
     if isinstance(data, FileStream):
-        return _Sequential(lambda: data._once()._tables(batch_size, wanted), data)
+        return _Sequential(lambda: data._once()._tables(batch_size, wanted, timeout), data)
     if isinstance(data, TrainingData):
         return _Sequential(lambda: _in_order(data, batch_size, wanted))
     if isinstance(data, Minibatches):

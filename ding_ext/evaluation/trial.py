@@ -59,7 +59,9 @@ class Trial:
         self._check()
         # Twice the training batch is quicker, and within the memory that training needs.
         size = settings.eval_batch_size or 2 * max(batch_size_of(cfg), 128)
-        self.held_out = None if held_out is None else held_out_of(held_out, size, self._arrange.wanted)
+        self.held_out = (
+            None if held_out is None else held_out_of(held_out, size, self._arrange.wanted, settings.timeout)
+        )
 
     def _check(self) -> None:
         if self.env is not None and not isinstance(self.env, str):
@@ -89,6 +91,7 @@ class Trial:
         guarded = settings.eval_mode != "inference" or self._own or self._reference is not None
         guarded = bool(guarded or {_LOSSES, _SELF_SUPERVISED} & set(self._names) or not acts_plainly(policy))
         with ExitStack() as stack, torch.no_grad():
+            stack.enter_context(seeded(derived_seed(self._seed, position), device_of(policy)))  # for the data's draws
             if settings.accelerate:
                 stack.enter_context(quick_passes(policy))
             if hasattr(self._reference, "eval_mode"):

@@ -7,18 +7,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
 from ding_ext.data.scaling import Scaler, tensors_of
-from ding_ext.data.table import Table, rows_in
+from ding_ext.data.table import Table, joined, rows_in
+from ding_ext.data.tree import leaves, map_tree
 from ding_ext.distributed.feeding import RemoteChunks
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, warn
 from ding_ext.policy.access import device_for
 from ding_ext.policy.batches import Arrangement, treetensor
 from ding_ext.settings import batch_size_of, lookup, seed_of, settings_of
+
+#: What each of several learners adds to the rows that scaling is fitted on.
+_SAMPLE_BYTES = 32 << 20
+_FURTHEST_ACTION = 1.2
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class Feed(ABC):
 
 
 class TableFeed(Feed):
-    """For sources that nobody sees whole. Scaling is fitted on the first learner's first rows, and then kept."""
+    """For sources that nobody sees whole. Scaling is fitted on the learners' first rows, and then kept."""
 
     _fitted = False
     _on: torch.device | None = None
@@ -99,13 +105,10 @@ class TableFeed(Feed):
 
     def next(self) -> Any:
         if self._on is None:
-            self._on = self._device()
+            self._on, self._watches_range = self._device(), self._settings.scale_actions is not False
             self._actions = lookup(self._cfg, "policy.model.action_shape")
         if not self._fitted:
-            sample = self._sample()
-            own = None if sample is None else Scaler.fit_table(sample, self._settings).state()
-            fitted = next(filter(None, self._place.learners.from_all(own)), None)
-            self.scaler, self._fitted = Scaler(**fitted or {}), True
+            self.scaler, self._fitted = self._fit(), True
         table = self._table()
         self.drawn += rows_in(table) * self._place.shares
         if self.scaler.discrete and isinstance(self._actions, int) and table["action"].max() >= self._actions:
@@ -113,8 +116,34 @@ class TableFeed(Feed):
         batch = tensors_of(table)
         if self._on.type != "cpu":
             batch = tree_map_only(torch.Tensor, lambda values: values.to(self._on), batch)
-        arranged = self._arrange(self.scaler.batch(batch))
+        batch = self.scaler.batch(batch)
+        if self._watches_range and self.scaler.action_shape is not None and not self.scaler.discrete:
+            self._watch_range(batch["action"])
+        arranged = self._arrange(batch)
         return treetensor(arranged) if isinstance(arranged, dict) else arranged
+
+    def _fit(self) -> Scaler:
+        sample, learners = self._sample(), self._place.learners
+        if learners.count > 1:
+            every = 1 if sample is None else sum(each.nbytes for each in leaves(sample).values()) // _SAMPLE_BYTES + 1
+            kept = {name: (sample or {}).get(name) for name in ("obs", "action", "return_to_go")}
+            own = {
+                name: map_tree(lambda each: torch.tensor(each[::every]), tree)
+                for name, tree in kept.items()
+                if tree is not None
+            }
+            samples = [map_tree(np.asarray, each) for each in learners.from_all(own) if each]
+            sample = joined(samples) if samples else None
+        own_scaler = Scaler() if sample is None else Scaler.fit_table(sample, self._settings)
+        return Scaler(**learners.from_rank(0, own_scaler.state()))
+
+    def _watch_range(self, actions: torch.Tensor) -> None:
+        if (furthest := float(actions.abs().max())) > _FURTHEST_ACTION:
+            self._watches_range = False
+            warn(
+                f"An action lies {furthest:.3g} times as far out as in the first rows, which scaling was fitted on, "
+                "and the policy cannot reach it. Mix more files in a group, or scale the actions to [-1, 1] yourself."
+            )
 
     def state(self) -> dict[str, Any]:
         scaler = self.scaler.state() if self._fitted else None

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+import torch
 
 from ding_ext.data.iterated import Iterated
+from ding_ext.data.order import derived_seed
 from ding_ext.data.prefetch import Prefetch
 from ding_ext.data.table import Table, joined, rows_in
 from ding_ext.data.training_data import TrainingData
 from ding_ext.data.tree import map_tree
 from ding_ext.errors import DataError
 from ding_ext.feeds.base import Place, TableFeed
+from ding_ext.policy.randomness import seeded
 
 #: Scaling is fitted on this many rows, or on the first epoch if that is shorter.
 _SAMPLE_ROWS = 10_000
@@ -29,7 +33,7 @@ class IteratorFeed(TableFeed):
         if isinstance(source, TrainingData) and source.iterators is None:
             raise DataError("This TrainingData is in memory. Pass it to OfflineMemoryDataFetcher.")
         self._source = source if isinstance(source, TrainingData) else Iterated(source, self._batch_size)
-        self._prefetch: Prefetch[tuple[int, int, Table]] | None = None
+        self._batches: Iterator[tuple[int, int, Table]] | None = None
         self._looked_at: deque[tuple[int, int, Table]] = deque()
         #: The epoch and the index there of the last batch given.
         self._last: tuple[int, int] | None = None
@@ -43,14 +47,26 @@ class IteratorFeed(TableFeed):
             self._iterated, self._first, self._stride = self._source, place.learners.rank, place.shares
 
     def _draw(self) -> tuple[int, int, Table]:
-        if self._prefetch is None:
+        if self._batches is None:
             epoch, index = self._last or (0, 0)
-            first = self._stride if self._last else self._first
-            own = itertools.islice(self._iterated.endless(epoch, index), first, None, self._stride)
+            every = self._iterated.endless(epoch, index, self._around)
+            own = itertools.islice(every, self._stride if self._last else self._first, None, self._stride)
             # A copy, as scaling works in place and the source may give the same arrays again.
-            copies = ((*at, self._arrange.wanted.of_table(map_tree(np.array, table))) for *at, table in own)
-            self._prefetch = Prefetch(copies, self._settings.prefetch, self._settings.timeout)  # type: ignore[arg-type]
-        return next(self._prefetch)
+            wanted = self._arrange.wanted
+            self._batches = ((epoch, index, wanted.of_table(map_tree(np.array, each))) for epoch, index, each in own)
+            if self._iterated.is_ray:
+                self._batches = Prefetch(self._batches, self._settings.prefetch, self._settings.timeout)
+        return next(self._batches)
+
+    def _around(self, epoch: int, index: int) -> AbstractContextManager[Any]:
+        """A DataLoader draws from torch's global generator. That must neither race with the policy's noise, nor
+        differ between the learners that share it or on resuming. So only Ray's are read in the background.
+        """
+        if self._iterated.is_ray:
+            return nullcontext()
+        return seeded(
+            derived_seed(self._seed, epoch, index, self._place.learners.rank - self._first), torch.device("cpu")
+        )
 
     def _sample(self) -> Table:
         seen = self._looked_at
@@ -74,7 +90,7 @@ class IteratorFeed(TableFeed):
         self._last = state["last"]
 
     def close(self) -> None:
-        if self._prefetch is not None:
-            self._prefetch.close()
-        self._prefetch = None
+        if isinstance(self._batches, Prefetch):
+            self._batches.close()
+        self._batches = None
         self._looked_at.clear()

@@ -13,6 +13,7 @@ from ding_ext.data.order import derived_seed
 from ding_ext.data.table import Table, rows_in
 from ding_ext.data.training_data import Cycle, Minibatches, TrainingData
 from ding_ext.data.tree import leaves, map_tree
+from ding_ext.data.views import Wanted
 from ding_ext.errors import DataError
 from ding_ext.feeds.base import TableFeed
 
@@ -29,8 +30,11 @@ class ShardFeed(TableFeed):
     @cached_property
     def _cycle(self) -> Cycle:
         wanted, rank = self._arrange.wanted, self._place.learners.rank
-        shard = self._data.shard(self._place.shares, lookback=wanted.view.frames - 1)[rank]
-        table, self._data.lost = shard._rows(wanted), shard.lost
+        data, view = self._data, wanted.view
+        if data.episodes and (view.window or view.gamma is not None):  # these look ahead, past where a cut would be
+            data, wanted = TrainingData(batch=data._rows(wanted)), Wanted()
+        shard = data.shard(self._place.shares, lookback=view.frames - 1)[rank]
+        table, self._data._faults = shard._rows(wanted), shard._faults
         size, seed = (self._batch_size, self._seed) if self._plan is None else (self._plan._size, self._plan._seed)
         return Cycle(table, size, derived_seed(seed, rank) if rank else seed)
 

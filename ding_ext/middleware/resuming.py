@@ -23,9 +23,8 @@ _BINDING = (
     "the training data",
     "seed",
     "policy.",
-    "offline.normalize_obs",
-    "offline.scale_actions",
-    "offline.obs_layout",
+    *(f"offline.{name}" for name in ("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "reward_")),
+    *(f"offline.{name}" for name in ("columns", "time_limit", "discrete", "subset")),
 )
 _FREE = ("policy.batch_size", "policy.learn.batch_size", "policy.learn.train_epoch", "policy.learn.resume_training")
 

@@ -67,6 +67,7 @@ def for_policy(policy: Any, data: Any) -> Any:
     if isinstance(data, list) and isinstance(data[0], torch.Tensor):
         raise DataError(f"{type(policy).__name__} needs rows that are dicts of obs, action and so on, not tuples.")
     batch = map_tree(_aligned, as_dict(data))
+    require_columns(policy, batch)
     _check_actions(policy, batch["action"])
     if isinstance(policy, BehaviourCloningPolicy):
         # It squeezes every axis of the actions. A row twice has the same mean loss, and keeps the batch's axis.
@@ -107,6 +108,19 @@ def _as_one_step(policy: Any, batch: Batch) -> None:
         raise SettingError("policy.nstep needs policy.learn.ignore_done=False. Time limits are bootstrapped anyway.")
     batch["reward"] = one_step_reward(reward, gamma)
     batch["done"] = 1 - (1 - batch["done"].float()) * (batch.pop("value_gamma", gamma**steps) / gamma)
+
+
+def require_columns(policy: Any, batch: Batch) -> None:
+    for name in (
+        "obs",
+        "action",
+        *(() if isinstance(policy, BehaviourCloningPolicy) else ("reward", "next_obs", "done")),
+    ):
+        if name not in batch:
+            raise DataError(
+                f"{type(policy).__name__} needs a column {name}, and the batch has {', '.join(batch)}. "
+                "An OfflineDataset works out next_obs and done itself, and a stream's `read` may return one."
+            )
 
 
 def _check_actions(policy: Any, actions: Any) -> None:

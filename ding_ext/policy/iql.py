@@ -17,7 +17,7 @@ from ding.utils.data import default_collate, default_decollate
 from torch import nn
 
 from ding_ext.errors import DataError
-from ding_ext.policy.batches import as_dict, one_step_reward
+from ding_ext.policy.batches import as_dict, one_step_reward, require_columns
 
 
 def _mlp(*sizes: int) -> nn.Sequential:
@@ -107,6 +107,7 @@ class IQLPolicy(Policy):
     def _forward_learn(self, data: Any) -> dict[str, Any]:
         learn, model = self._cfg.learn, self._model
         batch = to_device(as_dict(data), self._device) if self._cuda else as_dict(data)
+        require_columns(self, batch)
         if not batch["action"].is_floating_point():
             raise DataError(
                 "IQL needs continuous actions, but the data's are discrete. Those suit DiscreteCQL, BC and DT."

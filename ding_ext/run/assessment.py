@@ -17,13 +17,14 @@ import numpy as np
 from ding_ext.atomic import atomically
 from ding_ext.data.dataset import OfflineDataset
 from ding_ext.data.load import load_dataset
-from ding_ext.data.scaling import Scaler
+from ding_ext.data.scaling import Scaler, action_range
 from ding_ext.errors import DataError, RunError
 from ding_ext.evaluation.estimates import Estimate, estimate, logged_return
 from ding_ext.evaluation.figures import figures_of
 from ding_ext.evaluation.trial import Trial
 from ding_ext.modules import SOLE
 from ding_ext.policy.access import config_of
+from ding_ext.policy.exploring import action_count
 from ding_ext.policy.held_still import held_still
 from ding_ext.policy.state import digest
 from ding_ext.run import layout
@@ -104,8 +105,10 @@ def assess(
 
 
 def _scores(cfg: Mapping[str, Any], policy: Any, scaler: Scaler, evidence: Evidence) -> dict[str, Any]:
-    settings, data = settings_of(cfg), evidence.data
+    settings, data = settings_of(cfg), evidence.data.stack_frames(scaler.frames)
     scaler.check(data)
+    if scaler.discrete and 0 < action_count(policy) <= (highest := action_range(data)[1].max()):
+        raise DataError(f"The log has action {highest}, but the policy knows only {action_count(policy)} actions.")
     trial = Trial(merged(cfg, {"offline": {"estimators": [], "best_by": None}}), policy, data)
     metrics = figures_of(tally for *_, tally in trial.run(scaler, 0))
     with held_still(policy):

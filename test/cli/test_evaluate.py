@@ -136,6 +136,8 @@ def test_mistakes(home):
     assert "cannot set" in refuse("evaluate", home / "iql", "--set", "policy.nstep=3")
     assert "does not match" in refuse("collect", "CartPole-v1", "log", "--policy", home / "iql")
     assert "cannot make" in refuse("collect", "Nothing-v0", "log")
+    np.savez("more.npz", obs=np.zeros((3, 4)), action=[0, 1, 2], reward=[1, 1, 1], done=[0, 0, 1])
+    assert "has action 2" in refuse("evaluate", home / "<script>", "--data", "more.npz")
     shutil.copytree(home / "iql", "newer")
     Path("newer/run.json").write_text('{"version": 99}')
     assert all("run format 99" in refuse(command, "newer") for command in ("evaluate", "report"))

@@ -136,5 +136,10 @@ def test_lost_references_are_skipped_and_counted_but_not_all():
     pending.set_result({"x": [1]})
     with pytest.warns(UserWarning, match="1 of 3"):
         assert [batch["x"].tolist() for batch in data.minibatches()] == [[1, 2, 3]] and data.lost == 1
-    with pytest.raises(OfflineError, match=r"All 2 .* node died"):
+    with pytest.warns(UserWarning, match="lost"):
+        assert [len(list(shard.minibatches(1))) for shard in TrainingData(batch_refs=[pending, lost]).shard(2)] == [
+            1,
+            1,
+        ]
+    with pytest.raises(OfflineError, match=r"All 2 .* node died"), pytest.warns(UserWarning):
         list(TrainingData(batch_refs=[lost, lost]).minibatches())

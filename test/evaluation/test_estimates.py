@@ -123,7 +123,7 @@ def test_fqe_with_continuous_actions():
     ones = torch.ones(6000, dtype=torch.long)
     data = Transitions(obs, following, action, reward, 0 * reward, ones, -obs[:, None] / 4, -following[:, None] / 4)
     found = estimators(data, steps=2000)
-    assert found.estimate("fqe").value == pytest.approx(-17 / 16 / 3 / (1 - GAMMA / 16), abs=0.15)  # the log has -2.1
+    assert found.estimate("fqe").value == pytest.approx(-17 / 16 / 3 / (1 - GAMMA / 16), abs=0.25)  # 2% of the range
     assert "no probability" in found.estimate("wis").warnings[0]
 
 
@@ -140,6 +140,12 @@ def test_what_the_log_cannot_support_is_said():
     data = episodes(300, seed=5)
     assert "never takes" in estimators(replace(data, action=0 * data.action)).estimate("fqe").warnings[-1]
     assert "not settled" in estimators(data, steps=20).estimate("fqe").warnings[0]
+    uncovered = replace(
+        data, log_prob=data.logged_log_prob.masked_fill(torch.arange(len(data.obs)) % 2 == 0, -torch.inf)
+    )
+    assert all(
+        "does not cover" in estimators(uncovered, 1).estimate(name).warnings[0] for name in ("is", "wis", "wpdis")
+    )
     endless = replace(data, done=0 * data.done)
     assert Estimators(endless, endless, 1.0, 100, 0).estimate("fqe").value is None
 

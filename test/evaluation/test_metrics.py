@@ -6,6 +6,7 @@ import torch
 from ding.framework import OfflineRLContext
 
 from ding_ext import OfflineError, OfflineEvaluator, load_policy
+from ding_ext.evaluation.figures import ranking
 from ding_ext.policy.exploring import Gaussian, Squashed
 
 RAW = {"offline.normalize_obs": False}
@@ -184,3 +185,21 @@ def test_fqe_can_pick_the_best():
 def test_mistakes(name, settings, message):
     with pytest.raises(OfflineError, match=message):
         pipelines.train(name, 1, settings)
+
+
+def test_ranking_goes_by_the_figures_own_words_and_by_what_all_modules_have():
+    assert (
+        ranking("gap_filler/episode_return", ["gap_filler/episode_return"])[1]
+        == ranking("gaps_crossed", ["gaps_crossed"])[1]
+        == 1
+    )
+    names = [
+        "action_match",
+        "action_error",
+        "total_loss",
+        "a/action_match",
+        "a/total_loss",
+        "b/action_error",
+        "b/total_loss",
+    ]
+    assert ranking(None, names) == ("total_loss", -1)

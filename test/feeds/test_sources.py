@@ -178,3 +178,57 @@ def test_the_command_streams_a_folder():
     assert "a stream of 8 files, with 1 held out" in succeed(*flags)
     assert saved("../streamed")["ding_ext"]["progress"]["counters"]["trained_env_step"] == 3 * 7 * 30
     assert "td_error" in succeed("evaluate", "../streamed", "--json", "--set", "offline.fqe_steps=1")["metrics"]
+
+
+def test_a_shuffling_data_loader_resumes_exactly_and_as_held_out_data_changes_nothing():
+    def train(out, *more, evaluate=False):
+        settings = {"exp_name": out, "offline.checkpoint_every": 4, "offline.eval_every": 2}
+        cfg, policy, training, held_out = pipelines.set_up("td3_bc", {**settings, "offline.resume": Path(out).exists()})
+        training, held_out = (torch.utils.data.DataLoader(each, 40, shuffle=True) for each in (training, held_out))
+        parts = [
+            (OfflineStreamFetcher, training),
+            (ding_ext.OfflineTrainer, policy),
+            (ding_ext.OfflineCheckpointer, policy),
+        ]
+        parts += [(OfflineEvaluator, policy, held_out)] * evaluate
+        pipelines.run(12, lambda: [*(part(cfg, *given) for part, *given in parts), *more])
+
+    train("whole"), train("scored", evaluate=True)
+    with pytest.raises(ZeroDivisionError):
+        train("broken", pipelines.crash_at(10))
+    train("broken")
+    for other in ("scored", "broken"):
+        assert_same_bits(saved("whole")["model"], saved(other)["model"])
+
+
+@pytest.mark.parametrize(("n_step", "rewards"), [(1, {10}), (3, {10, 15, 17.5})])
+def test_rewards_that_a_transform_labels_are_scaled_and_added_up(n_step, rewards):
+    sources()
+    stream = FileStream("log*.npz", workers=0, make_transform=lambda: lambda rows: {**rows, "reward": np.ones(30)})
+    cfg = {"policy": {"batch_size": 240, "nstep": n_step, "discount_factor": 0.5}, "offline": {"reward_scale": 10}}
+    assert set(drawn(OfflineStreamFetcher, cfg, stream, 1)[0]["reward"].reshape(240, -1)[:, 0].tolist()) == rewards
+
+
+def test_rows_unlike_those_that_scaling_was_fitted_on():
+    batches = [{"obs": np.full((10_000, 1), size), "action": np.linspace(-size, size, 10_000)} for size in (1.0, 4.0)]
+    with pytest.warns(UserWarning, match="4 times as far out"):
+        seen = drawn(OfflineStreamFetcher, config(1, normalize_obs=True), batches, 2)
+    assert seen[1]["obs"].max() == 3
+
+
+def test_a_list_of_batches_can_be_held_out_and_missing_columns_are_named():
+    cfg, policy, *_ = pipelines.set_up("td3_bc", {"offline.metrics": ["td_error"]})
+    batches = samples.episodes_of(samples.steps())
+    assert OfflineEvaluator(cfg, policy, batches).evaluate() == pytest.approx(
+        OfflineEvaluator(cfg, policy, samples.dataset()).evaluate()
+    )
+    del batches[0]["next_obs"]
+    with pytest.raises(ding_ext.OfflineError, match="needs a column next_obs"):
+        pipelines.run(1, lambda: [OfflineStreamFetcher(cfg, batches[:1]), ding_ext.OfflineTrainer(cfg, policy)])
+
+
+def test_a_stream_does_not_resume_with_other_rewards():
+    sources()
+    flags = ["train", "--data=log*.npz", "--stream", "--policy=iql", "--out=run", "--set=offline.stream_workers=0"]
+    succeed(*flags, "--steps=1")
+    assert "offline.reward_scale" in refuse(*flags, "--resume", "--set=offline.reward_scale=9")

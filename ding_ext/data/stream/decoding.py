@@ -71,9 +71,13 @@ class Decoder:
 
     def _table(self, transform: Callable[[Any], Any], found: Any) -> Table:
         if hasattr(found, "_viewed"):  # an OfflineDataset, which knows its episodes
-            dataset = found if self.wanted is None else found._viewed(self.wanted)
-            return table_of(transform(map_tree(np.asarray, dataset[:])))
-        table = table_of(transform(found))
+            if self.make_transform is None:
+                return table_of((found if self.wanted is None else found._viewed(self.wanted))[:])
+            table = table_of(transform(map_tree(np.asarray, found[:])))
+            if self.wanted is not None and self.wanted.needs_episodes:
+                return table_of(found._with_rows(table)._viewed(self.wanted)[:])
+        else:
+            table = table_of(transform(found))
         return table if self.wanted is None else self.wanted.of_table(table)
 
 

@@ -79,10 +79,10 @@ class FileStream:
 
     def __iter__(self) -> Iterator[Table]:
         """The shuffled rows from the start, a buffer at a time."""
-        return self._tables(None, None)
+        return self._tables(None, None, None)
 
-    def _tables(self, rows: int | None, wanted: Wanted | None) -> Iterator[Table]:
-        with closing(Reading(self, wanted)) as reading:
+    def _tables(self, rows: int | None, wanted: Wanted | None, timeout: float | None) -> Iterator[Table]:
+        with closing(Reading(self, wanted, timeout)) as reading:
             mixer = Mixer(self, lambda place: reading(place, 1))
             if not mixer.fill(1):
                 raise DataError("The stream's files give no rows.")

@@ -84,13 +84,11 @@ class Estimators:
     def _fit_warnings(self) -> list[str]:
         q, starts = self._q, self.fit_on.starts
         values = q.of_states(self.fit_on.obs[starts], self.fit_on.choice[starts]).mean(1)
-        span, value = q.high - q.low, float(values.mean())
+        span, value = q.span, float(values.mean())
         if not span:
             return []
-        if not q.low - _MOST_DRIFT * span <= value <= q.high + _MOST_DRIFT * span:
-            return ["The fit has diverged: it gives values that no policy could earn from these rewards."]
         if abs(value - q.earlier) > _MOST_DRIFT * span or self.fqe_steps < 3 * q.horizon:
-            return ["The fit had not settled when it ended. Raise offline.fqe_steps."]
+            return ["The fit had not settled when it ended: it diverges, or needs more offline.fqe_steps."]
         if values.std() > _MOST_SPREAD * span:
             return [f"Fits to resampled episodes disagree, from {values.min():.4g} to {values.max():.4g}."]
         return []
@@ -99,8 +97,11 @@ class Estimators:
         data, episodes = self.data, len(self.data.lengths)
         values = self._q.of_states(data.obs[data.starts], data.choice[data.starts]).double()
         few = [f"There are only {episodes} episodes to start from."] * (episodes < _FEWEST_EPISODES)
+        value, low, high = interval(values.mean(0), self.seed, STUDENTS_T * float(values.mean(1).std()))
         return Estimate(
-            *interval(values.mean(0), self.seed, STUDENTS_T * float(values.mean(1).std())),
+            value,
+            min(max(low, self._q.low), value),
+            max(min(high, self._q.high), value),
             warnings=[*self._fit_warnings, *self._outside, *few],
             leaves_out="the error that all the fitted networks share, which grows as the policy departs from the log",
         )
@@ -138,8 +139,10 @@ class Estimators:
         warnings = [f"The weights rest on {effective:.1f} of {episodes:,} episodes."] * (effective < _FEWEST_EFFECTIVE)
         # Weights average 1 when the log covers all that the policy does.
         mean_weight = float(weighted.log_weights[:, -1].logsumexp(0).exp()) / episodes
-        if not warnings and not normalised and not 0.5 < mean_weight < 2:
-            warnings.append(f"The episodes' weights average {mean_weight:.2g}, and should average 1.")
+        if not warnings and (mean_weight < 0.5 or (mean_weight > 2 and not normalised)):
+            warnings.append(
+                f"The episodes' weights average {mean_weight:.2g}, not 1: the log does not cover the policy."
+            )
         return Estimate(
             *interval(values, self.seed),
             warnings=[*warnings, *self._outside],

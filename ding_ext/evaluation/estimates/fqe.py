@@ -2,6 +2,10 @@
 
 The policy's next actions are worked out beforehand, and each round's targets in one pass, so that a step is a plain
 regression. Each network weighs the episodes differently (a Bayesian bootstrap); their spread shows the fit's noise.
+
+A network gives the logit of a value's place between the least and the most that the rewards allow, and is fitted by
+cross-entropy. That keeps the mean as squared error does, cannot run off, and is precise near the bounds, where a good
+policy spends its time and a small error would be added up over the whole horizon.
 """
 
 from __future__ import annotations
@@ -33,12 +37,12 @@ class FittedQ:
         self._discrete = not data.action.is_floating_point()
         ending = float(data.done.mean())
         self.horizon = 1 / (1 - gamma) if gamma < 1 else float(data.lengths.max())
-        # No policy's value lies outside these. Targets are not clipped to them: clipped noise would add up as bias.
         ends = [float(data.reward.min()), float(data.reward.max())]
         possible = [reward * self.horizon for reward in ends] + ends * bool(ending)
         self.low, self.high = min(possible), max(possible)
-        self._centre = float(data.reward.mean()) / max(1 - gamma * (1 - ending), 1 / self.horizon)
-        self._scale = (self.high - self.low) / 40
+        self.span = self.high - self.low
+        typical = float(data.reward.mean()) / max(1 - gamma * (1 - ending), 1 / self.horizon)
+        self._first_logit = float(torch.tensor((typical - self.low) / (self.span or 1)).logit(0.05))
         inputs = data.obs.shape[1] + (0 if self._discrete else data.action.shape[1])
         sizes = [inputs, _WIDTH, _WIDTH, 1 + data.choice.shape[1] * self._discrete]
         self._weights = [torch.randn(_MEMBERS, *pair) / math.sqrt(pair[0]) for pair in pairwise(sizes)]
@@ -54,7 +58,7 @@ class FittedQ:
     def of_actions(self, obs: Tensor, action: Tensor) -> Tensor:
         """(members, N)"""
         blocks = zip(obs.split(_BLOCK), action.split(_BLOCK), strict=True)
-        return torch.cat([self._unit_values(*block) for block in blocks], 1) * self._scale + self._centre
+        return torch.cat([self._logits(*block) for block in blocks], 1).sigmoid() * self.span + self.low
 
     @torch.no_grad()
     def of_states(self, obs: Tensor, choice: Tensor) -> Tensor:
@@ -62,7 +66,8 @@ class FittedQ:
         if not self._discrete:
             return torch.stack([self.of_actions(obs, action) for action in choice.unbind(1)]).mean(0)
         blocks = zip(obs.split(_BLOCK), choice.split(_BLOCK), strict=True)
-        return torch.cat([(self._table(seen) * odds).sum(2) for seen, odds in blocks], 1) * self._scale + self._centre
+        places = torch.cat([(self._table(seen).sigmoid() * odds).sum(2) for seen, odds in blocks], 1)
+        return places * self.span + self.low
 
     def _fit(self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None]) -> None:
         parameters = [each.requires_grad_() for each in (*self._weights, *self._biases)]
@@ -75,19 +80,19 @@ class FittedQ:
             data.choice.gather(1, data.action[:, None])[:, 0] + _UNTAKEN if self._discrete else torch.ones(len(episode))
         )
         levels = odds.double().cumsum(0)
-        for index in range(rounds if self._scale else 0):
+        for index in range(rounds if self.span else 0):
             optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - index / rounds))
             rows = torch.searchsorted(levels, torch.rand(steps // rounds * _BATCH, dtype=torch.float64) * levels[-1])
             choice = data.next_choice[rows]
             if not self._discrete:
                 choice = choice[:, index % choice.shape[1], None]
             future = self.of_states(data.next_obs[rows], choice)
-            targets = (data.reward[rows] + gamma * (1 - data.done[rows]) * future - self._centre) / self._scale
+            targets = (data.reward[rows] + gamma * (1 - data.done[rows]) * future - self.low) / self.span
             batches = data.obs[rows].split(_BATCH), data.action[rows].split(_BATCH)
             weights = importance[:, episode[rows]].split(_BATCH, 1)
             for obs, action, target, weight in zip(*batches, targets.split(_BATCH, 1), weights, strict=True):
-                values = self._unit_values(obs, action)
-                gradients = torch.autograd.grad(values, parameters, (values.detach() - target) * weight)
+                logits = self._logits(obs, action)
+                gradients = torch.autograd.grad(logits, parameters, (logits.detach().sigmoid() - target) * weight)
                 for parameter, gradient in zip(parameters, gradients, strict=True):
                     parameter.grad = gradient
                 step()
@@ -95,7 +100,7 @@ class FittedQ:
                 self.earlier = float(self.of_states(data.obs[data.starts], data.choice[data.starts]).mean())
             advance()
 
-    def _unit_values(self, obs: Tensor, action: Tensor) -> Tensor:
+    def _logits(self, obs: Tensor, action: Tensor) -> Tensor:
         if self._discrete:
             return self._table(obs).gather(2, action.expand(_MEMBERS, -1)[..., None]).squeeze(2)
         return self._forward(torch.cat([obs, action], 1)).squeeze(2)
@@ -108,6 +113,6 @@ class FittedQ:
     def _forward(self, inputs: Tensor) -> Tensor:
         values = inputs.expand(_MEMBERS, -1, -1)
         for weight, bias in zip(self._weights[:-1], self._biases, strict=False):
-            # Normalising keeps values bounded away from the data, where bootstrapping would otherwise run off.
+            # Normalising keeps values moderate away from the data, which bootstrapping would otherwise feed on.
             values = functional.layer_norm(torch.baddbmm(bias, values, weight), (_WIDTH,)).relu_()
-        return torch.baddbmm(self._biases[-1], values, self._weights[-1])
+        return torch.baddbmm(self._biases[-1], values, self._weights[-1]) / 4 + self._first_logit
