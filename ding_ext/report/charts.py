@@ -75,8 +75,9 @@ def estimates(runs: Sequence[tuple[str, Sequence[Assessed]]], name: str) -> str:
         span = max(each.train_iter for _, assessed in runs for each in assessed)
         for index, (colour, assessed) in enumerate(runs):
             logged = assessed[0].logged
-            axes.axhspan(logged.low, logged.high, color=colour, alpha=0.08, linewidth=0)
-            axes.axhline(logged.value, color=colour, linestyle=":", linewidth=1)
+            own = _GREY if all(each[0].logged.value == logged.value for _, each in runs) else colour
+            axes.axhspan(logged.low, logged.high, color=own, alpha=0.07, linewidth=0)
+            axes.axhline(logged.value, color=own, linestyle=":", linewidth=1)
             for each in (each for each in assessed if each.estimates[name].value is not None):
                 found, update = each.estimates[name], each.train_iter + (index - (len(runs) - 1) / 2) * span / 80
                 axes.vlines(update, found.low, found.high, color=colour, alpha=0.8 if found.trusted else 0.25)
@@ -88,7 +89,7 @@ def returns(runs: Sequence[tuple[str, Sequence[float]]]) -> str:
     chart = Chart(5.5, 2.7)
     with chart.axes("return of a training episode", counts=False) as axes:
         edges = np.histogram_bin_edges(np.concatenate([values for _, values in runs]), 30)
-        for colour, values in runs:
+        for colour, values in [(_GREY, runs[0][1])] if all(each == runs[0][1] for _, each in runs) else runs:
             shares = np.histogram(values, edges)[0] * 100 / len(values)
             axes.stairs(shares, edges, color=colour, fill=True, alpha=0.25)
             axes.stairs(shares, edges, color=colour)

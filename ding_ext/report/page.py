@@ -28,6 +28,8 @@ NAMES = {
 }
 _FIRST = ("episode_return", "total_loss", "critic_loss", "td_error", "action_error", "action_match", "initial_value")
 _UNDRAWN = ("value", "episode_return_std", *(f"{name}_{end}" for name in ESTIMATORS for end in ("low", "high")))
+#: Only a loss means the same in training as in evaluation. A policy's own td_error, for one, does not.
+_OWN = ", in training"
 _OPEN_CHARTS = 9
 
 
@@ -57,9 +59,7 @@ def render(subjects: Sequence[Subject]) -> str:
     for run in runs:
         for (name, held_out), points in run["series"].items():
             curves.setdefault(name, []).append((run["colour"], held_out, np.array(points).T))
-    order = sorted(
-        curves, key=lambda name: (*_FIRST, name).index(name) + 2 * ("loss" not in name and name not in _FIRST)
-    )
+    order = sorted(curves, key=lambda name: (name.endswith(_OWN), name not in _FIRST, (*_FIRST, name).index(name)))
     drawn = [(name, charts.curves(curves[name])) for name in order]
     estimated = {}
     for name in ESTIMATORS:
@@ -69,7 +69,7 @@ def render(subjects: Sequence[Subject]) -> str:
             estimated[name] = charts.estimates(found, name)
     returns = [(run["colour"], run["data"]["returns"]) for run in runs if run["data"].get("returns")]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ding_ext.report", ""), autoescape=True)
-    environment.filters["number"] = number
+    environment.filters["number"] = lambda value: number(value).replace("-", "\N{MINUS SIGN}")
     return environment.get_template("page.html").render(
         runs=runs,
         names=NAMES,
@@ -87,7 +87,8 @@ def _run(subject: Subject, name: str, index: int) -> dict[str, Any]:
         for key, value in record.items():
             section, _, figure = key.partition("/")
             if figure and figure.startswith(prefix) and value is not None and figure[len(prefix) :] not in _UNDRAWN:
-                series.setdefault((figure[len(prefix) :], section == "eval"), []).append((record["train_iter"], value))
+                title = figure[len(prefix) :] + _OWN * (section == "train" and "loss" not in figure)
+                series.setdefault((title, section == "eval"), []).append((record["train_iter"], value))
     doubts: dict[str, list[str]] = {}
     if isinstance(subject.choice, Choice):
         for estimator, found in subject.choice.ranked[0][0].estimates.items():

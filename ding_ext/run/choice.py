@@ -63,7 +63,7 @@ def _why(ranked: list[tuple[Assessed, dict[str, float]]], figure: str, sign: int
         imitates = " That favours imitation of the log, and says little of return." * figure.startswith("action_")
         return f"It has the {most} {figure}, {figures[figure]:.4g}.{imitates}"
     own = best.estimates[figure]
-    why = f"It has the {most} {figure} estimate of discounted return, {own.value:.4g}."
+    why = f"It has the {most} {figure.upper()} estimate of discounted return, {own.value:.4g}."
     spans = [(each.estimates[figure].low or 0, each.estimates[figure].high or 0) for each, _ in others]
     if close := sum(high >= (own.low or 0) and low <= (own.high or 0) for low, high in spans):
         why += f" Its interval overlaps those of {close} of the other {len(others)}, so the lead is not certain."

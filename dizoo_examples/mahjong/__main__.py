@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import json
+import logging
 import math
 import os
 import sys
@@ -17,7 +20,10 @@ def last_figures(run: Path) -> dict[str, float]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dizoo_examples.mahjong import table, train
+    logging.disable(logging.WARNING)  # DI-engine's import has notes on packages that play no part here
+    with contextlib.redirect_stderr(io.StringIO()):
+        from dizoo_examples.mahjong import table, train
+    logging.disable(logging.NOTSET)
 
     logs = args.logs or args.work / "logs"
     if args.logs is None:
