@@ -19,6 +19,10 @@ Event = dict[str, Any]
 SEATS = range(4)
 _STICK = 1000
 _TILE = re.compile(r"[1-9][mps]|5[mps]r|[ESWNPFC?]")
+_TYPES = {
+    *("start_game", "start_kyoku", "tsumo", "dahai", "chi", "pon", "daiminkan", "ankan", "kakan", "dora", "nukidora"),
+    *("kita", "reach", "reach_accepted", "hora", "ryukyoku", "end_kyoku", "end_game", "none"),
+}
 _WITH_TILES = ("pai", "consumed", "dora_marker", "ura_markers", "uradora_markers", "tehais")
 
 
@@ -69,7 +73,7 @@ def read_game(path: str | os.PathLike[str]) -> Game:
         elif event["type"] == "start_kyoku":
             rounds.append([])
         if (
-            event["type"] == "nukidora"
+            event["type"] in ("nukidora", "kita")
             or 3 in (len(names), len(event.get("tehais") or ()))
             or [] in event.get("tehais", ())
         ):
@@ -105,6 +109,8 @@ def _events(path: Path) -> list[tuple[int, Event]]:
             event = None
         if not isinstance(event, dict) or not isinstance(event.get("type"), str):
             raise LogError(f"{path} is not an mjai log, or is cut off: line {number} is no JSON object with a type.")
+        if event["type"] not in _TYPES:
+            raise LogError(f"{path}, line {number}: {event['type']!r:.30} is no mjai event.")
         events += [(number, event)] * (event["type"] != "none")
     return events
 

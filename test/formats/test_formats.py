@@ -99,6 +99,10 @@ def write(target):
     here = f"{Path.cwd()}/"
     for path in (Path("run/run.json"), Path("run/config.yaml")):  # so that the fixture opens from any folder
         path.write_text(path.read_text().replace(here, ""))
+    for path in Path("run/ckpt").iterdir():
+        saved = torch.load(path)
+        saved["ding_ext"]["config"]["policy"]["collect"]["data_path"] = "dataset"
+        checkpoint.write(path, saved)
     shutil.copytree(".", target, ignore=shutil.ignore_patterns("log.npz", "events.*", ".lock"))
     before = actions()
     train_on()

@@ -161,6 +161,7 @@ def test_bad_logs_are_refused_by_name(events):
     }
     illegal = [{**event, "pai": "C"} if event["type"] == "dahai" else event for event in events]
     cases.update({"cut.gz": "cut off", "tenhou.json": "not an mjai log", write(illegal, "illegal"): "not legal"})
+    cases[write([*events[:2], {**events[2], "type": "Tsumo"}, *events[3:]], "misspelt")] = "line 3: 'Tsumo' is no"
     for path, message in cases.items():
         with pytest.raises(OfflineError, match=f"^{path}.*{message}"):
             read_log(path, oracle=True)
