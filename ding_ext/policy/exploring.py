@@ -89,7 +89,7 @@ def exploring(policy: Any, obs: Tree, greedy: Tensor, noise: float | None, bound
             return Discrete(policy._model(obs)["logit"].softmax(1))
         return about(greedy, action_count(policy), _NOISE if noise is None else noise)
     if noise is None and acts is SACPolicy._forward_eval:
-        mean, spread = policy._model.compute_actor(obs)["logit"]
+        mean, spread = policy._model(obs, mode="compute_actor")["logit"]
         return Squashed(mean, spread, math.inf)
     if noise is None and acts is IQLPolicy._forward_eval:
         return Gaussian(greedy, policy._model.compute_actor(obs)["log_std"].exp(), bound)

@@ -16,6 +16,9 @@ Critic = Callable[[torch.Tensor], torch.Tensor]
 
 
 def has_critic(policy: Any) -> bool:
+    """An update of the user's own may call its model in any way, so that its critic is not known."""
+    if not getattr(getattr(policy, "_forward_learn", None), "__module__", "").startswith(("ding.", "ding_ext.")):
+        return False
     if isinstance(policy, DQNPolicy):
         return not isinstance(policy._cfg.model.get("action_shape"), list | tuple)
     return isinstance(policy, DDPGPolicy | SACPolicy | BCQPolicy | IQLPolicy)
@@ -28,7 +31,8 @@ def critic_at(policy: Any, obs: Tree) -> Critic:
         return lambda actions: table.gather(1, actions.reshape(-1, 1)).squeeze(1)
 
     def critic(actions: torch.Tensor) -> torch.Tensor:
-        values = policy._model.compute_critic({"obs": obs, "action": actions.reshape(len(actions), -1)})["q_value"]
+        values = policy._model({"obs": obs, "action": actions.reshape(len(actions), -1)}, mode="compute_critic")
+        values = values["q_value"]
         values = torch.stack(values) if isinstance(values, list) else values
         return values.reshape(-1, len(actions)).mean(0)
 
