@@ -13,6 +13,8 @@ import psutil
 import torch
 
 BIN = Path(sys.executable).parent
+#: ditask's own function. Behind its script, each helper process of its pool would import DI-engine too.
+DITASK = [sys.executable, "-c", "from ding.entry.cli_ditask import cli_ditask; cli_ditask()"]
 
 
 class Command:
@@ -68,7 +70,7 @@ def ditask(jobs, workers, *flags, cwd=".", entry="job_entry.main"):
     listing.write_text(json.dumps(jobs))
     entry = ["--package", Path(__file__).parent, "--main", entry, "--startup-interval", 0]
     flags = flags or ["--protocol", "ipc", "--topology", "star"]
-    return Command(BIN / "ditask", *entry, "--parallel-workers", workers, *flags, cwd=cwd, JOBS=str(listing))
+    return Command(*DITASK, *entry, "--parallel-workers", workers, *flags, cwd=cwd, JOBS=str(listing))
 
 
 def run_ditask(jobs, workers, cwd="."):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import io
 import logging
@@ -79,7 +80,9 @@ def import_own(names: tuple[str, ...]) -> None:
 def import_di_engine() -> None:
     """Its import prints notes on optional packages, none of which concerns offline training."""
     logging.disable(logging.WARNING)
-    with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings():
+    with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(), contextlib.ExitStack() as after:
+        gc.disable()  # there is little to collect, and looking takes a fifth of the time
+        after.callback(gc.enable)
         warnings.simplefilter("ignore")
         import ding.config
         import ding.framework

@@ -1,17 +1,24 @@
-"""Turns rows of a log into a batch: plain, n-step, stacked or in windows. None reaches across an episode's end."""
+"""Turns rows of a log into a batch: plain, n-step, stacked or in windows. None reaches across an episode's end.
+
+torch is imported late. A stream's workers load this module, and most of them need no torch, which takes seconds.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from ding_ext.data.columns import Column
-from ding_ext.data.log import Log
 from ding_ext.data.table import Table
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.errors import SettingError
+
+if TYPE_CHECKING:
+    import torch
+
+    from ding_ext.data.columns import Column
+    from ding_ext.data.log import Log
 
 Batch = dict[str, Tree]
 
@@ -47,14 +54,14 @@ class View:
                 batch[name] = _take(tree, reached if name == "done" else rows)
         if self.gamma is not None:
             discounts = (self.gamma ** np.arange(1, self.n_step + 1)).astype(np.float32)
-            batch["value_gamma"] = torch.from_numpy(discounts[reached - rows]).to(batch["reward"].device)
+            batch["value_gamma"] = _tensor(discounts[reached - rows], batch["reward"].device)
         return batch
 
     def _returns(self, rewards: Column, rows: np.ndarray, reached: np.ndarray, gamma: float) -> torch.Tensor:
         ahead = np.arange(self.n_step)[:, None]
         values = rewards.take(np.minimum(rows + ahead, reached))  # (n, B)
         weights = (gamma**ahead).astype(np.float32) * (rows + ahead <= reached)
-        values *= torch.from_numpy(weights).to(values.device)
+        values *= _tensor(weights, values.device)
         # Added in turn: a reduction's order, and so its last bit, would depend on the number of rows.
         return sum(values[1:], values[0])
 
@@ -84,12 +91,12 @@ class View:
             if name != "next_obs"
         }
         device = batch["reward"].device
-        batch["return_to_go"] = torch.from_numpy(log.returns_to_go.take(steps)).to(device)
-        batch["timestep"] = torch.from_numpy(steps - first[:, None]).to(device)
-        padding = torch.from_numpy(np.flatnonzero(~mask)).to(device)
+        batch["return_to_go"] = _tensor(log.returns_to_go.take(steps), device)
+        batch["timestep"] = _tensor(steps - first[:, None], device)
+        padding = _tensor(np.flatnonzero(~mask), device)
         if len(padding):
             map_tree(lambda values: values.flatten(0, 1).index_fill_(0, padding, 0), batch)
-        batch["mask"] = torch.from_numpy(mask).to(device)
+        batch["mask"] = _tensor(mask, device)
         return batch
 
 
@@ -120,6 +127,12 @@ class Wanted:
         if (self.reward_scale, self.reward_shift) == (1, 0) or "reward" not in table:
             return table
         return {**table, "reward": table["reward"] * np.float32(self.reward_scale) + np.float32(self.reward_shift)}
+
+
+def _tensor(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    import torch
+
+    return torch.from_numpy(values).to(device)
 
 
 def _take(tree: Tree, rows: np.ndarray) -> Tree:

@@ -14,7 +14,7 @@ from ding_ext.data.scaling import Scaler
 from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError
 from ding_ext.evaluation.held_out import HeldBatch
-from ding_ext.policy.acting import can_act, greedy, is_sequence_model, sequence_actions
+from ding_ext.policy.acting import acts_plainly, can_act, greedy, is_sequence_model, sequence_actions
 from ding_ext.policy.batches import for_policy, one_step_reward
 from ding_ext.policy.exploring import exploring
 from ding_ext.policy.values import Critic, critic_at, has_critic
@@ -82,6 +82,22 @@ class Rows:
         assert self.actions is not None
         return self._critic(self.actions[0])
 
+    @cached_property
+    def next_value(self) -> Tensor:
+        """Within an episode it is the next row's own value, which saves passes where they would give the same."""
+        obs, following = self.batch["obs"], self.batch["next_obs"]
+        if self.settings.eval_mode == "inference" and acts_plainly(self.policy) and isinstance(obs, Tensor):
+            apart = (following != obs.roll(-1, 0)).reshape(len(obs), -1).any(1)
+            apart[-2:] = True  # some models cannot take a single row
+            if 2 * len(rows := apart.nonzero()[:, 0]) < len(obs):
+                return self.own_value.roll(-1).index_copy_(0, rows, self._value_at(following[rows]))
+        return self._value_at(following)
+
+    def _value_at(self, obs: Tree) -> Tensor:
+        actions = self.act(obs)
+        assert actions is not None
+        return critic_at(self.policy, obs)(actions)
+
 
 #: A value for each row that counts, under one name or several; None where the policy or the data cannot give it.
 Metric = Callable[[Rows], Tensor | dict[str, Tensor] | None]
@@ -91,9 +107,8 @@ SUCCESSES, ALL_EPISODES = "value in successes", "value in all episodes"
 def td_error(rows: Rows) -> Tensor | None:
     if not (rows.is_valued and rows.has("reward", "next_obs", "done")):
         return None
-    batch, actions = rows.batch, rows.act(rows.batch["next_obs"])
-    assert actions is not None
-    future = critic_at(rows.policy, batch["next_obs"])(actions) * (1 - batch["done"].float().reshape(-1))
+    batch = rows.batch
+    future = rows.next_value * (1 - batch["done"].float().reshape(-1))
     discount = batch.get("value_gamma", rows.gamma ** batch["reward"][0].numel())
     return (rows.logged_value - one_step_reward(batch["reward"], rows.gamma) - discount * future).square()
 

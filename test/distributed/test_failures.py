@@ -55,7 +55,7 @@ def test_a_worker_of_one_command_fails(jobs, deadline, message):
         command.wait_until(Path("fault").exists)
         workers = {int(path.name.rpartition("-")[2]) for path in Path().glob("pid-*")}
         command.wait_until(lambda: not workers & {process.pid for process in command.alive()}, 30 + deadline)
-        assert command.wait() != 0  # ditask's pool imports DI-engine again for each queue that it empties
+        assert command.wait() != 0
         assert message in command.output
 
 

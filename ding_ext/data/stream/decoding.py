@@ -54,11 +54,12 @@ class Decoder:
     def __call__(self, job: Job, alone: bool) -> Decoded:
         """A process that does nothing else is `alone`, and seeds its generators for each file."""
         transform, read = self._transform, self.read_augmented if job.augmented else self.read
+        torch = sys.modules.get("torch")
         if alone:
             random.seed(job.seed)
             np.random.seed(job.seed)
-            if "torch" in sys.modules:
-                sys.modules["torch"].default_generator.manual_seed(job.seed)
+            if torch is not None:
+                torch.default_generator.manual_seed(job.seed)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", OfflineWarning)
             try:
@@ -67,6 +68,8 @@ class Decoder:
                 raise
             except Exception as error:
                 return Decoded(None, describe(error), [])
+        if alone and torch is None and "torch" in sys.modules and (read or self.make_transform):
+            return self(job, alone)  # the user's code imported torch just now, and may have drawn from it unseeded
         return Decoded(table, None, [str(each.message) for each in caught if issubclass(each.category, UserWarning)])
 
     def _table(self, transform: Callable[[Any], Any], found: Any) -> Table:

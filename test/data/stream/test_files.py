@@ -2,21 +2,25 @@
 
 import itertools
 import os
+import sys
 import time
 import uuid
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import samples
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_ext import FileStream, OfflineError
 from ding_ext.data.stream.mixing import Mixer
 from ding_ext.data.stream.reading import Reading
+from ding_ext.data.views import Wanted
 
 sizes = st.lists(st.integers(0, 12), min_size=1, max_size=9).filter(any)
 options = st.fixed_dictionaries(
@@ -117,6 +121,25 @@ def test_the_order_does_not_depend_on_workers_or_timing_and_the_transform_is_bui
         )
     assert found[0] == found[1] and found[0][0]["label"] == [2 * each for each in found[0][0]["id"]]
     assert len(list(Path().glob("built-*"))) == 4 and not workers_alive()
+
+
+def test_workers_import_torch_only_for_a_reader_that_does_and_then_seed_it():
+    def plain(_):
+        return {"has_torch": ["torch" in sys.modules]}
+
+    def drawing(_):
+        import torch
+
+        return {"noise": torch.rand(1)}
+
+    def first(reader):
+        reading = Reading(stream := FileStream(files([1]), reader, workers=1), Wanted())
+        with closing(reading):
+            return reading(0, 1).table, stream._job(0).seed
+
+    assert first(plain)[0]["has_torch"].tolist() == [False]
+    table, seed = first(drawing)
+    assert table["noise"] == torch.rand(1, generator=torch.Generator().manual_seed(seed)).item()
 
 
 def workers_alive():
