@@ -57,8 +57,11 @@ class Trial:
         asked = {*settings.estimators, (settings.best_by or "").lstrip("+-").rpartition("/")[2]}
         self._estimators = [name for name in ESTIMATORS if name in asked]
         self._check()
-        # Twice the training batch is quicker, and within the memory that training needs.
-        size = settings.eval_batch_size or 2 * max(batch_size_of(cfg), 128)
+        # DI-engine's own policies neither change nor draw noise when they only act, and guarding each batch costs.
+        does_more = self._own or reference is not None or {_LOSSES, _SELF_SUPERVISED} & set(self._names)
+        self._plain = settings.eval_mode == "inference" and not does_more and acts_plainly(policy)
+        # Larger batches are quicker, and forward passes alone keep no activations.
+        size = settings.eval_batch_size or max((8 if self._plain else 2) * batch_size_of(cfg), 256)
         self.held_out = (
             None if held_out is None else held_out_of(held_out, size, self._arrange.wanted, settings.timeout)
         )
@@ -87,9 +90,6 @@ class Trial:
     ) -> list[Unit]:
         """The units of one of several evaluators: `share` is its rank and their number."""
         policy, settings, done = self._policy, self._settings, []
-        # DI-engine's own policies neither change nor draw noise when they only act, and guarding each batch costs.
-        guarded = settings.eval_mode != "inference" or self._own or self._reference is not None
-        guarded = bool(guarded or {_LOSSES, _SELF_SUPERVISED} & set(self._names) or not acts_plainly(policy))
         with ExitStack() as stack, torch.no_grad():
             stack.enter_context(seeded(derived_seed(self._seed, position), device_of(policy)))  # for the data's draws
             if settings.accelerate:
@@ -99,7 +99,7 @@ class Trial:
             put_back = stack.enter_context(held_still(policy, training=settings.eval_mode == "train"))
             units = enumerate(self._units(scaler, position, advance))
             for place, (number, work) in itertools.islice(units, share[0], None, share[1]):
-                if guarded or number < 0:
+                if not self._plain or number < 0:
                     with seeded(derived_seed(self._seed, abs(number)), device_of(policy)):
                         done.append((place, *work()))
                     put_back()
