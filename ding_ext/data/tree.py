@@ -3,11 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from numpy import ndarray
+
 Tree = Any
 
 
 def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply the function to each leaf, together with the leaves at the same place in the other trees."""
+    if type(tree) is dict and not others:  # the usual case, met for every batch
+        return {
+            key: function(part) if type(part) is ndarray else map_tree(function, part) for key, part in tree.items()
+        }
     if isinstance(tree, Mapping):
         return {key: map_tree(function, value, *(other[key] for other in others)) for key, value in tree.items()}
     if isinstance(tree, tuple):

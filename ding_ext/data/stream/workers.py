@@ -28,6 +28,8 @@ from ding_ext.data.stream.decoding import Decoded, Decoder, Job
 from ding_ext.errors import RunError, SettingError, describe
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from ding_ext.data.stream.workers import serve; serve()"
+#: Without these, glibc hands each file's memory back, and the next file waits for fresh pages.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 def _send(link: socket.socket, value: Any) -> None:
@@ -93,11 +95,13 @@ class _Worker:
         self.link, theirs = socket.socketpair()
         self._packed: Any = packed
         with theirs:
+            with contextlib.suppress(OSError):  # a small buffer makes the two ends take turns
+                theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "OMP_NUM_THREADS": "1"},
+                env={**_KEEP_MEMORY, **os.environ, "OMP_NUM_THREADS": "1"},
             )
 
     def decode(self, job: Job) -> Decoded:
