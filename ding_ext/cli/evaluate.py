@@ -44,7 +44,8 @@ def evaluate(
         more = {"ranked_by": choice.figure, "why": choice.why, "checkpoints": ranked} if choice else {}
         print(json.dumps({**ranked[0], **more}))
         return
-    episodes = f"{len(evidence.data.episode_lengths):,} {'' if data else 'held-out '}episodes"
+    count = len(evidence.data.episode_lengths)
+    episodes = f"{count:,} {'' if data else 'held-out '}episode{'s' * (count != 1)}"
     lines = [*_ranking_lines(choice), ""] if choice else []
     print(printable("\n".join([*lines, *_lines(choice.ranked[0][0] if choice else assessed[0], episodes)])))
 
@@ -99,7 +100,8 @@ def _as_json(assessed: Assessed) -> dict[str, Any]:
 
 
 def _shown(found: Estimate) -> str:
-    return f"{number(found.value)} ({number(found.low)} to {number(found.high)})" if found.trusted else "not supported"
+    span = "no interval from one episode" if found.low is None else f"{number(found.low)} to {number(found.high)}"
+    return f"{number(found.value)} ({span})" if found.trusted else "not supported"
 
 
 def _ranking_lines(choice: Choice) -> Iterator[str]:

@@ -76,7 +76,8 @@ def estimates(runs: Sequence[tuple[str, Sequence[Assessed]]], name: str) -> str:
         for index, (colour, assessed) in enumerate(runs):
             logged = assessed[0].logged
             own = _GREY if all(each[0].logged.value == logged.value for _, each in runs) else colour
-            axes.axhspan(logged.low, logged.high, color=own, alpha=0.07, linewidth=0)
+            if logged.low is not None:
+                axes.axhspan(logged.low, logged.high, color=own, alpha=0.07, linewidth=0)
             axes.axhline(logged.value, color=own, linestyle=":", linewidth=1)
             for each in (each for each in assessed if each.estimates[name].value is not None):
                 found, update = each.estimates[name], each.train_iter + (index - (len(runs) - 1) / 2) * span / 80

@@ -97,6 +97,11 @@ def test_evaluate_finds_the_held_out_episodes_and_ranks_checkpoints(home):
     assert "lowest total_loss" in text and "Not supported" in text and "The log itself" in text
 
 
+def test_one_episode_gets_no_interval(home):
+    text = succeed("evaluate", home / "iql")
+    assert "on 1 held-out episode\n" in text and "(no interval from one episode)" in text and "and has 1." in text
+
+
 def test_the_estimators_run_on_rllibs_logged_probabilities(public_data):
     log = public_data / "rllib/cartpole_parquet"
     train(log, "bc", "run", "--steps", 300)

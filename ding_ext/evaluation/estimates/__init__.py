@@ -98,4 +98,6 @@ def logged_return(data: OfflineDataset, gamma: float, seed: int) -> Estimate:
     rewards = data._log.rewards[rows_of(data._log.starts[data._episodes], lengths)].astype(np.float64)
     returns = np.add.reduceat(rewards * gamma ** rows_of(np.zeros_like(lengths), lengths), lengths.cumsum() - lengths)
     left_out = "nothing" if data.episode_terminated.all() else "rewards beyond a time limit"
+    if len(returns) == 1:  # resampling it would give an interval of no width
+        return Estimate(float(returns[0]), leaves_out=left_out)
     return Estimate(*interval(torch.from_numpy(returns), seed), leaves_out=left_out)

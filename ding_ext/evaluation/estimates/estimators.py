@@ -96,7 +96,9 @@ class Estimators:
     def _fqe(self) -> Estimate:
         data, episodes = self.data, len(self.data.lengths)
         values = self._q.of_states(data.obs[data.starts], data.choice[data.starts]).double()
-        few = [f"There are only {episodes} episodes to start from."] * (episodes < _FEWEST_EPISODES)
+        few = [f"It needs {_FEWEST_EPISODES} episodes to start from, and has {episodes}."] * (
+            episodes < _FEWEST_EPISODES
+        )
         value, low, high = interval(values.mean(0), self.seed, STUDENTS_T * float(values.mean(1).std()))
         return Estimate(
             value,
