@@ -17,7 +17,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -94,6 +96,9 @@ class _Worker:
     def __init__(self, packed: tuple[bytes, dict[str, str]]) -> None:
         self.link, theirs = socket.socketpair()
         self._packed: Any = packed
+        self._receiving = threading.Lock()
+        #: The first job with no answer yet. If the worker dies, it is to blame, and not those sent afterwards.
+        self._unanswered: Job | None = None
         with theirs:
             with contextlib.suppress(OSError):  # a small buffer makes the two ends take turns
                 theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
@@ -104,25 +109,34 @@ class _Worker:
                 env={**_KEEP_MEMORY, **os.environ, "OMP_NUM_THREADS": "1"},
             )
 
-    def decode(self, job: Job) -> Decoded:
+    def decode(self, job: Job, release: Callable[[], None]) -> Decoded:
+        """`release` is called when the answer begins to arrive, so that the next file is sent meanwhile."""
         try:
-            if self._packed is not None:
-                _send(self.link, self._packed)
-                self._packed = None
-            _send(self.link, job)
-            answer = _receive(self.link)
+            with contextlib.ExitStack() as receiving:
+                try:
+                    self._unanswered = self._unanswered or job
+                    if self._packed is not None:
+                        _send(self.link, self._packed)
+                        self._packed = None
+                    _send(self.link, job)
+                    receiving.enter_context(self._receiving)
+                    if self.link.recv(1, socket.MSG_PEEK):
+                        self._unanswered = None
+                finally:
+                    release()
+                answer = _receive(self.link)
         except (EOFError, OSError):
             self.process.kill()
             code = self.process.wait()
             how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            raise RunError(f"The worker that was to read {job.path} {how}.") from None
+            raise RunError(f"The worker that was to read {(self._unanswered or job).path} {how}.") from None
         if isinstance(answer, str):
             raise RunError(f"A worker cannot read {job.path}. {answer}")
         return answer
 
 
 class Workers:
-    """Each has a thread here that waits for its answer, so that it can go on to its next file."""
+    """Each has two threads here: one takes its answer while the other gives it its next file."""
 
     def __init__(self, decoder: Decoder, count: int) -> None:
         try:
@@ -136,7 +150,7 @@ class Workers:
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in workers:
             self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(count, "ding_ext-worker")
+        self._threads = ThreadPoolExecutor(2 * count, "ding_ext-worker")
         self.close = weakref.finalize(self, _end, workers, self._threads)
 
     def submit(self, job: Job) -> Future[Decoded]:
@@ -145,10 +159,7 @@ class Workers:
 
 def _decode(idle: queue.SimpleQueue[_Worker], job: Job) -> Decoded:
     worker = idle.get()
-    try:
-        return worker.decode(job)
-    finally:
-        idle.put(worker)
+    return worker.decode(job, lambda: idle.put(worker))
 
 
 def _end(workers: list[_Worker], threads: ThreadPoolExecutor) -> None:

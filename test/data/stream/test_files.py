@@ -186,3 +186,11 @@ def test_failures_are_errors_that_name_the_file(reader, message):
     with pytest.raises(OfflineError, match=message):
         list(FileStream(files([3]), reader, workers=1, skip_bad_files=0))
     assert not workers_alive()
+
+
+def test_a_dead_worker_blames_its_file_and_not_those_queued_behind_it():
+    def reader(path):
+        return os.kill(os.getpid(), 9) if path.name == "2-5" else read(path)
+
+    with pytest.raises(OfflineError, match=r"read .*2-5 was ended"):
+        list(FileStream(files([3, 4, 5, 6, 7, 8]), reader, workers=2))
