@@ -13,7 +13,7 @@ setup(
     package_data={"ding_ext": ["py.typed", "report/page.html"]},
     python_requires=">=3.10,<3.13",  # treevalue has no wheel for 3.13
     install_requires=[
-        "di-engine==0.5.3",  # ding_ext.policy and ding_ext.distributed read private attributes of this release
+        "di-engine==0.5.3",  # we read private attributes of this release
         "torch>=2.6,<2.13",  # before 2.6 weights_only could run code; 2.13 needs a setuptools that di-engine forbids
         "numpy>=1.24,<2",
         "DI-treetensor>=0.5",

@@ -29,7 +29,7 @@ D4RL = dict(
 
 def load(scratch: Path) -> None:
     from ding_ext import load_dataset
-    from ding_ext.data.convert import convert
+    from ding_ext.data.formats.convert import convert
 
     def measure(rows: int) -> None:
         path, data = scratch / "log.hdf5", synthetic.columns(rows)
@@ -91,7 +91,7 @@ def views(_: Path) -> None:
 def mapped(scratch: Path) -> None:
     """Proportional set size counts a page that two processes share as half in each."""
     from ding_ext import OfflineDataset
-    from ding_ext.data import folder
+    from ding_ext.data.formats import folder
 
     rows, path, run = 500_000, scratch / "mapped", scratch / "run"
     obs = np.random.default_rng(0).random((rows, 1000), np.float32)

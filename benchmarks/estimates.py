@@ -61,7 +61,7 @@ def ours(checkpoint: str, dataset: object, _: Path) -> dict:
     from ding_ext.evaluation.estimates import estimate
 
     agent, began = load_policy(checkpoint), time.perf_counter()
-    found = estimate(["fqe"], agent._policy, dataset, None, agent._scaler, agent._settings, GAMMA, 0)["fqe"]
+    found = estimate(["fqe"], agent._algorithm, dataset, None, agent._scaler, agent._settings, GAMMA, 0)["fqe"]
     return {**vars(found), "seconds": time.perf_counter() - began}
 
 
@@ -70,12 +70,11 @@ def d3rlpy(checkpoint: str, dataset: object, work: Path) -> dict:
     import torch
 
     from ding_ext import load_policy
-    from ding_ext.policy.acting import greedy
 
     agent = load_policy(checkpoint)
     batch = agent._scaler.batch(dataset[:])
-    agent._policy._model.requires_grad_(False)
-    torch.jit.trace(lambda obs: greedy(agent._policy, obs), batch["obs"][:8]).save(str(work / "policy.pt"))
+    agent._algorithm.model.requires_grad_(False)
+    torch.jit.trace(lambda obs: agent._algorithm.act(obs), batch["obs"][:8]).save(str(work / "policy.pt"))
     np.savez(work / "log.npz", lengths=dataset.episode_lengths, **batch)
     command = harness.peer_command("d3rlpy_fqe.py", work / "policy.pt", work / "log.npz", GAMMA)
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])

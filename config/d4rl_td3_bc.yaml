@@ -9,6 +9,8 @@ policy:
     learning_rate_critic: 3e-4
     target_theta: 0.005
     actor_update_freq: 2
+    target_update_freq: 2
+    grad_clip: null
     noise_sigma: 0.2
     alpha: 2.5
 offline:

@@ -4,10 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ding_ext.data.dataset import OfflineDataset as OfflineDataset
-    from ding_ext.data.load import load_dataset as load_dataset
+    from ding_ext.algorithms.base import Algorithm as Algorithm
+    from ding_ext.algorithms.cql import CQLPolicy as CQLPolicy
+    from ding_ext.algorithms.iql import IQLPolicy as IQLPolicy
+    from ding_ext.algorithms.rebrac import ReBRACPolicy as ReBRACPolicy
+    from ding_ext.algorithms.registry import register_algorithm as register_algorithm
+    from ding_ext.config.build import make_policy as make_policy
+    from ding_ext.data.dataset.offline import OfflineDataset as OfflineDataset
+    from ding_ext.data.formats.load import load_dataset as load_dataset
+    from ding_ext.data.sampling.training_data import TrainingData as TrainingData
     from ding_ext.data.stream.files import FileStream as FileStream
-    from ding_ext.data.training_data import TrainingData as TrainingData
     from ding_ext.errors import OfflineError as OfflineError
     from ding_ext.middleware.checkpointer import OfflineCheckpointer as OfflineCheckpointer
     from ding_ext.middleware.evaluator import OfflineEvaluator as OfflineEvaluator
@@ -15,26 +21,28 @@ if TYPE_CHECKING:
     from ding_ext.middleware.fetcher import OfflineStreamFetcher as OfflineStreamFetcher
     from ding_ext.middleware.job import offline_job as offline_job
     from ding_ext.middleware.trainer import OfflineTrainer as OfflineTrainer
-    from ding_ext.policy.iql import IQLPolicy as IQLPolicy
-    from ding_ext.policy.mends import CQLPolicy as CQLPolicy
     from ding_ext.run.trained import load_policy as load_policy
 
 # Imported on first use: DI-engine takes five seconds to import, and reading data does not need it.
 _HOMES = {
-    "CQLPolicy": "policy.mends",
+    "Algorithm": "algorithms.base",
+    "CQLPolicy": "algorithms.cql",
     "FileStream": "data.stream.files",
-    "IQLPolicy": "policy.iql",
+    "IQLPolicy": "algorithms.iql",
     "OfflineCheckpointer": "middleware.checkpointer",
-    "OfflineDataset": "data.dataset",
+    "OfflineDataset": "data.dataset.offline",
     "OfflineError": "errors",
     "OfflineEvaluator": "middleware.evaluator",
     "OfflineMemoryDataFetcher": "middleware.fetcher",
     "OfflineStreamFetcher": "middleware.fetcher",
     "OfflineTrainer": "middleware.trainer",
-    "TrainingData": "data.training_data",
-    "load_dataset": "data.load",
+    "ReBRACPolicy": "algorithms.rebrac",
+    "TrainingData": "data.sampling.training_data",
+    "load_dataset": "data.formats.load",
     "load_policy": "run.trained",
+    "make_policy": "config.build",
     "offline_job": "middleware.job",
+    "register_algorithm": "algorithms.registry",
 }
 __all__ = list(_HOMES)
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ding_ext.errors import DataError, SettingError, suggestion
+from ding_ext.protocols import Config
 from ding_ext.settings import merged
 
 SOLE = ""
@@ -30,8 +31,8 @@ def by_module(given: Any, what: str) -> dict[str, Any]:
 def require_known(modules: Collection[str], known: Collection[str], what: str, lacking: str) -> None:
     if (SOLE in modules) != (SOLE in known) and modules:
         raise SettingError(f"Give both {what} and {lacking} as mappings from module id, or neither.")
-    for module in (module for module in modules if module not in known):
-        raise SettingError(f"Module {module!r} has {what}, but no {lacking}.{suggestion(module, known)}")
+    if unknown := [module for module in modules if module not in known]:
+        raise SettingError(f"Module {unknown[0]!r} has {what}, but no {lacking}.{suggestion(unknown[0], known)}")
 
 
 @contextmanager
@@ -44,14 +45,14 @@ def blamed(module: str) -> Iterator[None]:
         raise type(error)(f"Module {module!r}: {error}") from None
 
 
-def config_for(cfg: Mapping[str, Any], module: str) -> Mapping[str, Any]:
+def config_for(cfg: Config, module: str) -> Mapping[str, Any]:
     """`cfg.modules[module]` overrides the job's config; its `policy` replaces the job's whole."""
     own = (cfg.get("modules") or {}).get(module)
     return cfg if own is None else {**cfg, **own, **merged(*({"offline": c.get("offline") or {}} for c in (cfg, own)))}
 
 
-def prefixed(module: str, figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{module}/{name}" if module else name: value for name, value in figures.items()}
+def prefixed(module: str, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{module}/{name}" if module else name: value for name, value in metrics.items()}
 
 
 def within_module(setting: str) -> str:

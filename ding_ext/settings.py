@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ding_ext.errors import SettingError, suggestion
+from ding_ext.protocols import Config
 
 Estimator = Literal["fqe", "is", "wis", "pdis", "wpdis", "dr", "wdr"]
 ESTIMATORS: tuple[str, ...] = get_args(Estimator)
@@ -18,54 +19,64 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     # Read by the command line alone; an entry script passes these to load_dataset, split and task.run.
-    steps: int = Field(10_000, ge=1)
-    held_out: float = Field(0.1, ge=0, lt=1)
-    columns: dict[str, str | list[str]] = {}
-    time_limit: int | None = Field(None, ge=1)
-    discrete: bool | None = None
-    subset: str | None = None
-    reward_range: float | None = Field(None, gt=0)
-    stream: bool = False
-    stream_epochs: int | None = Field(None, ge=1)
-    stream_group: int = Field(8, ge=1)
-    stream_workers: int = Field(1, ge=0)
-    skip_bad_files: int = Field(0, ge=0)
+    steps: int = Field(10_000, ge=1, description="updates to make")
+    held_out: float = Field(
+        0.1, ge=0, lt=1, description="the fraction of episodes, or of a stream's files, to hold out"
+    )
+    columns: dict[str, str | list[str]] = Field({}, description="which of a table's columns is which")
+    time_limit: int | None = Field(None, ge=1, description="episodes of this many steps are truncated")
+    discrete: bool | None = Field(None, description="the kind of action")
+    subset: str | None = Field(None, description="a robomimic split, or an RLlib policy")
+    reward_range: float | None = Field(
+        None, gt=0, description="scale rewards so that the best and worst returns lie this far apart"
+    )
+    stream: bool = Field(False, description="read the files as they are needed")
+    stream_epochs: int | None = Field(None, ge=1, description="epochs to stream; by default, endless")
+    stream_group: int = Field(8, ge=1, description="files that are shuffled together")
+    stream_workers: int = Field(1, ge=0, description="processes that read files, for each learner")
+    skip_bad_files: int = Field(0, ge=0, description="unreadable files that a stream may leave out")
 
-    normalize_obs: bool = False
-    scale_actions: bool | None = None
-    obs_layout: Literal["as_logged", "flat", "channels_first"] = "as_logged"
-    frame_stack: int = Field(1, ge=1)
-    reward_scale: float = 1.0
-    reward_shift: float = 0.0
-    keep_best: float = Field(1.0, gt=0, le=1)
-    prefetch: int = Field(4, ge=1)
+    normalize_obs: bool = Field(False, description="standardise observations")
+    scale_actions: bool | None = Field(
+        None, description="map each continuous action's logged range to [-1, 1]; by default, if any leaves it"
+    )
+    obs_layout: Literal["as_logged", "flat", "channels_first"] = Field(
+        "as_logged", description="as_logged, flat (one vector) or channels_first"
+    )
+    frame_stack: int = Field(1, ge=1, description="observations to stack")
+    reward_scale: float = Field(1.0, description="multiplies rewards")
+    reward_shift: float = Field(0.0, description="is added to rewards after that")
+    keep_best: float = Field(1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return")
+    prefetch: int = Field(4, ge=1, description="batches, or chunks of them, that a background thread keeps ready")
 
-    accelerate: bool = True
-    precision: Literal["fp32", "bf16"] = "fp32"
-    compare_every: int = Field(500, ge=1)
+    accelerate: bool = Field(True, description="false turns off every speed-up")
+    precision: Literal["fp32", "bf16"] = Field("fp32", description="fp32 or bf16")
+    compare_every: int = Field(500, ge=1, description="updates between checks that the learners' weights are equal")
 
-    eval_every: int = Field(1000, ge=1)
-    env: str | None = None
-    eval_episodes: int = Field(10, ge=1)
-    eval_mode: Literal["inference", "exploration", "train"] = "inference"
-    eval_noise: float | None = Field(None, gt=0)
-    eval_batches: int | None = Field(None, ge=1)
-    eval_batch_size: int | None = Field(None, ge=1)
-    metrics: list[str] | None = None
-    success_return: float | None = None
-    estimators: list[Estimator] = []
-    fqe_steps: int = Field(4000, ge=1)
-    best_by: str | None = Field(None, min_length=1)
-    patience: int | None = Field(None, ge=1)
+    eval_every: int = Field(1000, ge=1, description="updates between evaluations")
+    env: str | None = Field(None, description="a Gymnasium id to play in")
+    eval_episodes: int = Field(10, ge=1, description="episodes to play at each evaluation")
+    eval_mode: Literal["inference", "exploration", "train"] = Field(
+        "inference", description="how the policy acts: inference, train or exploration"
+    )
+    eval_noise: float | None = Field(None, gt=0, description="the noise of exploration")
+    eval_batches: int | None = Field(None, ge=1, description="held-out batches in an evaluation")
+    eval_batch_size: int | None = Field(None, ge=1, description="rows in each held-out batch")
+    metrics: list[str] | None = Field(None, description="the held-out metrics to work out; by default, all")
+    success_return: float | None = Field(None, description="the return that makes an episode a success, for soft_opc")
+    estimators: list[Estimator] = Field([], description="off-policy estimates to make when evaluating")
+    fqe_steps: int = Field(4000, ge=1, description="gradient steps of fitted Q evaluation")
+    best_by: str | None = Field(None, min_length=1, description="the metric that picks the best checkpoint")
+    patience: int | None = Field(None, ge=1, description="evaluations with no better score, after which the run ends")
 
-    log_every: int = Field(100, ge=1)
-    checkpoint_every: int = Field(1000, ge=1)
-    keep_checkpoints: int = Field(5, ge=2)
-    resume: bool = False
-    timeout: float = Field(300.0, gt=0)
+    log_every: int = Field(100, ge=1, description="updates between lines of training metrics")
+    checkpoint_every: int = Field(1000, ge=1, description="updates between checkpoints")
+    keep_checkpoints: int = Field(5, ge=2, description="periodic checkpoints to keep")
+    resume: bool = Field(False, description="go on from the newest checkpoint")
+    timeout: float = Field(300.0, gt=0, description="seconds that a dataset or a node may make no progress")
 
 
-def settings_of(cfg: Mapping[str, Any]) -> Settings:
+def settings_of(cfg: Config) -> Settings:
     given = cfg.get("offline") or {}
     if not isinstance(given, Mapping):
         raise SettingError(f"cfg.offline must be a mapping of settings, not {given!r}.")
@@ -81,7 +92,7 @@ def settings_of(cfg: Mapping[str, Any]) -> Settings:
 
 
 def lookup(cfg: Any, *keys: str, default: Any = None) -> Any:
-    """The value of the first dotted key that the config sets."""
+    """Return the value of the first dotted key that the config sets."""
     for key in keys:
         value = cfg
         for part in key.split("."):
@@ -92,7 +103,7 @@ def lookup(cfg: Any, *keys: str, default: Any = None) -> Any:
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """A new config in which each layer overrides those before it."""
+    """Return a new config in which each layer overrides those before it."""
     result: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
@@ -103,22 +114,28 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def nested(key: str, value: Any) -> dict[str, Any]:
+    """Return a config that sets one dotted key."""
+    first, _, rest = key.partition(".")
+    return {first: nested(rest, value) if rest else value}
+
+
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise SettingError(f"{name} must be a whole number of {least} or more, not {value!r}.")
     return int(value)
 
 
-def batch_size_of(cfg: Mapping[str, Any]) -> int:
+def batch_size_of(cfg: Config) -> int:
     value = lookup(cfg, "policy.batch_size", "policy.learn.batch_size")
     return whole_number("policy.batch_size or policy.learn.batch_size", value)
 
 
-def seed_of(cfg: Mapping[str, Any]) -> int:
+def seed_of(cfg: Config) -> int:
     return whole_number("seed", lookup(cfg, "seed", default=0), least=0)
 
 
-def discount_of(cfg: Mapping[str, Any]) -> float:
+def discount_of(cfg: Config) -> float:
     value = lookup(cfg, "policy.discount_factor", "policy.learn.discount_factor", default=0.99)
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise SettingError(f"The policy's discount_factor must lie between 0 and 1, not {value!r}.")

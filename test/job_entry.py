@@ -68,10 +68,13 @@ def run(node, out, policy="td3_bc", steps=12, job=None, settings=None, fault=Non
                 OfflineEvaluator(cfg, policy, held_out),
                 OfflineCheckpointer(cfg, policy),
             ]
-            for each in [*middleware, record]:
+            for each in [*middleware[: options.get("used")], record]:
                 task.use(each)
             seen.update(rank=get_rank(), world_size=get_world_size(), roles=sorted(role.value for role in task.roles))
             task.run(max_step=steps)
+            seen["rank_after"] = get_rank(), get_world_size()
+            if options.get("twice"):
+                task.run(max_step=steps)
     void = [isinstance(each, VoidMiddleware) for each in middleware]
     return {**seen, "void": void, "weights": pipelines.weights(policy), "eval_output": task.ctx.eval_output}
 

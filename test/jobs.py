@@ -1,13 +1,20 @@
-"""Starts real ditask and ding-ext processes, on loopback."""
+"""Starts ditask and ding-ext processes, on loopback.
 
+A new interpreter takes seconds to import DI-engine, so most are forked from one that has. With `fresh=True` the
+command and each of its workers start as a user's would.
+"""
+
+import atexit
 import contextlib
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import torch
@@ -16,17 +23,74 @@ BIN = Path(sys.executable).parent
 #: ditask's own function. Behind its script, each helper process of its pool would import DI-engine too.
 DITASK = [sys.executable, "-c", "from ding.entry.cli_ditask import cli_ditask; cli_ditask()"]
 
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["ding.entry.cli_ditask", "ding_ext.cli.train", "torch._dynamo", "tensorboardX"])
+
+
+class _Forked:
+    """As much of Popen as the tests need."""
+
+    def __init__(self, *arguments):
+        self._process = _FORKS.Process(target=_run_forked, args=arguments)
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self):
+        self._process.join()
+        return self._process.exitcode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def _run_forked(main, arguments, cwd, output, environment):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    with open(output, "a") as file:
+        os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
+    sys.argv = [main.__name__, *arguments]
+    try:
+        main()
+    finally:
+        atexit._run_exitfuncs()  # ditask removes its sockets there
+
+
+def forked_ditask():
+    from ding.entry.cli_ditask import cli_ditask
+    from ding.framework import parallel
+
+    pool = parallel.WorkerPool
+    parallel.WorkerPool = lambda **options: pool(**{**options, "start_method": "fork"})
+    cli_ditask()
+
+
+def forked_ding_ext():
+    from ding_ext.cli import main, start
+
+    start.multiprocessing = SimpleNamespace(get_context=lambda _: multiprocessing.get_context("fork"))
+    main.main()
+
 
 class Command:
-    """A process whose descendants are remembered, so that a test can see that none is left, and end any that is."""
+    """A process whose descendants are remembered, so that a test can see that none is left, and end any that is.
+
+    The first argument is a program, or a function to call in a fork with the rest as `sys.argv`.
+    """
 
     def __init__(self, *arguments, cwd=".", **environment):
-        self._output = Path(cwd) / f"output-{time.monotonic_ns()}"
+        self._output = Path(cwd).absolute() / f"output-{time.monotonic_ns()}"
         environment = {name: value for name, value in {**os.environ, **environment}.items() if value is not None}
         with self._output.open("w") as output:
-            self.process = subprocess.Popen(
-                list(map(str, arguments)), cwd=cwd, stdout=output, stderr=output, env=environment
-            )
+            if callable(arguments[0]):
+                words = list(map(str, arguments[1:]))
+                self.process = _Forked(arguments[0], words, self._output.parent, self._output, environment)
+            else:
+                words = list(map(str, arguments))
+                self.process = subprocess.Popen(words, cwd=cwd, stdout=output, stderr=output, env=environment)
         self.family = {psutil.Process(self.process.pid)}
 
     def __enter__(self):
@@ -64,13 +128,14 @@ class Command:
         return self.process.wait()
 
 
-def ditask(jobs, workers, *flags, cwd=".", entry="job_entry.main"):
+def ditask(jobs, workers, *flags, cwd=".", entry="job_entry.main", fresh=False):
     """Without flags, one command on socket files."""
     listing = Path(cwd).absolute() / f"jobs-{time.monotonic_ns()}.json"
     listing.write_text(json.dumps(jobs))
     entry = ["--package", Path(__file__).parent, "--main", entry, "--startup-interval", 0]
     flags = flags or ["--protocol", "ipc", "--topology", "star"]
-    return Command(*DITASK, *entry, "--parallel-workers", workers, *flags, cwd=cwd, JOBS=str(listing))
+    program = DITASK if fresh else [forked_ditask]
+    return Command(*program, *entry, "--parallel-workers", workers, *flags, cwd=cwd, JOBS=str(listing))
 
 
 def run_ditask(jobs, workers, cwd="."):
@@ -94,5 +159,5 @@ def result(out, node, cwd="."):
     return torch.load(Path(cwd) / f"{out}-{node}.pt")
 
 
-def ding_ext(*arguments, **environment):
-    return Command(BIN / "ding-ext", *arguments, **environment)
+def ding_ext(*arguments, fresh=False, **environment):
+    return Command(BIN / "ding-ext" if fresh else forked_ding_ext, *arguments, **environment)

@@ -10,11 +10,11 @@ from ding.policy import BehaviourCloningPolicy
 from ding.utils import POLICY_REGISTRY, set_pkg_seed
 from torch import nn
 
+import dizoo_examples.awac  # noqa: F401
 from ding_ext import OfflineCheckpointer, OfflineEvaluator, OfflineMemoryDataFetcher, OfflineTrainer
-from ding_ext.cli.config_file import nested
-from ding_ext.cli.resolve import resolve
-from ding_ext.policy.catalogue import algorithm_named, build
-from ding_ext.settings import merged
+from ding_ext.algorithms.registry import entry_named
+from ding_ext.config.build import build, resolve
+from ding_ext.settings import merged, nested
 
 #: Wide enough for every fast path.
 _HEADS = dict(actor_head_hidden_size=64, critic_head_hidden_size=64)
@@ -25,6 +25,8 @@ POLICIES = {
     "discrete_bc": ("bc", True, dict(model=dict(encoder_hidden_size_list=[64, 64]))),
     "td3_bc": ("td3_bc", False, dict(model=_HEADS)),
     "iql": ("iql", False, dict(model=dict(hidden_sizes=[64, 64]), learn=dict(actor_decay_steps=20))),
+    "rebrac": ("rebrac", False, dict(model=dict(hidden_sizes=[64, 64]))),
+    "awac": ("awac", False, dict(model=dict(hidden_sizes=[64, 64]))),
     "cql": ("cql", False, dict(model=_HEADS)),
     "lagrange_cql": ("cql", False, dict(model=_HEADS, learn=dict(with_lagrange=True, lagrange_thresh=5.0))),
     "discrete_cql": (
@@ -93,10 +95,10 @@ def set_up(name, settings=None, data=None, seed=0):
         {"exp_name": "run", "seed": seed, "policy": merged({"type": kind}, own, batch_size)},
         *(nested(key, value) for key, value in (settings or {}).items()),
     )
-    algorithm = algorithm_named(kind, [])
-    cfg = resolve(given, "ours", {}, algorithm, data)
+    entry = entry_named(kind)
+    cfg = resolve(given, "ours", {}, entry, data)
     set_pkg_seed(seed, use_cuda=False)
-    return cfg, build(algorithm.policy, cfg.policy, OwnModel() if kind == "own" else None), *data.split(0.25)
+    return cfg, build(entry, cfg, OwnModel() if kind == "own" else None), *data.split(0.25)
 
 
 def run(steps, make_middleware):

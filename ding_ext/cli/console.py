@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import io
 import logging
 import os
@@ -12,9 +11,10 @@ import re
 import signal
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
-from ding_ext.errors import Interrupted, OfflineError, OfflineWarning, SettingError
+from ding_ext.errors import Interrupted, OfflineError, OfflineWarning
 
 #: Anything else is a fault in some code, and keeps its traceback.
 EXPECTED = (OfflineError, OSError)
@@ -66,15 +66,15 @@ def limit_threads(processes: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores // processes, 1), _MOST_THREADS)))
 
 
-def import_own(names: tuple[str, ...]) -> None:
-    """Users' modules, from the working folder too."""
-    for name in names:
+def import_own(names: Sequence[str]) -> None:
+    """Import users' modules, from the working folder too."""
+    if names:
         import_di_engine()
-        sys.path.append(os.getcwd())
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            raise SettingError(f"{name} cannot be imported: {error}.") from None
+        from ding_ext.config.build import import_all
+
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        import_all(names)
 
 
 def import_di_engine() -> None:

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from ding_ext.atomic import atomically, require_writable
-from ding_ext.cli.config_file import Config, read_yaml
 from ding_ext.cli.console import EXPECTED, message_of, printable, say
-from ding_ext.data.load import load_dataset
+from ding_ext.config.files import Config, read_yaml
+from ding_ext.data.formats.load import load_dataset
 from ding_ext.errors import SettingError
 from ding_ext.evaluation.estimates import Estimate
 from ding_ext.modules import SOLE, config_for
 from ding_ext.report.page import NAMES, Subject, number, render
 from ding_ext.run import layout
 from ding_ext.run.assessment import Assessed, Evidence, assess, distinct_checkpoints, held_out_of
-from ding_ext.run.choice import Choice, choose
+from ding_ext.run.choice import Ranking, choose
 from ding_ext.settings import lookup
 
 
@@ -41,7 +41,7 @@ def evaluate(
     choice = None if checkpoint else choose(run, assessed, by or _best_by(run), module)
     if as_json:
         ranked = [_as_json(each) for each, _ in choice.ranked] if choice else [_as_json(assessed[0])]
-        more = {"ranked_by": choice.figure, "why": choice.why, "checkpoints": ranked} if choice else {}
+        more = {"ranked_by": choice.metric, "why": choice.why, "checkpoints": ranked} if choice else {}
         print(json.dumps({**ranked[0], **more}))
         return
     count = len(evidence.data.episode_lengths)
@@ -62,7 +62,7 @@ def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, t
             try:
                 evidence = given or held_out_of(run, module, trust_pickle)
                 assessed = _assessed(run, distinct_checkpoints(run), evidence, {}, module)
-                choice: Choice | str = choose(run, assessed, _best_by(run), module)
+                choice: Ranking | str = choose(run, assessed, _best_by(run), module)
             except EXPECTED as error:  # its curves are worth a page all the same
                 say("warning", choice := message_of(error))
             subjects.append(Subject(run, module, dict(config_for(config, module)), assessed, choice))
@@ -104,12 +104,12 @@ def _shown(found: Estimate) -> str:
     return f"{number(found.value)} ({span})" if found.trusted else "not supported"
 
 
-def _ranking_lines(choice: Choice) -> Iterator[str]:
-    columns = list(dict.fromkeys([choice.figure, *({"fqe"} & set(choice.ranked[0][0].estimates))]))
+def _ranking_lines(choice: Ranking) -> Iterator[str]:
+    columns = list(dict.fromkeys([choice.metric, *({"fqe"} & set(choice.ranked[0][0].estimates))]))
     rows = [["Checkpoint", "Update", *columns]]
-    for each, figures in choice.ranked:
+    for each, metrics in choice.ranked:
         cells = [
-            _shown(each.estimates[name]) if name in each.estimates else number(figures.get(name)) for name in columns
+            _shown(each.estimates[name]) if name in each.estimates else number(metrics.get(name)) for name in columns
         ]
         rows.append([", ".join(each.names), f"{each.train_iter:,}", *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

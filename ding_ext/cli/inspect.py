@@ -10,8 +10,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from ding_ext.cli.console import printable
-from ding_ext.data.load import Loaded
-from ding_ext.data.summary import summarise
+from ding_ext.data.dataset.summary import summarise
+from ding_ext.data.formats.load import Loaded
 
 _BAR_WIDTH = 40
 _MOST_SHOWN = 8

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_ext import FileStream, OfflineDataset, load_dataset
-from ding_ext.data.files import listed
+from ding_ext.data.formats.files import listed
 from ding_ext.data.order import permutation
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from ding_ext.algorithms import BUILT_IN
 from ding_ext.cli.console import (
     EXPECTED,
     exit_code,
@@ -62,9 +63,8 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
 @commands.command()
 @click.argument("config", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
-@click.option(
-    "--policy", metavar="TYPE", help="bc, td3_bc, iql, cql, discrete_cql, bcq, edac, dt, or a registered one."
-)
+@click.option("--policy", metavar="TYPE", help=f"{', '.join(BUILT_IN)}, or a registered one.")
+@click.option("--import", "imports", multiple=True, metavar="MODULE", help="A Python module that registers a policy.")
 @click.option("--env", metavar="ID", help="A Gymnasium id, to play episodes when evaluating.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
@@ -94,7 +94,7 @@ def train(learners: int, evaluators: int, fetchers: int, **flags: Any) -> None:
 def inspect(paths: tuple[str, ...], as_json: bool, **reading: Any) -> None:
     """Say what a log holds, and what looks wrong in it."""
     from ding_ext.cli.inspect import show
-    from ding_ext.data.load import load
+    from ding_ext.data.formats.load import load
 
     show(load(paths, **reading), as_json)
 
@@ -109,7 +109,7 @@ def convert(sources: tuple[str, ...], target: Path, kind: str, **reading: Any) -
 
     Our own format is memory-mapped: it opens at once, may be larger than memory, and processes share one copy.
     """
-    from ding_ext.data.convert import convert
+    from ding_ext.data.formats.convert import convert
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     print(printable(f"Wrote {convert(sources, target, kind == 'minari', **reading)} to {target}."))
@@ -118,15 +118,26 @@ def convert(sources: tuple[str, ...], target: Path, kind: str, **reading: Any) -
 _IMPORT = click.option(
     "--import",
     multiple=True,
-    metavar="NAME",
+    metavar="MODULE",
     expose_value=False,
     callback=lambda _, __, names: import_own(names),
-    help="Import the Python module that defines the run's policy.",
+    help="A Python module that defines the policy.",
 )
 
 
 def _run_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.option("--module", metavar="ID", help="One of a run's several policies.")(_IMPORT(command))
+
+
+@commands.command()
+@click.argument("policy", required=False)
+@_IMPORT
+def settings(policy: str | None) -> None:
+    """List the algorithms and the settings of every run, or with POLICY its own settings."""
+    import_di_engine()
+    from ding_ext.cli.settings import show
+
+    show(policy)
 
 
 def _open_runs(*runs: Path) -> None:
@@ -139,7 +150,9 @@ def _open_runs(*runs: Path) -> None:
     import_di_engine()
 
 
-_CHECKPOINT = click.option("--checkpoint", metavar="NAME", default="final", help="Or best, or iteration_3000.")
+_CHECKPOINT = click.option(
+    "--checkpoint", metavar="NAME", default="final", help="Which checkpoint: final (the default), best, or iteration_N."
+)
 _PATH = click.Path(path_type=Path)
 
 
@@ -148,7 +161,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
 @_CHECKPOINT
 @click.option("--all", "every", is_flag=True, help="Rank all the run's checkpoints.")
-@click.option("--by", metavar="FIGURE", help="What to rank them by, such as fqe or td_error.")
+@click.option("--by", metavar="METRIC", help="What to rank them by, such as fqe or td_error.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Such as offline.eval_mode=exploration.")
 @_run_options

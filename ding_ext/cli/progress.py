@@ -15,8 +15,8 @@ from rich.console import Console
 
 from ding_ext.cli.console import printable
 from ding_ext.cli.logs import Logs
-from ding_ext.policy.update import scalars
 from ding_ext.run import layout
+from ding_ext.training.outputs import scalars
 
 _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_FRAMES = 0.2
@@ -46,11 +46,11 @@ class Progress:
             self._open(ctx, now)
         self._show_evaluation(ctx)
         if now - self._shown >= (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES):
-            self._shown, figures = now, f"{self._rate(ctx, now):,.0f} updates/s  {_loss(ctx.train_output)}"
+            self._shown, metrics = now, f"{self._rate(ctx, now):,.0f} updates/s  {_loss(ctx.train_output)}"
             if self._bar is None:
-                self._print(f"{self._place(ctx.train_iter)}  {figures}")
+                self._print(f"{self._place(ctx.train_iter)}  {metrics}")
             else:
-                self._bar.update(self._bar.task_ids[0], completed=ctx.train_iter, description=figures, refresh=True)
+                self._bar.update(self._bar.task_ids[0], completed=ctx.train_iter, description=metrics, refresh=True)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if self._bar is not None:
@@ -82,8 +82,8 @@ class Progress:
         self._print(f"\nFinished at update {ctx.train_iter:,}{pace}.")
         if scored := [record for record in layout.records(self._folder) if record.get("eval/value") is not None]:
             for name, record in (("final", scored[-1]), ("best", max(scored, key=lambda each: each["eval/value"]))):
-                figures = {key.removeprefix("eval/"): value for key, value in record.items() if value is not None}
-                self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(figures)}")
+                metrics = {key.removeprefix("eval/"): value for key, value in record.items() if value is not None}
+                self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(metrics)}")
         self._print(f"  log    return {self._logs.sample.episode_returns.mean():,.1f}")
         if self._logs.held_out is not None:
             self._print(
@@ -103,20 +103,20 @@ class Progress:
 
 
 def _loss(output: Any) -> str:
-    figures = scalars(output)
-    name = next((name for name in ("critic_loss", "total_loss", *figures) if name in figures and "loss" in name), None)
-    return "" if name is None else f"{name.replace('_', ' ')} {figures[name]:.4g}"
+    metrics = scalars(output)
+    name = next((name for name in ("critic_loss", "total_loss", *metrics) if name in metrics and "loss" in name), None)
+    return "" if name is None else f"{name.replace('_', ' ')} {metrics[name]:.4g}"
 
 
-def _headline(figures: Mapping[str, float]) -> str:
+def _headline(metrics: Mapping[str, float]) -> str:
     parts = []
-    if "episode_return" in figures:
-        parts.append(f"return {figures['episode_return']:,.1f} (sd {figures['episode_return_std']:,.1f})")
-    if math.isfinite(figures.get("fqe", math.nan)):
-        parts.append(f"FQE {figures['fqe']:,.4g} ({figures['fqe_low']:,.4g} to {figures['fqe_high']:,.4g})")
-    held_out = [_loss(figures)] if _loss(figures) else []
-    if "action_error" in figures:
-        held_out.append(f"action error {figures['action_error']:.4g}")
-    if "action_match" in figures:
-        held_out.append(f"action match {figures['action_match']:.1%}")
+    if "episode_return" in metrics:
+        parts.append(f"return {metrics['episode_return']:,.1f} (sd {metrics['episode_return_std']:,.1f})")
+    if math.isfinite(metrics.get("fqe", math.nan)):
+        parts.append(f"FQE {metrics['fqe']:,.4g} ({metrics['fqe_low']:,.4g} to {metrics['fqe_high']:,.4g})")
+    held_out = [_loss(metrics)] if _loss(metrics) else []
+    if "action_error" in metrics:
+        held_out.append(f"action error {metrics['action_error']:.4g}")
+    if "action_match" in metrics:
+        held_out.append(f"action match {metrics['action_match']:.1%}")
     return "  ".join(parts + [f"held out: {', '.join(held_out)}"] * bool(held_out))

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from ding_ext.cli.config_file import Config, assigned, nested, read_python, read_yaml
+from ding_ext.algorithms import BUILT_IN
 from ding_ext.cli.console import import_di_engine
+from ding_ext.config.files import Config, Origin, assigned, read_python, read_yaml
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.run import layout
-from ding_ext.settings import discount_of, lookup, merged, seed_of, settings_of
+from ding_ext.run.migration import without_our_paths
+from ding_ext.settings import discount_of, lookup, merged, nested, seed_of, settings_of
 
-Origin = Literal["ours", "DI-engine", "run"]
 _TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
 _OF_EVALUATION = (
     *(f"offline.{name}" for name in ("estimators", "fqe_steps", "metrics", "success_return")),
@@ -38,6 +39,8 @@ class Request:
     #: The settings of the flags and of --set, which override the file's.
     overrides: Config
     trust_pickle: bool
+    #: The modules of --import.
+    imports: tuple[str, ...]
 
     @classmethod
     def of(cls, config: Path | None, assignments: tuple[str, ...], trust_pickle: bool, **flags: Any) -> Request:
@@ -53,7 +56,7 @@ class Request:
             **{f"offline.{name}": flags[name] for name in ("env", "steps", "time_limit", "discrete", "subset")},
         }
         layers = [assigned(assignments), *(nested(key, value) for key, value in named.items() if value is not None)]
-        return cls(config, merged(*layers), trust_pickle)
+        return cls(config, merged(*layers), trust_pickle, flags["imports"])
 
     def given(self) -> tuple[Config, Origin]:
         """All that the user has set, and whose defaults fill the rest."""
@@ -62,7 +65,8 @@ class Request:
         for name in ("policy", "offline", "policy.collect", "policy.learn", "policy.model"):
             if not isinstance(lookup(cfg, name, default={}), dict):
                 raise SettingError(f"{name} holds settings, and cannot be {lookup(cfg, name)!r}.")
-        for name in set(cfg if origin == "ours" else self.overrides) - set(_TOP_LEVEL):
+        if unknown := set(cfg if origin == "ours" else self.overrides) - set(_TOP_LEVEL):
+            name = min(unknown)
             sections = [f"offline.{each}" for each in type(settings_of({})).model_fields]
             raise SettingError(f"There is no setting {name}.{suggestion(name, [*_TOP_LEVEL, *sections])}")
         settings = settings_of(cfg)
@@ -70,7 +74,7 @@ class Request:
         if data is None:
             raise SettingError("Name the log to train on: --data PATH.")
         if kind is None:
-            raise SettingError("Name the policy: --policy bc, td3_bc, iql, cql, discrete_cql, bcq, edac or dt.")
+            raise SettingError(f"Name the policy: --policy {', '.join(BUILT_IN)}, or a registered one.")
         # Absolute, so that the run resumes from any folder. A Minari id is not a path, and stays.
         paths = [os.path.expanduser(str(each)) for each in (data if isinstance(data, list) else [data])]
         paths = [os.path.abspath(each) if os.path.exists(each) or "*" in each else each for each in paths]
@@ -78,8 +82,12 @@ class Request:
         out = os.path.expanduser(str(cfg.get("exp_name") or f"runs/{kind}-{stem}-seed{seed_of(cfg)}"))
         if not settings.resume:
             layout.refuse_existing(Path(out))
-        located = {"collect": {"data_path": paths if isinstance(data, list) else paths[0]}, "type": str(kind)}
-        return merged(cfg, {"exp_name": out, "policy": located}), origin
+        located: Config = {"collect": {"data_path": paths if isinstance(data, list) else paths[0]}, "type": str(kind)}
+        if self.imports:  # the run's config then names them, so that --resume needs nothing else
+            located["import_names"] = list(
+                dict.fromkeys([*lookup(cfg, "policy.import_names", default=[]), *self.imports])
+            )
+        return without_our_paths(merged(cfg, {"exp_name": out, "policy": located})), origin
 
     def _file(self) -> tuple[Config, Origin]:
         if self.config is not None and self.config.suffix == ".py":

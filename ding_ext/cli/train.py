@@ -16,32 +16,29 @@ from ding_ext import (
     OfflineTrainer,
     offline_job,
 )
+from ding_ext.algorithms.registry import entry_named
+from ding_ext.cli.console import import_own
 from ding_ext.cli.logs import logs_of
 from ding_ext.cli.progress import Progress
 from ding_ext.cli.request import Request
-from ding_ext.cli.resolve import resolve
-from ding_ext.errors import OfflineError, SettingError, describe
-from ding_ext.policy.catalogue import algorithm_named, build
+from ding_ext.config.build import build, resolve
+from ding_ext.errors import SettingError
 from ding_ext.settings import lookup, seed_of, settings_of
 
 
 def train(request: Request, counts: dict[str, int]) -> None:
     given, origin = request.given()
-    kind, asked = given["policy"]["type"], settings_of(given)
-    algorithm = algorithm_named(kind, lookup(given, "policy.import_names", default=[]))
-    logs = logs_of(given["policy"]["collect"]["data_path"], asked, seed_of(given), request.trust_pickle)
-    cfg = resolve(given, origin, request.overrides, algorithm, logs.sample)
+    for names in ("policy.import_names", "policy.model.import_names"):
+        import_own(lookup(given, names, default=[]))
+    entry = entry_named(given["policy"]["type"], prefer_stock=origin == "DI-engine")
+    logs = logs_of(given["policy"]["collect"]["data_path"], settings_of(given), seed_of(given), request.trust_pickle)
+    cfg = resolve(given, origin, request.overrides, entry, logs.sample)
     set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
-    try:
-        policy = build(algorithm.policy, cfg.policy)
-    except OfflineError:
-        raise
-    except Exception as error:
-        raise SettingError(f"The {kind} policy cannot be built from these settings. {describe(error)}") from None
+    policy, asked = build(entry, cfg), settings_of(cfg)
 
     if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")
-    steps = None if asked.stream_epochs and "steps" not in asked.model_fields_set else asked.steps
+    steps = None if asked.stream_epochs and lookup(given, "offline.steps") is None else asked.steps
     with task.start(ctx=OfflineRLContext()), offline_job(**counts), ExitStack() as stack:
         task.use((OfflineStreamFetcher if asked.stream else OfflineMemoryDataFetcher)(cfg, logs.training))
         task.use(OfflineTrainer(cfg, policy))

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ding_ext.data.prefetch import Prefetch
+from ding_ext.data.sampling.prefetch import Prefetch
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.messages import batches_tag
 

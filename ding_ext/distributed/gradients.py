@@ -88,7 +88,7 @@ class GradientAverager:
                 for parameter, grad in zip(bucket, grads, strict=True)
             ]
             flat = torch.cat([*parts, bucket[0].new_tensor([grad is not None for grad in grads])])
-            self._learners.add_up(flat)
+            self._learners.all_reduce(flat)
             *means, flags = flat.div_(self._learners.count).split([*map(len, parts), len(bucket)])
             for parameter, grad, mean, reached in zip(bucket, grads, means, flags.tolist(), strict=True):
                 if reached:

@@ -20,10 +20,10 @@ from ding_ext.distributed.messages import AGREEMENT, FAREWELL, Messages, break_o
 from ding_ext.distributed.pair import Pair
 from ding_ext.distributed.rendezvous import Meeting, address_of, meet
 from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host
-from ding_ext.distributed.watch import Watch
+from ding_ext.distributed.watchdog import Watchdog
 from ding_ext.errors import JobError, OfflineError, describe
 
-#: The watch sets the deadlines. Gloo's own would break a group whose members are merely idle, and name nobody.
+#: The watchdog sets the deadlines. Gloo's own would break a group whose members are merely idle, and name nobody.
 _NO_DEADLINE = timedelta(days=365)
 
 
@@ -36,8 +36,9 @@ class Job:
         self.me = Member(router.node_id, roles, this_host(), os.getpid(), torch.cuda.device_count())
         meeting = meet(router, self.me, size, timeout)
         self.roster = meeting.roster
-        self.watch = Watch(self.me.node, self.roster, meeting.links, silence=timeout)
+        self.watchdog = Watchdog(self.me.node, self.roster, meeting.links, silence=timeout)
         self._agreed = self._left = False
+        self._has_group = True
         self._pair: Pair | None = None
         try:
             with self.waiting(), _gloo_beside(address_of(router)):
@@ -69,35 +70,35 @@ class Job:
 
     def advance(self) -> None:
         """Note progress, and raise if the job has failed elsewhere."""
-        self.watch.progress += 1
-        if self.watch.verdict is not None:
-            raise JobError(self.watch.verdict)
+        self.watchdog.progress += 1
+        if self.watchdog.verdict is not None:
+            raise JobError(self.watchdog.verdict)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """For the main thread's calls to other nodes. It turns a broken connection into its cause."""
         self.advance()
-        self.watch.waiting = True
+        self.watchdog.waiting = True
         try:
             yield
         except RuntimeError as error:
-            verdict = None if isinstance(error, OfflineError) else self.watch.await_verdict()
+            verdict = None if isinstance(error, OfflineError) else self.watchdog.await_verdict()
             if verdict is None:
                 raise
             raise JobError(verdict) from None
         finally:
-            self.watch.waiting = False
-            self.watch.progress += 1
+            self.watchdog.waiting = False
+            self.watchdog.progress += 1
 
-    def agree(self, facts: Mapping[str, str]) -> None:
-        """Stop the job unless all nodes that state a fact state it alike."""
+    def agree(self, fingerprint: Mapping[str, str]) -> None:
+        """Stop the job unless the nodes' fingerprints agree wherever they have the same key."""
         self._agreed = True
         stated: dict[str, tuple[int, str]] = {}
-        for node, theirs in enumerate(self._to_node_0(AGREEMENT, dict(facts))):
+        for node, theirs in enumerate(self._to_node_0(AGREEMENT, dict(fingerprint))):
             for name, value in theirs.items():
                 first, expected = stated.setdefault(name, (node, value))
                 if value != expected:
-                    self.watch.declare(
+                    self.watchdog.declare(
                         f"The nodes differ in {name}: node {first} has {expected} and node {node} has {value}. "
                         "Give all of them the same data and settings."
                     )
@@ -114,21 +115,26 @@ class Job:
         self._release(FAREWELL)
         self._part(finished=True)
 
+    def close(self) -> None:
+        """Give up the learners' process group. Until then `get_rank()` holds, and scripts may use the group."""
+        if self._has_group and dist.is_initialized():
+            dist.destroy_process_group()
+        self._has_group = False
+
     def abandon(self, error: BaseException | None) -> None:
         """End the job everywhere, with this node's error as the cause unless another came first."""
         if not self._left:
             cause = "left before the job's end." if error is None else f"failed: {describe(error)}"
-            self.watch.declare(f"{str(self.me).capitalize()} {cause}")
+            self.watchdog.declare(f"{str(self.me).capitalize()} {cause}")
             self._part(finished=False)
+        self.close()
 
     def _part(self, finished: bool) -> None:
         self._left = True
-        self.watch.close(finished)
-        self.watch.on_verdict = lambda: None  # it holds the groups, and so their sockets
+        self.watchdog.close(finished)
+        self.watchdog.on_verdict = lambda: None  # it holds the groups, and so their sockets
         if self._pair is not None:
             self._pair.close()
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
     def _to_node_0(self, tag: int, value: Any) -> list[Any]:
         with self.waiting():
@@ -171,7 +177,7 @@ class Job:
         sys.excepthook = excepthook  # torch installs its own, and never takes it away
         if len(group) == 2 and self.roster.learners_beside(self.me.node) == group:
             self._pair = Pair(self.me.node == group[0], address, store)
-        self.watch.on_verdict = partial(_break_off_all, self._pair, everyone, dist.group.WORLD)
+        self.watchdog.on_verdict = partial(_break_off_all, self._pair, everyone, dist.group.WORLD)
 
 
 def _break_off_all(pair: Pair | None, *groups: Any) -> None:

@@ -25,11 +25,11 @@ class Learners:
         # A group that the user's script started may have NCCL alone, which takes no CPU tensors.
         self._device = "cuda" if joined and dist.get_backend() == "nccl" else "cpu"
 
-    def add_up(self, values: torch.Tensor) -> None:
+    def all_reduce(self, values: torch.Tensor) -> None:
         """Replace the flat `values` by the sum over learners, with the same bits on each."""
         with self._waiting():
             if self._pair is not None and values.is_cpu:
-                self._pair.add_up(values)
+                self._pair.all_reduce(values)
             else:
                 dist.all_reduce(values)
 
@@ -38,7 +38,7 @@ class Learners:
         if self.count == 1:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.float32, device=self._device)
-        self.add_up(votes)
+        self.all_reduce(votes)
         return [vote > 0 for vote in votes.tolist()]
 
     def counts(self, own: int) -> list[int]:
@@ -47,7 +47,7 @@ class Learners:
             return [own]
         numbers = torch.zeros(self.count, dtype=torch.float32, device=self._device)
         numbers[self.rank] = own
-        self.add_up(numbers)
+        self.all_reduce(numbers)
         return numbers.long().tolist()
 
     def copy_first(self, values: torch.Tensor) -> None:

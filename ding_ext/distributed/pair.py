@@ -30,10 +30,10 @@ class Pair:
             address, port, token = store.get("pair").split()
             self._socket = socket.create_connection((address.decode(), int(port)), _SECONDS_TO_MEET)
             self._socket.sendall(token)
-        self._socket.settimeout(None)  # the watch sets the deadlines
+        self._socket.settimeout(None)  # the watchdog sets the deadlines
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def add_up(self, values: torch.Tensor) -> None:
+    def all_reduce(self, values: torch.Tensor) -> None:
         """Both get the same bits, as a + b is b + a."""
         theirs = torch.empty_like(values)
         try:

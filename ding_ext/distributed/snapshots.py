@@ -12,7 +12,7 @@ from ding_ext.distributed.messages import SNAPSHOTS
 T = TypeVar("T")
 
 
-class SnapshotCourier(Generic[T]):
+class WeightSender(Generic[T]):
     """One snapshot is out at a time and at most one waits, which a newer one replaces."""
 
     def __init__(self, job: Job, message: Callable[[T], Any]) -> None:
@@ -57,7 +57,7 @@ class SnapshotCourier(Generic[T]):
                 with self._changed:
                     self._changed.wait_for(lambda: self._newest is not None or self._finishing)
                     snapshot, self._newest = self._newest, None
-                if self._job.watch.verdict is not None:
+                if self._job.watchdog.verdict is not None:
                     return
                 for node in evaluators:
                     messages.send(node, SNAPSHOTS, None if snapshot is None else self._message(snapshot))

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
+from ding.model.wrapper.model_wrappers import IModelWrapper
+from numpy.typing import ArrayLike
 
-from ding_ext.data.scaling import Scaler
+from ding_ext.algorithms.acting import actor_of
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.tree import Tree
-from ding_ext.policy.acting import Actor
 from ding_ext.settings import Settings
 
 
 class Agent:
-    def __init__(self, policy: Any, scaler: Scaler, settings: Settings) -> None:
-        self._policy, self._actor, self._scaler, self._settings = policy, Actor(policy), scaler, settings
+    def __init__(self, algorithm: Algorithm, scaler: Scaler, settings: Settings) -> None:
+        self._algorithm, self._actor, self._scaler, self._settings = algorithm, actor_of(algorithm), scaler, settings
 
-    def predict(self, obs: Any, *, reward: Any = None, target_return: float | None = None) -> np.ndarray:
-        """Greedy actions in the environment's units, for a batch of raw observations.
+    def __getstate__(self) -> bytes:
+        file = io.BytesIO()
+        _Pickler(file).dump(vars(self))
+        return file.getvalue()
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
+
+    def predict(self, obs: Tree, *, reward: ArrayLike | None = None, target_return: float | None = None) -> np.ndarray:
+        """Return greedy actions in the environment's units, for a batch of raw observations.
 
         Decision Transformer acts on a history. A call without `reward` starts an episode for each row, aiming at
         `target_return` or else `policy.rtg_target`. A call with the rewards of the last actions continues them.
@@ -26,7 +40,7 @@ class Agent:
         return self._scaler.to_env(self._actor(*self._seen(obs, reward), target_return)).numpy()
 
     def _act(self, obs: Any, reward: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """Greedy actions and their log probabilities, which continuous ones do not have."""
+        """Return greedy actions and their log probabilities, which continuous ones do not have."""
         actions = self.predict(obs, reward=reward)
         return actions, None if actions.dtype.kind == "f" else np.zeros(len(actions), np.float32)
 
@@ -41,3 +55,16 @@ class Agent:
             earned = torch.tensor(np.array(reward), dtype=torch.float32).reshape(-1)
             earned = earned * self._settings.reward_scale + self._settings.reward_shift
         return self._scaler.observations(self._scaler.raw_observations(obs)), earned
+
+
+class _Pickler(cloudpickle.Pickler):
+    """DI-engine's model wrappers hand every lookup to their model, and so recurse for ever before they have one."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, IModelWrapper):
+            return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        return super().reducer_override(value)
+
+
+def _set_attributes(wrapper: IModelWrapper, attributes: dict[str, Any]) -> None:
+    vars(wrapper).update(attributes)

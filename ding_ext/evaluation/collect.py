@@ -11,8 +11,8 @@ import h5py
 import numpy as np
 
 from ding_ext.atomic import atomically, require_new
-from ding_ext.data import folder
-from ding_ext.data.dataset import OfflineDataset
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.formats import folder
 from ding_ext.data.tree import leaves, map_tree, stack_rows
 from ding_ext.errors import SettingError
 from ding_ext.evaluation.play import Act, make_env, steps_of

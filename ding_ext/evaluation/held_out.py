@@ -12,24 +12,24 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ding_ext.data.dataset import OfflineDataset
-from ding_ext.data.iterated import Iterated, is_iterated
-from ding_ext.data.load import load_dataset
-from ding_ext.data.scaling import Scaler, tensors_of
-from ding_ext.data.sources import RowSource
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import tensors_of
+from ding_ext.data.dataset.views import ViewSpec
+from ding_ext.data.formats.load import load_dataset
+from ding_ext.data.sampling.iterated import Iterated, is_iterated
+from ding_ext.data.sampling.sources import RowSource
+from ding_ext.data.sampling.training_data import Minibatches, TrainingData
 from ding_ext.data.stream.files import FileStream
 from ding_ext.data.table import Table, rows_in
-from ding_ext.data.training_data import Minibatches, TrainingData
 from ding_ext.data.tree import map_tree
-from ding_ext.data.views import Wanted
 
 
 @dataclass(frozen=True)
 class HeldBatch:
     #: Gives a new copy of the batch, in the log's units. An evaluator does not call it for another's batch.
     raw: Callable[[], Any]
-    #: From the raw batch to the policy's units.
-    convert: Callable[[Scaler, Any], Any] = Scaler.batch
+    #: False for the rows of a map-style dataset, which the policy gets as they are.
+    scaled: bool = True
     dataset: OfflineDataset | None = None
     rows: np.ndarray | None = None
 
@@ -65,7 +65,7 @@ class HeldOut(Protocol):
 
 
 class _Indexed:
-    def __init__(self, data: Any, batch_size: int, wanted: Wanted) -> None:
+    def __init__(self, data: Any, batch_size: int, wanted: ViewSpec) -> None:
         self._data = data
         self._source = data._viewed(wanted) if isinstance(data, OfflineDataset) else RowSource(data)
         size = len(data)
@@ -81,7 +81,7 @@ class _Indexed:
     def _batch(self, rows: np.ndarray) -> HeldBatch:
         source = self._source
         if isinstance(source, RowSource):
-            return HeldBatch(lambda: source.gather(rows), lambda _, batch: source.convert(batch))
+            return HeldBatch(lambda: source.gather(rows), scaled=False)
         return HeldBatch(lambda: source._gather(rows), dataset=self._data, rows=rows)
 
     def fingerprint(self) -> dict[str, str]:
@@ -139,7 +139,7 @@ def _held(table: Table) -> HeldBatch:
     return HeldBatch(lambda: tensors_of(map_tree(np.array, table)))
 
 
-def _in_order(data: TrainingData, size: int, wanted: Wanted) -> Iterator[Table]:
+def _in_order(data: TrainingData, size: int, wanted: ViewSpec) -> Iterator[Table]:
     if data.iterators is not None:
         yield from (wanted.of_table(table) for each in data.iterators for table in Iterated(each, size).one_pass())
         return
@@ -149,7 +149,7 @@ def _in_order(data: TrainingData, size: int, wanted: Wanted) -> Iterator[Table]:
             yield shard.batch
 
 
-def held_out_of(data: Any, batch_size: int, wanted: Wanted, timeout: float) -> HeldOut:
+def held_out_of(data: Any, batch_size: int, wanted: ViewSpec, timeout: float) -> HeldOut:
     if isinstance(data, FileStream):
         return _Sequential(lambda: data._once()._tables(batch_size, wanted, timeout), data)
     if isinstance(data, TrainingData):

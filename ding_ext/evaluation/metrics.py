@@ -1,4 +1,4 @@
-"""Figures of a batch of held-out rows. A new one is a function and a line in METRICS."""
+"""Metrics of a batch of held-out rows. A new one is a function and a line in METRICS."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_ext.data.scaling import Scaler
+from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act, exploring, greedy, values_of
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.batches import reward_and_discount
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError
 from ding_ext.evaluation.held_out import HeldBatch
-from ding_ext.policy.acting import acts_plainly, can_act, greedy, is_sequence_model, sequence_actions
-from ding_ext.policy.batches import for_policy, one_step_reward
-from ding_ext.policy.exploring import exploring
-from ding_ext.policy.values import Critic, critic_at, has_critic
+from ding_ext.protocols import Predictor
 from ding_ext.settings import Settings
 
 
@@ -25,14 +25,14 @@ from ding_ext.settings import Settings
 class Rows:
     """A batch and the policy's passes over it, each made once and only if a metric asks."""
 
-    policy: Any
+    algorithm: Algorithm
     held: HeldBatch
     #: As the trainer would get it, but a plain dict or list.
     batch: Any
     scaler: Scaler
     settings: Settings
     gamma: float
-    reference: Any
+    reference: Predictor | Algorithm | None
 
     def has(self, *columns: str) -> bool:
         return isinstance(self.batch, Mapping) and all(name in self.batch for name in columns)
@@ -40,12 +40,10 @@ class Rows:
     @cached_property
     def actions(self) -> tuple[Tensor, Tensor] | None:
         """The policy's and the logged ones, in one shape."""
-        if is_sequence_model(self.policy):
-            *window, mask = for_policy(self.policy, self.batch)
-            logged = window[2][mask > 0]
-            logged = logged if logged.is_floating_point() else logged.reshape(-1)
-            chosen: Tensor | None = self._explored(None, sequence_actions(self.policy, *window)[mask > 0])
-        elif self.has("obs", "action") and can_act(self.policy):
+        if acts_on_history(self.algorithm):
+            best, logged = self.algorithm._history(self.algorithm).on_windows(self.batch)
+            chosen: Tensor | None = self._explored(None, best)
+        elif self.has("obs", "action") and can_act(self.algorithm):
             chosen, logged = self.act(self.batch["obs"]), self.batch["action"]
         else:
             return None
@@ -56,37 +54,36 @@ class Rows:
         return None if chosen is None else (chosen.to(logged.device).reshape(logged.shape), logged)
 
     def act(self, obs: Tree) -> Tensor | None:
-        actions = greedy(self.policy, obs)
+        actions = greedy(self.algorithm, obs)
         return None if actions is None else self._explored(obs, actions)
 
     def _explored(self, obs: Tree, actions: Tensor) -> Tensor:
         settings = self.settings
         if settings.eval_mode != "exploration":
             return actions
-        return exploring(self.policy, obs, actions, settings.eval_noise, settings.scale_actions is not False).sample()
+        return exploring(
+            self.algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False
+        ).sample()
 
     @property
     def is_valued(self) -> bool:
-        return has_critic(self.policy) and self.actions is not None
+        return self.has("obs", "action") and self.actions is not None and self.logged_value is not None
 
     @cached_property
-    def _critic(self) -> Critic:
-        return critic_at(self.policy, self.batch["obs"])
-
-    @cached_property
-    def logged_value(self) -> Tensor:
-        return self._critic(self.batch["action"])
+    def logged_value(self) -> Any:
+        """(B,), or None from a policy with no critic."""
+        return values_of(self.algorithm, self.batch["obs"], self.batch["action"])
 
     @cached_property
     def own_value(self) -> Tensor:
         assert self.actions is not None
-        return self._critic(self.actions[0])
+        return self._value(self.batch["obs"], self.actions[0])
 
     @cached_property
     def next_value(self) -> Tensor:
         """Within an episode it is the next row's own value, which saves passes where they would give the same."""
         obs, following = self.batch["obs"], self.batch["next_obs"]
-        if self.settings.eval_mode == "inference" and acts_plainly(self.policy) and isinstance(obs, Tensor):
+        if self.settings.eval_mode == "inference" and acts_plainly(self.algorithm) and isinstance(obs, Tensor):
             apart = (following != obs.roll(-1, 0)).reshape(len(obs), -1).any(1)
             apart[-2:] = True  # some models cannot take a single row
             if 2 * len(rows := apart.nonzero()[:, 0]) < len(obs):
@@ -94,9 +91,12 @@ class Rows:
         return self._value_at(following)
 
     def _value_at(self, obs: Tree) -> Tensor:
-        actions = self.act(obs)
-        assert actions is not None
-        return critic_at(self.policy, obs)(actions)
+        return self._value(obs, self.act(obs))
+
+    def _value(self, obs: Tree, actions: Tensor | None) -> Tensor:
+        values = None if actions is None else values_of(self.algorithm, obs, actions)
+        assert values is not None  # is_valued has found both
+        return values
 
 
 #: A value for each row that counts, under one name or several; None where the policy or the data cannot give it.
@@ -107,10 +107,8 @@ SUCCESSES, ALL_EPISODES = "value in successes", "value in all episodes"
 def td_error(rows: Rows) -> Tensor | None:
     if not (rows.is_valued and rows.has("reward", "next_obs", "done")):
         return None
-    batch = rows.batch
-    future = rows.next_value * (1 - batch["done"].float().reshape(-1))
-    discount = batch.get("value_gamma", rows.gamma ** batch["reward"][0].numel())
-    return (rows.logged_value - one_step_reward(batch["reward"], rows.gamma) - discount * future).square()
+    reward, discount = reward_and_discount(rows.batch, rows.gamma)
+    return (rows.logged_value - reward - discount * rows.next_value).square()
 
 
 def mean_value(rows: Rows) -> Tensor | None:
@@ -159,10 +157,10 @@ def policy_distance(rows: Rows) -> Tensor | None:
     if rows.reference is None or rows.actions is None or not rows.has("obs"):
         return None
     own = rows.scaler.to_env(rows.actions[0]).cpu()
-    if hasattr(rows.reference, "predict"):
-        theirs = torch.as_tensor(rows.reference.predict(rows.held.raw()["obs"]))
-    else:
+    if isinstance(rows.reference, Algorithm):
         theirs = rows.scaler.to_env(greedy(rows.reference, rows.batch["obs"])).cpu()  # type: ignore[arg-type]
+    else:
+        theirs = torch.as_tensor(rows.reference.predict(rows.held.raw()["obs"]))
     if theirs.numel() != own.numel():
         raise DataError(f"The reference's actions have shape {list(theirs.shape)}, and the policy's {list(own.shape)}.")
     return _distance(own, theirs.reshape(own.shape))

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ding_ext.data.scaling import Scaler
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.tree import slice_rows, stack_rows
 from ding_ext.errors import DataError, SettingError, describe
 

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
-from ding_ext.data.scaling import Scaler, tensors_of
+from ding_ext.algorithms.batches import treetensor
+from ding_ext.data.dataset.scaling import Scaler, tensors_of
 from ding_ext.data.table import Table, joined, rows_in
 from ding_ext.data.tree import leaves, map_tree
 from ding_ext.distributed.feeding import RemoteChunks
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners
-from ding_ext.errors import DataError, warn
-from ding_ext.policy.access import device_for
-from ding_ext.policy.batches import Arrangement, treetensor
+from ding_ext.errors import DataError, SettingError, warn
+from ding_ext.protocols import Config
 from ding_ext.settings import batch_size_of, lookup, seed_of, settings_of
+from ding_ext.training.batches import BatchBuilder
+from ding_ext.training.parts import device_for
 
 #: What each of several learners adds to the rows that scaling is fitted on.
 _SAMPLE_BYTES = 32 << 20
@@ -28,8 +28,8 @@ _FURTHEST_ACTION = 1.2
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a feed is in its job."""
+class RankInfo:
+    """Which learner a feed serves, and in what job."""
 
     job: Job | None
     learners: Learners
@@ -54,12 +54,12 @@ class Feed(ABC):
     drawn = 0
     remote: RemoteChunks | None = None
 
-    def __init__(self, cfg: Mapping[str, Any]) -> None:
-        self._cfg, self._settings, self._arrange = cfg, settings_of(cfg), Arrangement(cfg)
+    def __init__(self, cfg: Config) -> None:
+        self._cfg, self._settings, self._build = cfg, settings_of(cfg), BatchBuilder(cfg)
         self._batch_size, self._seed = batch_size_of(cfg), seed_of(cfg)
 
-    def start(self, place: Place) -> None:
-        self._place = place
+    def start(self, info: RankInfo) -> None:
+        self._rank_info = info
 
     @abstractmethod
     def next(self) -> Any:
@@ -84,16 +84,27 @@ class Feed(ABC):
     def close(self) -> None:  # noqa: B027
         """The next batch is then made afresh from the same position."""
 
+    def _refuse_keep_best(self) -> None:
+        if self._settings.keep_best < 1:
+            raise SettingError(
+                "offline.keep_best needs all episodes at once, which only an OfflineDataset has. "
+                "Pass one, or leave the poor episodes out yourself."
+            )
+
     def _device(self) -> torch.device:
-        job, rank = self._place.job, self._place.learners.rank
+        job, rank = self._rank_info.job, self._rank_info.learners.rank
         return device_for(bool(lookup(self._cfg, "policy.cuda")), rank if job is None else job.local_rank)
 
 
 class TableFeed(Feed):
-    """For sources that nobody sees whole. Scaling is fitted on the learners' first rows, and then kept."""
+    """For data that no one process has whole. Scaling is fitted on the learners' first rows, and then kept."""
 
     _fitted = False
     _on: torch.device | None = None
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        self._refuse_keep_best()
 
     @abstractmethod
     def _sample(self) -> Table | None:
@@ -110,20 +121,19 @@ class TableFeed(Feed):
         if not self._fitted:
             self.scaler, self._fitted = self._fit(), True
         table = self._table()
-        self.drawn += rows_in(table) * self._place.shares
+        self.drawn += rows_in(table) * self._rank_info.shares
         if self.scaler.discrete and isinstance(self._actions, int) and table["action"].max() >= self._actions:
             raise DataError(f"The data has action {table['action'].max()}. Raise policy.model.action_shape above it.")
-        batch = tensors_of(table)
-        if self._on.type != "cpu":
-            batch = tree_map_only(torch.Tensor, lambda values: values.to(self._on), batch)
-        batch = self.scaler.batch(batch)
+        rows = tensors_of(table)
         if self._watches_range and self.scaler.action_shape is not None and not self.scaler.discrete:
-            self._watch_range(batch["action"])
-        arranged = self._arrange(batch)
-        return treetensor(arranged) if isinstance(arranged, dict) else arranged
+            self._watch_range(
+                self.scaler.to_policy(rows["action"].clone()), rows.get("mask") if "return_to_go" in rows else None
+            )
+        batch = self._build(rows, self.scaler, self._on)
+        return treetensor(batch) if isinstance(batch, dict) else batch
 
     def _fit(self) -> Scaler:
-        sample, learners = self._sample(), self._place.learners
+        sample, learners = self._sample(), self._rank_info.learners
         if learners.count > 1:
             every = 1 if sample is None else sum(each.nbytes for each in leaves(sample).values()) // _SAMPLE_BYTES + 1
             kept = {name: (sample or {}).get(name) for name in ("obs", "action", "return_to_go")}
@@ -137,7 +147,9 @@ class TableFeed(Feed):
         own_scaler = Scaler() if sample is None else Scaler.fit_table(sample, self._settings)
         return Scaler(**learners.from_rank(0, own_scaler.state()))
 
-    def _watch_range(self, actions: torch.Tensor) -> None:
+    def _watch_range(self, actions: torch.Tensor, real: torch.Tensor | None) -> None:
+        """`real` marks the steps of windows that are not padding."""
+        actions = actions if real is None else actions[real.bool()]
         if (furthest := float(actions.abs().max())) > _FURTHEST_ACTION:
             self._watches_range = False
             warn(
@@ -147,10 +159,10 @@ class TableFeed(Feed):
 
     def state(self) -> dict[str, Any]:
         scaler = self.scaler.state() if self._fitted else None
-        return {"scaler": scaler, "drawn": self.drawn, "ended": self.ended, "shares": self._place.shares}
+        return {"scaler": scaler, "drawn": self.drawn, "ended": self.ended, "shares": self._rank_info.shares}
 
     def restore(self, state: dict[str, Any]) -> None:
-        if state["shares"] != self._place.shares:
+        if state["shares"] != self._rank_info.shares:
             raise DataError(f"This data was shared out among {state['shares']} learners. Resume with as many.")
         self.scaler, self._fitted = Scaler(**state["scaler"] or {}), state["scaler"] is not None
         self.drawn = state["drawn"]

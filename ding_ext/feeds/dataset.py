@@ -3,44 +3,58 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from ding_ext.data.dataset import OfflineDataset
+from ding_ext.algorithms.batches import treetensors
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.order import RowOrder
-from ding_ext.data.prefetch import Prefetch
-from ding_ext.data.scaling import Scaler
-from ding_ext.data.sources import ColumnSource, RowSource, Source, cut_chunk
-from ding_ext.data.upload import finish_upload, start_uploads
+from ding_ext.data.sampling.prefetch import Prefetch
+from ding_ext.data.sampling.sources import ColumnSource, RowSource, Source, cut_chunk
+from ding_ext.data.sampling.upload import finish_upload, start_uploads
 from ding_ext.distributed.feeding import RemoteChunks
-from ding_ext.feeds.base import Feed, Place
-from ding_ext.policy.batches import treetensors
+from ding_ext.errors import warn
+from ding_ext.feeds.base import Feed, RankInfo
+from ding_ext.protocols import Config
 
 #: A run's folder keeps this many quantiles of the episodes' returns, for its report.
 _MOST_RETURNS = 1000
+#: Settings that only an OfflineDataset's columns can follow, and their values that ask for nothing.
+_OF_COLUMNS: dict[str, tuple[Any, ...]] = {
+    "normalize_obs": (False,),
+    "scale_actions": (None, False),
+    "obs_layout": ("as_logged",),
+    "frame_stack": (1,),
+    "reward_scale": (1,),
+    "reward_shift": (0,),
+}
 
 
 class DatasetFeed(Feed):
-    def __init__(self, cfg: Mapping[str, Any], dataset: Any) -> None:
+    def __init__(self, cfg: Config, dataset: Any) -> None:
         super().__init__(cfg)
         self._source: Source
         self._returns = np.zeros(0)
         if isinstance(dataset, OfflineDataset):
             kept = dataset.best_episodes(self._settings.keep_best) if self._settings.keep_best < 1 else dataset
-            viewed, self._returns = kept._viewed(self._arrange.wanted), kept.episode_returns
-            self._source = ColumnSource(viewed, Scaler.fit(viewed, self._settings), self._batch_size)
+            viewed, self._returns = kept._viewed(self._build.wanted), kept.episode_returns
+            self._source, self.scaler = ColumnSource(viewed, self._batch_size), Scaler.fit(viewed, self._settings)
         else:
             self._source = RowSource(dataset)
-        self.scaler, self._order = self._source.scaler, RowOrder(self._source.size, self._seed)
+            self._refuse_keep_best()
+            if unused := [name for name, plain in _OF_COLUMNS.items() if getattr(self._settings, name) not in plain]:
+                warn(f"A map-style dataset's rows are served as they are, so offline.{unused[0]} has no effect.")
+        self._order = RowOrder(self._source.size, self._seed)
         self._batches: Iterator[Any] | None = None
         self._background: Prefetch[Any] | None = None
 
-    def start(self, place: Place) -> None:
-        super().start(place)
-        self._rows_a_step = self._batch_size * place.shares
+    def start(self, info: RankInfo) -> None:
+        super().start(info)
+        self._rows_a_step = self._batch_size * info.shares
 
     def next(self) -> Any:
         if self._batches is None:
@@ -51,27 +65,27 @@ class DatasetFeed(Feed):
         return batch
 
     def gather(self, position: int, rank: int) -> Any:
-        rows = self._order.share(position, self._source.steps, self._batch_size, rank, self._place.shares)
+        rows = self._order.share(position, self._source.steps, self._batch_size, rank, self._rank_info.shares)
         return self._source.gather(rows)
 
     def _open(self) -> Iterator[Any]:
-        source, place, device = self._source, self._place, self._device()
-        uploads = device.type == "cuda" and (bool(place.fetchers) or not source.settle(device))
+        source, info, device = self._source, self._rank_info, self._device()
+        uploads = device.type == "cuda" and (bool(info.fetchers) or not source.settle(device))
         stride, depth = source.steps * self._rows_a_step, self._settings.prefetch
 
         def staged(chunks: Iterator[Any]) -> Iterator[Any]:
             return start_uploads(chunks, device) if uploads else chunks
 
-        chunks: Iterator[Any] = (self.gather(at, place.learners.rank) for at in itertools.count(self.drawn, stride))
-        if place.job is not None and place.fetchers:
-            chunks = self.remote = RemoteChunks(place.job, place.channel, self.drawn, stride, depth, staged)
+        chunks: Iterator[Any] = (self.gather(at, info.learners.rank) for at in itertools.count(self.drawn, stride))
+        if info.job is not None and info.fetchers:
+            chunks = self.remote = RemoteChunks(info.job, info.channel, self.drawn, stride, depth, staged)
         elif uploads or source.slow:
             chunks = self._background = Prefetch(staged(chunks), depth, self._settings.timeout)
         return itertools.chain.from_iterable(self._cut(chunk, device if uploads else None) for chunk in chunks)
 
     def _cut(self, chunk: Any, uploaded_to: torch.device | None) -> Any:
-        chunk = self._source.convert(chunk if uploaded_to is None else finish_upload(chunk, uploaded_to))
-        chunk = self._arrange(chunk) if isinstance(chunk, dict) else chunk
+        chunk = chunk if uploaded_to is None else finish_upload(chunk, uploaded_to)
+        chunk = self._build(chunk, self.scaler if isinstance(self._source, ColumnSource) else None)
         batches = cut_chunk(chunk, self._source.steps)
         if not isinstance(chunk, dict):
             return batches

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
-from ding_ext.data.iterated import Iterated
 from ding_ext.data.order import derived_seed
-from ding_ext.data.prefetch import Prefetch
+from ding_ext.data.sampling.iterated import Iterated
+from ding_ext.data.sampling.prefetch import Prefetch
+from ding_ext.data.sampling.training_data import TrainingData
 from ding_ext.data.table import Table, joined, rows_in
-from ding_ext.data.training_data import TrainingData
 from ding_ext.data.tree import map_tree
 from ding_ext.errors import DataError
-from ding_ext.feeds.base import Place, TableFeed
-from ding_ext.policy.randomness import seeded
+from ding_ext.feeds.base import RankInfo, TableFeed
+from ding_ext.protocols import Config
+from ding_ext.training.randomness import seeded
 
 #: Scaling is fitted on this many rows, or on the first epoch if that is shorter.
 _SAMPLE_ROWS = 10_000
@@ -28,7 +29,7 @@ _SAMPLE_ROWS = 10_000
 class IteratorFeed(TableFeed):
     """With an iterator for each learner, each takes all of its own. Of a single one, they take batches in turn."""
 
-    def __init__(self, cfg: Mapping[str, Any], source: Any) -> None:
+    def __init__(self, cfg: Config, source: Any) -> None:
         super().__init__(cfg)
         if isinstance(source, TrainingData) and source.iterators is None:
             raise DataError("This TrainingData is in memory. Pass it to OfflineMemoryDataFetcher.")
@@ -38,13 +39,13 @@ class IteratorFeed(TableFeed):
         #: The epoch and the index there of the last batch given.
         self._last: tuple[int, int] | None = None
 
-    def start(self, place: Place) -> None:
-        super().start(place)
+    def start(self, info: RankInfo) -> None:
+        super().start(info)
         if isinstance(self._source, TrainingData):
-            own = (self._source.shard(place.shares)[place.learners.rank].iterators or [])[0]
+            own = (self._source.shard(info.shares)[info.learners.rank].iterators or [])[0]
             self._iterated, self._first, self._stride = Iterated(own, self._batch_size), 0, 1
         else:
-            self._iterated, self._first, self._stride = self._source, place.learners.rank, place.shares
+            self._iterated, self._first, self._stride = self._source, info.learners.rank, info.shares
 
     def _draw(self) -> tuple[int, int, Table]:
         if self._batches is None:
@@ -52,7 +53,7 @@ class IteratorFeed(TableFeed):
             every = self._iterated.endless(epoch, index, self._around)
             own = itertools.islice(every, self._stride if self._last else self._first, None, self._stride)
             # A copy, as scaling works in place and the source may give the same arrays again.
-            wanted = self._arrange.wanted
+            wanted = self._build.wanted
             self._batches = ((epoch, index, wanted.of_table(map_tree(np.array, each))) for epoch, index, each in own)
             if self._iterated.is_ray:
                 self._batches = Prefetch(self._batches, self._settings.prefetch, self._settings.timeout)
@@ -65,7 +66,7 @@ class IteratorFeed(TableFeed):
         if self._iterated.is_ray:
             return nullcontext()
         return seeded(
-            derived_seed(self._seed, epoch, index, self._place.learners.rank - self._first), torch.device("cpu")
+            derived_seed(self._seed, epoch, index, self._rank_info.learners.rank - self._first), torch.device("cpu")
         )
 
     def _sample(self) -> Table:

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.order import derived_seed
+from ding_ext.data.sampling.training_data import Cycle, Minibatches, TrainingData
 from ding_ext.data.table import Table, rows_in
-from ding_ext.data.training_data import Cycle, Minibatches, TrainingData
 from ding_ext.data.tree import leaves, map_tree
-from ding_ext.data.views import Wanted
 from ding_ext.errors import DataError
 from ding_ext.feeds.base import TableFeed
+from ding_ext.protocols import Config
 
 
 class ShardFeed(TableFeed):
-    def __init__(self, cfg: Mapping[str, Any], data: TrainingData | Minibatches) -> None:
+    def __init__(self, cfg: Config, data: TrainingData | Minibatches) -> None:
         super().__init__(cfg)
         self._plan = data if isinstance(data, Minibatches) else None
         self._data = data._data if isinstance(data, Minibatches) else data
@@ -29,18 +29,18 @@ class ShardFeed(TableFeed):
 
     @cached_property
     def _cycle(self) -> Cycle:
-        wanted, rank = self._arrange.wanted, self._place.learners.rank
+        wanted, rank = self._build.wanted, self._rank_info.learners.rank
         data, view = self._data, wanted.view
-        if data.episodes and (view.window or view.gamma is not None):  # these look ahead, past where a cut would be
-            data, wanted = TrainingData(batch=data._rows(wanted)), Wanted()
-        shard = data.shard(self._place.shares, lookback=view.frames - 1)[rank]
+        if data.episodes and view.looks_ahead:  # past where a cut would be
+            data, wanted = TrainingData(batch=data._rows(wanted)), ViewSpec()
+        shard = data.shard(self._rank_info.shares, lookback=view.frames - 1)[rank]
         table, self._data._faults = shard._rows(wanted), shard._faults
         size, seed = (self._batch_size, self._seed) if self._plan is None else (self._plan._size, self._plan._seed)
         return Cycle(table, size, derived_seed(seed, rank) if rank else seed)
 
     @cached_property
     def _total(self) -> int | None:
-        most_rows = max(self._place.learners.from_all(rows_in(self._cycle.table)))
+        most_rows = max(self._rank_info.learners.from_all(rows_in(self._cycle.table)))
         return None if self._plan is None else self._plan._count(most_rows)
 
     def _sample(self) -> Table:

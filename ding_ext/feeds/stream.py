@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from ding_ext.data.sampling.training_data import even_sizes
 from ding_ext.data.stream.decoding import Decoded
 from ding_ext.data.stream.files import FileStream
 from ding_ext.data.stream.mixing import Mixer
 from ding_ext.data.stream.reading import Reading
 from ding_ext.data.table import Table, joined
-from ding_ext.data.training_data import even_sizes
 from ding_ext.data.tree import map_tree
 from ding_ext.distributed.feeding import RemoteChunks
-from ding_ext.errors import DataError, SettingError
+from ding_ext.errors import DataError
 from ding_ext.feeds.base import TableFeed
+from ding_ext.protocols import Config
 
 
 def handovers(have: list[int], batch_size: int) -> tuple[list[int], list[tuple[int, int, int]], bool]:
@@ -40,11 +40,9 @@ def handovers(have: list[int], batch_size: int) -> tuple[list[int], list[tuple[i
 
 
 class StreamFeed(TableFeed):
-    def __init__(self, cfg: Mapping[str, Any], stream: FileStream) -> None:
+    def __init__(self, cfg: Config, stream: FileStream) -> None:
         super().__init__(cfg)
-        if self._settings.keep_best < 1:
-            raise SettingError("offline.keep_best needs all episodes at once, which a stream never has.")
-        self._stream, self._reading = stream, Reading(stream, self._arrange.wanted, self._settings.timeout)
+        self._stream, self._reading = stream, Reading(stream, self._build.wanted, self._settings.timeout)
         self._open: Mixer | None = None
         self._position: tuple[int, int] | None = None
 
@@ -52,25 +50,25 @@ class StreamFeed(TableFeed):
     def _mixer(self) -> Mixer:
         if self._open is None:
             self._open = Mixer(
-                self._stream, self._decode, self._place.learners.rank, self._place.shares, self._position
+                self._stream, self._decode, self._rank_info.learners.rank, self._rank_info.shares, self._position
             )
         return self._open
 
     def _decode(self, place: int) -> Decoded:
-        job, stride = self._place.job, self._place.shares
-        if job is None or not self._place.fetchers:
+        job, stride = self._rank_info.job, self._rank_info.shares
+        if job is None or not self._rank_info.fetchers:
             if job is not None:
                 job.advance()
             return self._reading(place, stride)
         if self.remote is None:
-            self.remote = RemoteChunks(job, self._place.channel, place, stride, 1, iter)
+            self.remote = RemoteChunks(job, self._rank_info.channel, place, stride, 1, iter)
         table, fault, notes = next(self.remote)
         return Decoded(table and map_tree(np.asarray, table), fault, notes)
 
     def gather(self, position: int, rank: int) -> Any:
         if position >= self._stream._end:  # learners ask ahead
             return None, None, []
-        table, fault, notes = self._reading(position, self._place.shares * self._place.fetchers)
+        table, fault, notes = self._reading(position, self._rank_info.shares * self._rank_info.fetchers)
         return table and map_tree(torch.tensor, table), fault, notes
 
     def _sample(self) -> Table | None:
@@ -84,11 +82,11 @@ class StreamFeed(TableFeed):
         return table
 
     def _have(self) -> list[int]:
-        learners = self._place.learners
+        learners = self._rank_info.learners
         return learners.counts(self._mixer.fill((self._batch_size + 1) * learners.count))
 
     def _fair_share(self) -> Table:
-        learners, mixer, have = self._place.learners, self._mixer, self._have()
+        learners, mixer, have = self._rank_info.learners, self._mixer, self._have()
         if sum(have) < learners.count:
             raise DataError(f"The stream gives {sum(have)} rows, and each of {learners.count} learners needs one.")
         sizes, moves, self.ended = handovers(have, self._batch_size)

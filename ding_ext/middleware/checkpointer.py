@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ding.framework.task import Role
 
 from ding_ext.errors import SettingError, warn
-from ding_ext.middleware.part import Part
-from ding_ext.middleware.pipeline import Evaluation
+from ding_ext.middleware.base import Middleware, algorithms_of
+from ding_ext.middleware.pipeline import EvaluationResult
 from ding_ext.middleware.resuming import progress_of, resume
-from ding_ext.modules import by_module
-from ding_ext.policy.access import policy_of
-from ding_ext.policy.update import scalars
+from ding_ext.protocols import Config, Context, Policies
 from ding_ext.run.checkpoint import OURS, Checkpoint, snapshot
 from ding_ext.run.folder import RunFolder
-from ding_ext.run.metrics import Metrics
+from ding_ext.run.metrics import MetricsLog
 from ding_ext.settings import lookup
+from ding_ext.training.outputs import scalars
 
 
-class OfflineCheckpointer(Part):
+class OfflineCheckpointer(Middleware):
     """Writes the config, the metrics and periodic, best and final checkpoints to the folder `cfg.exp_name`.
 
     With `offline.resume` it first restores the newest checkpoint there, and `max_step` counts from the run's very
@@ -31,15 +29,15 @@ class OfflineCheckpointer(Part):
     Reads `ctx.train_iter`, `ctx.train_output` and `ctx.eval_value`. On resuming it writes ctx's counters.
     """
 
-    _role, _stage, _saves = Role.LEARNER, 3, True
+    _role, _kind = Role.LEARNER, "checkpointer"
 
-    def __init__(self, cfg: Mapping[str, Any], policy: Any) -> None:
+    def __init__(self, cfg: Config, policy: Policies) -> None:
         if not lookup(cfg, "exp_name"):
             raise SettingError("Set cfg.exp_name to the folder for the run.")
-        self._policies = {module: policy_of(each) for module, each in by_module(policy, "policy").items()}
+        self._algorithms = algorithms_of(policy)
         self._path = Path(cfg["exp_name"]).expanduser()
         self._folder: RunFolder | None = None
-        self._metrics: Metrics | None = None
+        self._metrics: MetricsLog | None = None
         #: The size of metrics.jsonl, once this object has opened the folder.
         self._logged_bytes: int | None = None
         self._sums: dict[str, tuple[float, int]] = {}
@@ -47,9 +45,9 @@ class OfflineCheckpointer(Part):
         self._best = -math.inf
         super().__init__(cfg)
 
-    def _start(self, ctx: Any) -> None:
+    def _start(self, ctx: Context) -> None:
         learners, again = self._pipeline.learners, self._logged_bytes is not None
-        self._known_facts = self._pipeline.facts()
+        self._known_fingerprint = self._pipeline.fingerprint()
         saved = None
         if learners.rank == 0:
             self._folder = RunFolder(self._path, resume=self._settings.resume or again)
@@ -59,60 +57,61 @@ class OfflineCheckpointer(Part):
                     warn(f"{self._path} has no checkpoint to resume from. Starting afresh.")
                 self._best = self._folder.best_value()
         if (saved := learners.from_rank(0, saved)) is not None:
-            resume(self._pipeline, ctx, self._policies, saved, self._known_facts)
+            resume(self._pipeline, ctx, self._algorithms, saved, self._known_fingerprint)
         if self._pipeline.idle:
             if self._folder is not None:
                 warn(f"{self._path} {self._pipeline.idle} to train on.")
         elif self._folder is not None:
             self._folder.reopen(self._saved)
-            data = {name: value for part in self._pipeline.parts for name, value in part._describe().items()}
-            self._folder.describe(self._cfg, {"modules": list(self._policies), **data})
-            self._metrics = Metrics(self._path, self._logged_bytes or 0)
+            data = {name: value for stage in self._pipeline.stages for name, value in stage._describe().items()}
+            self._folder.describe(self._cfg, {"modules": list(self._algorithms), **data})
+            self._metrics = MetricsLog(self._path, self._logged_bytes or 0)
         self._logged_bytes = self._logged_bytes or 0
 
-    def _step(self, ctx: Any) -> None:
+    def _step(self, ctx: Context) -> None:
         """Another evaluator's result is kept here, before a later middleware can change the weights."""
         scored = ctx.eval_value is not None and math.isfinite(ctx.eval_value)
         if scored and not self._pipeline.evaluations and self._metrics is not None:
-            figures = {**scalars(ctx.eval_output), "value": float(ctx.eval_value)}
+            metrics = {**scalars(ctx.eval_output), "value": float(ctx.eval_value)}
             weights = self._snapshot(ctx)
-            self._keep_if_best(evaluation := Evaluation(ctx.train_iter, figures["value"], figures, weights))
+            self._keep_if_best(evaluation := EvaluationResult(ctx.train_iter, metrics["value"], metrics, weights))
             self._pipeline.evaluations.append(evaluation)
 
-    def _after_step(self, ctx: Any, last: bool) -> None:
+    def _after_step(self, ctx: Context, last: bool) -> None:
         if self._metrics is not None:
             self._step(ctx)
             self._log(ctx, self._metrics, last)
         every = self._settings.checkpoint_every
         periodic = ctx.train_iter // every > self._saved // every or self._pipeline.interrupted
         if periodic or last:
-            self._save(ctx, ["final"] * last + [f"iteration_{ctx.train_iter}"] * periodic)
+            names = {"final": last, f"iteration_{ctx.train_iter}": periodic}
+            self._save(ctx, [name for name, due in names.items() if due])
 
-    def _log(self, ctx: Any, metrics: Metrics, last: bool) -> None:
+    def _log(self, ctx: Context, log: MetricsLog, last: bool) -> None:
         for name, value in scalars(ctx.train_output).items():
             total, count = self._sums.get(name, (0.0, 0))
             self._sums[name] = (total + value, count + 1)
         every = self._settings.log_every
         if self._sums and (last or ctx.train_iter // every > self._logged // every):
-            metrics.write(ctx.train_iter, "train", {name: total / count for name, (total, count) in self._sums.items()})
+            log.write(ctx.train_iter, "train", {name: total / count for name, (total, count) in self._sums.items()})
             self._sums, self._logged = {}, ctx.train_iter
         for evaluation in self._pipeline.evaluations:
-            metrics.write(evaluation.train_iter, "eval", {**evaluation.figures, "value": evaluation.value})
+            log.write(evaluation.train_iter, "eval", {**evaluation.metrics, "value": evaluation.value})
             self._keep_if_best(evaluation)
 
-    def _snapshot(self, ctx: Any) -> Checkpoint:
-        return snapshot(self._cfg, self._policies, self._pipeline.scalers(self._policies), ctx.train_iter)
+    def _snapshot(self, ctx: Context) -> Checkpoint:
+        return snapshot(self._cfg, self._algorithms, self._pipeline.scalers(self._algorithms), ctx.train_iter)
 
-    def _keep_if_best(self, evaluation: Evaluation) -> None:
+    def _keep_if_best(self, evaluation: EvaluationResult) -> None:
         if evaluation.value > self._best and self._folder is not None:
             self._best, weights = evaluation.value, evaluation.checkpoint
             self._folder.save("best", {**weights, OURS: {**weights[OURS], "eval_value": evaluation.value}})
 
-    def _save(self, ctx: Any, names: list[str]) -> None:
+    def _save(self, ctx: Context, names: list[str]) -> None:
         self._saved = ctx.train_iter
         if self._metrics is not None:
             self._logged_bytes = self._metrics.settled_size()
-        progress = progress_of(self._pipeline, ctx, self._policies, self._known_facts)
+        progress = progress_of(self._pipeline, ctx, self._algorithms, self._known_fingerprint)
         if self._folder is not None:
             checkpoint = self._snapshot(ctx)
             checkpoint[OURS]["progress"] = progress

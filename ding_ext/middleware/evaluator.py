@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ding.framework import task
 from ding.framework.task import Role
 
-from ding_ext.data.scaling import Scaler
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.distributed.job import Job
-from ding_ext.distributed.snapshots import SnapshotCourier, answer_snapshot, next_snapshot
-from ding_ext.errors import JobError, SettingError
-from ding_ext.evaluation.figures import value_of
-from ding_ext.evaluation.series import Series, Share
-from ding_ext.evaluation.trial import OwnMetrics, Trial
-from ding_ext.middleware.part import Part
-from ding_ext.middleware.pipeline import Evaluation
+from ding_ext.distributed.snapshots import WeightSender, answer_snapshot, next_snapshot
+from ding_ext.errors import JobError, RunError, SettingError
+from ding_ext.evaluation.evaluation import Evaluation, OwnMetrics
+from ding_ext.evaluation.history import History, Share
+from ding_ext.evaluation.ranking import value_of
+from ding_ext.middleware.base import Middleware, algorithms_of
+from ding_ext.middleware.fetcher import InMemory, Streamed
+from ding_ext.middleware.pipeline import EvaluationResult
 from ding_ext.modules import blamed, by_module, config_for, require_known
-from ding_ext.policy.access import move_to_own_gpu, policy_of
-from ding_ext.policy.state import capture, restore
+from ding_ext.protocols import Config, Context, Policies, PolicyLike, Predictor
 from ding_ext.run.checkpoint import OURS, Checkpoint, modules_in, restore_all, snapshot
-from ding_ext.settings import settings_of
+from ding_ext.settings import lookup, settings_of
+from ding_ext.training.parts import move_to_own_gpu
+from ding_ext.training.state import capture, restore
 
 _PARTS = ("weights", "counters", "position")
 
 
-class OfflineEvaluator(Part):
+class OfflineEvaluator(Middleware):
     """Scores the policy every `offline.eval_every` updates and on its final weights, and changes nothing in it.
 
     It gives losses, metrics and `offline.estimators` on `held_out`. With a Gymnasium id, as `env` or `offline.env`,
@@ -35,55 +39,59 @@ class OfflineEvaluator(Part):
     `reference` is a second policy to compare actions with. `fit_on` is a larger dataset for the estimators' models.
 
     Reads `ctx.train_iter`. In a step that has a result, writes `ctx.eval_value` (higher is better) and
-    `ctx.eval_output` (every figure), and `ctx.last_eval_value` and `ctx.last_eval_iter`, which stay. The last is
+    `ctx.eval_output` (every metric), and `ctx.last_eval_value` and `ctx.last_eval_iter`, which stay. The last is
     the update that the result belongs to: an earlier one, when evaluators run in other processes.
     """
 
-    _role, _stage = Role.EVALUATOR, 2
+    _role, _kind = Role.EVALUATOR, "evaluator"
 
     def __init__(
         self,
-        cfg: Mapping[str, Any],
-        policy: Any,
-        held_out: Any,
+        cfg: Config,
+        policy: Policies,
+        held_out: InMemory | Streamed | Mapping[str, InMemory | Streamed] | None,
         env: str | None = None,
         *,
         metrics: OwnMetrics | None = None,
-        reference: Any = None,
-        fit_on: Any = None,
+        reference: Predictor | PolicyLike | Mapping[str, Predictor | PolicyLike] | None = None,
+        fit_on: OfflineDataset | Mapping[str, OfflineDataset] | None = None,
     ) -> None:
-        self._policies = {module: policy_of(each) for module, each in by_module(policy, "policy").items()}
-        data = dict.fromkeys(self._policies) if held_out is None else by_module(held_out, "held-out data")
-        require_known(data, self._policies, "held-out data", "policy")
-        trials = {}
+        self._algorithms = algorithms_of(policy)
+        data = dict.fromkeys(self._algorithms) if held_out is None else by_module(held_out, "held-out data")
+        require_known(data, self._algorithms, "held-out data", "policy")
+        evaluations = {}
         for module in data:
             own = config_for(cfg, module)
-            others = (each.get(module) if isinstance(each, Mapping) else each for each in (reference, fit_on))
+            others: Iterable[Any] = (
+                each.get(module) if isinstance(each, Mapping) else each for each in (reference, fit_on)
+            )
             with blamed(module):
                 played = env or settings_of(own).env
-                trials[module] = Trial(own, self._policies[module], data[module], played, metrics, *others)
-        self._series = Series(trials, settings_of(cfg))
+                evaluations[module] = Evaluation(own, self._algorithms[module], data[module], played, metrics, *others)
+        self._history = History(evaluations, settings_of(cfg))
         self._evaluated: int | None = None
         self._weights_number = 0
-        self._courier: SnapshotCourier[Checkpoint] | None = None
+        self._every = _eval_every(cfg, next(iter(self._algorithms.values())))
+        self._has_run = False
+        self._sender: WeightSender[Checkpoint] | None = None
         super().__init__(cfg)
 
     @property
     def counters(self) -> dict[str, float]:
         """`rows`, `batches`, `rows_per_second` and `weights_number` of the last evaluation, and lifetime counts."""
-        return dict(self._series.counters)
+        return dict(self._history.counters)
 
     def evaluate(self) -> dict[str, float]:
-        """The figures of the policy as it is now, worked out in this process."""
-        return self._series.add([self._series.run(self._scalers_now())], self._weights_number)
+        """The metrics of the policy as it is now, worked out in this process."""
+        return self._history.add([self._history.run(self._scalers_now())], self._weights_number)
 
     def state_dict(self, parts: Collection[str] = _PARTS) -> dict[str, Any]:
         """Any of `weights`, with their number, `counters`, and the `position` in the held-out data."""
         if unknown := set(_listed(parts)) - set(_PARTS):
             raise SettingError(f"The evaluator's state has no part {min(unknown)!r}. It has: {', '.join(_PARTS)}.")
-        state: dict[str, Any] = {"counters": self.counters, "position": self._series.position}
+        state: dict[str, Any] = {"counters": self.counters, "position": self._history.position}
         if "weights" in parts:
-            modules = {module: capture(policy) for module, policy in self._policies.items()}
+            modules = {module: capture(each.policy) for module, each in self._algorithms.items()}
             state["weights"] = {"number": self._weights_number, "modules": copy.deepcopy(modules)}
         return {name: state[name] for name in _listed(parts)}
 
@@ -91,85 +99,88 @@ class OfflineEvaluator(Part):
         """The parts that are there. Weights go into the policy, unless they are older than its own and not forced."""
         weights = state.get("weights")
         if weights is not None and (force or weights["number"] >= self._weights_number):
-            require_known(weights["modules"], self._policies, "weights", "policy")
+            require_known(weights["modules"], self._algorithms, "weights", "policy")
             for module, saved in weights["modules"].items():
-                restore(self._policies[module], saved)
+                restore(self._algorithms[module].policy, saved)
             self._weights_number = weights["number"]
-        self._series.counters.update(state.get("counters", {}))
-        self._series.position = state.get("position", self._series.position)
+        self._history.counters.update(state.get("counters", {}))
+        self._history.position = state.get("position", self._history.position)
 
     def _scalers_now(self) -> dict[str, Scaler]:
-        return self._pipeline.scalers(self._policies)
+        return self._pipeline.scalers(self._algorithms)
 
-    def _facts(self) -> dict[str, str]:
-        return {**self._series.fingerprint(), **super()._facts()}
+    def _fingerprint(self) -> dict[str, str]:
+        return {**self._history.fingerprint(), **super()._fingerprint()}
 
     def _describe(self) -> dict[str, Any]:
-        return {"held_out": {module: trial.origin() for module, trial in self._series.trials.items()}}
+        return {"held_out": {module: each.origin() for module, each in self._history.evaluations.items()}}
 
-    def _start(self, ctx: Any) -> None:
+    def _start(self, ctx: Context) -> None:
         job = self._pipeline.job
         self._serves = job is not None and not job.is_learner
         self._leads = not self._serves and self._pipeline.learners.rank == 0
         if job is not None and job.roster.evaluators:
-            if sum(isinstance(part, OfflineEvaluator) for part in self._pipeline.parts) > 1:
+            if sum(isinstance(stage, OfflineEvaluator) for stage in self._pipeline.stages) > 1:
                 raise JobError("A job with evaluator processes takes one OfflineEvaluator.")
             if self._serves:
-                for policy in self._policies.values():
-                    move_to_own_gpu(policy, job.local_rank)
+                for algorithm in self._algorithms.values():
+                    move_to_own_gpu(algorithm, job.local_rank)
             elif self._leads:
-                self._courier = SnapshotCourier(job, lambda each: {**each[OURS], "position": self._series.position})
+                self._sender = WeightSender(job, lambda each: {**each[OURS], "position": self._history.position})
         self._checked = not self._leads
+        if self._history.out_of_patience:
+            raise RunError("The last task.run stopped early, and so would this one. Raise offline.patience.")
 
-    def _step(self, ctx: Any) -> None:
+    def _step(self, ctx: Context) -> None:
         if self._serves:
             return self._serve(ctx)
+        self._has_run = True
         if not self._checked:  # not before the first batch, as a stream's scaling is fitted on it
-            self._series.check(self._scalers_now())
+            self._history.check(self._scalers_now())
             self._checked = True
         self._weights_number = ctx.train_iter
         if self._leads:
-            every = self._settings.eval_every
+            every = self._every
             on_final_weights = self._pipeline.is_last_step(ctx) and ctx.train_output is not None
             if ctx.train_iter // every > (self._evaluated or 0) // every or on_final_weights:
                 self._evaluate(ctx)
             self._collect(ctx)
-            if self._series.out_of_patience:
+            if self._history.out_of_patience:
                 task.finish = True
 
-    def _after_step(self, ctx: Any, last: bool) -> None:
-        if last and self._leads:
+    def _after_step(self, ctx: Context, last: bool) -> None:
+        if last and self._leads and self._has_run:
             self._evaluate(ctx)
             self._finish()
             self._collect(ctx)
 
-    def _evaluate(self, ctx: Any) -> None:
+    def _evaluate(self, ctx: Context) -> None:
         if ctx.train_iter == self._evaluated:
             return
         self._evaluated, scalers = ctx.train_iter, self._scalers_now()
-        weights = copy.deepcopy(snapshot(self._cfg, self._policies, scalers, ctx.train_iter))
-        if self._courier is not None:
-            self._courier.offer(weights)
+        weights = copy.deepcopy(snapshot(self._cfg, self._algorithms, scalers, ctx.train_iter))
+        if self._sender is not None:
+            self._sender.offer(weights)
         else:
-            self._report(ctx, weights, [self._series.run(scalers, advance=self._advance)])
+            self._report(ctx, weights, [self._history.run(scalers, advance=self._advance)])
 
-    def _collect(self, ctx: Any) -> None:
-        for weights, shares in [] if self._courier is None else self._courier.collect():
+    def _collect(self, ctx: Context) -> None:
+        for weights, shares in [] if self._sender is None else self._sender.collect():
             self._report(ctx, weights, shares)
 
-    def _report(self, ctx: Any, weights: Checkpoint, shares: list[Share]) -> None:
+    def _report(self, ctx: Context, weights: Checkpoint, shares: list[Share]) -> None:
         self._write(ctx, weights[OURS]["train_iter"], shares)
-        self._series.note(ctx.eval_value)
+        self._history.note(ctx.eval_value)
         self._pipeline.evaluations.append(
-            Evaluation(ctx.last_eval_iter, ctx.eval_value, dict(ctx.eval_output), weights)
+            EvaluationResult(ctx.last_eval_iter, ctx.eval_value, dict(ctx.eval_output), weights)
         )
 
-    def _write(self, ctx: Any, train_iter: int, shares: list[Share]) -> None:
-        ctx.eval_output = self._series.add(shares, train_iter)
+    def _write(self, ctx: Context, train_iter: int, shares: list[Share]) -> None:
+        ctx.eval_output = self._history.add(shares, train_iter)
         ctx.eval_value = ctx.last_eval_value = value_of(ctx.eval_output, self._settings.best_by)
         ctx.last_eval_iter = train_iter
 
-    def _serve(self, ctx: Any) -> None:
+    def _serve(self, ctx: Context) -> None:
         """One snapshot a step, so that later middleware sees each; in this task's last step, all that remain."""
         job = self._pipeline.job
         assert job is not None
@@ -180,9 +191,9 @@ class OfflineEvaluator(Part):
         task.finish = True
         self._pipeline.finish()
 
-    def _answer(self, ctx: Any, job: Job, weights: dict[str, Any]) -> None:
-        restore_all(self._policies, weights)
-        evaluators, series = job.roster.evaluators, self._series
+    def _answer(self, ctx: Context, job: Job, weights: dict[str, Any]) -> None:
+        restore_all(self._algorithms, weights)
+        evaluators, series = job.roster.evaluators, self._history
         series.position = max(series.position, weights["position"])
         scalers = {module: Scaler(**saved["scaler"]) for module, saved in modules_in(weights).items()}
         share = series.run(scalers, (evaluators.index(job.me.node), len(evaluators)), self._advance)
@@ -196,23 +207,32 @@ class OfflineEvaluator(Part):
             self._pipeline.job.advance()
 
     def _state(self) -> dict[str, Any]:
-        return {"evaluated": self._evaluated, **self._series.state()}
+        return {"evaluated": self._evaluated, **self._history.state()}
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._evaluated = state["evaluated"]
-        self._series.restore(state)
-        if self._pipeline.learners.any(self._leads and self._series.out_of_patience)[0]:
+        self._history.restore(state)
+        if self._pipeline.learners.any(self._leads and self._history.out_of_patience)[0]:
             self._pipeline.stay_idle("stopped early. Raise offline.patience")
 
     def _finish(self) -> None:
-        if self._courier is not None:
-            self._courier.finish()
+        if self._sender is not None:
+            self._sender.finish()
 
     def _close(self) -> None:
-        self._series.close()
-        if self._courier is not None:
-            self._courier.stop()
-            self._courier = None
+        self._history.close()
+        if self._sender is not None:
+            self._sender.stop()
+            self._sender = None
+
+
+def _eval_every(cfg: Config, algorithm: Algorithm) -> int:
+    """DI-engine's own setting serves, if the user has changed it and has not set ours."""
+    settings, name = settings_of(cfg), "eval.evaluator.eval_freq"
+    theirs = lookup(cfg, f"policy.{name}", default=0)
+    defaults: Config = getattr(type(algorithm.policy), "default_config", dict)()
+    changed = theirs > 0 and theirs != lookup(defaults, name, default=settings.eval_every)
+    return int(theirs) if changed and "eval_every" not in settings.model_fields_set else settings.eval_every
 
 
 def _listed(parts: Collection[str]) -> list[str]:

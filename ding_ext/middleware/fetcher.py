@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ding.framework import task
 from ding.framework.task import Role
 
+from ding_ext.data.sampling.training_data import Minibatches, TrainingData
 from ding_ext.data.stream.files import FileStream
-from ding_ext.data.training_data import Minibatches, TrainingData
 from ding_ext.distributed.feeding import release_fetchers, serve_chunks
-from ding_ext.errors import DataError
-from ding_ext.feeds.base import Feed, Place
+from ding_ext.errors import DataError, RunError
+from ding_ext.feeds.base import Feed, RankInfo
 from ding_ext.feeds.dataset import DatasetFeed
 from ding_ext.feeds.iterator import IteratorFeed
 from ding_ext.feeds.shard import ShardFeed
 from ding_ext.feeds.stream import StreamFeed
-from ding_ext.middleware.part import Part
+from ding_ext.middleware.base import Middleware
 from ding_ext.modules import SOLE, blamed, by_module, config_for, prefixed
+from ding_ext.protocols import Config, Context, MapStyleDataset
+
+InMemory = MapStyleDataset | TrainingData | Minibatches
+#: Also anything with Ray Data's `iter_batches`.
+Streamed = Iterable[Any] | TrainingData
 
 
-class _Fetcher(Part):
-    _role, _stage, _has_tail = Role.FETCHER, 0, False
+class _Fetcher(Middleware):
+    _role, _kind = Role.FETCHER, "fetcher"
 
-    def __init__(self, cfg: Mapping[str, Any], data: Any) -> None:
+    def __init__(self, cfg: Config, data: Any) -> None:
         self._feeds: dict[str, Feed] = {}
         for module, each in by_module(data, "data").items():
             with blamed(module):
@@ -32,26 +37,28 @@ class _Fetcher(Part):
         self._sole = self._feeds.get(SOLE)
         super().__init__(cfg)
 
-    def _feed(self, cfg: Mapping[str, Any], data: Any) -> Feed:
+    def _feed(self, cfg: Config, data: Any) -> Feed:
         raise NotImplementedError
 
     def _scalers(self) -> dict[str, Any]:
         return {module: feed.scaler for module, feed in self._feeds.items()}
 
-    def _facts(self) -> dict[str, str]:
+    def _fingerprint(self) -> dict[str, str]:
         found = (prefixed(module, feed.fingerprint()) for module, feed in self._feeds.items())
-        return {**{f"the training data's {k}": v for each in found for k, v in each.items()}, **super()._facts()}
+        return {**{f"training_data.{k}": v for each in found for k, v in each.items()}, **super()._fingerprint()}
 
     def _describe(self) -> dict[str, Any]:
         return {"training": {module: feed.describe() for module, feed in self._feeds.items()}}
 
-    def _start(self, ctx: Any) -> None:
+    def _start(self, ctx: Context) -> None:
         job = self._pipeline.job
         self._serves = job is not None and not job.is_learner
         for channel, feed in enumerate(self._feeds.values()):
-            feed.start(Place(job, self._pipeline.learners, channel))
+            feed.start(RankInfo(job, self._pipeline.learners, channel))
+        if any(feed.ended for feed in self._feeds.values()):
+            raise RunError("The data ended in the last task.run, so there is nothing to train on. Ask for more epochs.")
 
-    def _step(self, ctx: Any) -> None:
+    def _step(self, ctx: Context) -> None:
         if self._serves:
             return self._serve()
         try:
@@ -67,7 +74,7 @@ class _Fetcher(Part):
         if ended:
             self._pipeline.end_with_this_step(ctx)
 
-    def _step_all(self, ctx: Any) -> bool:
+    def _step_all(self, ctx: Context) -> bool:
         batches, feeds = {}, self._feeds.values()
         for module, feed in self._feeds.items():
             with blamed(module):
@@ -109,10 +116,10 @@ class OfflineMemoryDataFetcher(_Fetcher):
     first row, and `ctx.trained_env_step`, the rows drawn so far by all learners.
     """
 
-    def __init__(self, cfg: Mapping[str, Any], dataset: Any) -> None:
+    def __init__(self, cfg: Config, dataset: InMemory | Mapping[str, InMemory]) -> None:
         super().__init__(cfg, dataset)
 
-    def _feed(self, cfg: Mapping[str, Any], data: Any) -> Feed:
+    def _feed(self, cfg: Config, data: Any) -> Feed:
         if isinstance(data, FileStream):
             raise DataError("A FileStream is not in memory. Pass it to OfflineStreamFetcher.")
         return ShardFeed(cfg, data) if isinstance(data, TrainingData | Minibatches) else DatasetFeed(cfg, data)
@@ -124,10 +131,10 @@ class OfflineStreamFetcher(_Fetcher):
     It writes what `OfflineMemoryDataFetcher` does. A stream with a number of epochs ends the job with its last rows.
     """
 
-    def __init__(self, cfg: Mapping[str, Any], stream: Any) -> None:
+    def __init__(self, cfg: Config, stream: Streamed | Mapping[str, Streamed]) -> None:
         super().__init__(cfg, stream)
 
-    def _feed(self, cfg: Mapping[str, Any], data: Any) -> Feed:
+    def _feed(self, cfg: Config, data: Any) -> Feed:
         if isinstance(data, Minibatches):
             return ShardFeed(cfg, data)
         return StreamFeed(cfg, data) if isinstance(data, FileStream) else IteratorFeed(cfg, data)

@@ -8,7 +8,8 @@ from ding.framework.task import Role
 
 from ding_ext.distributed.roster import role_by_id
 from ding_ext.errors import JobError, SettingError
-from ding_ext.middleware.pipeline import TIMEOUT, Pipeline, task_is_running
+from ding_ext.middleware.hooks import task_is_running
+from ding_ext.middleware.pipeline import TIMEOUT, Pipeline
 from ding_ext.settings import whole_number
 
 
@@ -36,14 +37,18 @@ def offline_job(
         yield
         return
     pipeline = Pipeline.current()
-    if pipeline.parts:
+    if pipeline.built:
         raise JobError("Enter offline_job before building the middleware, which looks at its roles.")
     roles = sorted(role.value for role in task.roles) or [role_by_id(task.router.node_id, learners, evaluators)]
-    for role in pipeline.join(size, roles, timeout).granted:
+    job = pipeline.join(size, roles, timeout)
+    for role in job.granted:
         task.add_role(Role(role))
     try:
         yield
+        if pipeline.built and not pipeline.stages and not job.is_learner:  # the learners would wait for it
+            raise JobError("This node's middleware has not run. Pass it to task.use, and call task.run.")
         pipeline.finish()
     except BaseException as error:
         pipeline.fail(error)
         raise
+    job.close()

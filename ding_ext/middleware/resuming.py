@@ -8,71 +8,81 @@ from typing import Any
 
 import torch
 
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.errors import RunError
-from ding_ext.middleware.part import Part
 from ding_ext.middleware.pipeline import Pipeline
+from ding_ext.middleware.stage import Stage
 from ding_ext.modules import within_module
-from ding_ext.policy.access import device_of
-from ding_ext.policy.randomness import global_state, set_global_state
-from ding_ext.policy.state import plain
+from ding_ext.protocols import Context
 from ding_ext.run.checkpoint import restore_all
+from ding_ext.training.randomness import global_state, set_global_state
+from ding_ext.training.state import plain
 
 _COUNTERS = ("train_iter", "train_epoch", "trained_env_step", "last_eval_iter", "last_eval_value")
 #: What a resumed run must share with its checkpoint. The rest, such as the batch size or a cadence, may change.
 _BINDING = (
-    "the training data",
+    "training_data.",
     "seed",
     "policy.",
     *(f"offline.{name}" for name in ("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "reward_")),
     *(f"offline.{name}" for name in ("columns", "time_limit", "discrete", "subset")),
 )
-_FREE = ("policy.batch_size", "policy.learn.batch_size", "policy.learn.train_epoch", "policy.learn.resume_training")
+_FREE = (
+    *("policy.batch_size", "policy.import_names", "policy.model.import_names"),
+    *("policy.learn.batch_size", "policy.learn.train_epoch", "policy.learn.resume_training"),
+)
 
 
-def progress_of(pipeline: Pipeline, ctx: Any, policies: Mapping[str, Any], facts: dict[str, str]) -> dict[str, Any]:
+def progress_of(
+    pipeline: Pipeline, ctx: Context, algorithms: Mapping[str, Algorithm], fingerprint: dict[str, str]
+) -> dict[str, Any]:
     """Every learner calls this, as it gathers from all."""
     own = {
-        "random": global_state(_device(policies)),
-        "parts": {name: part._state() for name, part in _named(pipeline).items()},
+        "random": global_state(_device(algorithms)),
+        "middleware": {name: stage._state() for name, stage in _named(pipeline).items()},
     }
     return {
         "total_step": ctx.total_step,
         "counters": {name: plain(getattr(ctx, name)) for name in _COUNTERS},
-        "facts": facts,
+        "fingerprint": fingerprint,
         "learners": pipeline.learners.from_all(own),
     }
 
 
 def resume(
-    pipeline: Pipeline, ctx: Any, policies: Mapping[str, Any], saved: dict[str, Any], facts: dict[str, str]
+    pipeline: Pipeline,
+    ctx: Context,
+    algorithms: Mapping[str, Algorithm],
+    saved: dict[str, Any],
+    fingerprint: dict[str, str],
 ) -> None:
     progress = saved["progress"]
-    for name, then in progress["facts"].items():
+    for name, then in progress["fingerprint"].items():
         setting = within_module(name)
-        if setting.startswith(_BINDING) and setting not in _FREE and (now := facts.get(name, then)) != then:
+        if setting.startswith(_BINDING) and setting not in _FREE and (now := fingerprint.get(name, then)) != then:
             raise RunError(f"Cannot resume with a change in {name}: it was {then}, and is now {now}.")
-    restore_all(policies, saved)
+    restore_all(algorithms, saved)
     for name, value in progress["counters"].items():
         setattr(ctx, name, value)
     pipeline.resume_at(ctx, progress["total_step"] + 1)
     known = pipeline.learners.rank < len(progress["learners"])
     own = progress["learners"][pipeline.learners.rank if known else 0]
     if known:
-        set_global_state(own["random"], _device(policies))
-    for name, part in _named(pipeline).items():
-        if name in own["parts"]:
-            part._restore(own["parts"][name])
+        set_global_state(own["random"], _device(algorithms))
+    for name, stage in _named(pipeline).items():
+        if name in own["middleware"]:
+            stage._restore(own["middleware"][name])
 
 
-def _named(pipeline: Pipeline) -> dict[str, Part]:
-    seen: Counter[int] = Counter()
+def _named(pipeline: Pipeline) -> dict[str, Stage]:
+    seen: Counter[str] = Counter()
     named = {}
-    for part in pipeline.parts:
-        named[f"{part._stage}.{seen[part._stage]}"] = part
-        seen[part._stage] += 1
+    for stage in pipeline.stages:
+        named[f"{stage._kind}.{seen[stage._kind]}"] = stage
+        seen[stage._kind] += 1
     return named
 
 
-def _device(policies: Mapping[str, Any]) -> torch.device:
+def _device(algorithms: Mapping[str, Algorithm]) -> torch.device:
     """A GPU if any policy is on one, as its generator is then part of the state."""
-    return max(map(device_of, policies.values()), key=lambda device: device.type == "cuda")
+    return max((each.device for each in algorithms.values()), key=lambda device: device.type == "cuda")

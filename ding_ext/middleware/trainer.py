@@ -8,18 +8,21 @@ from typing import Any
 
 from ding.framework.task import Role
 
+from ding_ext.config.checks import refuse_loading
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import JobError, RunError, SettingError
-from ding_ext.middleware.part import Part
-from ding_ext.modules import SOLE, by_module, config_for, prefixed, require_known
-from ding_ext.policy.access import device_of, move_to_own_gpu, policy_of
-from ding_ext.policy.randomness import OwnNoise
-from ding_ext.policy.state import capture, digest, restore
-from ding_ext.policy.update import Update, first_non_finite_loss, scalars
+from ding_ext.middleware.base import Middleware, algorithms_of
+from ding_ext.modules import SOLE, config_for, prefixed, require_known
+from ding_ext.protocols import Config, Context, Policies
 from ding_ext.settings import seed_of, settings_of
+from ding_ext.training.outputs import first_non_finite_loss, scalars
+from ding_ext.training.parts import move_to_own_gpu
+from ding_ext.training.randomness import OwnNoise
+from ding_ext.training.state import capture, digest, restore
+from ding_ext.training.update import Update
 
 
-class OfflineTrainer(Part):
+class OfflineTrainer(Middleware):
     """Updates a DI-engine policy, given as itself or as its `learn_mode`, in step with the other learners.
 
     Reads `ctx.train_data`, and does nothing while it is None. Writes `ctx.train_output`, with single numbers as
@@ -27,35 +30,40 @@ class OfflineTrainer(Part):
     a batch for each, and writes `id/name` for each module's outputs and `name` for their mean.
     """
 
-    _role, _stage = Role.LEARNER, 1
+    _role, _kind = Role.LEARNER, "trainer"
 
-    def __init__(self, cfg: Mapping[str, Any], policy: Any) -> None:
-        self._policies = {module: policy_of(each) for module, each in by_module(policy, "policy").items()}
-        if SOLE not in self._policies:
-            require_known(cfg.get("modules") or {}, self._policies, "a config", "policy")
+    def __init__(self, cfg: Config, policy: Policies) -> None:
+        self._algorithms = algorithms_of(policy)
+        if SOLE not in self._algorithms:
+            require_known(cfg.get("modules") or {}, self._algorithms, "a config", "policy")
+        for module in self._algorithms:
+            refuse_loading(config_for(cfg, module))
         self._updates: dict[str, Update] = {}
         self._noise: OwnNoise | None = None
         super().__init__(cfg)
 
-    def _facts(self) -> dict[str, str]:
-        return {"the modules": ", ".join(self._policies), **super()._facts()}
+    def _fingerprint(self) -> dict[str, str]:
+        return {"module_ids": ", ".join(self._algorithms), **super()._fingerprint()}
 
-    def _start(self, ctx: Any) -> None:
+    def _start(self, ctx: Context) -> None:
         learners, job = self._pipeline.learners, self._pipeline.job
-        if fed := [module for part in self._pipeline.parts for module in part._scalers()]:
-            require_known(fed, self._policies, "data", "policy")
-            require_known(self._policies, fed, "a policy", "data")
-        for module, policy in self._policies.items():
+        if fed := [module for stage in self._pipeline.stages for module in stage._scalers()]:
+            require_known(fed, self._algorithms, "data", "policy")
+            require_known(self._algorithms, fed, "a policy", "data")
+        for module, algorithm in self._algorithms.items():
+            policy = algorithm.policy
             if learners.count > 1:
                 if job is not None:
-                    move_to_own_gpu(policy, job.local_rank)
+                    move_to_own_gpu(algorithm, job.local_rank)
                 first = learners.from_rank(0, capture(policy))
                 if learners.rank:
                     restore(policy, first)
-                    self._noise = OwnNoise(derived_seed(seed_of(self._cfg), learners.rank), device_of(policy))
-            self._updates[module] = Update(policy, settings_of(config_for(self._cfg, module)), learners)
+                    self._noise = self._noise or OwnNoise(
+                        derived_seed(seed_of(self._cfg), learners.rank), algorithm.device
+                    )
+            self._updates[module] = Update(algorithm, settings_of(config_for(self._cfg, module)), learners)
 
-    def _step(self, ctx: Any) -> None:
+    def _step(self, ctx: Context) -> None:
         if ctx.train_data is None:
             return
         with self._noise or nullcontext():
@@ -79,12 +87,12 @@ class OfflineTrainer(Part):
             named.update(prefixed(module, output if isinstance(output, Mapping) else scalars(output)))
         return {**named, **scalars(list(outputs.values()))}
 
-    def _after_step(self, ctx: Any, last: bool) -> None:
+    def _after_step(self, ctx: Context, last: bool) -> None:
         """Before any checkpoint too, so that none holds the weights of learners that have drifted apart."""
         learners, settings = self._pipeline.learners, self._settings
         due = last or not ctx.train_iter % settings.compare_every or not ctx.train_iter % settings.checkpoint_every
         if learners.count > 1 and due:
-            digests = learners.from_all([digest(policy) for policy in self._policies.values()])
+            digests = learners.from_all([digest(each.policy) for each in self._algorithms.values()])
             if differing := [str(rank) for rank, each in enumerate(digests) if each != digests[0]]:
                 raise JobError(
                     f"After update {ctx.train_iter} the weights of learner {', '.join(differing)} differ from "

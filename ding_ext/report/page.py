@@ -14,7 +14,7 @@ from ding_ext.modules import SOLE
 from ding_ext.report import charts
 from ding_ext.run import layout
 from ding_ext.run.assessment import Assessed
-from ding_ext.run.choice import Choice
+from ding_ext.run.choice import Ranking
 from ding_ext.settings import ESTIMATORS, lookup
 
 NAMES = {
@@ -43,7 +43,7 @@ class Subject:
     #: Oldest first.
     assessed: list[Assessed]
     #: Or the reason why its checkpoints could not be scored.
-    choice: Choice | str
+    choice: Ranking | str
 
 
 def number(value: float | None) -> str:
@@ -90,7 +90,7 @@ def _run(subject: Subject, name: str, index: int) -> dict[str, Any]:
                 title = figure[len(prefix) :] + _OWN * (section == "train" and "loss" not in figure)
                 series.setdefault((title, section == "eval"), []).append((record["train_iter"], value))
     doubts: dict[str, list[str]] = {}
-    if isinstance(subject.choice, Choice):
+    if isinstance(subject.choice, Ranking):
         for estimator, found in subject.choice.ranked[0][0].estimates.items():
             if not found.trusted:
                 doubts.setdefault(" ".join(found.warnings), []).append(estimator)

@@ -14,23 +14,24 @@ from typing import Any
 
 import numpy as np
 
+from ding_ext.algorithms.acting import action_count
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
-from ding_ext.data.dataset import OfflineDataset
-from ding_ext.data.load import load_dataset
-from ding_ext.data.scaling import Scaler, action_range
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler, action_range
+from ding_ext.data.formats.load import load_dataset
 from ding_ext.errors import DataError, RunError
 from ding_ext.evaluation.estimates import Estimate, estimate, logged_return
-from ding_ext.evaluation.figures import figures_of
-from ding_ext.evaluation.trial import Trial
+from ding_ext.evaluation.evaluation import Evaluation
+from ding_ext.evaluation.ranking import metrics_of
 from ding_ext.modules import SOLE
-from ding_ext.policy.access import config_of
-from ding_ext.policy.exploring import action_count
-from ding_ext.policy.held_still import held_still
-from ding_ext.policy.state import digest
+from ding_ext.protocols import Config
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read
 from ding_ext.run.trained import locate, module_in, restored
 from ding_ext.settings import ESTIMATORS, discount_of, merged, seed_of, settings_of
+from ding_ext.training.dry_run import dry_run
+from ding_ext.training.state import digest
 
 #: What steered evaluation during training, and has no say afterwards.
 _OF_TRAINING: dict[str, Any] = {"eval_batches": None, "metrics": None, "estimators": [], "best_by": None}
@@ -91,12 +92,12 @@ def assess(
     with contextlib.suppress(OSError, ValueError):
         kept = dict(json.loads(path.read_bytes()))
     for names in checkpoints:
-        saved, policy = restored(locate(run, names[0]), module)
-        cfg = merged(saved["config"], {"policy": config_of(policy), "offline": _OF_TRAINING}, overrides)
-        facts = version("ding-ext"), digest(policy), saved["config"], overrides, evidence.data._checksum()
-        key = hashlib.sha256(repr((facts, evidence.fit_on is None)).encode()).hexdigest()[:16]
+        saved, algorithm = restored(locate(run, names[0]), module)
+        cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, overrides)
+        inputs = version("ding-ext"), digest(algorithm.policy), saved["config"], overrides, evidence.data._checksum()
+        key = hashlib.sha256(repr((inputs, evidence.fit_on is None)).encode()).hexdigest()[:16]
         if key not in kept:
-            kept[key] = _scores(cfg, policy, Scaler(**saved["scaler"]), evidence)
+            kept[key] = _scores(cfg, algorithm, Scaler(**saved["scaler"]), evidence)
             with contextlib.suppress(OSError), atomically(path) as draft:  # a read-only run is scored all the same
                 draft.write_text(json.dumps(kept))
         estimates = {name: Estimate(**each) for name, each in kept[key]["estimates"].items()}
@@ -104,16 +105,16 @@ def assess(
         yield Assessed(names, saved["train_iter"], discount_of(cfg), kept[key]["metrics"], estimates, logged)
 
 
-def _scores(cfg: Mapping[str, Any], policy: Any, scaler: Scaler, evidence: Evidence) -> dict[str, Any]:
+def _scores(cfg: Config, algorithm: Algorithm, scaler: Scaler, evidence: Evidence) -> dict[str, Any]:
     settings, data = settings_of(cfg), evidence.data.stack_frames(scaler.frames)
     scaler.check(data)
-    if scaler.discrete and 0 < action_count(policy) <= (highest := action_range(data)[1].max()):
-        raise DataError(f"The log has action {highest}, but the policy knows only {action_count(policy)} actions.")
-    trial = Trial(merged(cfg, {"offline": {"estimators": [], "best_by": None}}), policy, data)
-    metrics = figures_of(tally for *_, tally in trial.run(scaler, 0))
-    with held_still(policy):
+    if scaler.discrete and 0 < action_count(algorithm) <= (highest := action_range(data)[1].max()):
+        raise DataError(f"The log has action {highest}, but the policy knows only {action_count(algorithm)} actions.")
+    evaluation = Evaluation(merged(cfg, {"offline": {"estimators": [], "best_by": None}}), algorithm, data)
+    metrics = metrics_of(means for *_, means in evaluation.run(scaler, 0))
+    with dry_run(algorithm.policy):
         names = settings.estimators or ESTIMATORS
-        estimates = estimate(names, policy, data, evidence.fit_on, scaler, settings, discount_of(cfg), seed_of(cfg))
+        estimates = estimate(names, algorithm, data, evidence.fit_on, scaler, settings, discount_of(cfg), seed_of(cfg))
     return {
         "metrics": {name: value for name, value in metrics.items() if math.isfinite(value)},
         "estimates": {name: asdict(each) for name, each in estimates.items()},

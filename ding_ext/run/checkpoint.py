@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
-from ding_ext.data.scaling import Scaler
+from ding_ext.config.plain import encode
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.errors import RunError, describe
 from ding_ext.modules import SOLE, config_for, require_known
-from ding_ext.policy.access import config_of, model_of
-from ding_ext.policy.state import capture, restore, stock_state
-from ding_ext.run.config import encode
+from ding_ext.protocols import Config
+from ding_ext.run.migration import library_of, upgraded
 from ding_ext.settings import seed_of
+from ding_ext.training.state import capture, restore, stock_state
 
-VERSION = 1
+VERSION = 2
 OURS = "ding_ext"
 Checkpoint = dict[str, Any]
 
@@ -29,22 +31,23 @@ class DamagedCheckpoint(RunError):
 
 
 def snapshot(
-    cfg: Mapping[str, Any], policies: Mapping[str, Any], scalers: Mapping[str, Scaler], train_iter: int
+    cfg: Config, algorithms: Mapping[str, Algorithm], scalers: Mapping[str, Scaler], train_iter: int
 ) -> Checkpoint:
-    """All that it takes to act as the policies do now. It shares their tensors: save it or copy it at once."""
+    """Return all that it takes to act as the policies do now. It shares their tensors: save it or copy it at once."""
     head = {"version": VERSION, "train_iter": train_iter}
-    stock = {module: stock_state(policy) for module, policy in policies.items()}
-    ours = {module: _whole(config_for(cfg, module), policy, scalers[module]) for module, policy in policies.items()}
-    if SOLE in policies:
+    stock = {module: stock_state(each) for module, each in algorithms.items()}
+    ours = {module: _whole(config_for(cfg, module), each, scalers[module]) for module, each in algorithms.items()}
+    if SOLE in algorithms:
         return {**stock[SOLE], OURS: {**head, **ours[SOLE]}}
     return {"modules": stock, OURS: {**head, "modules": ours}}
 
 
-def _whole(cfg: Mapping[str, Any], policy: Any, scaler: Scaler) -> dict[str, Any]:
+def _whole(cfg: Config, algorithm: Algorithm, scaler: Scaler) -> dict[str, Any]:
+    policy = algorithm.policy
     return {
-        "policy_class": [type(policy).__module__, type(policy).__qualname__],
-        "model_class": type(model_of(policy)).__qualname__,
-        "config": encode({"seed": seed_of(cfg), "policy": config_of(policy), "offline": cfg.get("offline") or {}}),
+        "policy_class": [library_of(type(policy).__module__), type(policy).__name__],
+        "model_class": type(algorithm.model).__qualname__,
+        "config": encode({"seed": seed_of(cfg), "policy": algorithm.cfg, "offline": cfg.get("offline") or {}}),
         "scaler": scaler.state(),
         "state": capture(policy),
     }
@@ -55,12 +58,12 @@ def modules_in(saved: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return saved.get("modules") or {SOLE: saved}
 
 
-def restore_all(policies: Mapping[str, Any], saved: dict[str, Any]) -> None:
+def restore_all(algorithms: Mapping[str, Algorithm], saved: dict[str, Any]) -> None:
     modules = modules_in(saved)
-    require_known(modules, policies, "saved weights", "policy")
-    require_known(policies, modules, "a policy", "saved weights")
-    for module, policy in policies.items():
-        restore(policy, modules[module]["state"])
+    require_known(modules, algorithms, "saved weights", "policy")
+    require_known(algorithms, modules, "a policy", "saved weights")
+    for module, algorithm in algorithms.items():
+        restore(algorithm.policy, modules[module]["state"])
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:
@@ -89,4 +92,4 @@ def read(path: Path) -> Checkpoint:
         raise RunError(f"{path} was not written by OfflineCheckpointer.")
     if (version := checkpoint[OURS]["version"]) > VERSION:
         raise RunError(f"{path} has checkpoint format {version}, and this ding_ext reads up to {VERSION}. Upgrade it.")
-    return checkpoint
+    return {**checkpoint, OURS: upgraded(checkpoint[OURS])}

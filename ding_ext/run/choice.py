@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ding_ext.errors import SettingError
-from ding_ext.evaluation.figures import ranking
+from ding_ext.evaluation.ranking import ranking
 from ding_ext.modules import prefixed
 from ding_ext.run import layout
 from ding_ext.run.assessment import Assessed
@@ -16,14 +16,14 @@ _PLAYED = "episode_return"
 
 
 @dataclass(frozen=True)
-class Choice:
-    #: Best first, each with all its figures: those of training too, but no estimate that is in doubt.
+class Ranking:
+    #: Best first, each with all its metrics: those of training too, but no estimate that is in doubt.
     ranked: list[tuple[Assessed, dict[str, float]]]
-    figure: str
+    metric: str
     why: str
 
 
-def choose(run: Path, assessed: list[Assessed], by: str | None, module: str | None) -> Choice:
+def choose(run: Path, assessed: list[Assessed], by: str | None, module: str | None) -> Ranking:
     """By `by`; or else by played return, by FQE or by agreement with the log, the first that can be had."""
     (prefix,) = prefixed(module or "", {"": None})
     logged = {
@@ -38,33 +38,33 @@ def choose(run: Path, assessed: list[Assessed], by: str | None, module: str | No
         trained = {name: value for name, value in logged.get(each.train_iter, {}).items() if name not in ESTIMATORS}
         trusted = {name: found.value for name, found in each.estimates.items() if found.trusted}
         rows.append((each, {**trained, **each.metrics, **trusted}))
-    known, note = list({name: None for _, figures in rows for name in figures}), ""
+    known, note = list({name: None for _, metrics in rows for name in metrics}), ""
     if by is not None and by.lstrip("+-") in ESTIMATORS and by.lstrip("+-") not in known:
         by, note = None, f" The log supports no {by} estimate for any checkpoint."
     if by is None and _PLAYED not in known and "fqe" in known:
         by = "fqe"
-    figure, sign = ranking(by, [name for name in known if name not in ("train_iter", "value")])
-    scored = [row for row in rows if figure in row[1]]
+    metric, sign = ranking(by, [name for name in known if name not in ("train_iter", "value")])
+    scored = [row for row in rows if metric in row[1]]
     if not scored:
-        raise SettingError(f"No checkpoint has the figure {figure}.")
-    ranked = sorted(scored, key=lambda row: (-sign * row[1][figure], -row[0].train_iter))
-    why = _why(ranked, figure, sign) + note
-    if unscored := [row for row in rows if figure not in row[1]]:
-        why += f" {len(unscored)} with no {figure} to go by come last."
-    return Choice([*ranked, *unscored], figure, why)
+        raise SettingError(f"No checkpoint has the metric {metric}.")
+    ranked = sorted(scored, key=lambda row: (-sign * row[1][metric], -row[0].train_iter))
+    why = _why(ranked, metric, sign) + note
+    if unscored := [row for row in rows if metric not in row[1]]:
+        why += f" {len(unscored)} with no {metric} to go by come last."
+    return Ranking([*ranked, *unscored], metric, why)
 
 
-def _why(ranked: list[tuple[Assessed, dict[str, float]]], figure: str, sign: int) -> str:
-    (best, figures), others = ranked[0], ranked[1:]
+def _why(ranked: list[tuple[Assessed, dict[str, float]]], metric: str, sign: int) -> str:
+    (best, metrics), others = ranked[0], ranked[1:]
     most = "highest" if sign > 0 else "lowest"
-    if figure == _PLAYED:
-        return f"It earned the {most} return in the environment, {figures[figure]:.4g}."
-    if figure not in best.estimates:
-        imitates = " That favours imitation of the log, and says little of return." * figure.startswith("action_")
-        return f"It has the {most} {figure}, {figures[figure]:.4g}.{imitates}"
-    own = best.estimates[figure]
-    why = f"It has the {most} {figure.upper()} estimate of discounted return, {own.value:.4g}."
-    spans = [(each.estimates[figure].low or 0, each.estimates[figure].high or 0) for each, _ in others]
+    if metric == _PLAYED:
+        return f"It earned the {most} return in the environment, {metrics[metric]:.4g}."
+    if metric not in best.estimates:
+        imitates = " That favours imitation of the log, and says little of return." * metric.startswith("action_")
+        return f"It has the {most} {metric}, {metrics[metric]:.4g}.{imitates}"
+    own = best.estimates[metric]
+    why = f"It has the {most} {metric.upper()} estimate of discounted return, {own.value:.4g}."
+    spans = [(each.estimates[metric].low or 0, each.estimates[metric].high or 0) for each, _ in others]
     if close := sum(high >= (own.low or 0) and low <= (own.high or 0) for low, high in spans):
         why += f" Its interval overlaps those of {close} of the other {len(others)}, so the lead is not certain."
     return why

@@ -14,13 +14,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from ding_ext.algorithms.acting import acts_as_declared, acts_on_history, stacked
 from ding_ext.atomic import atomically
-from ding_ext.data.scaling import Scaler
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import RunError, describe
 from ding_ext.evaluation.agent import Agent
-from ding_ext.policy.access import model_of
-from ding_ext.policy.acting import acts_on_batches, greedy, is_sequence_model
 
 _CHECKED_SIZES = (1, 37)
 
@@ -28,21 +27,21 @@ _CHECKED_SIZES = (1, 37)
 class _Greedy(nn.Module):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.model, self._policy, self._scaler = model_of(agent._policy), agent._policy, agent._scaler
+        self._algorithm, self._scaler = agent._algorithm, agent._scaler
+        self.model = agent._algorithm.model
 
     def forward(self, obs: Tree) -> torch.Tensor:
-        actions = greedy(self._policy, self._scaler.observations(map_tree(torch.clone, obs)))
-        assert actions is not None
-        return self._scaler.to_env(actions)
+        actions = self._algorithm.act(self._scaler.observations(map_tree(torch.clone, obs)))
+        return self._scaler.to_env(stacked(actions))
 
 
 def export(agent: Agent, target: Path) -> dict[str, list[int]]:
-    """Returns the shape of one row of each input. The file is run, and kept only if it acts as the agent does."""
-    policy, scaler = agent._policy, agent._scaler
-    refusal = f"{type(policy).__name__} cannot be exported:"
-    if is_sequence_model(policy):
+    """Return the shape of one row of each input. The file is run, and kept only if it acts as the agent does."""
+    algorithm, scaler = agent._algorithm, agent._scaler
+    refusal = f"{algorithm._name} cannot be exported:"
+    if acts_on_history(algorithm):
         raise RunError(f"{refusal} it acts on a history of steps and rewards, not on one observation.")
-    if not acts_on_batches(policy):
+    if not acts_as_declared(algorithm):
         raise RunError(f"{refusal} its own _forward_eval takes observations one by one, which fixes the batch size.")
     if not scaler.obs_shapes:
         raise RunError(f"{refusal} it was trained on a dataset whose observations' shapes were not recorded.")
@@ -92,8 +91,8 @@ def _example(scaler: Scaler, size: int) -> Tree:
     """Observations like the log's, nested as its were."""
     generator, nested = torch.Generator().manual_seed(size), dict[str, Any]()
     for name, shape in scaler.obs_shapes.items():
-        offset, spread = scaler.obs_scales.get(name, (0, 1))
-        values = torch.randn(size, *shape, generator=generator) * spread + offset
+        offset, std = scaler.obs_scales.get(name, (0, 1))
+        values = torch.randn(size, *shape, generator=generator) * std + offset
         *path, last = name.split("/")
         place = nested
         for part in path:

@@ -13,10 +13,11 @@ from typing import Any
 import yaml
 
 from ding_ext.atomic import atomically, remove_drafts
+from ding_ext.config.plain import encode
 from ding_ext.errors import RunError, warn
+from ding_ext.protocols import Config
 from ding_ext.run import checkpoint, layout
 from ding_ext.run.checkpoint import OURS, Checkpoint, DamagedCheckpoint
-from ding_ext.run.config import encode
 
 
 class RunFolder:
@@ -43,7 +44,7 @@ class RunFolder:
     def close(self) -> None:
         self._lock.close()
 
-    def describe(self, cfg: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    def describe(self, cfg: Config, data: Mapping[str, Any]) -> None:
         marker = json.dumps({"format": "ding_ext run", "version": layout.VERSION, **data}) + "\n"
         stored = encode(cfg)
         (stored.get("offline") or {}).pop("resume", None)  # it belongs to one start, not to the run

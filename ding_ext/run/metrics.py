@@ -1,4 +1,4 @@
-"""A run's figures: metrics.jsonl, and the same as TensorBoard events."""
+"""A run's metrics: metrics.jsonl, and the same as TensorBoard events."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ding_ext.run.layout import METRICS
 _OUR_EVENTS = ".ding_ext"
 
 
-class Metrics:
+class MetricsLog:
     """Goes on from the first `size` bytes of the file: what a killed run wrote past its checkpoint is dropped."""
 
     def __init__(self, folder: Path, size: int) -> None:
@@ -33,8 +33,8 @@ class Metrics:
                 self._add_event(json.loads(line))
         self._events.flush()
 
-    def write(self, train_iter: int, section: str, figures: Mapping[str, float]) -> None:
-        named = {f"{section}/{name}": value if math.isfinite(value) else None for name, value in figures.items()}
+    def write(self, train_iter: int, section: str, metrics: Mapping[str, float]) -> None:
+        named = {f"{section}/{name}": value if math.isfinite(value) else None for name, value in metrics.items()}
         record = {"train_iter": train_iter, **named}
         self._file.write(json.dumps(record).encode() + b"\n")
         self._file.flush()
@@ -50,6 +50,6 @@ class Metrics:
         self._events.close()
 
     def _add_event(self, record: Mapping[str, float | None]) -> None:
-        figures = [(name, value) for name, value in record.items() if name != "train_iter" and value is not None]
-        summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in figures])
+        metrics = [(name, value) for name, value in record.items() if name != "train_iter" and value is not None]
+        summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in metrics])
         self._events.write_event(Event(wall_time=time.time(), step=record["train_iter"], summary=summary))

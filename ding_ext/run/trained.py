@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from ding.policy import DTPolicy, Policy
 from easydict import EasyDict
 from torch import nn
 
-from ding_ext.data.scaling import Scaler
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.registry import algorithm_class_of, algorithm_of, policy_classes
+from ding_ext.config.plain import decode
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.errors import RunError
 from ding_ext.evaluation.agent import Agent
 from ding_ext.modules import SOLE
-from ding_ext.policy.access import find, model_of, policy_of
-from ding_ext.policy.catalogue import build
-from ding_ext.policy.randomness import seeded
-from ding_ext.policy.state import restore
+from ding_ext.protocols import PolicyLike
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, modules_in, read
-from ding_ext.run.config import decode
+from ding_ext.run.migration import library_of
 from ding_ext.settings import settings_of
+from ding_ext.training.parts import find
+from ding_ext.training.randomness import seeded
+from ding_ext.training.state import restore
 
 _BUILD_IT = "Build the policy as for training, and pass it as load_policy(run, policy=...)."
 
@@ -34,7 +36,7 @@ def load_policy(
     *,
     module: str | None = None,
     model: nn.Module | None = None,
-    policy: Any = None,
+    policy: PolicyLike | None = None,
 ) -> Agent:
     """Load `checkpoint` ("final", "best", "iteration_3000") from a run's folder, or the file that `run` names.
 
@@ -42,21 +44,21 @@ def load_policy(
     imported first. A model that you passed to the policy yourself is passed again as `model`; or pass a whole
     `policy` to load the weights into. Of a run with several policies, `module` names one.
     """
-    saved, policy = restored(locate(Path(run).expanduser(), checkpoint), module, model, policy)
-    return Agent(policy, Scaler(**saved["scaler"]), settings_of(saved["config"]))
+    saved, algorithm = restored(locate(Path(run).expanduser(), checkpoint), module, model, policy)
+    return Agent(algorithm, Scaler(**saved["scaler"]), settings_of(saved["config"]))
 
 
 def restored(
-    path: Path, module: str | None, model: nn.Module | None = None, policy: Any = None
-) -> tuple[dict[str, Any], Any]:
-    """A module's part of a checkpoint, and its policy with dropout off."""
+    path: Path, module: str | None, model: nn.Module | None = None, policy: PolicyLike | None = None
+) -> tuple[dict[str, Any], Algorithm]:
+    """Return a module's part of a checkpoint, and its policy with dropout off."""
     ours = read(path)[OURS]
     saved = {**modules_in(ours)[module_in(modules_in(ours), module)], "train_iter": ours["train_iter"]}
-    policy = policy_of(_rebuild(saved, model) if policy is None else policy)
-    restore(policy, saved["state"])
-    for network in find(policy, nn.Module).values():
+    algorithm = algorithm_of(_rebuild(saved, model) if policy is None else policy)
+    restore(algorithm.policy, saved["state"])
+    for network in find(algorithm.policy, nn.Module).values():
         network.eval()
-    return saved, policy
+    return saved, algorithm
 
 
 def module_in(modules: Collection[str], module: str | None) -> str:
@@ -82,35 +84,30 @@ def locate(run: Path, name: str) -> Path:
     return path
 
 
-def _rebuild(saved: dict[str, Any], model: nn.Module | None) -> Policy:
+def _rebuild(saved: dict[str, Any], model: nn.Module | None) -> PolicyLike:
     policy_class = _imported_class(*saved["policy_class"])
     stored = {**saved["config"]["policy"], "cuda": False, "multi_gpu": False}
     stored["model"] = {key: value for key, value in stored.get("model", {}).items() if key != "import_names"}
     own_model = f"The run's model is a {saved['model_class']}. Pass a new one as load_policy(run, model=...)."
-    is_stock_dt = issubclass(policy_class, DTPolicy) and saved["model_class"] == "DecisionTransformer"
-    if model is None and "type" not in stored["model"] and not is_stock_dt:
+    algorithm = algorithm_class_of(policy_class)
+    is_usual = getattr(algorithm._model_class(stored), "__qualname__", None) == saved["model_class"]
+    if model is None and "type" not in stored["model"] and not is_usual:
         raise RunError(own_model)
     try:
         with seeded(0, torch.device("cpu")):  # new weights draw from the caller's generator
-            policy = build(policy_class, EasyDict(decode(stored, "policy")), model)
+            policy = algorithm._build(policy_class, EasyDict(decode(stored, "policy")), model)
     except (RunError, KeyError, TypeError) as error:
         raise RunError(f"{policy_class.__name__} cannot be rebuilt from the run alone: {error} {_BUILD_IT}") from error
-    if model is None and type(model_of(policy)).__qualname__ != saved["model_class"]:
+    if model is None and type(policy._model).__qualname__ != saved["model_class"]:
         raise RunError(own_model)
     return policy
 
 
-def _imported_class(module: str, name: str) -> type[Policy]:
-    named = [each for each in _subclasses(Policy) if each.__qualname__ == name]
+def _imported_class(library: str, name: str) -> type:
+    named = [each for each in policy_classes() if each.__name__ == name]
     # A script is __main__ when it trains, and has its file's name when it is imported.
     scripts = [each for each in named if not each.__module__.startswith(("ding.", "ding_ext."))]
-    found = [each for each in named if each.__module__ == module] or scripts
+    found = [each for each in named if library_of(each.__module__) == library] or scripts
     if not found:
-        raise RunError(f"The run's policy is {module}.{name}. Import it first (--import MODULE).")
+        raise RunError(f"The run's policy is {library}.{name}. Import it first (--import MODULE).")
     return found[-1]
-
-
-def _subclasses(base: type[Policy]) -> Iterator[type[Policy]]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)

@@ -16,7 +16,7 @@ from jobs import ding_ext
 from pipelines import assert_same_bits, metrics, saved
 
 from ding_ext import load_policy
-from ding_ext.policy.catalogue import ALGORITHMS
+from ding_ext.algorithms import BUILT_IN
 
 CONFIGS = Path(__file__).parents[2] / "config"
 SMALL = ["--set=policy.learn.batch_size=8", "--set=policy.model.actor_head_hidden_size=8"]
@@ -27,14 +27,14 @@ def log(**options):
 
 
 @pytest.mark.parametrize("discrete", [False, True])
-@pytest.mark.parametrize("kind", ALGORITHMS)
+@pytest.mark.parametrize("kind", BUILT_IN)
 def test_each_policy_trains_from_its_name_alone_or_names_those_that_fit(kind, discrete):
     code, output, errors = command(
         "train", "--data", log(discrete=discrete), "--policy", kind, "--steps", 3, "--out", "run"
     )
-    fitting = "bc, discrete_cql, dt" if discrete else "bc, td3_bc, iql, cql, bcq, edac, dt"
+    fitting = "bc, discrete_cql, dt" if discrete else "bc, td3_bc, rebrac, iql, cql, bcq, edac, dt"
     if kind not in fitting.split(", "):
-        assert code == 1 and f"These can: {fitting}." in errors and not Path("run").exists()
+        assert code == 1 and f"These can: {fitting}" in errors and not Path("run").exists()
         return
     assert (code, errors) == (0, "") and "Finished at update 3" in output
     assert saved("run")["ding_ext"]["train_iter"] == 3 and [line["train_iter"] for line in metrics("run")] == [3, 3]
@@ -182,7 +182,7 @@ def test_a_launched_job_stays_on_loopback_saves_on_sigterm_and_gives_one_process
 @pytest.mark.parametrize("victim", ["launcher", "node"])
 def test_a_launched_job_leaves_nothing_when_a_process_is_killed(victim):
     flags = ["--data", log(), "--policy", "td3_bc", *SMALL, "--out", "run", "--steps", 10**6, "--learners", 2]
-    with ding_ext("train", *flags) as job:
+    with ding_ext("train", *flags, fresh=victim == "launcher") as job:
         job.wait_until(lambda: Path("run/metrics.jsonl").exists() and pipelines.metrics("run"))
         last_node = max(job.alive(), key=lambda process: process.pid)
         (last_node if victim == "node" else job.process).kill()

@@ -9,9 +9,9 @@ import torch
 from writers import WRITERS
 
 from ding_ext import OfflineDataset, OfflineError, load_dataset
-from ding_ext.data import columns as column_module
-from ding_ext.data import folder
-from ding_ext.data.convert import convert
+from ding_ext.data.episodes import columns as column_module
+from ding_ext.data.formats import folder
+from ding_ext.data.formats.convert import convert
 
 pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.errors.OfflineWarning")
 

@@ -13,8 +13,8 @@ import samples
 from writers import WRITERS
 
 from ding_ext import OfflineError, load_dataset
-from ding_ext.data import files
-from ding_ext.data.load import load
+from ding_ext.data.formats import files
+from ding_ext.data.formats.load import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.errors.OfflineWarning")
 

@@ -4,7 +4,7 @@ import samples
 import torch
 
 from ding_ext import OfflineDataset, OfflineError
-from ding_ext.data.scaling import Scaler
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.settings import Settings
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_ext import OfflineError, TrainingData
-from ding_ext.data.slices import transitions_in
-from ding_ext.data.views import View, Wanted
+from ding_ext.data.dataset.views import View, ViewSpec
+from ding_ext.data.sampling.slices import transitions_in
 
 lengths = st.lists(st.integers(1, 9), min_size=1, max_size=7)
 shards = st.integers(1, 6)
@@ -89,7 +89,7 @@ def test_episodes_are_cut_into_equal_steps_with_a_look_back_and_not_changed(leng
 @given(lengths, shards)
 def test_the_look_back_gives_cut_episodes_the_frame_stacks_of_whole_ones(lengths, n):
     parts = [shard for half in TrainingData(episodes=episodes(lengths)).shard(2, 2) for shard in half.shard(n, 2)]
-    found = [transitions_in(shard.episodes, Wanted(View(frames=3)))["obs"] for shard in parts if shard.episodes]
+    found = [transitions_in(shard.episodes, ViewSpec(View(frames=3)))["obs"] for shard in parts if shard.episodes]
     expected = [
         [100 * e + max(t - back, 0) for back in (2, 1, 0)] for e, size in enumerate(lengths) for t in range(size)
     ]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_ext import OfflineDataset, OfflineError
-from ding_ext.data.dataset import whole
+from ding_ext.data.dataset.offline import whole
 
 
 @st.composite

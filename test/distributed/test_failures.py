@@ -61,7 +61,7 @@ def test_a_worker_of_one_command_fails(jobs, deadline, message):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_workers_save_and_leave_when_ditask_is_ended(number):
-    with ditask([dict(ENDLESS, job=PAIR)], 2) as command:
+    with ditask([dict(ENDLESS, job=PAIR)], 2, fresh=True) as command:
         command.wait_until(Path("run/ckpt/best.pth.tar").exists)
         command.alive()
         command.process.send_signal(number)

@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
         dict(out="critic", settings=NOISELESS),
         dict(out="clipped", policy="dt", settings=NO_DROPOUT, steps=1),
         dict(out="multi_gpu", policy="bc", multi_gpu=True),
+        dict(out="stock", settings={"offline.accelerate": False}),
         dict(out="shrunk", policy="bc", steps=5),
         dict(
             out="drift",
@@ -36,6 +37,7 @@ def folder(tmp_path_factory):
         ),
         dict(out="other-data", survive=True, on_node={"1": {"data": {"seed": 1}}}),
         dict(out="other-rate", survive=True, on_node={"1": {"settings": {"policy.learn.alpha": 1.0}}}),
+        dict(out="twice", twice=True, survive=True, steps=2),
         dict(out="one-finishes", on_node={"1": {"fault": {"at": 5, "how": "finish"}}}),
         dict(out="signalled", survive=True, steps=10**6, on_node={"1": {"fault": {"at": 5, "how": "SIGTERM"}}}),
     ]
@@ -43,12 +45,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [*POLICIES, "multi_gpu"])
+@pytest.mark.parametrize("name", [*POLICIES, "multi_gpu", "stock"])
 def test_learners_end_on_identical_bits(folder, name):
     first, second = (result(name, node, folder) for node in (0, 1))
     assert_same_bits(first["weights"], second["weights"])
     assert_same_bits(first["weights"], saved(folder / name)["model"])
     assert [(each["rank"], each["world_size"]) for each in (first, second)] == [(0, 2), (1, 2)]
+    assert [each["rank_after"] for each in (first, second)] == [(0, 2), (1, 2)]
 
 
 @pytest.mark.parametrize("name", POLICIES)
@@ -88,9 +91,10 @@ def test_another_number_of_learners_goes_on_with_no_row_repeated_or_skipped(fold
     ("out", "message"),
     [
         ("drift", "After update 5 the weights of learner 1 differ"),
-        ("other-data", "differ in the training data's column obs"),
+        ("other-data", "differ in training_data.column obs"),
         ("other-rate", "differ in policy.learn.alpha: node 0 has 2.5 and node 1 has 1.0"),
         ("signalled", "Stopped by SIGTERM"),
+        ("twice", "Call task.run once"),
     ],
 )
 def test_every_node_says_why_the_job_stopped(folder, out, message):

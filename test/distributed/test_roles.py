@@ -28,6 +28,7 @@ def folder(tmp_path_factory):
             dict(out="slow", job=ONE_EACH, steps=30, settings=OFTEN, on_node={"1": {"pause": 1.0}}),
             dict(out="by-hand", job=ONE_EACH, on_node=by_hand),
             dict(out="no-job", on_node=by_hand),
+            dict(out="unused", job={"learners": 1, "evaluators": 2}, used=2, survive=True),
             dict(out="fetcher-raises", job=ONE_EACH, failing_dataset="raise", survive=True),
             dict(
                 out="evaluator-raises",
@@ -103,6 +104,10 @@ def test_a_slow_evaluator_skips_to_the_newest_and_results_keep_their_steps(folde
     assert lines == [line for line in metrics("run", "eval") if line["train_iter"] in steps]
     best = max(lines, key=lambda line: line["eval/value"])["train_iter"]
     assert_same_bits(saved(folder / "slow", "best")["model"], saved("run", f"iteration_{best}")["model"])
+
+
+def test_an_evaluators_process_with_no_evaluator_in_use_says_so(folder):
+    assert "Pass it to task.use" in result("unused", 0, folder)["error"]
 
 
 @pytest.mark.parametrize(("out", "culprit"), [("fetcher-raises", "2 (fetcher)"), ("evaluator-raises", "1 (evaluator)")])

@@ -10,7 +10,8 @@ import samples
 import torch
 
 from ding_ext import OfflineDataset
-from ding_ext.data.scaling import Scaler
+from ding_ext.algorithms.registry import algorithm_of
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.evaluation.estimates import estimate, logged_return
 from ding_ext.evaluation.estimates.estimators import Estimators
 from ding_ext.evaluation.estimates.intervals import interval
@@ -136,7 +137,7 @@ def test_weights_beyond_the_range_of_floats():
 
 def test_what_the_log_cannot_support_is_said():
     long = estimators(episodes(30, seed=4, target=np.tile([0.02, 0.98], (STATES, 1)), ending=0.02))
-    assert all("weights rest on" in long.estimate(name).warnings[0] for name in ("is", "wis", "wpdis", "wdr"))
+    assert all("effective sample size" in long.estimate(name).warnings[0] for name in ("is", "wis", "wpdis", "wdr"))
     data = episodes(300, seed=5)
     assert "never takes" in estimators(replace(data, action=0 * data.action)).estimate("fqe").warnings[-1]
     assert "not settled" in estimators(data, steps=20).estimate("fqe").warnings[0]
@@ -160,7 +161,7 @@ def test_a_probability_of_02_over_one_of_05_is_a_weight_of_04(column):
     last = [module for module in policy._model.modules() if isinstance(module, torch.nn.Linear)][-1]
     last.weight.data.zero_(), last.bias.data.copy_(torch.tensor([0.8, 0.2]).log())
     settings = Settings(eval_mode="exploration")
-    found = estimate(["is"], policy, load_dataset("log.npz"), None, Scaler(), settings, 1.0, 0)["is"]
+    found = estimate(["is"], algorithm_of(policy), load_dataset("log.npz"), None, Scaler(), settings, 1.0, 0)["is"]
     assert found.value == pytest.approx(0.4) and found.behaviour == "logged"
 
 
@@ -171,5 +172,7 @@ def test_the_logs_own_return():
 
 
 def test_decision_transformer_is_refused_in_words():
-    found = estimate(["fqe"], pipelines.set_up("dt")[1], samples.dataset(), None, Scaler(), Settings(), 0.9, 0)["fqe"]
+    found = estimate(
+        ["fqe"], algorithm_of(pipelines.set_up("dt")[1]), samples.dataset(), None, Scaler(), Settings(), 0.9, 0
+    )["fqe"]
     assert found.value is None and "history" in found.warnings[0]

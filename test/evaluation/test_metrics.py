@@ -6,8 +6,8 @@ import torch
 from ding.framework import OfflineRLContext
 
 from ding_ext import OfflineError, OfflineEvaluator, load_policy
-from ding_ext.evaluation.figures import ranking
-from ding_ext.policy.exploring import Gaussian, Squashed
+from ding_ext.algorithms.distributions import SquashedGaussian, TruncatedGaussian
+from ding_ext.evaluation.ranking import ranking
 
 RAW = {"offline.normalize_obs": False}
 
@@ -105,7 +105,7 @@ def test_no_mode_or_estimator_changes_training(mode):
 
 
 @pytest.mark.parametrize(
-    "choice", [Gaussian(torch.tensor([[0.8]]), 0.5, 1.0), Squashed(torch.tensor([[0.3]]), 0.5, np.inf)]
+    "choice", [TruncatedGaussian(torch.tensor([[0.8]]), 0.5, 1.0), SquashedGaussian(torch.tensor([[0.3]]), 0.5)]
 )
 def test_densities_add_up_to_1_and_match_the_draws(choice):
     grid = torch.linspace(-1, 1, 2001)

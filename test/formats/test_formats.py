@@ -13,7 +13,7 @@ import torch
 from commands import refuse, succeed
 
 import ding_ext
-from ding_ext.data import folder
+from ding_ext.data.formats import folder
 from ding_ext.run import checkpoint, layout
 
 HERE = Path(__file__).parent

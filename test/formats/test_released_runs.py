@@ -32,7 +32,13 @@ RUNS = {
     "discrete_cql": (
         "discrete_cql",
         "discrete",
-        {"model.encoder_hidden_size_list": [4], "model.num_quantiles": 3, "learn.target_update_freq": 2, "nstep": 2},
+        {
+            "model.encoder_hidden_size_list": [8],
+            "model.num_quantiles": 3,
+            "learn.target_update_freq": 2,
+            "nstep": 2,
+            "learn.learning_rate": 0.01,
+        },
     ),
     "bcq": ("bcq", "continuous", {name: [4, 4] for name in (*HEADS, "model.vae_hidden_dims")}),
     "edac": ("edac", "continuous", {**HEADS, **RATES, "model.ensemble_num": 2}),
@@ -80,7 +86,7 @@ def test_a_released_run_acts_and_trains_on_as_it_did(name, accelerate, expected)
     assert_alike(outcome(name), expected[name]["at 3"])
     flags, left_out = [f"--set=offline.accelerate={accelerate}"], ()
     if name == "bcq":  # the release added up the KL over the 4 latents, which is 4 times the paper's weight
-        flags, left_out = [*flags, "--set=policy.learn.kl_weight=2.0"], ("kld_loss",)
+        flags, left_out = [*flags, "--set=policy.learn.kl_weight=2.0"], ("kld_loss", "vae_loss")
     succeed("train", "--resume", "--out", name, "--steps", 6, *flags)
     assert_alike(outcome(name), expected[name]["at 6"], left_out)
     assert not np.allclose(expected[name]["at 3"]["weights"], expected[name]["at 6"]["weights"], atol=2e-4)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from jobs import BIN, Command
+from jobs import Command, forked_ditask
 from pipelines import assert_same_bits, metrics, saved
 
 from dizoo_examples.mahjong import __main__ as command
@@ -58,6 +58,6 @@ def test_one_command_does_it_all_and_resumes(monkeypatch, capsys):
 
     flags = "--main dizoo_examples.mahjong.train.main --parallel-workers 2 --topology star --protocol ipc"
     shutil.rmtree("second/agent")
-    with Command(BIN / "ditask", "--package", ".", *flags.split(), MAHJONG_WORK="second", STEPS="3") as job:
+    with Command(forked_ditask, "--package", ".", *flags.split(), MAHJONG_WORK="second", STEPS="3") as job:
         assert job.wait() == 0 and job.output.count("unforced moves matched") == 1, job.output
     assert len(saved("second/agent")["ding_ext"]["progress"]["learners"]) == 2

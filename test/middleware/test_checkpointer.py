@@ -106,8 +106,8 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(damage):
 @pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
-        ({}, {"data": samples.dataset(seed=1)}, "the training data's column obs"),
-        ({}, {"data": samples.dataset(lengths=[30] * 9)}, "the training data's transitions"),
+        ({}, {"data": samples.dataset(seed=1)}, "training_data.column obs"),
+        ({}, {"data": samples.dataset(lengths=[30] * 9)}, "training_data.transitions"),
         ({"policy.model.actor_head_hidden_size": 32}, {}, "actor_head_hidden_size: it was 64, and is now 32"),
         ({"offline.normalize_obs": False}, {}, "offline.normalize_obs"),
     ],
@@ -123,9 +123,9 @@ def test_a_change_is_refused_by_name_and_nothing_is_lost(settings, options, mess
 def test_a_newer_format_is_refused_by_name():
     crash(3)
     checkpoint = saved("run", "iteration_2")
-    checkpoint["ding_ext"]["version"] = 2
+    checkpoint["ding_ext"]["version"] = 99
     torch.save(checkpoint, "run/ckpt/iteration_2.pth.tar")
-    with pytest.raises(OfflineError, match="checkpoint format 2"):
+    with pytest.raises(OfflineError, match="checkpoint format 99"):
         train(12, RESUME)
 
 

@@ -37,7 +37,7 @@ def test_td3_bc_clones_one_dimensional_actions_row_by_row_from_any_fetcher():
 
 def test_a_policy_for_the_other_kind_of_action_is_refused():
     cfg, policy, _, _ = pipelines.set_up("discrete_cql")
-    with pytest.raises(OfflineError, match=r"the data's are continuous\. Those suit TD3\+BC"):
+    with pytest.raises(OfflineError, match=r"set up for discrete actions, but the data's are continuous"):
         OfflineTrainer(cfg, policy)(OfflineRLContext(train_data=samples.dataset()[:4]))
     with pytest.raises(OfflineError, match="not a Linear"):
         OfflineTrainer(cfg, torch.nn.Linear(1, 1))

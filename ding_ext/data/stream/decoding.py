@@ -17,10 +17,10 @@ from ding_ext.data.tree import map_tree
 from ding_ext.errors import OfflineWarning, SettingError, describe
 
 if TYPE_CHECKING:
-    from ding_ext.data.views import Wanted
+    from ding_ext.data.dataset.views import ViewSpec
 
 
-class Job(NamedTuple):
+class FileTask(NamedTuple):
     path: Any
     augmented: bool
     seed: int
@@ -38,7 +38,7 @@ class Decoder:
     read: Callable[[Any], Any] | None
     read_augmented: Callable[[Any], Any] | None
     make_transform: Callable[[], Callable[[Any], Any]] | None
-    wanted: Wanted | None
+    wanted: ViewSpec | None
 
     @cached_property
     def _transform(self) -> Callable[[Any], Any]:
@@ -51,25 +51,25 @@ class Decoder:
                 f"make_transform takes no arguments and builds the transform. {describe(error)}"
             ) from error
 
-    def __call__(self, job: Job, alone: bool) -> Decoded:
+    def __call__(self, task: FileTask, alone: bool) -> Decoded:
         """A process that does nothing else is `alone`, and seeds its generators for each file."""
-        transform, read = self._transform, self.read_augmented if job.augmented else self.read
+        transform, read = self._transform, self.read_augmented if task.augmented else self.read
         torch = sys.modules.get("torch")
         if alone:
-            random.seed(job.seed)
-            np.random.seed(job.seed)
+            random.seed(task.seed)
+            np.random.seed(task.seed)
             if torch is not None:
-                torch.default_generator.manual_seed(job.seed)
+                torch.default_generator.manual_seed(task.seed)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", OfflineWarning)
             try:
-                table = self._table(transform, (read or _load)(job.path))
+                table = self._table(transform, (read or _load)(task.path))
             except (SettingError, MemoryError, ImportError):  # no other file would fare better
                 raise
             except Exception as error:
                 return Decoded(None, describe(error), [])
         if alone and torch is None and "torch" in sys.modules and (read or self.make_transform):
-            return self(job, alone)  # the user's code imported torch just now, and may have drawn from it unseeded
+            return self(task, alone)  # the user's code imported torch just now, and may have drawn from it unseeded
         return Decoded(table, None, [str(each.message) for each in caught if issubclass(each.category, UserWarning)])
 
     def _table(self, transform: Callable[[Any], Any], found: Any) -> Table:
@@ -85,6 +85,6 @@ class Decoder:
 
 
 def _load(path: Any) -> Any:
-    from ding_ext.data.load import load_dataset
+    from ding_ext.data.formats.load import load_dataset
 
     return load_dataset(path)

@@ -8,18 +8,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ding_ext.data.order import derived_seed, permutation
 from ding_ext.data.stream.decoding import Decoded
+from ding_ext.data.stream.sequence import FileSequence
 from ding_ext.data.table import Table, joined, layout, require_same_layout, rows_in
 from ding_ext.data.tree import map_tree, slice_rows
 from ding_ext.errors import DataError, warn
-
-if TYPE_CHECKING:
-    from ding_ext.data.stream.files import FileStream
 
 _MOST_NOTES = 5
 
@@ -29,7 +26,7 @@ class Mixer:
 
     def __init__(
         self,
-        stream: FileStream,
+        stream: FileSequence,
         decode: Callable[[int], Decoded],
         rank: int = 0,
         learners: int = 1,
@@ -100,7 +97,7 @@ class Mixer:
 
     def _table(self, place: int) -> Table | None:
         stream, (table, fault, notes) = self._stream, self._decode(place)
-        path = str(stream._job(place).path)
+        path = str(stream._task(place).path)
         for note in [note for note in notes if note not in self._notes][: max(_MOST_NOTES - len(self._notes), 0)]:
             self._notes.add(note)
             warn(f"{path}: {note}")

@@ -26,7 +26,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ding_ext.data.stream.decoding import Decoded, Decoder, Job
+from ding_ext.data.stream.decoding import Decoded, Decoder, FileTask
 from ding_ext.errors import RunError, SettingError, describe
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from ding_ext.data.stream.workers import serve; serve()"
@@ -77,16 +77,16 @@ class _Unpickler(pickle.Unpickler):
 
 
 def serve() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or scheduler signals all, and the job must save first
+    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or scheduler signals all, and the task must save first
         signal.signal(number, signal.SIG_IGN)
     link, decoder = socket.socket(fileno=int(sys.argv[1])), None
     with contextlib.suppress(EOFError, OSError):
         packed = _receive(link)
         while True:
-            job = _receive(link)
+            task = _receive(link)
             try:
                 decoder = decoder or _Unpickler(*packed).load()
-                answer = decoder(job, alone=True)
+                answer = decoder(task, alone=True)
             except Exception as error:
                 answer = describe(error)
             _send(link, answer)
@@ -97,8 +97,8 @@ class _Worker:
         self.link, theirs = socket.socketpair()
         self._packed: Any = packed
         self._receiving = threading.Lock()
-        #: The first job with no answer yet. If the worker dies, it is to blame, and not those sent afterwards.
-        self._unanswered: Job | None = None
+        #: The first task with no answer yet. If the worker dies, it is to blame, and not those sent afterwards.
+        self._unanswered: FileTask | None = None
         with theirs:
             with contextlib.suppress(OSError):  # a small buffer makes the two ends take turns
                 theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
@@ -109,16 +109,16 @@ class _Worker:
                 env={**_KEEP_MEMORY, **os.environ, "OMP_NUM_THREADS": "1"},
             )
 
-    def decode(self, job: Job, release: Callable[[], None]) -> Decoded:
+    def decode(self, task: FileTask, release: Callable[[], None]) -> Decoded:
         """`release` is called when the answer begins to arrive, so that the next file is sent meanwhile."""
         try:
             with contextlib.ExitStack() as receiving:
                 try:
-                    self._unanswered = self._unanswered or job
+                    self._unanswered = self._unanswered or task
                     if self._packed is not None:
                         _send(self.link, self._packed)
                         self._packed = None
-                    _send(self.link, job)
+                    _send(self.link, task)
                     receiving.enter_context(self._receiving)
                     if self.link.recv(1, socket.MSG_PEEK):
                         self._unanswered = None
@@ -129,9 +129,9 @@ class _Worker:
             self.process.kill()
             code = self.process.wait()
             how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            raise RunError(f"The worker that was to read {(self._unanswered or job).path} {how}.") from None
+            raise RunError(f"The worker that was to read {(self._unanswered or task).path} {how}.") from None
         if isinstance(answer, str):
-            raise RunError(f"A worker cannot read {job.path}. {answer}")
+            raise RunError(f"A worker cannot read {task.path}. {answer}")
         return answer
 
 
@@ -153,13 +153,13 @@ class Workers:
         self._threads = ThreadPoolExecutor(2 * count, "ding_ext-worker")
         self.close = weakref.finalize(self, _end, workers, self._threads)
 
-    def submit(self, job: Job) -> Future[Decoded]:
-        return self._threads.submit(_decode, self._idle, job)
+    def submit(self, task: FileTask) -> Future[Decoded]:
+        return self._threads.submit(_decode, self._idle, task)
 
 
-def _decode(idle: queue.SimpleQueue[_Worker], job: Job) -> Decoded:
+def _decode(idle: queue.SimpleQueue[_Worker], task: FileTask) -> Decoded:
     worker = idle.get()
-    return worker.decode(job, lambda: idle.put(worker))
+    return worker.decode(task, lambda: idle.put(worker))
 
 
 def _end(workers: list[_Worker], threads: ThreadPoolExecutor) -> None:

@@ -4,38 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ding_ext.data.dataset import OfflineDataset
-from ding_ext.data.log import rows_of
-from ding_ext.data.scaling import Scaler, action_range
+from ding_ext.algorithms.acting import action_count, acts_on_history, can_act, exploring, greedy
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.distributions import Discrete, epsilon_greedy
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler, action_range
+from ding_ext.data.dataset.views import View
+from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.tree import Tree, map_tree
-from ding_ext.data.views import View
 from ding_ext.errors import SettingError
 from ding_ext.evaluation.estimates.estimators import Estimate, Estimators
 from ding_ext.evaluation.estimates.intervals import interval
 from ding_ext.evaluation.estimates.transitions import MOST_FEATURES, Features, Target, bounded, transitions_of
-from ding_ext.policy.access import device_of
-from ding_ext.policy.acting import can_act, greedy, is_sequence_model
-from ding_ext.policy.exploring import Discrete, about, action_count, exploring
-from ding_ext.policy.randomness import seeded
 from ding_ext.settings import Settings
+from ding_ext.training.randomness import seeded
 
 __all__ = ["Estimate", "estimate", "logged_return", "why_no_estimates"]
 #: Actions drawn at each state from a continuous policy that explores.
 _DRAWS = 4
 
 
-def why_no_estimates(policy: Any, data: Any) -> str | None:
+def why_no_estimates(algorithm: Algorithm, data: object) -> str | None:
     if not isinstance(data, OfflineDataset):
         return "Estimates need whole episodes, as an OfflineDataset has them."
-    if is_sequence_model(policy):
-        return "Decision Transformer acts on a history and a target return, which the estimators do not model."
-    if not can_act(policy):
+    if acts_on_history(algorithm):
+        return f"{algorithm._name} acts on a history and a target return, which the estimators do not model."
+    if not can_act(algorithm):
         return "The policy cannot act. Build it with enable_field=['learn', 'eval']."
     action = data._log.columns["action"]
     return "The estimators take one discrete action a step." if action.dtype.kind != "f" and action.shape[1:] else None
@@ -43,7 +42,7 @@ def why_no_estimates(policy: Any, data: Any) -> str | None:
 
 def estimate(
     names: Sequence[str],
-    policy: Any,
+    algorithm: Algorithm,
     data: OfflineDataset,
     fit_on: OfflineDataset | None,
     scaler: Scaler,
@@ -53,13 +52,13 @@ def estimate(
     advance: Callable[[], None] = lambda: None,
 ) -> dict[str, Estimate]:
     """Call it with the policy's dropout off."""
-    if (reason := why_no_estimates(policy, data)) is not None:
+    if (reason := why_no_estimates(algorithm, data)) is not None:
         return dict.fromkeys(names, Estimate(warnings=[reason]))
     view = View(frames=max(scaler.frames, data._view.frames))
     parts = [bounded(replace(each, _view=view), seed) for each in (data, fit_on) if each is not None]
-    count = max(action_count(policy), *(int(action_range(each)[1].max()) + 1 for each in parts))
-    with seeded(seed, device_of(policy)):
-        features, target = Features(parts[-1], scaler), _target(policy, settings, count)
+    count = max(action_count(algorithm), *(int(action_range(each)[1].max()) + 1 for each in parts))
+    with seeded(seed, algorithm.device):
+        features, target = Features(parts[-1], scaler), _target(algorithm, settings, count)
         found = [transitions_of(each, scaler, features, target, advance) for each in parts]
     estimators = Estimators(found[0], found[-1], gamma, settings.fqe_steps, seed, advance)
     estimates = {name: estimators.estimate(name) for name in names}
@@ -70,20 +69,20 @@ def estimate(
     return estimates
 
 
-def _target(policy: Any, settings: Settings, count: int) -> Target:
-    device = device_of(policy)
+def _target(algorithm: Algorithm, settings: Settings, count: int) -> Target:
+    device = algorithm.device
 
     def target(obs: Tree, logged: Tensor) -> tuple[Tensor, Tensor | None]:
         obs = map_tree(lambda values: values.to(device, copy=True), obs)
-        if (actions := greedy(policy, obs)) is None:
-            raise SettingError(f"The eval mode of {type(policy).__name__} gives no 'action' to estimate the return of.")
+        if (actions := greedy(algorithm, obs)) is None:
+            raise SettingError(f"The eval mode of {algorithm._name} gives no 'action' to estimate the return of.")
         actions, logged = actions.reshape(logged.shape), logged.to(device)
         if settings.eval_mode == "exploration":
-            choice = exploring(policy, obs, actions, settings.eval_noise, settings.scale_actions is not False)
+            choice = exploring(algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False)
         elif logged.is_floating_point():
             return actions[:, None].cpu(), None
         else:
-            choice = about(actions, count, 0)
+            choice = epsilon_greedy(actions, count, 0)
         if isinstance(choice, Discrete):
             choice = Discrete(torch.nn.functional.pad(choice.probabilities, (0, count - choice.probabilities.shape[1])))
             return choice.probabilities.cpu(), choice.log_prob(logged).cpu()

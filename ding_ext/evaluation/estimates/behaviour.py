@@ -23,8 +23,8 @@ def fitted_log_prob(fit_on: Transitions, data: Transitions) -> Tensor:
     def log_prob(obs: Tensor, action: Tensor) -> Tensor:
         if discrete:
             return -nn.functional.cross_entropy(network(obs), action, reduction="none")
-        mean, log_spread = network(obs).chunk(2, 1)
-        return torch.distributions.Normal(mean, log_spread.clamp(-5, 2).exp(), False).log_prob(action).sum(1)
+        mean, log_std = network(obs).chunk(2, 1)
+        return torch.distributions.Normal(mean, log_std.clamp(-5, 2).exp(), False).log_prob(action).sum(1)
 
     # A small log gets fewer steps, or the model would learn its actions by heart.
     steps = min(_STEPS, 100 + 20 * len(fit_on.obs) // _BATCH)

@@ -17,7 +17,7 @@ from ding_ext.evaluation.estimates.fqe import STUDENTS_T, FittedQ
 from ding_ext.evaluation.estimates.intervals import interval
 from ding_ext.evaluation.estimates.transitions import Transitions
 from ding_ext.evaluation.estimates.weighting import Weighted
-from ding_ext.policy.randomness import seeded
+from ding_ext.training.randomness import seeded
 
 _FEWEST_EFFECTIVE, _FEWEST_EPISODES = 10, 5
 _MOST_OUTSIDE = 0.25
@@ -138,7 +138,12 @@ class Estimators:
         fitted = self.data.logged_log_prob is None
         left_out += ["the error of the fitted behaviour model"] * fitted
         effective = weighted.effective_episodes(per_decision=kind != "is")
-        warnings = [f"The weights rest on {effective:.1f} of {episodes:,} episodes."] * (effective < _FEWEST_EFFECTIVE)
+        warnings = []
+        if effective < _FEWEST_EFFECTIVE:
+            warnings.append(
+                f"Importance sampling is unreliable here: the effective sample size is {effective:.1f} of "
+                f"{episodes:,} episodes. Use FQE, or shorter episodes."
+            )
         # Weights average 1 when the log covers all that the policy does.
         mean_weight = float(weighted.log_weights[:, -1].logsumexp(0).exp()) / episodes
         if not warnings and (mean_weight < 0.5 or (mean_weight > 2 and not normalised)):

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ding_ext.evaluation.estimates.transitions import Transitions
-from ding_ext.policy.speed.optimizers import fused_step
+from ding_ext.training.speed.optimizers import fused_step
 
 _MEMBERS, _WIDTH, _BATCH, _RATE = 4, 64, 256, 3e-3
 #: The 97.5% point, for the spread of that many members.
@@ -66,7 +66,7 @@ class FittedQ:
         if not self._discrete:
             return torch.stack([self.of_actions(obs, action) for action in choice.unbind(1)]).mean(0)
         blocks = zip(obs.split(_BLOCK), choice.split(_BLOCK), strict=True)
-        places = torch.cat([(self._table(seen).sigmoid() * odds).sum(2) for seen, odds in blocks], 1)
+        places = torch.cat([(self._table(seen).sigmoid() * chances).sum(2) for seen, chances in blocks], 1)
         return places * self.span + self.low
 
     def _fit(self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None]) -> None:
@@ -76,10 +76,10 @@ class FittedQ:
         rounds = min(max(round(_HORIZONS * self.horizon), 50), steps)
         importance = torch.empty(_MEMBERS, len(data.lengths)).exponential_()
         episode = torch.repeat_interleave(data.lengths)
-        odds = (
+        chances = (
             data.choice.gather(1, data.action[:, None])[:, 0] + _UNTAKEN if self._discrete else torch.ones(len(episode))
         )
-        levels = odds.double().cumsum(0)
+        levels = chances.double().cumsum(0)
         for index in range(rounds if self.span else 0):
             optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - index / rounds))
             rows = torch.searchsorted(levels, torch.rand(steps // rounds * _BATCH, dtype=torch.float64) * levels[-1])

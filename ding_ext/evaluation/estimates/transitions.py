@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_ext.data.columns import blocks
-from ding_ext.data.dataset import OfflineDataset
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
-from ding_ext.data.scaling import Scaler
 from ding_ext.data.tree import Tree, leaves
 
 #: Larger logs are sampled by whole episodes, to bound time and memory.
@@ -66,11 +66,11 @@ class Features:
         spread = sample.std(0, correction=0)
         # A rare flag would be blown up by its own small spread.
         self._mean = sample.mean(0)
-        self._spread = torch.where(spread > 0, torch.maximum(spread, (sample.amax(0) - sample.amin(0)) / 8), 1)
+        self._std = torch.where(spread > 0, torch.maximum(spread, (sample.amax(0) - sample.amin(0)) / 8), 1)
 
     def __call__(self, obs: Tree) -> Tensor:
         flat = _flat(obs) if self._projection is None else _flat(obs) @ self._projection
-        return (flat - self._mean) / self._spread
+        return (flat - self._mean) / self._std
 
 
 def _flat(obs: Tree) -> Tensor:

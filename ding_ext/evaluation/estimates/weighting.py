@@ -43,8 +43,8 @@ class Weighted:
 
         `logged` is Q(s, a), `now` is V(s), and `following` is V(s'), which is zero at a terminal state.
         """
-        surprises = (self.rewards + self.gamma * following - logged) * self._discounts
-        return now[:, 0] + _weighted_sum(self.log_weights, surprises, normalised)
+        residuals = (self.rewards + self.gamma * following - logged) * self._discounts
+        return now[:, 0] + _weighted_sum(self.log_weights, residuals, normalised)
 
     def effective_episodes(self, per_decision: bool) -> float:
         """Kish's effective sample size."""

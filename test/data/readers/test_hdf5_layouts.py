@@ -5,7 +5,7 @@ import samples
 import writers
 
 from ding_ext import OfflineError, load_dataset
-from ding_ext.data.load import load
+from ding_ext.data.formats.load import load
 
 
 def test_d4rl_with_column_vectors_metadata_and_log_probabilities():

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from ding_ext import OfflineError, load_dataset
-from ding_ext.data.convert import convert
+from ding_ext.data.formats.convert import convert
 from ding_ext.data.tree import leaves, map_tree, stack_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -14,7 +14,7 @@ from ding.framework.middleware import offline_data_saver
 from ding.utils.data import offline_data_save_type
 
 from ding_ext import OfflineError, load_dataset
-from ding_ext.policy.batches import treetensor
+from ding_ext.algorithms.batches import treetensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.errors.OfflineWarning")
 COLUMNS = samples.steps([4, 3, 5, 2], discrete=True)

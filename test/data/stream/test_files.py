@@ -18,9 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ding_ext import FileStream, OfflineError
+from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.stream.mixing import Mixer
 from ding_ext.data.stream.reading import Reading
-from ding_ext.data.views import Wanted
 
 sizes = st.lists(st.integers(0, 12), min_size=1, max_size=9).filter(any)
 options = st.fixed_dictionaries(
@@ -133,9 +133,9 @@ def test_workers_import_torch_only_for_a_reader_that_does_and_then_seed_it():
         return {"noise": torch.rand(1)}
 
     def first(reader):
-        reading = Reading(stream := FileStream(files([1]), reader, workers=1), Wanted())
+        reading = Reading(stream := FileStream(files([1]), reader, workers=1), ViewSpec())
         with closing(reading):
-            return reading(0, 1).table, stream._job(0).seed
+            return reading(0, 1).table, stream._task(0).seed
 
     assert first(plain)[0]["has_torch"].tolist() == [False]
     table, seed = first(drawing)

@@ -13,7 +13,7 @@ env:
 policy:
   model:
     encoder_hidden_size_list:
-    - 4
+    - 8
     obs_shape: 3
     action_shape: 2
     num_quantiles: 3
@@ -35,7 +35,7 @@ policy:
     resume_training: false
     update_per_collect: 1
     batch_size: 8
-    learning_rate: 0.0001
+    learning_rate: 0.01
     target_update_freq: 2
     target_theta: 0.005
     ignore_done: false

@@ -1,0 +1,87 @@
+"""What an algorithm needs in a batch, and the forms that batches come in."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import treetensor.torch as ttorch
+from ding.utils.data import default_collate
+from torch import Tensor
+from treevalue import TreeValue
+from treevalue.tree.common import TreeStorage
+
+from ding_ext.data.dataset.views import Batch
+from ding_ext.errors import DataError
+
+TRANSITION = ("obs", "action", "reward", "next_obs", "done")
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    #: Those that an update cannot do without.
+    columns: tuple[str, ...] = TRANSITION
+    #: Adds `next_action`, the logged action at `next_obs`, and `next_action_known`, which is 0 where the log has none.
+    next_action: bool = False
+    #: Makes each row this many consecutive steps, with `mask`, `timestep` and `return_to_go` beside them.
+    window: int | None = None
+    #: Gives one-dimensional continuous actions as (B,), not (B, 1).
+    flat_actions: bool = False
+
+
+def require_columns(spec: BatchSpec, present: Collection[str], who: str) -> None:
+    wanted = [*spec.columns, "next_action"] if spec.next_action else spec.columns
+    if missing := [name for name in wanted if name not in present]:
+        derived = set(missing) <= {"next_obs", "done", "next_action"}
+        advice = "An OfflineDataset works those out itself, and a stream's `read` may return one."
+        raise DataError(
+            f"{who} needs a column {', '.join(missing)}, and the data has {', '.join(present)}. "
+            + (advice if derived else "Give it a dataset whose rows have them.")
+        )
+
+
+def treetensor(batch: Batch) -> ttorch.Tensor:
+    """Built on its storage: `ttorch.Tensor(a_dict)` takes milliseconds, as it prints every tensor to itself."""
+    return ttorch.Tensor(_storage(batch))
+
+
+def treetensors(batches: Iterable[Batch], nested: bool) -> Iterable[ttorch.Tensor]:
+    """For the fetcher, where every microsecond counts."""
+    return map(ttorch.Tensor, map(_storage if nested else TreeStorage, batches))
+
+
+def _storage(batch: Batch) -> TreeStorage:
+    return TreeStorage({key: _storage(value) if type(value) is dict else value for key, value in batch.items()})
+
+
+def as_dict(data: Any) -> Batch:
+    """Return a treetensor, a mapping or DI-engine's list of rows as a dict of columns."""
+    if isinstance(data, TreeValue):
+        return data.json()
+    if isinstance(data, Mapping):
+        return dict(data)
+    batch = default_collate(data, cat_1dim=False)
+    if torch.is_tensor(batch.get("action")) and not batch["action"].is_floating_point():
+        batch["action"] = flat(batch["action"])
+    return batch
+
+
+def flat(actions: Any) -> Any:
+    """Return (B, 1) as (B,), and anything else as it is."""
+    return actions[:, 0] if torch.is_tensor(actions) and actions.shape[1:] == (1,) else actions
+
+
+def aligned(values: Any) -> Any:
+    """BLAS can round differently at another alignment, and a batch's place in its chunk changes on resuming."""
+    return values.clone() if isinstance(values, Tensor) and values.data_ptr() % 64 else values
+
+
+def reward_and_discount(batch: Batch, gamma: float) -> tuple[Tensor, Tensor]:
+    """(B,) each: the discounted sum of DI-engine's (B, n) rewards, and the factor for the value of `next_obs`."""
+    reward = batch["reward"]
+    discount = batch.get("value_gamma", gamma ** reward[0].numel()) * (1 - batch["done"].float().reshape(-1))
+    if reward.ndim > 1:
+        reward = reward.float() @ gamma ** torch.arange(reward.shape[1], device=reward.device).float()
+    return reward, discount

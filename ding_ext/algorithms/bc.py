@@ -1,0 +1,85 @@
+"""Behaviour cloning: regress continuous actions, or classify discrete ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from ding.policy import BehaviourCloningPolicy
+from torch import Tensor, nn
+from torch.distributions import Categorical
+
+from ding_ext.algorithms.base import Algorithm, Outputs
+from ding_ext.algorithms.batches import BatchSpec
+from ding_ext.algorithms.registry import describes
+from ding_ext.algorithms.settings import ENCODER, LogInfo, Setting, batch_size, learning_rate, width
+from ding_ext.data.dataset.views import Batch
+from ding_ext.data.tree import Tree, map_tree
+
+
+@describes(BehaviourCloningPolicy, "bc")
+class BC(Algorithm):
+    actions = "both"
+    batch_spec = BatchSpec(columns=("obs", "action"))
+    settings = {
+        "learn.batch_size": batch_size(256),
+        "learn.optimizer": Setting("Adam", "the optimiser", kind=("Adam", "SGD")),
+        "learn.learning_rate": learning_rate(1e-3, "the network"),
+        "learn.weight_decay": Setting(None, "with a number, Adam becomes AdamW", kind=float, at_least=0),
+        "model.actor_head_hidden_size": width(256, "the network, for continuous actions"),
+        "model.encoder_hidden_size_list": ENCODER,
+        "model.dueling": Setting(False, "a dueling head, for discrete actions"),
+    }
+    _takes_images = True
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        output, action = self.policy._learn_model.forward(batch["obs"]), batch["action"]
+        if self._discrete:
+            errors = nn.functional.cross_entropy(output["logit"], action.squeeze(), reduction="none")
+        else:
+            difference = output["action"].reshape(action.shape) - action
+            errors = difference.abs() if isinstance(self.policy._loss, nn.L1Loss) else difference.square()
+        return {"total_loss": self.mean(errors, batch)}
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        self.step(self.policy._optimizer, losses["total_loss"])
+        return losses
+
+    def act(self, obs: Tree) -> Tensor:
+        return self.policy._eval_model.forward(obs)["action"]
+
+    def distribution(self, obs: Tree) -> Categorical | None:
+        return Categorical(self.model(obs)["logit"].softmax(1)) if self._discrete else None
+
+    @classmethod
+    def _needs(cls, log: LogInfo) -> dict[str, Any]:
+        needs = {**super()._needs(log), "continuous": not log.discrete}
+        if not log.discrete:
+            needs["loss_type"] = "mse_loss"
+            needs["model"]["action_space"] = "regression"
+        return needs
+
+    @property
+    def _discrete(self) -> bool:
+        return not self.cfg.continuous
+
+    def _declares_update(self) -> bool:
+        if not super()._declares_update() or self.cfg.learn.tanh_mask or self.cfg.learn.show_accuracy:
+            return False
+        loss = self.policy._loss  # a subclass may have set another, or given this one options
+        return type(loss) in (nn.MSELoss, nn.L1Loss, nn.CrossEntropyLoss) and vars(loss) == vars(type(loss)())
+
+    def _columns(self, data: Any) -> Batch:
+        """It squeezes every axis of the actions. A row twice has the same mean loss, and keeps the batch's axis."""
+        batch = super()._columns(data)
+        if len(batch["action"]) > 1:
+            return batch
+        return map_tree(lambda values: torch.cat([values, values]) if torch.is_tensor(values) else values, batch)
+
+    def _stock_batch(self, data: Any) -> Batch:
+        return self._columns(data)
+
+    def _after_update(self, outputs: Outputs) -> Outputs:
+        rates = [group["lr"] for group in self.policy._optimizer.param_groups]
+        return {"cur_lr": sum(rates) / len(rates), **outputs}

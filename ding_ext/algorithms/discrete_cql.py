@@ -1,0 +1,61 @@
+"""Conservative Q-learning for discrete actions (Kumar, Zhou, Tucker and Levine, 2020), on quantile regression DQN."""
+
+from __future__ import annotations
+
+import torch
+from ding.policy import DiscreteCQLPolicy
+from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
+
+from ding_ext.algorithms.base import Outputs
+from ding_ext.algorithms.families import DQN
+from ding_ext.algorithms.registry import describes
+from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, Setting, batch_size, learning_rate
+from ding_ext.data.dataset.views import Batch
+
+
+@describes(DiscreteCQLPolicy, "discrete_cql")
+class DiscreteCQL(DQN):
+    settings = {
+        "learn.batch_size": batch_size(64),
+        # The TD loss adds up 32 quantiles at a mean weight of a half, so this penalty is 4 times a plain TD error.
+        "learn.min_q_weight": Setting(64.0, "the weight of the conservative penalty", at_least=0),
+        "learn.learning_rate": learning_rate(1e-4, "the network"),
+        "learn.target_update_freq": Setting(2000, "updates between copies to the target network", at_least=1),
+        "discount_factor": DISCOUNT,
+        "nstep": N_STEP,
+        "model.encoder_hidden_size_list": ENCODER,
+        "model.num_quantiles": Setting(32, "quantiles of each action's value", at_least=1),
+    }
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        policy, action = self.policy, batch["action"].reshape(-1)
+        output = policy._learn_model.forward(batch["obs"])
+        quantiles = output["q"]  # (B, actions, N)
+        with torch.no_grad():
+            next_quantiles = policy._target_model.forward(batch["next_obs"])["q"]
+            next_action = policy._learn_model.forward(batch["next_obs"])["action"]
+            target = batch["reward"][:, None] + batch["discount"][:, None] * _of(next_quantiles, next_action)
+
+        logged = _of(quantiles, action)
+        predicted, target = torch.broadcast_tensors(logged[:, :, None], target[:, None])  # (B, N, N)
+        side = (output["tau"] - (target <= predicted).float()).abs()
+        errors = (smooth_l1_loss(predicted, target, reduction="none") * side).sum(2).mean(1)
+        penalty = quantiles.mean(2).logsumexp(1) - logged.mean(1)
+        loss = self.mean(errors + policy._min_q_weight * penalty, batch)
+        return {"total_loss": loss, "priority": errors, "q_target": next_quantiles.mean(), "q_value": quantiles.mean()}
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        self.step(self.policy._optimizer, losses["total_loss"])
+        return losses
+
+    def _after_update(self, outputs: Outputs) -> Outputs:
+        policy = self.policy
+        policy._target_model.update(self.model.state_dict())  # it counts the updates between its copies
+        return {"cur_lr": policy._optimizer.defaults["lr"], **outputs, "priority": outputs["priority"].tolist()}
+
+
+def _of(quantiles: Tensor, action: Tensor) -> Tensor:
+    """(B, N) for one action of each row."""
+    return quantiles.gather(1, action.view(-1, 1, 1).expand(-1, 1, quantiles.shape[2]))[:, 0]

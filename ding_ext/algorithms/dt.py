@@ -1,0 +1,215 @@
+"""Decision Transformer (Chen and others, 2021): predict each action from the steps before it and the return to go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from ding.model.template.decision_transformer import DecisionTransformer
+from ding.policy import DTPolicy
+from torch import Tensor, nn
+from treevalue import TreeValue
+
+from ding_ext.algorithms.acting import Actor
+from ding_ext.algorithms.base import Algorithm, Outputs
+from ding_ext.algorithms.batches import BatchSpec, aligned, as_dict
+from ding_ext.algorithms.registry import describes
+from ding_ext.algorithms.settings import LogInfo, Setting, learning_rate, width
+from ding_ext.data.dataset.views import Batch
+from ding_ext.errors import DataError, SettingError
+from ding_ext.protocols import Config
+from ding_ext.settings import lookup
+
+#: The order of DI-engine's list.
+_PARTS = ("timestep", "obs", "action", "return_to_go", "mask")
+#: That list has no place for weights, so its mask holds them. This stands for a real step whose weight is 0.
+_WEIGHTLESS = 1e-30
+_STOCK_TIMESTEPS = 4096
+
+
+class HistoryActor(Actor):
+    """Keeps the last steps of a batch of episodes."""
+
+    _algorithm: DT
+    _steps: Batch = {}
+
+    def _greedy(self, obs: Tensor, reward: Tensor | None, target_return: float | None) -> Tensor:
+        policy, count = self._algorithm.policy, len(obs)
+        action = (
+            obs.new_zeros(count, 1, dtype=torch.long)
+            if self._algorithm._discrete
+            else obs.new_zeros(count, policy.act_dim)
+        )
+        if reward is None:
+            timestep = obs.new_zeros(count, dtype=torch.long)
+            to_go = obs.new_full(
+                (count,), (policy.rtg_target if target_return is None else target_return) / policy.rtg_scale
+            )
+            self._steps = {}
+        elif not self._steps or len(self._steps["obs"]) != count:
+            raise SettingError("A reward continues the episodes of the last call. Start new ones without it.")
+        else:
+            timestep = self._steps["timestep"][:, -1] + 1
+            to_go = self._steps["return_to_go"][:, -1] - reward.to(obs) / policy.rtg_scale
+        self._steps = {
+            name: torch.cat([self._steps[name], now[:, None]], 1)[:, -policy.context_len :]
+            if self._steps
+            else now[:, None]
+            for name, now in zip(_PARTS, (timestep, obs, action, to_go), strict=False)
+        }
+        chosen = self._algorithm.window_actions(self._steps)[:, -1]
+        self._note(chosen)
+        return chosen
+
+    def _note(self, actions: Tensor) -> None:
+        self._steps["action"][:, -1] = actions.reshape(len(actions), -1)
+
+    def on_windows(self, data: Any) -> tuple[Tensor, Tensor]:
+        """Return the policy's actions and the logged ones, at every real step of a batch."""
+        batch = self._algorithm._batch(data)
+        logged = batch["action"][batch["mask"]]
+        chosen = self._algorithm.window_actions(batch)[batch["mask"]]
+        return chosen, logged if logged.is_floating_point() else logged.reshape(-1)
+
+    def count_steps(self, data: Any) -> int:
+        return int(self._algorithm._batch(data)["mask"].sum())
+
+
+@describes(DTPolicy, "dt")
+class DT(Algorithm):
+    actions = "both"
+    # Half the paper's width and context, which trains several times as fast on a CPU.
+    settings = {
+        "batch_size": Setting(64, "windows for each learner in an update", at_least=1),
+        "rtg_target": Setting(lambda log: float(log.returns.max()), "the return to aim at: the log's best", kind=float),
+        "rtg_scale": Setting(
+            lambda log: float(np.abs(log.returns).max()) or 1.0,
+            "what returns are divided by: the log's largest",
+            kind=float,
+            above=0,
+        ),
+        "learning_rate": learning_rate(1e-3, "the network"),
+        "warmup_steps": Setting(1000, "updates over which the rate rises from 0", at_least=1),
+        "wt_decay": Setting(1e-4, "AdamW's weight decay", at_least=0),
+        "clip_grad_norm_p": Setting(0.25, "the largest norm of the gradient", above=0),
+        "model.context_len": Setting(10, "steps in a window; the paper has 20", at_least=1),
+        "model.h_dim": width(64, "the transformer; the paper has 128"),
+        "model.n_blocks": Setting(3, "transformer blocks", at_least=0),
+        "model.n_heads": Setting(1, "attention heads, which must divide the width", at_least=1),
+        "model.drop_p": Setting(0.1, "the chance of dropout", at_least=0, at_most=1),
+        "model.max_timestep": Setting(
+            lambda log: max(log.longest_episode, _STOCK_TIMESTEPS),
+            "steps with an embedding of their own: the longest episode's, or 4096",
+            kind=int,
+            at_least=1,
+        ),
+    }
+    _history = HistoryActor
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        predicted, action = self._predict(batch), batch["action"]
+        if self._discrete:
+            errors = nn.functional.cross_entropy(predicted.flatten(0, 1), action.flatten().long(), reduction="none")
+        else:
+            errors = (predicted - action).square().mean(2)
+        loss = (errors.view_as(batch["weight"]) * batch["weight"]).sum() / batch["mask"].sum()
+        return {"action_loss": loss, "total_loss": loss}
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        self.step(self.policy._optimizer, losses["total_loss"], self.policy.clip_grad_norm_p)
+        return losses
+
+    def window_actions(self, batch: Batch) -> Tensor:
+        """(B, T, ...) the greedy action at each step."""
+        return self._predict(batch).argmax(-1) if self._discrete else self._predict(batch)
+
+    def _predict(self, batch: Batch) -> Tensor:
+        timestep, action = self._known(batch["timestep"]), batch["action"]
+        action = action.long().reshape(timestep.shape) if self._discrete else action
+        return self.model.forward(timestep, batch["obs"], action, batch["return_to_go"].reshape(*timestep.shape, 1))[1]
+
+    def _known(self, timestep: Tensor) -> Tensor:
+        """Steps beyond the last embedding share it. A stream, or play, may have longer episodes than were foreseen."""
+        table = getattr(self.model, "embed_timestep", None)
+        if self.policy._atari_env or not isinstance(table, nn.Embedding):
+            return timestep
+        return timestep.clamp(max=table.num_embeddings - 1)
+
+    @classmethod
+    def _needs(cls, log: LogInfo) -> dict[str, Any]:
+        model: dict[str, Any] = {
+            "state_dim": log.obs_shape,
+            "act_dim": log.action_shape,
+            "continuous": not log.discrete,
+        }
+        model.update(n_blocks=3, h_dim=128, context_len=20, n_heads=1, drop_p=0.1)
+        return {
+            "model": {**model, "max_timestep": cls.settings["model.max_timestep"].default(log)},
+            "rtg_target": float(log.returns.max()),
+            "evaluator_env_num": 1,
+            "clip_grad_norm_p": 0.25,
+            "state_mean": 0.0,  # DI-engine takes a config without these for Atari's
+            "state_std": 1.0,
+        }
+
+    @classmethod
+    def _check(cls, cfg: Config) -> None:
+        super()._check(cfg)
+        size, heads = lookup(cfg, "model.h_dim", default=0), lookup(cfg, "model.n_heads", default=1)
+        if size % heads:
+            raise SettingError(f"policy.model.n_heads is {heads}, which does not divide policy.model.h_dim, {size}.")
+
+    @classmethod
+    def _model_class(cls, cfg: Config) -> Callable[..., nn.Module] | None:
+        """Its default model names a module that does not exist."""
+        return None if "type" in cfg["model"] else DecisionTransformer
+
+    @classmethod
+    def _build(cls, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
+        """Its eval mode cannot start on the None that dizoo's configs hold. The fetcher normalises anyway."""
+        cfg.update({name: value for name, value in (("state_mean", 0.0), ("state_std", 1.0)) if name in cfg})
+        return super()._build(policy_class, cfg, model)
+
+    @classmethod
+    def _spec(cls, cfg: Config) -> BatchSpec:
+        return BatchSpec(columns=("obs", "action"), window=lookup(cfg, "model.context_len", "context_len"))
+
+    @classmethod
+    def _served(cls, cfg: Config, batch: Batch) -> Batch | list[Tensor]:
+        return _as_list(batch, lookup(cfg, "rtg_scale", default=1)) if "return_to_go" in batch else batch
+
+    @property
+    def _discrete(self) -> bool:
+        return not self.cfg.model.continuous
+
+    def _declares_update(self) -> bool:
+        return super()._declares_update() and not self.policy._atari_env
+
+    def _stock_batch(self, data: Any) -> list[Tensor]:
+        data = _as_list(as_dict(data), self.policy.rtg_scale) if isinstance(data, TreeValue | Mapping) else data
+        timestep, *rest = (aligned(part.to(self.device)) for part in data)
+        return [self._known(timestep), *rest]
+
+    def _batch(self, data: Any) -> Batch:
+        batch = dict(zip(_PARTS, self._stock_batch(data), strict=True))
+        weight = batch["mask"].float().reshape(batch["timestep"].shape)
+        return {**batch, "mask": weight > 0, "weight": weight * (weight > 2 * _WEIGHTLESS)}
+
+    def _has_weights(self, data: Any) -> bool:
+        return self._stock_batch(data)[-1].is_floating_point()
+
+    def _after_update(self, outputs: Outputs) -> Outputs:
+        self.policy._scheduler.step()
+        return {"cur_lr": self.policy._optimizer.param_groups[0]["lr"], **outputs}
+
+
+def _as_list(batch: Batch, return_scale: float) -> list[Tensor]:
+    if "return_to_go" not in batch:
+        raise DataError("Decision Transformer needs windows. Set policy.type to 'dt', or pass dataset.windows(length).")
+    actions, mask = batch["action"] if batch["action"].ndim > 2 else batch["action"][..., None], batch["mask"].long()
+    if "weight" in batch:
+        mask = mask * batch["weight"].reshape(mask.shape).float().clamp(min=_WEIGHTLESS)
+    return [batch["timestep"], batch["obs"], actions, batch["return_to_go"] / return_scale, mask]

@@ -1,0 +1,37 @@
+"""Carries out the steps that an update asks for. The trainer has a faster engine with the same results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Engine:
+    """`average` is given the optimiser between its gradients and their clipping, to exchange them among learners."""
+
+    def __init__(self, average: Callable[[Optimizer], None] | None = None) -> None:
+        self._average = average
+
+    def step(self, optimizer: Optimizer, loss: Tensor, max_norm: float | None) -> None:
+        parameters = parameters_of(optimizer)
+        for parameter in parameters:
+            parameter.grad = None
+        if trained := [parameter for parameter in parameters if parameter.requires_grad]:
+            loss.backward(inputs=trained)
+        self.apply(optimizer, max_norm)
+
+    def apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
+        if self._average is not None:
+            self._average(optimizer)
+        if max_norm is not None:
+            nn.utils.clip_grad_norm_(parameters_of(optimizer), max_norm)
+        optimizer.step()
+
+    def read_count(self, period: int | None) -> None:
+        """Hear that the update depends on the number of updates: on its remainder by `period`, or on all of it."""

@@ -1,0 +1,138 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine, 2021), which DI-engine 0.5.3 lacks."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from ding.model import model_wrap
+from ding.utils import squeeze
+from torch import Tensor, nn
+from torch.distributions import Normal
+
+from ding_ext.algorithms.families import TD_SETTINGS, ActorCritic, with_total
+from ding_ext.algorithms.networks import TwinCritic, mlp
+from ding_ext.algorithms.policy import DeclaredPolicy
+from ding_ext.algorithms.registry import default_config, describes
+from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
+from ding_ext.data.dataset.views import Batch
+
+
+class IQLModel(nn.Module):
+    """A Gaussian actor with a squashed mean and one deviation for all states, twin critics and a state value."""
+
+    def __init__(self, obs_shape: Any, action_shape: Any, hidden_sizes: Sequence[int] = (256, 256)) -> None:
+        super().__init__()
+        obs_size, action_size = squeeze(obs_shape), squeeze(action_shape)
+        self.actor = mlp(obs_size, *hidden_sizes, action_size)
+        self.log_std = nn.Parameter(torch.zeros(action_size))
+        self.critic = TwinCritic(obs_size + action_size, *hidden_sizes)
+        self.value = mlp(obs_size, *hidden_sizes, 1)
+
+    def forward(self, inputs: Any, mode: str) -> dict[str, Any]:
+        return getattr(self, mode)(inputs)
+
+    def compute_actor(self, obs: Tensor) -> dict[str, Tensor]:
+        return {"action": self.actor(obs).tanh(), "log_std": self.log_std.clamp(-5, 2)}
+
+    def compute_critic(self, inputs: dict[str, Tensor]) -> dict[str, list[Tensor]]:
+        return {"q_value": self.critic(inputs["obs"], inputs["action"])}
+
+    def compute_value(self, obs: Tensor) -> dict[str, Tensor]:
+        return {"value": self.value(obs).squeeze(1)}
+
+
+class IQLPolicy(DeclaredPolicy):
+    """For continuous actions in [-1, 1]. Checkpoints know its optimiser and its target by these attributes."""
+
+    def _init_learn(self) -> None:
+        learn, model = self._cfg.learn, self._model
+        self._gamma = learn.discount_factor
+        critics = [*model.critic.parameters(), *model.value.parameters()]
+        actor = [parameter for parameter in model.parameters() if all(parameter is not other for other in critics)]
+        self._optimizer = torch.optim.Adam(
+            [{"params": actor, "lr": learn.learning_rate_actor}, {"params": critics, "lr": learn.learning_rate_critic}]
+        )
+        momentum = dict(update_type="momentum", update_kwargs={"theta": learn.target_theta})
+        self._target_critic = model_wrap(copy.deepcopy(model.critic), wrapper_name="target", **momentum)
+        super()._init_learn()
+
+    def _stateful(self) -> dict[str, Any]:
+        return {"model": self._model, "optimizer": self._optimizer, "target_critic": self._target_critic}
+
+    def _monitor_vars_learn(self) -> list[str]:
+        return ["total_loss", "critic_loss", "value_loss", "actor_loss", "q_value"]
+
+
+@describes(IQLPolicy, "iql")
+class IQL(ActorCritic):
+    """The three losses are taken at the same weights, and stepped together."""
+
+    networks = IQLModel
+    settings = {
+        "learn.batch_size": batch_size(256),
+        "learn.expectile": Setting(0.7, "0.5 values the log's policy; nearer 1, its best actions", above=0, below=1),
+        "learn.inverse_temperature": Setting(3.0, "0 clones the log; more follows the advantage", at_least=0),
+        "learn.max_weight": Setting(100.0, "the largest weight of a row in the actor's loss", above=0),
+        "learn.learning_rate_actor": learning_rate(3e-4, "the actor"),
+        "learn.learning_rate_critic": learning_rate(3e-4, "the critics and the state value"),
+        "learn.actor_decay_steps": Setting(
+            None, "updates over which the actor's rate falls to 0", kind=int, at_least=0
+        ),
+        **TD_SETTINGS,
+        "model.hidden_sizes": Setting([256, 256], "layer widths of each network"),
+    }
+
+    def schedule(self) -> None:
+        learn = self.cfg.learn
+        if learn.actor_decay_steps:
+            done = min(self.updates / learn.actor_decay_steps, 1)
+            self.policy._optimizer.param_groups[0]["lr"] = (
+                learn.learning_rate_actor * (1 + math.cos(math.pi * done)) / 2
+            )
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        learn, model = self.cfg.learn, self.model
+        obs, action = batch["obs"], batch["action"].flatten(1)
+        with torch.no_grad():
+            logged_value = torch.minimum(*self.policy._target_critic.forward(obs, action))
+            target = batch["reward"] + batch["discount"] * model.compute_value(batch["next_obs"])["value"]
+
+        advantage = logged_value - model.compute_value(obs)["value"]
+        value_loss = torch.where(advantage > 0, learn.expectile, 1 - learn.expectile) * advantage.square()
+
+        first, second = model.compute_critic({"obs": obs, "action": action})["q_value"]
+        critic_loss = (first - target).square() + (second - target).square()
+
+        actor = model.compute_actor(obs)
+        distance = (action - actor["action"]) * (-actor["log_std"]).exp()
+        log_likelihood = -(distance.square() / 2 + actor["log_std"] + math.log(2 * math.pi) / 2).sum(1)
+        actor_loss = (
+            -(learn.inverse_temperature * advantage.detach()).exp().clamp(max=learn.max_weight) * log_likelihood
+        )
+
+        by_row = {"value_loss": value_loss, "critic_loss": critic_loss, "actor_loss": actor_loss}
+        losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
+        return with_total({**losses, "q_value": logged_value.mean()})
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        policy, losses = self.policy, self.losses(batch)
+        self.step(policy._optimizer, losses["total_loss"])
+        self.follow(policy._target_critic, self.model.critic, policy._target_critic._update_kwargs["theta"])
+        return losses
+
+    def act(self, obs: Tensor) -> Tensor:
+        return self.model.forward(obs, mode="compute_actor")["action"]
+
+    def distribution(self, obs: Tensor) -> Normal:
+        actor = self.model.compute_actor(obs)
+        return Normal(actor["action"], actor["log_std"].exp())
+
+    def _stock_columns(self, batch: Batch) -> Batch:
+        return batch
+
+
+IQLPolicy.config = {**default_config(IQL), "type": "iql"}

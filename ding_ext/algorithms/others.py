@@ -1,0 +1,66 @@
+"""DI-engine's policies that run their own updates, and need something of the batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from ding.policy import D4PGPolicy, DiscreteSACPolicy, DQFDPolicy, IBCPolicy, PDPolicy
+from ding.policy.qgpo import QGPOPolicy
+from easydict import EasyDict
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.batches import TRANSITION, BatchSpec
+from ding_ext.algorithms.families import DDPG, DQN
+from ding_ext.algorithms.generic import Generic
+from ding_ext.algorithms.registry import describes
+from ding_ext.data.dataset.views import Batch
+
+
+@describes(IBCPolicy)
+class ImplicitBC(Algorithm):
+    batch_spec = BatchSpec(columns=("obs", "action"))
+
+    def set_up(self) -> None:
+        """It searches for actions within bounds that DI-engine's entry script would give it. Ours lie in [-1, 1]."""
+        if getattr(self.policy._stochastic_optimizer, "action_bounds", None) is None:
+            ones = np.ones(self.cfg.model.action_shape)
+            self.policy.set_statistic(EasyDict(action_bounds=np.stack([-ones, ones])))
+
+
+@describes(D4PGPolicy)
+class D4PG(DDPG):
+    def _stock_columns(self, batch: Batch) -> Batch:
+        """Unlike DDPG it takes n-step rewards."""
+        return batch
+
+
+@describes(DiscreteSACPolicy)
+class DiscreteSAC(Algorithm):
+    actions = "discrete"
+
+    def _stock_columns(self, batch: Batch) -> Batch:
+        """It reads the logging policy's logits, and uses them in no loss."""
+        return {"logit": torch.zeros(len(batch["action"]), self.cfg.model.action_shape), **batch}
+
+
+@describes(DQFDPolicy)
+class DQfD(DQN):
+    batch_spec = BatchSpec(columns=(*TRANSITION, "next_obs_1", "done_1", "is_expert"))
+
+
+@describes(PDPolicy)
+class PlanDiffuser(Generic):
+    batch_spec = BatchSpec(columns=("trajectories", "condition_id", "condition_val"))
+
+    def _stock_batch(self, data: Any) -> Any:
+        return self._columns(data)
+
+
+@describes(QGPOPolicy)
+class QGPO(Generic):
+    batch_spec = BatchSpec(columns=("s", "a", "r", "s_", "d", "fake_a", "fake_a_"))
+
+    def _stock_batch(self, data: Any) -> Any:
+        return self._columns(data)

@@ -1,0 +1,94 @@
+"""A DI-engine policy that does what its Algorithm declares, for algorithms that DI-engine has no class for."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from ding.model import model_wrap
+from ding.policy import Policy
+from ding.utils.data import default_collate, default_decollate
+from torch import nn
+from torch.optim import Optimizer
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.engine import Engine, parameters_of
+from ding_ext.data.tree import map_tree
+from ding_ext.patches import Patches
+
+
+class DeclaredPolicy(Policy):
+    config: dict[str, Any] = {}
+    #: Set by register_algorithm.
+    _algorithm_class: ClassVar[type[Algorithm]]
+    _model_type: ClassVar[str]
+
+    def __init__(self, cfg: Any, model: nn.Module | None = None, enable_field: list[str] | None = None) -> None:
+        self._algorithm_class._check(cfg)
+        self._forward_learn_cnt = 0
+        super().__init__(cfg, model, enable_field)
+
+    def default_model(self) -> tuple[str, list[str]]:
+        return self._model_type, []
+
+    def _create_model(self, cfg: Any, model: nn.Module | None = None) -> nn.Module:
+        model = super()._create_model(cfg, model)
+        if not cfg.model.get("import_names"):
+            cfg.model.pop("import_names", None)
+        return model
+
+    def _init_learn(self) -> None:
+        self._learn_model = model_wrap(self._model, wrapper_name="base")
+        self._algorithm = self._algorithm_class(self)
+
+    def _forward_learn(self, data: Any) -> dict[str, Any]:
+        algorithm, patches = self._algorithm, Patches()
+        if self._cfg.multi_gpu:
+            patches.add(algorithm, "_engine", Engine(self._average))
+        with patches:
+            outputs = algorithm._learn(algorithm._batch(data), algorithm.update)
+        return {name: _plain(value) for name, value in outputs.items()}
+
+    def _average(self, optimizer: Optimizer) -> None:
+        self.sync_gradients(nn.ParameterList(each for each in parameters_of(optimizer) if each.grad is not None))
+
+    def _monitor_vars_learn(self) -> list[str]:
+        return ["total_loss"]
+
+    def _stateful(self) -> dict[str, Any]:
+        parts = {"model": self._model, **vars(self._algorithm)}
+        return {name: part for name, part in parts.items() if hasattr(part, "load_state_dict")}
+
+    def _state_dict_learn(self) -> dict[str, Any]:
+        state = {name: part.state_dict() for name, part in self._stateful().items()}
+        return {**state, "updates": self._forward_learn_cnt}
+
+    def _load_state_dict_learn(self, state_dict: dict[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            part.load_state_dict(state_dict[name])
+        self._forward_learn_cnt = state_dict["updates"]
+
+    def _init_eval(self) -> None:
+        self._eval_model = model_wrap(self._model, wrapper_name="base")
+        if "learn" not in self._enable_field:
+            self._algorithm = self._algorithm_class(self)
+
+    @torch.no_grad()
+    def _forward_eval(self, data: dict[int, Any]) -> dict[int, Any]:
+        self._eval_model.eval()
+        obs = map_tree(lambda values: values.to(self._device), default_collate(list(data.values()), cat_1dim=False))
+        return dict(zip(data, default_decollate({"action": self._algorithm.act(obs).cpu()}), strict=True))
+
+    def _init_collect(self) -> None:
+        """There is nothing to set up, but DI-engine enables this mode by default."""
+
+    def _forward_collect(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} is an offline policy, and does not collect.")
+
+    _process_transition = _get_train_sample = _forward_collect
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.item() if value.numel() == 1 else value.detach()

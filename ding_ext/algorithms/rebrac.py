@@ -1,0 +1,113 @@
+"""ReBRAC (Tarasov, Kurenkov, Nikulin and Kolesnikov, 2023): TD3+BC with layer norm, and a penalty in the target."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from ding.utils import squeeze
+from torch import Tensor, nn
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.batches import BatchSpec
+from ding_ext.algorithms.families import TD_SETTINGS, with_total
+from ding_ext.algorithms.networks import TwinCritic, mlp
+from ding_ext.algorithms.registry import register_algorithm
+from ding_ext.algorithms.settings import TARGET_RATE, Setting, batch_size, learning_rate
+from ding_ext.data.dataset.views import Batch
+from ding_ext.protocols import Config
+from ding_ext.settings import lookup
+
+
+class ReBRACModel(nn.Module):
+    def __init__(self, obs_shape: Any, action_shape: Any, hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        obs_size, action_size = squeeze(obs_shape), squeeze(action_shape)
+        self.actor = nn.Sequential(*mlp(obs_size, *hidden_sizes, action_size), nn.Tanh())
+        self.critic = TwinCritic(obs_size + action_size, *hidden_sizes, layer_norm=True)
+        # As the authors do: every unit starts active, and every output near zero.
+        for network, limit in ((self.actor, 1e-3), (self.critic.first, 3e-3), (self.critic.second, 3e-3)):
+            *hidden, last = (layer for layer in network if isinstance(layer, nn.Linear))
+            for layer in hidden:
+                nn.init.constant_(layer.bias, 0.1)
+            for parameter in last.parameters():
+                nn.init.uniform_(parameter, -limit, limit)
+
+
+@register_algorithm("rebrac")
+class ReBRAC(Algorithm):
+    networks = ReBRACModel
+    batch_spec = BatchSpec(next_action=True)
+    settings = {
+        "learn.batch_size": batch_size(256),
+        "learn.actor_beta": Setting(0.03, "the actor's pull towards the logged action, beta 1", at_least=0),
+        "learn.critic_beta": Setting(
+            0.01, "the target's penalty for leaving the next logged action, beta 2", at_least=0
+        ),
+        "learn.learning_rate_actor": learning_rate(1e-3, "the actor"),
+        "learn.learning_rate_critic": learning_rate(1e-3, "the critics"),
+        "learn.actor_update_freq": Setting(2, "updates between the actor's steps and the targets' moves", at_least=1),
+        "learn.noise_sigma": Setting(0.2, "the standard deviation of the noise on the target's action", at_least=0),
+        "learn.noise_clip": Setting(0.5, "the largest size of that noise", at_least=0),
+        **TD_SETTINGS,
+        # Value travels one step back in 1 / tau moves. At the paper's rate 30,000 updates see only 75 steps ahead.
+        "learn.target_theta": replace(TARGET_RATE, default=0.02),
+        "model.hidden_sizes": Setting([256, 256], "layer widths of the actor and of each critic"),
+    }
+    _offline_defaults = {"steps": 30_000}
+
+    def set_up(self) -> None:
+        learn, model = self.cfg.learn, self.model
+        self.target_model = copy.deepcopy(model)
+        self.optimizer_actor = torch.optim.Adam(model.actor.parameters(), learn.learning_rate_actor)
+        self.optimizer_critic = torch.optim.Adam(model.critic.parameters(), learn.learning_rate_critic)
+
+    def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
+        learn = self.cfg.learn
+        with torch.no_grad():
+            action = self.target_model.actor(batch["next_obs"])
+            noise = (torch.randn_like(action) * learn.noise_sigma).clamp(-learn.noise_clip, learn.noise_clip)
+            action = (action + noise).clamp(-1, 1)
+            next_value = torch.minimum(*self.target_model.critic(batch["next_obs"], action))
+            if learn.critic_beta:
+                penalty = (action - batch["next_action"]).square().sum(1) * batch["next_action_known"]
+                next_value = next_value - learn.critic_beta * penalty
+            target = batch["reward"] + batch["discount"] * next_value
+        first, second = self.model.critic(batch["obs"], batch["action"])
+        errors = (first - target).square() + (second - target).square()
+        return {"critic_loss": self.mean(errors, batch), "q_value": torch.minimum(first, second).mean()}
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        action = self.model.actor(batch["obs"])
+        value = torch.minimum(*self.model.critic(batch["obs"], action))
+        penalty = (action - batch["action"]).square().sum(1)
+        return self.cfg.learn.actor_beta * self.mean(penalty, batch) - self._normalised_mean(value, batch)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        return with_total({**self.critic_losses(batch), "actor_loss": self.actor_loss(batch)})
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        metrics = self.critic_losses(batch)
+        self.step(self.optimizer_critic, metrics["critic_loss"])
+        if self.every(self.cfg.learn.actor_update_freq):
+            metrics["actor_loss"] = self.actor_loss(batch)
+            self.step(self.optimizer_actor, metrics["actor_loss"])
+            self.follow(self.target_model, self.model, self.cfg.learn.target_theta)
+        return with_total(metrics)
+
+    def act(self, obs: Tensor) -> Tensor:
+        return self.model.actor(obs)
+
+    def q_values(self, obs: Tensor, action: Tensor) -> Tensor:
+        return torch.stack(self.model.critic(obs, action))
+
+    @classmethod
+    def _spec(cls, cfg: Config) -> BatchSpec:
+        """With no penalty in the target, rows need not know their episodes."""
+        return cls.batch_spec if lookup(cfg, "learn.critic_beta") != 0 else replace(cls.batch_spec, next_action=False)
+
+
+ReBRACPolicy = ReBRAC.policy_class

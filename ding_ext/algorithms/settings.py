@@ -1,0 +1,114 @@
+"""An algorithm's settings: each with a default, a type, bounds and a line of help."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ding_ext.errors import SettingError
+from ding_ext.protocols import Config
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list of positive whole numbers"}
+_BOUNDS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
+
+
+@dataclass(frozen=True)
+class LogInfo:
+    """What a log says about the policy that it needs."""
+
+    obs_shape: int | list[int]
+    #: The number of discrete actions, of each part if there are several; or the size of a continuous one.
+    action_shape: int | list[int]
+    discrete: bool
+    returns: np.ndarray
+    longest_episode: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`kind` is bool, int, float, str, list (of layer widths) or a tuple of choices; by default, that of `default`.
+
+    With `optional`, or a default of None, it may be None.
+    """
+
+    #: A value, or a function from a LogInfo to one.
+    default: Any
+    help: str
+    _: KW_ONLY
+    kind: type | tuple[Any, ...] | None = None
+    above: float | None = None
+    at_least: float | None = None
+    below: float | None = None
+    at_most: float | None = None
+    optional: bool = False
+
+    @property
+    def allowed(self) -> str:
+        """The values that it takes, in words."""
+        kind = self.kind or type(self.default)
+        words = f"one of {', '.join(map(str, kind))}" if isinstance(kind, tuple) else _KINDS.get(kind, "a value")
+        bounds = " and ".join(f"{name.replace('_', ' ')} {bound:g}" for name, bound in self._bounds.items())
+        return ", ".join(filter(None, [words, bounds, "or None" if self.optional or self.default is None else ""]))
+
+    @property
+    def _bounds(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in _BOUNDS if getattr(self, name) is not None}
+
+    def accepts(self, value: Any) -> bool:
+        kind = self.kind or type(self.default)
+        if value is None:
+            return self.optional or self.default is None
+        if isinstance(kind, tuple):
+            return value in kind
+        if kind is bool:
+            return value in (True, False)
+        if kind is list:
+            return isinstance(value, list | tuple) and all(_is_number(each, int) and each > 0 for each in value)
+        if kind not in (int, float):
+            return kind is type(None) or isinstance(value, kind)
+        return _is_number(value, kind) and all(_BOUNDS[name](value, bound) for name, bound in self._bounds.items())
+
+
+def _is_number(value: Any, kind: type) -> bool:
+    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value):
+        return False
+    return kind is float or float(value).is_integer()
+
+
+def check_values(settings: Mapping[str, Setting], policy_cfg: Config) -> None:
+    """Refuse, by name, a value in the config that its setting does not allow."""
+    for name, setting in settings.items():
+        *sections, last = name.split(".")
+        place = policy_cfg
+        for section in sections:
+            place = place.get(section) or {}
+        if last in place and not setting.accepts(place[last]):
+            raise SettingError(f"policy.{name} must be {setting.allowed}, not {place[last]!r}.")
+
+
+def batch_size(default: int) -> Setting:
+    return Setting(default, "rows for each learner in an update", at_least=1)
+
+
+def learning_rate(default: float, of: str) -> Setting:
+    return Setting(default, f"the learning rate of {of}", at_least=0)
+
+
+def width(default: int, of: str) -> Setting:
+    return Setting(default, f"the width of {of}", at_least=1)
+
+
+DISCOUNT = Setting(0.99, "the discount, gamma", at_least=0, at_most=1)
+TARGET_RATE = Setting(0.005, "how far the target networks move towards the trained ones, tau", at_least=0, at_most=1)
+N_STEP = Setting(1, "rewards that a target adds up before it bootstraps", at_least=1)
+ENCODER = Setting(
+    lambda log: [256, 256] if isinstance(log.obs_shape, int) else [32, 64, 64, 256],
+    "layer widths, for discrete actions: [256, 256], or for images [32, 64, 64, 256]",
+    kind=list,
+)

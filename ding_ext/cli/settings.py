@@ -1,0 +1,39 @@
+"""What `ding-ext settings` prints."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.registry import entry_named, named_algorithms
+from ding_ext.cli.console import printable
+from ding_ext.settings import Settings
+
+
+def show(name: str | None) -> None:
+    print(printable("\n".join(_overview() if name is None else _of_algorithm(name, entry_named(name).algorithm))))
+
+
+def _overview() -> Iterator[str]:
+    yield "Algorithms, and their actions. For the settings of one: ding-ext settings NAME"
+    yield from (f"  {name:<14}{algorithm.actions}" for name, algorithm in named_algorithms().items())
+    yield "\nSettings of every run, with their defaults in a script. Change one with --set NAME=VALUE."
+    for name, field in Settings.model_fields.items():
+        yield f"  offline.{name} = {_shown(field.default)}\n      {field.description}"
+
+
+def _of_algorithm(name: str, algorithm: type[Algorithm]) -> Iterator[str]:
+    if not algorithm.settings:
+        yield f"{name} declares no settings. Those in its class's `config` can be set under `policy`."
+        return
+    yield f"Settings of {name}, with the command's defaults. Change one with --set NAME=VALUE."
+    for key, setting in algorithm.settings.items():
+        yield f"  policy.{key} = {_shown(setting.default)}  ({setting.allowed})\n      {setting.help}"
+    for key, default in algorithm._offline_defaults.items():
+        yield f"  offline.{key} = {_shown(default)}\n      {Settings.model_fields[key].description}"
+
+
+def _shown(default: Any) -> str:
+    return "from the log" if callable(default) else "None" if default is None else json.dumps(default, default=repr)

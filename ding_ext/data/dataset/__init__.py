@@ -1,0 +1,1 @@
+"""The dataset that users hold, its views and its scaling."""

@@ -1,0 +1,227 @@
+"""The dataset that users hold: a log, a choice of its episodes, and a view of them."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_ext.data.dataset.views import PLAIN, Batch, View, ViewSpec
+from ding_ext.data.episodes.boundaries import cut
+from ding_ext.data.episodes.collector import Collector
+from ding_ext.data.episodes.columns import Stored
+from ding_ext.data.episodes.log import Log, rows_of
+from ding_ext.data.episodes.pieces import RESERVED
+from ding_ext.data.order import permutation
+from ding_ext.data.table import Table, rows_in
+from ding_ext.data.tree import Tree, leaves, map_tree
+from ding_ext.errors import DataError, SettingError, warn
+from ding_ext.settings import whole_number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OfflineDataset:
+    """Transitions in whole episodes. Get one from `load_dataset` or `OfflineDataset.from_arrays`.
+
+    The methods that return a dataset share this one's observations and actions; none copies them.
+    """
+
+    _log: Log
+    _episodes: np.ndarray
+    _view: View = PLAIN
+
+    @classmethod
+    def from_arrays(
+        cls,
+        *,
+        obs: Tree,
+        action: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any = None,
+        next_obs: Tree = None,
+        **more_columns: Tree,
+    ) -> OfflineDataset:
+        """A dataset over arrays or tensors with a row for each step, in order. `obs` may nest in dicts and tuples.
+
+        Arrays that are contiguous and of the usual type are shared, not copied.
+        """
+        if taken := sorted({*RESERVED, "final_obs"} & set(more_columns)):
+            raise DataError(f"A further column cannot be named {taken[0]}: batches use that name themselves.")
+        usual = dict(obs=obs, action=action, reward=reward, terminated=terminated, truncated=truncated)
+        notes: list[str] = []
+        collector = Collector(notes)
+        collector.add_file("the arrays", [{**usual, "next_obs": next_obs, **more_columns}])
+        log = cut(collector.steps(), notes)
+        for note in notes:
+            warn(note)
+        return whole(log)
+
+    @classmethod
+    def join(cls, datasets: Sequence[OfflineDataset]) -> OfflineDataset:
+        """The episodes of each dataset in turn. They must have the same columns and views."""
+        if not datasets:
+            raise DataError("There are no datasets to join.")
+        if any(dataset._view != datasets[0]._view for dataset in datasets):
+            raise DataError("The datasets have different n-step, stack or window views. Join first, then take a view.")
+        offsets = np.cumsum([0, *(len(dataset._log.sizes) for dataset in datasets[:-1])])
+        episodes = [dataset._episodes + offset for dataset, offset in zip(datasets, offsets, strict=True)]
+        return cls(Log.chain([dataset._log for dataset in datasets]), np.concatenate(episodes), datasets[0]._view)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, rows: Any) -> Batch:
+        """A batch for a list, array or slice of rows, or one transition for one row; always a copy."""
+        if isinstance(rows, slice):
+            rows = np.arange(*rows.indices(len(self)))
+        index = np.asarray(rows.cpu() if isinstance(rows, torch.Tensor) else rows)
+        if index.ndim > 1 or (index.size and index.dtype.kind not in "iu"):
+            raise TypeError(f"Rows are whole numbers in a flat list or array, not {index.dtype}{list(index.shape)}.")
+        if index.size and not -len(self) <= index.min() <= index.max() < len(self):
+            worst = index.max() if index.max() >= len(self) else index.min()
+            raise IndexError(f"Row {worst} is out of range for {len(self)} transitions.")
+        batch = self._gather(index.reshape(-1).astype(np.int64) % len(self))
+        return batch if index.ndim else map_tree(lambda values: values[0], batch)
+
+    def __repr__(self) -> str:
+        return f"OfflineDataset({len(self):,} transitions in {len(self._episodes):,} episodes)"
+
+    @property
+    def episode_returns(self) -> np.ndarray:
+        """The sum of each episode's logged rewards."""
+        return self._log.returns[self._episodes]
+
+    @property
+    def episode_lengths(self) -> np.ndarray:
+        """The number of transitions in each episode."""
+        return self._log.sizes[self._episodes]
+
+    @property
+    def episode_terminated(self) -> np.ndarray:
+        """Whether each episode reached a terminal state; the others were truncated."""
+        return self._log.terminated[self._episodes]
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[OfflineDataset, OfflineDataset]:
+        """`(train, held_out)`, with `fraction` of the episodes held out and at least one on each side."""
+        if not 0 < fraction < 1:
+            raise SettingError(f"The held-out fraction must lie between 0 and 1, not {fraction!r}.")
+        usable = np.flatnonzero(self.episode_lengths)
+        if len(usable) < 2:
+            raise DataError(
+                "The log has one episode, and a split needs two. Cut it with time_limit (--time-limit), "
+                "or hold nothing out (--set offline.held_out=0)."
+            )
+        count = min(max(1, round(fraction * len(usable))), len(usable) - 1)
+        held = np.zeros(len(self._episodes), bool)
+        held[usable[permutation(len(usable), whole_number("seed", seed, least=0), "split")[:count]]] = True
+        return replace(self, _episodes=self._episodes[~held]), replace(self, _episodes=self._episodes[held])
+
+    def best_episodes(self, fraction: float) -> OfflineDataset:
+        """The `fraction` of episodes with the highest returns, rounded up, in their logged order."""
+        if not 0 < fraction <= 1:
+            raise SettingError(f"The fraction of episodes to keep must be above 0 and at most 1, not {fraction!r}.")
+        usable = self._episodes[self.episode_lengths > 0]
+        count = max(1, math.ceil(round(fraction * len(usable), 9)))
+        best = np.argsort(-self._log.returns[usable], kind="stable")[:count]
+        return replace(self, _episodes=usable[np.sort(best)])
+
+    def scale_rewards(self, scale: float, shift: float = 0.0) -> OfflineDataset:
+        """Every reward becomes `reward * scale + shift`."""
+        if not math.isfinite(scale + shift):
+            raise SettingError(f"The reward's scale and shift must be finite, not {scale!r} and {shift!r}.")
+        rewards = Stored(self._log.rewards * np.float32(scale) + np.float32(shift))
+        return replace(self, _log=replace(self._log, columns={**self._log.columns, "reward": rewards}, origin=None))
+
+    def n_step(self, n: int, gamma: float) -> OfflineDataset:
+        """`reward` is the discounted sum over up to `n` steps, and `next_obs` and `done` are those of the last.
+
+        `value_gamma` is the discount for the value of `next_obs`: `gamma` to the number of steps really taken.
+        """
+        if not 0 <= gamma <= 1:
+            raise SettingError(f"gamma must lie between 0 and 1, not {gamma!r}.")
+        return self._with_view(n_step=whole_number("n", n), gamma=float(gamma))
+
+    def stack_frames(self, frames: int) -> OfflineDataset:
+        """Observations become `(B, frames, ...)`, oldest first; an episode's first stands in for those before it."""
+        return self._with_view(frames=whole_number("frames", frames))
+
+    def windows(self, length: int) -> OfflineDataset:
+        """Each row becomes the `length` steps from it on, with `mask`, `timestep` and `return_to_go` beside them."""
+        if taken := sorted({"mask", "timestep"} & set(self._log.columns)):
+            raise DataError(f"Windows have a {taken[0]} of their own; give the log's column another name.")
+        return self._with_view(window=whole_number("length", length))
+
+    def _viewed(self, wanted: ViewSpec) -> OfflineDataset:
+        """With what a config asks for. A view that the user has taken already stands."""
+        dataset, taken, view = self, self._view, wanted.view
+        if (wanted.reward_scale, wanted.reward_shift) != (1, 0):
+            dataset = dataset.scale_rewards(wanted.reward_scale, wanted.reward_shift)
+        if view.frames > 1 and taken.frames == 1:
+            dataset = dataset.stack_frames(view.frames)
+        if view.window and taken.window is None:
+            dataset = dataset.windows(view.window)
+        if view.gamma is not None and taken.gamma is None and taken.window is None:
+            dataset = dataset.n_step(view.n_step, view.gamma)
+        return dataset._with_view(next_action=True) if view.next_action else dataset
+
+    def _with_rows(self, table: Table) -> OfflineDataset:
+        """The same episodes, with other values for their transitions."""
+        if rows_in(table) != len(self) or not {"obs", "action", "reward", "next_obs"} <= set(table):
+            raise SettingError(
+                "With frame stacks, n-step returns, windows or next actions, "
+                "a transform must keep all rows and columns."
+            )
+        sizes = self.episode_lengths[self.episode_lengths > 0]
+        columns = map_tree(Stored, {name: values for name, values in table.items() if name != "done"})
+        ends = self.episode_terminated[self.episode_lengths > 0]
+        return whole(Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends))
+
+    def _with_view(self, **changes: Any) -> OfflineDataset:
+        view = replace(self._view, **changes)
+        if view.window is not None and view.gamma is not None:
+            raise SettingError("A dataset gives either n-step transitions or windows, not both.")
+        return replace(self, _view=view)
+
+    @cached_property
+    def _size(self) -> int:
+        return int(self.episode_lengths.sum())
+
+    @cached_property
+    def _rows(self) -> np.ndarray | None:
+        """The log's row for each transition, or None where the two are the same."""
+        if self._size == self._log.starts[-1]:
+            return None
+        return rows_of(self._log.starts[self._episodes], self.episode_lengths)
+
+    def _log_rows(self, transitions: np.ndarray) -> np.ndarray:
+        rows = transitions if self._rows is None else self._rows.take(transitions)
+        return rows.astype(np.int64, copy=False)
+
+    def _gather(self, transitions: np.ndarray) -> Batch:
+        return self._view.gather(self._log, self._log_rows(transitions))
+
+    def _fingerprint(self) -> dict[str, str]:
+        """What must be equal for two processes, or a run and its resumption, to see the same batches."""
+        bounds = np.stack([self._log.starts[self._episodes], self.episode_lengths, self.episode_terminated])
+        found = {"transitions": str(len(self)), "episodes": f"{len(self._episodes)} #{zlib.crc32(bounds.data):08x}"}
+        for name, column in leaves(self._log.columns).items():
+            if name != "done":
+                found[f"column {name}"] = f"{column.dtype}{list(column.shape)} #{column.checksum():08x}"
+        # Stored checksums cover these four, so a later option of the view counts only where it is set.
+        view = {name: str(getattr(self._view, name)) for name in ("frames", "n_step", "gamma", "window")}
+        return {**found, **view, **({"next_action": "True"} if self._view.next_action else {})}
+
+    def _checksum(self) -> str:
+        """Of the episodes and their content, whatever the view."""
+        return f"{zlib.crc32(repr(replace(self, _view=PLAIN)._fingerprint()).encode()):08x}"
+
+
+def whole(log: Log) -> OfflineDataset:
+    return OfflineDataset(log, np.arange(len(log.sizes)))

@@ -1,0 +1,227 @@
+"""Between a log's own units and those that the policy sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_ext.data.dataset.offline import OfflineDataset, whole
+from ding_ext.data.dataset.views import Batch
+from ding_ext.data.episodes.columns import Column, Stored, blocks
+from ding_ext.data.episodes.log import Log
+from ding_ext.data.table import Table
+from ding_ext.data.tree import Tree, leaves, map_named, map_tree, slice_rows
+from ding_ext.errors import DataError
+from ding_ext.settings import Settings
+
+#: Added to each standard deviation, so that a constant feature stays finite.
+_STD_FLOOR = 1e-3
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """With no arguments it only converts observations to float32."""
+
+    #: The shape of one observation, stacked frames included, for each leaf.
+    obs_shapes: dict[str, list[int]] = field(default_factory=dict)
+    #: (offset, std) of the leaves that are normalised.
+    obs_scales: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    obs_layout: str = "as_logged"
+    frames: int = 1
+    #: The shape of one logged action; None when it is not known.
+    action_shape: list[int] | None = None
+    discrete: bool = False
+    #: (centre, half-range) of continuous actions, where they are scaled to [-1, 1].
+    action_scale: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @classmethod
+    def fit(cls, dataset: OfflineDataset, settings: Settings) -> Scaler:
+        """Fit on the transitions of `dataset` alone, not on the rest of the log that it was split from."""
+        columns, frames = dataset._log.columns, dataset._view.frames
+        obs, action = leaves(columns["obs"], "obs"), columns["action"]
+        scales = {name: _obs_scale(name, column, dataset) for name, column in obs.items() if settings.normalize_obs}
+        discrete = action.dtype.kind != "f"
+        return cls(
+            obs_shapes={name: [frames] * (frames > 1) + list(column.shape[1:]) for name, column in obs.items()},
+            obs_scales={name: scale for name, scale in scales.items() if scale is not None},
+            obs_layout=settings.obs_layout,
+            frames=frames,
+            action_shape=list(action.shape[1:]),
+            discrete=discrete,
+            action_scale=None if discrete else _action_scale(dataset, settings.scale_actions),
+        )
+
+    @classmethod
+    def fit_table(cls, table: Table, settings: Settings) -> Scaler:
+        """Fit on rows that are already stacked or in windows, if the settings ask for that."""
+        if "obs" not in table or not isinstance(table.get("action"), np.ndarray):
+            return cls()
+        columns = {"obs": table["obs"], "action": table["action"]}
+        if "return_to_go" in table:
+            columns = slice_rows(columns, np.s_[:, 0])
+        if settings.frame_stack > 1:
+            columns["obs"] = slice_rows(columns["obs"], np.s_[:, -1])
+        columns["action"] = _usual_actions(columns["action"])
+        rows = np.array([len(columns["action"])])
+        log = Log(map_tree(Stored, columns), np.append(0, rows), rows, np.zeros(1, bool))
+        fitted = cls.fit(whole(log).stack_frames(settings.frame_stack), settings)
+        for _, std in fitted.obs_scales.values():  # what is constant in a sample need not stay so
+            std.masked_fill_(std <= _STD_FLOOR, 1)
+        return fitted
+
+    @property
+    def log_volume(self) -> float:
+        """What to add to an action's log density in the log's units, to have it in the policy's."""
+        return 0.0 if self.action_scale is None else float((half := self.action_scale[1])[half > 0].log().sum())
+
+    def state(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def batch(self, batch: Batch) -> Batch:
+        """A gathered batch in the policy's units. It takes the batch over, and may change it in place."""
+        batch_dims = 2 if "return_to_go" in batch else 1
+        for name in ("obs", "next_obs"):
+            if name in batch:
+                batch[name] = self.observations(batch[name], batch_dims)
+        for name in ("action", "next_action") if "next_action_known" in batch else ("action",):
+            if isinstance(action := batch.get(name), torch.Tensor) and action.is_floating_point():
+                batch[name] = self.to_policy(action).reshape(*action.shape[:batch_dims], -1)
+        for name, values in batch.items():
+            if name == "done" or getattr(values, "dtype", None) == torch.float64:
+                batch[name] = values.float()
+        return batch
+
+    def observations(self, obs: Tree, batch_dims: int = 1) -> Tree:
+        """Tensors of raw observations, which it may change in place, as the policy sees them."""
+        obs = map_named(self._normalised, obs, "obs")
+        if self.obs_layout == "flat":
+            parts = leaves(obs, "obs")
+            flat = [parts[name].reshape(*parts[name].shape[:batch_dims], -1) for name in self.obs_shapes]
+            return flat[0] if len(flat) == 1 else torch.cat(flat, dim=-1)
+        if self.obs_layout == "channels_first":
+            return map_named(lambda _, values: self._channels_first(values, batch_dims), obs)
+        return obs
+
+    def raw_observations(self, obs: Any) -> Tree:
+        """A batch of a user's or an environment's observations as new tensors, with their shapes checked."""
+        if isinstance(obs, list) and "obs/0" in self.obs_shapes:
+            obs = tuple(obs)
+        tensors = map_named(lambda _, values: _tensor(values), obs, "obs")
+        found = {name: list(values.shape) for name, values in leaves(tensors, "obs").items()}
+        if self.obs_shapes and {name: shape[1:] for name, shape in found.items() if shape} != self.obs_shapes:
+            wanted = ", ".join(f"{name} {['B', *shape]}".replace("'", "") for name, shape in self.obs_shapes.items())
+            given = ", ".join(f"{name} {shape}" for name, shape in found.items())
+            raise DataError(f"The policy was trained on batches of {wanted}, but is given {given}.")
+        return tensors
+
+    def check(self, dataset: OfflineDataset) -> None:
+        """Refuse a log that is not of the kind that this was fitted on."""
+        row = dataset[[0]]
+        self.raw_observations(row["obs"])
+        found = (not row["action"].is_floating_point(), row["action"].numel())
+        if self.action_shape is not None and found != (self.discrete, math.prod(self.action_shape)):
+            trained, given = (
+                f"{size} {'discrete' if discrete else 'continuous'}"
+                for discrete, size in ((self.discrete, math.prod(self.action_shape)), found)
+            )
+            raise DataError(f"The policy was trained on {trained} actions a step, but the log has {given}.")
+
+    def to_env(self, actions: torch.Tensor) -> torch.Tensor:
+        """(B, ...) actions of the policy, in the log's units and shape."""
+        if self.action_shape is not None:
+            actions = actions.reshape(actions.shape[0], *self.action_shape)  # len() would fix an export's batch
+        if self.action_scale is None:
+            return actions
+        centre, half = (part.to(actions.device) for part in self.action_scale)
+        return actions * half + centre
+
+    def to_policy(self, actions: torch.Tensor) -> torch.Tensor:
+        """Scale logged actions in place."""
+        if self.action_scale is None:
+            return actions
+        centre, half = (part.to(actions.device) for part in self.action_scale)
+        return actions.sub_(centre).div_(torch.where(half > 0, half, 1.0))
+
+    def _normalised(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        values = values.float()
+        if name not in self.obs_scales:
+            return values
+        offset, std = self.obs_scales[name]
+        return values.sub_(offset.to(values.device)).div_(std.to(values.device))
+
+    def _channels_first(self, values: torch.Tensor, batch_dims: int) -> torch.Tensor:
+        """Images as (channels, height, width), with stacked frames as further channels."""
+        image_dims = values.ndim - batch_dims - (self.frames > 1)
+        if image_dims not in (2, 3):
+            return values
+        if image_dims == 3 and values.shape[-1] < values.shape[-3]:
+            values = values.movedim(-1, -3)
+        return values.reshape(*values.shape[:batch_dims], -1, *values.shape[-2:]).contiguous()
+
+
+def tensors_of(table: Table) -> Batch:
+    """In the shapes that a dataset's batches have. They share the table's memory."""
+    if "return_to_go" not in table:
+        table = dict(table)
+        if "terminated" in table and "done" not in table:
+            table["done"] = table["terminated"]
+        for name in ("reward", "done"):
+            if isinstance(values := table.get(name), np.ndarray) and values.shape[1:] == (1,):
+                table[name] = values[:, 0]
+        if isinstance(table.get("action"), np.ndarray):
+            table["action"] = _usual_actions(table["action"])
+        if isinstance(table.get("reward"), np.ndarray):
+            table["reward"] = table["reward"].astype(np.float32, copy=False)
+    return map_tree(torch.from_numpy, table)
+
+
+def _usual_actions(actions: np.ndarray) -> np.ndarray:
+    if actions.dtype.kind == "f":
+        return actions.astype(np.float32, copy=False)
+    return (actions[:, 0] if actions.shape[1:] == (1,) else actions).astype(np.int64, copy=False)
+
+
+def action_range(dataset: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
+    extremes = [(block.min(0), block.max(0)) for block in _blocks_of(dataset._log.columns["action"], dataset)]
+    return np.min([low for low, _ in extremes], axis=0), np.max([high for _, high in extremes], axis=0)
+
+
+def _tensor(values: Any) -> torch.Tensor:
+    return values.detach().cpu().clone() if isinstance(values, torch.Tensor) else torch.tensor(np.array(values))
+
+
+def _blocks_of(column: Column, dataset: OfflineDataset) -> Iterator[np.ndarray]:
+    for block in blocks(len(dataset), 32 * column.row_bytes):
+        yield column.take(dataset._log_rows(np.arange(block.start, block.stop))).numpy()
+
+
+def _obs_scale(name: str, column: Column, dataset: OfflineDataset) -> tuple[torch.Tensor, torch.Tensor] | None:
+    if column.dtype == np.uint8 and len(column.shape) > 2:
+        return torch.tensor(0.0), torch.tensor(255.0)
+    if column.dtype == bool or name.endswith("mask"):
+        return None
+    # Sums are taken about the first row, so that a large mean does not swallow a small variance.
+    origin = column.take(dataset._log_rows(np.zeros(1, np.int64))).numpy()[0].astype(np.float64)
+    total, squares = np.zeros_like(origin), np.zeros_like(origin)
+    for block in _blocks_of(column, dataset):
+        offsets = block - origin
+        total = total + offsets.sum(0)
+        squares = squares + np.einsum("i...,i...->...", offsets, offsets)
+    mean = total / len(dataset)
+    std = np.sqrt(np.maximum(squares / len(dataset) - mean**2, 0))
+    return torch.tensor(origin + mean, dtype=torch.float32), torch.tensor(std + _STD_FLOOR, dtype=torch.float32)
+
+
+def _action_scale(dataset: OfflineDataset, wanted: bool | None) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Unless told, scale only actions that leave [-1, 1], which is all that DI-engine's actors can reach."""
+    if wanted is False:
+        return None
+    low, high = (torch.tensor(bound) for bound in action_range(dataset))
+    if wanted is None and low.min() >= -1 and high.max() <= 1:
+        return None
+    return (high + low) / 2, (high - low) / 2

@@ -1,0 +1,159 @@
+"""Turns rows of a log into a batch: plain, n-step, stacked or in windows. None reaches across an episode's end.
+
+torch is imported late. A stream's workers load this module, and most of them need no torch, which takes seconds.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ding_ext.data.table import Table
+from ding_ext.data.tree import Tree, map_tree
+from ding_ext.errors import SettingError
+
+if TYPE_CHECKING:
+    import torch
+
+    from ding_ext.data.episodes.columns import Column
+    from ding_ext.data.episodes.log import Log
+
+Batch = dict[str, Tree]
+
+
+@dataclass(frozen=True)
+class View:
+    frames: int = 1
+    n_step: int = 1
+    gamma: float | None = None
+    window: int | None = None
+    next_action: bool = False
+
+    @property
+    def looks_ahead(self) -> bool:
+        return bool(self.window or self.gamma is not None or self.next_action)
+
+    def gather(self, log: Log, rows: np.ndarray) -> Batch:
+        if self == PLAIN:
+            return map_tree(lambda column: column.take(rows), log.columns)
+        episodes = log.episode_of(rows)
+        first = log.starts[episodes]
+        last = first + log.sizes[episodes] - 1
+        if self.window is not None:
+            return self._windows(log, rows, first, last, self.window)
+        return self._transitions(log, rows, first, last)
+
+    def _transitions(self, log: Log, rows: np.ndarray, first: np.ndarray, last: np.ndarray) -> Batch:
+        reached = np.minimum(rows + (self.n_step - 1), last)
+        batch: Batch = {}
+        for name, tree in log.columns.items():
+            if name == "obs":
+                batch[name] = self._obs(tree, rows, first)
+            elif name == "next_obs":
+                batch[name] = self._next_obs(log, reached, first)
+            elif name == "reward" and self.gamma is not None:
+                batch[name] = self._returns(tree, rows, reached, self.gamma)
+            else:
+                batch[name] = _take(tree, reached if name == "done" else rows)
+        if self.gamma is not None:
+            discounts = (self.gamma ** np.arange(1, self.n_step + 1)).astype(np.float32)
+            batch["value_gamma"] = _tensor(discounts[reached - rows], batch["reward"].device)
+        if self.next_action:
+            batch.update(_next_action(log, reached))
+        return batch
+
+    def _returns(self, rewards: Column, rows: np.ndarray, reached: np.ndarray, gamma: float) -> torch.Tensor:
+        ahead = np.arange(self.n_step)[:, None]
+        values = rewards.take(np.minimum(rows + ahead, reached))  # (n, B)
+        weights = (gamma**ahead).astype(np.float32) * (rows + ahead <= reached)
+        values *= _tensor(weights, values.device)
+        # Added in turn: a reduction's order, and so its last bit, would depend on the number of rows.
+        return sum(values[1:], values[0])
+
+    def _obs(self, obs: Tree, rows: np.ndarray, first: np.ndarray) -> Tree:
+        """(..., frames, *shape), oldest first. The first frame stands in for earlier ones, as in Gymnasium."""
+        if self.frames == 1:
+            return _take(obs, rows)
+        return _take(obs, np.maximum(rows[..., None] + np.arange(1 - self.frames, 1), first[..., None]))
+
+    def _next_obs(self, log: Log, rows: np.ndarray, first: np.ndarray) -> Tree:
+        newest = _take(log.columns["next_obs"], rows)
+        if self.frames == 1:
+            return newest
+        frames = (rows[:, None] + np.arange(2 - self.frames, 2)).clip(first[:, None], rows[:, None])
+        stacks = _take(log.columns["obs"], frames)
+        map_tree(lambda stack, frame: stack[:, -1].copy_(frame), stacks, newest)
+        return stacks
+
+    def _windows(self, log: Log, rows: np.ndarray, first: np.ndarray, last: np.ndarray, length: int) -> Batch:
+        """(B, length, ...) from each row on, with zeros after the episode's end."""
+        wanted = rows[:, None] + np.arange(length)
+        mask = wanted <= last[:, None]
+        steps = np.minimum(wanted, last[:, None])
+        batch = {
+            name: self._obs(tree, steps, first[:, None]) if name == "obs" else _take(tree, steps)
+            for name, tree in log.columns.items()
+            if name != "next_obs"
+        }
+        device = batch["reward"].device
+        batch["return_to_go"] = _tensor(log.returns_to_go.take(steps), device)
+        batch["timestep"] = _tensor(steps - first[:, None], device)
+        padding = _tensor(np.flatnonzero(~mask), device)
+        if len(padding):
+            map_tree(lambda values: values.flatten(0, 1).index_fill_(0, padding, 0), batch)
+        batch["mask"] = _tensor(mask, device)
+        return batch
+
+
+PLAIN = View()
+
+
+@dataclass(frozen=True)
+class ViewSpec:
+    """What a config asks of any data: a view, and rewards as `reward * scale + shift`."""
+
+    view: View = PLAIN
+    reward_scale: float = 1.0
+    reward_shift: float = 0.0
+
+    @property
+    def needs_episodes(self) -> bool:
+        return self.view != PLAIN
+
+    def of_table(self, table: Table) -> Table:
+        """For rows that do not know their episodes. Those that have a view's columns already are taken as they are."""
+        view = self.view
+        lacks_steps = view.gamma is not None and "value_gamma" not in table
+        lacks_actions = view.next_action and "next_action" not in table
+        if view.frames > 1 or lacks_steps or lacks_actions or (view.window and "return_to_go" not in table):
+            raise SettingError(
+                "Frame stacks, n-step returns, windows and next actions need episodes, and these rows come as plain "
+                "columns. Give episodes, or let `read` return an OfflineDataset."
+            )
+        if view.next_action and "next_action_known" not in table:
+            table = {**table, "next_action_known": np.ones(len(table["next_action"]), np.float32)}
+        if (self.reward_scale, self.reward_shift) == (1, 0) or "reward" not in table:
+            return table
+        return {**table, "reward": table["reward"] * np.float32(self.reward_scale) + np.float32(self.reward_shift)}
+
+
+def _next_action(log: Log, rows: np.ndarray) -> Batch:
+    """After an episode's last row no action is known, unless the log has a column of them."""
+    if "next_action" in log.columns:
+        actions, known = log.columns["next_action"].take(rows), np.ones(len(rows), bool)
+    else:
+        known = rows + 1 < log.starts[log.episode_of(rows) + 1]
+        actions = log.columns["action"].take(rows + known)
+    return {"next_action": actions, "next_action_known": _tensor(known.astype(np.float32), actions.device)}
+
+
+def _tensor(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    import torch
+
+    return torch.from_numpy(values).to(device)
+
+
+def _take(tree: Tree, rows: np.ndarray) -> Tree:
+    return map_tree(lambda column: column.take(rows), tree)

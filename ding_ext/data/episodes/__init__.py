@@ -1,0 +1,1 @@
+"""From the pieces that readers yield to a log of columns and episodes."""

@@ -1,0 +1,109 @@
+"""Gathers the pieces of one or more files into whole columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ding_ext.data.episodes.columns import Column, Stored, blocks, spooled
+from ding_ext.data.episodes.ids import EpisodeNumbers
+from ding_ext.data.episodes.pieces import EPISODE, Piece, clean, usual_actions
+from ding_ext.data.table import layout, require_same_layout
+from ding_ext.data.tree import Tree, leaves, map_named
+from ding_ext.errors import DataError
+
+_USUAL = ("obs", "action", "reward", "next_obs", "final_obs", EPISODE)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Logged steps that are not yet cut into episodes."""
+
+    columns: dict[str, Tree]
+    terminated: np.ndarray
+    truncated: np.ndarray
+    #: Whether every file has a column for time limits.
+    marks_time_limits: bool
+    #: The row after each file's last.
+    file_ends: np.ndarray
+
+
+class Collector:
+    """Keeps the columns in memory or, given a folder to spool to, in files there."""
+
+    def __init__(self, notes: list[str], discrete: bool | None = None, spool: Path | None = None) -> None:
+        self._notes, self._discrete, self._spool = notes, discrete, spool
+        self._template: Piece = {}
+        self._first_file = ""
+        self._parts: dict[str, list[np.ndarray]] = {}
+        self._lengths: dict[str, int] = {}
+        self._flags: dict[str, list[np.ndarray]] = {"terminated": [], "truncated": []}
+        self._episodes = EpisodeNumbers()
+        self._marks_time_limits = True
+        self._file_ends = [0]
+
+    def add_file(self, name: str, pieces: Iterable[Mapping[str, Tree]]) -> None:
+        rows = 0
+        for raw in pieces:
+            piece = clean(raw, rows, self._discrete)
+            count = len(piece["action"])
+            if not count:
+                continue
+            rows += count
+            self._marks_time_limits &= "truncated" in piece
+            for flag, parts in self._flags.items():
+                parts.append(piece.pop(flag, np.zeros(count, bool)))
+            if EPISODE in piece:
+                ends = self._flags["terminated"][-1] | self._flags["truncated"][-1]
+                piece[EPISODE] = self._episodes.number(piece, ends, file=len(self._file_ends))
+            self._append(name, piece)
+        if rows:
+            self._file_ends.append(self._file_ends[-1] + rows)
+        else:
+            self._notes.append(f"{name} has no rows.")
+
+    def steps(self, untyped: bool = False) -> Steps:
+        if not self._template:
+            raise DataError("Column obs has no rows: the log is empty.")
+        terminated, truncated = (np.concatenate(parts) for parts in self._flags.values())
+        columns = map_named(self._column, self._template)
+        if untyped and self._discrete is None:
+            columns["action"] = _whole_if_possible(columns["action"])
+        return Steps(columns, terminated, truncated, self._marks_time_limits, np.array(self._file_ends[1:]))
+
+    def _append(self, file: str, piece: Piece) -> None:
+        if not self._template:
+            self._template, self._first_file = map_named(lambda _, array: array[:0].copy(), piece), file
+        for name in [name for name in self._template if name not in piece and name not in _USUAL]:
+            self._notes.append(f"Column {name} is left out, as {file} lacks it.")
+            del self._template[name]
+        piece = {name: tree for name, tree in piece.items() if name in self._template or name in _USUAL}
+        if piece["action"].dtype != self._template["action"].dtype:
+            raise DataError("Some rows have whole numbers as actions, and others not. Pass --discrete or --continuous.")
+        require_same_layout(layout(self._template), layout(piece), self._first_file, file)
+        for name, array in leaves(piece).items():
+            self._lengths[name] = self._lengths.get(name, 0) + len(array)
+            if self._spool is None:
+                self._parts.setdefault(name, []).append(array)
+            else:
+                with self._spool_file(self._spool, name).open("ab") as out:
+                    out.write(array.data)
+
+    def _spool_file(self, spool: Path, name: str) -> Path:
+        return spool / str(list(self._lengths).index(name))
+
+    def _column(self, name: str, empty: np.ndarray) -> Column:
+        if self._spool is not None:
+            return spooled(self._spool_file(self._spool, name), (self._lengths[name], *empty.shape[1:]), empty.dtype)
+        parts = self._parts.pop(name)
+        return Stored(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+
+def _whole_if_possible(actions: Column) -> Column:
+    spans = (actions.span(rows) for rows in blocks(len(actions), actions.row_bytes))
+    if not all(((span >= 0) & (span < 2**24) & (span == span.round())).all() for span in spans):
+        return actions
+    return Stored(usual_actions(actions.span(slice(None)), discrete=True, first_row=0))

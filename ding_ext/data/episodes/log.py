@@ -1,0 +1,98 @@
+"""A log: columns with a row for each logged step, and where its episodes lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_ext.data.episodes.columns import Chained, Column, Stored, blocks
+from ding_ext.data.table import layout, require_same_layout
+from ding_ext.data.tree import Tree, leaves, map_tree
+
+
+@dataclass(frozen=True, eq=False)
+class Log:
+    #: obs, action, reward, next_obs, done, and any further ones.
+    columns: dict[str, Tree]
+    #: (E + 1,) the first row of each episode, then the number of rows.
+    starts: np.ndarray
+    #: (E,) transitions in each episode: one fewer than its rows when a truncated one lacks its last observation.
+    sizes: np.ndarray
+    #: (E,) whether each episode reached a terminal state; the others were truncated.
+    terminated: np.ndarray
+    #: The arguments of load_dataset that give this log again, if there are any.
+    origin: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, columns: dict[str, Tree], starts: np.ndarray, sizes: np.ndarray, terminated: np.ndarray) -> Log:
+        """Add `done`, which the episodes determine, to the other columns."""
+        done = np.zeros(starts[-1], bool)
+        done[starts[1:][terminated] - 1] = True
+        usual = {name: columns[name] for name in ("obs", "action", "reward", "next_obs")}
+        return cls({**usual, "done": Stored(done), **columns}, starts, sizes, terminated)
+
+    @classmethod
+    def chain(cls, logs: Sequence[Log]) -> Log:
+        for index, log in enumerate(logs):
+            require_same_layout(layout(logs[0].columns), layout(log.columns), "dataset 0", f"dataset {index}")
+        lengths = np.concatenate([np.diff(log.starts) for log in logs])
+        return cls(
+            map_tree(lambda *parts: Chained(parts), *(log.columns for log in logs)),
+            np.concatenate([[0], lengths.cumsum()]),
+            np.concatenate([log.sizes for log in logs]),
+            np.concatenate([log.terminated for log in logs]),
+        )
+
+    def episode_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.starts.searchsorted(rows, "right") - 1
+
+    def to(self, device: torch.device) -> Log:
+        moved: dict[int, Column] = {}
+        return replace(self, columns=map_tree(lambda column: column.to(device, moved), self.columns))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in leaves(self.columns).values())
+
+    @property
+    def rewards(self) -> np.ndarray:
+        column = self.columns["reward"]
+        return column.take(np.arange(len(column))).cpu().numpy()
+
+    @cached_property
+    def returns(self) -> np.ndarray:
+        """(E,) every logged reward counts, also that of a last row which makes no transition."""
+        return np.add.reduceat(self.rewards, self.starts[:-1], dtype=np.float64)
+
+    @cached_property
+    def returns_to_go(self) -> np.ndarray:
+        """(N,) the sum of rewards from each row to its episode's end."""
+        rewards = self.rewards
+        running = rewards.cumsum(dtype=np.float64)
+        at_end = np.repeat(running[self.starts[1:] - 1], np.diff(self.starts))
+        return (at_end - running + rewards).astype(np.float32)
+
+
+def rows_of(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The rows start, start + 1, ... of each run in turn, in the smallest type that holds them."""
+    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+    dtype = np.int32 if (starts + lengths).max(initial=0) < 2**31 - 2**16 else np.int64
+    steps = np.ones(lengths.sum(), dtype)
+    steps[lengths.cumsum() - lengths] = starts - np.concatenate([[0], (starts + lengths - 1)[:-1]])
+    return np.cumsum(steps, out=steps)
+
+
+def breaks(obs: Tree, next_obs: Tree) -> np.ndarray:
+    """(N,) whether a row's next observation differs from the following row's observation; false for the last."""
+    pairs = list(zip(leaves(obs).values(), leaves(next_obs).values(), strict=True))
+    found = np.zeros(len(pairs[0][0]), bool)
+    for now, following in pairs:
+        for rows in blocks(len(now) - 1, now.row_bytes):
+            differs = following.span(rows) != now.span(slice(rows.start + 1, rows.stop + 1))
+            found[rows.start + np.flatnonzero(differs) // differs[0].size] = True
+    return found

@@ -1,0 +1,1 @@
+"""Files: finding them, a reader for each format, and writers."""

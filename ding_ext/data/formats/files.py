@@ -1,0 +1,159 @@
+"""From what the user points at to the files that readers get: folders, globs and Minari ids, gzip and zip."""
+
+from __future__ import annotations
+
+import glob
+import gzip
+import os
+import re
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from ding_ext.data.formats import folder
+from ding_ext.data.formats.readers import minari
+from ding_ext.data.formats.readers.base import HEAD_BYTES, LogFile
+from ding_ext.data.formats.sniff import may_be_a_log, seems_to_be
+from ding_ext.errors import DataError, describe
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+#: An archive may unpack to this many bytes, or to this many times its own size, whichever is more.
+FREE_BYTES, MOST_EXPANSION = 1 << 30, 300
+MOST_NESTED_ARCHIVES = 3
+MOST_MEMBERS = 1_000_000
+#: In a folder or an archive these are passed over. Any other file there must be a log.
+_NOT_LOGS = re.compile(
+    r"^[._~]|^(readme|licen[cs]e|notice|thumbs\.db|desktop\.ini)|\.(md|rst|pdf|png|jpe?g|gif|mp4|py|ipynb|ya?ml|toml|crc)$",
+    re.IGNORECASE,
+)
+
+
+def natural(path: Path) -> list[list[int | str]]:
+    """A key that puts day2 before day10."""
+    return [
+        [int(run) if index % 2 else run for index, run in enumerate(re.split(r"([0-9]+)", part))] for part in path.parts
+    ]
+
+
+def log_files(paths: Paths, scratch: Path | None = None) -> Iterator[LogFile]:
+    """An unpacked file lasts until the next is asked for. A list keeps its order; a folder or glob is sorted."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    for path in [path for each in given for path in _located(os.fspath(each))]:
+        yield from _expanded(LogFile(path, str(path)), _Budget(path, scratch), depth=0)
+
+
+def listed(paths: Paths) -> list[Path]:
+    """The logs that these name, with none opened. A dataset that is a folder counts as one."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    return [log.absolute() for each in given for path in _located(os.fspath(each)) for log in _logs_in(path)]
+
+
+def _logs_in(path: Path) -> list[Path]:
+    if not path.is_dir() or folder.is_ours(path) or minari.data_folder(path):
+        return [path]
+    return [log for child in _children(path) for log in _logs_in(child)]
+
+
+def _children(path: Path) -> Iterator[Path]:
+    for child in sorted(path.iterdir(), key=natural):
+        circular = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
+        if not _NOT_LOGS.search(child.name) and not circular:
+            yield child
+
+
+def absolute(paths: Paths) -> list[str]:
+    """The same from any working folder. A Minari id is not a path, and stays."""
+    given = [os.path.expanduser(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    return [os.path.abspath(each) if os.path.exists(each) or glob.has_magic(each) else each for each in given]
+
+
+def _located(text: str) -> list[Path]:
+    path = Path(text).expanduser()
+    if text and path.exists():
+        return [path]
+    if matches := glob.glob(str(path), recursive=True) if glob.has_magic(text) else []:
+        found = {Path(match) for match in matches}
+        return sorted((each for each in found if not found.intersection(each.parents)), key=natural)
+    if re.fullmatch(r"[\w./-]+-v\d+", text) and not path.is_absolute():
+        if (cached := minari.cache() / text).is_dir():
+            return [cached]
+        raise FileNotFoundError(f"{text} is no file, and no dataset in {minari.cache()}. Try: minari download {text}")
+    raise FileNotFoundError(
+        f"No file matches {text}." if glob.has_magic(text) else f"There is no file or folder {text!r}."
+    )
+
+
+class _Budget:
+    def __init__(self, path: Path, scratch: Path | None) -> None:
+        self.scratch, self._name = scratch, path
+        self._left = self._whole = max(FREE_BYTES, MOST_EXPANSION * path.stat().st_size)
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise DataError(
+                f"{self._name} unpacks to more than {self._whole:,} bytes. If that is right, unpack it first."
+            )
+
+
+def _expanded(source: LogFile, budget: _Budget, depth: int) -> Iterator[LogFile]:
+    if source.path.is_dir():
+        if folder.is_ours(source.path) or minari.data_folder(source.path):
+            yield source
+            return
+        for path in _children(source.path):
+            inner = budget if depth else _Budget(path, budget.scratch)
+            yield from _expanded(LogFile(path, f"{source.name}/{path.name}"), inner, depth)
+    elif not source.path.is_file():
+        raise DataError(f"{source.name} is not a regular file. Save its content to one first.")
+    elif source.head.startswith(b"\x1f\x8b") or _is_archive(source):
+        if depth >= MOST_NESTED_ARCHIVES:
+            raise DataError(f"{source.name} is an archive more than {MOST_NESTED_ARCHIVES} deep. Unpack it first.")
+        with tempfile.TemporaryDirectory(prefix="ding_ext-", dir=budget.scratch) as scratch:
+            yield from _expanded(LogFile(_unpack(source, Path(scratch), budget), source.name), budget, depth + 1)
+    else:
+        yield source
+
+
+def _is_archive(source: LogFile) -> bool:
+    """npz files and those of torch.save are zips too, and have readers of their own."""
+    names = source.zip_names
+    ours = names and (all(name.endswith(".npy") for name in names) or any(name.endswith("/data.pkl") for name in names))
+    return source.head.startswith(b"PK\x03\x04") and not ours and "[Content_Types].xml" not in names
+
+
+def _unpack(source: LogFile, scratch: Path, budget: _Budget) -> Path:
+    kind = "zip" if source.head.startswith(b"PK") else "gzip"
+    try:
+        if kind == "gzip":
+            with gzip.open(source.path) as packed:
+                head = packed.read(HEAD_BYTES)
+                if not may_be_a_log(head):
+                    raise DataError(f"{source.name} is gzip of what seems to be {seems_to_be(head)}, not of a log.")
+                packed.seek(0)
+                _copy(packed, scratch / "unpacked", budget)
+            return scratch / "unpacked"
+        with zipfile.ZipFile(source.path) as archive:
+            members = archive.infolist()
+            if len(members) > MOST_MEMBERS:
+                raise DataError(f"{source.name} holds more than {MOST_MEMBERS:,} files. Unpack it first.")
+            budget.spend(sum(member.file_size for member in members))  # zipfile reads no more than is declared
+            archive.extractall(scratch)
+        return scratch
+    except DataError:
+        raise
+    except (EOFError, zlib.error, zipfile.BadZipFile, gzip.BadGzipFile, ValueError) as error:
+        raise DataError(f"{source.name} seems to be a {kind} file that is cut off or damaged ({error}).") from None
+    except Exception as error:
+        raise DataError(f"{source.name} cannot be unpacked. {describe(error)}") from None
+
+
+def _copy(packed: IO[bytes] | gzip.GzipFile, target: Path, budget: _Budget) -> None:
+    with target.open("wb") as out:
+        while block := packed.read(1 << 22):
+            budget.spend(len(block))
+            out.write(block)

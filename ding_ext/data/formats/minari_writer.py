@@ -1,0 +1,83 @@
+"""Writes a dataset in Minari's format, through Minari itself."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import action_range
+from ding_ext.data.episodes.columns import Column
+from ding_ext.data.formats.folder import follows_on
+from ding_ext.data.tree import Tree, leaves, map_tree
+from ding_ext.errors import DataError, SettingError, warn
+
+
+def require_minari() -> None:
+    if importlib.util.find_spec("minari") is None:
+        raise SettingError("Writing Minari's format needs Minari. In ding_ext's folder, run: pip install '.[minari]'")
+
+
+def write(dataset: OfflineDataset, target: Path, dataset_id: str) -> None:
+    import minari
+    from minari.dataset.minari_storage import MinariStorage
+
+    log = dataset._log
+    if not follows_on(log):
+        raise DataError("Minari stores each observation once, but here next_obs is not always the following row's obs.")
+    if dropped := int((log.sizes < np.diff(log.starts)).sum()):
+        warn(f"{dropped} last rows have no next observation. Minari keeps their observations, but not their rewards.")
+    bytes_leaves = [leaf for leaf in leaves(log.columns["obs"]).values() if leaf.dtype == np.uint8]
+    if any(len(leaf.shape) in (3, 4) and min(leaf.shape[1:3]) >= 32 for leaf in bytes_leaves):
+        warn("Minari stores images as JPEG, which changes their pixels.")
+    target.mkdir()
+    storage = MinariStorage.new(
+        target / "data",
+        observation_space=_space(log.columns["obs"]),
+        action_space=_action_space(dataset),
+        # Its HDF5 storage takes every array of bytes for an image, and then cannot read those that are not.
+        data_format="arrow" if bytes_leaves else "hdf5",
+    )
+    storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})
+    ends = dataset.episode_lengths.cumsum()
+    spans = zip(ends - dataset.episode_lengths, ends, strict=True)
+    storage.update_episodes(_episode(dataset[start:end]) for start, end in spans if end > start)
+
+
+def _episode(batch: Tree) -> Any:
+    from minari.data_collector import EpisodeBuffer
+
+    rows = map_tree(lambda values: values.numpy(), batch)
+    obs = map_tree(lambda now, then: np.concatenate([now, then[-1:]]), rows.pop("obs"), rows.pop("next_obs"))
+    done = rows.pop("done")
+    truncated = (np.arange(len(done)) == len(done) - 1) & ~done
+    usual = dict(actions=rows.pop("action"), rewards=rows.pop("reward"), terminations=done, truncations=truncated)
+    # Minari's infos have a row for the reset, then one for each step.
+    infos = map_tree(lambda values: np.concatenate([np.zeros_like(values[:1]), values]), rows)
+    return EpisodeBuffer(observations=obs, infos=infos, **usual)
+
+
+def _space(tree: Tree) -> Any:
+    from gymnasium import spaces
+
+    if isinstance(tree, dict):
+        return spaces.Dict({key: _space(child) for key, child in tree.items()})
+    if isinstance(tree, tuple):
+        return spaces.Tuple([_space(child) for child in tree])
+    column: Column = tree
+    if column.dtype.kind in "iu":
+        return spaces.Box(np.iinfo(column.dtype).min, np.iinfo(column.dtype).max, column.shape[1:], column.dtype.type)
+    low, high = (0, 1) if column.dtype == bool else (-np.inf, np.inf)
+    return spaces.Box(low, high, column.shape[1:], column.dtype.type)
+
+
+def _action_space(dataset: OfflineDataset) -> Any:
+    from gymnasium import spaces
+
+    low, high = map(np.asarray, action_range(dataset))
+    if high.dtype.kind == "f":
+        return spaces.Box(low, high, high.shape)
+    return spaces.MultiDiscrete(high + 1) if high.ndim else spaces.Discrete(int(high) + 1)

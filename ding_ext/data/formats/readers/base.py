@@ -1,0 +1,72 @@
+"""What a reader is given, and what it is."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import h5py
+
+from ding_ext.data.episodes.pieces import Piece
+
+#: Observations nest no deeper than this. It also ends a walk over HDF5 groups that link in a circle.
+DEEPEST = 16
+HEAD_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class LogFile:
+    """A file, already unpacked, or a folder that is one dataset."""
+
+    path: Path
+    #: As the user knows it, such as `logs.zip/day1.csv`.
+    name: str
+
+    @cached_property
+    def head(self) -> bytes:
+        if self.path.is_dir():
+            return b""
+        with self.path.open("rb") as file:
+            return file.read(HEAD_BYTES)
+
+    @cached_property
+    def zip_names(self) -> list[str]:
+        """The members of a zip file; none for a damaged one, or any other file."""
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                return archive.namelist() if self.head.startswith(b"PK") else []
+        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+            return []
+
+    @cached_property
+    def hdf5_keys(self) -> frozenset[str]:
+        """The names at the top of an HDF5 file; none for any other."""
+        if not (self.path.is_file() and h5py.is_hdf5(self.path)):
+            return frozenset()
+        with h5py.File(self.path, "r") as file:
+            return frozenset(file)
+
+
+@dataclass(frozen=True)
+class Options:
+    columns: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    trust_pickle: bool = False
+    #: A robomimic split, or one policy of an RLlib multi-agent log.
+    subset: str | None = None
+    #: Whether to keep pieces small. Otherwise a reader may yield a whole file at once, which saves a copy.
+    in_blocks: bool = False
+    #: Readers add here what the user should know.
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Reader:
+    name: str
+    matches: Callable[[LogFile], bool]
+    read: Callable[[LogFile, Options], Iterator[Piece]]
+    has_subsets: bool = False
+    #: Text has no types, so its actions come as floats, and are discrete if all of them are whole numbers.
+    untyped: bool = False

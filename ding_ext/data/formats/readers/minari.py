@@ -1,0 +1,135 @@
+"""Minari's datasets, in HDF5, Arrow or Parquet.
+
+They are read without Minari, which would import the package of the environment that the file names.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from PIL import Image
+
+from ding_ext.data.episodes.pieces import Piece, whole_episode
+from ding_ext.data.formats.readers import arrow, hdf5, parquet
+from ding_ext.data.formats.readers.base import LogFile, Options, Reader
+from ding_ext.data.tree import Tree, leaves, slice_rows
+from ding_ext.errors import DataError
+
+_MAIN, _METADATA = "main_data.hdf5", "metadata.json"
+_PER_STEP = ("actions", "rewards", "terminations")
+
+
+def cache() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser().absolute()
+
+
+def data_folder(path: Path) -> Path | None:
+    """The folder that holds the episodes, given it or the dataset's."""
+    for folder in (path / "data", path):
+        if (folder / _MAIN).is_file() or ((folder / _METADATA).is_file() and (folder / "0" / _METADATA).is_file()):
+            return folder
+    return None
+
+
+def _main_file(source: LogFile) -> Path | None:
+    if (folder := data_folder(source.path)) is not None:
+        return folder / _MAIN if (folder / _MAIN).is_file() else None
+    numbered = source.hdf5_keys and hdf5.numbered(source.hdf5_keys, "episode_")
+    return source.path if numbered else None
+
+
+def _spaces(folder: Path) -> dict[str, Any]:
+    path = folder / _METADATA
+    metadata = json.loads(path.read_bytes()) if path.is_file() else {}
+    return {name: json.loads(metadata.get(f"{name}_space", "{}")) for name in ("observation", "action")}
+
+
+def read_hdf5(source: LogFile, options: Options) -> Iterator[Piece]:
+    path = _main_file(source)
+    assert path is not None
+    spaces = _spaces(path.parent)
+    with h5py.File(path, "r") as file:
+        for name in hdf5.numbered(file, "episode_"):
+            if missing := [key for key in ("observations", *_PER_STEP) if key not in file[name]]:
+                raise DataError(f"{name} has no {missing[0]}.")
+            columns = {key: hdf5.read(file[name][key]) for key in ("observations", *_PER_STEP)}
+            if "infos/action_logp" in file[name]:
+                columns["action_logp"] = hdf5.read(file[name]["infos/action_logp"])
+            yield _episode(name, columns, spaces, options)
+
+
+def read_arrow(source: LogFile, options: Options) -> Iterator[Piece]:
+    folder = data_folder(source.path)
+    assert folder is not None
+    spaces = _spaces(folder)
+    for episode in sorted(
+        (path for path in folder.iterdir() if path.name.isdecimal()), key=lambda path: int(path.name)
+    ):
+        rows = parquet.whole_table(sorted(episode.glob("part-*")))
+        # The last row is padding, but for its observation.
+        columns = {key: arrow.values(key, rows[key].slice(0, len(rows) - 1)) for key in _PER_STEP}
+        columns["observations"] = arrow.values("observations", rows["observations"], keep_text=True)
+        if "infos.action_logp" in (infos := rows.flatten()).column_names:
+            columns["action_logp"] = arrow.values("action_logp", infos["infos.action_logp"])
+        yield _episode(f"Episode {episode.name}", columns, spaces, options)
+
+
+def _episode(name: str, columns: dict[str, Tree], spaces: dict[str, Any], options: Options) -> Piece:
+    obs = _decoded(columns["observations"], spaces["observation"], options)
+    steps = len(columns["rewards"])
+    for leaf, values in leaves(obs, "observations").items():
+        if values is not None and len(values) != steps + 1:
+            raise DataError(f"{name} has {len(values)} {leaf} for {steps} actions, and needs one more than actions.")
+    if obs is None:
+        raise DataError("Its observations are text.")
+    piece = {
+        "obs": obs,
+        "action": _decoded(columns["actions"], spaces["action"], options),
+        "reward": columns["rewards"],
+    }
+    if isinstance(piece["action"], dict | tuple):
+        raise DataError("Its actions are nested. Only observations may be.")
+    if len(piece["action"]) != steps:
+        raise DataError(f"{name} has {len(piece['action'])} actions and {steps} rewards.")
+    if spaces["action"].get("type") == "Box":
+        piece["action"] = piece["action"].astype(np.float32)
+    if "action_logp" in columns:
+        piece["action_logp"] = slice_rows(columns["action_logp"], slice(-steps, None))
+    flags = columns["terminations"].reshape(-1)
+    if flags[:-1].any():
+        options.notes.append("Some `terminations` lie inside an episode, which goes on after them. They are ignored.")
+    return whole_episode(piece, bool(flags[-1:].any()))
+
+
+def _decoded(stored: Tree, space: dict[str, Any], options: Options) -> Tree:
+    """In the structure and shapes of its space, with JPEG frames as pixels. Text gives None, and is left out."""
+    inner = space.get("subspaces", {})
+    if isinstance(inner, list) and isinstance(stored, dict):  # Arrow has tuples as structs
+        stored = tuple(stored[str(index)] for index in range(len(inner)))
+    if isinstance(stored, tuple):
+        parts = [_decoded(part, inner[index] if inner else {}, options) for index, part in enumerate(stored)]
+        return tuple(part for part in parts if part is not None)
+    if isinstance(stored, dict):
+        named = {key: _decoded(part, inner.get(key, {}), options) for key, part in stored.items()}
+        return {key: part for key, part in named.items() if part is not None}
+    shape = space.get("shape")
+    packed = stored.dtype == object or (
+        stored.dtype == np.uint8 and stored.ndim == 2 and list(stored.shape[1:]) != shape
+    )
+    if packed and len(stored) and not isinstance(stored[0], str) and bytes(stored[0][:3]) == b"\xff\xd8\xff":
+        stored = np.stack([np.asarray(Image.open(io.BytesIO(bytes(frame)), formats=["JPEG"])) for frame in stored])
+    elif stored.dtype.kind in "OUS":
+        options.notes.append("Text in the observations is left out.")
+        return None
+    return stored if shape is None else stored.reshape(len(stored), *shape)
+
+
+HDF5 = Reader("Minari HDF5", lambda source: _main_file(source) is not None, read_hdf5)
+ARROW = Reader("Minari Arrow", lambda source: data_folder(source.path) is not None, read_arrow)

@@ -1,0 +1,97 @@
+"""NumPy's npz: OGBench's layout, or a table of one's own."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import IO
+
+import numpy as np
+
+from ding_ext.data.episodes.columns import blocks
+from ding_ext.data.episodes.pieces import Piece
+from ding_ext.data.formats.readers import arrow
+from ding_ext.data.formats.readers.base import LogFile, Options, Reader
+from ding_ext.data.formats.readers.names import Plan, plan_for, recognises
+from ding_ext.data.formats.readers.safe_pickle import unpickle
+from ding_ext.data.tree import Tree, slice_rows, stack_rows
+from ding_ext.errors import DataError
+
+
+class _Member:
+    """An array in the archive, read from front to back a block at a time."""
+
+    def __init__(self, file: IO[bytes], size: int, options: Options) -> None:
+        first = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        self.shape, self._fortran, self.dtype = read_header(file)
+        self._file, self._options = file, options
+        self._whole: Tree = None
+        self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize > size:
+            raise DataError(f"An array claims the shape {self.shape}, but has only {size:,} bytes.")
+
+    def rows(self, rows: slice) -> Tree:
+        if not self.shape:
+            raise DataError("A column is a single value, not a row for each step.")
+        if self._whole is None and self.dtype.hasobject:
+            self._whole = stack_rows(list(unpickle(self._file, self._options.trust_pickle)), np.stack)
+        elif self._whole is None and self._fortran:
+            self._whole = self._next(self.shape[::-1]).T
+        if self._whole is not None:
+            return slice_rows(self._whole, rows)
+        return self._next((len(range(self.shape[0])[rows]), *self.shape[1:]))
+
+    def _next(self, shape: tuple[int, ...]) -> np.ndarray:
+        values = np.empty(shape, self.dtype)
+        flat = values.reshape(-1).view(np.uint8)
+        for block in blocks(len(flat), 1):
+            flat[block] = np.frombuffer(self._file.read(block.stop - block.start), np.uint8)
+        return values
+
+
+def _names(source: LogFile) -> list[str]:
+    return [name.removesuffix(".npy") for name in source.zip_names if name.endswith(".npy")]
+
+
+def _pieces(source: LogFile, options: Options, plan: Plan) -> Iterator[Piece]:
+    with zipfile.ZipFile(source.path) as archive, ExitStack() as stack:
+        members = {
+            name: _Member(stack.enter_context(archive.open(info)), info.file_size, options)
+            for name in [*plan.used, *plan.further]
+            if (info := archive.getinfo(f"{name}.npy"))
+        }
+        count = max((members[name].shape or (0,))[0] for name in plan.used)
+        further = [
+            name for name in plan.further if members[name].shape[:1] == (count,) and members[name].dtype.kind in "biuf"
+        ]
+        row_bytes = sum(member.row_bytes for member in members.values())
+        for rows in blocks(count, row_bytes) if options.in_blocks else [slice(None)]:
+            block = {name: members[name].rows(rows) for name in {*plan.used, *further}}
+            yield {**arrow.further_columns(further, block.__getitem__, options), **plan.piece(block.__getitem__)}
+
+
+def read(source: LogFile, options: Options) -> Iterator[Piece]:
+    return _pieces(source, options, plan_for(_names(source), options))
+
+
+def read_ogbench(source: LogFile, options: Options) -> Iterator[Piece]:
+    """A `terminals` row holds only the episode's last observation, which is how a time limit is read too."""
+    if options.columns:
+        yield from read(source, options)
+        return
+    options.notes.append("OGBench files have no rewards; they are taken as 0.")
+    for piece in _pieces(
+        source, options, Plan({"obs": "observations", "action": "actions", "truncated": "terminals"}, [])
+    ):
+        yield {**piece, "reward": np.zeros(len(piece["action"]), np.float32)}
+
+
+def _is_ogbench(source: LogFile) -> bool:
+    return {"observations", "actions", "terminals"} <= set(_names(source)) and recognises(_names(source), {}) == 3
+
+
+OGBENCH = Reader("OGBench npz", _is_ogbench, read_ogbench)
+OWN = Reader("npz table", lambda source: bool(_names(source)), read)

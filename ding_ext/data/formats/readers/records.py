@@ -1,0 +1,76 @@
+"""JSON records, one a line or spread over several, and records that are whole episodes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from ding_ext.data.episodes.pieces import EPISODE, Piece, whole_episode
+from ding_ext.data.formats.readers.base import LogFile
+from ding_ext.data.formats.sniff import encoding_of
+from ding_ext.errors import DataError
+
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//|```)[^\n]*)*")
+
+
+def open_text(source: LogFile) -> IO[str]:
+    return source.path.open(encoding=encoding_of(source.head), errors="replace")
+
+
+def starts_like_json(text: str) -> bool:
+    return re.match(r'\[?\s*\{\s*("|\})|\[\s*\]', text[_skip(text, 0) :]) is not None
+
+
+def json_records(source: LogFile) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with the number of its line. A list of objects gives each of them."""
+    with open_text(source) as file:
+        for number, line in enumerate(file, 1):
+            try:
+                values = list(_values(line, number))
+            except DataError:
+                if not re.fullmatch(r"\s*(\[|\{|\[\s*\{.*|\{.*[\[{,])\s*", line.lstrip("\ufeff")):
+                    raise
+                values = list(_values(line + file.read(), number))  # an indented document, which is read whole
+            for place, value in values:
+                for record in value if isinstance(value, list) else [value]:
+                    if not isinstance(record, dict):
+                        raise DataError(f"Line {place} holds {record!r:.40} where an object should be.")
+                    yield place, record
+
+
+def _skip(text: str, start: int) -> int:
+    match = _BETWEEN.match(text, start)
+    return match.end() if match else start
+
+
+def _values(text: str, line: int) -> Iterator[tuple[int, Any]]:
+    first, position = line, 0
+    while (start := _skip(text, position)) < len(text):
+        line += text.count("\n", position, start)
+        try:
+            value, position = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            place = first + text.count("\n", 0, min(error.pos, len(text.rstrip())))
+            raise DataError(f"Line {place} is not valid JSON ({error.msg}). The file may be cut off.") from None
+        except RecursionError:
+            raise DataError(f"Line {line} nests too deep.") from None
+        yield line, value
+        line += text.count("\n", start, position)
+
+
+_DECODER = json.JSONDecoder()
+
+
+def as_episode(piece: Piece) -> Piece:
+    """A piece that its file gives as one episode ends with its last row, flagged or not."""
+    if EPISODE in piece:
+        return piece
+    flags = [np.reshape(piece[name], -1) for name in ("terminated", "truncated") if name in piece]
+    terminated = "terminated" in piece and bool(flags[0][-1:].any())
+    if any(each[:-1].any() for each in flags):  # several episodes after all
+        return piece
+    return whole_episode(piece, terminated)

@@ -1,0 +1,177 @@
+"""One evaluation of one policy, cut into units of work. A unit's metrics do not depend on who runs it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.batches import treetensor
+from ding_ext.algorithms.registry import algorithm_of
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.order import derived_seed
+from ding_ext.errors import DataError, SettingError, suggestion, warn
+from ding_ext.evaluation.agent import Agent
+from ding_ext.evaluation.estimates import estimate, why_no_estimates
+from ding_ext.evaluation.held_out import HeldBatch, held_out_of
+from ding_ext.evaluation.metrics import METRICS, Rows
+from ding_ext.evaluation.play import play
+from ding_ext.evaluation.ranking import SQUARE, Means
+from ding_ext.protocols import Config, PolicyLike, Predictor
+from ding_ext.settings import ESTIMATORS, batch_size_of, discount_of, seed_of, settings_of
+from ding_ext.training.batches import BatchBuilder
+from ding_ext.training.dry_run import dry_run, losses
+from ding_ext.training.randomness import seeded
+from ding_ext.training.speed.layers import patches_for_evaluating
+
+#: A unit's place in the evaluation, its rows, and its means.
+Unit = tuple[int, int, Means]
+OwnMetrics = Mapping[str, Callable[[Any, Any], Any]]
+_EPISODES_A_UNIT = 10
+_LOSSES, _SELF_SUPERVISED = "losses", "self_supervised_loss"
+
+
+class Evaluation:
+    def __init__(
+        self,
+        cfg: Config,
+        algorithm: Algorithm,
+        held_out: Any,
+        env: str | None = None,
+        metrics: OwnMetrics | None = None,
+        reference: Predictor | PolicyLike | None = None,
+        fit_on: OfflineDataset | None = None,
+    ) -> None:
+        self.env, self._settings = env, settings_of(cfg)
+        self._algorithm, self._own = algorithm, dict(metrics or {})
+        # A policy to compare with needs only its eval mode.
+        is_policy = reference is not None and not hasattr(reference, "predict")
+        self._reference: Any = algorithm_of(reference, learns=False) if is_policy else reference  # type: ignore[arg-type]
+        self._seed, self._gamma, self._build = seed_of(cfg), discount_of(cfg), BatchBuilder(cfg)
+        self._data, self._fit_on = held_out, fit_on
+        settings = self._settings
+        self._names = [_LOSSES, _SELF_SUPERVISED, *METRICS] if settings.metrics is None else settings.metrics
+        asked = {*settings.estimators, (settings.best_by or "").lstrip("+-").rpartition("/")[2]}
+        self._estimators = [name for name in ESTIMATORS if name in asked]
+        self._check()
+        # The built-in policies neither change nor draw noise when they only act, and guarding each batch costs.
+        does_more = self._own or reference is not None or {_LOSSES, _SELF_SUPERVISED} & set(self._names)
+        self._plain = settings.eval_mode == "inference" and not does_more and acts_plainly(algorithm)
+        # Larger batches are quicker, and forward passes alone keep no activations.
+        size = settings.eval_batch_size or max((8 if self._plain else 2) * batch_size_of(cfg), 256)
+        self.held_out = None if held_out is None else held_out_of(held_out, size, self._build.wanted, settings.timeout)
+
+    def _check(self) -> None:
+        if self.env is not None and not isinstance(self.env, str):
+            raise SettingError(f"env must be a Gymnasium id such as 'Pendulum-v1', not a {type(self.env).__name__}.")
+        if self.env is not None and not can_act(self._algorithm):
+            raise SettingError(f"To play {self.env}, build the policy with enable_field=['learn', 'eval'].")
+        if self._data is None and self.env is None:
+            raise DataError("There is nothing to evaluate on. Pass held-out data, a Gymnasium id, or both.")
+        known = [_LOSSES, _SELF_SUPERVISED, *METRICS]
+        if unknown := sorted(set(self._names) - set(known)):
+            name = unknown[0]
+            raise SettingError(f"There is no metric {name}.{suggestion(name, known)} There are: {', '.join(known)}.")
+        if wrong := [name for name, function in self._own.items() if not callable(function)]:
+            raise SettingError(f"The metric {wrong[0]} must be a function of (policy, batch).")
+        if self._estimators and (reason := why_no_estimates(self._algorithm, self._data)):
+            raise SettingError(f"There can be no {self._estimators[0]} estimate. {reason}")
+
+    def origin(self) -> dict[str, Any] | None:
+        """How to load the held-out data again, if that is known."""
+        return None if self.held_out is None else self.held_out.origin()
+
+    def run(
+        self, scaler: Scaler, position: int, share: tuple[int, int] = (0, 1), advance: Callable[[], None] = lambda: None
+    ) -> list[Unit]:
+        """The units of one of several evaluators: `share` is its rank and their number."""
+        algorithm, settings, done = self._algorithm, self._settings, []
+        with ExitStack() as stack, torch.no_grad():
+            stack.enter_context(seeded(derived_seed(self._seed, position), algorithm.device))  # for the data's draws
+            if settings.accelerate:
+                stack.enter_context(patches_for_evaluating(algorithm))
+            if isinstance(self._reference, Algorithm):
+                stack.enter_context(dry_run(self._reference.policy))
+            restore = stack.enter_context(dry_run(algorithm.policy, training=settings.eval_mode == "train"))
+            units = enumerate(self._units(scaler, position, advance))
+            for place, (number, work) in itertools.islice(units, share[0], None, share[1]):
+                if not self._plain or number < 0:
+                    with seeded(derived_seed(self._seed, abs(number)), algorithm.device):
+                        done.append((place, *work()))
+                    restore()
+                else:
+                    done.append((place, *work()))
+                advance()
+        return done
+
+    def _units(
+        self, scaler: Scaler, position: int, advance: Callable[[], None]
+    ) -> Iterator[tuple[int, Callable[[], tuple[int, Means]]]]:
+        """Each with a number to seed by, which is negative unless it is a batch."""
+        for number, held in self.held_out.batches(position, self._settings.eval_batches) if self.held_out else ():
+            yield number, partial(self._on_rows, held, scaler)
+        episodes = range(self._settings.eval_episodes if self.env else 0)
+        for first in episodes[::_EPISODES_A_UNIT]:
+            yield -1 - first, partial(self._by_playing, episodes[first : first + _EPISODES_A_UNIT], scaler, advance)
+        if self._estimators:
+            yield -1, partial(self._by_estimating, scaler, advance)
+
+    def _on_rows(self, held: HeldBatch, scaler: Scaler) -> tuple[int, Means]:
+        algorithm = self._algorithm
+        batch = self._build(held.raw(), scaler if held.scaled else None, algorithm.device)
+        count = len(tree_leaves(batch)[0])
+        weight = algorithm._history(algorithm).count_steps(batch) if acts_on_history(algorithm) else count
+        rows, found = Rows(algorithm, held, batch, scaler, self._settings, self._gamma, self._reference), {}
+        for name in self._names:
+            if name in METRICS and (values := METRICS[name](rows)) is not None:
+                found.update(values if isinstance(values, dict) else {name: values})
+            elif name in METRICS and self._settings.metrics is not None:
+                raise SettingError(f"offline.metrics asks for {name}, which this policy and data cannot give.")
+        own = dict(self._own)
+        if _SELF_SUPERVISED in self._names and (loss := getattr(algorithm.model, f"compute_{_SELF_SUPERVISED}", None)):
+            own[_SELF_SUPERVISED] = lambda _, batch: loss(batch)
+        for name, function in own.items():
+            values = function(algorithm.policy, tree_map_only(torch.Tensor, torch.clone, batch))
+            found.update(values if isinstance(values, Mapping) else {name: values})
+        means = {name: _mean_of(name, values, weight) for name, values in found.items()}
+        if _LOSSES in self._names:  # last, as a policy may change its batch, and it updates its target networks
+            own_losses = losses(algorithm, treetensor(batch) if isinstance(batch, dict) else batch)
+            means = {**{name: (value, weight) for name, value in own_losses.items()}, **means}
+        return count, means
+
+    def _by_playing(self, seeds: range, scaler: Scaler, advance: Callable[[], None]) -> tuple[int, Means]:
+        assert self.env is not None
+        agent, settings = Agent(self._algorithm, scaler, self._settings), self._settings
+        act = partial(agent._explore, noise=settings.eval_noise) if settings.eval_mode == "exploration" else agent._act
+        returns = play(act, self.env, seeds, scaler.frames, advance)
+        return 0, {
+            name: (float(each.mean()), len(seeds)) for name, each in (("episode_return", returns), (SQUARE, returns**2))
+        }
+
+    def _by_estimating(self, scaler: Scaler, advance: Callable[[], None]) -> tuple[int, Means]:
+        given = self._algorithm, self._data, self._fit_on, scaler, self._settings, self._gamma, self._seed, advance
+        means: Means = {}
+        for name, found in estimate(self._estimators, *given).items():
+            if not found.trusted:
+                warn(f"The log cannot support the {name} estimate. {' '.join(found.warnings)}")
+            for key, value in ((name, found.value), (f"{name}_low", found.low), (f"{name}_high", found.high)):
+                means[key] = (value if found.trusted and value is not None else math.nan, 1)
+        return 0, means
+
+
+def _mean_of(name: str, values: Any, weight: int) -> tuple[float, float]:
+    """From one number for the batch, or one for each row that counts."""
+    try:
+        values = torch.as_tensor(values)
+    except (TypeError, ValueError, RuntimeError):
+        raise SettingError(f"The metric {name} gave a {type(values).__name__}, not a number or a tensor.") from None
+    return values.double().mean().item(), len(values) if values.ndim else weight

@@ -1,0 +1,91 @@
+"""Evaluations one after another, of every module: their metrics, their counts, and when to give up."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.evaluation.evaluation import Evaluation
+from ding_ext.evaluation.play import check_env
+from ding_ext.evaluation.ranking import metrics_of
+from ding_ext.modules import SOLE, prefixed
+from ding_ext.settings import Settings
+
+#: One evaluator's part of an evaluation: its `units` for each module, the `position` after, and the `seconds`.
+Share = dict[str, Any]
+_COUNTS = ("rows", "batches", "rows_lifetime", "batches_lifetime", "weights_number")
+
+
+class History:
+    def __init__(self, evaluations: Mapping[str, Evaluation], settings: Settings) -> None:
+        self.evaluations, self._settings = evaluations, settings
+        #: The held-out batch to go on from.
+        self.position = 0
+        self.counters: dict[str, float] = {**dict.fromkeys(_COUNTS, 0), "rows_per_second": 0.0}
+        self._best, self._since_best = -math.inf, 0
+
+    def check(self, scalers: Mapping[str, Scaler]) -> None:
+        for module, evaluation in self.evaluations.items():
+            if evaluation.env is not None:
+                check_env(evaluation.env, scalers[module])
+
+    def fingerprint(self) -> dict[str, str]:
+        held = {
+            module: evaluation.held_out
+            for module, evaluation in self.evaluations.items()
+            if evaluation.held_out is not None
+        }
+        found = (prefixed(module, each.fingerprint()) for module, each in held.items())
+        return {f"held_out.{name}": value for each in found for name, value in each.items()}
+
+    def run(
+        self, scalers: Mapping[str, Scaler], share: tuple[int, int] = (0, 1), advance: Callable[[], None] = lambda: None
+    ) -> Share:
+        began = time.perf_counter()
+        units = {
+            name: evaluation.run(scalers[name], self.position, share, advance)
+            for name, evaluation in self.evaluations.items()
+        }
+        self.position += self._settings.eval_batches or 0
+        return {"units": units, "position": self.position, "seconds": time.perf_counter() - began}
+
+    def add(self, shares: list[Share], weights_number: int) -> dict[str, float]:
+        """The metrics over all modules' rows, then each module's own."""
+        units = {
+            module: sorted(unit for each in shares for unit in each["units"][module]) for module in self.evaluations
+        }
+        sizes = [rows for each in units.values() for _, rows, _ in each if rows]
+        self.position = max(self.position, shares[0]["position"])
+        self.counters.update(rows=sum(sizes), batches=len(sizes), weights_number=weights_number)
+        self.counters["rows_per_second"] = sum(sizes) / max(each["seconds"] for each in shares)
+        for name in ("rows", "batches"):
+            self.counters[f"{name}_lifetime"] += self.counters[name]
+        metrics = metrics_of(means for each in units.values() for *_, means in each)
+        for module in [] if SOLE in units else units:
+            metrics.update(prefixed(module, metrics_of(means for *_, means in units[module])))
+        return metrics
+
+    def note(self, value: float) -> None:
+        """Evaluations that could not be scored, before any that could, use up no patience."""
+        self._since_best = 0 if value > self._best or self._best == -math.inf else self._since_best + 1
+        self._best = max(self._best, value)
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._settings.patience is not None and self._since_best >= self._settings.patience
+
+    def state(self) -> dict[str, Any]:
+        counts = {name: self.counters[name] for name in _COUNTS}
+        return {"position": self.position, "counts": counts, "best": self._best, "since_best": self._since_best}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.position, self._best, self._since_best = state["position"], state["best"], state["since_best"]
+        self.counters.update(state["counts"])
+
+    def close(self) -> None:
+        for evaluation in self.evaluations.values():
+            if evaluation.held_out is not None:
+                evaluation.held_out.close()

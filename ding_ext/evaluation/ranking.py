@@ -1,0 +1,59 @@
+"""From the means of an evaluation's units to its metrics, and from those to the one that ranks checkpoints."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+
+from ding_ext.errors import DataError, SettingError, suggestion
+from ding_ext.evaluation.metrics import ALL_EPISODES, SUCCESSES
+
+#: For each metric, its mean over a unit and the number of rows or episodes behind it.
+Means = dict[str, tuple[float, float]]
+SQUARE = "episode_return squared"
+_MOST_TELLING = ("episode_return", "action_match", "action_error", "total_loss")
+_LOWER_IS_BETTER = {"loss", "error", "distance", "gap", "std"}
+
+
+def metrics_of(units: Iterable[Means]) -> dict[str, float]:
+    """Means over all rows and episodes."""
+    sums: dict[str, tuple[float, float]] = {}
+    for means in units:
+        for name, (mean, weight) in means.items():
+            total, count = sums.get(name, (0.0, 0.0))
+            sums[name] = (total + mean * weight, count + weight) if weight else (total, count)
+    metrics = {name: total / count if count else math.nan for name, (total, count) in sums.items()}
+    if SQUARE in metrics:
+        metrics["episode_return_std"] = math.sqrt(max(metrics.pop(SQUARE) - metrics["episode_return"] ** 2, 0))
+    if ALL_EPISODES in metrics:
+        metrics["soft_opc"] = metrics.pop(SUCCESSES) - metrics.pop(ALL_EPISODES)
+    return metrics
+
+
+def ranking(best_by: str | None, names: Iterable[str]) -> tuple[str, int]:
+    """The metric that ranks checkpoints, and 1 if higher is better or -1 if lower is."""
+    names = list(names)
+    if best_by is None:
+        modules = {name.partition("/")[0] for name in names if "/" in name}
+        shared = [name for name in names if all(f"{module}/{name}" in names for module in modules)] or names
+        losses = [name for name in shared if "loss" in name]
+        best_by = next((name for name in (*_MOST_TELLING, *losses, *shared) if name in shared), None)
+        if best_by is None:
+            raise DataError(
+                "The policy gives no actions and no output with 'loss' in its name, so it cannot be scored."
+            )
+    name = best_by.lstrip("+-")
+    if name not in names:
+        raise SettingError(
+            f"There is no metric {name} to rank by.{suggestion(name, names)} There are: {', '.join(names)}."
+        )
+    words = re.split(r"[\W_]+", name.rpartition("/")[2])
+    lower = best_by[0] == "-" or (best_by[0] != "+" and not _LOWER_IS_BETTER.isdisjoint(words))
+    return name, -1 if lower else 1
+
+
+def value_of(metrics: Mapping[str, float], best_by: str | None) -> float:
+    """Higher is better. A metric that could not be had never wins."""
+    name, sign = ranking(best_by, metrics)
+    return -math.inf if math.isnan(metrics[name]) else sign * metrics[name]

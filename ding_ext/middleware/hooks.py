@@ -1,0 +1,70 @@
+"""The hooks that DI-engine's task lacks, worked round.
+
+It tells no middleware that a step is the last, calls none on leaving, and keeps no list of what `task.use` was given.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ding.framework import task
+
+#: How many functions and objects may lie between `task.use` and a middleware, and how many are looked at.
+_DEEPEST, _MOST_OBJECTS, _LONGEST = 12, 20_000, 256
+
+
+def task_is_running() -> bool:
+    return getattr(task, "running", False)  # the property raises before the first task.start
+
+
+def steps_left() -> float | None:
+    """Return the steps that `task.run` has yet to make, or None outside it. Only its own frame knows."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not type(task).run.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["max_step"] - frame.f_locals["i"]
+
+
+def when_task_stops(callback: Callable[[], None]) -> None:
+    """Hand the task a wrapper that changes no middleware. Only the task holds it, and lets go of it when it stops."""
+
+    def unchanged(middleware: Any) -> Any:
+        return middleware
+
+    weakref.finalize(unchanged, callback)
+    task.use_wrapper(unchanged)
+
+
+def in_use(kind: type) -> list[Any]:
+    """Return the objects of that kind which `task.use` was given, as they are or inside a function or an object."""
+    found, seen, level = [], {id(task)}, list(task._middleware)
+    for _ in range(_DEEPEST):
+        fresh = {id(each): each for each in level[:_MOST_OBJECTS] if id(each) not in seen}
+        seen.update(fresh)
+        found += [each for each in fresh.values() if isinstance(each, kind)]
+        level = [held for each in fresh.values() if not isinstance(each, kind) for held in _held_by(each)]
+    return found
+
+
+def _held_by(value: Any) -> Iterator[Any]:
+    if isinstance(value, FunctionType):
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # not yet bound
+                yield cell.cell_contents
+        yield from (value.__defaults__, value.__kwdefaults__)
+        yield from (value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__)
+    elif isinstance(value, MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, list | tuple | set | dict):
+        yield from (value.values() if isinstance(value, Mapping) else value) if len(value) <= _LONGEST else ()
+    elif not isinstance(value, type | ModuleType) and not type(value).__module__.startswith(("torch", "ding_ext.")):
+        yield from (getattr(value, "__dict__", None), inspect.getattr_static(value, "__call__", None))

@@ -1,1 +1,0 @@
-"""The only code that touches the private attributes of DI-engine's policies."""

@@ -1,0 +1,40 @@
+"""From rows as the log has them to the batch that a policy gets, for every kind of source and for evaluation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ding_ext.algorithms.registry import algorithm_class_for
+from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.views import View, ViewSpec
+from ding_ext.protocols import Config
+from ding_ext.settings import discount_of, lookup, settings_of, whole_number
+
+
+class BatchBuilder:
+    """It needs only a config, so that a fetcher serves DI-engine's own trainer too."""
+
+    def __init__(self, cfg: Config) -> None:
+        settings, self._policy_cfg = settings_of(cfg), cfg.get("policy") or {}
+        self._algorithm = algorithm_class_for(self._policy_cfg)
+        spec = self._algorithm._spec(self._policy_cfg)
+        self._n_step = 1 if spec.window else whole_number("policy.nstep", lookup(cfg, "policy.nstep", default=1))
+        gamma = discount_of(cfg) if self._n_step > 1 else None
+        view = View(settings.frame_stack, self._n_step, gamma, spec.window, spec.next_action)
+        #: What to ask of the source.
+        self.wanted = ViewSpec(view, settings.reward_scale, settings.reward_shift)
+
+    def __call__(self, rows: Any, scaler: Scaler | None, device: torch.device | None = None) -> Any:
+        """Take the rows over. Those of a map-style dataset have no `scaler`, and stay in their own units."""
+        if device is not None and device.type != "cpu":
+            rows = tree_map_only(torch.Tensor, lambda values: values.to(device), rows)
+        if not isinstance(rows, dict):
+            return rows
+        batch = rows if scaler is None else scaler.batch(rows)
+        if self._n_step > 1 and "value_gamma" in batch and batch["reward"].ndim == 1:
+            # DI-engine wants a reward for each step, and discounts and adds them: the sum, then zeros.
+            batch["reward"] = torch.nn.functional.pad(batch["reward"][:, None], (0, self._n_step - 1))
+        return self._algorithm._served(self._policy_cfg, batch)

@@ -1,0 +1,105 @@
+"""Runs a policy for its losses or its actions, and leaves no trace of it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.patches import Patches, do_nothing
+from ding_ext.training.outputs import scalars
+from ding_ext.training.parts import containers, fields, find, named_buffers, named_parameters, slots_of, walk
+from ding_ext.training.speed.optimizers import in_place_of_step
+from ding_ext.training.state import GENERATORS, generator_state, set_generator_state
+from ding_ext.training.update import stock_update
+
+
+class _NoBackward(TorchFunctionMode):
+    """`no_grad` would make the policy's call to backward raise, and some losses need autograd themselves."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.backward or function is torch.autograd.backward:
+            return None
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def dry_run(policy: object, training: bool = False) -> Iterator[Callable[[], None]]:
+    """Inside, optimisers do not step, and dropout is off unless `training`. What else changes is restored on leaving.
+
+    It gives the function that restores, for use between batches.
+    """
+    patches = Patches()
+    for optimizer in find(policy, Optimizer).values():
+        patches.add(optimizer, "step", in_place_of_step(do_nothing))
+        patches.add(optimizer, "zero_grad", do_nothing)
+        patches.add(optimizer, "_opt_called", True)  # or a scheduler warns that it steps first
+    for module in {part for top in find(policy, nn.Module).values() for part in top.modules()}:
+        patches.add(module, "training", training)
+        patches.add(module, "train", lambda mode=True, module=module: module)
+    patches.add(policy, "sync_gradients", do_nothing)
+    with patches:
+        restore = _remember(policy)
+        try:
+            yield restore
+        finally:
+            restore()
+
+
+def losses(algorithm: Algorithm, data: Any) -> dict[str, float]:
+    """Return the policy's own losses on a batch. Call it inside `dry_run`."""
+    if algorithm._declares_update():
+        output = algorithm.losses(algorithm._batch(data))
+    else:
+        patches = Patches()
+        algorithm._patch_stock_update(patches)
+        algorithm._expect_every_loss()
+        with patches, _NoBackward(), torch.enable_grad():
+            output = stock_update(algorithm, data)
+    return {name: value for name, value in scalars(output).items() if "loss" in name}
+
+
+def _remember(policy: object) -> Callable[[], None]:
+    """Unlike a checkpoint, this keeps the very objects: what was rebound is bound again, what was changed refilled."""
+    parameters = list(named_parameters(policy).values())
+    gradients = [parameter.grad for parameter in parameters]
+    tensors = {*parameters, *named_buffers(policy).values(), *(grad for grad in gradients if grad is not None)}
+    holders, arrays, generators, slots = containers(policy), [], [], []
+    for _, value in walk(policy):
+        if isinstance(value, torch.Tensor) and value.is_leaf and value.is_contiguous():
+            tensors.add(value)
+        elif isinstance(value, np.ndarray) and value.flags.writeable:
+            arrays.append((value, value.copy()))
+        elif isinstance(value, GENERATORS):
+            generators.append((value, generator_state(value)))
+        elif isinstance(value, Optimizer):
+            holders += value.param_groups  # a scheduler writes the learning rate there
+        elif fields(value) is not None:
+            slots += [(value, name, held) for name, held in slots_of(value).items()]
+    contents = [dict(each) if isinstance(each, dict) else list(each) for each in holders]
+    values = [(tensor, tensor.data, tensor.detach().clone()) for tensor in tensors]
+
+    def restore() -> None:
+        for holder, content in zip(holders, contents, strict=True):
+            holder.clear()
+            holder.extend(content) if isinstance(holder, list | deque) else holder.update(content)
+        for owner, name, held in slots:
+            object.__setattr__(owner, name, held)
+        for tensor, storage, copy in values:
+            tensor.data = storage.copy_(copy)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        for array, elements in arrays:
+            array[...] = elements
+        for generator, state in generators:
+            set_generator_state(generator, state)
+
+    return restore

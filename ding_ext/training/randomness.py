@@ -1,0 +1,70 @@
+"""The process's random generators, which policies draw from."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_ext.training.state import generator_state, set_generator_state
+
+
+def global_state(device: torch.device) -> dict[str, Any]:
+    generators = {"python": random, "numpy": np.random, **_torch_generators(device)}
+    return {name: generator_state(generator) for name, generator in generators.items()}
+
+
+def set_global_state(state: dict[str, Any], device: torch.device) -> None:
+    for name, generator in {"python": random, "numpy": np.random, **_torch_generators(device)}.items():
+        if name in state:
+            set_generator_state(generator, state[name])
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Draw from a fresh seed, and leave the generators as they were found."""
+    found = global_state(device)
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        for generator in _torch_generators(device).values():
+            generator.manual_seed(seed)
+        yield
+    finally:
+        set_global_state(found, device)
+
+
+class OwnNoise:
+    """A stream that stands in for torch's while it is entered.
+
+    A script seeds every process alike, so that without it all learners would add the same noise to their batches.
+    """
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._generators = _torch_generators(device)
+        self.state = {
+            name: torch.Generator(generator.device).manual_seed(seed).get_state()
+            for name, generator in self._generators.items()
+        }
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        for name, generator in self._generators.items():
+            other, self.state[name] = self.state[name], generator.get_state()
+            generator.set_state(other)
+
+
+def _torch_generators(device: torch.device) -> dict[str, torch.Generator]:
+    if device.type != "cuda":
+        return {"torch": torch.default_generator}
+    torch.cuda.init()
+    return {"torch": torch.default_generator, "cuda": torch.cuda.default_generators[device.index or 0]}

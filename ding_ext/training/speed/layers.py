@@ -1,0 +1,148 @@
+"""Faster forward passes for a policy's layers, and a faster move for its target networks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from ding.model.common.head import EnsembleHead, RegressionHead
+from ding.model.wrapper.model_wrappers import TargetNetworkWrapper
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules import module as torch_module
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.errors import warn
+from ding_ext.patches import Patches
+from ding_ext.training.parts import find
+from ding_ext.training.speed.matmul import WIDE, Linear, best_linear, bf16_linear, emulates_bf16
+
+#: Rows that go through all layers together when evaluating, so that their values stay in the processor's cache.
+_TILE_ROWS = 256
+
+
+def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, patches: Patches) -> None:
+    on_cpu = algorithm.device.type == "cpu"
+    if precision == "bf16" and on_cpu and emulates_bf16():
+        warn("This processor has no bf16 instructions, so offline.precision=bf16 will be slower than fp32.")
+    linear = bf16_linear if precision == "bf16" else best_linear() if declared and on_cpu else functional.linear
+    for module in _modules(algorithm):
+        if linear is not functional.linear and _is_wide(module):
+            patches.add(module, "forward", _with(linear, module))
+        _patch_ensemble(module, patches)
+    for target in find(algorithm.policy, TargetNetworkWrapper).values():
+        _patch_target(target, patches)
+
+
+def patches_for_evaluating(algorithm: Algorithm) -> Patches:
+    patches, linear = Patches(), best_linear()
+    for module in _modules(algorithm):
+        _patch_ensemble(module, patches)
+        if algorithm.device.type == "cpu" and _is(module, nn.Sequential):
+            layers = list(_flatten(module))
+            if layers and all(_works_row_by_row(layer) for layer in layers[:-1]) and _is(layers[0], nn.Linear):
+                patches.add(module, "forward", _tiled(module.forward, layers, linear))
+    return patches
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks or torch_module._global_forward_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def _modules(algorithm: Algorithm) -> set[Any]:
+    return {part for top in find(algorithm.policy, nn.Module).values() for part in top.modules()}
+
+
+def _is(module: Any, *kinds: type) -> bool:
+    """Exactly one of these classes, and nobody is listening to its calls."""
+    return type(module) in kinds and "forward" not in vars(module) and not has_hooks(module)
+
+
+def _is_wide(layer: Any) -> bool:
+    return _is(layer, nn.Linear) and layer.weight.dtype == torch.float32 and min(layer.weight.shape) >= WIDE
+
+
+def _with(linear: Linear, layer: Any) -> Callable[[Tensor], Tensor]:
+    return lambda input: linear(input, layer.weight, layer.bias)
+
+
+def _flatten(module: Any) -> Iterator[Any]:
+    if _is(module, nn.Sequential):
+        for child in module:
+            yield from _flatten(child)
+    elif _is(module, RegressionHead):
+        yield from _flatten(module.main)
+        yield module.last
+        yield partial(_prediction, module.final_tanh)
+    else:
+        yield module
+
+
+def _prediction(tanh: bool, values: Tensor) -> dict[str, Tensor]:
+    return {"pred": (values.tanh() if tanh else values).squeeze(-1)}
+
+
+def _works_row_by_row(layer: Any) -> bool:
+    return _is(layer, nn.Linear, nn.ReLU, nn.Tanh) or (_is(layer, nn.LayerNorm) and len(layer.normalized_shape) == 1)
+
+
+def _tiled(stock: Callable[[Any], Any], layers: list[Any], linear: Linear) -> Callable[[Any], Any]:
+    """All layers but the last must work row by row. The first is linear, so ReLU may overwrite its input."""
+    last = None if _works_row_by_row(layers[-1]) else layers.pop()
+    calls = [
+        _with(linear, layer) if _is_wide(layer) else torch.relu_ if _is(layer, nn.ReLU) else layer.forward
+        for layer in layers
+    ]
+
+    def through_all(values: Tensor) -> Tensor:
+        for call in calls:
+            values = call(values)
+        return values
+
+    def forward(input: Tensor) -> Any:
+        if torch.is_grad_enabled() or input.ndim != 2:
+            return stock(input)
+        values = torch.cat([through_all(tile) for tile in input.split(_TILE_ROWS)])
+        return values if last is None else last(values)
+
+    return forward
+
+
+def _patch_ensemble(head: Any, patches: Patches) -> None:
+    """DI-engine's ensemble is grouped convolutions of length one, which is a slow way to write batched matmuls."""
+    layers = list(_flatten(head.pred)) if _is(head, EnsembleHead) else []
+    if not layers or not all(_is(layer, nn.Conv1d, nn.ReLU) for layer in layers):
+        return
+    count = layers[0].groups
+
+    def forward(inputs: Tensor) -> dict[str, Tensor]:
+        values = inputs.reshape(len(inputs), count, -1).permute(1, 2, 0)  # (critics, features, B)
+        for layer in layers:
+            if isinstance(layer, nn.ReLU):
+                values = values.relu_()
+            else:
+                weight = layer.weight.view(count, -1, values.shape[1])
+                values = torch.baddbmm(layer.bias.view(count, -1, 1), weight, values)
+        return {"pred": values.permute(2, 0, 1).flatten(1)}
+
+    patches.add(head, "forward", forward)
+
+
+def _patch_target(target: Any, patches: Patches) -> None:
+    """DI-engine's wrapper makes new tensors at every move."""
+    if type(target) is not TargetNetworkWrapper or target._update_type != "momentum":
+        return
+    stock, named = target.update, dict(target._model.named_parameters())
+    names, parameters = list(named), list(named.values())
+
+    def update(state_dict: dict[str, Tensor], direct: bool = False) -> None:
+        if direct:
+            return stock(state_dict, direct)
+        with torch.no_grad():
+            torch._foreach_lerp_(parameters, [state_dict[name] for name in names], target._update_kwargs["theta"])
+
+    if parameters:
+        patches.add(target, "update", update)

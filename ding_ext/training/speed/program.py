@@ -1,0 +1,163 @@
+"""A recorded update as a flat list of kernel calls on fixed buffers: no autograd, no modules, no views to make.
+
+Calls whose results nothing reads are left out. Intermediate values share a few buffers, which stay in the cache.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tag, Tensor, UntypedStorage
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ding_ext.training.speed.recording import Call, Recording, Region, regions_in
+
+#: Buffers for intermediate values, by device and size. The programs of one policy share them.
+Pool = dict[tuple[torch.device, int], list[UntypedStorage]]
+
+aten = torch.ops.aten
+#: A Python number as their second argument would be made into a tensor at every call.
+_ARITHMETIC = {
+    aten.add.Tensor: torch.add,
+    aten.sub.Tensor: torch.sub,
+    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), torch.mul),
+    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), torch.div),
+}
+#: torch's own Python functions reach these kernels sooner than torch.ops does.
+_BINDINGS: dict[Any, Any] = {
+    **_ARITHMETIC,
+    **{getattr(aten, name).default: getattr(torch, name) for name in ("mm", "addmm", "cat", "neg", "tanh", "exp")},
+    aten.sum.dim_IntList: torch.sum,
+    aten.pow.Tensor_Scalar: torch.pow,
+}
+
+
+class Program:
+    def __init__(self, recording: Recording, inputs: list[Region], outputs: dict[str, Any], pool: Pool) -> None:
+        made = {region.block for call in recording.calls for region in regions_in(call.result)}
+        calls = _needed(recording.calls, made, {region.block for region in regions_in(outputs)})
+        # Gradients and outputs outlast the update, and so keep buffers of their own.
+        lasting = regions_in([outputs, *(call.args for call in calls if not _is_operator(call))])
+        used = {region.block for region in regions_in([outputs, *((call.args, call.kwargs) for call in calls)])}
+        shared = _share_buffers(calls, made - {region.block for region in lasting}, recording.blocks, pool)
+        own = {region.block: recording.blocks[region.block].clone() for region in lasting if region.block in made}
+        placed = partial(tree_map_only, Region, partial(_tensor, {**recording.blocks, **own, **shared}))
+        self._inputs = [(index, placed(region)) for index, region in enumerate(inputs) if region.block in used]
+        self._calls = [_bound(call.function, *placed((call.args, call.kwargs, call.result))) for call in calls]
+        self._outputs = placed(outputs)
+
+    @torch.no_grad()
+    def __call__(self, inputs: list[Tensor]) -> dict[str, Any]:
+        """Single numbers among the outputs hold until the next call."""
+        for index, buffer in self._inputs:
+            buffer.copy_(inputs[index])
+        for call in self._calls:
+            call()
+        return {
+            name: value.clone() if isinstance(value, Tensor) and value.numel() != 1 else value
+            for name, value in self._outputs.items()
+        }
+
+
+def _is_operator(call: Call) -> bool:
+    return isinstance(call.function, torch._ops.OpOverload)
+
+
+def _needed(calls: list[Call], made: set[int], live: set[int]) -> list[Call]:
+    kept = []
+    for call in reversed(calls):
+        written = {*call.changes, *(region.block for region in regions_in(call.result))}
+        if call.has_effects or written & live or written - made:
+            kept.append(call)
+            live.update(region.block for region in regions_in((call.args, call.kwargs)))
+    return kept[::-1]
+
+
+def _share_buffers(
+    calls: list[Call], temporary: set[int], blocks: dict[int, UntypedStorage], pool: Pool
+) -> dict[int, UntypedStorage]:
+    """Give each temporary block a buffer that no other needs at the time: the one that was freed last."""
+    touched = [regions_in((call.args, call.kwargs, call.result)) for call in calls]
+    last_use = {region.block: index for index, regions in enumerate(touched) for region in regions}
+    free = defaultdict(list, {size: buffers[::-1] for size, buffers in pool.items()})
+    assigned: dict[int, UntypedStorage] = {}
+
+    def size_of(block: int) -> tuple[torch.device, int]:
+        return blocks[block].device, blocks[block].nbytes()
+
+    for index, call in enumerate(calls):
+        ending = [block for block in dict.fromkeys(each.block for each in touched[index]) if last_use[block] == index]
+        ending = [block for block in ending if block in temporary]
+        for block in dict.fromkeys(region.block for region in regions_in(call.result) if region.block in temporary):
+            size = size_of(block)
+            reusable = [each for each in ending if size_of(each) == size and _may_overwrite(call, each)]
+            if reusable:
+                assigned[block] = assigned[reusable[0]]
+                ending.remove(reusable[0])
+            elif free[size]:
+                assigned[block] = free[size].pop()
+            else:
+                assigned[block] = UntypedStorage(size[1], device=size[0])
+                pool.setdefault(size, []).append(assigned[block])
+        for block in ending:
+            free[size_of(block)].append(assigned[block])
+    return assigned
+
+
+def _may_overwrite(call: Call, block: int) -> bool:
+    """An elementwise kernel can write over an argument that is laid out exactly as its result is."""
+    result, given = call.result, [each for each in regions_in((call.args, call.kwargs)) if each.block == block]
+    if not given or not isinstance(result, Region) or Tag.pointwise not in getattr(call.function, "tags", ()):
+        return False
+    return all(each == Region(block, result.dtype, result.offset, result.shape, result.strides) for each in given)
+
+
+def _tensor(blocks: dict[int, UntypedStorage], region: Region) -> Tensor:
+    storage = blocks[region.block]
+    empty = torch.empty(0, dtype=region.dtype, device=storage.device)
+    return empty.set_(storage, region.offset, region.shape, region.strides)
+
+
+def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Callable[[], Any]:
+    """Return the call with its arguments, writing what it makes into `result`."""
+    targets = tree_leaves(result)
+    if all(target is None for target in targets):
+        return partial(function, *args, **kwargs)
+    if function is aten.relu.default:  # its own `out` form computes elsewhere, and copies
+        return partial(torch.clamp_min, *args, 0, out=result)
+    if function in _BINDINGS:
+        if (
+            function in _ARITHMETIC
+            and result.dtype == getattr(args[0], "dtype", None) == torch.float32
+            and result.is_cpu
+        ):
+            args = (args[0], torch.as_tensor(args[1], dtype=getattr(args[1], "dtype", torch.float32)), *args[2:])
+        return partial(_BINDINGS[function], *args, **kwargs, out=result)
+    writer, names = _out_form(function)
+    if len(names) == len(targets) and all(target is not None for target in targets):
+        return partial(writer, *args, **kwargs, **dict(zip(names, targets, strict=True)))
+
+    def call_and_copy() -> None:
+        found = function(*args, **kwargs)
+        for target, values in zip(targets, [found] if isinstance(found, Tensor) else tree_leaves(found), strict=True):
+            if target is not None:
+                target.copy_(values)
+
+    return call_and_copy
+
+
+@cache
+def _out_form(operator: Any) -> tuple[Any, list[str]]:
+    """Return the overload that takes the same arguments and writes into given tensors, and its names for those."""
+    wanted = [(each.name, str(each.type)) for each in operator._schema.arguments]
+    for name in operator.overloadpacket.overloads():
+        overload = getattr(operator.overloadpacket, name)
+        outs = [each for each in overload._schema.arguments if each.is_out]
+        taken = [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+        if outs and taken == wanted and all(str(each.type) == "Tensor" for each in outs):
+            return overload, [each.name for each in outs]
+    return None, []

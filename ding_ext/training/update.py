@@ -1,0 +1,122 @@
+"""One update of a policy: on the right batch, in step with the other learners, and as fast as it can go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.engine import parameters_of
+from ding_ext.algorithms.policy import DeclaredPolicy
+from ding_ext.distributed.gradients import GradientAverager, buckets
+from ding_ext.distributed.learners import Learners
+from ding_ext.errors import DataError, warn
+from ding_ext.patches import Patches, do_nothing
+from ding_ext.settings import Settings
+from ding_ext.training.outputs import detached
+from ding_ext.training.parts import find, named_buffers, named_parameters
+from ding_ext.training.speed.layers import patch_for_training
+from ding_ext.training.speed.optimizers import fused_step, in_place_of_step
+from ding_ext.training.speed.replay import ReplayEngine
+
+
+class Update:
+    """Runs the algorithm's declared update, or else the policy's own `_forward_learn`."""
+
+    def __init__(self, algorithm: Algorithm, settings: Settings, learners: Learners) -> None:
+        self._algorithm, self._learners, self._patches = algorithm, learners, Patches()
+        self._declared = algorithm._declares_update()
+        self._checks_weights = type(algorithm).update is not Algorithm.update
+        self._checks_weights &= not isinstance(algorithm.policy, DeclaredPolicy)
+        policy, replayed = algorithm.policy, self._declared and settings.accelerate
+        optimizers = list(find(policy, Optimizer).values())
+        self._groups = {optimizer: group for group, optimizer in enumerate(optimizers)}
+        self._averager: GradientAverager | None = None
+        self._buffers: list[list[torch.Tensor]] = []
+        if learners.count > 1:
+            self._averager = GradientAverager(_groups(policy, optimizers), learners, after_backward=not replayed)
+            self._buffers = buckets(named_buffers(policy).values())
+        for optimizer in optimizers:
+            step = (fused_step(optimizer) if settings.accelerate else None) or optimizer.step
+            self._patches.add(
+                optimizer, "step", in_place_of_step(step if replayed else self._averaged(optimizer, step))
+            )
+        if hasattr(policy, "sync_gradients"):
+            self._patches.add(policy, "sync_gradients", do_nothing)
+        self._engine = ReplayEngine(algorithm, self._average) if replayed else None
+        if settings.accelerate:
+            patch_for_training(algorithm, settings.precision, replayed, self._patches)
+        if self._engine is None:
+            algorithm._patch_stock_update(self._patches)
+        else:
+            self._patches.add(algorithm, "_engine", self._engine)
+
+    def __call__(self, data: Any) -> Any:
+        device = self._algorithm.device
+        on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+        with on_device, self._patches, self._averager or nullcontext():
+            output = self._learn(data)
+            self._share_buffers()
+        return detached(output)
+
+    def close(self) -> None:
+        if self._averager is not None:
+            self._averager.close()
+
+    def _learn(self, data: Any) -> Any:
+        algorithm = self._algorithm
+        if self._engine is not None:
+            return self._engine.learn(algorithm._batch(data))
+        if self._checks_weights and algorithm._has_weights(data):
+            if self._declared:  # DI-engine's updates leave the weights out of some losses, or of all
+                return algorithm._learn(algorithm._batch(data), algorithm.update)
+            self._checks_weights = False
+            warn(
+                f"{algorithm._name} runs its own _forward_learn, so the weight column counts only where that uses it. "
+                "DI-engine's updates weigh the critics' errors at most."
+            )
+        return stock_update(algorithm, data)
+
+    def _average(self, optimizer: Optimizer) -> None:
+        if self._averager is not None:
+            self._averager.before_step(self._groups[optimizer])
+
+    def _averaged(self, optimizer: Optimizer, step: Callable[..., Any]) -> Callable[..., Any]:
+        def averaged_step(*args: Any, **kwargs: Any) -> Any:
+            self._average(optimizer)
+            return step(*args, **kwargs)
+
+        return averaged_step
+
+    def _share_buffers(self) -> None:
+        """Running statistics follow each learner's own batch. All take the first's, as under torch's DDP."""
+        for bucket in self._buffers:
+            flat = torch.cat([buffer.reshape(-1) for buffer in bucket])
+            self._learners.copy_first(flat)
+            for buffer, values in zip(bucket, flat.split([buffer.numel() for buffer in bucket]), strict=True):
+                buffer.copy_(values.view_as(buffer))
+
+
+def stock_update(algorithm: Algorithm, data: Any) -> Any:
+    forward = getattr(algorithm.policy, "learn_mode", algorithm.policy).forward
+    try:
+        return forward(algorithm._stock_batch(data))
+    except KeyError as error:
+        if not getattr(forward, "__module__", "").startswith("ding."):
+            raise
+        raise DataError(
+            f"{algorithm._name} reads {error} in its update, and a log's batches have no such thing. It was written "
+            "for the data of DI-engine's own collectors. `ding-ext settings` lists the offline algorithms."
+        ) from error
+
+
+def _groups(policy: object, optimizers: list[Optimizer]) -> list[list[torch.Tensor]]:
+    """Return each optimiser's parameters in the order of their names, then those that no optimiser owns."""
+    ordered = list(named_parameters(policy).values())
+    owned = [set(parameters_of(optimizer)) for optimizer in optimizers]
+    unowned = [parameter for parameter in ordered if not any(parameter in each for each in owned)]
+    return [*([parameter for parameter in ordered if parameter in each] for each in owned), unowned]
