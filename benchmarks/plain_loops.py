@@ -117,7 +117,9 @@ PRODUCTS = {"bc": 3, "td3_bc": 3 + 2 * 3 + (3 + 2) / 2, "iql": 2 + 1 + 4 * 3, "c
 
 def one_product() -> Update:
     """By the quickest fp32 product that this processor has."""
-    from ding_ext.policy.speed.products import best_product
+    from ding_ext.training.speed.matmul import best_linear, onednn_linear
 
-    product, (left, right, out) = best_product(), torch.randn(3, BATCH, WIDTH)
-    return lambda: product(left, right.t(), out)
+    left, right, out = torch.randn(3, BATCH, WIDTH)
+    if best_linear() is onednn_linear:
+        return lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return lambda: torch.mm(left, right.t(), out=out)

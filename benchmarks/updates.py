@@ -10,16 +10,18 @@ ROWS = 100_000
 #: Updates in a turn.
 COUNTS = {"td3_bc": 40, "cql": 3, "bc": 120, "iql": 30}
 #: DI-engine's own settings, but at width 256, with Adam for BC and the paper's ten samples for CQL.
-SETTINGS = {"td3_bc": {"learn": {"noise": True}}, "cql": {"learn": {"num_actions": 10}}, "bc": {}, "iql": {}}
+SETTINGS = {
+    "td3_bc": {"learn": {"noise": True, "target_update_freq": 1, "grad_clip": 1.0}},
+    "cql": {"learn": {"num_actions": 10}},
+    "bc": {},
+    "iql": {},
+}
 
 
 def make(kind: str, dataset: object, **offline: object) -> tuple:
-    from ding_ext.cli.resolve import resolve
-    from ding_ext.policy.catalogue import ALGORITHMS, build
+    from ding_ext import make_policy
 
-    given = {"policy": {"type": kind, **SETTINGS[kind]}, "offline": {"normalize_obs": False, **offline}}
-    cfg = resolve(given, "ours", {}, ALGORITHMS[kind], dataset)
-    return cfg, build(ALGORITHMS[kind].policy, cfg.policy)
+    return make_policy(kind, dataset, policy=SETTINGS[kind], offline={"normalize_obs": False, **offline})
 
 
 def measure(kind: str) -> None:

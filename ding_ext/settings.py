@@ -20,16 +20,12 @@ class Settings(BaseModel):
 
     # Read by the command line alone; an entry script passes these to load_dataset, split and task.run.
     steps: int = Field(10_000, ge=1, description="updates to make")
-    held_out: float = Field(
-        0.1, ge=0, lt=1, description="the fraction of episodes, or of a stream's files, to hold out"
-    )
+    held_out: float = Field(0.1, ge=0, lt=1, description="the share of episodes, or of files, to hold out")
     columns: dict[str, str | list[str]] = Field({}, description="which of a table's columns is which")
     time_limit: int | None = Field(None, ge=1, description="episodes of this many steps are truncated")
     discrete: bool | None = Field(None, description="the kind of action")
     subset: str | None = Field(None, description="a robomimic split, or an RLlib policy")
-    reward_range: float | None = Field(
-        None, gt=0, description="scale rewards so that the best and worst returns lie this far apart"
-    )
+    reward_range: float | None = Field(None, gt=0, description="scale rewards until returns span this much")
     stream: bool = Field(False, description="read the files as they are needed")
     stream_epochs: int | None = Field(None, ge=1, description="epochs to stream; by default, endless")
     stream_group: int = Field(8, ge=1, description="files that are shuffled together")

@@ -11,6 +11,9 @@ from commands import succeed
 from jobs import BIN, Command
 from pipelines import saved
 
+from ding_ext.algorithms import BUILT_IN
+from ding_ext.algorithms.registry import named_algorithms
+from ding_ext.cli.settings import shown
 from ding_ext.settings import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +28,18 @@ def pendulum_log():
 def test_every_setting_is_documented():
     own = (ROOT / "docs/settings.md").read_text().partition("## What DI-engine")[0]
     assert sorted(re.findall(r"(?m)^\| `(\w+)`", own)) == sorted(Settings.model_fields)
+
+
+def settings_table(name):
+    """As docs/policies.md has it."""
+    settings = named_algorithms()[name].settings
+    rows = [f"| `{key}` | {shown(each.default)} | {each.allowed} | {each.help} |" for key, each in settings.items()]
+    return "\n".join([f"### {name}", "", "| Setting | Default | Takes | Meaning |", "|---|---|---|---|", *rows, ""])
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_algorithms_settings_are_documented(name):
+    assert settings_table(name) in (ROOT / "docs/policies.md").read_text(), settings_table(name)
 
 
 def test_links_lead_somewhere():

@@ -226,6 +226,18 @@ class Algorithm:
             batch["reward"], batch["discount"] = batches.reward_and_discount(batch, self._gamma)
         return batch
 
+    def _stock_update(self, data: Any) -> Any:
+        forward = getattr(self.policy, "learn_mode", self.policy).forward
+        try:
+            return forward(self._stock_batch(data))
+        except KeyError as error:
+            if not getattr(forward, "__module__", "").startswith("ding."):
+                raise
+            raise DataError(
+                f"{self._name} reads {error} in its update, and a log's batches have no such thing. It was written "
+                "for the data of DI-engine's own collectors. `ding-ext settings` lists the offline algorithms."
+            ) from error
+
     def _stock_batch(self, data: Any) -> Any:
         """Return any fetcher's batch as the policy's `_forward_learn` takes it."""
         batch = self._columns(data)
@@ -243,8 +255,9 @@ class Algorithm:
     def _patch_stock_update(self, patches: Patches) -> None:
         """Add what makes the policy's `_forward_learn` agree with `update`."""
 
-    def _expect_every_loss(self) -> None:
-        """Make the next `_forward_learn` give all of its losses. A dry run undoes this."""
+    def _expect_every_loss(self, patches: Patches) -> None:
+        """Make the next `_forward_learn` give all of its losses, also those that come only every so often."""
+        patches.add(self, "every", lambda period: True)
 
     def _learn(self, batch: Batch, update: Callable[[Batch], Outputs]) -> Outputs:
         """Make one update. `update` is the method, or a recording of it."""

@@ -13,10 +13,20 @@ from ding_ext.algorithms.base import Algorithm, Outputs
 from ding_ext.algorithms.batches import BatchSpec, reward_and_discount
 from ding_ext.algorithms.distributions import SquashedGaussian
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import DISCOUNT, N_STEP, TARGET_RATE, Setting, batch_size, learning_rate, width
+from ding_ext.algorithms.settings import (
+    DISCOUNT,
+    N_STEP,
+    TARGET_RATE,
+    LogInfo,
+    Setting,
+    batch_size,
+    learning_rate,
+    width,
+)
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.tree import Tree
 from ding_ext.errors import SettingError
+from ding_ext.patches import Patches
 
 #: Of DI-engine's models with an actor head and critic heads.
 HEAD_SETTINGS = {
@@ -69,8 +79,12 @@ class DDPG(ActorCritic):
     def act(self, obs: Tree) -> Tensor:
         return self.policy._eval_model.forward(obs, mode="compute_actor")["action"]
 
-    def _expect_every_loss(self) -> None:
-        self.policy._forward_learn_cnt = self.policy._actor_update_freq - 1
+    @classmethod
+    def _needs(cls, log: LogInfo) -> dict[str, Any]:
+        return {"model": {**super()._needs(log)["model"], "action_space": "regression"}}
+
+    def _expect_every_loss(self, patches: Patches) -> None:
+        patches.add(self.policy, "_forward_learn_cnt", self.policy._actor_update_freq - 1)
 
 
 @describes(SACPolicy)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from ding.policy import D4PGPolicy, DiscreteSACPolicy, DQFDPolicy, IBCPolicy, PDPolicy
 from ding.policy.qgpo import QGPOPolicy
+from ding.utils import STOCHASTIC_OPTIMIZER_REGISTRY
 from easydict import EasyDict
 
 from ding_ext.algorithms.base import Algorithm
@@ -23,8 +24,11 @@ class ImplicitBC(Algorithm):
     batch_spec = BatchSpec(columns=("obs", "action"))
 
     def set_up(self) -> None:
-        """It searches for actions within bounds that DI-engine's entry script would give it. Ours lie in [-1, 1]."""
-        if getattr(self.policy._stochastic_optimizer, "action_bounds", None) is None:
+        search = self.policy._stochastic_optimizer
+        for name, kind in STOCHASTIC_OPTIMIZER_REGISTRY.items():
+            if type(search) is kind:  # building it took the name out of the config, which checkpoints store
+                self.cfg.model.stochastic_optim.type = name
+        if getattr(search, "action_bounds", None) is None:  # DI-engine's entry script would set them
             ones = np.ones(self.cfg.model.action_shape)
             self.policy.set_statistic(EasyDict(action_bounds=np.stack([-ones, ones])))
 

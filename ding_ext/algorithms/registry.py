@@ -167,7 +167,7 @@ def algorithm_class_for(policy_cfg: Config) -> type[Algorithm]:
         return algorithm_class_of(named[-1]) if named else Generic
 
 
-def policy_classes(base: Any = Policy) -> Iterator[type]:
+def policy_classes(base: Any = Policy) -> Iterator[Any]:
     """Yield every policy class that has been imported."""
     _load_built_in()
     for subclass in base.__subclasses__():

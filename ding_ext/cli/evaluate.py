@@ -84,7 +84,7 @@ def _assessed(
         if sys.stderr.isatty():
             print(f"Scoring checkpoint {index + 1} of {len(checkpoints)}", end="\r", file=sys.stderr, flush=True)
         found.append(next(results))
-    print("\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr)
+    print("\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
     return found
 
 

@@ -26,7 +26,7 @@ def show(loaded: Loaded, as_json: bool) -> None:
 def _lines(s: dict[str, Any]) -> Iterator[str]:
     dropped = s["rows"] - s["transitions"]
     yield f"Format       {s['format']}"
-    yield f"Transitions  {s['transitions']:,}" + f" (and {dropped:,} with no next observation)" * bool(dropped)
+    yield f"Transitions  {s['transitions']:,}" + (f" (and {dropped:,} with no next observation)" if dropped else "")
     yield f"Episodes     {s['episodes']:,}: {s['terminated']:,} terminated, {s['truncated']:,} truncated"
     yield f"Length       mean {s['length_mean']:,.1f}, from {s['length_min']:,} to {s['length_max']:,}"
     yield f"Actions      {_actions(s['actions'])}"
@@ -52,5 +52,5 @@ def _actions(actions: dict[str, Any]) -> str:
         parts = [f"{action}: {count / sum(actions['counts']):.1%}" for action, count in enumerate(actions["counts"])]
     else:
         parts = [f"{low:.4g} to {high:.4g}" for low, high in zip(actions["low"], actions["high"], strict=True)]
-    more = f", and {len(parts) - _MOST_SHOWN} more" * (len(parts) > _MOST_SHOWN)
+    more = f", and {len(parts) - _MOST_SHOWN} more" if len(parts) > _MOST_SHOWN else ""
     return f"{'discrete' if actions['discrete'] else 'continuous'}; {', '.join(parts[:_MOST_SHOWN])}{more}"

@@ -58,7 +58,7 @@ def _streamed(files: list[Path], read: Callable[[Path], OfflineDataset], setting
     options: dict[str, Any] = dict(seed=seed, group=settings.stream_group, workers=settings.stream_workers)
     rest = [path for path in files if path not in held]
     training = FileStream(rest, read, epochs=settings.stream_epochs, skip_bad_files=settings.skip_bad_files, **options)
-    extent = f"a stream of {len(rest):,} files" + f", with {count:,} held out" * bool(count)
+    extent = f"a stream of {len(rest):,} files" + (f", with {count:,} held out" if count else "")
     return Logs(OfflineDataset.join(sample), training, FileStream(held, read, **options) if held else None, extent)
 
 

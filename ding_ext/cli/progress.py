@@ -96,7 +96,7 @@ class Progress:
 
     def _place(self, train_iter: int) -> str:
         total = f"{self._steps or 0:,}"
-        return f"{train_iter:>{len(total)},}" + f"/{total}" * bool(self._steps)
+        return f"{train_iter:>{len(total)},}/{total}" if self._steps else f"{train_iter:,}"
 
     def _print(self, line: str) -> None:
         self._console.print(printable(line))
@@ -119,4 +119,4 @@ def _headline(metrics: Mapping[str, float]) -> str:
         held_out.append(f"action error {metrics['action_error']:.4g}")
     if "action_match" in metrics:
         held_out.append(f"action match {metrics['action_match']:.1%}")
-    return "  ".join(parts + [f"held out: {', '.join(held_out)}"] * bool(held_out))
+    return "  ".join([*parts, f"held out: {', '.join(held_out)}"] if held_out else parts)

@@ -21,7 +21,7 @@ def _overview() -> Iterator[str]:
     yield from (f"  {name:<14}{algorithm.actions}" for name, algorithm in named_algorithms().items())
     yield "\nSettings of every run, with their defaults in a script. Change one with --set NAME=VALUE."
     for name, field in Settings.model_fields.items():
-        yield f"  offline.{name} = {_shown(field.default)}\n      {field.description}"
+        yield f"  offline.{name} = {shown(field.default)}\n      {field.description}"
 
 
 def _of_algorithm(name: str, algorithm: type[Algorithm]) -> Iterator[str]:
@@ -30,10 +30,10 @@ def _of_algorithm(name: str, algorithm: type[Algorithm]) -> Iterator[str]:
         return
     yield f"Settings of {name}, with the command's defaults. Change one with --set NAME=VALUE."
     for key, setting in algorithm.settings.items():
-        yield f"  policy.{key} = {_shown(setting.default)}  ({setting.allowed})\n      {setting.help}"
+        yield f"  policy.{key} = {shown(setting.default)}  ({setting.allowed})\n      {setting.help}"
     for key, default in algorithm._offline_defaults.items():
-        yield f"  offline.{key} = {_shown(default)}\n      {Settings.model_fields[key].description}"
+        yield f"  offline.{key} = {shown(default)}\n      {Settings.model_fields[key].description}"
 
 
-def _shown(default: Any) -> str:
+def shown(default: Any) -> str:
     return "from the log" if callable(default) else "None" if default is None else json.dumps(default, default=repr)

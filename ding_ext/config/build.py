@@ -14,6 +14,7 @@ from ding.policy import Policy
 from easydict import EasyDict
 from torch import nn
 
+from ding_ext.algorithms import models
 from ding_ext.algorithms.registry import Entry, entry_named, named_algorithms
 from ding_ext.algorithms.settings import LogInfo
 from ding_ext.config import checks
@@ -25,8 +26,6 @@ from ding_ext.errors import DataError, OfflineError, SettingError, describe, sug
 from ding_ext.settings import Settings, lookup, merged, nested, seed_of, settings_of
 from ding_ext.training.randomness import seeded
 
-#: DI-engine's convolutional encoder needs images at least this large.
-_SMALLEST_IMAGE = 36
 #: What the command passes to load_dataset and FileStream.
 _OF_READING = ("columns", "time_limit", "discrete", "subset", "stream", "skip_bad_files")
 
@@ -94,7 +93,9 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     if origin != "run":
         as_logged = own_model or not entry.exact
         layout = (
-            "as_logged" if as_logged else _layout(dataset, settings_of(given), algorithm._takes_images and discrete)
+            "as_logged"
+            if as_logged
+            else models.obs_layout(dataset, settings_of(given), algorithm._takes_images and discrete)
         )
         offline = merged({"normalize_obs": True, "obs_layout": layout}, algorithm._offline_defaults, offline)
     settings = settings_of({"offline": offline})
@@ -105,7 +106,7 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
 
     ours = merged(algorithm._needs(log), _defaults(entry, log) if origin == "ours" and entry.exact else {})
     stock = _compiled({"policy": {}}, entry)
-    accepted = checks.model_arguments(merged(stock.policy, ours, given["policy"]), entry)
+    accepted = models.model_arguments(merged(stock.policy, ours, given["policy"]), entry)
     if accepted is not None:
         ours["model"] = {name: value for name, value in ours["model"].items() if name in accepted}
     known = {**dict.fromkeys(f"policy.model.{name}" for name in accepted or ()), **_known_settings(entry, log)}
@@ -115,7 +116,7 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     if origin != "run":
         checks.check_near_misses(given, known)
     if not own_model:
-        checks.check_shapes(given["policy"], log)
+        models.check_shapes(given["policy"], log)
     cfg = _compiled(
         merged({"policy": ours}, given, {"offline": offline, "policy": {"multi_gpu": False, "type": entry.name}}), entry
     )
@@ -169,17 +170,6 @@ def _compiled(cfg: Config, entry: Entry) -> EasyDict:
         return compile_config(EasyDict(cfg), policy=entry.policy_class, seed=seed_of(cfg), save_cfg=False)
     except (RuntimeError, AttributeError, AssertionError) as error:
         raise SettingError(f"DI-engine cannot compile the config: {error}") from None
-
-
-def _layout(dataset: OfflineDataset, settings: Settings, takes_images: bool) -> str:
-    """DI-engine's models take one vector, or one image with its channels first."""
-    obs = dataset._log.columns["obs"]
-    if isinstance(obs, dict | tuple):
-        return "flat"
-    shape = obs.shape[1:]
-    if takes_images and len(shape) in (2, 3) and sorted(shape)[-2] >= _SMALLEST_IMAGE:
-        return "channels_first"
-    return "as_logged" if len(shape) == 1 and settings.frame_stack == 1 else "flat"
 
 
 def _obs_shape(dataset: OfflineDataset, settings: Settings) -> list[int]:

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 import difflib
-import inspect
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-from ding.utils import MODEL_REGISTRY, import_module
-from easydict import EasyDict
-
 from ding_ext.algorithms.registry import Entry
-from ding_ext.algorithms.settings import LogInfo
 from ding_ext.config.files import Config
 from ding_ext.config.plain import flatten
 from ding_ext.errors import SettingError, suggestion, warn
@@ -66,32 +59,14 @@ def check_seed(cfg: Config) -> None:
         raise SettingError(f"seed must be below 2**32, not {seed_of(cfg)}.")
 
 
-def model_arguments(policy_cfg: Config, entry: Entry) -> list[str] | None:
-    """Return the names that the model's constructor takes; None if it takes any."""
-    if (model := entry.algorithm._model_class(policy_cfg)) is None:
-        name, modules = policy_cfg["model"].get("type"), policy_cfg["model"].get("import_names", [])
-        try:
-            if name is None:
-                model_type = getattr(entry.policy_class, "_model_type", None)
-                name, modules = entry.policy_class.default_model(
-                    SimpleNamespace(_cfg=EasyDict(policy_cfg), _model_type=model_type)
-                )
-            import_module(modules)
-        except (NotImplementedError, ImportError) as error:
-            raise SettingError(f"Name a model by policy.model.type and policy.model.import_names. {error}") from None
-        if name not in MODEL_REGISTRY:
-            raise SettingError(f"There is no model {name!r}.{suggestion(name, MODEL_REGISTRY)}")
-        model = MODEL_REGISTRY.get(name)
-    parameters = inspect.signature(model).parameters.values()
-    open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters) and not model.__module__.startswith("ding.")
-    return None if open_ended else [each.name for each in parameters]
-
-
 def check_names(settings: Config, known: Config, entry: Entry, model_arguments: list[str] | None) -> None:
     """Check the names, and the types of those settings that the algorithm does not check itself."""
     for name, value in flatten(settings).items():
         if name.startswith("policy.model.") and name not in UNLISTED:
-            unknown = model_arguments is not None and name.split(".")[2] not in model_arguments
+            argument = name.split(".")[2]  # the policy itself may read a section of the model's settings
+            in_section = any(each.startswith(f"policy.model.{argument}.") for each in known)
+            is_stock = name in known and name.removeprefix("policy.") not in entry.algorithm.settings
+            unknown = not (model_arguments is None or argument in model_arguments or in_section or is_stock)
         else:
             unknown = name not in known
         if unknown:
@@ -120,14 +95,3 @@ def check_near_misses(given: Config, known: Config) -> None:
         near = difflib.get_close_matches(last, siblings, n=1, cutoff=0.88)
         if near and lookup(given, f"{section}.{near[0]}") is None:
             raise SettingError(f"There is no setting {name}. Did you mean {section}.{near[0]}?")
-
-
-def check_shapes(policy_cfg: Config, log: LogInfo) -> None:
-    found = {"obs_shape": log.obs_shape, "state_dim": log.obs_shape}
-    for name, shape in {**found, "action_shape": log.action_shape, "act_dim": log.action_shape}.items():
-        value, needed = np.reshape(lookup(policy_cfg, f"model.{name}", default=shape), -1), np.reshape(shape, -1)
-        spare_actions = log.discrete and name not in found and value.shape == needed.shape and (value >= needed).all()
-        if value.tolist() != needed.tolist() and not spare_actions:
-            raise SettingError(f"policy.model.{name} is {value.tolist()}, but the data needs {needed.tolist()}.")
-    if lookup(policy_cfg, "continuous", "model.continuous", default=not log.discrete) == log.discrete:
-        raise SettingError(f"The config's `continuous` does not fit the data, where it is {not log.discrete}.")

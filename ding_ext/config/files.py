@@ -81,7 +81,7 @@ def read_yaml(path: Path) -> Config:
         hint = "".join(text for character, text in hints.items() if character in content)
         raise SettingError(f"{path}{where} is not valid YAML: {getattr(error, 'problem', error)}.{hint}") from None
     if not isinstance(found, dict):
-        raise SettingError(f"{path} must hold a mapping of settings, such as `policy: {{type: iql}}`.")
+        raise SettingError(f"{path} must hold a mapping of settings, such as `offline: {{steps: 5000}}`.")
     pending, count = [found], 0
     while pending:  # aliases can make a short file endless
         value, count = pending.pop(), count + 1

@@ -20,7 +20,7 @@ def table_of(columns: Any) -> Table:
         raise DataError(f"A batch is a mapping from names to columns, not {columns!r:.60}.")
     table = map_named(_column, _nested(columns))
     lengths = {name: len(values) for name, values in leaves(table).items()}
-    for name in (name for name, length in lengths.items() if length != rows_in(table)):
+    if name := next((name for name, length in lengths.items() if length != rows_in(table)), None):
         raise DataError(f"Column {name} has {lengths[name]} rows, and {next(iter(lengths))} has {rows_in(table)}.")
     return table
 

@@ -123,8 +123,8 @@ def _host(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], tim
 def _note_departure(link: Link, arrivals: list[Link], links: dict[int, Link]) -> None:
     arrivals.remove(link)
     link.close()
-    for node in (node for node, joined in links.items() if joined is link):
-        raise JobError(f"Node {node} died while the job was gathering.")
+    if nodes := [node for node, joined in links.items() if joined is link]:
+        raise JobError(f"Node {nodes[0]} died while the job was gathering.")
 
 
 def _admit(hello: dict[str, Any], members: dict[int, Member], size: int) -> Member:

@@ -96,7 +96,8 @@ class StreamFeed(TableFeed):
             given = learners.from_rank(
                 giver, map_tree(torch.tensor, mixer.take(rows)) if giver == learners.rank else None
             )
-            parts += [map_tree(np.asarray, given)] * (taker == learners.rank)
+            if taker == learners.rank:
+                parts.append(map_tree(np.asarray, given))
         self.drawn += sum(sizes) - sizes[learners.rank] * learners.count  # the last batches may differ by a row
         return parts[0] if len(parts) == 1 else joined(parts)
 

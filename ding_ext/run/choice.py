@@ -60,7 +60,9 @@ def _why(ranked: list[tuple[Assessed, dict[str, float]]], metric: str, sign: int
     if metric == _PLAYED:
         return f"It earned the {most} return in the environment, {metrics[metric]:.4g}."
     if metric not in best.estimates:
-        imitates = " That favours imitation of the log, and says little of return." * metric.startswith("action_")
+        imitates = (
+            " That favours imitation of the log, and says little of return." if metric.startswith("action_") else ""
+        )
         return f"It has the {most} {metric}, {metrics[metric]:.4g}.{imitates}"
     own = best.estimates[metric]
     why = f"It has the {most} {metric.upper()} estimate of discounted return, {own.value:.4g}."

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ding_ext.settings import lookup
+
 #: Checkpoint format 1 numbered the middleware, and keyed its fingerprint by phrases.
 _KINDS = ("fetcher", "trainer", "evaluator", "checkpointer")
 _PHRASES = {"the training data's ": "training_data.", "the held-out data's ": "held_out.", "the modules": "module_ids"}
@@ -32,10 +34,7 @@ def upgraded(ours: dict[str, Any]) -> dict[str, Any]:
 
 def without_our_paths(cfg: dict[str, Any]) -> dict[str, Any]:
     """Configs of the first release name modules of ours that have moved. Importing ding_ext is all that it takes."""
-    for section in (
-        cfg.get("policy"),
-        cfg.get("policy", {}).get("model") if isinstance(cfg.get("policy"), dict) else None,
-    ):
+    for section in (lookup(cfg, "policy"), lookup(cfg, "policy.model")):
         if isinstance(section, dict) and isinstance(names := section.get("import_names"), list):
             section["import_names"] = [name for name in names if not str(name).startswith("ding_ext.policy")]
     return cfg

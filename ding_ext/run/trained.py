@@ -85,7 +85,7 @@ def locate(run: Path, name: str) -> Path:
 
 
 def _rebuild(saved: dict[str, Any], model: nn.Module | None) -> PolicyLike:
-    policy_class = _imported_class(*saved["policy_class"])
+    policy_class = _imported_class(*saved["policy_class"], saved["config"]["policy"].get("type"))
     stored = {**saved["config"]["policy"], "cuda": False, "multi_gpu": False}
     stored["model"] = {key: value for key, value in stored.get("model", {}).items() if key != "import_names"}
     own_model = f"The run's model is a {saved['model_class']}. Pass a new one as load_policy(run, model=...)."
@@ -103,11 +103,12 @@ def _rebuild(saved: dict[str, Any], model: nn.Module | None) -> PolicyLike:
     return policy
 
 
-def _imported_class(library: str, name: str) -> type:
+def _imported_class(library: str, name: str, policy_type: str | None) -> type:
     named = [each for each in policy_classes() if each.__name__ == name]
     # A script is __main__ when it trains, and has its file's name when it is imported.
     scripts = [each for each in named if not each.__module__.startswith(("ding.", "ding_ext."))]
     found = [each for each in named if library_of(each.__module__) == library] or scripts
     if not found:
         raise RunError(f"The run's policy is {library}.{name}. Import it first (--import MODULE).")
-    return found[-1]
+    of_type = [each for each in found if each.default_config().get("type") == policy_type]
+    return (of_type or found)[-1]

@@ -9,17 +9,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.patches import Patches, do_nothing
 from ding_ext.training.outputs import scalars
-from ding_ext.training.parts import containers, fields, find, named_buffers, named_parameters, slots_of, walk
+from ding_ext.training.parts import (
+    containers,
+    fields,
+    find,
+    modules_of,
+    named_buffers,
+    named_parameters,
+    slots_of,
+    walk,
+)
 from ding_ext.training.speed.optimizers import in_place_of_step
 from ding_ext.training.state import GENERATORS, generator_state, set_generator_state
-from ding_ext.training.update import stock_update
 
 
 class _NoBackward(TorchFunctionMode):
@@ -42,7 +49,7 @@ def dry_run(policy: object, training: bool = False) -> Iterator[Callable[[], Non
         patches.add(optimizer, "step", in_place_of_step(do_nothing))
         patches.add(optimizer, "zero_grad", do_nothing)
         patches.add(optimizer, "_opt_called", True)  # or a scheduler warns that it steps first
-    for module in {part for top in find(policy, nn.Module).values() for part in top.modules()}:
+    for module in modules_of(policy):
         patches.add(module, "training", training)
         patches.add(module, "train", lambda mode=True, module=module: module)
     patches.add(policy, "sync_gradients", do_nothing)
@@ -61,9 +68,9 @@ def losses(algorithm: Algorithm, data: Any) -> dict[str, float]:
     else:
         patches = Patches()
         algorithm._patch_stock_update(patches)
-        algorithm._expect_every_loss()
+        algorithm._expect_every_loss(patches)
         with patches, _NoBackward(), torch.enable_grad():
-            output = stock_update(algorithm, data)
+            output = algorithm._stock_update(data)
     return {name: value for name, value in scalars(output).items() if "loss" in name}
 
 

@@ -104,6 +104,11 @@ def find(policy: object, kind: type[T]) -> dict[str, T]:
     return {path: value for path, value in walk(policy) if isinstance(value, kind)}
 
 
+def modules_of(policy: object) -> list[Any]:
+    """Return every layer of every network, once."""
+    return list(dict.fromkeys(part for top in find(policy, nn.Module).values() for part in top.modules()))
+
+
 def named_parameters(policy: object) -> dict[str, torch.Tensor]:
     """Return every parameter once, in an order that does not depend on the order in which modules were added."""
     named = {

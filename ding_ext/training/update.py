@@ -14,7 +14,7 @@ from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.distributed.gradients import GradientAverager, buckets
 from ding_ext.distributed.learners import Learners
-from ding_ext.errors import DataError, warn
+from ding_ext.errors import warn
 from ding_ext.patches import Patches, do_nothing
 from ding_ext.settings import Settings
 from ding_ext.training.outputs import detached
@@ -79,7 +79,7 @@ class Update:
                 f"{algorithm._name} runs its own _forward_learn, so the weight column counts only where that uses it. "
                 "DI-engine's updates weigh the critics' errors at most."
             )
-        return stock_update(algorithm, data)
+        return algorithm._stock_update(data)
 
     def _average(self, optimizer: Optimizer) -> None:
         if self._averager is not None:
@@ -99,19 +99,6 @@ class Update:
             self._learners.copy_first(flat)
             for buffer, values in zip(bucket, flat.split([buffer.numel() for buffer in bucket]), strict=True):
                 buffer.copy_(values.view_as(buffer))
-
-
-def stock_update(algorithm: Algorithm, data: Any) -> Any:
-    forward = getattr(algorithm.policy, "learn_mode", algorithm.policy).forward
-    try:
-        return forward(algorithm._stock_batch(data))
-    except KeyError as error:
-        if not getattr(forward, "__module__", "").startswith("ding."):
-            raise
-        raise DataError(
-            f"{algorithm._name} reads {error} in its update, and a log's batches have no such thing. It was written "
-            "for the data of DI-engine's own collectors. `ding-ext settings` lists the offline algorithms."
-        ) from error
 
 
 def _groups(policy: object, optimizers: list[Optimizer]) -> list[list[torch.Tensor]]:

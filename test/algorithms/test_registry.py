@@ -116,7 +116,7 @@ IBC = ["model.hidden_size=16", "model.hidden_layer_num=1", "model.stochastic_opt
     ("kind", "discrete", "settings"),
     [
         ("ibc", False, IBC),
-        ("d4pg", False, ["model.action_space=regression"]),
+        ("d4pg", False, []),
         ("discrete_sac", True, []),
         ("sac", False, []),
         ("dqn", True, []),
@@ -131,7 +131,12 @@ def test_di_engines_other_policies_train(kind, discrete, settings):
 
 @pytest.mark.parametrize(
     ("kind", "discrete", "message"),
-    [("dqfd", True, "is_expert"), ("pd", False, "trajectories"), ("qgpo", False, "fake_a"), ("sql", True, "")],
+    [
+        ("dqfd", True, "is_expert"),
+        ("pd", False, "trajectories"),
+        ("qgpo", False, "fake_a"),
+        ("ppo", True, "PPOPolicy reads"),
+    ],
 )
 def test_those_that_need_other_batches_say_so_in_a_line(kind, discrete, message):
     assert message in refuse("train", "--data", log(discrete=discrete), "--policy", kind, "--steps", 1)

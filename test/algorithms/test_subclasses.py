@@ -84,12 +84,13 @@ def test_a_helper_of_the_stock_update_that_is_overridden_is_used():
 
 
 @pytest.mark.parametrize("registered", [True, False])
-def test_a_decision_transformer_under_another_name(registered, monkeypatch):
+def test_a_decision_transformer_under_another_name(registered, request):
     class Renamed(DTPolicy):
         config = dict(type="renamed")
 
     if registered:
-        monkeypatch.setitem(POLICY_REGISTRY, "renamed", Renamed)
+        POLICY_REGISTRY.register("renamed")(Renamed)
+        request.addfinalizer(lambda: POLICY_REGISTRY.pop("renamed"))
     stock, _, training, held_out = pipelines.set_up("dt")
     settings = {key: value for key, value in stock.policy.items() if key not in ("type", "cfg_type")}
     cfg = compile_config(EasyDict(exp_name="run", policy=settings), policy=Renamed, save_cfg=False)

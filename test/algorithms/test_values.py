@@ -191,7 +191,6 @@ def test_bcq_proposes_both_of_two_logged_actions(accelerate):
     policy, _ = pipelines.train("bcq", 400, settings, data=OfflineDataset.from_arrays(**columns), evaluate=False)
     latents = torch.randn(2000, 2).clamp(-0.5, 0.5)
     proposed = policy._model.vae.decode_with_obs(latents, torch.randn(2000, 3))["reconstruction_action"]
-    print(proposed.quantile(torch.linspace(0, 1, 11)))
     assert (proposed < -0.5).float().mean() > 0.15 and (proposed > 0.5).float().mean() > 0.15
 
 

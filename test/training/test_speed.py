@@ -154,7 +154,9 @@ def test_an_update_of_ones_own_gets_the_fused_step_and_targets_that_move_in_plac
 
 def test_evaluation_goes_through_the_layers_in_tiles():
     cfg, policy, _, held_out = pipelines.set_up(
-        "td3_bc", {"offline.metrics": ["td_error"]}, pipelines.samples.dataset(lengths=[700] * 4)
+        "td3_bc",
+        {"offline.metrics": ["td_error"], "offline.eval_batch_size": 700},
+        pipelines.samples.dataset(lengths=[700] * 4),
     )
     with Kernels() as kernels:
         OfflineEvaluator(cfg, policy, held_out).evaluate()

@@ -45,9 +45,9 @@ class Scaler:
         columns, frames = dataset._log.columns, dataset._view.frames
         obs, action = leaves(columns["obs"], "obs"), columns["action"]
         scales = {name: _obs_scale(name, column, dataset) for name, column in obs.items() if settings.normalize_obs}
-        discrete = action.dtype.kind != "f"
+        discrete, stacked = action.dtype.kind != "f", [frames] if frames > 1 else []
         return cls(
-            obs_shapes={name: [frames] * (frames > 1) + list(column.shape[1:]) for name, column in obs.items()},
+            obs_shapes={name: [*stacked, *column.shape[1:]] for name, column in obs.items()},
             obs_scales={name: scale for name, scale in scales.items() if scale is not None},
             obs_layout=settings.obs_layout,
             frames=frames,

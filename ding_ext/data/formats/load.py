@@ -115,7 +115,7 @@ def _collected(
         names.append(source.name)
         with _blaming(source.name, reader.name):
             collector.add_file(source.name, reader.read(source, options))
-    name = names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+    name = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
     with _blaming(name, reader.name):
         return name, cut(collector.steps(reader.untyped), options.notes, time_limit)
 

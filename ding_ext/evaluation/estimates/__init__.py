@@ -65,7 +65,8 @@ def estimate(
     if features.width > MOST_FEATURES:
         blurred = f"The fit sees only {MOST_FEATURES} random mixtures of an observation's {features.width} values."
         for name, each in estimates.items():
-            each.warnings.extend([blurred] * (name == "fqe" or each.behaviour == "fitted"))
+            if name == "fqe" or each.behaviour == "fitted":
+                each.warnings.append(blurred)
     return estimates
 
 

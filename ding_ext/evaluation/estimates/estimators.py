@@ -78,7 +78,7 @@ class Estimators:
         with self._seeded(1):
             share = share_outside(self.fit_on)
         why = f"In {share:.0%} of states the policy takes an action that the log never takes in states like them."
-        return [why] * (share > _MOST_OUTSIDE)
+        return [why] if share > _MOST_OUTSIDE else []
 
     @cached_property
     def _fit_warnings(self) -> list[str]:
@@ -96,9 +96,8 @@ class Estimators:
     def _fqe(self) -> Estimate:
         data, episodes = self.data, len(self.data.lengths)
         values = self._q.of_states(data.obs[data.starts], data.choice[data.starts]).double()
-        few = [f"It needs {_FEWEST_EPISODES} episodes to start from, and has {episodes}."] * (
-            episodes < _FEWEST_EPISODES
-        )
+        needs = f"It needs {_FEWEST_EPISODES} episodes to start from, and has {episodes}."
+        few = [needs] if episodes < _FEWEST_EPISODES else []
         value, low, high = interval(values.mean(0), self.seed, STUDENTS_T * float(values.mean(1).std()))
         return Estimate(
             value,
@@ -128,7 +127,7 @@ class Estimators:
         weighted, episodes = self._weighted, len(self.data.lengths)
         kind, normalised = name.removeprefix("w"), name.startswith("w")
         left_out = ["rare episodes of great weight that the log does not hold"]
-        left_out += ["the bias of normalising"] * normalised
+        left_out += ["the bias of normalising"] if normalised else []
         if kind == "dr":
             values = weighted.doubly_robust(*self._model_values, normalised)
         else:
@@ -136,7 +135,7 @@ class Estimators:
         if self.data.done.sum() < episodes:
             left_out.append("the fit's error beyond a time limit" if kind == "dr" else "rewards beyond a time limit")
         fitted = self.data.logged_log_prob is None
-        left_out += ["the error of the fitted behaviour model"] * fitted
+        left_out += ["the error of the fitted behaviour model"] if fitted else []
         effective = weighted.effective_episodes(per_decision=kind != "is")
         warnings = []
         if effective < _FEWEST_EFFECTIVE:

@@ -16,7 +16,7 @@ from torch.nn.modules import module as torch_module
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.errors import warn
 from ding_ext.patches import Patches
-from ding_ext.training.parts import find
+from ding_ext.training.parts import find, modules_of
 from ding_ext.training.speed.matmul import WIDE, Linear, best_linear, bf16_linear, emulates_bf16
 
 #: Rows that go through all layers together when evaluating, so that their values stay in the processor's cache.
@@ -28,7 +28,7 @@ def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, pat
     if precision == "bf16" and on_cpu and emulates_bf16():
         warn("This processor has no bf16 instructions, so offline.precision=bf16 will be slower than fp32.")
     linear = bf16_linear if precision == "bf16" else best_linear() if declared and on_cpu else functional.linear
-    for module in _modules(algorithm):
+    for module in modules_of(algorithm.policy):
         if linear is not functional.linear and _is_wide(module):
             patches.add(module, "forward", _with(linear, module))
         _patch_ensemble(module, patches)
@@ -38,7 +38,7 @@ def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, pat
 
 def patches_for_evaluating(algorithm: Algorithm) -> Patches:
     patches, linear = Patches(), best_linear()
-    for module in _modules(algorithm):
+    for module in modules_of(algorithm.policy):
         _patch_ensemble(module, patches)
         if algorithm.device.type == "cpu" and _is(module, nn.Sequential):
             layers = list(_flatten(module))
@@ -50,10 +50,6 @@ def patches_for_evaluating(algorithm: Algorithm) -> Patches:
 def has_hooks(module: nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks or torch_module._global_forward_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
-
-
-def _modules(algorithm: Algorithm) -> set[Any]:
-    return {part for top in find(algorithm.policy, nn.Module).values() for part in top.modules()}
 
 
 def _is(module: Any, *kinds: type) -> bool:

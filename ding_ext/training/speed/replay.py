@@ -20,7 +20,7 @@ from ding_ext.algorithms.engine import Engine, parameters_of
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.tree import leaves, map_tree
 from ding_ext.errors import warn
-from ding_ext.training.parts import containers, find, named_buffers, named_parameters
+from ding_ext.training.parts import containers, find, modules_of, named_buffers, named_parameters, walk
 from ding_ext.training.speed.layers import has_hooks
 from ding_ext.training.speed.program import Pool, Program
 from ding_ext.training.speed.recording import Recording
@@ -118,12 +118,8 @@ class ReplayEngine(Engine):
         return outputs
 
     def _python_generators(self) -> list[Any]:
-        own = [
-            each
-            for kind in GENERATORS
-            if kind is not torch.Generator
-            for each in find(self._algorithm.policy, kind).values()
-        ]
+        held = (value for _, value in walk(self._algorithm.policy) if isinstance(value, GENERATORS))
+        own = (generator for generator in held if not isinstance(generator, torch.Generator))
         return [generator_state(generator) for generator in (random, np.random, *own)]
 
     def _give_up(self, obstacle: str) -> None:
@@ -136,8 +132,7 @@ def _foreign_code(algorithm: Algorithm) -> str | None:
     """A model of the user's own may depend on anything. Only the author of an Algorithm has promised otherwise."""
     if not type(algorithm).__module__.startswith(_LIBRARIES):
         return None
-    modules = [part for top in find(algorithm.policy, nn.Module).values() for part in top.modules()]
-    for part in (*modules, *find(algorithm.policy, IModelWrapper).values()):
+    for part in (*modules_of(algorithm.policy), *find(algorithm.policy, IModelWrapper).values()):
         has_function = any(callable(each) and not isinstance(each, nn.Module) for each in vars(part).values())
         if has_function or not type(part).__module__.startswith(_LIBRARIES):
             return f"{type(part).__name__} runs code of the user's own"
@@ -148,20 +143,12 @@ class _Assumptions:
     """What a recording takes as fixed: every attribute of the policy and its layers, and where its tensors lie."""
 
     def __init__(self, policy: Any) -> None:
-        self._modules = [part for top in find(policy, nn.Module).values() for part in top.modules()]
-        self._tensors = [
-            *named_parameters(policy).values(),
-            *named_buffers(policy).values(),
-            *find(policy, Tensor).values(),
-        ]
+        self._modules, named = modules_of(policy), {**named_parameters(policy), **named_buffers(policy)}
+        self._tensors = [*named.values(), *find(policy, Tensor).values()]
         self._arrays = list(find(policy, np.ndarray).values())
         groups = [optimizer.param_groups for optimizer in find(policy, Optimizer).values()]
-        holders = [
-            *containers(policy),
-            *containers(policy._cfg),
-            *groups,
-            *(group["params"] for each in groups for group in each),
-        ]
+        holders = [*containers(policy), *containers(policy._cfg), *groups]
+        holders += [group["params"] for each in groups for group in each]
         for part in self._modules:
             holders += [part._parameters, part._modules, part._forward_hooks, part._forward_pre_hooks]
         distinct = {id(holder): holder for holder in holders}.values()

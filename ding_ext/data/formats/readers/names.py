@@ -81,7 +81,7 @@ def plan_for(names: Sequence[str], options: Options) -> Plan:
         if role not in sources and (found := _recognised(role, aliases, free)):
             sources[role] = found
     if missing := [role for role in _NEEDED if role not in sources]:
-        listed = ", ".join(map(repr, names[:30])) + ", ..." * (len(names) > 30)
+        listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
         raise DataError(
             f"No column is recognised as {' or '.join(missing)}. It has: {listed}. "
             f"Say which it is: columns={{'{missing[0]}': 'NAME'}} (--column {missing[0]}=NAME)."

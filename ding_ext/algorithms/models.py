@@ -1,0 +1,63 @@
+"""What DI-engine's models take: their arguments, their names for the data's shapes, and the form of observations."""
+
+from __future__ import annotations
+
+import inspect
+from types import SimpleNamespace
+
+import numpy as np
+from ding.utils import MODEL_REGISTRY, import_module
+from easydict import EasyDict
+
+from ding_ext.algorithms.registry import Entry
+from ding_ext.algorithms.settings import LogInfo
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.errors import SettingError, suggestion
+from ding_ext.protocols import Config
+from ding_ext.settings import Settings, lookup
+
+#: DI-engine's convolutional encoder needs images at least this large.
+_SMALLEST_IMAGE = 36
+
+
+def model_arguments(policy_cfg: Config, entry: Entry) -> list[str] | None:
+    """Return the names that the model's constructor takes; None if it takes any."""
+    if (model := entry.algorithm._model_class(policy_cfg)) is None:
+        name, modules = policy_cfg["model"].get("type"), policy_cfg["model"].get("import_names", [])
+        try:
+            if name is None:
+                model_type = getattr(entry.policy_class, "_model_type", None)
+                name, modules = entry.policy_class.default_model(
+                    SimpleNamespace(_cfg=EasyDict(policy_cfg), _model_type=model_type)
+                )
+            import_module(modules)
+        except (NotImplementedError, ImportError) as error:
+            raise SettingError(f"Name a model by policy.model.type and policy.model.import_names. {error}") from None
+        if name not in MODEL_REGISTRY:
+            raise SettingError(f"There is no model {name!r}.{suggestion(name, MODEL_REGISTRY)}")
+        model = MODEL_REGISTRY.get(name)
+    parameters = inspect.signature(model).parameters.values()
+    open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters) and not model.__module__.startswith("ding.")
+    return None if open_ended else [each.name for each in parameters]
+
+
+def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool) -> str:
+    """DI-engine's models take one vector, or one image with its channels first."""
+    obs = dataset._log.columns["obs"]
+    if isinstance(obs, dict | tuple):
+        return "flat"
+    shape = obs.shape[1:]
+    if takes_images and len(shape) in (2, 3) and sorted(shape)[-2] >= _SMALLEST_IMAGE:
+        return "channels_first"
+    return "as_logged" if len(shape) == 1 and settings.frame_stack == 1 else "flat"
+
+
+def check_shapes(policy_cfg: Config, log: LogInfo) -> None:
+    found = {"obs_shape": log.obs_shape, "state_dim": log.obs_shape}
+    for name, shape in {**found, "action_shape": log.action_shape, "act_dim": log.action_shape}.items():
+        value, needed = np.reshape(lookup(policy_cfg, f"model.{name}", default=shape), -1), np.reshape(shape, -1)
+        spare_actions = log.discrete and name not in found and value.shape == needed.shape and (value >= needed).all()
+        if value.tolist() != needed.tolist() and not spare_actions:
+            raise SettingError(f"policy.model.{name} is {value.tolist()}, but the data needs {needed.tolist()}.")
+    if lookup(policy_cfg, "continuous", "model.continuous", default=not log.discrete) == log.discrete:
+        raise SettingError(f"The config's `continuous` does not fit the data, where it is {not log.discrete}.")
