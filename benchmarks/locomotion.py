@@ -83,7 +83,7 @@ def main() -> None:
         for library in LIBRARIES:
             own = [folders[library, policy, log, seed] for seed in SEEDS]
             returns = [mean_return(library, LOGS[log], folder) for folder in own]
-            seconds = statistics.mean(json.loads((folder / "seconds.json").read_text())[str(STEPS)] for folder in own)
+            seconds = json.loads((own[0] / "seconds.json").read_text())[str(STEPS)]
             cells += [
                 " / ".join(f"{each:,.0f}" for each in returns),
                 f"{statistics.mean(returns):,.0f}",

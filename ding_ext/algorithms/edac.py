@@ -31,10 +31,12 @@ class EDAC(SAC):
         with torch.no_grad():
             target = batch["reward"] + batch["discount"] * self._next_value(batch, self._gaussian(batch["next_obs"]))
         errors = (values - target).square().sum(0)
-        loss = errors + self.policy._eta * self.similarity(batch) if self.policy._eta > 0 else errors
+        loss = self.mean(errors, batch)
+        if self.policy._eta > 0:
+            loss = loss + self.policy._eta * (self.mean(self.similarity(batch), batch) / (len(values) - 1))
         error = errors.mean()
         return {
-            "critic_loss": self.mean(loss, batch),
+            "critic_loss": loss,
             "priority": error,
             "td_error": error,
             "target_q_value": target.mean(),
@@ -42,7 +44,7 @@ class EDAC(SAC):
 
     @torch.enable_grad()
     def similarity(self, batch: Batch) -> Tensor:
-        """(B,) the cosines between the critics' gradients in the action, summed over pairs, over critics less one."""
+        """(B,) the cosines between the critics' gradients in the action, summed over pairs of critics."""
         count = self.cfg.model.ensemble_num
         obs, action = (batch[name].expand(count, -1, -1) for name in ("obs", "action"))
         action = action.clone().requires_grad_()
@@ -50,7 +52,7 @@ class EDAC(SAC):
         (slopes,) = torch.autograd.grad(values.sum(), action, create_graph=True)
         slopes = slopes / (slopes.norm(dim=2, keepdim=True) + 1e-10)
         cosines = slopes.transpose(0, 1) @ slopes.permute(1, 2, 0)  # (B, critics, critics)
-        return (cosines * (1 - torch.eye(count, device=self.device))).sum((1, 2)) / (count - 1)
+        return (cosines * (1 - torch.eye(count, device=self.device))).sum((1, 2))
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         return with_total({**self.critic_losses(batch), **self._actor_losses(batch)})

@@ -89,7 +89,10 @@ def check_values(settings: Mapping[str, Setting], policy_cfg: Config) -> None:
         for section in sections:
             place = place.get(section) or {}
         if last in place and not setting.accepts(place[last]):
-            raise SettingError(f"policy.{name} must be {setting.allowed}, not {place[last]!r}.")
+            wanted = setting.allowed
+            if isinstance(place[last], str) and wanted.startswith(("a number", "a whole number")):
+                wanted = wanted.partition(",")[0]  # the bounds are beside the point
+            raise SettingError(f"policy.{name} must be {wanted}, not {place[last]!r}.")
 
 
 def batch_size(default: int) -> Setting:

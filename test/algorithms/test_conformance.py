@@ -86,7 +86,8 @@ def test_gradients_equal_the_unaccelerated_ones_to_rounding(name, linear, monkey
     monkeypatch.setattr(layers, "best_linear", lambda: linear)
     expected, found = gradients_at_each_step(name, {"offline.accelerate": False}), gradients_at_each_step(name, {})
     assert relative_error(found, expected) < 1e-5
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
+    for key, wanted in expected.items():  # a sum that nearly cancels keeps the rounding of its largest terms
+        torch.testing.assert_close(found[key], wanted, rtol=1e-3, atol=max(1e-6, 1e-5 * wanted.abs().max().item()))
 
 
 def test_bf16_gradients_are_near_and_the_state_stays_fp32(name, monkeypatch):
