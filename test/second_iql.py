@@ -15,3 +15,7 @@ def main():
         succeed("train", "--resume", "--steps", 3, "--out", out)
     loaded = [type(ding_ext.load_policy(out)._algorithm.policy) for out in ("ours", "theirs")]
     assert loaded == [ding_ext.IQLPolicy, theirs] == [POLICY_REGISTRY["ding_ext_iql"], POLICY_REGISTRY["iql"]]
+
+
+if __name__ == "__main__":
+    main()

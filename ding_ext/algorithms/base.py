@@ -107,7 +107,9 @@ class Algorithm:
     def mean(self, values: Tensor, batch: Batch) -> Tensor:
         """Average (B, ...) values, with each row multiplied by the batch's `weight` if it has one."""
         weight = batch.get("weight")
-        return (values if weight is None else values * weight.view(-1, *[1] * (values.ndim - 1))).mean()
+        if weight is not None:
+            values = values * weight.view(*weight.shape, *[1] * (values.ndim - weight.ndim))
+        return values.mean()
 
     # The rest is for ding_ext alone. It describes DI-engine's own policies, and may change.
 
@@ -124,12 +126,13 @@ class Algorithm:
     @classmethod
     def _needs(cls, log: LogInfo) -> dict[str, Any]:
         """Return the settings that the policy cannot be built without."""
-        return {"model": {"obs_shape": log.obs_shape, "action_shape": log.action_shape}}
+        kind = {"discrete": log.discrete} if cls.actions == "both" and hasattr(cls, "networks") else {}
+        return {"model": {"obs_shape": log.obs_shape, "action_shape": log.action_shape, **kind}}
 
     @classmethod
     def _check(cls, cfg: Config) -> None:
         """Refuse settings that are out of bounds, or do not go together."""
-        check_values(cls.settings, cfg)
+        check_values(cls.settings, cfg, of_model=False)
 
     @classmethod
     def _model_class(cls, cfg: Config) -> Callable[..., nn.Module] | None:

@@ -25,7 +25,7 @@ class BatchSpec:
     columns: tuple[str, ...] = TRANSITION
     #: Adds `next_action`, the logged action at `next_obs`, and `next_action_known`, which is 0 where the log has none.
     next_action: bool = False
-    #: Makes each row this many consecutive steps, with `mask`, `timestep` and `return_to_go` beside them.
+    #: Makes each row this many consecutive steps, with `mask`, `timestep` and `return_to_go`, and no `next_obs`.
     window: int | None = None
     #: Gives one-dimensional continuous actions as (B,), not (B, 1).
     flat_actions: bool = False
@@ -33,7 +33,7 @@ class BatchSpec:
 
 def require_columns(spec: BatchSpec, present: Collection[str], who: str) -> None:
     wanted = [*spec.columns, "next_action"] if spec.next_action else spec.columns
-    if missing := [name for name in wanted if name not in present]:
+    if missing := [name for name in wanted if name not in present and not (spec.window and name == "next_obs")]:
         derived = set(missing) <= {"next_obs", "done", "next_action"}
         advice = "An OfflineDataset works those out itself, and a stream's `read` may return one."
         raise DataError(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ding_ext.algorithms.families import SAC, SAC_SETTINGS, with_total
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import Setting
+from ding_ext.algorithms.settings import ModelDefault, Setting
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import SettingError
 from ding_ext.protocols import Config
@@ -39,7 +39,7 @@ class CQL(SAC):
         "learn.lagrange_thresh": Setting(-1.0, "that threshold, which must then be positive"),
         "learn.alpha": Setting(0.2, "the first temperature", at_least=0),
         "learn.with_q_entropy": Setting(False, "add the entropy to the target"),
-        "model.critic_head_layer_num": Setting(1, "each critic's hidden layers after its first", at_least=0),
+        "model.critic_head_layer_num": ModelDefault(1, "each critic's hidden layers after its first", at_least=0),
     }
     _update_methods = ("_forward_learn", "_get_policy_actions", "_get_q_value")
 

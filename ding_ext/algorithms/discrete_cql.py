@@ -10,7 +10,7 @@ from torch.nn.functional import smooth_l1_loss
 from ding_ext.algorithms.base import Outputs
 from ding_ext.algorithms.families import DQN
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 
 
@@ -25,7 +25,7 @@ class DiscreteCQL(DQN):
         "discount_factor": DISCOUNT,
         "nstep": N_STEP,
         "model.encoder_hidden_size_list": ENCODER,
-        "model.num_quantiles": Setting(32, "quantiles of each action's value", at_least=1),
+        "model.num_quantiles": ModelDefault(32, "quantiles of each action's value", at_least=1),
     }
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -159,7 +159,7 @@ class DT(Algorithm):
     def _check(cls, cfg: Config) -> None:
         super()._check(cfg)
         size, heads = lookup(cfg, "model.h_dim", default=0), lookup(cfg, "model.n_heads", default=1)
-        if size % heads:
+        if isinstance(size, int) and isinstance(heads, int) and heads and size % heads:
             raise SettingError(f"policy.model.n_heads is {heads}, which does not divide policy.model.h_dim, {size}.")
 
     @classmethod

@@ -18,6 +18,7 @@ from ding_ext.algorithms.settings import (
     N_STEP,
     TARGET_RATE,
     LogInfo,
+    ModelDefault,
     Setting,
     batch_size,
     learning_rate,
@@ -32,7 +33,7 @@ from ding_ext.patches import Patches
 HEAD_SETTINGS = {
     "model.actor_head_hidden_size": width(256, "the actor"),
     "model.critic_head_hidden_size": width(256, "each critic"),
-    "model.actor_head_layer_num": Setting(1, "the actor's hidden layers after its first", at_least=0),
+    "model.actor_head_layer_num": ModelDefault(1, "the actor's hidden layers after its first", at_least=0),
 }
 TD_SETTINGS = {"learn.discount_factor": DISCOUNT, "learn.target_theta": TARGET_RATE, "nstep": N_STEP}
 SAC_SETTINGS = {
@@ -56,6 +57,10 @@ class ActorCritic(Algorithm):
         """(critics, B). A model of the user's own may read further columns of the batch."""
         values = model.forward({**batch, "action": action}, mode="compute_critic")["q_value"]
         return (torch.stack(values) if isinstance(values, list) else values).reshape(-1, len(action))
+
+    def _declares_update(self) -> bool:
+        moves = getattr(getattr(self.policy, "_target_model", None), "_update_type", "momentum")
+        return super()._declares_update() and moves == "momentum"
 
     def _stock_columns(self, batch: Batch) -> Batch:
         """These updates know nothing of n steps, and discount by gamma * (1 - done): `done` can carry the rest."""

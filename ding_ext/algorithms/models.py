@@ -1,23 +1,49 @@
-"""What DI-engine's models take: their arguments, their names for the data's shapes, and the form of observations."""
+"""Fits a model to a log: the kind of action, the data's shapes, and what DI-engine's models take."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from types import SimpleNamespace
 
 import numpy as np
 from ding.utils import MODEL_REGISTRY, import_module
 from easydict import EasyDict
 
-from ding_ext.algorithms.registry import Entry
-from ding_ext.algorithms.settings import LogInfo
+from ding_ext.algorithms.registry import Entry, named_algorithms
+from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler, action_range
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings, lookup
 
 #: DI-engine's convolutional encoder needs images at least this large.
 _SMALLEST_IMAGE = 36
+
+
+def require_fit(name: str, entry: Entry, dataset: OfflineDataset, discrete: bool) -> None:
+    kind, spec = "discrete" if discrete else "continuous", entry.algorithm.batch_spec
+    if entry.algorithm.actions not in (kind, "both"):
+        fitting = [each for each, algorithm in named_algorithms().items() if algorithm.actions in (kind, "both")]
+        raise SettingError(
+            f"The data has {kind} actions, which {name} cannot learn. These can: {', '.join(fitting)}. "
+            "If the actions' stored type misleads, pass --discrete or --continuous."
+        )
+    if missing := [column for column in spec.columns if column not in dataset._log.columns]:
+        raise SettingError(f"{name} needs batches with {', '.join(missing)}, which this log does not have.")
+
+
+def log_info(dataset: OfflineDataset, obs_shape: list[int]) -> LogInfo:
+    high = action_range(dataset)[1]
+    discrete = high.dtype.kind != "f"
+    return LogInfo(
+        obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
+        action_shape=(high + 1).tolist() if discrete else high.size,
+        discrete=discrete,
+        returns=dataset.episode_returns,
+        longest_episode=int(dataset.episode_lengths.max()),
+    )
 
 
 def model_arguments(policy_cfg: Config, entry: Entry) -> list[str] | None:
@@ -52,7 +78,15 @@ def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool) 
     return "as_logged" if len(shape) == 1 and settings.frame_stack == 1 else "flat"
 
 
-def check_shapes(policy_cfg: Config, log: LogInfo) -> None:
+def obs_shape(dataset: OfflineDataset, settings: Settings) -> list[int]:
+    stacked = dataset.stack_frames(settings.frame_stack)
+    unfitted = settings.model_copy(update={"normalize_obs": False, "scale_actions": False})
+    seen = Scaler.fit(stacked, unfitted).observations(stacked[[0]]["obs"])
+    return [] if isinstance(seen, dict | tuple) else list(seen.shape[1:])
+
+
+def check_stock_model(policy_cfg: Config, entry: Entry, log: LogInfo) -> None:
+    check_values(entry.algorithm.settings, policy_cfg, of_model=True)
     found = {"obs_shape": log.obs_shape, "state_dim": log.obs_shape}
     for name, shape in {**found, "action_shape": log.action_shape, "act_dim": log.action_shape}.items():
         value, needed = np.reshape(lookup(policy_cfg, f"model.{name}", default=shape), -1), np.reshape(shape, -1)

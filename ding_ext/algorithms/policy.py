@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import Engine, parameters_of
+from ding_ext.algorithms.settings import check_values
 from ding_ext.data.tree import map_tree
 from ding_ext.patches import Patches
 
@@ -32,6 +33,8 @@ class DeclaredPolicy(Policy):
         return self._model_type, []
 
     def _create_model(self, cfg: Any, model: nn.Module | None = None) -> nn.Module:
+        if model is None and cfg.model.get("type", self._model_type) == self._model_type:
+            check_values(self._algorithm_class.settings, cfg, of_model=True)
         model = super()._create_model(cfg, model)
         if not cfg.model.get("import_names"):
             cfg.model.pop("import_names", None)

@@ -16,7 +16,7 @@ from ding_ext.algorithms import BUILT_IN
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.policy import DeclaredPolicy
-from ding_ext.algorithms.settings import batch_size
+from ding_ext.algorithms.settings import LogInfo, ModelDefault, batch_size
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config, PolicyLike
 from ding_ext.settings import lookup, merged, nested
@@ -50,13 +50,23 @@ def register_algorithm(name: str) -> Callable[[A], A]:
     def register(algorithm: A) -> A:
         if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
             raise SettingError(f"register_algorithm takes a subclass of ding_ext.Algorithm, not {algorithm!r}.")
-        if name in BUILT_IN and not algorithm.__module__.startswith(__package__):
-            raise SettingError(f"The name {name} is taken by one of ding_ext's algorithms. Choose another.")
+        if not algorithm.__module__.startswith(__package__):
+            _refuse_replacing(name, algorithm)
         if "policy_class" not in vars(algorithm):
             algorithm.policy_class = _new_policy_class(name, algorithm)
         return describes(algorithm.policy_class, name)(algorithm)
 
     return register
+
+
+def _refuse_replacing(name: str, algorithm: type[Algorithm]) -> None:
+    load_built_in()
+    if name in BUILT_IN:
+        raise SettingError(f"The name {name} is taken by one of ding_ext's algorithms. Choose another.")
+    if getattr(vars(algorithm).get("policy_class"), "__module__", "").startswith(("ding.", "ding_ext.")):
+        raise SettingError(
+            f"{algorithm.__name__} would change every {algorithm.policy_class.__name__}. Name a subclass."
+        )
 
 
 def describes(policy_class: type, name: str | None = None, builds: type | None = None) -> Callable[[A], A]:
@@ -93,25 +103,29 @@ def _new_policy_class(name: str, algorithm: type[Algorithm]) -> type:
     return type(f"{algorithm.__name__}Policy", (getattr(algorithm, "policy_class", DeclaredPolicy),), members)
 
 
-def default_config(algorithm: type[Algorithm]) -> dict[str, Any]:
-    """Return the defaults that do not depend on the log."""
-    fixed = {name: each.default for name, each in algorithm.settings.items() if not callable(each.default)}
-    return merged(*(nested(name, value) for name, value in fixed.items()))
+def default_config(algorithm: type[Algorithm], log: LogInfo | None = None) -> dict[str, Any]:
+    """Return the settings' defaults. Without a log, those that depend on one are left out."""
+    layers = [
+        nested(name, setting.default(log) if callable(setting.default) else setting.default)
+        for name, setting in algorithm.settings.items()
+        if not isinstance(setting, ModelDefault) and (log is not None or not callable(setting.default))
+    ]
+    return merged(*layers)
 
 
 @cache
-def _load_built_in() -> None:
+def load_built_in() -> None:
     for name in (*BUILT_IN, "others"):
         importlib.import_module(f"{__package__}.{name}")
 
 
 def named_algorithms() -> dict[str, type[Algorithm]]:
-    _load_built_in()
+    load_built_in()
     return {name: _by_name[name].algorithm for name in (*BUILT_IN, *_by_name)}
 
 
 def algorithm_class_of(policy_class: type) -> type[Algorithm]:
-    _load_built_in()
+    load_built_in()
     return next((_by_class[each] for each in policy_class.__mro__ if each in _by_class), Generic)
 
 
@@ -169,7 +183,7 @@ def algorithm_class_for(policy_cfg: Config) -> type[Algorithm]:
 
 def policy_classes(base: Any = Policy) -> Iterator[Any]:
     """Yield every policy class that has been imported."""
-    _load_built_in()
+    load_built_in()
     for subclass in base.__subclasses__():
         yield subclass
         yield from policy_classes(subclass)

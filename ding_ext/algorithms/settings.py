@@ -14,7 +14,7 @@ import numpy as np
 from ding_ext.errors import SettingError
 from ding_ext.protocols import Config
 
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", list: "a list of positive whole numbers"}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
 _BOUNDS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
 
 
@@ -32,7 +32,7 @@ class LogInfo:
 
 @dataclass(frozen=True)
 class Setting:
-    """`kind` is bool, int, float, str, list (of layer widths) or a tuple of choices; by default, that of `default`.
+    """`kind` is bool, int, float, str, list or a tuple of choices; by default, that of `default`.
 
     With `optional`, or a default of None, it may be None.
     """
@@ -51,17 +51,28 @@ class Setting:
     @property
     def allowed(self) -> str:
         """The values that it takes, in words."""
-        kind = self.kind or type(self.default)
+        kind = self._kind
         words = f"one of {', '.join(map(str, kind))}" if isinstance(kind, tuple) else _KINDS.get(kind, "a value")
+        words += " of positive whole numbers" if self._holds_widths else ""
         bounds = " and ".join(f"{name.replace('_', ' ')} {bound:g}" for name, bound in self._bounds.items())
         return ", ".join(filter(None, [words, bounds, "or None" if self.optional or self.default is None else ""]))
+
+    @property
+    def _kind(self) -> type | tuple[Any, ...]:
+        if self.kind is None and isinstance(self.default, list | tuple):
+            return list
+        return self.kind or (type(self.default) if type(self.default) in _KINDS else object)
+
+    @property
+    def _holds_widths(self) -> bool:
+        return self._kind is list and (callable(self.default) or (bool(self.default) and _are_widths(self.default)))
 
     @property
     def _bounds(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in _BOUNDS if getattr(self, name) is not None}
 
     def accepts(self, value: Any) -> bool:
-        kind = self.kind or type(self.default)
+        kind = self._kind
         if value is None:
             return self.optional or self.default is None
         if isinstance(kind, tuple):
@@ -69,10 +80,18 @@ class Setting:
         if kind is bool:
             return value in (True, False)
         if kind is list:
-            return isinstance(value, list | tuple) and all(_is_number(each, int) and each > 0 for each in value)
+            return isinstance(value, list | tuple) and (not self._holds_widths or _are_widths(value))
         if kind not in (int, float):
-            return kind is type(None) or isinstance(value, kind)
+            return isinstance(value, kind)
         return _is_number(value, kind) and all(_BOUNDS[name](value, bound) for name, bound in self._bounds.items())
+
+
+class ModelDefault(Setting):
+    """One whose default is the stock model's own. It is left out of configs, so that another model keeps its own."""
+
+
+def _are_widths(values: Any) -> bool:
+    return all(_is_number(each, int) and each > 0 for each in values)
 
 
 def _is_number(value: Any, kind: type) -> bool:
@@ -81,9 +100,14 @@ def _is_number(value: Any, kind: type) -> bool:
     return kind is float or float(value).is_integer()
 
 
-def check_values(settings: Mapping[str, Setting], policy_cfg: Config) -> None:
-    """Refuse, by name, a value in the config that its setting does not allow."""
+def check_values(settings: Mapping[str, Setting], policy_cfg: Config, of_model: bool) -> None:
+    """Refuse, by name, a value that its setting does not allow: among those under `model`, or among the rest.
+
+    A model of the user's own may mean something else by the same names, so the two are checked apart.
+    """
     for name, setting in settings.items():
+        if name.startswith("model.") != of_model:
+            continue
         *sections, last = name.split(".")
         place = policy_cfg
         for section in sections:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ding_ext.algorithms.base import Outputs
 from ding_ext.algorithms.families import DDPG, HEAD_SETTINGS, TD_SETTINGS, with_total
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import ModelDefault, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.patches import Patches
 
@@ -31,7 +31,7 @@ class TD3BC(DDPG):
         "learn.noise": Setting(False, "add that noise a second time, as DI-engine does"),
         **TD_SETTINGS,
         **HEAD_SETTINGS,
-        "model.critic_head_layer_num": Setting(1, "each critic's hidden layers after its first", at_least=0),
+        "model.critic_head_layer_num": ModelDefault(1, "each critic's hidden layers after its first", at_least=0),
     }
 
     def set_up(self) -> None:

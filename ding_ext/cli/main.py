@@ -66,7 +66,7 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--policy", metavar="TYPE", help=f"{', '.join(BUILT_IN)}, or a registered one.")
 @click.option("--import", "imports", multiple=True, metavar="MODULE", help="A Python module that registers a policy.")
 @click.option("--env", metavar="ID", help="A Gymnasium id, to play episodes when evaluating.")
-@click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000]")
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
 @click.option("--out", metavar="RUN", help="The run's folder.  [default: runs/POLICY-DATA-seedN]")
 @click.option("--learners", type=click.IntRange(1), metavar="N", default=1, help="Learner processes.")

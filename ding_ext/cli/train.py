@@ -38,7 +38,7 @@ def train(request: Request, counts: dict[str, int]) -> None:
 
     if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")
-    steps = None if asked.stream_epochs and lookup(given, "offline.steps") is None else asked.steps
+    steps = None if asked.stream_epochs and "steps" not in asked.model_fields_set else asked.steps
     with task.start(ctx=OfflineRLContext()), offline_job(**counts), ExitStack() as stack:
         task.use((OfflineStreamFetcher if asked.stream else OfflineMemoryDataFetcher)(cfg, logs.training))
         task.use(OfflineTrainer(cfg, policy))

@@ -35,7 +35,10 @@ class Rows:
     reference: Predictor | Algorithm | None
 
     def has(self, *columns: str) -> bool:
-        return isinstance(self.batch, Mapping) and all(name in self.batch for name in columns)
+        """False for windows, whose rows are not single steps."""
+        return (
+            isinstance(self.batch, Mapping) and not self.algorithm.batch_spec.window and set(columns) <= set(self.batch)
+        )
 
     @cached_property
     def actions(self) -> tuple[Tensor, Tensor] | None:

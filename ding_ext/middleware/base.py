@@ -8,12 +8,14 @@ from ding.framework import task
 from ding.framework.task import Role
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.registry import algorithm_of
+from ding_ext.algorithms.registry import algorithm_of, load_built_in
 from ding_ext.middleware.hooks import task_is_running
 from ding_ext.middleware.pipeline import Pipeline, Step
 from ding_ext.middleware.stage import Stage
 from ding_ext.modules import by_module
 from ding_ext.protocols import Config, Context, Policies
+
+load_built_in()  # a script that has imported a middleware may ask DI-engine for our policies by name
 
 
 class Middleware(Stage):

@@ -59,7 +59,9 @@ def _held_by(value: Any) -> Iterator[Any]:
             with contextlib.suppress(ValueError):  # not yet bound
                 yield cell.cell_contents
         yield from (value.__defaults__, value.__kwdefaults__)
-        yield from (value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__)
+        names = value.__code__.co_names
+        named = [value.__globals__.get(name) for name in names]
+        yield from (*named, *(vars(each).get(name) for each in named if inspect.ismodule(each) for name in names))
     elif isinstance(value, MethodType):
         yield from (value.__self__, value.__func__)
     elif isinstance(value, partial):

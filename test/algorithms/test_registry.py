@@ -9,7 +9,6 @@ import numpy as np
 import pipelines
 import pytest
 import samples
-import second_iql
 import torch
 from commands import refuse, succeed
 from ding.policy import create_policy
@@ -105,8 +104,51 @@ def test_an_incomplete_algorithm_or_a_taken_name_is_refused():
         library.register_algorithm("empty")(type("Empty", (library.Algorithm,), {}))
     with pytest.raises(library.OfflineError, match="name iql is taken"):
         library.register_algorithm("iql")(type("Other", (library.Algorithm,), {"__module__": "mine"}))
+    with pytest.raises(library.OfflineError, match="would change every IQLPolicy"):
+        library.register_algorithm("other")(type("Other", (library.Algorithm,), {"policy_class": library.IQLPolicy}))
     with pytest.raises(library.OfflineError, match="Give the algorithm a name"):
         library.register_algorithm(library.Algorithm)
+
+
+@library.register_algorithm("windowed")
+class Windowed(library.Algorithm):
+    """Discrete actions, windows of steps, a weight column and settings of other kinds."""
+
+    actions, batch_spec = "both", library.Algorithm.BatchSpec(window=3)
+    settings = {"learn.betas": library.Algorithm.Setting((0.5, 0.9), "Adam's")}
+
+    @staticmethod
+    def networks(obs_shape, action_shape, discrete):
+        assert discrete
+        return torch.nn.Linear(obs_shape, action_shape)
+
+    def set_up(self):
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.1, tuple(self.cfg.learn.betas))
+
+    def losses(self, batch):
+        log_probs = self.model(batch["obs"]).log_softmax(2).gather(2, batch["action"][..., None])
+        return {"total_loss": -self.mean(log_probs * batch["mask"][..., None], batch)}
+
+    def update(self, batch):
+        self.step(self.optimizer, (losses := self.losses(batch))["total_loss"])
+        return losses
+
+    def act(self, obs):
+        return self.model(obs).argmax(1)
+
+
+@pytest.mark.filterwarnings("error::ding_ext.errors.OfflineWarning")
+def test_a_users_algorithm_on_windows_of_discrete_actions_learns_from_the_weighted_rows():
+    columns = samples.steps(discrete=True)
+    right, weight = columns["action"].copy(), np.arange(240) % 3 == 0
+    columns["action"][~weight] = 1 - right[~weight]
+    data = library.OfflineDataset.from_arrays(**columns, weight=weight.astype(np.float32))
+    cfg, policy = library.make_policy("windowed", data, exp_name="run", betas=[0.8, 0.9], batch_size=32)
+    parts = [(library.OfflineMemoryDataFetcher, data), (library.OfflineTrainer, policy)]
+    parts += [(library.OfflineEvaluator, policy, data), (library.OfflineCheckpointer, policy)]
+    ctx = pipelines.run(60, lambda: [kind(cfg, *given) for kind, *given in parts])
+    assert list(ctx.eval_output) == ["total_loss"]
+    assert (library.load_policy("run").predict(columns["obs"]) == right).mean() > 0.85
 
 
 IBC = ["model.hidden_size=16", "model.hidden_layer_num=1", "model.stochastic_optim.type=dfo"]
@@ -144,5 +186,5 @@ def test_those_that_need_other_batches_say_so_in_a_line(kind, discrete, message)
 
 def test_beside_a_di_engine_that_has_its_own_iql_both_can_be_had():
     log()
-    with Command(second_iql.main) as process:
+    with Command(sys.executable, ROOT / "test/second_iql.py") as process:
         assert process.wait() == 0, process.output

@@ -10,7 +10,9 @@ import torch
 import yaml
 from commands import call, refuse, succeed
 from ding.config import compile_config
+from ding.model import ContinuousQAC
 from ding.policy import TD3BCPolicy
+from ding.utils import MODEL_REGISTRY
 from easydict import EasyDict
 from pipelines import assert_same_bits, metrics, saved
 
@@ -65,13 +67,12 @@ def test_a_bad_setting_is_refused_by_name(name, settings, message):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_declared_setting_refuses_text_and_what_is_past_its_bounds(name):
-    data = samples.dataset(discrete=name == "discrete_cql")
-    cfg = encode(make_policy(name, data)[0].policy)
     for key, setting in named_algorithms()[name].settings.items():
+        data = samples.dataset(discrete=name == "discrete_cql" or "for discrete actions" in setting.help)
         low = [bound - 1 for bound in (setting.above, setting.at_least) if bound is not None]
         for value in ("much", float("nan"), *low, *(bound + 1 for bound in (setting.below, setting.at_most) if bound)):
             with pytest.raises(OfflineError, match=f"policy.{key} must be"):
-                named_algorithms()[name]._check(pipelines.merged(cfg, pipelines.nested(key, value)))
+                make_policy(name, data, policy=pipelines.nested(key, value))
 
 
 def test_the_bounds_hold_for_the_command_and_for_a_policy_built_by_hand():
@@ -85,6 +86,19 @@ def test_the_bounds_hold_for_the_command_and_for_a_policy_built_by_hand():
     cfg = compile_config(EasyDict(policy=dict(model=model, learn=dict(alpha=-1))), policy=TD3BCPolicy, save_cfg=False)
     with pytest.raises(OfflineError, match=r"policy\.learn\.alpha must be"):
         ding_ext.OfflineTrainer(cfg, TD3BCPolicy(cfg.policy, enable_field=["learn", "eval"]))
+
+
+def test_a_model_of_ones_own_keeps_its_own_meaning_and_defaults():
+    @MODEL_REGISTRY.register("deeper")
+    class Deeper(ContinuousQAC):
+        def __init__(self, obs_shape, action_shape, actor_head_hidden_size, actor_head_layer_num=3, **others):
+            super().__init__(
+                obs_shape, action_shape, "regression", True, actor_head_hidden_size[0], actor_head_layer_num
+            )
+
+    cfg, policy = make_policy("td3_bc", samples.dataset(), model=dict(type="deeper", actor_head_hidden_size=[8]))
+    ding_ext.OfflineTrainer(cfg, policy)
+    assert sum(isinstance(layer, torch.nn.Linear) for layer in policy._model.actor.modules()) == 5
 
 
 def test_di_engines_own_settings_are_used_refused_or_said_to_have_no_effect():

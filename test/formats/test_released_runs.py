@@ -92,6 +92,14 @@ def test_a_released_run_acts_and_trains_on_as_it_did(name, accelerate, expected)
     assert not np.allclose(expected[name]["at 3"]["weights"], expected[name]["at 6"]["weights"], atol=2e-4)
 
 
+def test_a_released_run_that_is_resumed_by_its_first_config_gets_no_newer_default(expected):
+    for folder in ("td3_bc", "continuous"):
+        shutil.copytree(STORED / folder, folder)
+    Path("first.yaml").write_text(json.dumps({"policy": {**RUNS["td3_bc"][2], "learn.batch_size": 8}}))
+    succeed("train", "first.yaml", "--data=continuous", "--policy=td3_bc", "--out=td3_bc", "--resume", "--steps=6")
+    assert_alike(outcome("td3_bc"), expected["td3_bc"]["at 6"])
+
+
 def test_the_order_of_a_long_epoch_is_the_released_one(expected):
     assert row_order() == expected["row order"]
 
