@@ -1,7 +1,6 @@
 """Updates a second at batch 256 and width 256, fetch included: python benchmarks/updates.py [POLICY...]"""
 
 import sys
-import warnings
 
 import harness
 import synthetic
@@ -29,6 +28,7 @@ def measure(kind: str) -> None:
     from ding.framework.middleware import offline_data_fetcher, trainer
 
     from ding_ext import OfflineDataset, OfflineMemoryDataFetcher, OfflineTrainer
+    from ding_ext.training.speed.matmul import emulates_bf16
 
     data, count = synthetic.columns(ROWS), COUNTS[kind]
     dataset = OfflineDataset.from_arrays(**data)
@@ -52,11 +52,12 @@ def measure(kind: str) -> None:
             "single-file loop": harness.repeated(plain_loops.plain_update(kind, data), count),
             "matrix products alone": lambda: product() * plain_loops.PRODUCTS[kind],
         }
+        if emulates_bf16():  # it would take most of the run, to show what the trainer already warns of
+            del contenders["ours, bf16"]
         harness.print_table(kind, harness.compare(contenders, rounds=7), "ms")
 
 
 if __name__ == "__main__":
     harness.quiet_single_thread()
-    warnings.filterwarnings("once", "This processor")
     for name in sys.argv[1:] or COUNTS:
         measure(name)

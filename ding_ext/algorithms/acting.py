@@ -36,9 +36,15 @@ def acts_as_declared(algorithm: Algorithm) -> bool:
 
 
 def _only_calls_super(algorithm: Algorithm) -> bool:
-    """Give a stand-in for the policy an opaque argument, and see whether the parent's opaque answer comes back."""
+    """The overrides must name nothing else, and hand an opaque argument and an opaque answer on untouched."""
+    own_class: Any = type(algorithm.policy)
+    for kind in set(own_class.__mro__) - set(algorithm.policy_class.__mro__):
+        if "_forward_eval" in vars(kind):
+            code = getattr(vars(kind)["_forward_eval"], "__code__", None)
+            allowed = {"super", "_forward_eval", "__class__", kind.__name__}
+            if code is None or not {*code.co_names, *code.co_freevars} <= allowed:
+                return False
     try:
-        own_class: Any = type(algorithm.policy)
         stand_in = object.__new__(_with_opaque_parent(own_class, algorithm.policy_class))
         vars(stand_in).update(vars(algorithm.policy))
         return stand_in._forward_eval(_ARGUMENT) is _ANSWER

@@ -44,6 +44,8 @@ class Algorithm:
     def __init__(self, policy: Any) -> None:
         self.policy = policy
         self.set_up()
+        #: Loading puts every network in eval mode. These go back to training; those that began in eval mode stay so.
+        self._in_training = tuple(name for name, part in vars(self).items() if getattr(part, "training", False))
 
     def set_up(self) -> None:
         """Make the optimisers and target networks."""
@@ -264,7 +266,7 @@ class Algorithm:
 
     def _learn(self, batch: Batch, update: Callable[[Batch], Outputs]) -> Outputs:
         """Make one update. `update` is the method, or a recording of it."""
-        for part in (self.model, getattr(self.policy, "_target_model", None), *vars(self).values()):
+        for part in (self.model, getattr(self.policy, "_target_model", None), *map(vars(self).get, self._in_training)):
             if getattr(part, "training", True) is False:
                 part.train()  # type: ignore[union-attr]
         self.schedule()

@@ -60,6 +60,12 @@ class BC(Algorithm):
             needs["model"]["action_space"] = "regression"
         return needs
 
+    @classmethod
+    def _build(cls, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
+        if cfg.learn.optimizer == "SGD" and cfg.learn.weight_decay is None:  # only its Adam takes None
+            cfg.learn.weight_decay = 0.0
+        return super()._build(policy_class, cfg, model)
+
     @property
     def _discrete(self) -> bool:
         return not self.cfg.continuous

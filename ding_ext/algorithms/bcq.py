@@ -100,9 +100,16 @@ class BCQ(ActorCritic):
 
     @property
     def _kl_weight(self) -> float:
-        return self.cfg.learn.get("kl_weight", _KL_WEIGHT)
+        """A run that began with DI-engine's sum over the latents is resumed with it."""
+        began_with_sum = self._count > 0 and not self._began_with_mean
+        return self.cfg.learn.get("kl_weight", _KL_WEIGHT * (self.policy.latent_dim if began_with_sum else 1))
+
+    def _columns(self, data: Any) -> Batch:
+        self._began_with_mean |= self._count == 0
+        return super()._columns(data)
 
     def set_up(self) -> None:
+        self._began_with_mean = False
         if not isinstance(self.policy._learn_model, _ColumnValues):
             self.policy._learn_model = _ColumnValues(self.policy._learn_model)
 
@@ -112,17 +119,17 @@ class BCQ(ActorCritic):
 
     def _patch_stock_update(self, patches: Patches) -> None:
         """DI-engine adds up the KL over the latents, where the authors take the mean. Its VAE then ignores them."""
-        model, scale = self.model, self._kl_weight / _KL_WEIGHT
-        forward = model.forward
+        forward = self.model.forward
 
         def as_the_authors(*args: Any, **kwargs: Any) -> dict[str, Any]:
             output = forward(*args, **kwargs)
             if "log_var" in output and _called_by_stock_update():
+                scale = self._kl_weight / _KL_WEIGHT
                 for name in ("mu", "log_var"):  # a row for each latent, and a gradient for the weight that is set
                     output[name] = output[name].detach().lerp(output[name], scale).reshape(-1, 1)
             return output
 
-        patches.add(model, "forward", as_the_authors)
+        patches.add(self.model, "forward", as_the_authors)
 
 
 class _ColumnValues(IModelWrapper):

@@ -19,7 +19,7 @@ from ding_ext.settings import lookup
 class EDAC(SAC):
     settings = {
         **SAC_SETTINGS,
-        "learn.eta": Setting(1.0, "the weight of the diversity loss", at_least=0),
+        "learn.eta": Setting(1.0, "the weight of the diversity loss; 0 or less turns it off"),
         "learn.alpha": Setting(1.0, "the first temperature", at_least=0),
         "learn.with_q_entropy": Setting(True, "add the entropy to the target, as the paper does"),
         "model.ensemble_num": Setting(5, "critics; the paper has 10 or more", at_least=1),
@@ -65,5 +65,5 @@ class EDAC(SAC):
     @classmethod
     def _check(cls, cfg: Config) -> None:
         super()._check(cfg)
-        if lookup(cfg, "learn.eta") and lookup(cfg, "model.ensemble_num") == 1:
+        if lookup(cfg, "learn.eta", default=0) > 0 and lookup(cfg, "model.ensemble_num") == 1:
             raise SettingError("policy.learn.eta compares critics, so policy.model.ensemble_num must be 2 or more.")

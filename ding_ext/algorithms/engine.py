@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -23,7 +24,7 @@ class Engine:
         for parameter in parameters:
             parameter.grad = None
         if trained := [parameter for parameter in parameters if parameter.requires_grad]:
-            loss.backward(inputs=trained)
+            torch.autograd.backward(loss, inputs=trained)
         self.apply(optimizer, max_norm)
 
     def apply(self, optimizer: Optimizer, max_norm: float | None) -> None:

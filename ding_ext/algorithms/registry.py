@@ -162,6 +162,9 @@ def entry_named(name: str, prefer_stock: bool = False) -> Entry:
     ours = _by_name.get(name.removeprefix(_OURS))
     stock_name = name if name in POLICY_REGISTRY else name.removeprefix(_THEIRS)
     stock = POLICY_REGISTRY[stock_name] if stock_name in POLICY_REGISTRY else None  # noqa: SIM401  its get raises
+    is_users = name in BUILT_IN and not getattr(stock, "__module__", "ding.").startswith(("ding.", "ding_ext."))
+    if is_users:  # it was registered before ours
+        return Entry(algorithm_class_of(POLICY_REGISTRY[name]), stock, False, name)
     if ours is not None and not (prefer_stock and stock is not None and not issubclass(ours.policy_class, stock)):
         return ours
     if stock is None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
@@ -100,13 +102,26 @@ def _is_number(value: Any, kind: type) -> bool:
     return kind is float or float(value).is_integer()
 
 
+_stored = ContextVar("stored", default=False)
+
+
+@contextmanager
+def as_stored() -> Iterator[None]:
+    """Inside, no value is refused. A run opens whatever it was trained with."""
+    token = _stored.set(True)
+    try:
+        yield
+    finally:
+        _stored.reset(token)
+
+
 def check_values(settings: Mapping[str, Setting], policy_cfg: Config, of_model: bool) -> None:
     """Refuse, by name, a value that its setting does not allow: among those under `model`, or among the rest.
 
     A model of the user's own may mean something else by the same names, so the two are checked apart.
     """
     for name, setting in settings.items():
-        if name.startswith("model.") != of_model:
+        if name.startswith("model.") != of_model or _stored.get():
             continue
         *sections, last = name.split(".")
         place = policy_cfg

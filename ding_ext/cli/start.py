@@ -11,13 +11,24 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from ding_ext.cli.console import EXPECTED, exit_code, import_di_engine, limit_threads, message_of, say, show_warnings
+from ding_ext.cli.console import (
+    EXPECTED,
+    exit_code,
+    import_di_engine,
+    import_own,
+    limit_threads,
+    message_of,
+    say,
+    show_warnings,
+)
 from ding_ext.cli.request import Request
 from ding_ext.errors import describe
+from ding_ext.settings import lookup
 
 #: Once a node has failed, how long the others have to leave by themselves.
 _GRACE = 8.0
@@ -29,10 +40,18 @@ def start(request: Request, counts: dict[str, int]) -> None:
     limit_threads(size)
     if size > 1:
         sys.exit(_launch(request, counts, size))
+    _trainer(request)(request, counts)
+
+
+def _trainer(request: Request) -> Callable[[Request, dict[str, int]], None]:
+    """Users' modules come before our algorithms, so that the names which they register stay theirs."""
     import_di_engine()
+    given = request.given()[0]
+    for names in ("policy.import_names", "policy.model.import_names"):
+        import_own(lookup(given, names, default=[]))
     from ding_ext.cli.train import train
 
-    train(request, counts)
+    return train
 
 
 def _launch(request: Request, counts: dict[str, int], size: int) -> int:
@@ -89,8 +108,7 @@ def _node(node: int, request: Request, counts: dict[str, int], sockets: str, out
     code = 0
     try:
         show_warnings(node == 0)
-        import_di_engine()
-        from ding_ext.cli.train import train
+        train = _trainer(request)
         from ding_ext.distributed.rendezvous import run_as_node
 
         run_as_node(node, sum(counts.values()), sockets, lambda: train(request, counts))

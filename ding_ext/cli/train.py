@@ -17,19 +17,16 @@ from ding_ext import (
     offline_job,
 )
 from ding_ext.algorithms.registry import entry_named
-from ding_ext.cli.console import import_own
 from ding_ext.cli.logs import logs_of
 from ding_ext.cli.progress import Progress
 from ding_ext.cli.request import Request
 from ding_ext.config.build import build, resolve
 from ding_ext.errors import SettingError
-from ding_ext.settings import lookup, seed_of, settings_of
+from ding_ext.settings import seed_of, settings_of
 
 
 def train(request: Request, counts: dict[str, int]) -> None:
     given, origin = request.given()
-    for names in ("policy.import_names", "policy.model.import_names"):
-        import_own(lookup(given, names, default=[]))
     entry = entry_named(given["policy"]["type"], prefer_stock=origin == "DI-engine")
     logs = logs_of(given["policy"]["collect"]["data_path"], settings_of(given), seed_of(given), request.trust_pickle)
     cfg = resolve(given, origin, request.overrides, entry, logs.sample)

@@ -25,8 +25,8 @@ from ding_ext.errors import DataError, OfflineError, SettingError, describe, sug
 from ding_ext.settings import Settings, lookup, merged, seed_of, settings_of
 from ding_ext.training.randomness import seeded
 
-#: What the command passes to load_dataset and FileStream.
-_OF_READING = ("columns", "time_limit", "discrete", "subset", "stream", "skip_bad_files")
+#: What the command passes to load_dataset, split and FileStream.
+_OF_READING = ("columns", "time_limit", "discrete", "subset", "stream", "skip_bad_files", "held_out")
 
 
 def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[EasyDict, Policy]:
@@ -44,7 +44,7 @@ def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[Ea
     known = _known_settings(entry, models.log_info(dataset, []))
     given = merged(*(undotted({_full_name(key, known): value}) for key, value in settings.items()))
     if reading := [each for each in given.get("offline", {}) if each.startswith(_OF_READING)]:
-        raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to load_dataset or FileStream.")
+        raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to load_dataset, split or FileStream.")
     given = merged({"exp_name": f"runs/{name}-seed{seed_of(given)}"}, given, {"policy": {"type": name}})
     cfg = resolve(given, "ours", {}, entry, dataset)
     with seeded(cfg.seed, torch.device("cpu")):

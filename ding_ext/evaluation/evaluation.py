@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import treetensor
+from ding_ext.algorithms.held_out import held_out_outputs
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler
@@ -29,7 +30,8 @@ from ding_ext.evaluation.ranking import SQUARE, Means
 from ding_ext.protocols import Config, PolicyLike, Predictor
 from ding_ext.settings import ESTIMATORS, batch_size_of, discount_of, seed_of, settings_of
 from ding_ext.training.batches import BatchBuilder
-from ding_ext.training.dry_run import dry_run, losses
+from ding_ext.training.dry_run import dry_run
+from ding_ext.training.outputs import scalars
 from ding_ext.training.randomness import seeded
 from ding_ext.training.speed.layers import patches_for_evaluating
 
@@ -144,8 +146,8 @@ class Evaluation:
             found.update(values if isinstance(values, Mapping) else {name: values})
         means = {name: _mean_of(name, values, weight) for name, values in found.items()}
         if _LOSSES in self._names:  # last, as a policy may change its batch, and it updates its target networks
-            own_losses = losses(algorithm, treetensor(batch) if isinstance(batch, dict) else batch)
-            means = {**{name: (value, weight) for name, value in own_losses.items()}, **means}
+            outputs = scalars(held_out_outputs(algorithm, treetensor(batch) if isinstance(batch, dict) else batch))
+            means = {**{name: (value, weight) for name, value in outputs.items() if "loss" in name}, **means}
         return count, means
 
     def _by_playing(self, seeds: range, scaler: Scaler, advance: Callable[[], None]) -> tuple[int, Means]:

@@ -67,9 +67,9 @@ class Pipeline:
         self.interrupted = False
         self.in_task = False
         self._phase = Phase.BUILDING
-        #: Whether anything is done at the end of a step. A fetcher alone spares itself that.
+        #: Whether anything is done at the end of a step. A fetcher alone spares itself that, but for the last.
         self._ends_steps = False
-        self._last_total_step = math.inf
+        self._planned_steps = self._last_total_step = math.inf
         self._stop_reason: str | None = None
         self._signals: StopSignals | None = None
 
@@ -108,7 +108,8 @@ class Pipeline:
             self._start(ctx, [stage])
         if self.job is not None:
             self.job.advance()
-        if self._phase is Phase.IN_STEP or not self._ends_steps:
+        ends_step = self._ends_steps or (self.job is None and self.is_last_step(ctx) and not task.async_mode)
+        if self._phase is Phase.IN_STEP or not ends_step:
             return None
         if self.in_task:
             self._phase = Phase.IN_STEP
@@ -118,14 +119,20 @@ class Pipeline:
 
     def _begin(self, first: Stage, ctx: Context) -> None:
         steps = steps_left()
+        first_step: float = ctx.total_step
         if self._phase is Phase.FINISHED:
             if self.job is not None:
                 raise JobError("The job has ended. Call task.run once, inside the `with offline_job(...)` block.")
-            _renew(ctx)
+            # A resumed script passes idly through the runs that it had made, and each still counts its steps.
+            ctx.total_step += not self.idle
+            first_step = self._planned_steps if self.idle else ctx.total_step
+            task.finish, ctx.train_output, ctx.eval_output, ctx.eval_value = False, None, {}, -math.inf
         if self.job is None and self.in_task:
             self._join_by_roles()
         self.learners = Learners() if self.job is None else self.job.learners
-        self._last_total_step, self.idle = math.inf if steps is None else ctx.total_step + steps - 1, ""
+        self._planned_steps = first_step + (math.inf if steps is None else steps)
+        self._last_total_step, self.idle = self._planned_steps - 1, ""
+        self.resume_at(ctx, ctx.total_step)
         used = self.built if steps is None else [first, *in_use(Stage)]
         self._phase, self.stages = Phase.BETWEEN_STEPS, []
         self._start(ctx, [stage for stage in self.built if stage in used])
@@ -150,7 +157,8 @@ class Pipeline:
         yield  # the task comes back here after all other middleware
         self._phase = Phase.BETWEEN_STEPS
         reason = self._stop_reason if self.job is None else self.job.watchdog.stop_reason
-        last, stopping = self.learners.any(self.in_task and task.finish, reason is not None)
+        flags = [self.in_task and task.finish, reason is not None]
+        last, stopping = self.learners.any(*flags) if self._ends_steps else flags  # a fetcher alone waits for nobody
         self.interrupted = stopping and not last
         if not self.idle:
             for stage in self.stages:
@@ -240,10 +248,3 @@ class Pipeline:
 
 def _order(stage: Stage) -> int:
     return KINDS.index(stage._kind)
-
-
-def _renew(ctx: Context) -> None:
-    """A second task.run finds the task finished, and its context as the last step left it."""
-    task.finish = False
-    ctx.total_step += 1
-    ctx.train_output, ctx.eval_output, ctx.eval_value = None, {}, -math.inf

@@ -13,6 +13,7 @@ from torch import nn
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import algorithm_class_of, algorithm_of, policy_classes
+from ding_ext.algorithms.settings import as_stored
 from ding_ext.config.plain import decode
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.errors import RunError
@@ -54,7 +55,8 @@ def restored(
     """Return a module's part of a checkpoint, and its policy with dropout off."""
     ours = read(path)[OURS]
     saved = {**modules_in(ours)[module_in(modules_in(ours), module)], "train_iter": ours["train_iter"]}
-    algorithm = algorithm_of(_rebuild(saved, model) if policy is None else policy)
+    with as_stored():
+        algorithm = algorithm_of(_rebuild(saved, model) if policy is None else policy)
     restore(algorithm.policy, saved["state"])
     for network in find(algorithm.policy, nn.Module).values():
         network.eval()

@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
-from ding_ext.algorithms.base import Algorithm
 from ding_ext.patches import Patches, do_nothing
-from ding_ext.training.outputs import scalars
 from ding_ext.training.parts import (
     containers,
     fields,
@@ -27,15 +23,6 @@ from ding_ext.training.parts import (
 )
 from ding_ext.training.speed.optimizers import in_place_of_step
 from ding_ext.training.state import GENERATORS, generator_state, set_generator_state
-
-
-class _NoBackward(TorchFunctionMode):
-    """`no_grad` would make the policy's call to backward raise, and some losses need autograd themselves."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.backward or function is torch.autograd.backward:
-            return None
-        return function(*args, **(kwargs or {}))
 
 
 @contextmanager
@@ -59,19 +46,6 @@ def dry_run(policy: object, training: bool = False) -> Iterator[Callable[[], Non
             yield restore
         finally:
             restore()
-
-
-def losses(algorithm: Algorithm, data: Any) -> dict[str, float]:
-    """Return the policy's own losses on a batch. Call it inside `dry_run`."""
-    if algorithm._declares_update():
-        output = algorithm.losses(algorithm._batch(data))
-    else:
-        patches = Patches()
-        algorithm._patch_stock_update(patches)
-        algorithm._expect_every_loss(patches)
-        with patches, _NoBackward(), torch.enable_grad():
-            output = algorithm._stock_update(data)
-    return {name: value for name, value in scalars(output).items() if "loss" in name}
 
 
 def _remember(policy: object) -> Callable[[], None]:

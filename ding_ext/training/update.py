@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import parameters_of
+from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.distributed.gradients import GradientAverager, buckets
 from ding_ext.distributed.learners import Learners
@@ -30,8 +32,7 @@ class Update:
     def __init__(self, algorithm: Algorithm, settings: Settings, learners: Learners) -> None:
         self._algorithm, self._learners, self._patches = algorithm, learners, Patches()
         self._declared = algorithm._declares_update()
-        self._checks_weights = type(algorithm).update is not Algorithm.update
-        self._checks_weights &= not isinstance(algorithm.policy, DeclaredPolicy)
+        self._checks_weights = not isinstance(algorithm, Generic) and not isinstance(algorithm.policy, DeclaredPolicy)
         policy, replayed = algorithm.policy, self._declared and settings.accelerate
         optimizers = list(find(policy, Optimizer).values())
         self._groups = {optimizer: group for group, optimizer in enumerate(optimizers)}
@@ -40,14 +41,13 @@ class Update:
         if learners.count > 1:
             self._averager = GradientAverager(_groups(policy, optimizers), learners, after_backward=not replayed)
             self._buffers = buckets(named_buffers(policy).values())
+        self._engine = ReplayEngine(algorithm, self._average) if replayed else None
+        before = self._average if self._engine is None else self._engine.before_step
         for optimizer in optimizers:
             step = (fused_step(optimizer) if settings.accelerate else None) or optimizer.step
-            self._patches.add(
-                optimizer, "step", in_place_of_step(step if replayed else self._averaged(optimizer, step))
-            )
+            self._patches.add(optimizer, "step", in_place_of_step(partial(_step, partial(before, optimizer), step)))
         if hasattr(policy, "sync_gradients"):
             self._patches.add(policy, "sync_gradients", do_nothing)
-        self._engine = ReplayEngine(algorithm, self._average) if replayed else None
         if settings.accelerate:
             patch_for_training(algorithm, settings.precision, replayed, self._patches)
         if self._engine is None:
@@ -74,23 +74,16 @@ class Update:
         if self._checks_weights and algorithm._has_weights(data):
             if self._declared:  # DI-engine's updates leave the weights out of some losses, or of all
                 return algorithm._learn(algorithm._batch(data), algorithm.update)
-            self._checks_weights = False
             warn(
                 f"{algorithm._name} runs its own _forward_learn, so the weight column counts only where that uses it. "
                 "DI-engine's updates weigh the critics' errors at most."
             )
+        self._checks_weights &= self._declared  # one warning is enough
         return algorithm._stock_update(data)
 
     def _average(self, optimizer: Optimizer) -> None:
         if self._averager is not None:
             self._averager.before_step(self._groups[optimizer])
-
-    def _averaged(self, optimizer: Optimizer, step: Callable[..., Any]) -> Callable[..., Any]:
-        def averaged_step(*args: Any, **kwargs: Any) -> Any:
-            self._average(optimizer)
-            return step(*args, **kwargs)
-
-        return averaged_step
 
     def _share_buffers(self) -> None:
         """Running statistics follow each learner's own batch. All take the first's, as under torch's DDP."""
@@ -99,6 +92,11 @@ class Update:
             self._learners.copy_first(flat)
             for buffer, values in zip(bucket, flat.split([buffer.numel() for buffer in bucket]), strict=True):
                 buffer.copy_(values.view_as(buffer))
+
+
+def _step(before: Callable[[], None], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    before()
+    return step(*args, **kwargs)
 
 
 def _groups(policy: object, optimizers: list[Optimizer]) -> list[list[torch.Tensor]]:

@@ -69,6 +69,25 @@ def test_one_that_acts_in_its_own_way_is_asked_and_never_exported_as_its_parent(
     assert f"{type(policy).__name__} cannot be exported: its own _forward_eval" in refuse("export", "run", "a.pt2")
 
 
+def test_one_that_calls_super_on_other_weights_acts_by_those():
+    def by_the_target(parent):
+        class ByTarget(parent):
+            config = {}
+
+            def _forward_eval(self, data):
+                kept, self._eval_model = self._eval_model, self._target_model
+                output = super()._forward_eval(data)
+                self._eval_model = kept
+                return output
+
+        return ByTarget
+
+    policy, _ = train("td3_bc", "run", by_the_target)
+    agent = ding_ext.load_policy("run")
+    expected = policy._target_model.compute_actor(agent._scaler.observations(torch.tensor(OBS)))["action"]
+    np.testing.assert_allclose(agent.predict(OBS), expected.detach(), atol=1e-6)
+
+
 def test_a_helper_of_the_stock_update_that_is_overridden_is_used():
     def counting(parent):
         class Counting(parent):

@@ -75,6 +75,11 @@ def test_every_declared_setting_refuses_text_and_what_is_past_its_bounds(name):
                 make_policy(name, data, policy=pipelines.nested(key, value))
 
 
+def test_each_choice_of_bcs_optimiser_builds():
+    for name in ("SGD", "Adam"):
+        assert type(make_policy("bc", samples.dataset(), optimizer=name)[1]._optimizer).__name__ == name
+
+
 def test_the_bounds_hold_for_the_command_and_for_a_policy_built_by_hand():
     assert "seed must be below" in refuse("train", "--data", log(), "--policy", "iql", "--set=seed=4294967296")
     model = dict(obs_shape=3, action_shape=2)

@@ -84,10 +84,8 @@ def test_a_released_run_acts_and_trains_on_as_it_did(name, accelerate, expected)
     for folder in (name, RUNS[name][1]):
         shutil.copytree(STORED / folder, folder)
     assert_alike(outcome(name), expected[name]["at 3"])
-    flags, left_out = [f"--set=offline.accelerate={accelerate}"], ()
-    if name == "bcq":  # the release added up the KL over the 4 latents, which is 4 times the paper's weight
-        flags, left_out = [*flags, "--set=policy.learn.kl_weight=2.0"], ("kld_loss", "vae_loss")
-    succeed("train", "--resume", "--out", name, "--steps", 6, *flags)
+    succeed("train", "--resume", "--out", name, "--steps", 6, f"--set=offline.accelerate={accelerate}")
+    left_out = ("kld_loss", "vae_loss") if name == "bcq" else ()  # the release reported its KL as a sum, not a mean
     assert_alike(outcome(name), expected[name]["at 6"], left_out)
     assert not np.allclose(expected[name]["at 3"]["weights"], expected[name]["at 6"]["weights"], atol=2e-4)
 
@@ -98,6 +96,15 @@ def test_a_released_run_that_is_resumed_by_its_first_config_gets_no_newer_defaul
     Path("first.yaml").write_text(json.dumps({"policy": {**RUNS["td3_bc"][2], "learn.batch_size": 8}}))
     succeed("train", "first.yaml", "--data=continuous", "--policy=td3_bc", "--out=td3_bc", "--resume", "--steps=6")
     assert_alike(outcome("td3_bc"), expected["td3_bc"]["at 6"])
+
+
+def test_a_released_run_with_a_setting_that_is_now_out_of_bounds_opens(expected):
+    saved = pipelines.saved(STORED / "iql")
+    saved["ding_ext"]["config"]["policy"]["learn"]["expectile"] = 5
+    torch.save(saved, "odd.pth.tar")
+    np.testing.assert_allclose(
+        ding_ext.load_policy("odd.pth.tar").predict(OBS), expected["iql"]["at 3"]["actions"], atol=1e-4
+    )
 
 
 def test_the_order_of_a_long_epoch_is_the_released_one(expected):

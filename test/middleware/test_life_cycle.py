@@ -79,6 +79,34 @@ def test_a_second_run_makes_as_many_updates_again_and_resumes_from_there():
     assert_same_bits(weights(resumed), weights(pipelines.train("td3_bc", 64, {"exp_name": "whole"})[0]))
 
 
+def test_a_second_run_with_the_fetcher_alone():
+    cfg, _, training, _ = pipelines.set_up("bc")
+    with task.start(ctx=OfflineRLContext()):
+        task.use(OfflineMemoryDataFetcher(cfg, training))
+        task.run(max_step=3)
+        task.run(max_step=3)
+        assert task.ctx.trained_env_step == 6 * 16
+
+
+@pytest.mark.filterwarnings("ignore:.*has made")
+@pytest.mark.parametrize("killed_at", [3, 5, 7, 10])
+def test_a_script_of_three_runs_resumes_to_the_same_end(killed_at):
+    def train(out, then=lambda ctx: None):
+        settings = {"exp_name": out, "offline.resume": Path(out).exists(), "offline.checkpoint_every": 2}
+        cfg, policy, training, _ = pipelines.set_up("td3_bc", settings)
+        with task.start(ctx=OfflineRLContext()):
+            task.use(OfflineMemoryDataFetcher(cfg, training)), task.use(OfflineTrainer(cfg, policy))
+            task.use(OfflineCheckpointer(cfg, policy)), task.use(then)
+            for _ in range(3):
+                task.run(max_step=4)
+        return weights(policy), saved(out)["ding_ext"]["progress"]["total_step"]
+
+    with pytest.raises(ZeroDivisionError):
+        train("broken", crash_at(killed_at))
+    assert_same_bits(train("broken"), train("whole"))
+    assert saved("broken")["ding_ext"]["train_iter"] == 12
+
+
 def test_a_second_run_on_data_that_has_ended_is_refused():
     cfg, policy, _, _ = pipelines.set_up("bc")
     with task.start(ctx=OfflineRLContext()):

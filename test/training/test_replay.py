@@ -37,6 +37,7 @@ CHANGES = {
     "a rate": lambda policy: policy._optimizer_actor.param_groups[0].update(lr=0.1),
     "a frozen layer": freeze,
     "new storage": rebind,
+    "a gradient's hook": lambda policy: policy._model.actor[1][0].weight.register_hook(lambda grad: 0 * grad),
     "a hook": lambda policy: policy._model.actor[1][0].register_forward_hook(lambda _, __, output: 2 * output),
 }
 
@@ -80,6 +81,8 @@ FACTORS = {
     "numpy": (lambda *_: np.random.rand(), "not torch's"),
     "schedule": (lambda algorithm, _: algorithm.scheduled, "before every update"),
     "every": (lambda algorithm, _: 9 if algorithm.every(3) else 1 + algorithm.every(2), None),
+    "own step": (lambda *_: 1, "use self.step"),
+    "fresh": (lambda _, batch: torch.tensor(1.0).add_(batch["reward"].abs().mean()), None),
     "tensor": (lambda algorithm, _: algorithm.rising, None),
 }
 
@@ -90,12 +93,22 @@ class ScaledAWAC(AWAC):
 
     def set_up(self):
         super().set_up()
+        self.target_critics.eval()
         self.calls, self.rising = 0, torch.ones(())
 
     def schedule(self):
         self.rising.fill_(1 + self.updates**2)
         if self.cfg.factor == "schedule":
             self.scheduled = 1.5**self.updates
+
+    def update(self, batch):
+        if self.cfg.factor != "own step":
+            return super().update(batch)
+        assert not self.target_critics.training
+        self.optimizer.zero_grad()
+        (losses := self.losses(batch))["total_loss"].backward()
+        self.optimizer.step()
+        return losses
 
     def losses(self, batch):
         return {"total_loss": FACTORS[self.cfg.factor][0](self, batch) * super().losses(batch)["total_loss"]}

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 #: These hand a tensor's values to Python without running a kernel.
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+OWN_STEP = "it calls backward or steps an optimiser itself; use self.step"
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class Recording(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._paused or self.obstacle is not None:
             return operator(*args, **kwargs)
+        if operator is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
+            operator = torch.ops.aten.lift_fresh_copy.default  # torch.tensor(...) must give its values anew each time
         given_args, given_kwargs = self.located((args, kwargs))
         result = operator(*args, **kwargs)
         if _depends_on_values(operator, args):
@@ -126,4 +129,6 @@ class _WatchForReads(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _READERS:
             self._recording.refuse(f"it reads a tensor's values into Python ({function.__name__})")
+        elif function is Tensor.backward:
+            self._recording.refuse(OWN_STEP)
         return function(*args, **(kwargs or {}))

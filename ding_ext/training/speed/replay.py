@@ -23,7 +23,7 @@ from ding_ext.errors import warn
 from ding_ext.training.parts import containers, find, modules_of, named_buffers, named_parameters, walk
 from ding_ext.training.speed.layers import has_hooks
 from ding_ext.training.speed.program import Pool, Program
-from ding_ext.training.speed.recording import Recording
+from ding_ext.training.speed.recording import OWN_STEP, Recording
 from ding_ext.training.state import GENERATORS, generator_state
 
 #: Batches of further shapes run unrecorded.
@@ -43,7 +43,7 @@ class ReplayEngine(Engine):
         self._periods: list[int] = []
         self._recording: Recording | None = None
         self._assumptions: _Assumptions | None = None
-        self._wasted = 0
+        self._wasted, self._applying = 0, False
         #: Why updates are not replayed, if they are not.
         self.obstacle = "it is not on the CPU" if algorithm.device.type != "cpu" else _foreign_code(algorithm)
 
@@ -55,18 +55,32 @@ class ReplayEngine(Engine):
 
     def apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
         if self._recording is None:
-            return super().apply(optimizer, max_norm)
+            return self._apply(optimizer, max_norm)
         parameters = parameters_of(optimizer)
         again = partial(self._apply_given, optimizer, max_norm, parameters)
         with self._recording.as_one_call(again, *(parameter.grad for parameter in parameters)):
-            super().apply(optimizer, max_norm)
+            self._apply(optimizer, max_norm)
 
     def _apply_given(
         self, optimizer: Optimizer, max_norm: float | None, parameters: list[Tensor], *grads: Tensor
     ) -> None:
         for parameter, grad in zip(parameters, grads, strict=True):
             parameter.grad = grad
-        super().apply(optimizer, max_norm)
+        self._apply(optimizer, max_norm)
+
+    def _apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
+        self._applying = True
+        try:
+            super().apply(optimizer, max_norm)
+        finally:
+            self._applying = False
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Hear of every step, also of one that the update makes by itself."""
+        if not self._applying and self._average is not None:
+            self._average(optimizer)
+            if self._recording is not None:
+                self._recording.refuse(OWN_STEP)
 
     def read_count(self, period: int | None) -> None:
         if self._recording is not None and period is None:
@@ -151,6 +165,7 @@ class _Assumptions:
         holders += [group["params"] for each in groups for group in each]
         for part in self._modules:
             holders += [part._parameters, part._modules, part._forward_hooks, part._forward_pre_hooks]
+            holders += [part._backward_hooks, part._backward_pre_hooks]
         distinct = {id(holder): holder for holder in holders}.values()
         self._views = [holder.values() if isinstance(holder, dict) else holder for holder in distinct]
         self._places = self._tensor_places()
@@ -165,9 +180,12 @@ class _Assumptions:
         return same and self._places == self._tensor_places()
 
     def hooked(self) -> bool:
-        on_tensors = any(each._backward_hooks or each._post_accumulate_grad_hooks for each in self._tensors)
-        return on_tensors or any(map(has_hooks, self._modules))
+        return any(map(_is_hooked, self._tensors)) or any(map(has_hooks, self._modules))
 
     def _tensor_places(self) -> list[Any]:
-        places = [(tensor.data_ptr(), tensor.requires_grad) for tensor in self._tensors]
+        places = [(tensor.data_ptr(), tensor.requires_grad, _is_hooked(tensor)) for tensor in self._tensors]
         return [*places, *(array.tobytes() for array in self._arrays)]
+
+
+def _is_hooked(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

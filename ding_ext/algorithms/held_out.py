@@ -1,0 +1,31 @@
+"""A policy's losses on a held-out batch: those that it declares, or else what its own update gives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.patches import Patches
+
+
+def held_out_outputs(algorithm: Algorithm, data: Any) -> Any:
+    """Call it inside a dry run, which keeps the optimisers from stepping and restores what an update changes."""
+    if algorithm._declares_update():
+        return algorithm.losses(algorithm._batch(data))
+    patches = Patches()
+    algorithm._patch_stock_update(patches)
+    algorithm._expect_every_loss(patches)
+    with patches, _NoBackward(), torch.enable_grad():
+        return algorithm._stock_update(data)
+
+
+class _NoBackward(TorchFunctionMode):
+    """`no_grad` would make the policy's call to backward raise, and some losses need autograd themselves."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.backward or function is torch.autograd.backward:
+            return None
+        return function(*args, **(kwargs or {}))
