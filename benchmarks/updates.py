@@ -54,7 +54,7 @@ def measure(kind: str) -> None:
         }
         if emulates_bf16():  # it would take most of the run, to show what the trainer already warns of
             del contenders["ours, bf16"]
-        harness.print_table(kind, harness.compare(contenders, rounds=7), "ms")
+        harness.print_table(kind, harness.compare(contenders, rounds=5), "ms")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ POLICIES = {
     "bc": ("bc", False, dict(model=dict(actor_head_hidden_size=64))),
     "discrete_bc": ("bc", True, dict(model=dict(encoder_hidden_size_list=[64, 64]))),
     "td3_bc": ("td3_bc", False, dict(model=_HEADS)),
+    "stock_td3_bc": ("td3_bc", False, dict(model=_HEADS, learn=dict(noise=True, target_update_freq=1, grad_clip=1.0))),
     "iql": ("iql", False, dict(model=dict(hidden_sizes=[64, 64]), learn=dict(actor_decay_steps=20))),
     "rebrac": ("rebrac", False, dict(model=dict(hidden_sizes=[64, 64]))),
     "awac": ("awac", False, dict(model=dict(hidden_sizes=[64, 64]))),

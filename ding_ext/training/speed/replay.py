@@ -147,8 +147,8 @@ def _foreign_code(algorithm: Algorithm) -> str | None:
     if not type(algorithm).__module__.startswith(_LIBRARIES):
         return None
     for part in (*modules_of(algorithm.policy), *find(algorithm.policy, IModelWrapper).values()):
-        has_function = any(callable(each) and not isinstance(each, nn.Module) for each in vars(part).values())
-        if has_function or not type(part).__module__.startswith(_LIBRARIES):
+        called = (part, *(each for each in vars(part).values() if callable(each)))
+        if not all(type(each).__module__.startswith(_LIBRARIES) for each in called):
             return f"{type(part).__name__} runs code of the user's own"
     return None
 
