@@ -87,7 +87,8 @@ def locate(run: Path, name: str) -> Path:
 
 
 def _rebuild(saved: dict[str, Any], model: nn.Module | None) -> PolicyLike:
-    policy_class = _imported_class(*saved["policy_class"], saved["config"]["policy"].get("type"))
+    library, name = saved["policy_class"]
+    policy_class = _imported_class(library, name, saved["config"]["policy"].get("type"))
     stored = {**saved["config"]["policy"], "cuda": False, "multi_gpu": False}
     stored["model"] = {key: value for key, value in stored.get("model", {}).items() if key != "import_names"}
     own_model = f"The run's model is a {saved['model_class']}. Pass a new one as load_policy(run, model=...)."
