@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from ding.model.wrapper.model_wrappers import IModelWrapper
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ding_ext.algorithms.base import Algorithm, Outputs
