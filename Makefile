@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BUILT_FROM := setup.py $(wildcard ding_ext/training/speed/c/*.[ch])
 
 .PHONY: demo test lint peers
 
@@ -25,12 +26,12 @@ $(BIN)/python:
 		{ echo "ding_ext needs Python 3.10 to 3.12. Name one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/installed: setup.py | $(BIN)/python
+.venv/installed: $(BUILT_FROM) | $(BIN)/python
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(BIN)/pip install -q -e .
 	@touch $@
 
-.venv/installed-for-tests: setup.py | $(BIN)/python
+.venv/installed-for-tests: $(BUILT_FROM) | $(BIN)/python
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(BIN)/pip install -q -e '.[test]'
 	@touch $@ .venv/installed

@@ -1,6 +1,30 @@
+import platform
+import zlib
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
+
+
+def kernels() -> list[Extension]:
+    """Optional: with no C compiler, or on another kind of machine, training uses torch's kernels."""
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        return []
+    files = sorted(Path("ding_ext/training/speed/c").glob("*.[ch]"))
+    checksum = zlib.crc32(b"".join(file.read_bytes() for file in files))
+    return [
+        Extension(
+            f"ding_ext.training.speed.c.{name}",
+            [str(file) for file in files if file.suffix == ".c"],
+            depends=[str(file) for file in files],
+            define_macros=[("CHECKSUM", f"{checksum}u")],
+            extra_compile_args=["-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fopenmp", "-mfma", f"-m{name}"],
+            extra_link_args=["-fopenmp"],
+            libraries=["m"],
+            optional=True,
+        )
+        for name in ("avx2", "avx512f")
+    ]
+
 
 setup(
     name="ding-ext",
@@ -10,7 +34,8 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["ding_ext", "ding_ext.*", "dizoo_examples", "dizoo_examples.*"]),
-    package_data={"ding_ext": ["py.typed", "report/page.html"]},
+    package_data={"ding_ext": ["py.typed", "report/page.html", "training/speed/c/*.[ch]"]},
+    ext_modules=kernels(),
     python_requires=">=3.10,<3.13",  # treevalue has no wheel for 3.13
     install_requires=[
         "di-engine==0.5.3",  # we read private attributes of this release

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 HERE = Path(__file__).parent
 #: One turn: it does some work, and gives the seconds that one item took.
 Turn = Callable[[], float]
@@ -109,9 +111,11 @@ def extra_memory(work: Callable[[], Any]) -> int:
 class Rows:
     """Columns as the map-style dataset of dicts that DI-engine's fetchers take."""
 
-    def __init__(self, columns: Mapping[str, Any]) -> None:
+    def __init__(self, columns: Mapping[str, Any], next_action: bool = False) -> None:
         self._columns = {name: columns[name] for name in ("obs", "action", "reward", "next_obs")}
         self._columns["done"] = columns["terminated"]
+        if next_action:
+            self._columns["next_action"] = np.roll(columns["action"], -1, 0)
 
     def __len__(self) -> int:
         return len(self._columns["obs"])

@@ -3,7 +3,9 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 from synthetic import ACTIONS, BATCH, OBS
 from torch import nn
@@ -112,14 +114,24 @@ def plain_update(kind: str, columns: dict) -> Update:
 
 #: The 256 x 256 x 256 products that an update cannot do without: one for a pass forward, and two more back to the
 #: weights, or one back to the input alone. TD3+BC's actor counts half; CQL's critics see 31 actions for each state.
-PRODUCTS = {"bc": 3, "td3_bc": 3 + 2 * 3 + (3 + 2) / 2, "iql": 2 + 1 + 4 * 3, "cql": 2 + 2 + 2 * 31 * 3 + 3 + 2 * 2}
+PRODUCTS = {
+    "bc": 3,
+    "td3_bc": 3 + 2 * 3 + (3 + 2) / 2,
+    "rebrac": 3 + 2 * 3 + (3 + 2 * 2) / 2,
+    "iql": 2 + 1 + 4 * 3,
+    "awac": 1 + 2 + 2 + 3 * 3,
+    "cql": 2 + 2 + 2 * 31 * 3 + 3 + 2 * 2,
+}
 
 
-def one_product() -> Update:
-    """By the quickest fp32 product that this processor has."""
-    from ding_ext.training.speed.matmul import best_linear, onednn_linear
+def products() -> list[Update]:
+    """One dense fp32 product by each backend: torch's default, oneDNN, numpy's OpenBLAS and our C kernel."""
+    from ding_ext.training.speed import native
 
     left, right, out = torch.randn(3, BATCH, WIDTH)
-    if best_linear() is onednn_linear:
-        return lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return lambda: torch.mm(left, right.t(), out=out)
+    backends = [
+        partial(torch.mm, left, right.t(), out=out),
+        partial(torch.ops.mkldnn._linear_pointwise, left, right, None, "none", [], ""),
+        partial(np.matmul, left.numpy(), right.numpy().T, out=out.numpy()),
+    ]
+    return backends + ([native.BINDERS[native.matmul](left, right.t(), None, out)] if native.library() else [])

@@ -10,7 +10,7 @@ def columns(rows: int, images: bool = False) -> dict[str, np.ndarray]:
     if images:
         obs = random.integers(0, 256, (rows + 1, 1, 84, 84), np.uint8)
     else:
-        obs = random.random((rows + 1, OBS), np.float32)
+        obs = random.standard_normal((rows + 1, OBS), np.float32)
     return dict(
         obs=obs[:-1],
         action=random.random((rows, ACTIONS), np.float32) * 2 - 1,

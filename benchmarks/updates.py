@@ -1,23 +1,27 @@
 """Updates a second at batch 256 and width 256, fetch included: python benchmarks/updates.py [POLICY...]"""
 
 import sys
+from unittest import mock
 
 import harness
 import synthetic
 
 ROWS = 100_000
 #: Updates in a turn.
-COUNTS = {"td3_bc": 40, "cql": 3, "bc": 120, "iql": 30}
+COUNTS = {"td3_bc": 40, "cql": 3, "bc": 120, "iql": 30, "rebrac": 30, "awac": 30}
 #: DI-engine's own settings, but at width 256, with Adam for BC and the paper's ten samples for CQL.
 SETTINGS = {
     "td3_bc": {"learn": {"noise": True, "target_update_freq": 1, "grad_clip": 1.0}},
     "cql": {"learn": {"num_actions": 10}},
     "bc": {},
     "iql": {},
+    "rebrac": {},
+    "awac": {},
 }
 
 
 def make(kind: str, dataset: object, **offline: object) -> tuple:
+    import dizoo_examples.awac  # noqa: F401
     from ding_ext import make_policy
 
     return make_policy(kind, dataset, policy=SETTINGS[kind], offline={"normalize_obs": False, **offline})
@@ -28,6 +32,7 @@ def measure(kind: str) -> None:
     from ding.framework.middleware import offline_data_fetcher, trainer
 
     from ding_ext import OfflineDataset, OfflineMemoryDataFetcher, OfflineTrainer
+    from ding_ext.training.speed import native
     from ding_ext.training.speed.matmul import emulates_bf16
 
     data, count = synthetic.columns(ROWS), COUNTS[kind]
@@ -39,9 +44,15 @@ def measure(kind: str) -> None:
             lambda: [OfflineMemoryDataFetcher(cfg, dataset), OfflineTrainer(cfg, policy)], steps, 2
         )
 
+    uncompiled = ours(count)
+
+    def no_kernels() -> float:
+        with mock.patch.object(native, "library", lambda: None):
+            return uncompiled()
+
     cfg, policy = make(kind, dataset)
-    stock = [offline_data_fetcher(cfg, harness.Rows(data)), trainer(cfg, policy.learn_mode)]
-    product = harness.repeated(plain_loops.one_product(), 200)
+    stock = [offline_data_fetcher(cfg, harness.Rows(data, kind == "rebrac")), trainer(cfg, policy.learn_mode)]
+    products = [harness.repeated(each, 100) for each in plain_loops.products()]
     with harness.peer("d3rlpy_updates.py", kind, ROWS, count) as d3rlpy:
         contenders = {
             "ours": ours(count),
@@ -49,12 +60,14 @@ def measure(kind: str) -> None:
             "ours, accelerate=False": ours(count, accelerate=False),
             "stock pipeline": harness.through_task(lambda: stock, count, 1),
             "d3rlpy": d3rlpy,
-            "single-file loop": harness.repeated(plain_loops.plain_update(kind, data), count),
-            "matrix products alone": lambda: product() * plain_loops.PRODUCTS[kind],
+            "ours, with no C kernels": no_kernels,
+            "matrix products alone": lambda: min(each() for each in products) * plain_loops.PRODUCTS[kind],
         }
+        if hasattr(plain_loops.Loop, kind):
+            contenders["single-file loop"] = harness.repeated(plain_loops.plain_update(kind, data), count)
         if emulates_bf16():  # it would take most of the run, to show what the trainer already warns of
             del contenders["ours, bf16"]
-        harness.print_table(kind, harness.compare(contenders, rounds=5), "ms")
+        harness.print_table(kind, harness.compare(contenders, rounds=9), "ms")
 
 
 if __name__ == "__main__":

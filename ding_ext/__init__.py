@@ -50,6 +50,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ding_ext' has no attribute {name!r}")
+    if not _HOMES[name].startswith(("data.", "errors")):
+        import_module("ding_ext.quiet").import_quietly()
     return getattr(import_module(f"ding_ext.{_HOMES[name]}"), name)
 
 

@@ -15,12 +15,19 @@ from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.tree import Tree, map_tree
+from ding_ext.data.upload import send
 from ding_ext.errors import DataError
 from ding_ext.patches import Patches
 from ding_ext.protocols import Config
 from ding_ext.settings import discount_of, lookup
 
 Outputs = dict[str, Any]
+
+
+def as_listed(outputs: Outputs) -> Outputs:
+    """DI-engine's policies give the rows' priorities as a list."""
+    priority = outputs.get("priority")
+    return {**outputs, "priority": priority.tolist()} if isinstance(priority, Tensor) else outputs
 
 
 class Algorithm:
@@ -215,9 +222,16 @@ class Algorithm:
 
     def _batch(self, data: Any) -> Batch:
         """Return any fetcher's batch as `losses` and `update` take it."""
-        batch = self._columns(data)
-        if self.device.type != "cpu":
-            batch = map_tree(lambda values: values.to(self.device) if torch.is_tensor(values) else values, batch)
+        return self._completed(self._inputs(data))
+
+    def _inputs(self, data: Any) -> Batch:
+        batch, device = self._columns(data), self.device
+        if device.type == "cpu":
+            return batch
+        return map_tree(lambda values: send(values, device) if torch.is_tensor(values) else values, batch)
+
+    def _completed(self, batch: Batch) -> Batch:
+        """Add what follows from the columns. It is work on tensors alone, and is recorded with the update."""
         if self.batch_spec.window is not None:
             return batch
         for name in ("action", "next_action"):

@@ -53,7 +53,7 @@ class DiscreteCQL(DQN):
     def _after_update(self, outputs: Outputs) -> Outputs:
         policy = self.policy
         policy._target_model.update(self.model.state_dict())  # it counts the updates between its copies
-        return {"cur_lr": policy._optimizer.defaults["lr"], **outputs, "priority": outputs["priority"].tolist()}
+        return {"cur_lr": policy._optimizer.defaults["lr"], **outputs}
 
 
 def _of(quantiles: Tensor, action: Tensor) -> Tensor:

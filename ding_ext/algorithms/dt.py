@@ -18,6 +18,7 @@ from ding_ext.algorithms.batches import BatchSpec, aligned, as_dict
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import LogInfo, Setting, learning_rate, width
 from ding_ext.data.dataset.views import Batch
+from ding_ext.data.upload import send
 from ding_ext.errors import DataError, SettingError
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
@@ -190,11 +191,13 @@ class DT(Algorithm):
 
     def _stock_batch(self, data: Any) -> list[Tensor]:
         data = _as_list(as_dict(data), self.policy.rtg_scale) if isinstance(data, TreeValue | Mapping) else data
-        timestep, *rest = (aligned(part.to(self.device)) for part in data)
+        timestep, *rest = (aligned(send(part, self.device)) for part in data)
         return [self._known(timestep), *rest]
 
-    def _batch(self, data: Any) -> Batch:
-        batch = dict(zip(_PARTS, self._stock_batch(data), strict=True))
+    def _inputs(self, data: Any) -> Batch:
+        return dict(zip(_PARTS, self._stock_batch(data), strict=True))
+
+    def _completed(self, batch: Batch) -> Batch:
         weight = batch["mask"].float().reshape(batch["timestep"].shape)
         return {**batch, "mask": weight > 0, "weight": weight * (weight > 2 * _WEIGHTLESS)}
 

@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def clip(gradients: list[Tensor], max_norm: float) -> None:
+    """As torch's clip_grad_norm_, on the gradients themselves."""
+    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
 
 
 class Engine:
@@ -30,8 +36,9 @@ class Engine:
     def apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
         if self._average is not None:
             self._average(optimizer)
-        if max_norm is not None:
-            nn.utils.clip_grad_norm_(parameters_of(optimizer), max_norm)
+        gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        if max_norm is not None and gradients:
+            clip(gradients, max_norm)
         optimizer.step()
 
     def read_count(self, period: int | None) -> None:

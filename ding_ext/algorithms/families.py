@@ -141,7 +141,7 @@ class SAC(ActorCritic):
     def _after_update(self, outputs: Outputs) -> Outputs:
         policy = self.policy
         rates = {"cur_lr_q": policy._optimizer_q.defaults["lr"], "cur_lr_p": policy._optimizer_policy.defaults["lr"]}
-        return {**rates, **outputs, "priority": outputs["priority"].tolist(), "alpha": policy._alpha.detach().clone()}
+        return {**rates, **outputs, "alpha": policy._alpha.detach().clone()}
 
 
 @describes(DQNPolicy)

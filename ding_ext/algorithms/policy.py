@@ -11,7 +11,7 @@ from ding.utils.data import default_collate, default_decollate
 from torch import nn
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.base import Algorithm, as_listed
 from ding_ext.algorithms.engine import Engine, parameters_of
 from ding_ext.algorithms.settings import check_values
 from ding_ext.data.tree import map_tree
@@ -50,7 +50,7 @@ class DeclaredPolicy(Policy):
             patches.add(algorithm, "_engine", Engine(self._average))
         with patches:
             outputs = algorithm._learn(algorithm._batch(data), algorithm.update)
-        return {name: _plain(value) for name, value in outputs.items()}
+        return {name: _plain(value) for name, value in as_listed(outputs).items()}
 
     def _average(self, optimizer: Optimizer) -> None:
         self.sync_gradients(nn.ParameterList(each for each in parameters_of(optimizer) if each.grad is not None))

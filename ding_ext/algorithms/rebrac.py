@@ -28,13 +28,6 @@ class ReBRACModel(nn.Module):
         obs_size, action_size = squeeze(obs_shape), squeeze(action_shape)
         self.actor = nn.Sequential(*mlp(obs_size, *hidden_sizes, action_size), nn.Tanh())
         self.critic = TwinCritic(obs_size + action_size, *hidden_sizes, layer_norm=True)
-        # As the authors do: every unit starts active, and every output near zero.
-        for network, limit in ((self.actor, 1e-3), (self.critic.first, 3e-3), (self.critic.second, 3e-3)):
-            *hidden, last = (layer for layer in network if isinstance(layer, nn.Linear))
-            for layer in hidden:
-                nn.init.constant_(layer.bias, 0.1)
-            for parameter in last.parameters():
-                nn.init.uniform_(parameter, -limit, limit)
 
 
 @register_algorithm("rebrac")

@@ -100,4 +100,4 @@ class TD3BC(DDPG):
     def _after_update(self, outputs: Outputs) -> Outputs:
         actor, critic = self.policy._optimizer_actor, self.policy._optimizer_critic
         rates = {"cur_lr_actor": actor.defaults["lr"], "cur_lr_critic": critic.defaults["lr"]}
-        return {**rates, **outputs, "priority": outputs["priority"].tolist()}
+        return {**rates, **outputs}

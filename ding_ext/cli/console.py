@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import io
 import logging
 import os
 import re
@@ -15,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ding_ext.errors import Interrupted, OfflineError, OfflineWarning
+from ding_ext.quiet import import_quietly
 
 #: Anything else is a fault in some code, and keeps its traceback.
 EXPECTED = (OfflineError, OSError)
@@ -78,13 +77,10 @@ def import_own(names: Sequence[str]) -> None:
 
 
 def import_di_engine() -> None:
-    """Its import prints notes on optional packages, none of which concerns offline training."""
-    logging.disable(logging.WARNING)
-    with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(), contextlib.ExitStack() as after:
-        gc.disable()  # there is little to collect, and looking takes a fifth of the time
-        after.callback(gc.enable)
-        warnings.simplefilter("ignore")
-        import ding.config
-        import ding.framework
-        import ding.policy  # noqa: F401
+    """It takes seconds, so a terminal is told why."""
+    with contextlib.ExitStack() as after:
+        if sys.stderr.isatty() and "ding" not in sys.modules:
+            print("Loading DI-engine...", end="\r", file=sys.stderr, flush=True)
+            after.callback(print, "\x1b[K", end="", file=sys.stderr, flush=True)
+        import_quietly()
     logging.disable(logging.INFO)

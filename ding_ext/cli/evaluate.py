@@ -11,6 +11,7 @@ from typing import Any
 
 from ding_ext.atomic import atomically, require_writable
 from ding_ext.cli.console import EXPECTED, message_of, printable, say
+from ding_ext.cli.device import device_name
 from ding_ext.config.files import Config, read_yaml
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.errors import SettingError
@@ -32,12 +33,14 @@ def evaluate(
     overrides: Config,
     as_json: bool,
     reading: dict[str, Any],
+    cuda: bool,
 ) -> None:
     """With no `checkpoint`, all are ranked."""
     if any(value not in (None, {}) for name, value in reading.items() if name != "trust_pickle") and not data:
         raise SettingError("The options for reading a log go with --data.")
     evidence = Evidence(load_dataset(data, **reading)) if data else held_out_of(run, module, reading["trust_pickle"])
-    assessed = _assessed(run, [[checkpoint]] if checkpoint else distinct_checkpoints(run), evidence, overrides, module)
+    checkpoints = [[checkpoint]] if checkpoint else distinct_checkpoints(run)
+    assessed = _assessed(run, checkpoints, evidence, overrides, module, cuda)
     choice = None if checkpoint else choose(run, assessed, by or _best_by(run), module)
     if as_json:
         ranked = [_as_json(each) for each, _ in choice.ranked] if choice else [_as_json(assessed[0])]
@@ -46,11 +49,12 @@ def evaluate(
         return
     count = len(evidence.data.episode_lengths)
     episodes = f"{count:,} {'' if data else 'held-out '}episode{'s' * (count != 1)}"
+    episodes += f", worked out on {device_name(cuda)}" if cuda else ""
     lines = [*_ranking_lines(choice), ""] if choice else []
     print(printable("\n".join([*lines, *_lines(choice.ranked[0][0] if choice else assessed[0], episodes)])))
 
 
-def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, trust_pickle: bool) -> None:
+def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, trust_pickle: bool, cuda: bool) -> None:
     target = (target or runs[0] / "report.html").absolute()
     require_writable(target.parent)
     given = Evidence(load_dataset(data, trust_pickle=trust_pickle)) if data else None
@@ -61,7 +65,7 @@ def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, t
             assessed: list[Assessed] = []
             try:
                 evidence = given or held_out_of(run, module, trust_pickle)
-                assessed = _assessed(run, distinct_checkpoints(run), evidence, {}, module)
+                assessed = _assessed(run, distinct_checkpoints(run), evidence, {}, module, cuda)
                 choice: Ranking | str = choose(run, assessed, _best_by(run), module)
             except EXPECTED as error:  # its curves are worth a page all the same
                 say("warning", choice := message_of(error))
@@ -77,9 +81,9 @@ def _best_by(run: Path) -> str | None:
 
 
 def _assessed(
-    run: Path, checkpoints: list[list[str]], evidence: Evidence, overrides: Config, module: str | None
+    run: Path, checkpoints: list[list[str]], evidence: Evidence, overrides: Config, module: str | None, cuda: bool
 ) -> list[Assessed]:
-    found, results = [], assess(run, checkpoints, evidence, overrides, module)
+    found, results = [], assess(run, checkpoints, evidence, overrides, module, cuda)
     for index in range(len(checkpoints)):
         if sys.stderr.isatty():
             print(f"Scoring checkpoint {index + 1} of {len(checkpoints)}", end="\r", file=sys.stderr, flush=True)

@@ -22,6 +22,7 @@ from ding_ext.cli.console import (
     say,
     show_warnings,
 )
+from ding_ext.data.formats.paths import located
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -60,6 +61,14 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+_DEVICE = click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    default="auto",
+    help="auto (the default) takes a GPU if there is one.",
+)
+
+
 @commands.command()
 @click.argument("config", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
@@ -69,6 +78,7 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
 @click.option("--out", metavar="RUN", help="The run's folder.  [default: runs/POLICY-DATA-seedN]")
+@_DEVICE
 @click.option("--learners", type=click.IntRange(1), metavar="N", default=1, help="Learner processes.")
 @click.option("--evaluators", type=click.IntRange(0), metavar="N", default=0, help="Evaluator processes.")
 @click.option("--fetchers", type=click.IntRange(0), metavar="N", default=0, help="Fetcher processes.")
@@ -93,6 +103,7 @@ def train(learners: int, evaluators: int, fetchers: int, **flags: Any) -> None:
 @_reading_options
 def inspect(paths: tuple[str, ...], as_json: bool, **reading: Any) -> None:
     """Say what a log holds, and what looks wrong in it."""
+    located(paths)
     from ding_ext.cli.inspect import show
     from ding_ext.data.formats.load import load
 
@@ -109,6 +120,7 @@ def convert(sources: tuple[str, ...], target: Path, kind: str, **reading: Any) -
 
     Our own format is memory-mapped: it opens at once, may be larger than memory, and processes share one copy.
     """
+    located(sources)
     from ding_ext.data.formats.convert import convert
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
@@ -140,12 +152,13 @@ def settings(policy: str | None) -> None:
     show(policy)
 
 
-def _open_runs(*runs: Path) -> None:
-    """Refuse what is no run at once, before the slow import."""
+def _open_runs(*runs: Path, data: tuple[str, ...]) -> None:
+    """Refuse what is no run or no log at once, before the slow import."""
     from ding_ext.run.layout import described
 
     for run in runs:
         described(run)
+    located(data)
     limit_threads(1)
     import_di_engine()
 
@@ -164,6 +177,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--by", metavar="METRIC", help="What to rank them by, such as fqe or td_error.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Such as offline.eval_mode=exploration.")
+@_DEVICE
 @_run_options
 @_reading_options
 def evaluate(
@@ -174,6 +188,7 @@ def evaluate(
     by: str | None,
     as_json: bool,
     assignments: tuple[str, ...],
+    device: str,
     module: str | None,
     **reading: Any,
 ) -> None:
@@ -181,10 +196,11 @@ def evaluate(
     from ding_ext.cli.request import evaluation_settings
 
     overrides = evaluation_settings(assignments)
-    _open_runs(run)
+    _open_runs(run, data=data)
+    from ding_ext.cli.device import uses_cuda
     from ding_ext.cli.evaluate import evaluate
 
-    evaluate(run, data, None if every or by else checkpoint, by, module, overrides, as_json, reading)
+    evaluate(run, data, None if every or by else checkpoint, by, module, overrides, as_json, reading, uses_cuda(device))
 
 
 @commands.command()
@@ -192,13 +208,15 @@ def evaluate(
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.html in the first RUN]")
 @click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
 @click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code.")
+@_DEVICE
 @_IMPORT
-def report(runs: tuple[Path, ...], out: Path | None, data: tuple[str, ...], trust_pickle: bool) -> None:
+def report(runs: tuple[Path, ...], out: Path | None, data: tuple[str, ...], trust_pickle: bool, device: str) -> None:
     """Write one HTML page of curves, estimates and the checkpoint to ship."""
-    _open_runs(*runs)
+    _open_runs(*runs, data=data)
+    from ding_ext.cli.device import uses_cuda
     from ding_ext.cli.evaluate import report
 
-    report(runs, data, out, trust_pickle)
+    report(runs, data, out, trust_pickle, uses_cuda(device))
 
 
 @commands.command()

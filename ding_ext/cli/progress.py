@@ -14,6 +14,7 @@ from rich import progress
 from rich.console import Console
 
 from ding_ext.cli.console import printable
+from ding_ext.cli.device import device_name, uses_cuda
 from ding_ext.cli.logs import Logs
 from ding_ext.run import layout
 from ding_ext.training.outputs import scalars
@@ -29,6 +30,8 @@ class Progress:
         self._folder, self._steps = Path(cfg.exp_name), steps
         self._logs, self._opening = logs, f"Training {cfg.policy.type} on {logs.extent}"
         self._opening += f", on {learners} learners." if learners > 1 else "."
+        self._device = f"Using {device_name(cfg.policy.cuda and uses_cuda('auto'))}"
+        self._device += ", for the first learner." if learners > 1 else "."
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: progress.Progress | None = None
         self._first_iter: int | None = None
@@ -63,6 +66,7 @@ class Progress:
         self._first_iter, self._began, self._shown = ctx.train_iter, now, now
         self._evaluated = -1 if ctx.eval_output else ctx.last_eval_iter
         self._print(self._opening + (f" Resuming after update {ctx.train_iter - 1:,}." if ctx.train_iter > 1 else ""))
+        self._print(self._device)
         if self._console.is_terminal:
             text = progress.TextColumn("{task.description}", markup=False)
             columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), text

@@ -10,6 +10,7 @@ from typing import Any
 from ding_ext.algorithms import BUILT_IN
 from ding_ext.cli.console import import_di_engine
 from ding_ext.config.files import Config, Origin, assigned, read_python, read_yaml
+from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.run import layout
 from ding_ext.run.migration import without_our_paths
@@ -41,6 +42,7 @@ class Request:
     trust_pickle: bool
     #: The modules of --import.
     imports: tuple[str, ...]
+    device: str = "auto"
 
     @classmethod
     def of(cls, config: Path | None, assignments: tuple[str, ...], trust_pickle: bool, **flags: Any) -> Request:
@@ -55,8 +57,12 @@ class Request:
             "offline.columns": flags["columns"] or None,
             **{f"offline.{name}": flags[name] for name in ("env", "steps", "time_limit", "discrete", "subset")},
         }
+        if flags["device"] != "auto":
+            named["policy.cuda"] = cuda = flags["device"] == "cuda"
+            if lookup(assigned(assignments), "policy.cuda", default=cuda) != cuda:
+                raise SettingError(f"--device {flags['device']} and --set policy.cuda disagree. Give one of them.")
         layers = [assigned(assignments), *(nested(key, value) for key, value in named.items() if value is not None)]
-        return cls(config, merged(*layers), trust_pickle, flags["imports"])
+        return cls(config, merged(*layers), trust_pickle, flags["imports"], flags["device"])
 
     def given(self) -> tuple[Config, Origin]:
         """All that the user has set, and whose defaults fill the rest."""
@@ -76,8 +82,7 @@ class Request:
         if kind is None:
             raise SettingError(f"Name the policy: --policy {', '.join(BUILT_IN)}, or a registered one.")
         # Absolute, so that the run resumes from any folder. A Minari id is not a path, and stays.
-        paths = [os.path.expanduser(str(each)) for each in (data if isinstance(data, list) else [data])]
-        paths = [os.path.abspath(each) if os.path.exists(each) or "*" in each else each for each in paths]
+        paths = absolute([str(each) for each in (data if isinstance(data, list) else [data])])
         stem = Path(paths[0]).name.partition(".")[0].strip("*") or "data"
         out = os.path.expanduser(str(cfg.get("exp_name") or f"runs/{kind}-{stem}-seed{seed_of(cfg)}"))
         if not settings.resume:

@@ -23,10 +23,12 @@ from ding_ext.cli.console import (
     import_own,
     limit_threads,
     message_of,
+    printable,
     say,
     show_warnings,
 )
 from ding_ext.cli.request import Request
+from ding_ext.data.formats.paths import located
 from ding_ext.errors import describe
 from ding_ext.settings import lookup
 
@@ -35,9 +37,13 @@ _GRACE = 8.0
 
 
 def start(request: Request, counts: dict[str, int]) -> None:
-    request.given()  # most mistakes show here, before anything slow
     size = sum(counts.values())
     limit_threads(size)
+    given = request.given()[0]  # most mistakes show here, before anything slow
+    located(lookup(given, "policy.collect.data_path"))
+    if request.device == "cpu" and size > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or each process of a job would take up room on a GPU
+    print(printable(f"Loading DI-engine and the log, for the run in {given['exp_name']}."), flush=True)
     if size > 1:
         sys.exit(_launch(request, counts, size))
     _trainer(request)(request, counts)

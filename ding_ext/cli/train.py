@@ -17,6 +17,7 @@ from ding_ext import (
     offline_job,
 )
 from ding_ext.algorithms.registry import entry_named
+from ding_ext.cli.device import uses_cuda
 from ding_ext.cli.logs import logs_of
 from ding_ext.cli.progress import Progress
 from ding_ext.cli.request import Request
@@ -27,16 +28,18 @@ from ding_ext.settings import seed_of, settings_of
 
 def train(request: Request, counts: dict[str, int]) -> None:
     given, origin = request.given()
+    uses_cuda(request.device)
     entry = entry_named(given["policy"]["type"], prefer_stock=origin == "DI-engine")
     logs = logs_of(given["policy"]["collect"]["data_path"], settings_of(given), seed_of(given), request.trust_pickle)
     cfg = resolve(given, origin, request.overrides, entry, logs.sample)
-    set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
-    policy, asked = build(entry, cfg), settings_of(cfg)
+    asked = settings_of(cfg)
 
     if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")
     steps = None if asked.stream_epochs and "steps" not in asked.model_fields_set else asked.steps
     with task.start(ctx=OfflineRLContext()), offline_job(**counts), ExitStack() as stack:
+        set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
+        policy = build(entry, cfg)  # inside the job, and so on this process's own GPU
         task.use((OfflineStreamFetcher if asked.stream else OfflineMemoryDataFetcher)(cfg, logs.training))
         task.use(OfflineTrainer(cfg, policy))
         if logs.held_out is not None or asked.env is not None:

@@ -47,7 +47,7 @@ def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[Ea
         raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to load_dataset, split or FileStream.")
     given = merged({"exp_name": f"runs/{name}-seed{seed_of(given)}"}, given, {"policy": {"type": name}})
     cfg = resolve(given, "ours", {}, entry, dataset)
-    with seeded(cfg.seed, torch.device("cpu")):
+    with seeded(cfg.seed, torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")):
         return cfg, build(entry, cfg)
 
 
@@ -115,7 +115,7 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     if not own_model:
         models.check_stock_model(given["policy"], entry, log)
     fixed = {"offline": offline, "policy": {"multi_gpu": False, "type": entry.name}}
-    cfg = _compiled(merged({"policy": ours}, given, fixed), entry)
+    cfg = _compiled(merged({"policy": {**ours, "cuda": torch.cuda.is_available()}}, given, fixed), entry)
     algorithm._check(cfg.policy)
     return cfg
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from ding_ext.data.upload import send
 from ding_ext.distributed.learners import Learners
 
 _BUCKET_BYTES = 25 << 20
+_MOST_PATTERNS = 16
 
 
 def buckets(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
@@ -38,7 +40,7 @@ class GradientAverager:
     def __init__(self, groups: Sequence[Sequence[torch.Tensor]], learners: Learners, after_backward: bool) -> None:
         self._active = False
         self._learners = learners
-        self._buckets = [buckets(group) for group in groups]
+        self._buckets = [[_Bucket(each) for each in buckets(group)] for group in groups]
         self._reached: set[int] = set()
         self._averaged: set[int] = set()
         self._hooks = [
@@ -56,9 +58,10 @@ class GradientAverager:
     def __exit__(self, *_: object) -> None:
         self._active = False
 
-    def before_step(self, group: int) -> None:
+    def before_step(self, group: int, as_before: bool = False) -> None:
+        """`as_before` promises that each learner reaches the parameters that it did when this one last had these."""
         if group not in self._averaged:
-            self._average(group)
+            self._average(group, as_before)
         self._averaged.discard(group)
 
     def close(self) -> None:
@@ -77,20 +80,45 @@ class GradientAverager:
             self._average(group)
         self._averaged |= reached
 
-    @torch.no_grad()
-    def _average(self, group: int) -> None:
+    def _average(self, group: int, as_before: bool = False) -> None:
         for bucket in self._buckets[group]:
-            # A parameter that this learner's batch did not reach sends zeros. Flags at the end say who reached
-            # what, so that one which nobody reached keeps None and its optimiser leaves it alone.
-            grads = [parameter.grad for parameter in bucket]
-            parts = [
-                (torch.zeros_like(parameter) if grad is None else grad.to_dense()).reshape(-1)
-                for parameter, grad in zip(bucket, grads, strict=True)
-            ]
-            flat = torch.cat([*parts, bucket[0].new_tensor([grad is not None for grad in grads])])
-            self._learners.all_reduce(flat)
-            *means, flags = flat.div_(self._learners.count).split([*map(len, parts), len(bucket)])
-            for parameter, grad, mean, reached in zip(bucket, grads, means, flags.tolist(), strict=True):
-                if reached:
-                    mean = mean.view_as(parameter)
-                    parameter.grad = mean.to_sparse(grad.sparse_dim()) if grad is not None and grad.is_sparse else mean
+            bucket.average(self._learners, as_before)
+
+
+class _Bucket:
+    """Gradients travel in one flat buffer, and the optimiser then reads their means from it.
+
+    A parameter that this learner's batch did not reach sends zeros. Flags at the end say who reached what, so that
+    one which nobody reached keeps None and its optimiser leaves it alone.
+    """
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self._parameters = parameters
+        #: For each pattern of this learner's gradients: its flags, and what any learner reached when it was last seen.
+        self._patterns: dict[tuple[bool, ...], tuple[torch.Tensor, list[bool]]] = {}
+
+    @cached_property
+    def _buffer(self) -> tuple[torch.Tensor, list[torch.Tensor], torch.Tensor]:
+        """The whole, each parameter's part, and the flags. Frozen networks are never averaged, and so get none."""
+        sizes = [parameter.numel() for parameter in self._parameters]
+        flat = self._parameters[0].new_zeros(sum(sizes) + len(sizes))
+        *parts, flags = flat.split([*sizes, len(sizes)])
+        return flat, [part.view_as(each) for part, each in zip(parts, self._parameters, strict=True)], flags
+
+    @torch.no_grad()
+    def average(self, learners: Learners, as_before: bool) -> None:
+        flat, means, flags = self._buffer
+        grads = [parameter.grad for parameter in self._parameters]
+        own = tuple(grad is not None for grad in grads)
+        dense = [flat.new_zeros(()) if grad is None else grad.to_dense() if grad.is_sparse else grad for grad in grads]
+        known = self._patterns.get(own) if as_before or all(own) else None
+        own_flags = send(torch.tensor(own, dtype=flat.dtype), flat.device) if known is None else known[0]
+        torch._foreach_copy_([*means, flags], [*dense, own_flags])
+        learners.all_reduce(flat)
+        flat.div_(learners.count)
+        if known is None:  # reading the flags waits for a GPU
+            known = own_flags, list(own) if all(own) else [flag > 0 for flag in flags.tolist()]
+            self._patterns = {**dict(list(self._patterns.items())[-_MOST_PATTERNS:]), own: known}
+        for parameter, grad, mean, reached in zip(self._parameters, grads, means, known[1], strict=True):
+            if reached:
+                parameter.grad = mean.to_sparse(grad.sparse_dim()) if grad is not None and grad.is_sparse else mean

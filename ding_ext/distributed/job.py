@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,9 +17,9 @@ import torch.distributed as dist
 
 from ding_ext.distributed.learners import Learners
 from ding_ext.distributed.messages import AGREEMENT, FAREWELL, Messages, break_off
-from ding_ext.distributed.pair import Pair
+from ding_ext.distributed.pair import Pair, can_pair
 from ding_ext.distributed.rendezvous import Meeting, address_of, meet
-from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host
+from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host, visible_gpus
 from ding_ext.distributed.watchdog import Watchdog
 from ding_ext.errors import JobError, OfflineError, describe
 
@@ -33,20 +33,26 @@ class Job:
     def __init__(self, router: Any, size: int, roles: list[str], timeout: float) -> None:
         if dist.is_initialized():
             raise JobError("torch.distributed is already started. Under ditask, leave that to offline_job.")
-        self.me = Member(router.node_id, roles, this_host(), os.getpid(), torch.cuda.device_count())
+        self.me = Member(router.node_id, roles, this_host(), os.getpid(), visible_gpus())
         meeting = meet(router, self.me, size, timeout)
         self.roster = meeting.roster
         self.watchdog = Watchdog(self.me.node, self.roster, meeting.links, silence=timeout)
         self._agreed = self._left = False
         self._has_group = True
         self._pair: Pair | None = None
+        #: Undoes, at the job's end, what it has changed in the process.
+        self._changes = ExitStack()
         try:
-            with self.waiting(), _gloo_beside(address_of(router)):
+            self._changes.enter_context(_listening_beside(address_of(router)))
+            if self.gpu is not None:  # DI-engine builds a model on the current GPU, and NCCL works on it
+                self._changes.enter_context(torch.cuda.device(self.gpu))
+            with self.waiting():
                 self._connect(meeting, address_of(router))
         except BaseException as error:
             self.abandon(error)
             raise
         self.learners = Learners(self.waiting, self._pair)
+        self.watchdog.exchanging = self.learners.exchanging
 
     @property
     def is_learner(self) -> bool:
@@ -63,10 +69,9 @@ class Job:
         return roles
 
     @property
-    def local_rank(self) -> int:
-        """A learner's place among those on its host. Other nodes take the GPUs after theirs."""
-        beside = self.roster.learners_beside(self.me.node)
-        return beside.index(self.me.node) if self.is_learner else self.me.node
+    def gpu(self) -> int | None:
+        """This node's GPU, by its index in this process."""
+        return self.me.gpus.index(self.roster.gpus[self.me.node]) if self.me.gpus else None
 
     def advance(self) -> None:
         """Note progress, and raise if the job has failed elsewhere."""
@@ -120,6 +125,7 @@ class Job:
         if self._has_group and dist.is_initialized():
             dist.destroy_process_group()
         self._has_group = False
+        self._changes.close()
 
     def abandon(self, error: BaseException | None) -> None:
         """End the job everywhere, with this node's error as the cause unless another came first."""
@@ -133,6 +139,7 @@ class Job:
         self._left = True
         self.watchdog.close(finished)
         self.watchdog.on_verdict = lambda: None  # it holds the groups, and so their sockets
+        self.watchdog.exchanging = lambda: False
         if self._pair is not None:
             self._pair.close()
 
@@ -165,17 +172,17 @@ class Job:
         self.messages = Messages(everyone)
         # Another role gets a group of its own, so that a policy with multi_gpu set can be built there too.
         group = learners if self.is_learner else [self.me.node]
-        own_gpus = all(len(self.roster.learners_beside(node)) <= self.roster.members[node].gpus for node in learners)
+        self.has_nccl = self.is_learner and self.roster.learners_have_own_gpus and dist.is_nccl_available()
         excepthook = sys.excepthook
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if own_gpus and self.is_learner and dist.is_nccl_available() else "gloo",
+            "cpu:gloo,cuda:nccl" if self.has_nccl else "gloo",
             store=dist.PrefixStore(f"group of {group[0]}", store),
             rank=group.index(self.me.node),
             world_size=len(group),
             timeout=_NO_DEADLINE,
         )
         sys.excepthook = excepthook  # torch installs its own, and never takes it away
-        if len(group) == 2 and self.roster.learners_beside(self.me.node) == group:
+        if len(group) == 2 and self.roster.learners_beside(self.me.node) == group and can_pair():
             self._pair = Pair(self.me.node == group[0], address, store)
         self.watchdog.on_verdict = partial(_break_off_all, self._pair, everyone, dist.group.WORLD)
 
@@ -188,13 +195,16 @@ def _break_off_all(pair: Pair | None, *groups: Any) -> None:
 
 
 @contextmanager
-def _gloo_beside(address: str) -> Iterator[None]:
-    """Gloo listens on the host name's address, even when the router is on loopback, unless it is told otherwise."""
-    local = "GLOO_SOCKET_IFNAME" not in os.environ and ipaddress.ip_address(socket.gethostbyname(address)).is_loopback
-    if local:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+def _listening_beside(address: str) -> Iterator[None]:
+    """Gloo and NCCL listen outward, even when the router is on loopback, unless they are told otherwise.
+
+    NCCL reads its variable at the first exchange, so they stay set until the job's end.
+    """
+    local = ipaddress.ip_address(socket.gethostbyname(address)).is_loopback
+    names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if local and name not in os.environ]
+    os.environ.update(dict.fromkeys(names, "lo0" if sys.platform == "darwin" else "lo"))
     try:
         yield
     finally:
-        if local:
-            del os.environ["GLOO_SOCKET_IFNAME"]
+        for name in names:
+            os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""Two learners on one host add up their gradients over a socket of their own.
+"""Two learners on one host add up their gradients in shared memory, and signal over a socket of their own.
 
 Gloo hands every message to a background thread. When each learner keeps a core busy, that adds one or two
 milliseconds to each exchange, which is as much as a second learner gains on networks of the usual size.
@@ -7,48 +7,72 @@ milliseconds to each exchange, which is as much as a second learner gains on net
 from __future__ import annotations
 
 import contextlib
+import itertools
+import mmap
+import os
 import secrets
+import select
 import socket
+import time
 from typing import Any
 
 import torch
 
 _SECONDS_TO_MEET = 60
+#: A longer exchange goes in parts of this size.
+_SLOT_BYTES = 2 << 20
+#: How long to look for the other's signal before sleeping. Waking takes longer than most waits do.
+_SECONDS_AWAKE = 0.003
+
+
+def can_pair() -> bool:
+    return hasattr(os, "memfd_create")
 
 
 class Pair:
     def __init__(self, first: bool, host: str, store: Any) -> None:
         """`host` is this node's own address. The two find each other through torch.distributed's store."""
-        self._first = first
         if first:
-            with socket.create_server((host, 0)) as listener:
+            memory = open(os.memfd_create("ding_ext-pair"), "r+b")  # noqa: SIM115
+            with memory, socket.create_server((host, 0)) as listener:
+                memory.truncate(4 * _SLOT_BYTES)
+                shared = mmap.mmap(memory.fileno(), 0)
                 listener.settimeout(_SECONDS_TO_MEET)
-                token = secrets.token_hex(16).encode()
-                store.set("pair", b"%s %d %s" % (host.encode(), listener.getsockname()[1], token))
-                self._socket = _accept(listener, token)
+                token, path = secrets.token_hex(16), f"/proc/{os.getpid()}/fd/{memory.fileno()}"
+                store.set("pair", f"{host} {listener.getsockname()[1]} {token} {path}")
+                self._socket = _accept(listener, token.encode())
         else:
-            address, port, token = store.get("pair").split()
-            self._socket = socket.create_connection((address.decode(), int(port)), _SECONDS_TO_MEET)
-            self._socket.sendall(token)
+            address, port, token, path = store.get("pair").decode().split()
+            with open(path, "r+b") as memory:
+                shared = mmap.mmap(memory.fileno(), 0)
+            self._socket = socket.create_connection((address, int(port)), _SECONDS_TO_MEET)
+            self._socket.sendall(token.encode())
         self._socket.settimeout(None)  # the watchdog sets the deadlines
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._signals = select.poll()
+        self._signals.register(self._socket, select.POLLIN)
+        # Two pairs of slots take turns, so that one learner never writes what the other is still reading.
+        slots = torch.frombuffer(shared, dtype=torch.uint8).view(2, 2, _SLOT_BYTES)
+        self._turns = itertools.cycle([(each[int(first)], each[int(not first)]) for each in slots])
 
     def all_reduce(self, values: torch.Tensor) -> None:
         """Both get the same bits, as a + b is b + a."""
-        theirs = torch.empty_like(values)
+        for part in values.split(_SLOT_BYTES // values.element_size()):
+            own, theirs = (slot[: part.nbytes].view(part.dtype) for slot in next(self._turns))
+            own.copy_(part)
+            self._meet()
+            part += theirs
+
+    def _meet(self) -> None:
         try:
-            if self._first:
-                self._socket.sendall(_bytes(values))
-            unfilled = _bytes(theirs)
-            while len(unfilled):
-                if not (count := self._socket.recv_into(unfilled, 0, socket.MSG_WAITALL)):
-                    raise ConnectionError("it is closed")
-                unfilled = unfilled[count:]
-            if not self._first:
-                self._socket.sendall(_bytes(values))
+            self._socket.sendall(b".")
+            until = time.monotonic() + _SECONDS_AWAKE
+            while not self._signals.poll(0) and time.monotonic() < until:
+                os.sched_yield()
+            if not self._socket.recv(1):
+                raise ConnectionError("it is closed")
         except OSError as error:
             raise RuntimeError(f"The connection to the other learner failed: {error}") from error  # as gloo would
-        values += theirs
 
     def break_off(self) -> None:
         with contextlib.suppress(OSError):
@@ -66,7 +90,3 @@ def _accept(listener: socket.socket, token: bytes) -> socket.socket:
             if connection.recv(len(token)) == token:
                 return connection
         connection.close()
-
-
-def _bytes(values: torch.Tensor) -> memoryview:
-    return values.view(torch.uint8).numpy().data

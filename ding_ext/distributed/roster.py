@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import socket
 from dataclasses import dataclass
+from functools import cached_property
+
+import torch
 
 from ding_ext.errors import JobError
 
@@ -17,7 +20,8 @@ class Member:
     roles: list[str]
     host: str
     pid: int
-    gpus: int
+    #: A name for each GPU that it can see, which is the same in every process that sees that GPU.
+    gpus: list[str]
 
     def __str__(self) -> str:
         return f"node {self.node} ({LEARNER if LEARNER in self.roles else ', '.join(self.roles) or 'no role'})"
@@ -51,12 +55,36 @@ class Roster:
         """The learners on the same host as a node."""
         return [other for other in self.learners if self.members[other].host == self.members[node].host]
 
+    @cached_property
+    def gpus(self) -> dict[int, str]:
+        """Each node's GPU: of those it sees, the one with the fewest users. Learners choose first, then evaluators."""
+        chosen: dict[int, str] = {}
+        for node in dict.fromkeys([*self.learners, *self.evaluators, *range(len(self.members))]):
+            if self.members[node].gpus:
+                chosen[node] = min(self.members[node].gpus, key=list(chosen.values()).count)
+        return chosen
+
+    @property
+    def learners_have_own_gpus(self) -> bool:
+        """NCCL refuses two ranks on one GPU."""
+        return len({self.gpus[node] for node in self.learners if node in self.gpus}) == len(self.learners)
+
     def _dedicated(self, role: str) -> list[int]:
         return [member.node for member in self.members if role in member.roles and LEARNER not in member.roles]
 
 
 def role_by_id(node: int, learners: int, evaluators: int) -> str:
     return LEARNER if node < learners else EVALUATOR if node < learners + evaluators else FETCHER
+
+
+def visible_gpus() -> list[str]:
+    """By UUID, as a scheduler that gives each task one GPU numbers every one of them 0."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    try:
+        return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    except RuntimeError:  # CUDA does not start, as after a fork, and that must not stop a job on the CPU
+        numbers = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+        return [f"{this_host()} {number}" for number in numbers.split(",")[:count]]
 
 
 def this_host() -> str:

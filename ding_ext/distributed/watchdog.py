@@ -45,6 +45,8 @@ class Watchdog:
         #: The main thread counts its steps in `progress`, and sets `waiting` while it waits for another node.
         self.progress = 0
         self.waiting = False
+        #: Whether its GPU waits for the other learners. The main thread then stalls wherever it next reads a value.
+        self.exchanging: Callable[[], bool] = lambda: False
         #: How long a main thread may do neither.
         self.patience = max(300.0, silence)
         #: Why the job should save and stop, once any node has asked.
@@ -141,8 +143,9 @@ class Watchdog:
     def _beat(self, now: float) -> None:
         frame = sys._current_frames().get(self._main)
         place = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown place"
-        self._tell(progress=self.progress, waiting=self.waiting, place=place)
-        self._record(self._node, self.progress, self.waiting, place)
+        waiting = self.waiting or self.exchanging()
+        self._tell(progress=self.progress, waiting=waiting, place=place)
+        self._record(self._node, self.progress, waiting, place)
         self._watch_launcher(now)
         if self.stop_reason is not None and not self._stop_shared:
             self._stop_shared = True

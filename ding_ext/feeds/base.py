@@ -20,7 +20,7 @@ from ding_ext.errors import DataError, SettingError, warn
 from ding_ext.protocols import Config
 from ding_ext.settings import batch_size_of, lookup, seed_of, settings_of
 from ding_ext.training.batches import BatchBuilder
-from ding_ext.training.parts import device_for
+from ding_ext.training.devices import device_for
 
 #: What each of several learners adds to the rows that scaling is fitted on.
 _SAMPLE_BYTES = 32 << 20
@@ -92,8 +92,7 @@ class Feed(ABC):
             )
 
     def _device(self) -> torch.device:
-        job, rank = self._rank_info.job, self._rank_info.learners.rank
-        return device_for(bool(lookup(self._cfg, "policy.cuda")), rank if job is None else job.local_rank)
+        return device_for(bool(lookup(self._cfg, "policy.cuda")), self._rank_info.job, self._rank_info.learners)
 
 
 class TableFeed(Feed):

@@ -15,7 +15,7 @@ from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.order import RowOrder
 from ding_ext.data.sampling.prefetch import Prefetch
 from ding_ext.data.sampling.sources import ColumnSource, RowSource, Source, cut_chunk
-from ding_ext.data.sampling.upload import finish_upload, start_uploads
+from ding_ext.data.upload import finish_upload, start_uploads
 from ding_ext.distributed.feeding import RemoteChunks
 from ding_ext.errors import warn
 from ding_ext.feeds.base import Feed, RankInfo

@@ -17,7 +17,7 @@ from ding_ext.run.checkpoint import OURS, Checkpoint, snapshot
 from ding_ext.run.folder import RunFolder
 from ding_ext.run.metrics import MetricsLog
 from ding_ext.settings import lookup
-from ding_ext.training.outputs import scalars
+from ding_ext.training.outputs import fetch, is_waiting, scalars
 
 
 class OfflineCheckpointer(Middleware):
@@ -41,6 +41,8 @@ class OfflineCheckpointer(Middleware):
         #: The size of metrics.jsonl, once this object has opened the folder.
         self._logged_bytes: int | None = None
         self._sums: dict[str, tuple[float, int]] = {}
+        #: Those of updates that are not in the sums yet, as reading them would wait for a GPU.
+        self._outputs: list[Any] = []
         self._logged = self._saved = 0
         self._best = -math.inf
         super().__init__(cfg)
@@ -88,16 +90,25 @@ class OfflineCheckpointer(Middleware):
             self._save(ctx, [name for name, due in names.items() if due])
 
     def _log(self, ctx: Context, log: MetricsLog, last: bool) -> None:
-        for name, value in scalars(ctx.train_output).items():
-            total, count = self._sums.get(name, (0.0, 0))
-            self._sums[name] = (total + value, count + 1)
+        self._outputs.append(ctx.train_output)
         every = self._settings.log_every
-        if self._sums and (last or ctx.train_iter // every > self._logged // every):
+        due = last or ctx.train_iter // every > self._logged // every
+        if due or not is_waiting(ctx.train_output):
+            self._add_up()
+        if self._sums and due:
             log.write(ctx.train_iter, "train", {name: total / count for name, (total, count) in self._sums.items()})
             self._sums, self._logged = {}, ctx.train_iter
         for evaluation in self._pipeline.evaluations:
             log.write(evaluation.train_iter, "eval", {**evaluation.metrics, "value": evaluation.value})
             self._keep_if_best(evaluation)
+
+    def _add_up(self) -> None:
+        outputs, self._outputs = self._outputs, []
+        fetch(outputs)
+        for output in outputs:
+            for name, value in scalars(output).items():
+                total, count = self._sums.get(name, (0.0, 0))
+                self._sums[name] = (total + value, count + 1)
 
     def _snapshot(self, ctx: Context) -> Checkpoint:
         return snapshot(self._cfg, self._algorithms, self._pipeline.scalers(self._algorithms), ctx.train_iter)
@@ -120,6 +131,7 @@ class OfflineCheckpointer(Middleware):
             self._folder.prune(self._settings.keep_checkpoints)
 
     def _state(self) -> dict[str, Any]:
+        self._add_up()
         return {"logged_bytes": self._logged_bytes, "sums": self._sums, "logged": self._logged, "saved": self._saved}
 
     def _restore(self, state: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ from ding_ext.modules import blamed, by_module, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies, PolicyLike, Predictor
 from ding_ext.run.checkpoint import OURS, Checkpoint, modules_in, restore_all, snapshot
 from ding_ext.settings import lookup, settings_of
-from ding_ext.training.parts import move_to_own_gpu
+from ding_ext.training.devices import move_to_own_gpu
 from ding_ext.training.state import capture, restore
 
 _PARTS = ("weights", "counters", "position")
@@ -124,7 +124,7 @@ class OfflineEvaluator(Middleware):
                 raise JobError("A job with evaluator processes takes one OfflineEvaluator.")
             if self._serves:
                 for algorithm in self._algorithms.values():
-                    move_to_own_gpu(algorithm, job.local_rank)
+                    move_to_own_gpu(algorithm, job, self._pipeline.learners)
             elif self._leads:
                 self._sender = WeightSender(job, lambda each: {**each[OURS], "position": self._history.position})
         self._checked = not self._leads

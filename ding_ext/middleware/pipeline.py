@@ -22,7 +22,7 @@ from ding.framework import task
 
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.distributed.job import Job
-from ding_ext.distributed.learners import Learners
+from ding_ext.distributed.learners import Learners, refuse_lone_ranks
 from ding_ext.errors import Interrupted, JobError, RunError
 from ding_ext.middleware.hooks import in_use, steps_left, task_is_running, when_task_stops
 from ding_ext.middleware.signals import StopSignals
@@ -129,6 +129,7 @@ class Pipeline:
             task.finish, ctx.train_output, ctx.eval_output, ctx.eval_value = False, None, {}, -math.inf
         if self.job is None and self.in_task:
             self._join_by_roles()
+        refuse_lone_ranks()
         self.learners = Learners() if self.job is None else self.job.learners
         self._planned_steps = first_step + (math.inf if steps is None else steps)
         self._last_total_step, self.idle = self._planned_steps - 1, ""

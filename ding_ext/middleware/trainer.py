@@ -10,13 +10,13 @@ from ding.framework.task import Role
 
 from ding_ext.config.checks import refuse_loading
 from ding_ext.data.order import derived_seed
-from ding_ext.errors import JobError, RunError, SettingError
+from ding_ext.errors import JobError, RunError, SettingError, warn
 from ding_ext.middleware.base import Middleware, algorithms_of
-from ding_ext.modules import SOLE, config_for, prefixed, require_known
+from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies
 from ding_ext.settings import seed_of, settings_of
-from ding_ext.training.outputs import first_non_finite_loss, scalars
-from ding_ext.training.parts import move_to_own_gpu
+from ding_ext.training.devices import move_to_own_gpu
+from ding_ext.training.outputs import fetch, first_non_finite_loss, is_waiting, joined
 from ding_ext.training.randomness import OwnNoise
 from ding_ext.training.state import capture, digest, restore
 from ding_ext.training.update import Update
@@ -40,6 +40,8 @@ class OfflineTrainer(Middleware):
             refuse_loading(config_for(cfg, module))
         self._updates: dict[str, Update] = {}
         self._noise: OwnNoise | None = None
+        #: Outputs whose losses have not been looked at, each with the number of its update.
+        self._unchecked: list[tuple[int, Any]] = []
         super().__init__(cfg)
 
     def _fingerprint(self) -> dict[str, str]:
@@ -52,9 +54,10 @@ class OfflineTrainer(Middleware):
             require_known(self._algorithms, fed, "a policy", "data")
         for module, algorithm in self._algorithms.items():
             policy = algorithm.policy
+            move_to_own_gpu(algorithm, job, learners)
             if learners.count > 1:
-                if job is not None:
-                    move_to_own_gpu(algorithm, job.local_rank)
+                if algorithm.device.type == "cuda" and job is not None and not job.has_nccl and not learners.rank:
+                    warn("Some learners share a GPU, so gradients travel by gloo, which is slower than NCCL.")
                 first = learners.from_rank(0, capture(policy))
                 if learners.rank:
                     restore(policy, first)
@@ -68,28 +71,35 @@ class OfflineTrainer(Middleware):
             return
         with self._noise or nullcontext():
             output = self._updates[SOLE](ctx.train_data) if SOLE in self._updates else self._update_all(ctx.train_data)
-        if (wrong := first_non_finite_loss(output)) is not None:
-            raise RunError(
-                f"{wrong[0]} is {wrong[1]} at update {ctx.train_iter + 1}, so training has stopped. Try a lower "
-                "learning rate, offline.normalize_obs or offline.reward_scale. Earlier checkpoints are untouched."
-            )
+        self._unchecked.append((ctx.train_iter + 1, output))
+        if not is_waiting(output) or not (ctx.train_iter + 1) % self._settings.log_every:
+            self._check_losses()
         ctx.train_output = output
         ctx.train_iter += 1
+
+    def _check_losses(self) -> None:
+        """Looking waits for a GPU, so there it is done for each line of the log, and before anything is saved."""
+        unchecked, self._unchecked = self._unchecked, []
+        fetch(output for _, output in unchecked)
+        for update, output in unchecked:
+            if (wrong := first_non_finite_loss(output)) is not None:
+                raise RunError(
+                    f"{wrong[0]} is {wrong[1]} at update {update}, so training has stopped. Try a lower learning "
+                    "rate, offline.normalize_obs or offline.reward_scale. Earlier checkpoints are untouched."
+                )
 
     def _update_all(self, batches: Any) -> dict[str, Any]:
         if not isinstance(batches, Mapping):
             raise SettingError("With several policies, ctx.train_data must map each module id to its batch.")
         require_known(batches, self._updates, "a batch", "policy")
         require_known(self._updates, batches, "a policy", "batch")
-        outputs = {module: update(batches[module]) for module, update in self._updates.items()}
-        named: dict[str, Any] = {}
-        for module, output in outputs.items():
-            named.update(prefixed(module, output if isinstance(output, Mapping) else scalars(output)))
-        return {**named, **scalars(list(outputs.values()))}
+        return joined({module: update(batches[module]) for module, update in self._updates.items()})
 
     def _after_step(self, ctx: Context, last: bool) -> None:
         """Before any checkpoint too, so that none holds the weights of learners that have drifted apart."""
         learners, settings = self._pipeline.learners, self._settings
+        if last or self._pipeline.evaluations:
+            self._check_losses()
         due = last or not ctx.train_iter % settings.compare_every or not ctx.train_iter % settings.checkpoint_every
         if learners.count > 1 and due:
             digests = learners.from_all([digest(each.policy) for each in self._algorithms.values()])
@@ -100,11 +110,12 @@ class OfflineTrainer(Middleware):
                 )
 
     def _state(self) -> dict[str, Any]:
+        self._check_losses()
         return {"rank": self._pipeline.learners.rank, "noise": None if self._noise is None else self._noise.state}
 
     def _restore(self, state: dict[str, Any]) -> None:
         if self._noise is not None and state["rank"] == self._pipeline.learners.rank:
-            self._noise.state.update(state["noise"])
+            self._noise.load(state["noise"])
 
     def _close(self) -> None:
         for update in self._updates.values():

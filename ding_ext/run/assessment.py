@@ -85,14 +85,19 @@ def distinct_checkpoints(run: Path) -> list[list[str]]:
 
 
 def assess(
-    run: Path, checkpoints: list[list[str]], evidence: Evidence, overrides: Mapping[str, Any], module: str | None
+    run: Path,
+    checkpoints: list[list[str]],
+    evidence: Evidence,
+    overrides: Mapping[str, Any],
+    module: str | None,
+    cuda: bool = False,
 ) -> Iterator[Assessed]:
     """Results are kept in the run's folder, under a digest of all that they depend on."""
     path, kept = run / layout.ASSESSED, {}
     with contextlib.suppress(OSError, ValueError):
         kept = dict(json.loads(path.read_bytes()))
     for names in checkpoints:
-        saved, algorithm = restored(locate(run, names[0]), module)
+        saved, algorithm = restored(locate(run, names[0]), module, cuda=cuda)
         cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, overrides)
         inputs = version("ding-ext"), digest(algorithm.policy), saved["config"], overrides, evidence.data._checksum()
         key = hashlib.sha256(repr((inputs, evidence.fit_on is None)).encode()).hexdigest()[:16]

@@ -50,13 +50,17 @@ def load_policy(
 
 
 def restored(
-    path: Path, module: str | None, model: nn.Module | None = None, policy: PolicyLike | None = None
+    path: Path,
+    module: str | None,
+    model: nn.Module | None = None,
+    policy: PolicyLike | None = None,
+    cuda: bool = False,
 ) -> tuple[dict[str, Any], Algorithm]:
     """Return a module's part of a checkpoint, and its policy with dropout off."""
     ours = read(path)[OURS]
     saved = {**modules_in(ours)[module_in(modules_in(ours), module)], "train_iter": ours["train_iter"]}
     with as_stored():
-        algorithm = algorithm_of(_rebuild(saved, model) if policy is None else policy)
+        algorithm = algorithm_of(_rebuild(saved, model, cuda) if policy is None else policy)
     restore(algorithm.policy, saved["state"])
     for network in find(algorithm.policy, nn.Module).values():
         network.eval()
@@ -86,10 +90,10 @@ def locate(run: Path, name: str) -> Path:
     return path
 
 
-def _rebuild(saved: dict[str, Any], model: nn.Module | None) -> PolicyLike:
+def _rebuild(saved: dict[str, Any], model: nn.Module | None, cuda: bool) -> PolicyLike:
     library, name = saved["policy_class"]
     policy_class = _imported_class(library, name, saved["config"]["policy"].get("type"))
-    stored = {**saved["config"]["policy"], "cuda": False, "multi_gpu": False}
+    stored = {**saved["config"]["policy"], "cuda": cuda, "multi_gpu": False}
     stored["model"] = {key: value for key, value in stored.get("model", {}).items() if key != "import_names"}
     own_model = f"The run's model is a {saved['model_class']}. Pass a new one as load_policy(run, model=...)."
     algorithm = algorithm_class_of(policy_class)
@@ -97,7 +101,7 @@ def _rebuild(saved: dict[str, Any], model: nn.Module | None) -> PolicyLike:
     if model is None and "type" not in stored["model"] and not is_usual:
         raise RunError(own_model)
     try:
-        with seeded(0, torch.device("cpu")):  # new weights draw from the caller's generator
+        with seeded(0, torch.device("cuda" if cuda else "cpu")):  # new weights draw from the caller's generator
             policy = algorithm._build(policy_class, EasyDict(decode(stored, "policy")), model)
     except (RunError, KeyError, TypeError) as error:
         raise RunError(f"{policy_class.__name__} cannot be rebuilt from the run alone: {error} {_BUILD_IT}") from error

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from ding_ext.algorithms.registry import algorithm_class_for
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.dataset.views import View, ViewSpec
+from ding_ext.data.upload import send
 from ding_ext.protocols import Config
 from ding_ext.settings import discount_of, lookup, settings_of, whole_number
 
@@ -30,7 +31,7 @@ class BatchBuilder:
     def __call__(self, rows: Any, scaler: Scaler | None, device: torch.device | None = None) -> Any:
         """Take the rows over. Those of a map-style dataset have no `scaler`, and stay in their own units."""
         if device is not None and device.type != "cpu":
-            rows = tree_map_only(torch.Tensor, lambda values: values.to(device), rows)
+            rows = tree_map_only(torch.Tensor, lambda values: send(values, device), rows)
         if not isinstance(rows, dict):
             return rows
         batch = rows if scaler is None else scaler.batch(rows)

@@ -14,9 +14,7 @@ from ding.utils import EasyTimer
 from torch import nn
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import parameters_of
-from ding_ext.errors import warn
 
 T = TypeVar("T")
 
@@ -24,27 +22,6 @@ T = TypeVar("T")
 _PLACEMENT = {"_cfg", "_cuda", "_device", "_rank", "_enable_field", "_bp_update_sync", "_engine"}
 _FOREIGN = {*sys.stdlib_module_names, "tensorboardX", "tensorboard", "wandb", "gym", "gymnasium"} - {"__main__", "test"}
 _MODULE_MACHINERY = set(vars(nn.Module()))
-
-
-def device_for(wants_cuda: bool, local_rank: int) -> torch.device:
-    if wants_cuda and torch.cuda.is_available():
-        return torch.device("cuda", local_rank % torch.cuda.device_count())
-    if wants_cuda:
-        warn("policy.cuda is set, but there is no GPU. Using the CPU.")
-    return torch.device("cpu")
-
-
-def move_to_own_gpu(algorithm: Algorithm, local_rank: int) -> None:
-    """DI-engine puts a policy that is built before the job starts on GPU 0, in every process."""
-    if algorithm.device.type != "cuda":
-        return
-    policy, device = algorithm.policy, device_for(True, local_rank)
-    for module in find(policy, nn.Module).values():
-        module.to(device)
-    for tensor in find(policy, torch.Tensor).values():
-        if tensor.is_cuda:
-            tensor.data = tensor.data.to(device)
-    policy._device = str(device)
 
 
 def fields(value: Any) -> dict[Any, Any] | None:

@@ -57,6 +57,10 @@ class OwnNoise:
     def __exit__(self, *_: object) -> None:
         self._swap()
 
+    def load(self, state: dict[str, Any]) -> None:
+        """A checkpoint from another kind of device has other generators."""
+        self.state.update({name: each for name, each in state.items() if name in self.state})
+
     def _swap(self) -> None:
         for name, generator in self._generators.items():
             other, self.state[name] = self.state[name], generator.get_state()
@@ -67,4 +71,5 @@ def _torch_generators(device: torch.device) -> dict[str, torch.Generator]:
     if device.type != "cuda":
         return {"torch": torch.default_generator}
     torch.cuda.init()
-    return {"torch": torch.default_generator, "cuda": torch.cuda.default_generators[device.index or 0]}
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return {"torch": torch.default_generator, "cuda": torch.cuda.default_generators[index]}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.base import Algorithm, as_listed
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.policy import DeclaredPolicy
@@ -19,7 +19,7 @@ from ding_ext.distributed.learners import Learners
 from ding_ext.errors import warn
 from ding_ext.patches import Patches, do_nothing
 from ding_ext.settings import Settings
-from ding_ext.training.outputs import detached
+from ding_ext.training.outputs import Deferred, detached
 from ding_ext.training.parts import find, named_buffers, named_parameters
 from ding_ext.training.speed.layers import patch_for_training
 from ding_ext.training.speed.optimizers import fused_step, in_place_of_step
@@ -41,10 +41,12 @@ class Update:
         if learners.count > 1:
             self._averager = GradientAverager(_groups(policy, optimizers), learners, after_backward=not replayed)
             self._buffers = buckets(named_buffers(policy).values())
-        self._engine = ReplayEngine(algorithm, self._average) if replayed else None
+        fused = {each: step for each in optimizers if settings.accelerate and (step := fused_step(each))}
+        average = None if self._averager is None else self._average
+        self._engine = ReplayEngine(algorithm, fused, average) if replayed else None
         before = self._average if self._engine is None else self._engine.before_step
         for optimizer in optimizers:
-            step = (fused_step(optimizer) if settings.accelerate else None) or optimizer.step
+            step = fused.get(optimizer, optimizer.step)
             self._patches.add(optimizer, "step", in_place_of_step(partial(_step, partial(before, optimizer), step)))
         if hasattr(policy, "sync_gradients"):
             self._patches.add(policy, "sync_gradients", do_nothing)
@@ -61,7 +63,7 @@ class Update:
         with on_device, self._patches, self._averager or nullcontext():
             output = self._learn(data)
             self._share_buffers()
-        return detached(output)
+        return output
 
     def close(self) -> None:
         if self._averager is not None:
@@ -70,20 +72,21 @@ class Update:
     def _learn(self, data: Any) -> Any:
         algorithm = self._algorithm
         if self._engine is not None:
-            return self._engine.learn(algorithm._batch(data))
+            outputs = self._engine.learn(algorithm._inputs(data))
+            return Deferred(outputs) if algorithm.device.type == "cuda" else detached(as_listed(outputs))
         if self._checks_weights and algorithm._has_weights(data):
             if self._declared:  # DI-engine's updates leave the weights out of some losses, or of all
-                return algorithm._learn(algorithm._batch(data), algorithm.update)
+                return detached(as_listed(algorithm._learn(algorithm._batch(data), algorithm.update)))
             warn(
                 f"{algorithm._name} runs its own _forward_learn, so the weight column counts only where that uses it. "
                 "DI-engine's updates weigh the critics' errors at most."
             )
         self._checks_weights &= self._declared  # one warning is enough
-        return algorithm._stock_update(data)
+        return detached(algorithm._stock_update(data))
 
-    def _average(self, optimizer: Optimizer) -> None:
+    def _average(self, optimizer: Optimizer, as_before: bool = False) -> None:
         if self._averager is not None:
-            self._averager.before_step(self._groups[optimizer])
+            self._averager.before_step(self._groups[optimizer], as_before)
 
     def _share_buffers(self) -> None:
         """Running statistics follow each learner's own batch. All take the first's, as under torch's DDP."""

@@ -15,7 +15,7 @@ from ding_ext import OfflineDataset, OfflineMemoryDataFetcher, OfflineTrainer, l
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.training.parts import find, named_parameters
-from ding_ext.training.speed import layers, matmul, replay
+from ding_ext.training.speed import layers, matmul, native, replay
 from ding_ext.training.state import capture, stock_state
 
 pytestmark = pytest.mark.parametrize("name", POLICIES)
@@ -49,7 +49,12 @@ def relative_error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
-LINEARS = pytest.mark.parametrize("linear", [torch.nn.functional.linear, matmul.onednn_linear], ids=["MKL", "oneDNN"])
+@pytest.fixture(params=["C kernels", "MKL", "oneDNN"])
+def backend(request, monkeypatch):
+    if request.param != "C kernels":
+        linear = matmul.onednn_linear if request.param == "oneDNN" else torch.nn.functional.linear
+        monkeypatch.setattr(native, "library", lambda: None)
+        monkeypatch.setattr(layers, "best_linear", lambda: linear)
 
 
 def outputs_and_policy(name, steps, settings=None, **options):
@@ -60,9 +65,7 @@ def outputs_and_policy(name, steps, settings=None, **options):
     return outputs, policy
 
 
-@LINEARS
-def test_replaying_gives_autograds_bits(name, linear, monkeypatch):
-    monkeypatch.setattr(layers, "best_linear", lambda: linear)
+def test_replaying_gives_autograds_bits(name, backend, monkeypatch):
     outputs, policy = outputs_and_policy(name, 25)
     monkeypatch.setattr(replay, "_foreign_code", lambda _: "the test says so")
     expected, unrecorded = outputs_and_policy(name, 25)
@@ -81,9 +84,7 @@ def test_the_declared_update_is_the_stock_one_over_many_steps(name):
     torch.testing.assert_close(weights(ours), weights(stock), rtol=1e-3, atol=1e-3)
 
 
-@LINEARS
-def test_gradients_equal_the_unaccelerated_ones_to_rounding(name, linear, monkeypatch):
-    monkeypatch.setattr(layers, "best_linear", lambda: linear)
+def test_gradients_equal_the_unaccelerated_ones_to_rounding(name, backend):
     expected, found = gradients_at_each_step(name, {"offline.accelerate": False}), gradients_at_each_step(name, {})
     assert relative_error(found, expected) < 1e-5
     for key, wanted in expected.items():  # a sum that nearly cancels keeps the rounding of its largest terms

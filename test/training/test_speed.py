@@ -10,10 +10,17 @@ from ding.torch_utils import Adam as DingAdam
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ding_ext import OfflineEvaluator, OfflineMemoryDataFetcher, OfflineTrainer
-from ding_ext.training.speed import layers, matmul
+from ding_ext.training.speed import layers, matmul, native
 from ding_ext.training.speed.optimizers import fused_step
 
 
+@pytest.fixture
+def torchs_kernels(monkeypatch):
+    """Ours are called past torch's dispatcher, where a test cannot count them."""
+    monkeypatch.setattr(native, "library", lambda: None)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize(
     "make",
     [
@@ -22,7 +29,9 @@ from ding_ext.training.speed.optimizers import fused_step
         lambda parameters: DingAdam(parameters, 0.1, grad_clip_type="clip_norm", clip_value=4.0),
     ],
 )
-def test_the_fused_step_is_the_optimisers_own(make):
+def test_the_fused_step_is_the_optimisers_own(make, compiled, request):
+    if not compiled:
+        request.getfixturevalue("torchs_kernels")
     states = []
     for fused in (True, False):
         parameters = [torch.linspace(-2, 2, size).requires_grad_() for size in (5, 40, 1)]
@@ -36,7 +45,7 @@ def test_the_fused_step_is_the_optimisers_own(make):
     torch.testing.assert_close(*states)
 
 
-def test_other_optimisers_and_a_missing_kernel_fall_back(monkeypatch):
+def test_other_optimisers_and_a_missing_kernel_fall_back(monkeypatch, torchs_kernels):
     parameters = [torch.ones(1, requires_grad=True)]
     for other in (
         torch.optim.SGD(parameters),
@@ -57,7 +66,7 @@ def test_other_optimisers_and_a_missing_kernel_fall_back(monkeypatch):
         ("GenuineIntel avx512f", False, torch.nn.functional.linear),
     ],
 )
-def test_the_matmul_goes_by_the_processor(processor, broken, chosen, monkeypatch):
+def test_the_matmul_goes_by_the_processor(processor, broken, chosen, monkeypatch, torchs_kernels):
     monkeypatch.setattr(matmul, "_processor", lambda: processor)
     if broken:
         monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
@@ -120,7 +129,7 @@ def kernels_of_two_updates(name, settings=None):
 
 
 @pytest.mark.parametrize("name", [name for name in pipelines.POLICIES if name != "own"])
-def test_updates_are_replayed_with_no_autograd_and_one_kernel_a_step(name, monkeypatch):
+def test_updates_are_replayed_with_no_autograd_and_one_kernel_a_step(name, monkeypatch, torchs_kernels):
     backward, passes = torch.autograd.backward, []
     monkeypatch.setattr(torch.autograd, "backward", lambda *a, **k: passes.append(1) or backward(*a, **k))
     pipelines.train(name, 2, evaluate=False)
@@ -133,12 +142,20 @@ def test_updates_are_replayed_with_no_autograd_and_one_kernel_a_step(name, monke
 
 
 @pytest.mark.parametrize(("name", "needed"), [("td3_bc", 23), ("rebrac", 25), ("iql", 30), ("bc", 6)])
-def test_no_hidden_matmul_is_made_that_the_mathematics_does_not_need(name, needed):
+def test_no_hidden_matmul_is_made_that_the_mathematics_does_not_need(name, needed, torchs_kernels):
     """Of two updates: one for a pass forward, two more back to the weights, or one back to the input alone."""
     assert len(kernels_of_two_updates(name).square_matmuls()) == needed
 
 
-def test_the_chosen_matmul_and_precision_are_used(monkeypatch):
+@pytest.mark.skipif(native.library() is None, reason="the C kernels are not built")
+@pytest.mark.parametrize("name", ["stock_td3_bc", "rebrac", "iql", "cql", "awac", "bc"])
+def test_our_kernels_do_the_layers_and_the_steps(name):
+    left = kernels_of_two_updates(name).counts
+    taken = "mm addmm matmul relu relu_ native_layer_norm layer_norm _fused_adam_ _foreach_norm ones_like"
+    assert not set(left) & set(taken.split()) and left["threshold_backward"] <= 2 * (name == "cql")
+
+
+def test_the_chosen_matmul_and_precision_are_used(monkeypatch, torchs_kernels):
     monkeypatch.setattr(layers, "emulates_bf16", lambda: False)
     reduced = kernels_of_two_updates("td3_bc", {"offline.precision": "bf16"}).square_matmuls()
     assert {each.dtype for pair in reduced for each in pair} == {torch.bfloat16}
@@ -146,13 +163,13 @@ def test_the_chosen_matmul_and_precision_are_used(monkeypatch):
     assert kernels_of_two_updates("td3_bc").counts["_linear_pointwise"] == 23
 
 
-def test_an_update_of_ones_own_gets_the_fused_step_and_targets_that_move_in_place(monkeypatch):
+def test_an_update_of_ones_own_gets_the_fused_step_and_targets_that_move_in_place(monkeypatch, torchs_kernels):
     monkeypatch.setitem(pipelines.POLICIES, "td3", ("td3", False, {}))
     counts = kernels_of_two_updates("td3").counts
     assert (counts["_fused_adam_"], counts["_foreach_lerp_"], counts["addcdiv_"]) == (3, 2, 0)
 
 
-def test_evaluation_goes_through_the_layers_in_tiles():
+def test_evaluation_goes_through_the_layers_in_tiles(torchs_kernels):
     cfg, policy, _, held_out = pipelines.set_up(
         "td3_bc",
         {"offline.metrics": ["td_error"], "offline.eval_batch_size": 700},

@@ -16,6 +16,7 @@ from ding_ext.data.episodes.columns import Column, Stored, blocks
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.table import Table
 from ding_ext.data.tree import Tree, leaves, map_named, map_tree, slice_rows
+from ding_ext.data.upload import send
 from ding_ext.errors import DataError
 from ding_ext.settings import Settings
 
@@ -137,14 +138,14 @@ class Scaler:
             actions = actions.reshape(actions.shape[0], *self.action_shape)  # len() would fix an export's batch
         if self.action_scale is None:
             return actions
-        centre, half = (part.to(actions.device) for part in self.action_scale)
+        centre, half = (send(part, actions.device) for part in self.action_scale)
         return actions * half + centre
 
     def to_policy(self, actions: torch.Tensor) -> torch.Tensor:
         """Scale logged actions in place."""
         if self.action_scale is None:
             return actions
-        centre, half = (part.to(actions.device) for part in self.action_scale)
+        centre, half = (send(part, actions.device) for part in self.action_scale)
         return actions.sub_(centre).div_(torch.where(half > 0, half, 1.0))
 
     def _normalised(self, name: str, values: torch.Tensor) -> torch.Tensor:
@@ -152,7 +153,7 @@ class Scaler:
         if name not in self.obs_scales:
             return values
         offset, std = self.obs_scales[name]
-        return values.sub_(offset.to(values.device)).div_(std.to(values.device))
+        return values.sub_(send(offset, values.device)).div_(send(std, values.device))
 
     def _channels_first(self, values: torch.Tensor, batch_dims: int) -> torch.Tensor:
         """Images as (channels, height, width), with stacked frames as further channels."""

@@ -152,7 +152,9 @@ def _next_action(log: Log, rows: np.ndarray) -> Batch:
 def _tensor(values: np.ndarray, device: torch.device) -> torch.Tensor:
     import torch
 
-    return torch.from_numpy(values).to(device)
+    from ding_ext.data.upload import send
+
+    return send(torch.from_numpy(values), device)
 
 
 def _take(tree: Tree, rows: np.ndarray) -> Tree:

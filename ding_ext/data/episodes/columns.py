@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ding_ext.data.upload import send
+
 BLOCK_BYTES = 8 << 20
 
 
@@ -106,7 +108,7 @@ class OnDevice(Column):
             self._values[rows] = column.take(np.arange(rows.start, rows.stop))
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
-        index = torch.as_tensor(rows.reshape(-1), device=self._values.device)
+        index = send(torch.as_tensor(rows.reshape(-1)), self._values.device)
         return self._values.index_select(0, index).view(rows.shape + self.shape[1:])
 
 
@@ -136,7 +138,7 @@ class Following(Column):
         last = self._is_last[rows]
         values = self._obs.take(rows + ~last)
         if self._final is not None and last.any():
-            places = tuple(torch.from_numpy(axis) for axis in last.nonzero())
+            places = tuple(send(torch.from_numpy(axis), values.device) for axis in last.nonzero())
             values[places] = self._final.take(self._starts.searchsorted(rows[last], "right") - 1)
         return values
 

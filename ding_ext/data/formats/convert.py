@@ -8,9 +8,8 @@ from typing import Any
 
 from ding_ext.atomic import atomically, require_new
 from ding_ext.data.formats import folder, minari_writer
-from ding_ext.data.formats.files import Paths
 from ding_ext.data.formats.load import load
-from ding_ext.data.formats.readers import minari
+from ding_ext.data.formats.paths import Paths, minari_cache
 from ding_ext.errors import warn
 
 
@@ -26,9 +25,9 @@ def convert(source: Paths, target: Path, to_minari: bool, **reading: Any) -> str
         for note in loaded.notes:
             warn(note)
         if to_minari:
-            cached = target.is_relative_to(minari.cache())
+            cached = target.is_relative_to(minari_cache())
             minari_writer.write(
-                loaded.dataset, draft, str(target.relative_to(minari.cache())) if cached else target.name
+                loaded.dataset, draft, str(target.relative_to(minari_cache())) if cached else target.name
             )
         else:
             folder.write(loaded.dataset, draft, loaded.notes)

@@ -1,25 +1,22 @@
-"""From what the user points at to the files that readers get: folders, globs and Minari ids, gzip and zip."""
+"""From paths to the files that readers get: through folders, gzip and zip."""
 
 from __future__ import annotations
 
-import glob
 import gzip
-import os
 import re
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from ding_ext.data.formats import folder
+from ding_ext.data.formats.paths import Paths, located, natural
 from ding_ext.data.formats.readers import minari
 from ding_ext.data.formats.readers.base import HEAD_BYTES, LogFile
 from ding_ext.data.formats.sniff import may_be_a_log, seems_to_be
 from ding_ext.errors import DataError, describe
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 #: An archive may unpack to this many bytes, or to this many times its own size, whichever is more.
 FREE_BYTES, MOST_EXPANSION = 1 << 30, 300
@@ -32,24 +29,15 @@ _NOT_LOGS = re.compile(
 )
 
 
-def natural(path: Path) -> list[list[int | str]]:
-    """A key that puts day2 before day10."""
-    return [
-        [int(run) if index % 2 else run for index, run in enumerate(re.split(r"([0-9]+)", part))] for part in path.parts
-    ]
-
-
 def log_files(paths: Paths, scratch: Path | None = None) -> Iterator[LogFile]:
     """An unpacked file lasts until the next is asked for. A list keeps its order; a folder or glob is sorted."""
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    for path in [path for each in given for path in _located(os.fspath(each))]:
+    for path in located(paths):
         yield from _expanded(LogFile(path, str(path)), _Budget(path, scratch), depth=0)
 
 
 def listed(paths: Paths) -> list[Path]:
     """The logs that these name, with none opened. A dataset that is a folder counts as one."""
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    return [log.absolute() for each in given for path in _located(os.fspath(each)) for log in _logs_in(path)]
+    return [log.absolute() for path in located(paths) for log in _logs_in(path)]
 
 
 def _logs_in(path: Path) -> list[Path]:
@@ -63,28 +51,6 @@ def _children(path: Path) -> Iterator[Path]:
         circular = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
         if not _NOT_LOGS.search(child.name) and not circular:
             yield child
-
-
-def absolute(paths: Paths) -> list[str]:
-    """The same from any working folder. A Minari id is not a path, and stays."""
-    given = [os.path.expanduser(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    return [os.path.abspath(each) if os.path.exists(each) or glob.has_magic(each) else each for each in given]
-
-
-def _located(text: str) -> list[Path]:
-    path = Path(text).expanduser()
-    if text and path.exists():
-        return [path]
-    if matches := glob.glob(str(path), recursive=True) if glob.has_magic(text) else []:
-        found = {Path(match) for match in matches}
-        return sorted((each for each in found if not found.intersection(each.parents)), key=natural)
-    if re.fullmatch(r"[\w./-]+-v\d+", text) and not path.is_absolute():
-        if (cached := minari.cache() / text).is_dir():
-            return [cached]
-        raise FileNotFoundError(f"{text} is no file, and no dataset in {minari.cache()}. Try: minari download {text}")
-    raise FileNotFoundError(
-        f"No file matches {text}." if glob.has_magic(text) else f"There is no file or folder {text!r}."
-    )
 
 
 class _Budget:

@@ -15,7 +15,8 @@ from ding_ext.data.episodes.boundaries import cut
 from ding_ext.data.episodes.collector import Collector
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.formats import folder
-from ding_ext.data.formats.files import Paths, absolute, log_files
+from ding_ext.data.formats.files import log_files
+from ding_ext.data.formats.paths import Paths, absolute
 from ding_ext.data.formats.readers import READERS
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.sniff import HDF5, seems_to_be

@@ -16,7 +16,7 @@ from ding_ext.errors import DataError, SettingError, warn
 from ding_ext.settings import whole_number
 
 if TYPE_CHECKING:
-    from ding_ext.data.formats.files import Paths
+    from ding_ext.data.formats.paths import Paths
 
 _file_order = lru_cache(4)(permutation)
 

@@ -60,7 +60,7 @@ def estimate(
     with seeded(seed, algorithm.device):
         features, target = Features(parts[-1], scaler), _target(algorithm, settings, count)
         found = [transitions_of(each, scaler, features, target, advance) for each in parts]
-    estimators = Estimators(found[0], found[-1], gamma, settings.fqe_steps, seed, advance)
+    estimators = Estimators(found[0], found[-1], gamma, settings.fqe_steps, seed, advance, algorithm.device)
     estimates = {name: estimators.estimate(name) for name in names}
     if features.width > MOST_FEATURES:
         blurred = f"The fit sees only {MOST_FEATURES} random mixtures of an observation's {features.width} values."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from ding_ext.data.upload import send
 from ding_ext.evaluation.estimates.transitions import Transitions
 
 _STEPS, _BATCH, _RATE, _WIDTH = 1500, 256, 3e-3, 64
@@ -18,7 +19,7 @@ def fitted_log_prob(fit_on: Transitions, data: Transitions) -> Tensor:
     discrete = not data.action.is_floating_point()
     outputs = data.choice.shape[1] if discrete else 2 * data.action.shape[1]
     hidden = nn.Linear(data.obs.shape[1], _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU()
-    network = nn.Sequential(*hidden, nn.Linear(_WIDTH, outputs))
+    network = nn.Sequential(*hidden, nn.Linear(_WIDTH, outputs)).to(data.obs.device)
 
     def log_prob(obs: Tensor, action: Tensor) -> Tensor:
         if discrete:
@@ -32,7 +33,7 @@ def fitted_log_prob(fit_on: Transitions, data: Transitions) -> Tensor:
     with torch.enable_grad():
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
-            rows = torch.randint(len(fit_on.obs), (_BATCH,))
+            rows = send(torch.randint(len(fit_on.obs), (_BATCH,)), data.obs.device)
             optimizer.zero_grad()
             (-log_prob(fit_on.obs[rows], fit_on.action[rows]).mean()).backward()
             optimizer.step()

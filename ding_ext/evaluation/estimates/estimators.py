@@ -53,6 +53,8 @@ class Estimators:
     fqe_steps: int
     seed: int
     advance: Callable[[], None] = lambda: None
+    #: Where the models are fitted. Their random numbers are drawn on the CPU, and so are the same on any device.
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     def estimate(self, name: str) -> Estimate:
         if name in ("fqe", "dr", "wdr") and self.gamma >= 1 and not self.fit_on.done.any():
@@ -71,7 +73,7 @@ class Estimators:
     @cached_property
     def _q(self) -> FittedQ:
         with self._seeded(0):
-            return FittedQ(self.fit_on, self.gamma, self.fqe_steps, self.advance)
+            return FittedQ(self.fit_on, self.gamma, self.fqe_steps, self.advance, self.device)
 
     @cached_property
     def _outside(self) -> list[str]:
@@ -112,7 +114,7 @@ class Estimators:
         data, behaviour = self.data, self.data.logged_log_prob
         if behaviour is None:
             with self._seeded(2):
-                behaviour = fitted_log_prob(self.fit_on, data)
+                behaviour = fitted_log_prob(self.fit_on.to(self.device), data.to(self.device)).cpu()
         assert data.log_prob is not None
         return Weighted(data.padded(data.log_prob - behaviour), data.padded(data.reward), self.gamma)
 

@@ -11,13 +11,14 @@ policy spends its time and a small error would be added up over the whole horizo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ding_ext.data.upload import send
 from ding_ext.evaluation.estimates.transitions import Transitions
 from ding_ext.training.speed.optimizers import fused_step
 
@@ -32,9 +33,11 @@ _BLOCK = 512
 
 
 class FittedQ:
-    def __init__(self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None]) -> None:
-        """It draws from torch's global generator."""
-        self._discrete = not data.action.is_floating_point()
+    def __init__(
+        self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None], device: torch.device
+    ) -> None:
+        """It draws from torch's global generator. Values come back on the device that they were asked for on."""
+        self._device, self._discrete = device, not data.action.is_floating_point()
         ending = float(data.done.mean())
         self.horizon = 1 / (1 - gamma) if gamma < 1 else float(data.lengths.max())
         ends = [float(data.reward.min()), float(data.reward.max())]
@@ -47,6 +50,7 @@ class FittedQ:
         sizes = [inputs, _WIDTH, _WIDTH, 1 + data.choice.shape[1] * self._discrete]
         self._weights = [torch.randn(_MEMBERS, *pair) / math.sqrt(pair[0]) for pair in pairwise(sizes)]
         self._biases = [torch.randn(_MEMBERS, 1, size) / 2 for size in sizes[1:]]
+        self._weights, self._biases = ([each.to(device) for each in part] for part in (self._weights, self._biases))
         self._weights[-1].zero_()
         self._biases[-1].zero_()
         #: The mean value of the episodes' starts, three quarters of the way through the fit.
@@ -57,17 +61,20 @@ class FittedQ:
     @torch.no_grad()
     def of_actions(self, obs: Tensor, action: Tensor) -> Tensor:
         """(members, N)"""
-        blocks = zip(obs.split(_BLOCK), action.split(_BLOCK), strict=True)
-        return torch.cat([self._logits(*block) for block in blocks], 1).sigmoid() * self.span + self.low
+        logits = torch.cat([self._logits(*block) for block in self._blocks(obs, action)], 1)
+        return logits.sigmoid().to(obs.device) * self.span + self.low
 
     @torch.no_grad()
     def of_states(self, obs: Tensor, choice: Tensor) -> Tensor:
         """(members, N) under a `Transitions.choice`."""
         if not self._discrete:
             return torch.stack([self.of_actions(obs, action) for action in choice.unbind(1)]).mean(0)
-        blocks = zip(obs.split(_BLOCK), choice.split(_BLOCK), strict=True)
+        blocks = self._blocks(obs, choice)
         places = torch.cat([(self._table(seen).sigmoid() * chances).sum(2) for seen, chances in blocks], 1)
-        return places * self.span + self.low
+        return places.to(obs.device) * self.span + self.low
+
+    def _blocks(self, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(send(each, self._device).split(_BLOCK) for each in columns), strict=True)
 
     def _fit(self, data: Transitions, gamma: float, steps: int, advance: Callable[[], None]) -> None:
         parameters = [each.requires_grad_() for each in (*self._weights, *self._biases)]
@@ -80,9 +87,11 @@ class FittedQ:
             data.choice.gather(1, data.action[:, None])[:, 0] + _UNTAKEN if self._discrete else torch.ones(len(episode))
         )
         levels = chances.double().cumsum(0)
+        data, importance, episode = data.to(self._device), importance.to(self._device), episode.to(self._device)
         for index in range(rounds if self.span else 0):
             optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - index / rounds))
             rows = torch.searchsorted(levels, torch.rand(steps // rounds * _BATCH, dtype=torch.float64) * levels[-1])
+            rows = send(rows, self._device)
             choice = data.next_choice[rows]
             if not self._discrete:
                 choice = choice[:, index % choice.shape[1], None]

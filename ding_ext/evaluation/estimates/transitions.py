@@ -47,6 +47,9 @@ class Transitions:
     def starts(self) -> Tensor:
         return self.lengths.cumsum(0) - self.lengths
 
+    def to(self, device: torch.device) -> Transitions:
+        return Transitions(**{name: each.to(device) for name, each in vars(self).items() if each is not None})
+
     def padded(self, values: Tensor) -> Tensor:
         """(N,) as (E, T) in float64, with zeros after each episode's end."""
         inside = torch.arange(int(self.lengths.max())) < self.lengths[:, None]

@@ -17,6 +17,7 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.errors import warn
 from ding_ext.patches import Patches
 from ding_ext.training.parts import find, modules_of
+from ding_ext.training.speed import native_layers
 from ding_ext.training.speed.matmul import WIDE, Linear, best_linear, bf16_linear, emulates_bf16
 
 #: Rows that go through all layers together when evaluating, so that their values stay in the processor's cache.
@@ -27,10 +28,16 @@ def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, pat
     on_cpu = algorithm.device.type == "cpu"
     if precision == "bf16" and on_cpu and emulates_bf16():
         warn("This processor has no bf16 instructions, so offline.precision=bf16 will be slower than fp32.")
-    linear = bf16_linear if precision == "bf16" else best_linear() if declared and on_cpu else functional.linear
+    best = best_linear() if declared and on_cpu else functional.linear
+    compiled = best is native_layers.linear
+    wide = bf16_linear if precision == "bf16" else best
     for module in modules_of(algorithm.policy):
-        if linear is not functional.linear and _is_wide(module):
-            patches.add(module, "forward", _with(linear, module))
+        if wide is not functional.linear and _is_wide(module):
+            patches.add(module, "forward", _with(wide, module))
+        elif compiled and _is(module, nn.Linear):
+            patches.add(module, "forward", _with(best, module))
+        elif compiled and _is(module, nn.LayerNorm):
+            patches.add(module, "forward", partial(native_layers.layer_norm, module))
         _patch_ensemble(module, patches)
     for target in find(algorithm.policy, TargetNetworkWrapper).values():
         _patch_target(target, patches)

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-#: Narrower layers, such as a network's first and last, always use torch's default matmul in fp32.
+from ding_ext.training.speed import native, native_layers
+
+#: Narrower layers, such as a network's first and last, use neither oneDNN nor bf16.
 WIDE = 64
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def best_linear() -> Linear:
     """Choose by what the processor is, never by a timing: a resumed run must round as the first one did."""
+    if native.library() is not None:
+        return native_layers.linear
     # torch's default on x86 is Intel's MKL, which does not use the widest instructions of AMD's processors.
     processor = _processor()
     wide_amd = "AuthenticAMD" in processor and "avx512f" in processor

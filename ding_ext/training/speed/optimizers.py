@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from ding.torch_utils import Adam as DingAdam
+from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim import optimizer as torch_optimizer
 
-from ding_ext.algorithms.engine import parameters_of
+from ding_ext.algorithms.engine import clip, parameters_of
+from ding_ext.training.speed import native
+from ding_ext.training.speed.graphs import Kernel, Place
 
 _UNSUPPORTED = ("amsgrad", "maximize", "capturable", "differentiable", "fused")
+_STATE = ("exp_avg", "exp_avg_sq", "step")
+#: A parameter, its gradient, and its _STATE.
+Row = tuple[Tensor, ...]
 
 
 def in_place_of_step(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,38 +28,103 @@ def in_place_of_step(step: Callable[..., Any]) -> Callable[..., Any]:
     return marked
 
 
-def fused_step(optimizer: Any) -> Callable[..., Any] | None:
-    """Return a faster `optimizer.step`, or None where it would not do the same.
+def fused_step(optimizer: Optimizer) -> FusedStep | None:
+    """Return a faster `optimizer.step`, or None where it would not do the same."""
+    return FusedStep(optimizer) if _plain_adam(optimizer) and _kernel_works() else None
 
-    Setting `fused` on the optimiser would change its state_dict, and leave torch's Python around the kernel.
-    """
-    if not _plain_adam(optimizer) or not _kernel_works():
-        return None
-    stock, scheduled = optimizer.step, "step" in vars(optimizer)
-    largest_norm = optimizer._clip_value if getattr(optimizer, "_grad_clip_type", None) else None
 
-    def step(closure: Any = None) -> Any:
-        if closure is not None or _hooked(optimizer):
-            return stock(closure)
-        groups = [[each for each in group["params"] if each.grad is not None] for group in optimizer.param_groups]
-        gradients = [[parameter.grad for parameter in group] for group in groups]
-        if not all(grad.is_contiguous() for group in gradients for grad in group):  # sparse ones are not
-            return stock()
-        if scheduled:
-            optimizer._opt_called = True  # or the scheduler warns that it steps first
+class FusedStep:
+    """Setting `fused` on the optimiser would change its state_dict, and leave torch's Python around the kernel."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self._stock, self._scheduled = optimizer, optimizer.step, "step" in vars(optimizer)
+
+    def __call__(self, closure: Any = None) -> Any:
+        kernels = self.kernels([each.grad for each in parameters_of(self._optimizer)]) if closure is None else None
+        if kernels is None:
+            return self._stock(closure)
         with torch.no_grad():
-            if largest_norm is not None and any(gradients):
-                _clip([grad for group in gradients for grad in group], largest_norm)
-            for options, parameters, grads in zip(optimizer.param_groups, groups, gradients, strict=True):
-                if parameters:
-                    _adam(optimizer, options, parameters, grads)
+            for kernel in kernels:
+                kernel.run()
         return None
 
-    return step
+    def kernels(self, gradients: Sequence[Tensor | None]) -> list[Kernel] | None:
+        """Return the step, bound to these gradients and to the present state; or None if it must be the stock one."""
+        optimizer, present = self._optimizer, [grad for grad in gradients if grad is not None]
+        if _hooked(optimizer) or not all(grad.layout == torch.strided and grad.is_contiguous() for grad in present):
+            return None
+        if self._scheduled:
+            optimizer._opt_called = True  # or the scheduler warns that it steps first
+        kernels, remaining = [], iter(gradients)
+        if present and getattr(optimizer, "_grad_clip_type", None):
+            compiled = native.library() is not None and native.suits(*present)
+            bind = native.clip if compiled else partial(partial, clip)
+            kernels.append(Kernel(bind(present, optimizer._clip_value), place_of(present)))
+        for options in optimizer.param_groups:
+            pairs = zip(options["params"], remaining, strict=False)
+            rows = [(each, grad, *self._state(each)) for each, grad in pairs if grad is not None]
+            if rows:
+                kernels += _group_step(rows, options, isinstance(optimizer, AdamW))
+        return kernels
+
+    def assumptions(self) -> list[Any]:
+        """Return what `kernels` takes as fixed. Learning rates are read at each step."""
+        optimizer = self._optimizer
+        return [
+            _hooked(optimizer),
+            *map(vars(optimizer).get, ("_grad_clip_type", "_clip_value")),
+            *((id(group), group["betas"], group["eps"], group["weight_decay"]) for group in optimizer.param_groups),
+            *(id(tensor) for state in optimizer.state.values() for tensor in state.values()),
+        ]
+
+    def _state(self, parameter: Tensor) -> list[Tensor]:
+        if not (state := self._optimizer.state[parameter]):
+            zeros = torch.zeros_like(parameter)
+            state.update(step=torch.tensor(0.0), exp_avg=zeros, exp_avg_sq=zeros.clone())
+        return [state[name] for name in _STATE]
+
+
+def place_of(tensors: Sequence[Tensor]) -> Place:
+    return Place.GPU if tensors and all(each.is_cuda for each in tensors) else Place.HOST
+
+
+def _group_step(rows: list[Row], options: dict[str, Any], decoupled: bool) -> list[Kernel]:
+    decoupled = decoupled or bool(options.get("decoupled_weight_decay"))
+    parameters, gradients, means, squares, counts = map(list, zip(*rows, strict=True))
+    if native.library() is not None and all(native.suits(*row) and row[2].is_contiguous() for row in rows):
+        step, decay = native.adam(rows), options["weight_decay"]
+        settings = *options["betas"], options["eps"], *((0, decay) if decoupled else (decay, 0))
+        return [Kernel(lambda: step(float(options["lr"]), *settings))]
+
+    def fused(counts: list[Tensor], rate: Any) -> None:
+        (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+            *(parameters, gradients, means, squares, [], counts),
+            lr=rate,
+            beta1=options["betas"][0],
+            beta2=options["betas"][1],
+            weight_decay=options["weight_decay"],
+            eps=options["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
+
+    count = partial(torch._foreach_add_, counts, 1)
+    if parameters[0].is_cpu:
+        return [Kernel(count), Kernel(lambda: fused(counts, float(options["lr"])))]
+    # A graph reads the rate and the counts from the GPU. The stock state keeps its counts on the host.
+    rate, copies = parameters[0].new_empty(()), parameters[0].new_empty(len(rows))
+
+    def send() -> None:
+        count()
+        rate.fill_(float(options["lr"]))
+        copies.copy_(torch.stack(counts).pin_memory(), non_blocking=True)
+
+    return [Kernel(send, Place.AHEAD), Kernel(partial(fused, list(copies.unbind()), rate), Place.GPU)]
 
 
 def _plain_adam(optimizer: Any) -> bool:
-    if type(optimizer) is DingAdam:
+    # By name, as this package runs where DI-engine is not installed.
+    if (type(optimizer).__module__, type(optimizer).__name__) == ("ding.torch_utils.optimizer_helper", "Adam"):
         clips_by_length = optimizer._grad_clip_type == "clip_norm" and optimizer._clip_norm_type == 2
         if optimizer._optim_type != "adam" or optimizer._grad_ignore_type:
             return False
@@ -67,8 +137,9 @@ def _plain_adam(optimizer: Any) -> bool:
     return (
         (own_step is None or hasattr(own_step, "_wrapped_by_lr_sched"))
         and not any(group.get(option) for group in optimizer.param_groups for option in _UNSUPPORTED)
-        # On a GPU the kernel wants its step counts there too, unlike the stock state; torch batches those steps anyway.
-        and all(each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in parameters)
+        and all(each.dtype == torch.float32 and each.is_contiguous() for each in parameters)
+        and len({each.device for each in parameters}) == 1
+        and parameters[0].device.type in ("cpu", "cuda")
     )
 
 
@@ -82,45 +153,11 @@ def _hooked(optimizer: Optimizer) -> bool:
 
 
 def _kernel_works() -> bool:
-    """The kernel is private to torch, and may go or change."""
-    parameter = torch.ones(1)
+    """torch's kernel is private to it, and may go or change."""
+    parameter, options = torch.ones(1), dict(lr=0.5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0)
     try:
-        _adam(Adam([parameter]), Adam([parameter], lr=0.5).defaults, [parameter], [torch.ones(1)])
+        for kernel in _group_step([(parameter, torch.ones(1), *torch.zeros(2, 1), torch.zeros(()))], options, False):
+            kernel.run()
     except (AttributeError, RuntimeError, TypeError):
         return False
     return abs(parameter.item() - 0.5) < 1e-5
-
-
-def _clip(gradients: list[torch.Tensor], largest_norm: float) -> None:
-    norm = torch.stack(torch._foreach_norm(gradients)).norm().item()
-    if not norm + 1e-6 <= largest_norm:
-        torch._foreach_mul_(gradients, torch.tensor(largest_norm / (norm + 1e-6)))
-
-
-def _adam(optimizer: Any, options: dict[str, Any], parameters: list[Any], gradients: list[Any]) -> None:
-    states = [optimizer.state[parameter] for parameter in parameters]
-    for parameter, state in zip(parameters, states, strict=True):
-        if not state:
-            zeros = torch.zeros_like(parameter)
-            state.update(step=torch.tensor(0.0), exp_avg=zeros, exp_avg_sq=zeros.clone())
-    steps = [state["step"] for state in states]
-    torch._foreach_add_(steps, _ONE, alpha=1.0)
-    decoupled = isinstance(optimizer, AdamW) or options.get("decoupled_weight_decay")
-    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
-        parameters,
-        gradients,
-        [state["exp_avg"] for state in states],
-        [state["exp_avg_sq"] for state in states],
-        [],
-        steps,
-        lr=float(options["lr"]),
-        beta1=options["betas"][0],
-        beta2=options["betas"][1],
-        weight_decay=options["weight_decay"],
-        eps=options["eps"],
-        amsgrad=False,
-        maximize=False,
-    )
-
-
-_ONE: Any = torch.tensor(1.0)

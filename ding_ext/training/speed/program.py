@@ -1,6 +1,6 @@
 """A recorded update as a flat list of kernel calls on fixed buffers: no autograd, no modules, no views to make.
 
-Calls whose results nothing reads are left out. Intermediate values share a few buffers, which stay in the cache.
+Calls with constant or unread results are left out. Intermediate values share a few buffers, which stay in the cache.
 """
 
 from __future__ import annotations
@@ -14,10 +14,15 @@ import torch
 from torch import Tag, Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ding_ext.data.upload import send
+from ding_ext.training.speed import native
+from ding_ext.training.speed.fusion import fused
+from ding_ext.training.speed.graphs import Graphs, Kernel, Place
+from ding_ext.training.speed.optimizers import place_of
 from ding_ext.training.speed.recording import Call, Recording, Region, regions_in
 
 #: Buffers for intermediate values, by device and size. The programs of one policy share them.
-Pool = dict[tuple[torch.device, int], list[UntypedStorage]]
+Pool = dict[tuple[torch.device, int], list[Tensor]]
 
 aten = torch.ops.aten
 #: A Python number as their second argument would be made into a tensor at every call.
@@ -27,6 +32,8 @@ _ARITHMETIC = {
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), torch.mul),
     **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), torch.div),
 }
+#: They read nothing but a shape from their tensor.
+_FILLS = {getattr(aten, name).default for name in ("ones_like", "zeros_like", "new_ones", "new_zeros", "new_full")}
 #: torch's own Python functions reach these kernels sooner than torch.ops does.
 _BINDINGS: dict[Any, Any] = {
     **_ARITHMETIC,
@@ -37,17 +44,25 @@ _BINDINGS: dict[Any, Any] = {
 
 
 class Program:
-    def __init__(self, recording: Recording, inputs: list[Region], outputs: dict[str, Any], pool: Pool) -> None:
+    def __init__(
+        self, recording: Recording, inputs: list[Region], outputs: dict[str, Any], pool: Pool, graphs: Graphs
+    ) -> None:
         made = {region.block for call in recording.calls for region in regions_in(call.result)}
-        calls = _needed(recording.calls, made, {region.block for region in regions_in(outputs)})
+        returned = {region.block for region in regions_in(outputs)}
+        constants = _constants(recording.calls, returned)
+        made -= constants
+        calls = [call for call in recording.calls if not {each.block for each in regions_in(call.result)} & constants]
+        calls = fused(_needed(calls, made, set(returned)), returned)
         # Gradients and outputs outlast the update, and so keep buffers of their own.
         lasting = regions_in([outputs, *(call.args for call in calls if not _is_operator(call))])
         used = {region.block for region in regions_in([outputs, *((call.args, call.kwargs) for call in calls)])}
-        shared = _share_buffers(calls, made - {region.block for region in lasting}, recording.blocks, pool)
-        own = {region.block: recording.blocks[region.block].clone() for region in lasting if region.block in made}
-        placed = partial(tree_map_only, Region, partial(_tensor, {**recording.blocks, **own, **shared}))
+        blocks = {block: _bytes(storage) for block, storage in recording.blocks.items()}
+        shared = _share_buffers(calls, made - {region.block for region in lasting}, blocks, pool)
+        own = {region.block: blocks[region.block].clone() for region in lasting if region.block in made}
+        placed = partial(tree_map_only, Region, partial(_tensor, {**blocks, **own, **shared}))
         self._inputs = [(index, placed(region)) for index, region in enumerate(inputs) if region.block in used]
-        self._calls = [_bound(call.function, *placed((call.args, call.kwargs, call.result))) for call in calls]
+        kernels = (_kernels(call, constants, *placed((call.args, call.kwargs, call.result))) for call in calls)
+        self._calls = graphs.launches([kernel for each in kernels for kernel in each])
         self._outputs = placed(outputs)
 
     @torch.no_grad()
@@ -67,6 +82,20 @@ def _is_operator(call: Call) -> bool:
     return isinstance(call.function, torch._ops.OpOverload)
 
 
+def _constants(calls: list[Call], returned: set[int]) -> set[int]:
+    """Return the blocks that come out the same in every update, and so still hold their values from the recording."""
+    changed = returned | {block for call in calls for block in call.changes}
+    changed.update(region.block for call in calls if not _is_operator(call) for region in regions_in(call.args))
+    constants: set[int] = set()
+    for call in calls:
+        read = {region.block for region in regions_in((call.args, call.kwargs))}
+        results = {region.block for region in regions_in(call.result)}
+        fixed = call.function in _FILLS or read <= constants
+        if fixed and not call.has_effects and not call.changes and not results & changed:
+            constants |= results
+    return constants
+
+
 def _needed(calls: list[Call], made: set[int], live: set[int]) -> list[Call]:
     kept = []
     for call in reversed(calls):
@@ -77,17 +106,15 @@ def _needed(calls: list[Call], made: set[int], live: set[int]) -> list[Call]:
     return kept[::-1]
 
 
-def _share_buffers(
-    calls: list[Call], temporary: set[int], blocks: dict[int, UntypedStorage], pool: Pool
-) -> dict[int, UntypedStorage]:
+def _share_buffers(calls: list[Call], temporary: set[int], blocks: dict[int, Tensor], pool: Pool) -> dict[int, Tensor]:
     """Give each temporary block a buffer that no other needs at the time: the one that was freed last."""
     touched = [regions_in((call.args, call.kwargs, call.result)) for call in calls]
     last_use = {region.block: index for index, regions in enumerate(touched) for region in regions}
     free = defaultdict(list, {size: buffers[::-1] for size, buffers in pool.items()})
-    assigned: dict[int, UntypedStorage] = {}
+    assigned: dict[int, Tensor] = {}
 
     def size_of(block: int) -> tuple[torch.device, int]:
-        return blocks[block].device, blocks[block].nbytes()
+        return blocks[block].device, blocks[block].nbytes
 
     for index, call in enumerate(calls):
         ending = [block for block in dict.fromkeys(each.block for each in touched[index]) if last_use[block] == index]
@@ -101,7 +128,7 @@ def _share_buffers(
             elif free[size]:
                 assigned[block] = free[size].pop()
             else:
-                assigned[block] = UntypedStorage(size[1], device=size[0])
+                assigned[block] = torch.empty_like(blocks[block])
                 pool.setdefault(size, []).append(assigned[block])
         for block in ending:
             free[size_of(block)].append(assigned[block])
@@ -116,10 +143,30 @@ def _may_overwrite(call: Call, block: int) -> bool:
     return all(each == Region(block, result.dtype, result.offset, result.shape, result.strides) for each in given)
 
 
-def _tensor(blocks: dict[int, UntypedStorage], region: Region) -> Tensor:
-    storage = blocks[region.block]
+def _bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _tensor(blocks: dict[int, Tensor], region: Region) -> Tensor:
+    storage = blocks[region.block].untyped_storage()
     empty = torch.empty(0, dtype=region.dtype, device=storage.device)
     return empty.set_(storage, region.offset, region.shape, region.strides)
+
+
+def _kernels(
+    call: Call, constants: set[int], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+) -> list[Kernel]:
+    if not _is_operator(call):
+        return call.function(*args)
+    if call.function in native.BINDERS:
+        return [Kernel(native.BINDERS[call.function](*args, *tree_leaves(result), **kwargs))]
+    touched = tree_leaves((args, kwargs, result))
+    tensors = zip(regions_in((call.args, call.kwargs, call.result)), filter(torch.is_tensor, touched), strict=True)
+    # A graph keeps the value that a number on the host had at its capture.
+    place = place_of([each for region, each in tensors if each.ndim or each.is_cuda or region.block not in constants])
+    if any(isinstance(each, torch.Generator) for each in touched):  # a graph advances the default one alone
+        place = Place.HOST
+    return [Kernel(_bound(call.function, args, kwargs, result), place)]
 
 
 def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Callable[[], Any]:
@@ -137,8 +184,11 @@ def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
         ):
             args = (args[0], torch.as_tensor(args[1], dtype=getattr(args[1], "dtype", torch.float32)), *args[2:])
         return partial(_BINDINGS[function], *args, **kwargs, out=result)
+    if function in (aten.clone.default, aten._to_copy.default):
+        return partial(_copy, result, args[0])
     writer, names = _out_form(function)
     if len(names) == len(targets) and all(target is not None for target in targets):
+        kwargs = {name: value for name, value in kwargs.items() if name in _names(writer)}
         return partial(writer, *args, **kwargs, **dict(zip(names, targets, strict=True)))
 
     def call_and_copy() -> None:
@@ -150,10 +200,20 @@ def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
     return call_and_copy
 
 
+def _copy(target: Tensor, source: Tensor) -> None:
+    target.copy_(send(source, target.device))
+
+
+def _names(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments]
+
+
 @cache
 def _out_form(operator: Any) -> tuple[Any, list[str]]:
     """Return the overload that takes the same arguments and writes into given tensors, and its names for those."""
     wanted = [(each.name, str(each.type)) for each in operator._schema.arguments]
+    if "pin_memory" in _names(operator):  # it makes a new tensor, and the given one says of which kind
+        wanted = [each for each in wanted if each[0] not in ("dtype", "layout", "device", "pin_memory")]
     for name in operator.overloadpacket.overloads():
         overload = getattr(operator.overloadpacket, name)
         outs = [each for each in overload._schema.arguments if each.is_out]

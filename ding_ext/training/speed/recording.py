@@ -31,7 +31,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Call:
-    #: A torch operator, or a function that does more than its arguments show, such as an optimiser's step.
+    #: A torch operator; or, for an optimiser's step, a function that takes the arguments and returns its kernels.
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -66,7 +66,7 @@ class Recording(TorchDispatchMode):
 
     @contextmanager
     def as_one_call(self, function: Callable[..., Any], *args: Any) -> Iterator[None]:
-        """Record `function(*args)` in place of whatever runs inside the block."""
+        """Record the kernels of `function(*args)` in place of whatever runs inside the block."""
         self.calls.append(Call(function, self.located(args), {}))
         self._paused = True
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import random
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -16,14 +16,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ding_ext.algorithms.base import Algorithm, Outputs
-from ding_ext.algorithms.engine import Engine, parameters_of
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.tree import leaves, map_tree
 from ding_ext.errors import warn
 from ding_ext.training.parts import containers, find, modules_of, named_buffers, named_parameters, walk
+from ding_ext.training.speed.graphs import Graphs
 from ding_ext.training.speed.layers import has_hooks
+from ding_ext.training.speed.optimizers import FusedStep
 from ding_ext.training.speed.program import Pool, Program
-from ding_ext.training.speed.recording import OWN_STEP, Recording
+from ding_ext.training.speed.recorder import Average, Recorder
+from ding_ext.training.speed.recording import Recording
 from ding_ext.training.state import GENERATORS, generator_state
 
 #: Batches of further shapes run unrecorded.
@@ -33,76 +35,54 @@ _MOST_WASTED = 8
 _LIBRARIES = ("torch.", "ding.", "ding_ext.")
 
 
-class ReplayEngine(Engine):
-    def __init__(self, algorithm: Algorithm, average: Callable[[Optimizer], None]) -> None:
-        super().__init__(average)
-        self._algorithm = algorithm
+class ReplayEngine(Recorder):
+    def __init__(self, algorithm: Algorithm, fused: Mapping[Optimizer, FusedStep], average: Average | None) -> None:
+        super().__init__(fused, average)
+        self._algorithm, self._graphs = algorithm, Graphs()
         self._programs: dict[Any, Program] = {}
         self._pool: Pool = {}
         #: Those that the update has asked `every` about.
         self._periods: list[int] = []
-        self._recording: Recording | None = None
         self._assumptions: _Assumptions | None = None
-        self._wasted, self._applying = 0, False
+        self._of_steps: list[Any] = []
+        self._wasted = 0
         #: Why updates are not replayed, if they are not.
-        self.obstacle = "it is not on the CPU" if algorithm.device.type != "cpu" else _foreign_code(algorithm)
+        self.obstacle = _foreign_code(algorithm)
 
     def learn(self, batch: Batch) -> Outputs:
+        """`batch` is as `Algorithm._inputs` gives it."""
         outputs = self._algorithm._learn(batch, self._update)
         if self._assumptions is not None:
             self._assumptions.renew()  # counters have moved on, which no update may read
         return outputs
 
-    def apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
-        if self._recording is None:
-            return self._apply(optimizer, max_norm)
-        parameters = parameters_of(optimizer)
-        again = partial(self._apply_given, optimizer, max_norm, parameters)
-        with self._recording.as_one_call(again, *(parameter.grad for parameter in parameters)):
-            self._apply(optimizer, max_norm)
-
-    def _apply_given(
-        self, optimizer: Optimizer, max_norm: float | None, parameters: list[Tensor], *grads: Tensor
-    ) -> None:
-        for parameter, grad in zip(parameters, grads, strict=True):
-            parameter.grad = grad
-        self._apply(optimizer, max_norm)
-
-    def _apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
-        self._applying = True
-        try:
-            super().apply(optimizer, max_norm)
-        finally:
-            self._applying = False
-
-    def before_step(self, optimizer: Optimizer) -> None:
-        """Hear of every step, also of one that the update makes by itself."""
-        if not self._applying and self._average is not None:
-            self._average(optimizer)
-            if self._recording is not None:
-                self._recording.refuse(OWN_STEP)
-
     def read_count(self, period: int | None) -> None:
-        if self._recording is not None and period is None:
-            self._recording.refuse("it reads self.updates; use self.every, or set a tensor in place in schedule")
-        elif self._recording is not None and period is not None and period not in self._periods:
+        if self.recording is not None and period is None:
+            self.recording.refuse("it reads self.updates; use self.every, or set a tensor in place in schedule")
+        elif self.recording is not None and period is not None and period not in self._periods:
             self._periods.append(period)
 
     def _update(self, batch: Batch) -> Outputs:
         inputs = leaves(batch)
-        if self.obstacle or torch.is_autocast_enabled("cpu") or not all(map(torch.is_tensor, inputs.values())):
-            return self._algorithm.update(batch)
-        if self._assumptions is None or not self._assumptions.hold():
+        if self.obstacle or _autocast() or not all(map(torch.is_tensor, inputs.values())):
+            return self._run(batch)
+        if self._assumptions is None or not self._assumptions.hold() or self._of_steps != self._steps_assume():
             self._programs, self._pool, self._assumptions = {}, {}, _Assumptions(self._algorithm.policy)
-            self._wasted += 1
+            self._of_steps, self._wasted = self._steps_assume(), self._wasted + 1
         if (program := self._programs.get(self._key(inputs))) is not None:
             self._wasted = 0
             return program(list(inputs.values()))
         if self._wasted > _MOST_WASTED:
             self._give_up("something changes the policy's attributes before every update")
         if self.obstacle or len(self._programs) >= _MOST_PROGRAMS:
-            return self._algorithm.update(batch)
+            return self._run(batch)
         return self._record(batch, self._assumptions)
+
+    def _run(self, batch: Batch) -> Outputs:
+        return self._algorithm.update(self._algorithm._completed(batch))
+
+    def _steps_assume(self) -> list[Any]:
+        return [step.assumptions() for step in self.fused.values()]
 
     def _key(self, inputs: dict[str, Tensor]) -> Any:
         """Updates with the same key run the same kernels."""
@@ -114,19 +94,15 @@ class ReplayEngine(Engine):
         inputs, drawn = recording.located(list(leaves(own).values())), self._python_generators()
         if assumptions.hooked():
             recording.refuse("a layer or a parameter has a hook")
-        self._recording = recording
-        try:
-            with recording.running():
-                outputs = self._algorithm.update(own)
-        finally:
-            self._recording = None
+        outputs = self.record(recording, partial(self._run, own))
+        self._of_steps = self._steps_assume()  # an optimiser's first step makes its state
         if not assumptions.hold():
             recording.refuse("it sets an attribute; do that in schedule, or change a tensor in place")
         if drawn != self._python_generators():
             recording.refuse("it draws from a generator that is not torch's")
         located = recording.located(outputs)
         if recording.obstacle is None:
-            self._programs[self._key(leaves(batch))] = Program(recording, inputs, located, self._pool)
+            self._programs[self._key(leaves(batch))] = Program(recording, inputs, located, self._pool, self._graphs)
         else:
             self._give_up(recording.obstacle)
         return outputs
@@ -142,6 +118,10 @@ class ReplayEngine(Engine):
             warn(f"The update of {type(self._algorithm).__name__} cannot be replayed, and so is slower: {obstacle}.")
 
 
+def _autocast() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+
+
 def _foreign_code(algorithm: Algorithm) -> str | None:
     """A model of the user's own may depend on anything. Only the author of an Algorithm has promised otherwise."""
     if not type(algorithm).__module__.startswith(_LIBRARIES):
@@ -153,6 +133,24 @@ def _foreign_code(algorithm: Algorithm) -> str | None:
     return None
 
 
+class _Contents:
+    """The very objects that some dicts and lists hold. They are checked at every update, and most are empty."""
+
+    def __init__(self, holders: list[Any]) -> None:
+        self._holders = list({id(holder): holder for holder in holders}.values())
+        self.renew()
+
+    def renew(self) -> None:
+        self._empty = [holder for holder in self._holders if not holder]
+        self._views = [holder.values() if isinstance(holder, dict) else holder for holder in self._holders if holder]
+        self._values = list(chain.from_iterable(self._views))
+
+    def hold(self) -> bool:
+        if any(self._empty) or sum(map(len, self._views)) != len(self._values):
+            return False
+        return all(map(operator.is_, chain.from_iterable(self._views), self._values))
+
+
 class _Assumptions:
     """What a recording takes as fixed: every attribute of the policy and its layers, and where its tensors lie."""
 
@@ -161,23 +159,21 @@ class _Assumptions:
         self._tensors = [*named.values(), *find(policy, Tensor).values()]
         self._arrays = list(find(policy, np.ndarray).values())
         groups = [optimizer.param_groups for optimizer in find(policy, Optimizer).values()]
-        holders = [*containers(policy), *containers(policy._cfg), *groups]
-        holders += [group["params"] for each in groups for group in each]
+        layers = [vars(part) for part in self._modules]
         for part in self._modules:
-            holders += [part._parameters, part._modules, part._forward_hooks, part._forward_pre_hooks]
-            holders += [part._backward_hooks, part._backward_pre_hooks]
-        distinct = {id(holder): holder for holder in holders}.values()
-        self._views = [holder.values() if isinstance(holder, dict) else holder for holder in distinct]
+            layers += [part._parameters, part._buffers, part._modules, part._forward_hooks, part._forward_pre_hooks]
+            layers += [part._backward_hooks, part._backward_pre_hooks]
+        fixed = [*layers, *containers(policy._cfg), *groups, *(group["params"] for each in groups for group in each)]
+        known = set(map(id, fixed))
+        self._fixed, self._counting = _Contents(fixed), _Contents([c for c in containers(policy) if id(c) not in known])
         self._places = self._tensor_places()
-        self.renew()
 
     def renew(self) -> None:
-        self._values = list(chain.from_iterable(self._views))
+        """Accept what has changed outside the layers and the config."""
+        self._counting.renew()
 
     def hold(self) -> bool:
-        values = list(chain.from_iterable(self._views))
-        same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return same and self._places == self._tensor_places()
+        return self._fixed.hold() and self._counting.hold() and self._places == self._tensor_places()
 
     def hooked(self) -> bool:
         return any(map(_is_hooked, self._tensors)) or any(map(has_hooks, self._modules))

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import io
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,6 @@ from ding_ext.errors import DataError
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _PER_STEP = ("actions", "rewards", "terminations")
-
-
-def cache() -> Path:
-    return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser().absolute()
 
 
 def data_folder(path: Path) -> Path | None:

@@ -1,6 +1,7 @@
-"""Copies chunks to a GPU beside the training that runs on it."""
+"""Copies to a GPU that do not wait for it."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,19 @@ from torch.utils._pytree import tree_map_only
 InFlight = tuple[Any, Any]
 
 
+def send(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`values.to(device)`, which from ordinary memory would wait for all the work that the GPU has queued."""
+    if device.type == "cuda" and values.is_cpu:
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 def start_uploads(chunks: Iterator[Any], device: torch.device) -> Iterator[InFlight]:
     """For the background thread: pin each chunk and start its copy on a side stream."""
     stream = torch.cuda.Stream(device)
     for chunk in chunks:
         with torch.cuda.stream(stream):
-            sent = tree_map_only(torch.Tensor, lambda values: values.pin_memory().to(device, non_blocking=True), chunk)
+            sent = tree_map_only(torch.Tensor, partial(send, device=device), chunk)
             copied = stream.record_event()
         yield sent, copied
 
