@@ -11,7 +11,7 @@ import harness
 import synthetic
 from updates import make
 
-STEPS, WARM_UP, ROUNDS = 100, 10, 11
+STEPS, WARM_UP, ROUNDS = 60, 10, 21
 
 
 def seconds_a_step(learners: int, accelerate: bool) -> float:

@@ -20,14 +20,16 @@ SETTINGS = {
 }
 
 
-def make(kind: str, dataset: object, **offline: object) -> tuple:
+def make(kind: str, dataset: object, device: str = "cpu", **offline: object) -> tuple:
     import dizoo_examples.awac  # noqa: F401
     from ding_ext import make_policy
 
-    return make_policy(kind, dataset, policy=SETTINGS[kind], offline={"normalize_obs": False, **offline})
+    return make_policy(
+        kind, dataset, policy=SETTINGS[kind], cuda=device == "cuda", offline={"normalize_obs": False, **offline}
+    )
 
 
-def measure(kind: str) -> None:
+def measure(kind: str, device: str = "cpu") -> None:
     import plain_loops
     from ding.framework.middleware import offline_data_fetcher, trainer
 
@@ -35,13 +37,13 @@ def measure(kind: str) -> None:
     from ding_ext.training.speed import native
     from ding_ext.training.speed.matmul import emulates_bf16
 
-    data, count = synthetic.columns(ROWS), COUNTS[kind]
+    data, count = synthetic.columns(ROWS), COUNTS[kind] * (1 if device == "cpu" else 20)
     dataset = OfflineDataset.from_arrays(**data)
 
     def ours(steps: int, **offline: object) -> harness.Turn:
-        cfg, policy = make(kind, dataset, **offline)
+        cfg, policy = make(kind, dataset, device, **offline)
         return harness.through_task(
-            lambda: [OfflineMemoryDataFetcher(cfg, dataset), OfflineTrainer(cfg, policy)], steps, 2
+            lambda: [OfflineMemoryDataFetcher(cfg, dataset), OfflineTrainer(cfg, policy)], steps, 4
         )
 
     uncompiled = ours(count)
@@ -50,22 +52,25 @@ def measure(kind: str) -> None:
         with mock.patch.object(native, "library", lambda: None):
             return uncompiled()
 
-    cfg, policy = make(kind, dataset)
+    cfg, policy = make(kind, dataset, device)
     stock = [offline_data_fetcher(cfg, harness.Rows(data, kind == "rebrac")), trainer(cfg, policy.learn_mode)]
     products = [harness.repeated(each, 100) for each in plain_loops.products()]
-    with harness.peer("d3rlpy_updates.py", kind, ROWS, count) as d3rlpy:
+    with harness.peer("d3rlpy_updates.py", kind, ROWS, count, device) as d3rlpy:
         contenders = {
             "ours": ours(count),
-            "ours, bf16": ours(max(count // 4, 2), precision="bf16"),
+            "ours, bf16": ours(count, precision="bf16"),
             "ours, accelerate=False": ours(count, accelerate=False),
             "stock pipeline": harness.through_task(lambda: stock, count, 1),
             "d3rlpy": d3rlpy,
-            "ours, with no C kernels": no_kernels,
-            "matrix products alone": lambda: min(each() for each in products) * plain_loops.PRODUCTS[kind],
         }
-        if hasattr(plain_loops.Loop, kind):
+        if device == "cpu":
+            contenders["ours, with no C kernels"] = no_kernels
+            contenders["dense products alone"] = lambda: min(each() for each in products) * plain_loops.PRODUCTS[kind]
+        if device == "cpu" and hasattr(plain_loops.Loop, kind):
             contenders["single-file loop"] = harness.repeated(plain_loops.plain_update(kind, data), count)
-        if emulates_bf16():  # it would take most of the run, to show what the trainer already warns of
+        if (
+            device == "cpu" and emulates_bf16()
+        ):  # it would take most of the run, to show what the trainer already warns of
             del contenders["ours, bf16"]
         harness.print_table(kind, harness.compare(contenders, rounds=9), "ms")
 

@@ -23,6 +23,7 @@ from ding_ext.cli.console import (
     show_warnings,
 )
 from ding_ext.data.formats.paths import located
+from ding_ext.run.layout import described
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -154,8 +155,6 @@ def settings(policy: str | None) -> None:
 
 def _open_runs(*runs: Path, data: tuple[str, ...]) -> None:
     """Refuse what is no run or no log at once, before the slow import."""
-    from ding_ext.run.layout import described
-
     for run in runs:
         described(run)
     located(data)
@@ -236,6 +235,8 @@ def collect(**options: Any) -> None:
     TARGET is a new .hdf5 or .npz file, or else a new folder in our own format.
     """
     limit_threads(1)
+    if options["run"] is not None and not options["run"].is_file():
+        described(options["run"])
     from ding_ext.cli.collect import collect
 
     collect(**options)

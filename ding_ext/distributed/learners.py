@@ -48,6 +48,9 @@ class Learners:
         """For each flag, whether any learner has raised it."""
         if self.count == 1:
             return list(flags)
+        if self._pair is not None:
+            with self._waiting():
+                return self._pair.any(flags)
         votes = torch.tensor(flags, dtype=torch.float32)
         self.all_reduce(votes)
         return [vote > 0 for vote in votes.tolist()]

@@ -14,6 +14,7 @@ import secrets
 import select
 import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -57,20 +58,27 @@ class Pair:
 
     def all_reduce(self, values: torch.Tensor) -> None:
         """Both get the same bits, as a + b is b + a."""
-        for part in values.split(_SLOT_BYTES // values.element_size()):
+        for part in [values] if values.nbytes <= _SLOT_BYTES else values.split(_SLOT_BYTES // values.element_size()):
             own, theirs = (slot[: part.nbytes].view(part.dtype) for slot in next(self._turns))
             own.copy_(part)
             self._meet()
             part += theirs
 
-    def _meet(self) -> None:
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """Up to eight flags, in the signal itself."""
+        own = sum(flag << place for place, flag in enumerate(flags))
+        either = own | self._meet(own)
+        return [bool(either >> place & 1) for place in range(len(flags))]
+
+    def _meet(self, byte: int = 0) -> int:
         try:
-            self._socket.sendall(b".")
+            self._socket.sendall(bytes([byte]))
             until = time.monotonic() + _SECONDS_AWAKE
             while not self._signals.poll(0) and time.monotonic() < until:
                 os.sched_yield()
-            if not self._socket.recv(1):
+            if not (theirs := self._socket.recv(1)):
                 raise ConnectionError("it is closed")
+            return theirs[0]
         except OSError as error:
             raise RuntimeError(f"The connection to the other learner failed: {error}") from error  # as gloo would
 

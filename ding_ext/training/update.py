@@ -46,7 +46,7 @@ class Update:
         self._engine = ReplayEngine(algorithm, fused, average) if replayed else None
         before = self._average if self._engine is None else self._engine.before_step
         for optimizer in optimizers:
-            step = fused.get(optimizer, optimizer.step)
+            step = fused.get(optimizer) or optimizer.step
             self._patches.add(optimizer, "step", in_place_of_step(partial(_step, partial(before, optimizer), step)))
         if hasattr(policy, "sync_gradients"):
             self._patches.add(policy, "sync_gradients", do_nothing)

@@ -1,6 +1,7 @@
 """Training on a simulated GPU. Each test runs in a fork, as the simulation changes torch."""
 
 import json
+import sys
 import warnings
 from pathlib import Path
 
@@ -189,3 +190,15 @@ def test_with_no_gpu_the_command_says_so():
     assert "--device cuda needs a GPU" in refuse(*flags, "--device", "cuda")
     code, out, err = call(*flags)
     assert not code and "Using the CPU (1 thread)." in out and not err
+
+
+@on_simulated_gpus
+def test_the_checks_for_a_real_gpu_run():
+    sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+    import gpu
+
+    torch.cuda.set_sync_debug_mode = lambda _: None
+    gpu.gpu_core.check_and_time(steps=1)
+    gpu.STEPS = 4
+    gpu.check("bc", "work")
+    assert len(host.graphs) == 7

@@ -10,6 +10,7 @@ import sysconfig
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,10 @@ def _words(*values: Tensor | int | None) -> Any:
     return words
 
 
+def _with_size(row: Sequence[Tensor]) -> list[Tensor | int]:
+    return [*row, row[0].numel()]
+
+
 def _call(function: Any, *arguments: Tensor | float | None) -> Bound:
     typed = [ctypes.c_double(each) if isinstance(each, float) else ctypes.c_int64(_word(each)) for each in arguments]
     bound = partial(function, *typed)
@@ -90,7 +95,7 @@ def _layer_norm_backward(
 
 
 def clip(gradients: Sequence[Tensor], max_norm: float) -> Bound:
-    table = _words(*(each for grad in gradients for each in (grad, grad.numel())))
+    table = _words(*chain.from_iterable(map(_with_size, zip(gradients))))
     return partial(library().clip, table, ctypes.c_int64(len(gradients)), ctypes.c_double(max_norm))
 
 
@@ -98,7 +103,7 @@ def adam(rows: Sequence[Sequence[Tensor]]) -> Callable[..., None]:
     """Each row is a parameter, its gradient, its two moments and its count. The result takes adam.c's settings."""
     function = library().adam
     function.argtypes = ctypes.c_void_p, ctypes.c_int64, *[ctypes.c_double] * 6
-    return partial(function, _words(*(each for row in rows for each in (*row, row[0].numel()))), len(rows))
+    return partial(function, _words(*chain.from_iterable(map(_with_size, rows))), len(rows))
 
 
 _operators = torch.library.Library("ding_ext", "FRAGMENT")
