@@ -28,6 +28,7 @@ check() {
   cp "$work/source/dizoo_examples/pendulum_distributed.py" entry.py
   STEPS=20 env/bin/ditask --package . --main entry.main --parallel-workers 3 --topology star --protocol ipc 2>&1 |
     grep "The final weights return"
+  env/bin/python -c "from ding_ext.training.speed import native; assert native.library()"
   test -f env/lib/*/site-packages/ding_ext/py.typed
   find env/lib/*/site-packages/ding_ext-*.dist-info -name LICENSE | grep -q .
   echo "PASSED: $("$python" --version), from $kind"
