@@ -44,6 +44,7 @@ setup(
         "DI-treetensor>=0.5",
         "treevalue>=1.5",
         "easydict>=1.9",
+        "charset-normalizer>=3",
         "click>=8.1",
         "gymnasium>=1.0",
         "h5py>=3.8",
@@ -51,6 +52,7 @@ setup(
         "jinja2>=3.1",
         "lz4>=4",
         "matplotlib>=3.7",
+        "pandas>=2.2",
         "pillow>=10",
         "pyarrow>=15,<26",  # 26 does not import beside numpy 1
         "pydantic>=2.5",
@@ -70,7 +72,6 @@ setup(
             "hypothesis",
             "import-linter",
             "mypy",
-            "pandas",
             "psutil",
             "pytest",
             "pytest-timeout",

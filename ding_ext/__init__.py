@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ding_ext.algorithms.base import Algorithm as Algorithm
     from ding_ext.algorithms.cql import CQLPolicy as CQLPolicy
+    from ding_ext.algorithms.discrete_iql import DiscreteIQLPolicy as DiscreteIQLPolicy
     from ding_ext.algorithms.iql import IQLPolicy as IQLPolicy
     from ding_ext.algorithms.rebrac import ReBRACPolicy as ReBRACPolicy
     from ding_ext.algorithms.registry import register_algorithm as register_algorithm
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Algorithm": "algorithms.base",
     "CQLPolicy": "algorithms.cql",
+    "DiscreteIQLPolicy": "algorithms.discrete_iql",
     "FileStream": "data.stream.files",
     "IQLPolicy": "algorithms.iql",
     "OfflineCheckpointer": "middleware.checkpointer",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -25,6 +26,7 @@ class Settings(BaseModel):
     time_limit: int | None = Field(None, ge=1, description="episodes of this many steps are truncated")
     discrete: bool | None = Field(None, description="the kind of action")
     subset: str | None = Field(None, description="a robomimic split, or an RLlib policy")
+    bandit: bool = Field(False, description="each row of the table is a decision of its own")
     reward_range: float | None = Field(None, gt=0, description="scale rewards until returns span this much")
     stream: bool = Field(False, description="read the files as they are needed")
     stream_epochs: int | None = Field(None, ge=1, description="epochs to stream; by default, endless")
@@ -69,6 +71,7 @@ class Settings(BaseModel):
     checkpoint_every: int = Field(1000, ge=1, description="updates between checkpoints")
     keep_checkpoints: int = Field(5, ge=2, description="periodic checkpoints to keep")
     resume: bool = Field(False, description="go on from the newest checkpoint")
+    init_from: str | None = Field(None, min_length=1, description="RUN or RUN:CHECKPOINT, whose weights to start from")
     timeout: float = Field(300.0, gt=0, description="seconds that a dataset or a node may make no progress")
 
 
@@ -114,6 +117,14 @@ def nested(key: str, value: Any) -> dict[str, Any]:
     """Return a config that sets one dotted key."""
     first, _, rest = key.partition(".")
     return {first: nested(rest, value) if rest else value}
+
+
+def source_of(init_from: str) -> tuple[Path, str]:
+    """Return the run's folder and the checkpoint's name."""
+    run, _, name = (init_from, "", "final") if Path(init_from).expanduser().exists() else init_from.rpartition(":")
+    if not Path(run or name, "config.yaml").expanduser().is_file():
+        raise SettingError(f"There is no run at {run or name} to start from.")
+    return Path(run).expanduser(), name
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

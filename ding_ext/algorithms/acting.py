@@ -71,16 +71,46 @@ def acts_plainly(algorithm: Algorithm) -> bool:
 
 
 @torch.no_grad()
-def greedy(algorithm: Algorithm, obs: Tree) -> Tensor | None:
+def greedy(algorithm: Algorithm, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
     """Return (B, ...) actions, or None from a policy whose eval mode gives none."""
     if acts_as_declared(algorithm):
-        return stacked(algorithm.act(obs))
-    # DI-engine's contract for any policy: a dict from environment id to one observation.
+        if mask is not None and (values := masked_values(algorithm, obs, mask)) is not None:
+            return values.argmax(1)
+        output = {"action": stacked(algorithm.act(obs))}
+    else:
+        output = _eval_mode(algorithm, obs)
+    if mask is None or "action" not in output:
+        return output.get("action")
+    actions, mask = output["action"], usable(mask).to(output["action"].device)
+    if (legal := mask.gather(1, actions.reshape(-1, 1)).view_as(actions)).all():
+        return actions
+    if getattr(output.get("logit"), "shape", None) != mask.shape:
+        raise SettingError(f"{algorithm._name} chose an action that is not allowed, and has no action_values to go by.")
+    return actions.where(legal, output["logit"].masked_fill(~mask, -math.inf).argmax(1).view_as(actions))
+
+
+def _eval_mode(algorithm: Algorithm, obs: Tree) -> dict[str, Tensor]:
+    """DI-engine's contract for any policy: a dict from environment id to one observation."""
     rows = range(len(next(iter(leaves(obs).values()))))
     output = algorithm.policy.eval_mode.forward({row: map_tree(lambda values: values[row], obs) for row in rows})  # noqa: B023
-    if not output or "action" not in output[0]:
-        return None
-    return torch.stack([torch.as_tensor(output[row]["action"]) for row in rows])
+    first = output[0] if output else {}
+    names = [
+        name for name in ("action", "logit") if name in first and (name == "action" or torch.is_tensor(first[name]))
+    ]
+    return {name: torch.stack([torch.as_tensor(output[row][name]) for row in rows]) for name in names}
+
+
+def usable(mask: Tensor) -> Tensor:
+    """As flags. A row that allows nothing, as a terminal state's may, allows all."""
+    mask = mask != 0
+    return mask | ~mask.any(1, keepdim=True)
+
+
+def masked_values(algorithm: Algorithm, obs: Tree, mask: Tensor | None) -> Tensor | None:
+    if mask is None:
+        return algorithm.action_values(obs)
+    values = algorithm.action_values(obs, mask := usable(mask))
+    return None if values is None else values.masked_fill(~mask, -math.inf)
 
 
 def stacked(actions: Tensor | list[Tensor]) -> Tensor:
@@ -106,7 +136,9 @@ def action_count(algorithm: Algorithm) -> int:
 
 
 @torch.no_grad()
-def exploring(algorithm: Algorithm, obs: Tree, best: Tensor, noise: float | None, bounded: bool) -> ActionDistribution:
+def exploring(
+    algorithm: Algorithm, obs: Tree, best: Tensor, noise: float | None, bounded: bool, mask: Tensor | None = None
+) -> ActionDistribution:
     """With no `noise`, return the policy's own distribution if it has one. Otherwise add `noise` to its `best`
     actions: the chance of a uniformly random action, or a standard deviation.
     """
@@ -115,13 +147,15 @@ def exploring(algorithm: Algorithm, obs: Tree, best: Tensor, noise: float | None
         raise SettingError("To explore, a discrete policy needs one number as its policy.model.action_shape.")
     own = algorithm.distribution(obs) if noise is None and acts_as_declared(algorithm) else None
     if isinstance(own, Categorical):
-        return Discrete(own.probs)
+        return Discrete(own.probs if mask is None else own.logits.masked_fill(~usable(mask), -math.inf).softmax(1))
     if isinstance(normal := own.base_dist if isinstance(own, Independent) else own, Normal):
         return TruncatedGaussian(normal.mean, normal.stddev, bound)
     if own is not None:
         return own
     noise = _NOISE if noise is None else noise
-    return epsilon_greedy(best, action_count(algorithm), noise) if discrete else TruncatedGaussian(best, noise, bound)
+    if not discrete:
+        return TruncatedGaussian(best, noise, bound)
+    return epsilon_greedy(best, action_count(algorithm), noise, None if mask is None else usable(mask))
 
 
 class Actor:
@@ -131,25 +165,37 @@ class Actor:
         self._algorithm = algorithm
 
     @torch.no_grad()
-    def __call__(self, obs: Tree, reward: Tensor | None, target_return: float | None = None) -> Tensor:
+    def __call__(
+        self, obs: Tree, reward: Tensor | None, mask: Tensor | None, target_return: float | None = None
+    ) -> Tensor:
         """`reward` is what the last actions earned, in the units of training; None starts new episodes."""
-        return self._greedy(self._on_device(obs), reward, target_return).cpu()
+        return self._greedy(self._on_device(obs), reward, self._on_device(mask), target_return).cpu()
 
-    def explore(self, obs: Tree, reward: Tensor | None, noise: float | None, bounded: bool) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def values(self, obs: Tree, mask: Tensor | None) -> Tensor:
+        algorithm = self._algorithm
+        values = masked_values(algorithm, self._on_device(obs), self._on_device(mask))
+        if values is None or not acts_as_declared(algorithm):
+            raise SettingError(f"{algorithm._name} gives no value for each of a set of discrete actions.")
+        return values.cpu()
+
+    def explore(
+        self, obs: Tree, reward: Tensor | None, mask: Tensor | None, noise: float | None, bounded: bool
+    ) -> tuple[Tensor, Tensor]:
         """Return drawn actions, and their log probabilities."""
-        obs = self._on_device(obs)
-        distribution = exploring(self._algorithm, obs, self._on_device(self(obs, reward)), noise, bounded)
+        obs, mask = self._on_device(obs), self._on_device(mask)
+        distribution = exploring(self._algorithm, obs, self._on_device(self(obs, reward, mask)), noise, bounded, mask)
         actions = distribution.sample()
         self._note(actions)
         return actions.cpu(), distribution.log_prob(actions).cpu()
 
     def _on_device(self, tree: Tree) -> Tree:
-        return map_tree(lambda values: values.to(self._algorithm.device), tree)
+        return None if tree is None else map_tree(lambda values: values.to(self._algorithm.device), tree)
 
-    def _greedy(self, obs: Tree, reward: Tensor | None, target_return: float | None) -> Tensor:
+    def _greedy(self, obs: Tree, reward: Tensor | None, mask: Tensor | None, target_return: float | None) -> Tensor:
         if reward is None:
             self._algorithm.policy.eval_mode.reset()
-        if (actions := greedy(self._algorithm, obs)) is None:
+        if (actions := greedy(self._algorithm, obs, mask)) is None:
             raise SettingError(f"The eval mode of {self._algorithm._name} gives no 'action'.")
         return actions
 

@@ -14,6 +14,7 @@ from ding_ext.algorithms import settings as declared
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.views import Batch
+from ding_ext.data.schema import MASK
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.data.upload import send
 from ding_ext.errors import DataError
@@ -76,6 +77,13 @@ class Algorithm:
         """Return what the policy draws from when it explores, as a torch distribution; or None."""
         return None
 
+    def action_values(self, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
+        """Return (B, actions) scores, of which the greedy discrete action has the highest; or None.
+
+        Those that the mask forbids are ruled out afterwards. It is given for scores that depend on it.
+        """
+        return None
+
     def q_values(self, obs: Tree, action: Tensor) -> Tensor | None:
         """Return the values of actions, (B,) or (critics, B); or None if there is no critic."""
         return None
@@ -129,6 +137,10 @@ class Algorithm:
     _takes_images: ClassVar[bool] = False
     #: The command's defaults under `offline`.
     _offline_defaults: ClassVar[Config] = {}
+    #: How rewards are brought to a size of one: by their root mean square, or centred too where that is safe.
+    _reward_scaling: ClassVar[Literal["scale", "standardise"]] = "scale"
+    #: The scaling that loaded weights were trained with.
+    _scaler: Any = None
     #: For a policy that acts on a history: a subclass of acting.Actor that keeps it.
     _history: ClassVar[Any] = None
 
@@ -270,6 +282,10 @@ class Algorithm:
     def _has_weights(self, data: Any) -> bool:
         """Say whether the batch has row weights that the policy's `_forward_learn` may not use in every loss."""
         return "weight" in self._columns(data)
+
+    def _has_mask(self, data: Any) -> bool:
+        """Say whether the batch has an action mask, which DI-engine's updates do not read."""
+        return self._discrete is True and not self.batch_spec.window and MASK in self._columns(data)
 
     def _patch_stock_update(self, patches: Patches) -> None:
         """Add what makes the policy's `_forward_learn` agree with `update`."""

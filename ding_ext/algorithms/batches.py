@@ -14,6 +14,7 @@ from treevalue import TreeValue
 from treevalue.tree.common import TreeStorage
 
 from ding_ext.data.dataset.views import Batch
+from ding_ext.data.schema import MASK, NEXT_MASK
 from ding_ext.errors import DataError
 
 TRANSITION = ("obs", "action", "reward", "next_obs", "done")
@@ -71,6 +72,24 @@ def as_dict(data: Any) -> Batch:
 def flat(actions: Any) -> Any:
     """Return (B, 1) as (B,), and anything else as it is."""
     return actions[:, 0] if torch.is_tensor(actions) and actions.shape[1:] == (1,) else actions
+
+
+def of_action(values: Tensor, action: Tensor) -> Tensor:
+    """(B,) from (B, actions)."""
+    return values.gather(1, action.reshape(-1, 1)).squeeze(1)
+
+
+def allowed(values: Tensor, batch: Batch, following: bool = False) -> Tensor:
+    """(B, actions) values or logits, with those that the mask forbids at `obs`, or at `next_obs`, out of reach.
+
+    The logged action always counts as allowed. A row that allows nothing stays finite.
+    """
+    if (mask := batch.get(NEXT_MASK if following else MASK)) is None:
+        return values
+    if mask.shape != values.shape:
+        raise DataError(f"The mask has shape {list(mask.shape)}, and the policy's values {list(values.shape)}.")
+    forbidden = mask == 0 if following else (mask == 0).scatter(1, batch["action"].reshape(-1, 1), False)
+    return values.masked_fill(forbidden, -1e9)
 
 
 def aligned(values: Any) -> Any:

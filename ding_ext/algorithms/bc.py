@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from ding_ext.algorithms.base import Algorithm, Outputs
-from ding_ext.algorithms.batches import BatchSpec
+from ding_ext.algorithms.batches import BatchSpec, allowed
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import ENCODER, LogInfo, Setting, batch_size, learning_rate, width
 from ding_ext.data.dataset.views import Batch
@@ -35,7 +35,7 @@ class BC(Algorithm):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         output, action = self.policy._learn_model.forward(batch["obs"]), batch["action"]
         if self._discrete:
-            errors = nn.functional.cross_entropy(output["logit"], action.squeeze(), reduction="none")
+            errors = nn.functional.cross_entropy(allowed(output["logit"], batch), action.squeeze(), reduction="none")
         else:
             difference = output["action"].reshape(action.shape) - action
             errors = difference.abs() if isinstance(self.policy._loss, nn.L1Loss) else difference.square()
@@ -48,6 +48,13 @@ class BC(Algorithm):
 
     def act(self, obs: Tree) -> Tensor:
         return self.policy._eval_model.forward(obs)["action"]
+
+    def action_values(self, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
+        """Log probabilities."""
+        logits = self.model(obs)["logit"] if self._discrete else None
+        if not isinstance(logits, Tensor):
+            return None
+        return (logits if mask is None else logits.masked_fill(~mask, -1e9)).log_softmax(1)
 
     def distribution(self, obs: Tree) -> Categorical | None:
         return Categorical(self.model(obs)["logit"].softmax(1)) if self._discrete else None

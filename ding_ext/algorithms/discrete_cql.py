@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
 from ding_ext.algorithms.base import Outputs
+from ding_ext.algorithms.batches import allowed
 from ding_ext.algorithms.families import DQN
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
+from ding_ext.data.schema import NEXT_MASK
 
 
 @describes(DiscreteCQLPolicy, "discrete_cql")
@@ -27,6 +29,7 @@ class DiscreteCQL(DQN):
         "model.encoder_hidden_size_list": ENCODER,
         "model.num_quantiles": ModelDefault(32, "quantiles of each action's value", at_least=1),
     }
+    _reward_scaling = "standardise"
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, action = self.policy, batch["action"].reshape(-1)
@@ -34,14 +37,16 @@ class DiscreteCQL(DQN):
         quantiles = output["q"]  # (B, actions, N)
         with torch.no_grad():
             next_quantiles = policy._target_model.forward(batch["next_obs"])["q"]
-            next_action = policy._learn_model.forward(batch["next_obs"])["action"]
+            following = policy._learn_model.forward(batch["next_obs"])
+            masked = NEXT_MASK in batch
+            next_action = allowed(following["logit"], batch, True).argmax(1) if masked else following["action"]
             target = batch["reward"][:, None] + batch["discount"][:, None] * _of(next_quantiles, next_action)
 
         logged = _of(quantiles, action)
         predicted, target = torch.broadcast_tensors(logged[:, :, None], target[:, None])  # (B, N, N)
         side = (output["tau"] - (target <= predicted).float()).abs()
         errors = (smooth_l1_loss(predicted, target, reduction="none") * side).sum(2).mean(1)
-        penalty = quantiles.mean(2).logsumexp(1) - logged.mean(1)
+        penalty = allowed(quantiles.mean(2), batch).logsumexp(1) - logged.mean(1)
         loss = self.mean(errors + policy._min_q_weight * penalty, batch)
         return {"total_loss": loss, "priority": errors, "q_target": next_quantiles.mean(), "q_value": quantiles.mean()}
 

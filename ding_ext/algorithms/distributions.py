@@ -66,7 +66,8 @@ class SquashedGaussian(TruncatedGaussian):
         return super().log_prob(actions.atanh()) - (-actions.square()).log1p().sum(1)
 
 
-def epsilon_greedy(greedy: Tensor, count: int, chance: float) -> Discrete:
+def epsilon_greedy(greedy: Tensor, count: int, chance: float, mask: Tensor | None = None) -> Discrete:
     if chance > 1:
         raise SettingError(f"With discrete actions the noise is a probability, and cannot be {chance:g}.")
-    return Discrete(torch.nn.functional.one_hot(greedy, count) * (1 - chance) + chance / count)
+    uniform = 1 / count if mask is None else mask / mask.sum(1, keepdim=True)
+    return Discrete(torch.nn.functional.one_hot(greedy, count) * (1 - chance) + chance * uniform)

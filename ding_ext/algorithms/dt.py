@@ -12,7 +12,7 @@ from ding.policy import DTPolicy
 from torch import Tensor, nn
 from treevalue import TreeValue
 
-from ding_ext.algorithms.acting import Actor
+from ding_ext.algorithms.acting import Actor, usable
 from ding_ext.algorithms.base import Algorithm, Outputs
 from ding_ext.algorithms.batches import BatchSpec, aligned, as_dict
 from ding_ext.algorithms.registry import describes
@@ -36,7 +36,7 @@ class HistoryActor(Actor):
     _algorithm: DT
     _steps: Batch = {}
 
-    def _greedy(self, obs: Tensor, reward: Tensor | None, target_return: float | None) -> Tensor:
+    def _greedy(self, obs: Tensor, reward: Tensor | None, mask: Tensor | None, target_return: float | None) -> Tensor:
         policy, count = self._algorithm.policy, len(obs)
         action = (
             obs.new_zeros(count, 1, dtype=torch.long)
@@ -60,7 +60,9 @@ class HistoryActor(Actor):
             else now[:, None]
             for name, now in zip(_PARTS, (timestep, obs, action, to_go), strict=False)
         }
-        chosen = self._algorithm.window_actions(self._steps)[:, -1]
+        chosen = self._algorithm._predict(self._steps)[:, -1]
+        if self._algorithm._discrete:
+            chosen = (chosen if mask is None else chosen.masked_fill(~usable(mask), -torch.inf)).argmax(1)
         self._note(chosen)
         return chosen
 

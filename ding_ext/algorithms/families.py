@@ -10,7 +10,7 @@ from ding.policy import DDPGPolicy, DQNPolicy, SACPolicy
 from torch import Tensor
 
 from ding_ext.algorithms.base import Algorithm, Outputs
-from ding_ext.algorithms.batches import BatchSpec, reward_and_discount
+from ding_ext.algorithms.batches import BatchSpec, of_action, reward_and_discount
 from ding_ext.algorithms.distributions import SquashedGaussian
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import (
@@ -152,9 +152,13 @@ class DQN(Algorithm):
     def act(self, obs: Tree) -> Tensor:
         return self.policy._eval_model.forward(obs)["action"]
 
-    def q_values(self, obs: Tree, action: Tensor) -> Tensor | None:
+    def action_values(self, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
         values = self.model(obs)["logit"]
-        return None if isinstance(values, list) else values.gather(1, action.reshape(-1, 1)).squeeze(1)
+        return None if isinstance(values, list) else values
+
+    def q_values(self, obs: Tree, action: Tensor) -> Tensor | None:
+        values = self.action_values(obs)
+        return None if values is None else of_action(values, action)
 
 
 def with_total(metrics: dict[str, Tensor]) -> dict[str, Tensor]:

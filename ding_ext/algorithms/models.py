@@ -12,6 +12,7 @@ from easydict import EasyDict
 
 from ding_ext.algorithms.registry import Entry, named_algorithms
 from ding_ext.algorithms.settings import LogInfo, check_values
+from ding_ext.data.dataset.fitting import mask_column
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler, action_range
 from ding_ext.errors import SettingError, suggestion
@@ -36,10 +37,11 @@ def require_fit(name: str, entry: Entry, dataset: OfflineDataset, discrete: bool
 
 def log_info(dataset: OfflineDataset, obs_shape: list[int]) -> LogInfo:
     high = action_range(dataset)[1]
-    discrete = high.dtype.kind != "f"
+    discrete, mask = high.dtype.kind != "f", mask_column(dataset._log)
+    count = len(dataset._log.schema.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
     return LogInfo(
         obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
-        action_shape=(high + 1).tolist() if discrete else high.size,
+        action_shape=count if discrete else high.size,
         discrete=discrete,
         returns=dataset.episode_returns,
         longest_episode=int(dataset.episode_lengths.max()),

@@ -34,7 +34,7 @@ def collect(
         raise SettingError(f"--noise must be 0 or more, not {noise}.")
     refuse_target(target)
     if run is None:
-        act, frames = uniform(env, seed), 1
+        act, frames, masked = uniform(env, seed), 1, False
     else:
         import_di_engine()
         from ding.utils import set_pkg_seed
@@ -45,8 +45,8 @@ def collect(
         check_env(env, agent._scaler)
         set_pkg_seed(seed, use_cuda=False)
         act = partial(agent._explore, noise=noise or None) if noise or explore else agent._act
-        frames = agent._scaler.frames
-    log = write(record(act, env, None if steps else episodes or _EPISODES, steps, seed, frames), target)
+        frames, masked = agent._scaler.frames, agent._scaler.has_mask_column
+    log = write(record(act, env, None if steps else episodes or _EPISODES, steps, seed, frames, masked), target)
     returns = log.episode_returns
     written = f"{len(log):,} transitions in {len(returns):,} episodes, with a mean return of {returns.mean():,.1f}"
     print(printable(f"Wrote {written}, to {target}."))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from ding_ext.cli.console import EXPECTED, message_of, printable, say
 from ding_ext.cli.device import device_name
 from ding_ext.config.files import Config, read_yaml
 from ding_ext.data.formats.load import load_dataset
-from ding_ext.errors import SettingError
+from ding_ext.errors import DataError, SettingError
 from ding_ext.evaluation.estimates import Estimate
 from ding_ext.modules import SOLE, config_for
 from ding_ext.report.page import NAMES, Subject, number, render
@@ -36,14 +37,17 @@ def evaluate(
     cuda: bool,
 ) -> None:
     """With no `checkpoint`, all are ranked."""
-    if any(value not in (None, {}) for name, value in reading.items() if name != "trust_pickle") and not data:
+    asked = {name: value for name, value in reading.items() if value not in (None, {}) and name != "trust_pickle"}
+    if asked and not data:
         raise SettingError("The options for reading a log go with --data.")
-    evidence = Evidence(load_dataset(data, **reading)) if data else held_out_of(run, module, reading["trust_pickle"])
+    evidence = (
+        _read(run, data, asked, reading["trust_pickle"]) if data else held_out_of(run, module, reading["trust_pickle"])
+    )
     checkpoints = [[checkpoint]] if checkpoint else distinct_checkpoints(run)
     assessed = _assessed(run, checkpoints, evidence, overrides, module, cuda)
     choice = None if checkpoint else choose(run, assessed, by or _best_by(run), module)
     if as_json:
-        ranked = [_as_json(each) for each, _ in choice.ranked] if choice else [_as_json(assessed[0])]
+        ranked = [_as_json(each) for each, _ in choice.ranked] if choice else [_as_json(assessed[0].shown())]
         more = {"ranked_by": choice.metric, "why": choice.why, "checkpoints": ranked} if choice else {}
         print(json.dumps({**ranked[0], **more}))
         return
@@ -51,13 +55,13 @@ def evaluate(
     episodes = f"{count:,} {'' if data else 'held-out '}episode{'s' * (count != 1)}"
     episodes += f", worked out on {device_name(cuda)}" if cuda else ""
     lines = [*_ranking_lines(choice), ""] if choice else []
-    print(printable("\n".join([*lines, *_lines(choice.ranked[0][0] if choice else assessed[0], episodes)])))
+    print(printable("\n".join([*lines, *_lines(choice.ranked[0][0] if choice else assessed[0].shown(), episodes)])))
 
 
 def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, trust_pickle: bool, cuda: bool) -> None:
     target = (target or runs[0] / "report.html").absolute()
     require_writable(target.parent)
-    given = Evidence(load_dataset(data, trust_pickle=trust_pickle)) if data else None
+    given = _read(runs[0], data, {}, trust_pickle) if data else None
     subjects = []
     for run in runs:
         config = read_yaml(run / layout.CONFIG)
@@ -69,10 +73,22 @@ def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, t
                 choice: Ranking | str = choose(run, assessed, _best_by(run), module)
             except EXPECTED as error:  # its curves are worth a page all the same
                 say("warning", choice := message_of(error))
-            subjects.append(Subject(run, module, dict(config_for(config, module)), assessed, choice))
+            subjects.append(
+                Subject(run, module, dict(config_for(config, module)), [each.shown() for each in assessed], choice)
+            )
     with atomically(target) as draft:
         draft.write_text(render(subjects), encoding="utf-8", errors="backslashreplace")
     print(printable(f"Wrote {target}."))
+
+
+def _read(run: Path, data: tuple[str, ...], asked: dict[str, Any], trust_pickle: bool) -> Evidence:
+    """With no options of its own, another log is read as the run's own was, or else by its usual names."""
+    offline = read_yaml(run / layout.CONFIG).get("offline") or {}
+    as_before = {name: offline[name] for name in ("columns", "bandit") if offline.get(name)}
+    if as_before and not asked:
+        with contextlib.suppress(DataError, SettingError):
+            return Evidence(load_dataset(data, **as_before, trust_pickle=trust_pickle))
+    return Evidence(load_dataset(data, **asked, trust_pickle=trust_pickle))
 
 
 def _best_by(run: Path) -> str | None:
@@ -97,6 +113,7 @@ def _as_json(assessed: Assessed) -> dict[str, Any]:
         "checkpoint": assessed.names[0],
         "train_iter": assessed.train_iter,
         "discount": assessed.gamma,
+        "objective": "cost" if assessed.cost else "reward",
         "metrics": assessed.metrics,
         "estimates": {name: {**asdict(each), "trusted": each.trusted} for name, each in assessed.estimates.items()},
         "logged_return": {end: getattr(assessed.logged, end) for end in ("value", "low", "high")},
@@ -123,7 +140,7 @@ def _ranking_lines(choice: Ranking) -> Iterator[str]:
 
 def _lines(assessed: Assessed, episodes: str) -> Iterator[str]:
     yield f"Checkpoint {assessed.names[0]} (update {assessed.train_iter:,}) on {episodes}\n"
-    yield f"Return, discounted by {assessed.gamma:g}, with 95% intervals"
+    yield f"{'Cost' if assessed.cost else 'Return'}, discounted by {assessed.gamma:g}, with 95% intervals"
     yield f"  {'The log itself':<35}{_shown(assessed.logged)}"
     doubts: dict[str, list[str]] = {}
     for name, found in assessed.estimates.items():

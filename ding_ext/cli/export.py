@@ -23,6 +23,14 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
     from ding_ext.run.export import export
     from ding_ext.run.trained import load_policy
 
-    shapes = export(load_policy(run, checkpoint, module=module), target.absolute())
-    inputs = ", ".join(f"{name} ({', '.join(map(str, ['batch', *shape]))})" for name, shape in shapes.items())
-    print(printable(f"Wrote {target}. It takes float32 {inputs}, and gives actions in the environment's units."))
+    description = export(load_policy(run, checkpoint, module=module), target.absolute())
+    lines = [f"Wrote {target}. It takes:"]
+    width = max(len(each["name"]) for each in description["inputs"])
+    for each in description["inputs"]:
+        known = each.get("categories") or each.get("actions") or [column["name"] for column in each.get("columns", [])]
+        note = ", ".join(map(str, known)) if len(known) > 1 else "NaN for a gap" if each.get("may_be_nan") else ""
+        shape = ", ".join(map(str, ["batch", *each["shape"]]))
+        lines.append(f"  {each['name']:<{width}}  {each['type']} ({shape})  {note[:200]}".rstrip())
+    labels = description["output"].get("labels")
+    lines.append(f"It gives an index into: {', '.join(labels)}." if labels else "It gives actions as the log has them.")
+    print(printable("\n".join(lines)))

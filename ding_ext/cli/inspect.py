@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from rich.filesize import decimal
 
+from ding_ext.cli.columns import schema_lines
 from ding_ext.cli.console import printable
 from ding_ext.data.dataset.summary import summarise
 from ding_ext.data.formats.load import Loaded
+from ding_ext.data.schema import from_json
 
 _BAR_WIDTH = 40
 _MOST_SHOWN = 8
@@ -31,12 +34,17 @@ def _lines(s: dict[str, Any]) -> Iterator[str]:
     yield f"Length       mean {s['length_mean']:,.1f}, from {s['length_min']:,} to {s['length_max']:,}"
     yield f"Actions      {_actions(s['actions'])}"
     yield f"Memory       {decimal(s['bytes'])}"
-    yield "\nColumns"
+    yield "\nSchema"
+    schema, actions = from_json(json.dumps(s["schema"])), s["actions"]
+    labels = actions.get("labels", [])
+    choices = () if labels == list(range(len(labels))) else tuple(labels)
+    yield from schema_lines(replace(schema, choices=choices), actions["discrete"] or bool(labels))
+    yield "\nColumns" + (", with costs as negative rewards" if schema.cost else "")
     width = max(map(len, s["columns"]))
     for name, column in s["columns"].items():
         kind = f"{column['dtype']} {column['shape'] or ''}"
         yield f"  {name:<{width}}  {kind:<20} {column['min']:.4g} to {column['max']:.4g}"
-    yield f"\nReturns      mean {s['return_mean']:,.2f}, sd {s['return_std']:,.2f}"
+    yield f"\n{'Costs  ' if schema.cost else 'Returns'}      mean {s['return_mean']:,.2f}, sd {s['return_std']:,.2f}"
     counts, edges = s["return_histogram"]["counts"], s["return_histogram"]["edges"]
     digits = 1 if edges[-1] - edges[0] >= 10 else 3
     labels = [f"{edge:,.{digits}f}" for edge in edges]
@@ -48,8 +56,9 @@ def _lines(s: dict[str, Any]) -> Iterator[str]:
 
 
 def _actions(actions: dict[str, Any]) -> str:
-    if "counts" in actions:
-        parts = [f"{action}: {count / sum(actions['counts']):.1%}" for action, count in enumerate(actions["counts"])]
+    if "labels" in actions:
+        counts = actions["label_counts"]
+        parts = [f"{label}: {count / sum(counts):.1%}" for label, count in zip(actions["labels"], counts, strict=True)]
     else:
         parts = [f"{low:.4g} to {high:.4g}" for low, high in zip(actions["low"], actions["high"], strict=True)]
     more = f", and {len(parts) - _MOST_SHOWN} more" if len(parts) > _MOST_SHOWN else ""

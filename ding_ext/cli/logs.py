@@ -30,8 +30,9 @@ class Logs:
     extent: str
 
 
-def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool) -> Logs:
-    reading = {name: getattr(settings, name) for name in ("columns", "time_limit", "discrete", "subset")}
+def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool) -> Logs:
+    """With `in_stretches`, any log of a few endless episodes is held out by stretches of time."""
+    reading = {name: getattr(settings, name) for name in ("columns", "time_limit", "discrete", "subset", "bandit")}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
     if settings.stream:
         return _streamed(listed(path), read, settings, seed)
@@ -40,8 +41,15 @@ def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool) -> Log
     dataset = read(path)
     if not settings.held_out:
         return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
-    training, held_out = dataset.split(settings.held_out, seed=seed)
+    training, held_out = (dataset._in_stretches() if in_stretches and _is_endless(dataset) else dataset).split(
+        settings.held_out, seed
+    )
     return Logs(dataset, training, held_out, f"{len(training):,} transitions, with {len(held_out):,} held out")
+
+
+def _is_endless(dataset: OfflineDataset) -> bool:
+    """Longer than the episodes of any usual environment."""
+    return len(dataset) > 2000 * len(dataset.episode_lengths)
 
 
 def _streamed(files: list[Path], read: Callable[[Path], OfflineDataset], settings: Settings, seed: int) -> Logs:

@@ -36,6 +36,8 @@ def _mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> d
     mapping: dict[str, str | list[str]] = {}
     for pair in pairs:
         role, _equals, names = pair.partition("=")
+        if role.strip() in mapping:
+            raise click.BadParameter(f"{role.strip()} is mapped twice. List several columns as {role.strip()}=A,B.")
         if not names:
             raise click.BadParameter(f"{pair!r} is not ROLE=NAME, such as reward=profit or obs=x,y,speed.")
         mapping[role.strip()] = [name.strip() for name in names.split(",")] if "," in names else names.strip()
@@ -50,11 +52,12 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
             multiple=True,
             metavar="ROLE=NAME",
             callback=_mapping,
-            help="Say which of a table's columns is which, such as reward=profit or obs=x,y,speed.",
+            help="Say which of a table's columns is which, such as obs=x,y,speed, cost=price or action_mask=allowed.",
         ),
         click.option("--time-limit", type=click.IntRange(1), metavar="N", help="Episodes of N steps are truncated."),
         click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads."),
         click.option("--subset", metavar="NAME", help="A robomimic split, or one policy of an RLlib log."),
+        click.option("--bandit", flag_value=True, default=None, help="Each row is a decision of its own."),
         click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code."),
     ]
     for option in reversed(options):
@@ -85,6 +88,7 @@ _DEVICE = click.option(
 @click.option("--fetchers", type=click.IntRange(0), metavar="N", default=0, help="Fetcher processes.")
 @click.option("--stream", is_flag=True, help="Read the files as they are needed, for logs too large to load.")
 @click.option("--resume", is_flag=True, help="Go on from the run's newest checkpoint.")
+@click.option("--init-from", metavar="RUN[:CHECKPOINT]", help="Start a new run from that one's weights and schema.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any setting, such as policy.nstep=3.")
 @_reading_options
 def train(learners: int, evaluators: int, fetchers: int, **flags: Any) -> None:

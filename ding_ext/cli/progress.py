@@ -13,9 +13,11 @@ from ding.framework import task
 from rich import progress
 from rich.console import Console
 
+from ding_ext.cli.columns import schema_lines
 from ding_ext.cli.console import printable
 from ding_ext.cli.device import device_name, uses_cuda
 from ding_ext.cli.logs import Logs
+from ding_ext.data.schema import Schema, from_json
 from ding_ext.run import layout
 from ding_ext.training.outputs import scalars
 
@@ -32,6 +34,11 @@ class Progress:
         self._opening += f", on {learners} learners." if learners > 1 else "."
         self._device = f"Using {device_name(cfg.policy.cuda and uses_cuda('auto'))}"
         self._device += ", for the first learner." if learners > 1 else "."
+        schema = from_json(cfg.policy.schema) if cfg.policy.get("schema") else Schema()
+        discrete = bool(schema.choices) or logs.sample._log.columns["action"].dtype.kind != "f"
+        self._columns, self._cost = [*schema_lines(schema, discrete)] if schema.features else [], schema.cost
+        if source := cfg.offline.get("init_from"):
+            self._columns.append(f"The first weights, the schema and the scaling are those of {source}.")
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: progress.Progress | None = None
         self._first_iter: int | None = None
@@ -66,6 +73,8 @@ class Progress:
         self._first_iter, self._began, self._shown = ctx.train_iter, now, now
         self._evaluated = -1 if ctx.eval_output else ctx.last_eval_iter
         self._print(self._opening + (f" Resuming after update {ctx.train_iter - 1:,}." if ctx.train_iter > 1 else ""))
+        for line in self._columns:
+            self._print(line)
         self._print(self._device)
         if self._console.is_terminal:
             text = progress.TextColumn("{task.description}", markup=False)
@@ -77,7 +86,7 @@ class Progress:
     def _show_evaluation(self, ctx: Any) -> None:
         if ctx.eval_output and ctx.last_eval_iter != self._evaluated:
             self._evaluated, self._shown = ctx.last_eval_iter, time.monotonic()
-            self._print(f"{self._place(ctx.last_eval_iter)}  {_headline(ctx.eval_output)}")
+            self._print(f"{self._place(ctx.last_eval_iter)}  {_headline(ctx.eval_output, self._cost)}")
 
     def _summarise(self, ctx: Any) -> None:
         now = time.monotonic()
@@ -87,12 +96,16 @@ class Progress:
         if scored := [record for record in layout.records(self._folder) if record.get("eval/value") is not None]:
             for name, record in (("final", scored[-1]), ("best", max(scored, key=lambda each: each["eval/value"]))):
                 metrics = {key.removeprefix("eval/"): value for key, value in record.items() if value is not None}
-                self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(metrics)}")
-        self._print(f"  log    return {self._logs.sample.episode_returns.mean():,.1f}")
+                self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(metrics, self._cost)}")
+        log = self._logs.sample._log
+        if self._cost or log.schema.timed or len(log.sizes) == len(log.rewards):
+            kind, sign = ("cost", -1) if self._cost else ("reward", 1)
+            self._print(f"  log    {kind} {sign * log.rewards.mean():,.4g} a step")
+        else:
+            self._print(f"  log    return {self._logs.sample.episode_returns.mean():,.1f}")
         if self._logs.held_out is not None:
-            self._print(
-                f"To estimate each checkpoint's return: ding-ext evaluate {shlex.quote(str(self._folder))} --all"
-            )
+            command = f"ding-ext evaluate {shlex.quote(str(self._folder))} --all"
+            self._print(f"To estimate each checkpoint's {'cost' if self._cost else 'return'}: {command}")
         self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations).")
 
     def _rate(self, ctx: Any, now: float) -> float:
@@ -112,12 +125,13 @@ def _loss(output: Any) -> str:
     return "" if name is None else f"{name.replace('_', ' ')} {metrics[name]:.4g}"
 
 
-def _headline(metrics: Mapping[str, float]) -> str:
+def _headline(metrics: Mapping[str, float], cost: bool) -> str:
     parts = []
     if "episode_return" in metrics:
         parts.append(f"return {metrics['episode_return']:,.1f} (sd {metrics['episode_return_std']:,.1f})")
     if math.isfinite(metrics.get("fqe", math.nan)):
-        parts.append(f"FQE {metrics['fqe']:,.4g} ({metrics['fqe_low']:,.4g} to {metrics['fqe_high']:,.4g})")
+        low, value, high = sorted(metrics[name] * (-1 if cost else 1) for name in ("fqe_low", "fqe", "fqe_high"))
+        parts.append(f"FQE {'cost ' * cost}{value:,.4g} ({low:,.4g} to {high:,.4g})")
     held_out = [_loss(metrics)] if _loss(metrics) else []
     if "action_error" in metrics:
         held_out.append(f"action error {metrics['action_error']:.4g}")

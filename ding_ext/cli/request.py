@@ -14,7 +14,7 @@ from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.run import layout
 from ding_ext.run.migration import without_our_paths
-from ding_ext.settings import discount_of, lookup, merged, nested, seed_of, settings_of
+from ding_ext.settings import discount_of, lookup, merged, nested, seed_of, settings_of, source_of
 
 _TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
 _OF_EVALUATION = (
@@ -32,6 +32,21 @@ def evaluation_settings(assignments: tuple[str, ...]) -> Config:
             raise SettingError(f"evaluate cannot set {key}. It takes: {', '.join(_OF_EVALUATION)}.")
     settings_of(overrides), seed_of(overrides), discount_of(overrides)
     return overrides
+
+
+def _after(cfg: Config, init_from: str) -> Config:
+    """The policy, and the way to read the log, are those of the run to start from, unless they are given."""
+    run, name = source_of(init_from)
+    if not layout.checkpoint_path(run, name).exists():
+        raise SettingError(
+            f"{run} has no checkpoint named {name!r}. It has: {', '.join(layout.checkpoint_names(run))}."
+        )
+    source, own = without_our_paths(read_yaml(run / layout.CONFIG)), cfg["offline"]
+    offline = source.get("offline") or {}
+    reading = {name: offline[name] for name in ("columns", "time_limit", "discrete", "bandit") if name in offline}
+    policy = {name: source["policy"][name] for name in ("type", "import_names") if source["policy"].get(name)}
+    located = f"{run.absolute()}:{name}"
+    return {**merged({"policy": policy}, cfg), "offline": {**reading, **own, "init_from": located}}
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,10 @@ class Request:
             "offline.resume": flags["resume"] or None,
             "offline.stream": flags["stream"] or None,
             "offline.columns": flags["columns"] or None,
-            **{f"offline.{name}": flags[name] for name in ("env", "steps", "time_limit", "discrete", "subset")},
+            **{
+                f"offline.{name}": flags[name]
+                for name in ("env", "steps", "time_limit", "discrete", "subset", "bandit", "init_from")
+            },
         }
         if flags["device"] != "auto":
             named["policy.cuda"] = cuda = flags["device"] == "cuda"
@@ -76,6 +94,8 @@ class Request:
             sections = [f"offline.{each}" for each in type(settings_of({})).model_fields]
             raise SettingError(f"There is no setting {name}.{suggestion(name, [*_TOP_LEVEL, *sections])}")
         settings = settings_of(cfg)
+        if settings.init_from is not None and origin != "run":
+            cfg = _after(cfg, settings.init_from)
         kind, data = lookup(cfg, "policy.type"), lookup(cfg, "policy.collect.data_path", "dataset.data_dir_prefix")
         if data is None:
             raise SettingError("Name the log to train on: --data PATH.")

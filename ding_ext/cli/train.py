@@ -22,17 +22,28 @@ from ding_ext.cli.logs import logs_of
 from ding_ext.cli.progress import Progress
 from ding_ext.cli.request import Request
 from ding_ext.config.build import build, resolve
-from ding_ext.errors import SettingError
-from ding_ext.settings import seed_of, settings_of
+from ding_ext.config.schema import started_as
+from ding_ext.data.dataset.summary import doubts_for_training
+from ding_ext.errors import SettingError, warn
+from ding_ext.settings import lookup, seed_of, settings_of
 
 
 def train(request: Request, counts: dict[str, int]) -> None:
     given, origin = request.given()
     uses_cuda(request.device)
     entry = entry_named(given["policy"]["type"], prefer_stock=origin == "DI-engine")
-    logs = logs_of(given["policy"]["collect"]["data_path"], settings_of(given), seed_of(given), request.trust_pickle)
+    started = started_as(given)  # a run that has no schema was split by whole episodes, and must be again
+    reading = (
+        settings_of(given),
+        seed_of(given),
+        request.trust_pickle,
+        not started or bool(lookup(started, "policy.schema")),
+    )
+    logs = logs_of(given["policy"]["collect"]["data_path"], *reading)
     cfg = resolve(given, origin, request.overrides, entry, logs.sample)
     asked = settings_of(cfg)
+    for doubt in doubts_for_training(logs.sample, "reward" in entry.algorithm.batch_spec.columns):
+        warn(doubt)
 
     if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")

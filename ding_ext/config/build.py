@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,17 @@ from ding_ext.algorithms import models
 from ding_ext.algorithms.registry import Entry, default_config, entry_named
 from ding_ext.algorithms.settings import LogInfo
 from ding_ext.config import checks
-from ding_ext.config.files import Config, Origin, read_yaml, undotted
+from ding_ext.config.files import Config, Origin, undotted
 from ding_ext.config.plain import decode, flatten
+from ding_ext.config.schema import fitted, started_as, with_source
 from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.schema import from_json
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, suggestion
 from ding_ext.settings import Settings, lookup, merged, seed_of, settings_of
 from ding_ext.training.randomness import seeded
 
 #: What the command passes to load_dataset, split and FileStream.
-_OF_READING = ("columns", "time_limit", "discrete", "subset", "stream", "skip_bad_files", "held_out")
+_OF_READING = ("columns", "time_limit", "discrete", "subset", "bandit", "stream", "skip_bad_files", "held_out")
 
 
 def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[EasyDict, Policy]:
@@ -46,6 +48,8 @@ def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[Ea
     if reading := [each for each in given.get("offline", {}) if each.startswith(_OF_READING)]:
         raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to load_dataset, split or FileStream.")
     given = merged({"exp_name": f"runs/{name}-seed{seed_of(given)}"}, given, {"policy": {"type": name}})
+    if isinstance(source := lookup(given, "offline.init_from"), os.PathLike):
+        given["offline"]["init_from"] = os.fspath(source)
     cfg = resolve(given, "ours", {}, entry, dataset)
     with seeded(cfg.seed, torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")):
         return cfg, build(entry, cfg)
@@ -83,7 +87,14 @@ def build(entry: Entry, cfg: EasyDict, model: nn.Module | None = None) -> Policy
 
 def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, dataset: OfflineDataset) -> EasyDict:
     """`overrides` is the part of `given` that came from flags."""
-    given = decode(given) if origin == "run" else given
+    given, started = decode(given) if origin == "run" else given, started_as(given)
+    asked, has_past = given, origin == "run" or started is not None
+    if lookup(given, "offline.init_from") and origin != "run":
+        given, has_past = with_source(given, dataset._log), True
+    text = (
+        lookup(started or given, "policy.schema") if has_past else fitted(given, origin, entry, dataset._log).to_json()
+    )
+    given, dataset = merged(given, {"policy": {"schema": text}}), dataset._in(from_json(text) if text else None)
     algorithm, own_model = entry.algorithm, lookup(given, "policy.model.type") is not None
     discrete = dataset._log.columns["action"].dtype.kind != "f"
     models.require_fit(given["policy"]["type"], entry, dataset, discrete)
@@ -93,7 +104,8 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
         images = algorithm._takes_images and discrete
         layout = "as_logged" if own_model or not entry.exact else models.obs_layout(dataset, settings_of(given), images)
         own = {} if "stream_epochs" in offline else algorithm._offline_defaults  # the epochs then set the length
-        offline = merged({"normalize_obs": True, "obs_layout": layout}, own, offline)
+        scaling = {"scale_actions": True} if origin == "ours" and entry.exact and text and not discrete else {}
+        offline = merged({"normalize_obs": True, "obs_layout": layout, **scaling}, own, offline)
     settings = settings_of({"offline": offline})
     if settings.reward_range is not None and (span := float(np.ptp(dataset.episode_returns))):
         offline = {**offline, "reward_scale": settings.reward_range / span}
@@ -101,17 +113,17 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     log = models.log_info(scaled, models.obs_shape(dataset, settings))
 
     defaults = default_config(algorithm, log) if origin == "ours" and entry.exact else {}
-    ours = merged(algorithm._needs(log), _as_when_started(defaults, given))
+    ours = merged(algorithm._needs(log), _as_when_started(defaults, started))
     stock = _compiled({"policy": {}}, entry)
     accepted = models.model_arguments(merged(stock.policy, ours, given["policy"]), entry)
     if accepted is not None:
         ours["model"] = {name: value for name, value in ours["model"].items() if name in accepted}
     known = {**dict.fromkeys(f"policy.model.{name}" for name in accepted or ()), **_known_settings(entry, log)}
     # dizoo's configs and users' own policies have settings that no default declares, so those are not held to the list.
-    strict = {"policy": given["policy"] if origin == "ours" and entry.exact else overrides.get("policy", {})}
+    strict = {"policy": asked["policy"] if origin == "ours" and entry.exact else overrides.get("policy", {})}
     checks.check_names(strict, known, entry, accepted)
     if origin != "run":
-        checks.check_near_misses(given, known)
+        checks.check_near_misses(asked, known)
     if not own_model:
         models.check_stock_model(given["policy"], entry, log)
     fixed = {"offline": offline, "policy": {"multi_gpu": False, "type": entry.name}}
@@ -120,12 +132,11 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     return cfg
 
 
-def _as_when_started(defaults: Config, given: Config) -> Config:
+def _as_when_started(defaults: Config, stored: Config | None) -> Config:
     """A run that is resumed gets no default for a setting that is newer than it."""
-    stored = Path(str(given.get("exp_name")), "config.yaml")
-    if not (lookup(given, "offline.resume") and stored.is_file()):
+    if stored is None:
         return defaults
-    started = flatten(lookup(read_yaml(stored), "policy", default={}))
+    started = flatten(lookup(stored, "policy", default={}))
     return undotted({name: value for name, value in flatten(defaults).items() if name in started})
 
 

@@ -50,7 +50,7 @@ def refuse_loading(cfg: Mapping[str, Any]) -> None:
     if lookup(cfg, name := "policy.learn.learner.hook.load_ckpt_before_run"):
         raise SettingError(
             f"{name} is for DI-engine's own learner. To go on with a run, set offline.resume (--resume). "
-            "To start from its weights, call load_policy(run, policy=policy) before training."
+            "To start from its weights, set offline.init_from (--init-from), or call load_policy(run, policy=policy)."
         )
 
 

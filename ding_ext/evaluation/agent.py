@@ -12,10 +12,11 @@ import torch
 from ding.model.wrapper.model_wrappers import IModelWrapper
 from numpy.typing import ArrayLike
 
-from ding_ext.algorithms.acting import actor_of
+from ding_ext.algorithms.acting import action_count, actor_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.data.tree import Tree
+from ding_ext.data.tree import Tree, leaves
+from ding_ext.evaluation.inputs import observations_and_mask, refuse_empty_rows, refuse_strange_values
 from ding_ext.settings import Settings
 
 
@@ -32,12 +33,29 @@ class Agent:
         vars(self).update(pickle.loads(state))
 
     def predict(self, obs: Tree, *, reward: ArrayLike | None = None, target_return: float | None = None) -> np.ndarray:
-        """Return greedy actions in the environment's units, for a batch of raw observations.
+        """Return greedy actions as the log has them, for a batch of raw observations.
+
+        A policy that was trained on a table also takes its columns by name, the mask among them: as a DataFrame, a
+        dict of columns or a list of dicts.
 
         Decision Transformer acts on a history. A call without `reward` starts an episode for each row, aiming at
         `target_return` or else `policy.rtg_target`. A call with the rewards of the last actions continues them.
         """
-        return self._scaler.to_env(self._actor(*self._seen(obs, reward), target_return)).numpy()
+        seen, mask = self._seen(obs)
+        return self._scaler.as_logged(self._actor(seen, self._earned(reward), mask, target_return))
+
+    def action_values(self, obs: Tree) -> np.ndarray:
+        """Return (B, actions) scores, in the order of `actions`. `predict` takes the highest; masked ones are -inf.
+
+        They are discounted returns in the log's unit, a cost's being negative; or from cloning, log probabilities.
+        """
+        values = self._actor.values(*self._seen(obs))
+        return self._scaler.meaning.logged_value(values, self._algorithm._gamma).numpy()
+
+    @property
+    def actions(self) -> list[Any]:
+        """The discrete actions as the log has them, in the order of `action_values` and of a mask of flags."""
+        return list(self._scaler.meaning.choices or range(action_count(self._algorithm) * self._scaler.discrete))
 
     def _act(self, obs: Any, reward: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Return greedy actions and their log probabilities, which continuous ones do not have."""
@@ -45,16 +63,25 @@ class Agent:
         return actions, None if actions.dtype.kind == "f" else np.zeros(len(actions), np.float32)
 
     def _explore(self, obs: Any, reward: Any, noise: float | None) -> tuple[np.ndarray, np.ndarray]:
-        bounded = self._settings.scale_actions is not False
-        actions, log_prob = self._actor.explore(*self._seen(obs, reward), noise, bounded)
-        return self._scaler.to_env(actions).numpy(), (log_prob - self._scaler.log_volume).numpy()
+        (seen, mask), bounded = self._seen(obs), self._settings.scale_actions is not False
+        actions, log_prob = self._actor.explore(seen, self._earned(reward), mask, noise, bounded)
+        return self._scaler.as_logged(actions), (log_prob - self._scaler.log_volume).numpy()
 
-    def _seen(self, obs: Any, reward: Any) -> tuple[Tree, torch.Tensor | None]:
-        earned = None
-        if reward is not None:
-            earned = torch.tensor(np.array(reward), dtype=torch.float32).reshape(-1)
-            earned = earned * self._settings.reward_scale + self._settings.reward_shift
-        return self._scaler.observations(self._scaler.raw_observations(obs)), earned
+    def _seen(self, given: Any) -> tuple[Tree, torch.Tensor | None]:
+        scaler = self._scaler
+        obs, flags = observations_and_mask(given, scaler.meaning, action_count(self._algorithm))
+        raw = scaler.raw_observations(obs)
+        refuse_strange_values(raw, scaler.meaning)
+        mask = scaler.mask_in(raw) if flags is None else torch.from_numpy(flags)
+        if flags is not None:
+            refuse_empty_rows(flags, len(next(iter(leaves(raw).values()))), self.actions)
+        return scaler.observations(raw), mask
+
+    def _earned(self, reward: Any) -> torch.Tensor | None:
+        if reward is None:
+            return None
+        earned = torch.tensor(np.array(reward), dtype=torch.float32).reshape(-1)
+        return earned * self._settings.reward_scale + self._settings.reward_shift
 
 
 class _Pickler(cloudpickle.Pickler):

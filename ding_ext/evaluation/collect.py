@@ -34,10 +34,12 @@ def uniform(env_id: str, seed: int) -> Act:
         space = env.action_space
     if isinstance(space, gymnasium.spaces.Box) and space.is_bounded() and space.dtype.kind == "f":
         sizes = (space.high - space.low)[space.high > space.low]
-    elif isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete) and not np.any(space.start):
+    elif isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
+    elif isinstance(space, gymnasium.spaces.MultiBinary):
+        sizes = np.full(space.shape, 2)
     else:
-        raise SettingError(f"{env_id} takes actions from {space}. Only bounded boxes and counts from 0 are recorded.")
+        raise SettingError(f"{env_id} takes actions from {space}. Only bounded boxes and discrete ones are recorded.")
     space.seed(seed)
     log_prob = -np.log(np.asarray(sizes, np.float64)).sum()
 
@@ -48,7 +50,9 @@ def uniform(env_id: str, seed: int) -> Act:
     return act
 
 
-def record(act: Act, env_id: str, episodes: int | None, steps: int | None, seed: int, frames: int) -> dict[str, Any]:
+def record(
+    act: Act, env_id: str, episodes: int | None, steps: int | None, seed: int, frames: int, masked: bool = False
+) -> dict[str, Any]:
     """The columns of `episodes` whole episodes, or of exactly `steps` steps."""
     seeds, count = np.random.default_rng(seed), 0
     finished: list[dict[str, Any]] = []
@@ -57,7 +61,7 @@ def record(act: Act, env_id: str, episodes: int | None, steps: int | None, seed:
             2**20, 2**31, min(_SIDE_BY_SIDE, episodes - len(finished) if episodes else _SIDE_BY_SIDE)
         )
         running: list[list[dict[str, Any]]] = [[] for _ in group]
-        for index, step in steps_of(act, env_id, group.tolist(), frames):
+        for index, step in steps_of(act, env_id, group.tolist(), frames, masked):
             for name in ("obs", "next_obs") if frames > 1 else ():
                 step[name] = map_tree(lambda stack: stack[-1], step[name])
             running[index].append(copy.deepcopy(step))

@@ -154,7 +154,7 @@ class Evaluation:
         assert self.env is not None
         agent, settings = Agent(self._algorithm, scaler, self._settings), self._settings
         act = partial(agent._explore, noise=settings.eval_noise) if settings.eval_mode == "exploration" else agent._act
-        returns = play(act, self.env, seeds, scaler.frames, advance)
+        returns = play(act, self.env, seeds, scaler.frames, advance, scaler.has_mask_column)
         return 0, {
             name: (float(each.mean()), len(seeds)) for name, each in (("episode_return", returns), (SQUARE, returns**2))
         }

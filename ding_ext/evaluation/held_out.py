@@ -91,7 +91,8 @@ class _Indexed:
         data = self._data
         if not isinstance(data, OfflineDataset) or data._log.origin is None:
             return None
-        return {"load": data._log.origin, "episodes": data._episodes.tolist(), "checksum": data._checksum()}
+        found = {"load": data._log.origin, "episodes": data._episodes.tolist(), "checksum": data._checksum()}
+        return {**found, "stretch": data._log.stretch} if data._log.stretch else found
 
     def close(self) -> None:
         """Nothing is open."""

@@ -14,6 +14,8 @@ from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act, e
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import reward_and_discount
 from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.episodes.recoding import places_in
+from ding_ext.data.schema import MASK, NEXT_MASK
 from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError
 from ding_ext.evaluation.held_out import HeldBatch
@@ -47,7 +49,7 @@ class Rows:
             best, logged = self.algorithm._history(self.algorithm).on_windows(self.batch)
             chosen: Tensor | None = self._explored(None, best)
         elif self.has("obs", "action") and can_act(self.algorithm):
-            chosen, logged = self.act(self.batch["obs"]), self.batch["action"]
+            chosen, logged = self.act(self.batch["obs"], self.mask(MASK)), self.batch["action"]
         else:
             return None
         if chosen is not None and chosen.numel() != logged.numel():
@@ -56,16 +58,22 @@ class Rows:
             )
         return None if chosen is None else (chosen.to(logged.device).reshape(logged.shape), logged)
 
-    def act(self, obs: Tree) -> Tensor | None:
-        actions = greedy(self.algorithm, obs)
-        return None if actions is None else self._explored(obs, actions)
+    def mask(self, name: str) -> Tensor | None:
+        return self.batch.get(name) if self.scaler.meaning.mask else None
 
-    def _explored(self, obs: Tree, actions: Tensor) -> Tensor:
+    def act(self, obs: Tree, mask: Tensor | None) -> Tensor | None:
+        actions = greedy(self.algorithm, obs, mask)
+        return None if actions is None else self._explored(obs, actions, mask)
+
+    def in_logs_unit(self, values: Tensor) -> Tensor:
+        return self.scaler.meaning.logged_value(values, self.gamma)
+
+    def _explored(self, obs: Tree, actions: Tensor, mask: Tensor | None = None) -> Tensor:
         settings = self.settings
         if settings.eval_mode != "exploration":
             return actions
         return exploring(
-            self.algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False
+            self.algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False, mask
         ).sample()
 
     @property
@@ -86,7 +94,8 @@ class Rows:
     def next_value(self) -> Tensor:
         """Within an episode it is the next row's own value, which saves passes where they would give the same."""
         obs, following = self.batch["obs"], self.batch["next_obs"]
-        if self.settings.eval_mode == "inference" and acts_plainly(self.algorithm) and isinstance(obs, Tensor):
+        plain = self.settings.eval_mode == "inference" and acts_plainly(self.algorithm) and self.mask(MASK) is None
+        if plain and isinstance(obs, Tensor):
             apart = (following != obs.roll(-1, 0)).reshape(len(obs), -1).any(1)
             apart[-2:] = True  # some models cannot take a single row
             if 2 * len(rows := apart.nonzero()[:, 0]) < len(obs):
@@ -94,7 +103,7 @@ class Rows:
         return self._value_at(following)
 
     def _value_at(self, obs: Tree) -> Tensor:
-        return self._value(obs, self.act(obs))
+        return self._value(obs, self.act(obs, self.mask(NEXT_MASK)))
 
     def _value(self, obs: Tree, actions: Tensor | None) -> Tensor:
         values = None if actions is None else values_of(self.algorithm, obs, actions)
@@ -111,19 +120,23 @@ def td_error(rows: Rows) -> Tensor | None:
     if not (rows.is_valued and rows.has("reward", "next_obs", "done")):
         return None
     reward, discount = reward_and_discount(rows.batch, rows.gamma)
-    return (rows.logged_value - reward - discount * rows.next_value).square()
+    return ((rows.logged_value - reward - discount * rows.next_value) / rows.scaler.meaning.reward_scale).square()
 
 
 def mean_value(rows: Rows) -> Tensor | None:
-    return rows.own_value if rows.is_valued else None
+    return rows.in_logs_unit(rows.own_value) if rows.is_valued else None
 
 
 def initial_value(rows: Rows) -> Tensor | None:
-    return rows.own_value[rows.held.timesteps() == 0] if rows.is_valued and rows.held.in_episodes else None
+    return (
+        rows.in_logs_unit(rows.own_value)[rows.held.timesteps() == 0]
+        if rows.is_valued and rows.held.in_episodes
+        else None
+    )
 
 
 def value_gap(rows: Rows) -> Tensor | None:
-    return rows.own_value - rows.logged_value if rows.is_valued else None
+    return (rows.own_value - rows.logged_value) / rows.scaler.meaning.reward_scale if rows.is_valued else None
 
 
 def advantage_sum(rows: Rows) -> Tensor | None:
@@ -135,7 +148,7 @@ def advantage_sum(rows: Rows) -> Tensor | None:
         return None
     sums = rows.held.timesteps().double() + 1
     weight = sums if rows.gamma == 1 else (1 - rows.gamma**sums) / (1 - rows.gamma)
-    return (rows.logged_value - rows.own_value).cpu() * weight
+    return (rows.logged_value - rows.own_value).cpu() * weight / rows.scaler.meaning.reward_scale
 
 
 def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
@@ -143,7 +156,8 @@ def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
     if not (rows.is_valued and rows.held.in_episodes):
         return None
     successes = rows.held.successes(rows.settings.success_return)
-    return {SUCCESSES: rows.logged_value[successes], ALL_EPISODES: rows.logged_value}
+    values = rows.in_logs_unit(rows.logged_value)
+    return {SUCCESSES: values[successes], ALL_EPISODES: values}
 
 
 def action_error(rows: Rows) -> Tensor | None:
@@ -161,9 +175,13 @@ def policy_distance(rows: Rows) -> Tensor | None:
         return None
     own = rows.scaler.to_env(rows.actions[0]).cpu()
     if isinstance(rows.reference, Algorithm):
-        theirs = rows.scaler.to_env(greedy(rows.reference, rows.batch["obs"])).cpu()  # type: ignore[arg-type]
+        theirs = rows.scaler.to_env(greedy(rows.reference, rows.batch["obs"], rows.mask(MASK))).cpu()  # type: ignore[arg-type]
     else:
-        theirs = torch.as_tensor(rows.reference.predict(rows.held.raw()["obs"]))
+        raw, schema = rows.held.raw(), rows.scaler.meaning
+        chosen = rows.reference.predict(
+            {"obs": raw["obs"], MASK: raw[MASK]} if rows.scaler.has_mask_column else raw["obs"]
+        )
+        theirs = torch.as_tensor(places_in(schema.choices, chosen) if schema.has_text_choices else chosen)
     if theirs.numel() != own.numel():
         raise DataError(f"The reference's actions have shape {list(theirs.shape)}, and the policy's {list(own.shape)}.")
     return _distance(own, theirs.reshape(own.shape))

@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.schema import MASK
 from ding_ext.data.tree import slice_rows, stack_rows
 from ding_ext.errors import DataError, SettingError, describe
 
@@ -36,29 +37,37 @@ def check_env(env_id: str, scaler: Scaler) -> None:
             scaler.raw_observations(stack_rows([env.observation_space.sample()], np.stack))
         except DataError as error:
             raise SettingError(f"{env_id} does not match the data. {error}") from None
-        space, logged = env.action_space, scaler.action_shape
+        space, choices = env.action_space, scaler.meaning.choices
+        logged = list(np.shape(choices[0])) if choices else scaler.action_shape
         continuous = isinstance(space, gymnasium.spaces.Box)
         if logged is not None and (continuous == scaler.discrete or np.prod(space.shape or ()) != np.prod(logged)):
             kind = "discrete" if scaler.discrete else "continuous"
             raise SettingError(f"{env_id} takes actions from {space}, but the data's are {kind}, of shape {logged}.")
 
 
-def steps_of(act: Act, env_id: str, seeds: Sequence[int], frames: int) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The steps of one episode for each seed, with its index. They run side by side, so that `act` gets batches."""
+def steps_of(
+    act: Act, env_id: str, seeds: Sequence[int], frames: int, masked: bool = False
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The steps of one episode for each seed, with its index. They run side by side, so that `act` gets batches.
+
+    With `masked`, it gets the `action_mask` of the environment's infos beside the observations.
+    """
     with ExitStack() as stack:
         envs = [stack.enter_context(make_env(env_id, frames)) for _ in seeds]
-        obs = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
+        obs, infos = map(list, zip(*(env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=True)), strict=True))
         space, running, rewards = envs[0].action_space, set(range(len(envs))), None
         while running:
             seen = stack_rows(obs, np.stack)
-            actions, log_probs = act(seen, rewards)
+            masks = [info.get(MASK) for info in infos] if masked and MASK in infos[0] else None
+            actions, log_probs = act(seen if masks is None else {"obs": seen, MASK: np.stack(masks) != 0}, rewards)
             actions = taken = actions.reshape(len(envs), *space.shape or ())
             if isinstance(space, gymnasium.spaces.Box):
                 taken = actions.clip(space.low, space.high)
             rewards = np.zeros(len(envs))
             for index in sorted(running):
                 action = taken[index] if space.shape else taken[index].item()
-                obs[index], rewards[index], terminated, truncated, _ = envs[index].step(action)
+                obs[index], rewards[index], terminated, truncated, info = envs[index].step(action)
+                infos[index] = {**infos[index], **info}
                 step = {"obs": slice_rows(seen, index), "action": actions[index], "reward": rewards[index]}
                 step.update(next_obs=obs[index], terminated=terminated, truncated=truncated)
                 yield index, step if log_probs is None else {**step, "action_logp": log_probs[index]}
@@ -66,10 +75,12 @@ def steps_of(act: Act, env_id: str, seeds: Sequence[int], frames: int) -> Iterat
                     running.remove(index)
 
 
-def play(act: Act, env_id: str, seeds: Sequence[int], frames: int, advance: Callable[[], None]) -> np.ndarray:
+def play(
+    act: Act, env_id: str, seeds: Sequence[int], frames: int, advance: Callable[[], None], masked: bool = False
+) -> np.ndarray:
     """The return of one episode for each seed."""
     returns = np.zeros(len(seeds))
-    for index, step in steps_of(act, env_id, seeds, frames):
+    for index, step in steps_of(act, env_id, seeds, frames, masked):
         returns[index] += step["reward"]
         advance()
     return returns

@@ -11,6 +11,7 @@ import torch
 
 from ding_ext.algorithms.batches import treetensor
 from ding_ext.data.dataset.scaling import Scaler, tensors_of
+from ding_ext.data.schema import MASK, Schema
 from ding_ext.data.table import Table, joined, rows_in
 from ding_ext.data.tree import leaves, map_tree
 from ding_ext.distributed.feeding import RemoteChunks
@@ -81,6 +82,16 @@ class Feed(ABC):
     @abstractmethod
     def restore(self, state: dict[str, Any]) -> None: ...
 
+    def adopt(self, scaler: Scaler) -> None:
+        """Scale as the policy's weights expect, and not by this data."""
+        theirs, own = scaler.meaning, self._build.wanted.schema or self.scaler.meaning
+        if scaler.schema and (theirs.choices, _categories(theirs)) != (own.choices, _categories(own)):
+            raise SettingError(
+                "The policy's weights know other categories or actions than its config does. Pass "
+                "make_policy(..., init_from=RUN), or call load_policy before building the middleware."
+            )
+        self.scaler = scaler
+
     def close(self) -> None:  # noqa: B027
         """The next batch is then made afresh from the same position."""
 
@@ -93,6 +104,10 @@ class Feed(ABC):
 
     def _device(self) -> torch.device:
         return device_for(bool(lookup(self._cfg, "policy.cuda")), self._rank_info.job, self._rank_info.learners)
+
+
+def _categories(schema: Schema) -> list[tuple[Any, ...]]:
+    return [feature.categories for feature in schema.features if feature.is_text]
 
 
 class TableFeed(Feed):
@@ -131,11 +146,15 @@ class TableFeed(Feed):
         batch = self._build(rows, self.scaler, self._on)
         return treetensor(batch) if isinstance(batch, dict) else batch
 
+    def adopt(self, scaler: Scaler) -> None:
+        super().adopt(scaler)
+        self._fitted = True
+
     def _fit(self) -> Scaler:
         sample, learners = self._sample(), self._rank_info.learners
         if learners.count > 1:
             every = 1 if sample is None else sum(each.nbytes for each in leaves(sample).values()) // _SAMPLE_BYTES + 1
-            kept = {name: (sample or {}).get(name) for name in ("obs", "action", "return_to_go")}
+            kept = {name: (sample or {}).get(name) for name in ("obs", "action", MASK, "return_to_go")}
             own = {
                 name: map_tree(lambda each: torch.tensor(each[::every]), tree)
                 for name, tree in kept.items()
@@ -143,7 +162,7 @@ class TableFeed(Feed):
             }
             samples = [map_tree(np.asarray, each) for each in learners.from_all(own) if each]
             sample = joined(samples) if samples else None
-        own_scaler = Scaler() if sample is None else Scaler.fit_table(sample, self._settings)
+        own_scaler = Scaler() if sample is None else Scaler.fit_table(sample, self._settings, self._build.wanted.schema)
         return Scaler(**learners.from_rank(0, own_scaler.state()))
 
     def _watch_range(self, actions: torch.Tensor, real: torch.Tensor | None) -> None:

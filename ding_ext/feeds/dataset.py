@@ -42,6 +42,7 @@ class DatasetFeed(Feed):
         if isinstance(dataset, OfflineDataset):
             kept = dataset.best_episodes(self._settings.keep_best) if self._settings.keep_best < 1 else dataset
             viewed, self._returns = kept._viewed(self._build.wanted), kept.episode_returns
+            self._returns = -self._returns if kept._log.schema.cost else self._returns
             self._source, self.scaler = ColumnSource(viewed, self._batch_size), Scaler.fit(viewed, self._settings)
         else:
             self._source = RowSource(dataset)
@@ -55,6 +56,10 @@ class DatasetFeed(Feed):
     def start(self, info: RankInfo) -> None:
         super().start(info)
         self._rows_a_step = self._batch_size * info.shares
+
+    def adopt(self, scaler: Scaler) -> None:
+        if isinstance(self._source, ColumnSource):
+            super().adopt(scaler)
 
     def next(self) -> Any:
         if self._batches is None:

@@ -8,6 +8,7 @@ from typing import Any
 from ding.framework import task
 from ding.framework.task import Role
 
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.sampling.training_data import Minibatches, TrainingData
 from ding_ext.data.stream.files import FileStream
 from ding_ext.distributed.feeding import release_fetchers, serve_chunks
@@ -42,6 +43,10 @@ class _Fetcher(Middleware):
 
     def _scalers(self) -> dict[str, Any]:
         return {module: feed.scaler for module, feed in self._feeds.items()}
+
+    def _adopt(self, module: str, scaler: Scaler) -> None:
+        with blamed(module):
+            self._feeds[module].adopt(scaler)
 
     def _fingerprint(self) -> dict[str, str]:
         found = (prefixed(module, feed.fingerprint()) for module, feed in self._feeds.items())

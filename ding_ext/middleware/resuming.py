@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.errors import RunError
 from ding_ext.middleware.pipeline import Pipeline
 from ding_ext.middleware.stage import Stage
 from ding_ext.modules import within_module
 from ding_ext.protocols import Context
-from ding_ext.run.checkpoint import restore_all
+from ding_ext.run.checkpoint import modules_in, restore_all
 from ding_ext.training.randomness import global_state, set_global_state
 from ding_ext.training.state import plain
 
@@ -25,7 +26,7 @@ _BINDING = (
     "seed",
     "policy.",
     *(f"offline.{name}" for name in ("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "reward_")),
-    *(f"offline.{name}" for name in ("columns", "time_limit", "discrete", "subset")),
+    *(f"offline.{name}" for name in ("columns", "time_limit", "discrete", "subset", "bandit")),
 )
 _FREE = (
     *("policy.batch_size", "policy.import_names", "policy.model.import_names"),
@@ -60,8 +61,13 @@ def resume(
     for name, then in progress["fingerprint"].items():
         setting = within_module(name)
         if setting.startswith(_BINDING) and setting not in _FREE and (now := fingerprint.get(name, then)) != then:
+            if setting == "policy.schema":
+                raise RunError("Cannot resume with a change in the training data: its schema differs.")
             raise RunError(f"Cannot resume with a change in {name}: it was {then}, and is now {now}.")
     restore_all(algorithms, saved)
+    for stage in pipeline.stages:  # a later release may fit the same data otherwise
+        for module, own in modules_in(saved).items():
+            stage._adopt(module, Scaler(**own["scaler"]))
     for name, value in progress["counters"].items():
         setattr(ctx, name, value)
     pipeline.resume_at(ctx, progress["total_step"] + 1)

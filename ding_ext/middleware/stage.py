@@ -39,6 +39,9 @@ class Stage:
         """Return a fetcher's scaling for each module."""
         return {}
 
+    def _adopt(self, module: str, scaler: Scaler) -> None:
+        """Take the scaling that a module's weights were trained with."""
+
     def _describe(self) -> dict[str, Any]:
         """Return what a run's folder should say of its data."""
         return {}

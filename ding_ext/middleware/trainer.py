@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from ding.framework.task import Role
 
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.config.checks import refuse_loading
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import JobError, RunError, SettingError, warn
 from ding_ext.middleware.base import Middleware, algorithms_of
 from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies
-from ding_ext.settings import seed_of, settings_of
+from ding_ext.run import layout
+from ding_ext.run.checkpoint import OURS, modules_in, read
+from ding_ext.run.trained import locate, module_in
+from ding_ext.run.transfer import take_weights
+from ding_ext.settings import seed_of, settings_of, source_of
 from ding_ext.training.devices import move_to_own_gpu
 from ding_ext.training.outputs import fetch, first_non_finite_loss, is_waiting, joined
 from ding_ext.training.randomness import OwnNoise
@@ -55,6 +61,7 @@ class OfflineTrainer(Middleware):
         for module, algorithm in self._algorithms.items():
             policy = algorithm.policy
             move_to_own_gpu(algorithm, job, learners)
+            self._start_from_weights(module, algorithm)
             if learners.count > 1:
                 if algorithm.device.type == "cuda" and job is not None and not job.has_nccl and not learners.rank:
                     warn("Some learners share a GPU, so gradients travel by gloo, which is slower than NCCL.")
@@ -65,6 +72,17 @@ class OfflineTrainer(Middleware):
                         derived_seed(seed_of(self._cfg), learners.rank), algorithm.device
                     )
             self._updates[module] = Update(algorithm, settings_of(config_for(self._cfg, module)), learners)
+
+    def _start_from_weights(self, module: str, algorithm: Algorithm) -> None:
+        cfg = config_for(self._cfg, module)
+        source = settings_of(cfg).init_from
+        resumes = self._settings.resume and layout.checkpoint_names(Path(str(self._cfg.get("exp_name"))).expanduser())
+        if source is not None and not resumes and module not in self._updates:
+            saved = modules_in(read(locate(*source_of(source)))[OURS])
+            take_weights(algorithm, saved[module_in(saved, module if len(saved) > 1 else None)])
+        if algorithm._scaler is not None:
+            for stage in self._pipeline.stages:
+                stage._adopt(module, algorithm._scaler)
 
     def _step(self, ctx: Context) -> None:
         if ctx.train_data is None:

@@ -86,9 +86,9 @@ def estimates(runs: Sequence[tuple[str, Sequence[Assessed]]], name: str) -> str:
     return chart.uri
 
 
-def returns(runs: Sequence[tuple[str, Sequence[float]]]) -> str:
+def returns(runs: Sequence[tuple[str, Sequence[float]]], unit: str) -> str:
     chart = Chart(5.5, 2.7)
-    with chart.axes("return of a training episode", counts=False) as axes:
+    with chart.axes(f"{unit} of a training episode", counts=False) as axes:
         edges = np.histogram_bin_edges(np.concatenate([values for _, values in runs]), 30)
         for colour, values in [(_GREY, runs[0][1])] if all(each == runs[0][1] for _, each in runs) else runs:
             shares = np.histogram(values, edges)[0] * 100 / len(values)

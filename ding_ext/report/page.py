@@ -68,13 +68,15 @@ def render(subjects: Sequence[Subject]) -> str:
         if any(each.trusted or (name == "fqe" and each.value is not None) for each in shown):
             estimated[name] = charts.estimates(found, name)
     returns = [(run["colour"], run["data"]["returns"]) for run in runs if run["data"].get("returns")]
+    unit = "cost" if any(each.cost for subject in subjects for each in subject.assessed) else "return"
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ding_ext.report", ""), autoescape=True)
     environment.filters["number"] = lambda value: number(value).replace("-", "\N{MINUS SIGN}")
     return environment.get_template("page.html").render(
         runs=runs,
+        unit=unit,
         names=NAMES,
         estimated=estimated,
-        returns=returns and charts.returns(returns),
+        returns=returns and charts.returns(returns, unit),
         curves=drawn[:_OPEN_CHARTS],
         more_curves=drawn[_OPEN_CHARTS:],
     )

@@ -17,7 +17,7 @@ import numpy as np
 from ding_ext.algorithms.acting import action_count
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
-from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.dataset.scaling import Scaler, action_range
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.errors import DataError, RunError
@@ -54,6 +54,15 @@ class Assessed:
     metrics: dict[str, float]
     estimates: dict[str, Estimate]
     logged: Estimate
+    #: Whether the log has costs, so that the estimates are their negatives.
+    cost: bool = False
+
+    def shown(self) -> Assessed:
+        """With the estimates as costs, if that is what the user has."""
+        if not self.cost:
+            return self
+        estimates = {name: each.as_cost() for name, each in self.estimates.items()}
+        return replace(self, estimates=estimates, logged=self.logged.as_cost())
 
 
 def held_out_of(run: Path, module: str | None, trust_pickle: bool) -> Evidence:
@@ -67,11 +76,14 @@ def held_out_of(run: Path, module: str | None, trust_pickle: bool) -> Evidence:
         raise RunError(f"{error} The run was trained on it. Name a log to score on: --data PATH.") from None
     if origin["episodes"] is None:
         return Evidence(log)
-    episodes = np.array(origin["episodes"])
-    data = replace(log, _episodes=episodes)
-    if episodes.max() >= len(log._episodes) or data._checksum() != origin["checksum"]:
+    episodes, cut = (
+        np.array(origin["episodes"]),
+        whole(log._log.in_stretches(origin["stretch"])) if "stretch" in origin else log,
+    )
+    data = replace(cut, _episodes=episodes)
+    if episodes.max() >= len(cut._episodes) or data._checksum() != origin["checksum"]:
         raise DataError(f"{origin['load']['path'][0]} has changed since training. To score on it anyway, pass --data.")
-    return Evidence(data, log)
+    return Evidence(data, cut)
 
 
 def distinct_checkpoints(run: Path) -> list[list[str]]:
@@ -107,11 +119,22 @@ def assess(
                 draft.write_text(json.dumps(kept))
         estimates = {name: Estimate(**each) for name, each in kept[key]["estimates"].items()}
         logged = logged_return(evidence.data, discount_of(cfg), seed_of(cfg))
-        yield Assessed(names, saved["train_iter"], discount_of(cfg), kept[key]["metrics"], estimates, logged)
+        yield Assessed(
+            names,
+            saved["train_iter"],
+            discount_of(cfg),
+            kept[key]["metrics"],
+            estimates,
+            logged,
+            evidence.data._log.schema.cost,
+        )
 
 
 def _scores(cfg: Config, algorithm: Algorithm, scaler: Scaler, evidence: Evidence) -> dict[str, Any]:
-    settings, data = settings_of(cfg), evidence.data.stack_frames(scaler.frames)
+    settings, data = (
+        settings_of(cfg),
+        evidence.data._in(scaler.meaning if scaler.schema else None).stack_frames(scaler.frames),
+    )
     scaler.check(data)
     if scaler.discrete and 0 < action_count(algorithm) <= (highest := action_range(data)[1].max()):
         raise DataError(f"The log has action {highest}, but the policy knows only {action_count(algorithm)} actions.")

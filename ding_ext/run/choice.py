@@ -18,6 +18,7 @@ _PLAYED = "episode_return"
 @dataclass(frozen=True)
 class Ranking:
     #: Best first, each with all its metrics: those of training too, but no estimate that is in doubt.
+    #: Each is as it is shown, with costs as costs.
     ranked: list[tuple[Assessed, dict[str, float]]]
     metric: str
     why: str
@@ -51,7 +52,7 @@ def choose(run: Path, assessed: list[Assessed], by: str | None, module: str | No
     why = _why(ranked, metric, sign) + note
     if unscored := [row for row in rows if metric not in row[1]]:
         why += f" {len(unscored)} with no {metric} to go by come last."
-    return Ranking([*ranked, *unscored], metric, why)
+    return Ranking([(each.shown(), metrics) for each, metrics in (*ranked, *unscored)], metric, why)
 
 
 def _why(ranked: list[tuple[Assessed, dict[str, float]]], metric: str, sign: int) -> str:
@@ -64,8 +65,11 @@ def _why(ranked: list[tuple[Assessed, dict[str, float]]], metric: str, sign: int
             " That favours imitation of the log, and says little of return." if metric.startswith("action_") else ""
         )
         return f"It has the {most} {metric}, {metrics[metric]:.4g}.{imitates}"
-    own = best.estimates[metric]
-    why = f"It has the {most} {metric.upper()} estimate of discounted return, {own.value:.4g}."
+    own, kind = best.estimates[metric], "cost" if best.cost else "return"
+    most = "highest" if (sign > 0) != best.cost else "lowest"
+    why = (
+        f"It has the {most} {metric.upper()} estimate of discounted {kind}, {best.shown().estimates[metric].value:.4g}."
+    )
     spans = [(each.estimates[metric].low or 0, each.estimates[metric].high or 0) for each, _ in others]
     if close := sum(high >= (own.low or 0) and low <= (own.high or 0) for low, high in spans):
         why += f" Its interval overlaps those of {close} of the other {len(others)}, so the lead is not certain."

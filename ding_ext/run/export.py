@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
 import logging
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +17,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from ding_ext.algorithms.acting import acts_as_declared, acts_on_history, stacked
+from ding_ext.algorithms.acting import acts_as_declared, acts_on_history, masked_values, stacked
 from ding_ext.atomic import atomically
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.episodes.recoding import places_in
+from ding_ext.data.schema import MASK
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import RunError, describe
 from ding_ext.evaluation.agent import Agent
+from ding_ext.run.export_inputs import by_name, described, finish_onnx
 
 _CHECKED_SIZES = (1, 37)
+Run = Callable[..., np.ndarray]
 
 
 class _Greedy(nn.Module):
@@ -30,13 +36,15 @@ class _Greedy(nn.Module):
         self._algorithm, self._scaler = agent._algorithm, agent._scaler
         self.model = agent._algorithm.model
 
-    def forward(self, obs: Tree) -> torch.Tensor:
-        actions = self._algorithm.act(self._scaler.observations(map_tree(torch.clone, obs)))
-        return self._scaler.to_env(stacked(actions))
+    def forward(self, obs: Tree, action_mask: torch.Tensor | None = None) -> torch.Tensor:
+        mask = self._scaler.mask_in(obs) if action_mask is None else action_mask
+        seen = self._scaler.observations(map_tree(torch.clone, obs))
+        values = None if mask is None else masked_values(self._algorithm, seen, mask)
+        return self._scaler.to_env(stacked(self._algorithm.act(seen)) if values is None else values.argmax(1))
 
 
-def export(agent: Agent, target: Path) -> dict[str, list[int]]:
-    """Return the shape of one row of each input. The file is run, and kept only if it acts as the agent does."""
+def export(agent: Agent, target: Path) -> dict[str, Any]:
+    """Return the description of its inputs and output. The file is run, and kept only if it acts as the agent does."""
     algorithm, scaler = agent._algorithm, agent._scaler
     refusal = f"{algorithm._name} cannot be exported:"
     if acts_on_history(algorithm):
@@ -45,11 +53,15 @@ def export(agent: Agent, target: Path) -> dict[str, list[int]]:
         raise RunError(f"{refusal} its own _forward_eval takes observations one by one, which fixes the batch size.")
     if not scaler.obs_shapes:
         raise RunError(f"{refusal} it was trained on a dataset whose observations' shapes were not recorded.")
+    onnx = target.suffix == ".onnx"
+    description = described(scaler, len(agent.actions), onnx)
     with atomically(target) as draft:
         try:
             with _quietly():
-                run = (_write_onnx if target.suffix == ".onnx" else _write_program)(_traced(agent), draft, scaler)
-            results = [(run(obs), agent.predict(obs)) for obs in (_example(scaler, size) for size in _CHECKED_SIZES)]
+                run = (_write_onnx if onnx else _write_program)(_traced(agent), draft, agent, description)
+            results = [
+                (run(*inputs), _predicted(agent, *inputs)) for inputs in (_inputs(agent, n) for n in _CHECKED_SIZES)
+            ]
         except OSError:
             raise
         except Exception as error:
@@ -57,48 +69,80 @@ def export(agent: Agent, target: Path) -> dict[str, list[int]]:
             raise RunError(f"{refusal} torch cannot trace its model. {cause}") from error
         for found, wanted in results:
             # A near tie between two actions may fall the other way in one row.
-            same = found.shape == wanted.shape and np.isclose(found, wanted, 1e-3, 1e-3).reshape(len(found), -1).all(1)
+            close = np.equal if scaler.discrete else partial(np.isclose, rtol=1e-3, atol=1e-3)
+            same = found.shape == wanted.shape and close(found, wanted).reshape(len(found), -1).all(1)
             if np.mean(same) < 0.9:
                 raise RunError(
                     f"{refusal} the traced model acts differently, so its Python does more than torch can see."
                 )
-    return scaler.obs_shapes
+    return description
+
+
+def _predicted(agent: Agent, obs: Tree, mask: torch.Tensor | None = None) -> np.ndarray:
+    seen = agent._scaler.observations(map_tree(torch.clone, obs))
+    actions = agent._actor(seen, None, agent._scaler.mask_in(obs) if mask is None else mask)
+    return agent._scaler.to_env(actions).numpy()
 
 
 def _traced(agent: Agent) -> torch.export.ExportedProgram:
-    obs, batch = _example(agent._scaler, 3), torch.export.Dim("batch")
-    agent.predict(obs)  # whatever a model builds on its first call is then no part of the trace
-    shapes = (map_tree(lambda _: {0: batch}, obs),)
-    return torch.export.export(_Greedy(agent).eval().requires_grad_(False), (obs,), dynamic_shapes=shapes, strict=False)
+    inputs, batch = _inputs(agent, 3), torch.export.Dim("batch")
+    _predicted(agent, *inputs)  # whatever a model builds on its first call is then no part of the trace
+    shapes = map_tree(lambda _: {0: batch}, inputs)
+    return torch.export.export(_Greedy(agent).eval().requires_grad_(False), inputs, dynamic_shapes=shapes, strict=False)
 
 
-def _write_program(program: torch.export.ExportedProgram, path: Path, _: Scaler) -> Callable[[Tree], np.ndarray]:
-    torch.export.save(program, path)
+def _write_program(program: torch.export.ExportedProgram, path: Path, _: Agent, description: dict[str, Any]) -> Run:
+    torch.export.save(program, path, extra_files={"ding_ext.json": json.dumps(description)})
     module = torch.export.load(path).module()
-    return lambda obs: module(obs).detach().numpy()
+    return lambda *inputs: module(*inputs).detach().numpy()
 
 
-def _write_onnx(program: torch.export.ExportedProgram, path: Path, scaler: Scaler) -> Callable[[Tree], np.ndarray]:
+def _write_onnx(program: torch.export.ExportedProgram, path: Path, agent: Agent, description: dict[str, Any]) -> Run:
     import onnxruntime
 
-    names = list(leaves(_example(scaler, 1), "obs"))
+    scaler, schema = agent._scaler, agent._scaler.meaning
+    names = [*scaler.obs_shapes, *([MASK] if scaler.has_mask_column else [])]
     torch.onnx.export(program, (), path, input_names=names, output_names=["action"], dynamo=True, external_data=False)
+    finish_onnx(path, scaler, description)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda obs: session.run(None, {name: values.numpy() for name, values in leaves(obs, "obs").items()})[0]
+
+    def run(*inputs: Tree) -> np.ndarray:
+        feed = dict(zip(names, (each.numpy() for each in leaves(inputs).values()), strict=True))
+        for feature, span in schema.spans() if by_name(schema) and scaler.frames == 1 else ():
+            values = inputs[0].reshape(len(inputs[0]), -1)[:, span].reshape(-1, *feature.shape).numpy()
+            feed[feature.name] = np.array(feature.categories, object)[values.astype(int)] if feature.is_text else values
+        actions = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})[0]
+        return places_in(schema.choices, actions) if schema.has_text_choices else actions
+
+    return run
 
 
-def _example(scaler: Scaler, size: int) -> Tree:
-    """Observations like the log's, nested as its were."""
-    generator, nested = torch.Generator().manual_seed(size), dict[str, Any]()
+def _inputs(agent: Agent, size: int) -> tuple[Tree, ...]:
+    """Observations like the log's, nested as its were; and a mask, if it has a column of them."""
+    scaler, generator, nested = agent._scaler, torch.Generator().manual_seed(size), dict[str, Any]()
+    schema = scaler.meaning
     for name, shape in scaler.obs_shapes.items():
-        offset, std = scaler.obs_scales.get(name, (0, 1))
-        values = torch.randn(size, *shape, generator=generator) * std + offset
+        offset, std = scaler.obs_scales.get(name, (torch.zeros(()), torch.ones(())))
+        values = torch.randn(size, *shape, generator=generator) * std.nan_to_num(posinf=0) + offset
+        values = values.double() if schema.precise else values.float()
+        for feature, span in schema.spans():
+            if (feature.categories or feature.gaps) and (schema.table or feature.name == name):
+                cells = values[..., span.start] if len(schema.features) > 1 and schema.table else values
+                codes = torch.tensor(feature.codes or [float(cells.mean()), math.nan])
+                cells.copy_(codes[torch.randint(len(codes), cells.shape, generator=generator)])
         *path, last = name.split("/")
         place = nested
         for part in path:
             place = place.setdefault(part, {})
-        place[last] = torch.ones_like(values) if name.endswith("mask") else values
-    return _with_tuples(nested["obs"])
+        place[last] = _flags(values.shape, generator).float() if name.endswith("mask") else values
+    mask = [_flags((size, len(agent.actions)), generator)] if scaler.has_mask_column else []
+    return _with_tuples(nested["obs"]), *mask
+
+
+def _flags(shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    """At random, with at least one in each row."""
+    noise = torch.rand(*shape, generator=generator)
+    return (noise > 0.5) | (noise == noise.amax(-1, keepdim=True))
 
 
 def _with_tuples(tree: Tree) -> Tree:

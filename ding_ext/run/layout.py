@@ -7,7 +7,7 @@ from typing import Any
 
 from ding_ext.errors import RunError
 
-VERSION = 1
+VERSION = 2
 MARKER, CONFIG, METRICS, CHECKPOINTS = "run.json", "config.yaml", "metrics.jsonl", "ckpt"
 #: Scores of checkpoints, kept only to save working them out again.
 ASSESSED = ".assessed.json"

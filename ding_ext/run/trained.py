@@ -23,6 +23,7 @@ from ding_ext.protocols import PolicyLike
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, modules_in, read
 from ding_ext.run.migration import library_of
+from ding_ext.run.transfer import take_state
 from ding_ext.settings import settings_of
 from ding_ext.training.parts import find
 from ding_ext.training.randomness import seeded
@@ -43,7 +44,8 @@ def load_policy(
 
     The policy is rebuilt on the CPU. No module that the file names is imported, so a class of your own must be
     imported first. A model that you passed to the policy yourself is passed again as `model`; or pass a whole
-    `policy` to load the weights into. Of a run with several policies, `module` names one.
+    `policy` to load the weights into, which keeps its own rates and trains on with the run's scaling.
+    Of a run with several policies, `module` names one.
     """
     saved, algorithm = restored(locate(Path(run).expanduser(), checkpoint), module, model, policy)
     return Agent(algorithm, Scaler(**saved["scaler"]), settings_of(saved["config"]))
@@ -61,7 +63,10 @@ def restored(
     saved = {**modules_in(ours)[module_in(modules_in(ours), module)], "train_iter": ours["train_iter"]}
     with as_stored():
         algorithm = algorithm_of(_rebuild(saved, model, cuda) if policy is None else policy)
-    restore(algorithm.policy, saved["state"])
+    if policy is None:
+        restore(algorithm.policy, saved["state"])
+    else:
+        take_state(algorithm, saved)
     for network in find(algorithm.policy, nn.Module).values():
         network.eval()
     return saved, algorithm

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from ding_ext.algorithms.registry import algorithm_class_for
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.dataset.views import View, ViewSpec
+from ding_ext.data.schema import from_json
 from ding_ext.data.upload import send
 from ding_ext.protocols import Config
 from ding_ext.settings import discount_of, lookup, settings_of, whole_number
@@ -27,6 +28,10 @@ class BatchBuilder:
         view = View(settings.frame_stack, self._n_step, gamma, spec.window, spec.next_action)
         #: What to ask of the source.
         self.wanted = ViewSpec(view, settings.reward_scale, settings.reward_shift)
+        if text := self._policy_cfg.get("schema"):
+            schema = from_json(text)
+            scale, shift = settings.reward_scale * schema.reward_scale, settings.reward_shift * schema.reward_scale
+            self.wanted = ViewSpec(view, scale, shift + schema.reward_shift, schema)
 
     def __call__(self, rows: Any, scaler: Scaler | None, device: torch.device | None = None) -> Any:
         """Take the rows over. Those of a map-style dataset have no `scaler`, and stay in their own units."""

@@ -19,7 +19,7 @@ from ding_ext.algorithms.engine import parameters_of
 T = TypeVar("T")
 
 #: Attributes that say where a policy runs, not what it has learned.
-_PLACEMENT = {"_cfg", "_cuda", "_device", "_rank", "_enable_field", "_bp_update_sync", "_engine"}
+_PLACEMENT = {"_cfg", "_cuda", "_device", "_rank", "_enable_field", "_bp_update_sync", "_engine", "_scaler"}
 _FOREIGN = {*sys.stdlib_module_names, "tensorboardX", "tensorboard", "wandb", "gym", "gymnasium"} - {"__main__", "test"}
 _MODULE_MACHINERY = set(vars(nn.Module()))
 

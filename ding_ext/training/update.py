@@ -46,8 +46,8 @@ class Update:
         self._engine = ReplayEngine(algorithm, fused, average) if replayed else None
         before = self._average if self._engine is None else self._engine.before_step
         for optimizer in optimizers:
-            step = fused.get(optimizer) or optimizer.step
-            self._patches.add(optimizer, "step", in_place_of_step(partial(_step, partial(before, optimizer), step)))
+            stepping = partial(_step, partial(before, optimizer), fused.get(optimizer) or optimizer.step)
+            self._patches.add(optimizer, "step", in_place_of_step(stepping))
         if hasattr(policy, "sync_gradients"):
             self._patches.add(policy, "sync_gradients", do_nothing)
         if settings.accelerate:
@@ -74,8 +74,8 @@ class Update:
         if self._engine is not None:
             outputs = self._engine.learn(algorithm._inputs(data))
             return Deferred(outputs) if algorithm.device.type == "cuda" else detached(as_listed(outputs))
-        if self._checks_weights and algorithm._has_weights(data):
-            if self._declared:  # DI-engine's updates leave the weights out of some losses, or of all
+        if self._checks_weights and (algorithm._has_weights(data) or (self._declared and algorithm._has_mask(data))):
+            if self._declared:  # DI-engine's updates read no mask, and leave the weights out of some losses or all
                 return detached(as_listed(algorithm._learn(algorithm._batch(data), algorithm.update)))
             warn(
                 f"{algorithm._name} runs its own _forward_learn, so the weight column counts only where that uses it. "

@@ -18,11 +18,17 @@ from ding_ext.data.episodes.collector import Collector
 from ding_ext.data.episodes.columns import Stored
 from ding_ext.data.episodes.log import Log, rows_of
 from ding_ext.data.episodes.pieces import RESERVED
+from ding_ext.data.episodes.recoding import chained, recoded
 from ding_ext.data.order import permutation
+from ding_ext.data.schema import NEXT_MASK, Schema
 from ding_ext.data.table import Table, rows_in
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError, SettingError, warn
 from ding_ext.settings import whole_number
+
+#: An endless log is cut into about this many stretches, of a length within these bounds.
+_STRETCHES, _SHORTEST_STRETCH, _LONGEST_STRETCH = 200, 100, 1000
+_FEWEST_CUTS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +78,7 @@ class OfflineDataset:
             raise DataError("The datasets have different n-step, stack or window views. Join first, then take a view.")
         offsets = np.cumsum([0, *(len(dataset._log.sizes) for dataset in datasets[:-1])])
         episodes = [dataset._episodes + offset for dataset, offset in zip(datasets, offsets, strict=True)]
-        return cls(Log.chain([dataset._log for dataset in datasets]), np.concatenate(episodes), datasets[0]._view)
+        return cls(chained([dataset._log for dataset in datasets]), np.concatenate(episodes), datasets[0]._view)
 
     def __len__(self) -> int:
         return self._size
@@ -109,7 +115,25 @@ class OfflineDataset:
         return self._log.terminated[self._episodes]
 
     def split(self, fraction: float, seed: int = 0) -> tuple[OfflineDataset, OfflineDataset]:
-        """`(train, held_out)`, with `fraction` of the episodes held out and at least one on each side."""
+        """`(train, held_out)`, with `fraction` of the episodes held out and at least one on each side.
+
+        A log of one episode, or a table of a few endless ones, is first cut into stretches of time.
+        """
+        endless = len(self._episodes) == 1 or self._log.schema.timed or not self._log.schema.is_plain
+        return (self._in_stretches() if endless else self)._split(fraction, seed)
+
+    def _in_stretches(self) -> OfflineDataset:
+        """Cut episodes that are too few and too long to hold out whole, and that go on past the log's end."""
+        length, episodes = min(max(len(self) // _STRETCHES, _SHORTEST_STRETCH), _LONGEST_STRETCH), self._episodes
+        long = len(self) >= _FEWEST_CUTS * length * len(episodes) or (len(episodes) == 1 and len(self) >= 2 * length)
+        if not long or self._log.stretch or 2 * self.episode_terminated.sum() > len(episodes) > 1:
+            return self
+        log = self._log.in_stretches(length)
+        return replace(
+            self, _log=log, _episodes=np.flatnonzero(np.isin(self._log.episode_of(log.starts[:-1]), episodes))
+        )
+
+    def _split(self, fraction: float, seed: int) -> tuple[OfflineDataset, OfflineDataset]:
         if not 0 < fraction < 1:
             raise SettingError(f"The held-out fraction must lie between 0 and 1, not {fraction!r}.")
         usable = np.flatnonzero(self.episode_lengths)
@@ -160,7 +184,7 @@ class OfflineDataset:
 
     def _viewed(self, wanted: ViewSpec) -> OfflineDataset:
         """With what a config asks for. A view that the user has taken already stands."""
-        dataset, taken, view = self, self._view, wanted.view
+        dataset, taken, view = self._in(wanted.schema), self._view, wanted.view
         if (wanted.reward_scale, wanted.reward_shift) != (1, 0):
             dataset = dataset.scale_rewards(wanted.reward_scale, wanted.reward_shift)
         if view.frames > 1 and taken.frames == 1:
@@ -170,6 +194,10 @@ class OfflineDataset:
         if view.gamma is not None and taken.gamma is None and taken.window is None:
             dataset = dataset.n_step(view.n_step, view.gamma)
         return dataset._with_view(next_action=True) if view.next_action else dataset
+
+    def _in(self, schema: Schema | None) -> OfflineDataset:
+        """With categories and actions in that schema's codes."""
+        return self if schema is None or schema == self._log.schema else replace(self, _log=recoded(self._log, schema))
 
     def _with_rows(self, table: Table) -> OfflineDataset:
         """The same episodes, with other values for their transitions."""
@@ -181,7 +209,7 @@ class OfflineDataset:
         sizes = self.episode_lengths[self.episode_lengths > 0]
         columns = map_tree(Stored, {name: values for name, values in table.items() if name != "done"})
         ends = self.episode_terminated[self.episode_lengths > 0]
-        return whole(Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends))
+        return whole(replace(Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends), schema=self._log.schema))
 
     def _with_view(self, **changes: Any) -> OfflineDataset:
         view = replace(self._view, **changes)
@@ -212,7 +240,7 @@ class OfflineDataset:
         bounds = np.stack([self._log.starts[self._episodes], self.episode_lengths, self.episode_terminated])
         found = {"transitions": str(len(self)), "episodes": f"{len(self._episodes)} #{zlib.crc32(bounds.data):08x}"}
         for name, column in leaves(self._log.columns).items():
-            if name != "done":
+            if name not in ("done", NEXT_MASK):
                 found[f"column {name}"] = f"{column.dtype}{list(column.shape)} #{column.checksum():08x}"
         # Stored checksums cover these four, so a later option of the view counts only where it is set.
         view = {name: str(getattr(self._view, name)) for name in ("frames", "n_step", "gamma", "window")}

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from ding_ext.data.dataset.encoding import Encoding, encodings
+from ding_ext.data.dataset.fitting import mask_of
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.episodes.columns import Column, Stored, blocks
 from ding_ext.data.episodes.log import Log
+from ding_ext.data.schema import MASK, NEXT_MASK, Schema, from_json
 from ding_ext.data.table import Table
 from ding_ext.data.tree import Tree, leaves, map_named, map_tree, slice_rows
 from ding_ext.data.upload import send
 from ding_ext.errors import DataError
 from ding_ext.settings import Settings
 
-#: Added to each standard deviation, so that a constant feature stays finite.
-_STD_FLOOR = 1e-3
+#: No feature is standardised to further than this from its mean, however rare its other values.
+_FURTHEST = 20
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,20 @@ class Scaler:
     discrete: bool = False
     #: (centre, half-range) of continuous actions, where they are scaled to [-1, 1].
     action_scale: tuple[torch.Tensor, torch.Tensor] | None = None
+    #: The log's Schema, as JSON.
+    schema: str | None = None
 
     @classmethod
     def fit(cls, dataset: OfflineDataset, settings: Settings) -> Scaler:
         """Fit on the transitions of `dataset` alone, not on the rest of the log that it was split from."""
         columns, frames = dataset._log.columns, dataset._view.frames
         obs, action = leaves(columns["obs"], "obs"), columns["action"]
-        scales = {name: _obs_scale(name, column, dataset) for name, column in obs.items() if settings.normalize_obs}
+        schema = replace(dataset._log.schema, mask=mask_of(dataset._log))
+        coded = encodings(schema.to_json(), len(next(iter(obs.values())).shape) == 1)
+        scales = {
+            name: _obs_scale(name, column, dataset, coded.get(name), settings.normalize_obs)
+            for name, column in obs.items()
+        }
         discrete, stacked = action.dtype.kind != "f", [frames] if frames > 1 else []
         return cls(
             obs_shapes={name: [*stacked, *column.shape[1:]] for name, column in obs.items()},
@@ -55,25 +65,40 @@ class Scaler:
             action_shape=list(action.shape[1:]),
             discrete=discrete,
             action_scale=None if discrete else _action_scale(dataset, settings.scale_actions),
+            schema=schema.to_json(),
         )
 
     @classmethod
-    def fit_table(cls, table: Table, settings: Settings) -> Scaler:
+    def fit_table(cls, table: Table, settings: Settings, schema: Schema | None = None) -> Scaler:
         """Fit on rows that are already stacked or in windows, if the settings ask for that."""
         if "obs" not in table or not isinstance(table.get("action"), np.ndarray):
             return cls()
-        columns = {"obs": table["obs"], "action": table["action"]}
+        columns = {name: table[name] for name in ("obs", "action", MASK) if name in table}
         if "return_to_go" in table:
             columns = slice_rows(columns, np.s_[:, 0])
         if settings.frame_stack > 1:
             columns["obs"] = slice_rows(columns["obs"], np.s_[:, -1])
         columns["action"] = _usual_actions(columns["action"])
         rows = np.array([len(columns["action"])])
-        log = Log(map_tree(Stored, columns), np.append(0, rows), rows, np.zeros(1, bool))
+        log = Log(map_tree(Stored, columns), np.append(0, rows), rows, np.zeros(1, bool), schema=schema or Schema())
         fitted = cls.fit(whole(log).stack_frames(settings.frame_stack), settings)
-        for _, std in fitted.obs_scales.values():  # what is constant in a sample need not stay so
-            std.masked_fill_(std <= _STD_FLOOR, 1)
+        for offset, std in fitted.obs_scales.values():  # what is constant in a sample need not stay so
+            std.copy_(std.where(std.isfinite(), offset.abs().where(offset != 0, 1)))
         return fitted
+
+    @property
+    def meaning(self) -> Schema:
+        return Schema() if self.schema is None else from_json(self.schema)
+
+    @property
+    def has_mask_column(self) -> bool:
+        return self.meaning.mask not in (None, f"obs/{MASK}")
+
+    def mask_in(self, obs: Tree) -> torch.Tensor | None:
+        """(..., actions) flags, from raw observations that hold their own mask."""
+        if self.meaning.mask != f"obs/{MASK}":
+            return None
+        return (obs[MASK][..., -1, :] if self.frames > 1 else obs[MASK]) != 0
 
     @property
     def log_volume(self) -> float:
@@ -86,8 +111,10 @@ class Scaler:
     def batch(self, batch: Batch) -> Batch:
         """A gathered batch in the policy's units. It takes the batch over, and may change it in place."""
         batch_dims = 2 if "return_to_go" in batch else 1
-        for name in ("obs", "next_obs"):
+        for name, mask_name in (("obs", MASK), ("next_obs", NEXT_MASK)):
             if name in batch:
+                if (mask := self.mask_in(batch[name])) is not None:
+                    batch[mask_name] = mask
                 batch[name] = self.observations(batch[name], batch_dims)
         for name in ("action", "next_action") if "next_action_known" in batch else ("action",):
             if isinstance(action := batch.get(name), torch.Tensor) and action.is_floating_point():
@@ -124,6 +151,8 @@ class Scaler:
         """Refuse a log that is not of the kind that this was fitted on."""
         row = dataset[[0]]
         self.raw_observations(row["obs"])
+        if self.meaning.mask is not None and mask_of(dataset._log) is None:
+            raise DataError(f"The policy was trained with a mask, and this log has none: --column {MASK}=NAME.")
         found = (not row["action"].is_floating_point(), row["action"].numel())
         if self.action_shape is not None and found != (self.discrete, math.prod(self.action_shape)):
             trained, given = (
@@ -133,13 +162,19 @@ class Scaler:
             raise DataError(f"The policy was trained on {trained} actions a step, but the log has {given}.")
 
     def to_env(self, actions: torch.Tensor) -> torch.Tensor:
-        """(B, ...) actions of the policy, in the log's units and shape."""
+        """(B, ...) actions of the policy, in the log's units and shape. Labels that are text stay indices."""
+        if self.meaning.choices and not self.meaning.has_text_choices:
+            return send(torch.tensor(self.meaning.choices), actions.device)[actions.reshape(-1)]
         if self.action_shape is not None:
             actions = actions.reshape(actions.shape[0], *self.action_shape)  # len() would fix an export's batch
         if self.action_scale is None:
             return actions
         centre, half = (send(part, actions.device) for part in self.action_scale)
         return actions * half + centre
+
+    def as_logged(self, actions: torch.Tensor) -> np.ndarray:
+        values = self.to_env(actions).cpu().numpy()
+        return np.array(self.meaning.choices)[values] if self.meaning.has_text_choices else values
 
     def to_policy(self, actions: torch.Tensor) -> torch.Tensor:
         """Scale logged actions in place."""
@@ -149,11 +184,16 @@ class Scaler:
         return actions.sub_(centre).div_(torch.where(half > 0, half, 1.0))
 
     def _normalised(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        if name in self.obs_scales:
+            offset, std = (send(each, values.device) for each in self.obs_scales[name])
+            values = values.to(offset.dtype).sub_(offset).div_(std)
         values = values.float()
-        if name not in self.obs_scales:
+        if self.schema is None:
             return values
-        offset, std = self.obs_scales[name]
-        return values.sub_(send(offset, values.device)).div_(send(std, values.device))
+        encoding = encodings(self.schema, len(next(iter(self.obs_shapes.values()))) == (self.frames > 1)).get(name)
+        if encoding is None and self.meaning.table and len(self.meaning.features) > 1:
+            return values.masked_fill(values.isnan(), 0)  # a later log may have gaps where this had none
+        return values if encoding is None else encoding(values)
 
     def _channels_first(self, values: torch.Tensor, batch_dims: int) -> torch.Tensor:
         """Images as (channels, height, width), with stacked frames as further channels."""
@@ -201,21 +241,42 @@ def _blocks_of(column: Column, dataset: OfflineDataset) -> Iterator[np.ndarray]:
         yield column.take(dataset._log_rows(np.arange(block.start, block.stop))).numpy()
 
 
-def _obs_scale(name: str, column: Column, dataset: OfflineDataset) -> tuple[torch.Tensor, torch.Tensor] | None:
-    if column.dtype == np.uint8 and len(column.shape) > 2:
-        return torch.tensor(0.0), torch.tensor(255.0)
-    if column.dtype == bool or name.endswith("mask"):
+def _obs_scale(
+    name: str, column: Column, dataset: OfflineDataset, encoding: Encoding | None, normalise: bool
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Return the offset and the divisor. A constant feature is divided by infinity, as nothing is learned of it."""
+    if not normalise or column.dtype == bool or name.endswith("mask"):
         return None
-    # Sums are taken about the first row, so that a large mean does not swallow a small variance.
-    origin = column.take(dataset._log_rows(np.zeros(1, np.int64))).numpy()[0].astype(np.float64)
-    total, squares = np.zeros_like(origin), np.zeros_like(origin)
+    if column.dtype == np.uint8 and len(column.shape) > 2:
+        return torch.tensor(0.0), torch.tensor(float(_brightest(column, dataset)))
+    # Sums are taken about one row, so that a large mean does not swallow a small variance.
+    first = next(_blocks_of(column, dataset)).astype(np.float64)
+    low, high = np.fmin.reduce(first), np.fmax.reduce(first)
+    origin = np.nan_to_num(low)
+    count, total, squares = np.zeros((3, *origin.shape))
     for block in _blocks_of(column, dataset):
-        offsets = block - origin
-        total = total + offsets.sum(0)
-        squares = squares + np.einsum("i...,i...->...", offsets, offsets)
-    mean = total / len(dataset)
-    std = np.sqrt(np.maximum(squares / len(dataset) - mean**2, 0))
-    return torch.tensor(origin + mean, dtype=torch.float32), torch.tensor(std + _STD_FLOOR, dtype=torch.float32)
+        low, high, offsets = np.fmin(low, np.fmin.reduce(block)), np.fmax(high, np.fmax.reduce(block)), block - origin
+        count = count + len(block) - (gaps := np.isnan(offsets)).sum(0)
+        offsets[gaps] = 0
+        total, squares = total + offsets.sum(0), squares + np.einsum("i...,i...->...", offsets, offsets)
+    shift = total / np.maximum(count, 1)
+    mean, std = origin + shift, np.sqrt(np.maximum(squares / np.maximum(count, 1) - shift**2, 0))
+    rounding = 2 * np.finfo(column.dtype).eps * np.abs(mean) if column.dtype.kind == "f" else 0
+    std = np.where(high - low > rounding, np.fmax(std, np.fmax(high - mean, mean - low) / _FURTHEST), np.inf)
+    wide = column.dtype == np.float64 or (column.dtype.kind == "i" and np.abs(mean).max() > 2**20)
+    offset, divisor = (torch.tensor(each, dtype=torch.float64 if wide else torch.float32) for each in (mean, std))
+    if encoding is not None:  # codes stay as they are
+        offset.view(-1)[encoding.categories], divisor.view(-1)[encoding.categories] = 0, 1
+    return offset, divisor
+
+
+def _brightest(column: Column, dataset: OfflineDataset) -> int:
+    """255 for a picture, and the largest for a grid of small codes."""
+    largest = 1
+    for block in _blocks_of(column, dataset):
+        if (largest := max(largest, int(block.max()))) > 127:
+            return 255
+    return largest
 
 
 def _action_scale(dataset: OfflineDataset, wanted: bool | None) -> tuple[torch.Tensor, torch.Tensor] | None:

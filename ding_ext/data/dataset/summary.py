@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from typing import Any
 
 import numpy as np
 
+from ding_ext.data.dataset.fitting import action_counts, has_choices, mask_column, with_features
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import Column, blocks
+from ding_ext.data.episodes.log import Log
+from ding_ext.data.schema import NEXT_MASK
 from ding_ext.data.tree import leaves
+from ding_ext.errors import DataError
 
 _BINS = 10
 _MOST_COUNTED_ACTIONS = 10_000
@@ -16,17 +22,22 @@ _MOST_COUNTED_ACTIONS = 10_000
 
 def summarise(dataset: OfflineDataset) -> dict[str, Any]:
     """Plain data, for a whole dataset as it was loaded."""
-    log, returns, lengths = dataset._log, dataset.episode_returns, dataset.episode_lengths
+    log, lengths, cost = dataset._log, dataset.episode_lengths, dataset._log.schema.cost
+    returns = -dataset.episode_returns if cost else dataset.episode_returns
     columns = {
-        name: column for name, column in leaves(log.columns).items() if not name.startswith(("next_obs", "done"))
+        name: column
+        for name, column in leaves(log.columns).items()
+        if not name.startswith(("next_obs", "done", NEXT_MASK))
     }
     ranges = {name: _range(column) for name, column in columns.items()}
     varied = returns.max() - returns.min() > 1e-6 * np.abs(returns).max()
     counts, edges = np.histogram(returns, _BINS) if varied else ([len(returns)], [returns.min(), returns.max()])
     terminated = int(dataset.episode_terminated.sum())
-    actions = _actions(columns["action"], *ranges["action"])
+    actions = _actions(log, *ranges["action"])
     return {
         "episodes": len(returns),
+        "objective": "cost" if cost else "reward",
+        "schema": json.loads(with_features(log, find_categories=True).to_json()),
         "transitions": len(dataset),
         "rows": int(log.starts[-1]),
         "terminated": terminated,
@@ -53,38 +64,65 @@ def _range(column: Column) -> tuple[np.ndarray, np.ndarray]:
     low = high = column.span(slice(0, 1))[0]
     for rows in blocks(len(column), column.row_bytes):
         block = column.span(rows)
-        low, high = np.minimum(low, block.min(0)), np.maximum(high, block.max(0))
+        low, high = np.fmin(low, np.fmin.reduce(block)), np.fmax(high, np.fmax.reduce(block))
     return np.reshape(low, -1), np.reshape(high, -1)
 
 
-def _actions(column: Column, low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
+def _actions(log: Log, low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
+    column = log.columns["action"]
     found = {"discrete": column.dtype.kind != "f", "low": low.tolist(), "high": high.tolist()}
-    if found["discrete"] and len(column.shape) == 1 and high[0] < _MOST_COUNTED_ACTIONS:
+    if found["discrete"] and len(column.shape) == 1 and 0 <= low[0] <= high[0] < _MOST_COUNTED_ACTIONS:
         found["counts"] = np.bincount(column.span(slice(None))).tolist()
+    with contextlib.suppress(DataError):  # too many to count
+        if has_choices(log, "both", None):
+            counts = action_counts(log)
+            found.update(labels=list(counts), label_counts=list(counts.values()))
     return found
 
 
+def doubts_for_training(dataset: OfflineDataset, uses_rewards: bool) -> list[str]:
+    log = dataset._log
+    columns = leaves({name: log.columns[name] for name in ("obs", "action", *["reward"] * uses_rewards)})
+    ranges = {name: _range(column) for name, column in columns.items()}
+    return _of_values(dataset, columns, ranges, _actions(log, *ranges["action"]))
+
+
+def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:
+    doubts, log = [], dataset._log
+    for name, (low, high) in ranges.items() if len(dataset) >= 10 else ():
+        constant = np.flatnonzero(low == high)
+        if name == "reward" and len(constant) and (not low[0] or not log.terminated.any()):
+            value = abs(low[0]) if log.schema.cost else low[0]
+            kind = "cost" if log.schema.cost else "reward"
+            doubts.append(f"Every {kind} is {value:g}, so only behaviour cloning can learn from this log.")
+        elif name == "obs" and len(constant) and len(log.schema.features) == len(low) > 1:
+            doubts.append(f"Column {_listed([log.schema.features[place].name for place in constant])} never changes.")
+        elif name.startswith(("obs", "action/")) or name == "action":
+            if len(constant) == len(low):
+                doubts.append(f"{name} never changes.")
+            elif len(constant) and len(columns[name].shape) == 2:
+                doubts.append(f"{name} never changes at index {_listed(constant)}.")
+    counts = dict(zip(actions.get("labels", []), actions.get("label_counts", []), strict=True))
+    if rare := [label for label, count in counts.items() if count < 10 and 50 * count * len(counts) <= len(dataset)]:
+        doubts.append(f"Action {_listed(rare)} is taken fewer than 10 times, and may be a mistake in the log.")
+    if (mask := mask_column(log)) is not None and 0 <= ranges["action"][0][0] <= ranges["action"][1][0] < mask.shape[1]:
+        taken = log.columns["action"].span(slice(None))
+        if illegal := int((mask.span(slice(None))[np.arange(len(taken)), taken] == 0).sum()):
+            doubts.append(f"In {illegal:,} rows the logged action is not allowed by the row's own mask.")
+    return doubts
+
+
 def _doubts(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:
-    doubts = []
-    if len(dataset.episode_returns) == 1:
-        doubts.append("There is one episode, so none can be held out. Are the end flags or episode ids missing?")
-    if len(dataset) >= 10:
-        for name, (low, high) in ranges.items():
-            constant = np.flatnonzero(low == high)
-            if name == "reward" and len(constant) and not low[0]:
-                doubts.append("Every reward is 0, so only behaviour cloning can learn from this log.")
-            elif name.startswith(("obs", "action/")) or name == "action":
-                if len(constant) == len(low):
-                    doubts.append(f"{name} never changes.")
-                elif len(constant) and len(columns[name].shape) == 2:
-                    doubts.append(f"{name} never changes at index {_listed(constant)}.")
+    doubts = _of_values(dataset, columns, ranges, actions)
+    if len(dataset.episode_returns) == 1 and not dataset._log.schema.timed:
+        doubts.insert(0, "There is one episode. Are the end flags or episode ids missing?")
     if unused := [action for action, count in enumerate(actions.get("counts", [])) if not count]:
         doubts.append(f"Action {_listed(unused)} is never taken.")
     sample = columns["action"].span(slice(0, 10_000))
     if not actions["discrete"] and len(sample) >= 10 and sample[0].size == 1 and (sample == sample.round()).all():
         doubts.append("The actions are whole numbers stored as floats. If they are discrete, pass --discrete.")
     if (largest := max(abs(float(bound[0])) for bound in ranges["reward"])) > 1000:
-        doubts.append(f"Rewards reach {largest:.3g}, which can make values diverge. Consider offline.reward_scale.")
+        doubts.append(f"Rewards reach {largest:.3g}. With a config of your own, consider offline.reward_scale.")
     if actions["discrete"] and "action_logp" in ranges and ranges["action_logp"][1][0] > 1e-6:
         doubts.append("action_logp is above 0 in places. Is it a probability? Then map it: --column action_prob=NAME.")
     return doubts

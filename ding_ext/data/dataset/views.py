@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ding_ext.data.schema import NEXT_MASK, Schema
 from ding_ext.data.table import Table
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.errors import SettingError
@@ -56,7 +57,7 @@ class View:
             elif name == "reward" and self.gamma is not None:
                 batch[name] = self._returns(tree, rows, reached, self.gamma)
             else:
-                batch[name] = _take(tree, reached if name == "done" else rows)
+                batch[name] = _take(tree, reached if name in ("done", NEXT_MASK) else rows)
         if self.gamma is not None:
             discounts = (self.gamma ** np.arange(1, self.n_step + 1)).astype(np.float32)
             batch["value_gamma"] = _tensor(discounts[reached - rows], batch["reward"].device)
@@ -95,7 +96,7 @@ class View:
         batch = {
             name: self._obs(tree, steps, first[:, None]) if name == "obs" else _take(tree, steps)
             for name, tree in log.columns.items()
-            if name != "next_obs"
+            if name not in ("next_obs", NEXT_MASK)
         }
         device = batch["reward"].device
         batch["return_to_go"] = _tensor(log.returns_to_go.take(steps), device)
@@ -117,6 +118,8 @@ class ViewSpec:
     view: View = PLAIN
     reward_scale: float = 1.0
     reward_shift: float = 0.0
+    #: The codes that the policy knows.
+    schema: Schema | None = None
 
     @property
     def needs_episodes(self) -> bool:
@@ -132,6 +135,10 @@ class ViewSpec:
                 "Frame stacks, n-step returns, windows and next actions need episodes, and these rows come as plain "
                 "columns. Give episodes, or let `read` return an OfflineDataset."
             )
+        if self.schema is not None and self.schema.choices and "action" in table:
+            from ding_ext.data.episodes.recoding import indices_of
+
+            table = {**table, "action": indices_of(table["action"], Schema(), self.schema)}
         if view.next_action and "next_action_known" not in table:
             table = {**table, "next_action_known": np.ones(len(table["next_action"]), np.float32)}
         if (self.reward_scale, self.reward_shift) == (1, 0) or "reward" not in table:

@@ -2,39 +2,48 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
+from ding_ext.data.episodes import ordering
 from ding_ext.data.episodes.collector import Steps
 from ding_ext.data.episodes.columns import Column, Following, Reordered, Stored, blocks
-from ding_ext.data.episodes.ids import episode_order
 from ding_ext.data.episodes.log import Log, breaks, rows_of
-from ding_ext.data.episodes.pieces import EPISODE, STEP
+from ding_ext.data.episodes.pieces import EPISODE, NO_ACTION, STEP
+from ding_ext.data.schema import MASK, NEXT_MASK, Schema
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
 
 _SAMPLE = 2048
 
 
-def cut(steps: Steps, notes: list[str], time_limit: int | None = None) -> Log:
+def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapped: bool = False) -> Log:
     """Cut steps into episodes, and add to `notes` whatever had to be assumed."""
-    columns, terminal = dict(steps.columns), steps.terminated
-    ends = terminal | steps.truncated  # a row with both flags is terminal
+    columns, schema = dict(steps.columns), steps.schema
     final = columns.pop("final_obs", None)
-    counter = columns.pop(STEP).span(slice(None)) if STEP in columns else None
-    if EPISODE in columns:
-        ids = columns.pop(EPISODE).span(slice(None))
-        if (order := episode_order(ids, counter)) is not None:
-            columns = map_tree(lambda column: _reorder(column, order), columns)
-            ids, terminal, ends = ids[order], terminal[order], ends[order]
-            counter = None if counter is None else counter[order]
-        ends = ends | np.append(np.diff(ids) != 0, True)
-    else:
-        if unfinished := int((~ends[steps.file_ends - 1]).sum()):
-            where = "The" if len(steps.file_ends) == 1 else f"In {unfinished} files the"
-            notes.append(f"{where} last episode has no end flag; it is kept, as truncated.")
-        ends[steps.file_ends - 1] = True
+    ids, counter, no_action = (
+        columns.pop(name).span(slice(None)) if name in columns else None for name in (EPISODE, STEP, NO_ACTION)
+    )
+    terminal, ends = steps.terminated, steps.terminated | steps.truncated  # a row with both flags is terminal
+    files = np.repeat(np.arange(len(steps.file_ends)), np.diff(steps.file_ends, prepend=0))
+    if counter is not None and step_mapped and not schema.timed:
+        schema = replace(schema, timed=not ordering.counts_steps(files if ids is None else ids, counter))
+    if ids is None and not schema.timed:
+        _note_unfinished(steps, ends if no_action is None else ends | no_action, notes)
+    episodes, order = _ordered(steps, schema, files if ids is None else ids, counter, ids is not None or step_mapped)
+    if order is not None:
+        columns = map_tree(lambda column: _reorder(column, order), columns)
+        episodes, terminal, ends = episodes[order], terminal[order], ends[order]
+        counter, no_action = (each if each is None else each[order] for each in (counter, no_action))
+    apart = np.append(np.diff(episodes) != 0, True)
     if counter is not None:
-        ends = _end_at_jumps(counter, ends, notes)
+        apart |= (_gaps if schema.timed else _jumps)(counter, ends | apart, notes)
+    ends = ends | apart
+    last_seen = None
+    if no_action is not None:
+        kept, last_seen, terminal, ends = _without_bare_rows(no_action, apart, terminal, ends, notes)
+        whole, columns = columns, map_tree(lambda column: _reorder(column, kept), columns)
     if "next_obs" in columns:
         ends = _end_at_breaks(columns["obs"], columns["next_obs"], ends, steps.marks_time_limits, notes)
     if time_limit is not None and final is None:
@@ -48,30 +57,89 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None) -> Log:
         _suspect_time_limit(lengths, terminated, notes)
 
     sizes = lengths
-    if final is not None:
-        columns["next_obs"] = map_tree(lambda obs, last: Following(obs, last, starts), columns["obs"], final)
-    elif "next_obs" not in columns:
-        columns["next_obs"] = map_tree(lambda obs: Following(obs, None, starts), columns["obs"])
-        sizes = lengths - ~terminated  # where a truncated episode's last step led is not known
+    if "next_obs" not in columns:
+        known = np.full(len(lengths), final is not None)
+        if last_seen is not None:
+            rows = last_seen[starts[1:] - 1]
+            final, known = map_tree(lambda obs: _reorder(obs, rows), whole["obs"]), rows != kept[starts[1:] - 1]
+            if MASK in columns:
+                columns[NEXT_MASK] = Following(columns[MASK], _reorder(whole[MASK], rows), starts)
+        finals = [] if final is None else [final]
+        columns["next_obs"] = map_tree(lambda obs, last=None: Following(obs, last, starts), columns["obs"], *finals)
+        sizes = lengths - ~(terminated | known)  # where a truncated episode's last step led may not be known
+    elif MASK in columns and NEXT_MASK not in columns and len(columns[MASK].shape) == 2:
+        unknown = (ends | breaks(columns["obs"], columns["next_obs"]))[:, None]
+        columns[NEXT_MASK] = Stored(np.maximum(np.roll(columns[MASK].span(slice(None)), -1, 0), unknown))
     if not sizes.any():
-        raise DataError("There are no transitions: every episode is one truncated step with no next observation.")
-    return Log.of(columns, starts, sizes, terminated)
+        raise DataError(
+            "There are no transitions: every episode is one truncated step with no next observation. "
+            "If each row is a decision of its own, pass bandit=True (--bandit)."
+        )
+    return replace(Log.of(columns, starts, sizes, terminated), schema=schema)
+
+
+def _note_unfinished(steps: Steps, ends: np.ndarray, notes: list[str]) -> None:
+    if unfinished := int((~ends[steps.file_ends - 1]).sum()):
+        where = "The" if len(steps.file_ends) == 1 else f"In {unfinished} files the"
+        notes.append(f"{where} last episode has no end flag; it is kept, as truncated.")
+
+
+def _ordered(
+    steps: Steps, schema: Schema, ids: np.ndarray, counter: np.ndarray | None, sortable: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return a number for each row's episode, and the order of the rows, or None if they are in it already.
+
+    Episodes go by their ids, so that the rows' order in the file does not count. Those of a table of plain numbers
+    keep the order in which they first appear, which stored runs rely on.
+    """
+    ends = steps.terminated | steps.truncated
+    if schema.timed and counter is not None:
+        # A site's rows may be spread over the files in any way, unless its times start again in each.
+        shared = np.zeros_like(ids) if steps.id_ranks is None else steps.id_ranks[ids]
+        ids = ids if ordering.has_repeats(shared, counter) else shared
+        order = counter.argsort(kind="stable") if ends.all() else ordering.by_time(ids, counter, ends)
+    else:
+        if steps.id_ranks is not None and not schema.is_plain:
+            ids = steps.id_ranks.argsort(kind="stable").argsort()[ids]
+        order = ordering.by_steps(ids, counter if sortable else None, ends)
+    return ids, order if (np.diff(order) != 1).any() else None
+
+
+def _without_bare_rows(
+    bare: np.ndarray, apart: np.ndarray, terminal: np.ndarray, ends: np.ndarray, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """A row with no action ends its episode, and is the observation that the row before it led to.
+
+    Returns the other rows, and for each: the row of its last observation if it ends an episode, and its two flags.
+    """
+    before_bare = np.append(bare[1:], False) & ~apart
+    if inside := int((bare & ~(ends | np.roll(ends, 1))).sum()):
+        notes.append(f"{inside} rows with no action have no end flag. Episodes are cut there, as truncated.")
+    kept, terminal = np.flatnonzero(~bare), terminal | (before_bare & np.roll(terminal, -1))
+    return kept, kept + before_bare[kept], terminal[kept], (ends | before_bare)[kept]
 
 
 def _reorder(column: Column, order: np.ndarray) -> Column:
     return Stored(column.array[order]) if isinstance(column, Stored) else Reordered(column, order)
 
 
-def _end_at_jumps(counter: np.ndarray, ends: np.ndarray, notes: list[str]) -> np.ndarray:
-    """Also end an episode where the step number does not go up by one. If it seldom does, it counts something else."""
+def _jumps(counter: np.ndarray, ends: np.ndarray, notes: list[str]) -> np.ndarray:
+    """Where the step number does not go up by one. If it seldom does, it counts something else."""
     jumps = np.append(np.diff(counter) != 1, False) & ~ends
     if not 0 < 2 * jumps.sum() <= (~ends).sum():
-        return ends
+        return np.zeros_like(ends)
     notes.append(
         f"The step number jumps in {jumps.sum()} places with no end flag (first after row {jumps.argmax()}). "
         "Episodes are cut there, as truncated."
     )
-    return ends | jumps
+    return jumps
+
+
+def _gaps(times: np.ndarray, ends: np.ndarray, notes: list[str]) -> np.ndarray:
+    gaps = ordering.gaps_in(times, ends)
+    if gaps.any():
+        notes.append(f"In {gaps.sum()} places the wait for the next row is unusually long. Episodes are cut there.")
+    return gaps
 
 
 def _end_at_breaks(obs: Tree, next_obs: Tree, ends: np.ndarray, flagged: bool, notes: list[str]) -> np.ndarray:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ding_ext.data.episodes.columns import Column, Stored, blocks, spooled
 from ding_ext.data.episodes.ids import EpisodeNumbers
-from ding_ext.data.episodes.pieces import EPISODE, Piece, clean, usual_actions
+from ding_ext.data.episodes.pieces import EPISODE, NO_ACTION, Piece, clean, usual_actions
+from ding_ext.data.schema import Schema
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.data.tree import Tree, leaves, map_named
 from ding_ext.errors import DataError
@@ -29,6 +31,10 @@ class Steps:
     marks_time_limits: bool
     #: The row after each file's last.
     file_ends: np.ndarray
+    #: The id of each episode number, as the reader gave it; and the place of those ids in natural order.
+    id_labels: list[Any]
+    id_ranks: np.ndarray | None = None
+    schema: Schema = field(default_factory=Schema)
 
 
 class Collector:
@@ -40,15 +46,16 @@ class Collector:
         self._first_file = ""
         self._parts: dict[str, list[np.ndarray]] = {}
         self._lengths: dict[str, int] = {}
-        self._flags: dict[str, list[np.ndarray]] = {"terminated": [], "truncated": []}
+        self._flags: dict[str, list[np.ndarray]] = {"terminated": [], "truncated": [], NO_ACTION: []}
         self._episodes = EpisodeNumbers()
         self._marks_time_limits = True
         self._file_ends = [0]
 
-    def add_file(self, name: str, pieces: Iterable[Mapping[str, Tree]]) -> None:
+    def add_file(self, name: str, pieces: Iterable[Mapping[str, Tree]], gaps: Sized = ()) -> None:
+        """`gaps` are the features in which the reader has found missing values so far."""
         rows = 0
         for raw in pieces:
-            piece = clean(raw, rows, self._discrete)
+            piece = clean(raw, rows, self._discrete, self._template, bool(len(gaps)))
             count = len(piece["action"])
             if not count:
                 continue
@@ -68,11 +75,14 @@ class Collector:
     def steps(self, untyped: bool = False) -> Steps:
         if not self._template:
             raise DataError("Column obs has no rows: the log is empty.")
-        terminated, truncated = (np.concatenate(parts) for parts in self._flags.values())
+        terminated, truncated, no_action = (np.concatenate(parts) for parts in self._flags.values())
         columns = map_named(self._column, self._template)
+        if no_action.any():  # an empty cell makes floats of a column of whole numbers
+            columns[NO_ACTION], untyped = Stored(no_action), True
         if untyped and self._discrete is None:
             columns["action"] = _whole_if_possible(columns["action"])
-        return Steps(columns, terminated, truncated, self._marks_time_limits, np.array(self._file_ends[1:]))
+        ends = np.array(self._file_ends[1:])
+        return Steps(columns, terminated, truncated, self._marks_time_limits, ends, self._episodes.labels)
 
     def _append(self, file: str, piece: Piece) -> None:
         if not self._template:
@@ -83,6 +93,8 @@ class Collector:
         piece = {name: tree for name, tree in piece.items() if name in self._template or name in _USUAL}
         if piece["action"].dtype != self._template["action"].dtype:
             raise DataError("Some rows have whole numbers as actions, and others not. Pass --discrete or --continuous.")
+        if self._spool is None and _gains_gaps(self._template["obs"], piece["obs"]):
+            self._template.update({name: piece[name][:0] for name in ("obs", "next_obs") if name in piece})
         require_same_layout(layout(self._template), layout(piece), self._first_file, file)
         for name, array in leaves(piece).items():
             self._lengths[name] = self._lengths.get(name, 0) + len(array)
@@ -99,7 +111,13 @@ class Collector:
         if self._spool is not None:
             return spooled(self._spool_file(self._spool, name), (self._lengths[name], *empty.shape[1:]), empty.dtype)
         parts = self._parts.pop(name)
-        return Stored(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        return Stored(parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=empty.dtype))
+
+
+def _gains_gaps(before: Tree, now: Tree) -> bool:
+    """Whole numbers become floats at their first gap."""
+    arrays = isinstance(before, np.ndarray) and isinstance(now, np.ndarray) and before.shape[1:] == now.shape[1:]
+    return arrays and before.dtype.kind != "f" and now.dtype.kind == "f" and bool(np.isnan(now).any())
 
 
 def _whole_if_possible(actions: Column) -> Column:

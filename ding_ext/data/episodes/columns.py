@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -115,10 +115,23 @@ class OnDevice(Column):
 class Reordered(Column):
     def __init__(self, column: Column, order: np.ndarray) -> None:
         self._column, self._order = column, order
-        self.shape, self.dtype, self.nbytes = column.shape, column.dtype, column.nbytes
+        self.shape, self.dtype, self.nbytes = (len(order), *column.shape[1:]), column.dtype, column.nbytes
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
         return self._column.take(self._order[rows])
+
+
+class Mapped(Column):
+    """Another column through a function of a block of its rows, which the function may change."""
+
+    def __init__(self, column: Column, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._column, self._function = column, function
+        first = function(column.take(np.zeros(1, np.int64)).numpy())
+        self.shape, self.dtype, self.nbytes = (len(column), *first.shape[1:]), first.dtype, column.nbytes
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        values = np.ascontiguousarray(self._function(self._column.take(rows.reshape(-1)).numpy()))
+        return torch.from_numpy(values.reshape(rows.shape + self.shape[1:]))
 
 
 class Following(Column):

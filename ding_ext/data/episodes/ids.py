@@ -30,7 +30,9 @@ class EpisodeNumbers:
 
     def __init__(self) -> None:
         self._seen: dict[object, _Seen] = {}
-        self._count = self._file = 0
+        #: The id of each number.
+        self.labels: list[object] = []
+        self._file = 0
         self._first: object = None
         self._last: object = None
 
@@ -52,8 +54,8 @@ class EpisodeNumbers:
                 goes_on = seen.leads_to == _hash(piece["obs"], first) if "next_obs" in piece else runs_on and not first
                 seen = seen if seen.open and goes_on else None
             if seen is None:
-                seen = self._seen[labels[index]] = _Seen(self._count, file)
-                self._count += 1
+                seen = self._seen[labels[index]] = _Seen(len(self.labels), file)
+                self.labels.append(labels[index])
             seen.file, seen.open, numbers[index] = file, not ends[last], seen.number
             if seen.open and "next_obs" in piece:
                 seen.leads_to = _hash(piece["next_obs"], last)
@@ -62,14 +64,3 @@ class EpisodeNumbers:
 
 def _hash(obs: Tree, row: int) -> int:
     return hash(tuple(leaf[row].tobytes() for leaf in leaves(obs).values()))
-
-
-def episode_order(ids: np.ndarray, counter: np.ndarray | None) -> np.ndarray | None:
-    """The rows episode by episode, or None if they are so already. Step numbers, if they are such, order each one."""
-    order = ids.argsort(kind="stable")
-    if counter is not None:
-        by_step = np.lexsort((counter, ids))
-        gaps = np.diff(counter[by_step])[np.diff(ids[by_step]) == 0]
-        if gaps.all() and 2 * (gaps == 1).sum() >= len(gaps):
-            order = by_step
-    return order if (np.diff(order) != 1).any() else None

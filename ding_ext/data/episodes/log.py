@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from ding_ext.data.episodes.columns import Chained, Column, Stored, blocks
+from ding_ext.data.episodes.columns import Chained, Column, Following, Stored, blocks
+from ding_ext.data.schema import MASK, NEXT_MASK, Schema
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.data.tree import Tree, leaves, map_tree
 
@@ -27,12 +28,18 @@ class Log:
     terminated: np.ndarray
     #: The arguments of load_dataset that give this log again, if there are any.
     origin: dict[str, Any] | None = None
+    schema: Schema = field(default_factory=Schema)
+    #: The length that its episodes were cut to, if they were.
+    stretch: int | None = None
 
     @classmethod
     def of(cls, columns: dict[str, Tree], starts: np.ndarray, sizes: np.ndarray, terminated: np.ndarray) -> Log:
         """Add `done`, which the episodes determine, to the other columns."""
         done = np.zeros(starts[-1], bool)
         done[starts[1:][terminated] - 1] = True
+        if NEXT_MASK not in columns and len(getattr(mask := columns.get(MASK), "shape", ())) == 2:
+            unknown = Stored(np.ones((len(sizes), mask.shape[1]), mask.dtype))  # type: ignore[union-attr]
+            columns = {**columns, NEXT_MASK: Following(columns[MASK], unknown, starts)}
         usual = {name: columns[name] for name in ("obs", "action", "reward", "next_obs")}
         return cls({**usual, "done": Stored(done), **columns}, starts, sizes, terminated)
 
@@ -47,6 +54,16 @@ class Log:
             np.concatenate([log.sizes for log in logs]),
             np.concatenate([log.terminated for log in logs]),
         )
+
+    def in_stretches(self, length: int) -> Log:
+        """With each episode cut into truncated ones of about that length. Every transition stays."""
+        rows = np.diff(self.starts)
+        counts = np.maximum(np.round(rows / length), 1).astype(np.int64)
+        owner, place = np.repeat(np.arange(len(rows)), counts), rows_of(np.zeros_like(counts), counts)
+        starts = np.append(self.starts[owner] + rows[owner] * place // counts[owner], self.starts[-1])
+        last = place == counts[owner] - 1
+        sizes = np.diff(starts) - last * (rows - self.sizes)[owner]
+        return replace(self, starts=starts, sizes=sizes, terminated=last & self.terminated[owner], stretch=length)
 
     def episode_of(self, rows: np.ndarray) -> np.ndarray:
         return self.starts.searchsorted(rows, "right") - 1
@@ -93,6 +110,8 @@ def breaks(obs: Tree, next_obs: Tree) -> np.ndarray:
     found = np.zeros(len(pairs[0][0]), bool)
     for now, following in pairs:
         for rows in blocks(len(now) - 1, now.row_bytes):
-            differs = following.span(rows) != now.span(slice(rows.start + 1, rows.stop + 1))
+            first, second = following.span(rows), now.span(slice(rows.start + 1, rows.stop + 1))
+            if (differs := first != second).any():
+                differs &= (first == first) | (second == second)  # two gaps are alike
             found[rows.start + np.flatnonzero(differs) // differs[0].size] = True
     return found

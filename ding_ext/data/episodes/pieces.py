@@ -7,7 +7,8 @@
 | next_obs | a row for each step |
 | final_obs | in place of next_obs: a row for each end flag in the piece |
 | EPISODE | ids, whose rows may be interleaved |
-| STEP | each row's number within its episode |
+| STEP | each row's number within its episode, or its time |
+| NO_ACTION | flags for the rows that hold only an observation |
 | any other | a further column, passed on to batches |
 """
 
@@ -25,13 +26,19 @@ from ding_ext.errors import DataError
 
 Piece = dict[str, Tree]
 
-EPISODE, STEP = "episode id", "step number"
+EPISODE, STEP, NO_ACTION = "episode id", "step number", "no action"
+_OBSERVATIONS = ("obs", "next_obs", "final_obs")
 #: Keys that batches use for values of their own.
 RESERVED = ("done", "value_gamma", "return_to_go")
 
 
-def clean(piece: Mapping[str, Tree], first_row: int, discrete: bool | None) -> Piece:
-    """Check a piece and give its columns their usual types. `first_row` places it in its file, for messages."""
+def clean(
+    piece: Mapping[str, Tree], first_row: int, discrete: bool | None, like: Piece | None = None, gaps: bool = False
+) -> Piece:
+    """Check a piece and give its columns their usual types. `first_row` places it in its file, for messages.
+
+    `like` is an earlier piece, whose precision it takes. With `gaps`, observations may have NaN.
+    """
     arrays = map_named(_array, {name: value for name, value in piece.items() if value is not None})
     for name in ("obs", "action", "reward"):
         if not leaves(arrays.get(name, {})):
@@ -40,8 +47,16 @@ def clean(piece: Mapping[str, Tree], first_row: int, discrete: bool | None) -> P
         if isinstance(arrays.get(name), dict | tuple):
             raise DataError(f"Column {name} is nested. Only observations may be; join its parts into one array.")
     _check_lengths(arrays, first_row)
-    cleaned = map_named(lambda name, array: _usual(name, array, first_row), arrays)
-    cleaned["action"] = usual_actions(cleaned["action"], discrete, first_row)
+    before = leaves(like["obs"], "") if like else {}
+    precise = {
+        name: before[name].dtype == np.float64 if name in before else _needs_precision(array)
+        for name, array in leaves(arrays["obs"], "").items()
+    }
+    cleaned = map_named(
+        lambda name, array: _usual(name, array, first_row, precise.get(name.partition("/")[2], False), gaps), arrays
+    )
+    whole = arrays["action"] if discrete else cleaned["action"]  # an id may be too large for float32
+    cleaned["action"] = usual_actions(whole, discrete, first_row)
     for name in {"next_obs", "final_obs"} & set(cleaned):
         cleaned[name] = _like_obs(name, cleaned[name], cleaned["obs"])
     return cleaned
@@ -90,7 +105,20 @@ def _check_lengths(arrays: Piece, first_row: int) -> None:
             )
 
 
-def _usual(name: str, array: np.ndarray, first_row: int) -> np.ndarray:
+def _needs_precision(array: np.ndarray) -> bool:
+    """Say whether float32 would merge the values of a feature, as it does those of a time in epoch seconds."""
+    if (
+        array.dtype != np.float64
+        or len(array) < 2
+        or max(-np.fmin.reduce(array, None), np.fmax.reduce(array, None)) < 2**20
+    ):
+        return False
+    with np.errstate(all="ignore"):
+        spread, error = np.fmax.reduce(array) - np.fmin.reduce(array), np.abs(array - array.astype(np.float32))
+        return bool(((np.fmax.reduce(error) > 1e-6 * spread) & (spread > 0) & np.isfinite(np.fmax.reduce(error))).any())
+
+
+def _usual(name: str, array: np.ndarray, first_row: int, precise: bool, gaps: bool) -> np.ndarray:
     column = name.split("/")[0]
     if column in ("reward", "terminated", "truncated", "action_logp", EPISODE):
         if array.size != len(array):
@@ -100,16 +128,17 @@ def _usual(name: str, array: np.ndarray, first_row: int) -> np.ndarray:
     if column == EPISODE:
         return array
     dtype = array.dtype.newbyteorder("=")
-    if column in ("reward", "action_logp") or (
-        dtype.kind == "f" and column in ("obs", "next_obs", "final_obs", "action")
-    ):
+    if precise and column in _OBSERVATIONS:
+        dtype = np.dtype(np.float64)
+    elif column in ("reward", "action_logp") or (dtype.kind == "f" and column in (*_OBSERVATIONS, "action")):
         dtype = np.dtype(np.float32)
     elif dtype.kind == "u" and dtype.itemsize > 1:  # torch can do little with the wider unsigned types
         dtype = np.dtype(np.int64)
     with np.errstate(over="ignore"):
         usual = np.ascontiguousarray(array, dtype)
     if usual.dtype.kind == "f" and not _finite(usual):
-        _refuse(name, array, ~np.isfinite(usual), first_row, "which is not a finite float32")
+        wrong = np.isinf(usual) if gaps and column in _OBSERVATIONS else ~np.isfinite(usual)
+        _refuse(name, array, wrong, first_row, "which is not a finite float32")
     if column in ("terminated", "truncated") and usual.dtype != bool:
         _refuse(name, array, (usual != 0) & (usual != 1), first_row, "but a flag is 0 or 1")
         return usual.astype(bool)
@@ -133,10 +162,10 @@ def usual_actions(actions: np.ndarray, discrete: bool | None, first_row: int) ->
     """Discrete actions as (N,) int64, continuous ones as float32. Integers are discrete unless the user says not."""
     if not (actions.dtype.kind != "f" if discrete is None else discrete):
         return actions.astype(np.float32, copy=False)
-    wrong = (actions < 0) | (actions != np.round(actions)) if actions.dtype.kind == "f" else actions < 0
-    reason = "but discrete actions are whole numbers from 0. If they are continuous, pass discrete=False (--continuous)"
-    _refuse("action", actions, wrong, first_row, reason)
-    return (actions.reshape(-1) if actions.size == len(actions) else actions).astype(np.int64, copy=False)
+    if actions.dtype.kind == "f":
+        reason = "but discrete actions are whole numbers. If they are continuous, leave out discrete= (--discrete)"
+        _refuse("action", actions, actions != np.round(actions), first_row, reason)
+    return (actions.reshape(-1) if actions.size == len(actions) else actions).astype(np.int64, order="C", copy=False)
 
 
 def _like_obs(name: str, tree: Tree, obs: Tree) -> Tree:

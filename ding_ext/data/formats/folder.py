@@ -8,6 +8,7 @@ import mmap
 import os
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ import numpy as np
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import Column, Following, Stored, blocks
 from ding_ext.data.episodes.log import Log, breaks, rows_of
+from ding_ext.data.schema import Schema, from_json
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
 
-NAME, VERSION, MANIFEST = "ding_ext dataset", 1, "ding_ext.json"
+NAME, VERSION, MANIFEST = "ding_ext dataset", 2, "ding_ext.json"
 
 
 def is_ours(path: Path) -> bool:
@@ -53,6 +55,7 @@ def write(dataset: OfflineDataset, target: Path, notes: list[str]) -> None:
         described["final_obs"] = _describe(next_obs, lambda column: save(column, log.starts[episodes + 1] - 1))
     np.save(target / "episodes.npy", np.stack([lengths, dataset.episode_lengths, dataset.episode_terminated], axis=1))
     manifest = {"format": NAME, "version": VERSION, "columns": described, "notes": notes}
+    manifest["schema"] = json.loads(log.schema.to_json())
     (target / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
@@ -89,7 +92,8 @@ def read(path: Path, notes: list[str]) -> Log:
     if (final := columns.pop("final_obs", None)) is not None:
         require_same_layout(layout(columns["obs"]), layout(final), "obs", "final_obs")
         columns["next_obs"] = map_tree(lambda obs, last: Following(obs, last, starts), columns["obs"], final)
-    return Log.of(columns, starts, sizes, terminated.astype(bool))
+    schema = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Schema()  # version 1 has none
+    return replace(Log.of(columns, starts, sizes, terminated.astype(bool)), schema=schema)
 
 
 def _open(path: Path, described: dict[str, Any]) -> Tree:

@@ -9,20 +9,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.episodes.boundaries import cut
-from ding_ext.data.episodes.collector import Collector
+from ding_ext.data.episodes.collector import Collector, Steps
 from ding_ext.data.episodes.log import Log
+from ding_ext.data.episodes.recoding import chained
 from ding_ext.data.formats import folder
 from ding_ext.data.formats.files import log_files
 from ding_ext.data.formats.paths import Paths, absolute
-from ding_ext.data.formats.readers import READERS
+from ding_ext.data.formats.readers import READERS, frame
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
+from ding_ext.data.formats.readers.table import Findings
 from ding_ext.data.formats.sniff import HDF5, seems_to_be
+from ding_ext.data.schema import MASK
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, warn
 from ding_ext.settings import whole_number
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Columns = Mapping[str, str | Sequence[str]]
 #: Failures that say nothing about the file's content.
@@ -37,43 +44,58 @@ class Loaded:
 
 
 def load_dataset(
-    path: Paths,
+    path: Paths | DataFrame,
     *,
     columns: Columns | None = None,
     time_limit: int | None = None,
     discrete: bool | None = None,
     subset: str | None = None,
     trust_pickle: bool = False,
+    bandit: bool = False,
 ) -> OfflineDataset:
-    """Read a file, a folder, a glob, a list of those, or a dataset in Minari's local cache by its id.
+    """Read a file, a folder, a glob, a list of those, a DataFrame, or a dataset in Minari's local cache by its id.
 
     `columns` says which of a table's columns is which, as in `{"reward": "profit", "obs": ["x", "y"]}`.
     `time_limit` marks episodes of that many steps as truncated, for logs that flag them as done or not at all.
     `discrete` gives the kind of action where the stored type misleads. `subset` picks a robomimic split, or one
-    policy of a multi-agent RLlib log. `trust_pickle` lets a pickle run its code.
+    policy of a multi-agent RLlib log. `trust_pickle` lets a pickle run its code. With `bandit`, each row is a
+    decision of its own.
 
     Whatever had to be assumed is issued as a warning.
     """
-    loaded = load(path, columns, time_limit, discrete, subset, trust_pickle)
+    loaded = load(path, columns, time_limit, discrete, subset, trust_pickle, bandit=bandit)
     for note in loaded.notes:
         warn(note)
+    if frame.is_frame(path):
+        return loaded.dataset
     mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
     origin = dict(path=absolute(path), columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset)
-    return whole(replace(loaded.dataset._log, origin=origin))
+    return whole(replace(loaded.dataset._log, origin={**origin, **({"bandit": True} if bandit else {})}))
 
 
 def load(
-    path: Paths,
+    path: Any,
     columns: Columns | None = None,
     time_limit: int | None = None,
     discrete: bool | None = None,
     subset: str | None = None,
     trust_pickle: bool = False,
     spool: Path | None = None,
+    bandit: bool | None = False,
 ) -> Loaded:
     """With a folder to `spool` to, the columns are kept there and not in memory."""
     time_limit = None if time_limit is None else whole_number("time_limit", time_limit)
-    options = Options(columns or {}, trust_pickle, subset, in_blocks=spool is not None)
+    if bandit and time_limit is not None:
+        raise SettingError("In a bandit log each row is a decision of its own, so it has no time limit.")
+    options = Options(columns or {}, trust_pickle, subset, in_blocks=spool is not None, bandit=bool(bandit))
+    if frame.is_frame(path):
+        if subset is not None:
+            raise SettingError("A subset is chosen from robomimic and RLlib JSON files, not from a DataFrame.")
+        collector = Collector(options.notes, discrete)
+        with _blaming("The DataFrame", "a table"):
+            collector.add_file("The DataFrame", frame.read(path, options), options.findings.gaps)
+            log = _cut(collector.steps(), options, time_limit)
+        return Loaded(whole(log), frame.NAME, list(dict.fromkeys(options.notes)))
     logs: list[tuple[str, Log]] = []
     formats = []
     for reader, sources in itertools.groupby(log_files(path, spool), _reader_of):
@@ -82,18 +104,19 @@ def load(
             raise SettingError(f"A subset is chosen from robomimic and RLlib JSON files, not from {formats[-1]}.")
         if reader is not None:
             place = None if spool is None else Path(tempfile.mkdtemp(dir=spool))
-            logs.append(_collected(reader, sources, options, Collector(options.notes, discrete, place), time_limit))
+            own = replace(options, findings=Findings())
+            logs.append(_collected(reader, sources, own, Collector(options.notes, discrete, place), time_limit))
             continue
-        if columns or time_limit is not None or discrete is not None:
+        if columns or bandit or time_limit is not None or discrete is not None:
             raise SettingError("A converted dataset has its columns, time limit and kind of action fixed already.")
         for source in sources:
             with _blaming(source.name, folder.NAME):
                 logs.append((source.name, folder.read(source.path, options.notes)))
     if not logs:
         raise DataError(f"There is no log in {path}.")
-    for name, log in logs:
+    for name, log in logs if all(log.schema.is_plain for _, log in logs) else ():
         require_same_layout(layout(logs[0][1].columns), layout(log.columns), logs[0][0], name)
-    dataset = whole(logs[0][1] if len(logs) == 1 else Log.chain([log for _, log in logs]))
+    dataset = whole(logs[0][1] if len(logs) == 1 else chained([log for _, log in logs]))
     return Loaded(dataset, ", ".join(dict.fromkeys(formats)), list(dict.fromkeys(options.notes)))
 
 
@@ -115,10 +138,16 @@ def _collected(
     for source in sources:
         names.append(source.name)
         with _blaming(source.name, reader.name):
-            collector.add_file(source.name, reader.read(source, options))
+            collector.add_file(source.name, reader.read(source, options), options.findings.gaps)
     name = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
     with _blaming(name, reader.name):
-        return name, cut(collector.steps(reader.untyped), options.notes, time_limit)
+        return name, _cut(collector.steps(reader.untyped), options, time_limit)
+
+
+def _cut(steps: Steps, options: Options, time_limit: int | None) -> Log:
+    if (options.bandit or options.columns.keys() & {"cost", MASK}) and not options.findings.sources:
+        raise SettingError("A cost, a mask and --bandit are for tables. This format says itself what its columns are.")
+    return cut(options.findings.finish(steps, options.notes), options.notes, time_limit, "step" in options.columns)
 
 
 @contextmanager

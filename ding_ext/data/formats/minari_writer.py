@@ -26,6 +26,8 @@ def write(dataset: OfflineDataset, target: Path, dataset_id: str) -> None:
     from minari.dataset.minari_storage import MinariStorage
 
     log = dataset._log
+    if not log.schema.is_plain:
+        raise DataError("Minari has no place for this table's labels, gaps or costs. Convert it to our own format.")
     if not follows_on(log):
         raise DataError("Minari stores each observation once, but here next_obs is not always the following row's obs.")
     if dropped := int((log.sizes < np.diff(log.starts)).sum()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 
 HDF5, PARQUET, ARROW, PICKLE = b"\x89HDF\r\n\x1a\n", b"PAR1", b"ARROW1", re.compile(rb"\x80[\x02-\x05]")
@@ -22,29 +22,10 @@ _OTHER = {
 }
 
 
-def encoding_of(head: bytes) -> str | None:
-    """The text encoding, or None for bytes that are not text."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, zeros, letters in (
-        ("utf-16-le", head[1:64:2], head[:64:2]),
-        ("utf-16-be", head[:64:2], head[1:64:2]),
-    ):
-        if len(zeros) > 4 and not any(zeros) and all(letters):
-            return encoding
-    if re.search(rb"[\x00-\x08\x0e-\x19]", head):
-        return None
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
-
-
 def text_of(head: bytes) -> str:
-    """The start of a file that may be a log in text; nothing for any other."""
-    encoding = encoding_of(head)
-    return "" if encoding is None or _known(head) else head.decode(encoding, "replace").strip("\ufeff \t\r\n")
+    """The start of a file that may be a log in text, good enough to tell its format by; nothing for any other."""
+    text = head.decode(json.detect_encoding(head), "replace")
+    return "" if _known(head) or re.search(r"[\x00-\x08\x0e-\x19]", text) else text.strip("\ufeff \t\r\n")
 
 
 def may_be_a_log(head: bytes) -> bool:
@@ -56,9 +37,7 @@ def seems_to_be(head: bytes) -> str:
         return "an empty file"
     if not any(head):
         return "all zeros, as an unfinished download can be"
-    return _known(head) or (
-        "plain text, with no table in it" if encoding_of(head) else "binary data of an unknown kind"
-    )
+    return _known(head) or ("plain text, with no table in it" if text_of(head) else "binary data of an unknown kind")
 
 
 def _known(head: bytes) -> str | None:

@@ -6,7 +6,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -73,15 +73,26 @@ class Decoder:
         return Decoded(table, None, [str(each.message) for each in caught if issubclass(each.category, UserWarning)])
 
     def _table(self, transform: Callable[[Any], Any], found: Any) -> Table:
+        wanted = self.wanted
         if hasattr(found, "_viewed"):  # an OfflineDataset, which knows its episodes
+            if wanted is not None:
+                if wanted.schema is None and (found._log.schema.has_text_or_gaps or found._log.schema.choices):
+                    raise SettingError("A stream of tables with text or gaps needs a schema: use make_policy's cfg.")
+                found, wanted = found._in(wanted.schema), replace(wanted, schema=None)
             if self.make_transform is None:
-                return table_of((found if self.wanted is None else found._viewed(self.wanted))[:])
+                return _table_of((found if wanted is None else found._viewed(wanted))[:])
             table = table_of(transform(map_tree(np.asarray, found[:])))
-            if self.wanted is not None and self.wanted.needs_episodes:
-                return table_of(found._with_rows(table)._viewed(self.wanted)[:])
+            if wanted is not None and wanted.needs_episodes:
+                return table_of(found._with_rows(table)._viewed(wanted)[:])
         else:
             table = table_of(transform(found))
-        return table if self.wanted is None else self.wanted.of_table(table)
+        return table if wanted is None else wanted.of_table(table)
+
+
+def _table_of(batch: dict[str, Any]) -> Table:
+    """A dataset's observations are checked already, and keep their gaps and their precision."""
+    obs: Table = {name: map_tree(np.asarray, batch.pop(name)) for name in ("obs", "next_obs") if name in batch}
+    return {**obs, **table_of(batch)}
 
 
 def _load(path: Any) -> Any:

@@ -16,6 +16,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler, action_range
 from ding_ext.data.dataset.views import View
 from ding_ext.data.episodes.log import rows_of
+from ding_ext.data.schema import from_json
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.errors import SettingError
 from ding_ext.evaluation.estimates.estimators import Estimate, Estimators
@@ -36,8 +37,9 @@ def why_no_estimates(algorithm: Algorithm, data: object) -> str | None:
         return f"{algorithm._name} acts on a history and a target return, which the estimators do not model."
     if not can_act(algorithm):
         return "The policy cannot act. Build it with enable_field=['learn', 'eval']."
-    action = data._log.columns["action"]
-    return "The estimators take one discrete action a step." if action.dtype.kind != "f" and action.shape[1:] else None
+    action, schema = data._log.columns["action"], algorithm.cfg.get("schema")
+    several = action.dtype.kind != "f" and action.shape[1:] and not (schema and from_json(schema).choices)
+    return "The estimators take one discrete action a step." if several else None
 
 
 def estimate(
@@ -55,7 +57,8 @@ def estimate(
     if (reason := why_no_estimates(algorithm, data)) is not None:
         return dict.fromkeys(names, Estimate(warnings=[reason]))
     view = View(frames=max(scaler.frames, data._view.frames))
-    parts = [bounded(replace(each, _view=view), seed) for each in (data, fit_on) if each is not None]
+    schema = scaler.meaning if scaler.schema else None
+    parts = [bounded(replace(each._in(schema), _view=view), seed) for each in (data, fit_on) if each is not None]
     count = max(action_count(algorithm), *(int(action_range(each)[1].max()) + 1 for each in parts))
     with seeded(seed, algorithm.device):
         features, target = Features(parts[-1], scaler), _target(algorithm, settings, count)
@@ -73,13 +76,14 @@ def estimate(
 def _target(algorithm: Algorithm, settings: Settings, count: int) -> Target:
     device = algorithm.device
 
-    def target(obs: Tree, logged: Tensor) -> tuple[Tensor, Tensor | None]:
+    def target(obs: Tree, logged: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         obs = map_tree(lambda values: values.to(device, copy=True), obs)
-        if (actions := greedy(algorithm, obs)) is None:
+        mask = None if mask is None else mask.to(device)
+        if (actions := greedy(algorithm, obs, mask)) is None:
             raise SettingError(f"The eval mode of {algorithm._name} gives no 'action' to estimate the return of.")
         actions, logged = actions.reshape(logged.shape), logged.to(device)
         if settings.eval_mode == "exploration":
-            choice = exploring(algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False)
+            choice = exploring(algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False, mask)
         elif logged.is_floating_point():
             return actions[:, None].cpu(), None
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -41,6 +41,10 @@ class Estimate:
     @property
     def trusted(self) -> bool:
         return self.value is not None and not self.warnings
+
+    def as_cost(self) -> Estimate:
+        value, low, high = (None if each is None else -each for each in (self.value, self.high, self.low))
+        return replace(self, value=value, low=low, high=high)
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,15 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
+from ding_ext.data.schema import MASK, NEXT_MASK
 from ding_ext.data.tree import Tree, leaves
 
 #: Larger logs are sampled by whole episodes, to bound time and memory.
 MOST_ROWS, _MOST_PADDED = 200_000, 10_000_000
 #: Wider observations are projected down to this many values.
 MOST_FEATURES = 512
-#: From a batch of observations and logged actions: a `choice`, and the log probability of the logged actions.
-Target = Callable[[Tree, Tensor], tuple[Tensor, Tensor | None]]
+#: From a batch of observations, logged actions and masks: a `choice`, and the log probability of the logged actions.
+Target = Callable[[Tree, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,13 @@ def transitions_of(
     parts: dict[str, list[Tensor]] = {}
     for block in blocks(len(dataset), max(4 * features.width, 4096)):
         batch = scaler.batch(dataset[block])
-        choice, log_prob = target(batch["obs"], batch["action"])
+        mask, next_mask = (batch.get(name) if scaler.meaning.mask else None for name in (MASK, NEXT_MASK))
+        choice, log_prob = target(batch["obs"], batch["action"], mask)
         found = {name: batch[name] for name in ("action", "reward", "done")}
         found.update({name: features(batch[name]) for name in ("obs", "next_obs")})
-        found.update(choice=choice, next_choice=target(batch["next_obs"], batch["action"])[0], log_prob=log_prob)
+        found.update(
+            choice=choice, next_choice=target(batch["next_obs"], batch["action"], next_mask)[0], log_prob=log_prob
+        )
         if "action_logp" in batch:
             found["logged_log_prob"] = batch["action_logp"] + scaler.log_volume
         for name, values in found.items():

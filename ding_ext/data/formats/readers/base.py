@@ -11,6 +11,7 @@ from pathlib import Path
 import h5py
 
 from ding_ext.data.episodes.pieces import Piece
+from ding_ext.data.formats.readers.table import Findings
 
 #: Observations nest no deeper than this. It also ends a walk over HDF5 groups that link in a circle.
 DEEPEST = 16
@@ -60,6 +61,9 @@ class Options:
     in_blocks: bool = False
     #: Readers add here what the user should know.
     notes: list[str] = field(default_factory=list)
+    #: Whether each row is a decision of its own.
+    bandit: bool = False
+    findings: Findings = field(default_factory=Findings)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import contextlib
 import json
 from collections.abc import Callable
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,6 +15,12 @@ from ding_ext.errors import DataError
 _TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 #: A comma that cannot be a thousands separator, as that follows 1 to 3 digits and comes before exactly 3.
 _DECIMAL_COMMA = r"^[-+−]?((0|\d{4,})?,\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([. ]\d{3})+,\d+|\d+,\d+[eE][-+]?\d+)$"  # noqa: RUF001
+_GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "\\n", "<na>", "-", "--", "?")
+#: A number in any spelling, or an amount with its unit, which is a mistake to name and no category.
+_NUMERAL = (
+    r"^[-+\x{2212}(]?[$€£]? ?"
+    r"((\d+([ '\x{2019}\x{a0}\x{202f},.]\d{3})*[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)\)?( ?[%$€£])?$"
+)
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)$"
 
 
@@ -30,6 +37,28 @@ def shows_decimal_comma(texts: pa.Array) -> bool:
     return bool(pc.any(pc.match_substring_regex(trimmed(with_comma), _DECIMAL_COMMA)).as_py())
 
 
+def is_gap(array: pa.Array) -> np.ndarray:
+    """Whether each cell of a column of numbers is a missing one."""
+    gaps = array.is_null(nan_is_null=True)
+    if is_text(array.type):
+        gaps = pc.or_(gaps, pc.is_in(pc.utf8_lower(trimmed(array)), pa.array(_GAPS)))
+    return gaps.to_numpy(zero_copy_only=False)
+
+
+def kind_of(array: pa.Array) -> str | None:
+    """number, flag or text; None if it has no values. Numbers with a few words among them are numbers, misspelled."""
+    present = array.filter(~is_gap(array))
+    if not len(present):
+        return None
+    if not is_text(array.type):
+        return "flag" if pa.types.is_boolean(array.type) else "number"
+    texts = pc.utf8_lower(trimmed(present))
+    if 2 * pc.sum(pc.match_substring_regex(texts, _NUMERAL)).as_py() >= len(texts):
+        flags = pc.all(pc.is_in(texts, pa.array(_TRUE + _FALSE))).as_py() and _numbers(texts) is None
+        return "flag" if flags else "number"
+    return "flag" if pc.all(pc.is_in(texts, pa.array(_TRUE + _FALSE))).as_py() else "text"
+
+
 def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> pa.Array:
     """`place` names the cell at an index, for messages."""
     given, texts = texts, trimmed(texts)
@@ -41,6 +70,11 @@ def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> 
     is_flag = pc.is_in(lower, pa.array(_TRUE + _FALSE))
     if pc.all(is_flag).as_py() and _numbers(texts) is None:
         return pc.is_in(lower, pa.array(_TRUE))
+    if decimal_comma and (index := _first_ambiguous_point(texts)) >= 0:
+        raise DataError(
+            f"{place(index)} has {given[index].as_py().strip()!r}, whose point may mark decimals or thousands, "
+            "as other columns have decimal commas. Use one convention throughout."
+        )
     texts = _without_grouping(pc.replace_substring(texts, "\u2212", "-"), decimal_comma)
     if (numbers := _numbers(texts)) is not None:
         return numbers
@@ -54,6 +88,13 @@ def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> 
             f"{place(index)} has {cell!r}, whose comma may mark decimals or thousands. Use a decimal point."
         )
     raise DataError(f"{place(index)} has {cell[:40]!r}, which is not a number.")
+
+
+def _first_ambiguous_point(texts: pa.Array) -> int:
+    """The place of a cell such as 1.250, if nothing in its own column says what the point is; or -1."""
+    like_thousands = pc.match_substring_regex(texts, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
+    telling = pc.and_not(pc.match_substring_regex(texts, "[.,]"), like_thousands)
+    return -1 if pc.any(telling).as_py() else pc.index(like_thousands, True).as_py()
 
 
 def _numbers(texts: pa.Array) -> pa.Array | None:

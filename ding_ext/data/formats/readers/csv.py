@@ -1,129 +1,96 @@
-"""CSV of one's own, with any usual separator and encoding, and whatever stands above the header."""
+"""CSV of one's own, with any usual separator, and whatever stands above the header."""
 
 from __future__ import annotations
 
 import csv
-import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO, Any
+from itertools import chain, islice
 
 import pyarrow as pa
-from pyarrow import csv as arrow_csv
 
-from ding_ext.data.episodes.columns import BLOCK_BYTES
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers import arrow
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.names import plan_for, recognises
-from ding_ext.data.formats.readers.records import open_text
+from ding_ext.data.formats.readers.text import open_text
 from ding_ext.data.formats.sniff import text_of
 from ding_ext.errors import DataError
 
 _SEPARATORS = ",;\t|"
 _MOST_LINES_ABOVE = 100
-_NOTHING = ' \t\r\n,;|"\x1a\xa0\ufeff'
-
-
-@dataclass(frozen=True)
-class _Header:
-    index: int
-    line: str
-    separator: str
-    names: list[str]
+_CELLS_A_BLOCK = 1 << 19
+_NOTHING = " \t\r\n\x1a\xa0\ufeff"
 
 
 def matches(source: LogFile) -> bool:
     lines = text_of(source.head).splitlines()[:_MOST_LINES_ABOVE]
-    return any(len(re.findall(f"[{_SEPARATORS}]", line)) >= 2 or recognises(line.split(), {}) >= 3 for line in lines)
+    return any(_has_cells(line) or recognises(line.split(), {}) >= 3 for line in lines)
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
     with open_text(source) as file:
-        header = _find_header([file.readline(BLOCK_BYTES) for _ in range(_MOST_LINES_ABOVE)], options)
-        plan = plan_for(header.names, options)
-        file.seek(0)
-        for _ in range(header.index + 1):
-            file.readline()
-        first_row = 0
-        for lines in _blocks(file, header):
-            rows = _parse(lines, header)
-            columns = {name: column.combine_chunks() for name, column in zip(header.names, rows.columns, strict=False)}
+        above = list(islice(file, _MOST_LINES_ABOVE))
+        place, separator, names = _header(above, options)
+        plan, first_row = plan_for(names, options), 0
+        rows = _rows(chain(above[place + 1 :], file), separator, names)
+        while block := list(islice(rows, max(_CELLS_A_BLOCK // len(names), 1))):
+            columns = dict(
+                zip(names, (pa.array(cells, pa.string()) for cells in zip(*block, strict=True)), strict=True)
+            )
             yield arrow.piece(plan, columns, options, first_row, untyped=True)
-            first_row += len(rows)
+            first_row += len(block)
 
 
-def _split(line: str, separator: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line.strip("\r\n\ufeff")], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-    return [cell.strip() for cell in cells]
+def _has_cells(line: str) -> bool:
+    return len(re.findall(f"[{_SEPARATORS}]", line)) >= 2
 
 
-def _find_header(lines: list[str], options: Options) -> _Header:
-    """The line and separator that give the most known names; failing that, the most words."""
+def _header(lines: list[str], options: Options) -> tuple[int, str, list[str]]:
+    """Return the line, separator and names that have the most known names; failing that, the most words."""
     # A title has spaces too, so they separate cells only where nothing else does.
-    separators = _SEPARATORS if any(len(re.findall(f"[{_SEPARATORS}]", line)) >= 2 for line in lines) else " "
+    separators = _SEPARATORS if any(map(_has_cells, lines)) else " "
     candidates = [
-        _Header(index, line, separator, _split(line.lstrip("# ") if line.startswith("#") else line, separator))
-        for index, line in enumerate(lines)
+        (place, separator, _names(line.lstrip("# \ufeff")[: csv.field_size_limit()], separator))
+        for place, line in enumerate(lines)
         for separator in separators
         if separator in line
     ]
-    known = max(candidates, key=lambda each: (recognises(each.names, options.columns), len(each.names)))
-    if recognises(known.names, options.columns):
+    known = max(candidates, key=lambda each: (recognises(each[2], options.columns), len(each[2])))
+    if recognises(known[2], options.columns):
         return known
-    return max(candidates, key=lambda each: sum(bool(re.match(r"[^\W\d]", name)) for name in each.names))
+    return max(candidates, key=lambda each: sum(bool(re.match(r"[^\W\d]", name)) for name in each[2]))
 
 
-def _blocks(file: IO[str], header: _Header) -> Iterator[list[str]]:
-    """Rows of data: without empty ones, comments, and the header again where files were joined."""
-    again = header.line.strip(_NOTHING)
-    while lines := file.readlines(BLOCK_BYTES):
-        quotes = sum(line.count('"') for line in lines)
-        while quotes % 2 and (line := file.readline()):  # a quoted cell runs over the block's end
-            lines.append(line)
-            quotes += line.count('"')
-        kept, inside = [], False
-        for line in lines:
-            if inside or (line.strip(_NOTHING) not in ("", again) and not line.startswith(("#", "```"))):
-                kept.append(line)
-                inside ^= line.count('"') % 2 == 1
-        if kept:
-            yield kept
+def _names(line: str, separator: str) -> list[str]:
+    """Without the empty cells that a spreadsheet leaves at the end."""
+    names = [cell.strip() for cell in next(csv.reader([line.rstrip()], delimiter=separator, skipinitialspace=True), [])]
+    return names[: max((count for count, name in enumerate(names, 1) if name), default=0)]
 
 
-def _parse(lines: list[str], header: _Header) -> pa.Table:
-    separator, text = header.separator, "".join(lines).rstrip("\x1a")
-    if separator == " ":
-        text = re.sub(r"(?m)^ +| +$|(?<= ) +", "", text)
-    elif f'{separator} "' in text:
-        text = re.sub(rf'{re.escape(separator)} +"', f'{separator}"', text)
-    # Spreadsheets add and drop empty cells at the end, of the header or of the rows.
-    named = max(index for index, name in enumerate(header.names, 1) if name)
-    first = next(csv.reader(io.StringIO(text[: 1 << 17]), delimiter=separator), [])
-    width = len(first) if len(first) >= named and not "".join(first[named:]).strip() else len(header.names)
-    wrong: list[Any] = []
-
-    def refuse(row: Any) -> str:
-        wrong.append(row)
-        return "skip"
-
-    names = [str(index) for index in range(width)]
-    content = text.encode() + b"\n"
-    rows = arrow_csv.read_csv(
-        pa.py_buffer(content),
-        arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 1),
-        arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=refuse),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+def _rows(lines: Iterator[str], separator: str, names: list[str]) -> Iterator[list[str]]:
+    """Leave out empty rows, comments, and the header again where files were joined."""
+    width, first = len(names), names[0]
+    reader = csv.reader(
+        map(str.lstrip, lines) if separator == " " else lines, delimiter=separator, skipinitialspace=True
     )
-    if wrong:
-        raise DataError(
-            f"The row {wrong[0].text[:60]!r} has {wrong[0].actual_columns} cells, and the header has {named}."
-        )
-    return rows
+    try:
+        for row in reader:
+            if not "".join(row).strip(_NOTHING):
+                continue
+            if len(row) > width and not "".join(row[width:]).strip(_NOTHING):
+                del row[width:]
+            if row[0].startswith(("#", "```")) and (len(row) != width or not "".join(row[1:]) or row[0][1:2] == " "):
+                continue
+            if len(row) != width:
+                raise DataError(
+                    f"The row {separator.join(row)[:60]!r} has {len(row)} cells, and the header has {width}."
+                )
+            if first not in row[0] or [cell.strip(f"#{_NOTHING}") for cell in row] != names:
+                row[-1] = row[-1].rstrip("\x1a")
+                yield row
+    except csv.Error as error:
+        raise DataError(f"Line {reader.line_num} below the header cannot be read ({error}). Is a quote open?") from None
 
 
 READER = Reader("CSV table", matches, read, untyped=True)

@@ -30,7 +30,7 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
         )
         for rows in blocks(count, row_bytes) if options.in_blocks else [slice(None)]:
             block = slice_rows(arrays, rows)
-            piece = plan.piece(block.__getitem__)
+            piece = plan.piece(block.__getitem__, options)
             if extra:
                 _mark_d3rlpy_ends(piece, block["episode_terminals"], options.notes)
             if "discrete_action" in file:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 from typing import Any
 
-import pyarrow as pa
-
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers import arrow
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
-from ding_ext.data.formats.readers.names import Plan, plan_for, tidy
+from ding_ext.data.formats.readers.names import Plan, plan_for
 from ding_ext.data.formats.readers.records import as_episode, json_records, starts_like_json
 from ding_ext.data.formats.sniff import text_of
+from ding_ext.data.schema import tidy
 from ding_ext.errors import DataError
 
 _RECORDS_A_BLOCK = 2048
@@ -30,11 +28,11 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
         (line, {spelled(key): value for key, value in each.items()}) for line, each in islice(records, _RECORDS_A_BLOCK)
     ]:
         plan = plan_for(list(first_spelling.values()), options)
-        rewards = [record.get(str(plan.sources["reward"])) for _, record in block]
+        rewards = [record.get(plan.payoff) for _, record in block]
         if any(isinstance(reward, list) and len(reward) > 1 for reward in rewards):
             yield from (as_episode(_episode(line, record, plan, options)) for line, record in block)
         else:
-            columns = {name: _array(_cells(name, block, plan)) for name in [*plan.used, *plan.further]}
+            columns = {name: arrow.array_of(_cells(name, block, plan)) for name in [*plan.used, *plan.further]}
             yield arrow.piece(plan, columns, options, first_row, untyped=True)
             first_row += len(block)
 
@@ -42,29 +40,24 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
 def _cells(name: str, block: list[tuple[int, dict[str, Any]]], plan: Plan) -> list[Any]:
     if name in (plan.sources.get(role) for role in ("terminated", "truncated", "done")):
         return [record.get(name, False) for _, record in block]  # some loggers write a flag only when it is set
-    if name in plan.used and (lacking := [line for line, record in block if name not in record]):
+    # Others leave out what is null: a missing reading, or all but the observation of an episode's last line.
+    optional = name not in plan.used or (isinstance(plan.sources["obs"], list) and name in plan.names("obs"))
+    acted = [(line, record) for line, record in block if plan.payoff in record or plan.names("action")[0] in record]
+    if not optional and (lacking := [line for line, record in acted if name not in record]):
         raise DataError(f"Line {lacking[0]} has no {name}.")
     return [record.get(name) for _, record in block]
 
 
 def _episode(line: int, record: dict[str, Any], plan: Plan, options: Options) -> Piece:
     values = {name: _cells(name, [(line, record)], plan)[0] for name in plan.used}
-    steps = len(values[str(plan.sources["reward"])])
+    steps = len(values[plan.payoff])
     for name, value in values.items():
         if isinstance(value, bool):  # how the episode ended
             values[name] = [False] * (steps - 1) + [value]
     # The line is the episode, so that an id or any other single value has nothing to add.
-    columns = {name: _array(value) for name, value in values.items() if isinstance(value, list)}
+    columns = {name: arrow.array_of(value) for name, value in values.items() if isinstance(value, list)}
     kept = {role: names for role, names in plan.sources.items() if isinstance(names, list) or names in columns}
     return arrow.piece(Plan(kept, []), columns, options, 0, untyped=True)
-
-
-def _array(cells: list[Any]) -> pa.Array:
-    """Values of mixed types, such as 0 beside false or "1.5" beside 2, are read as their text."""
-    try:
-        return pa.array(cells)
-    except (pa.ArrowException, OverflowError):
-        return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell) for cell in cells])
 
 
 READER = Reader("JSON Lines table", lambda source: starts_like_json(text_of(source.head)), read, untyped=True)

@@ -16,8 +16,9 @@ import numpy as np
 from PIL import Image
 
 from ding_ext.data.episodes.pieces import Piece, whole_episode
-from ding_ext.data.formats.readers import arrow, hdf5, parquet
+from ding_ext.data.formats.readers import hdf5, parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
+from ding_ext.data.formats.readers.values import values as values_of
 from ding_ext.data.tree import Tree, leaves, slice_rows
 from ding_ext.errors import DataError
 
@@ -69,10 +70,10 @@ def read_arrow(source: LogFile, options: Options) -> Iterator[Piece]:
     ):
         rows = parquet.whole_table(sorted(episode.glob("part-*")))
         # The last row is padding, but for its observation.
-        columns = {key: arrow.values(key, rows[key].slice(0, len(rows) - 1)) for key in _PER_STEP}
-        columns["observations"] = arrow.values("observations", rows["observations"], keep_text=True)
+        columns = {key: values_of(key, rows[key].slice(0, len(rows) - 1)) for key in _PER_STEP}
+        columns["observations"] = values_of("observations", rows["observations"], keep_text=True)
         if "infos.action_logp" in (infos := rows.flatten()).column_names:
-            columns["action_logp"] = arrow.values("action_logp", infos["infos.action_logp"])
+            columns["action_logp"] = values_of("action_logp", infos["infos.action_logp"])
         yield _episode(f"Episode {episode.name}", columns, spaces, options)
 
 

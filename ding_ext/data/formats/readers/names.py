@@ -10,6 +10,7 @@ import numpy as np
 
 from ding_ext.data.episodes.pieces import EPISODE, RESERVED, STEP, Piece
 from ding_ext.data.formats.readers.base import Options
+from ding_ext.data.schema import MASK, tidy
 from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError, SettingError, suggestion
 
@@ -17,6 +18,7 @@ USUAL = {
     "obs": ("obs", "observation", "observations", "state", "states"),
     "action": ("action", "actions", "act", "acts"),
     "reward": ("reward", "rewards", "rew", "rews"),
+    "cost": ("cost", "costs"),
     "next_obs": (
         "next_obs",
         "next_observation",
@@ -33,14 +35,12 @@ USUAL = {
     "step": ("step", "t", "timestep", "step_id", "step_index", "frame_index"),
     "action_logp": ("action_logp", "action_log_prob", "action_log_probs", "log_prob", "logp", "infos_action_log_probs"),
     "action_prob": ("action_prob", "action_probability", "propensity"),
+    MASK: (MASK,),
 }
+_OF_BANDITS = {"action_prob": ("propensity_score", "pscore"), "obs": ("context",)}
+_OF_EPISODES = ("episode", "next_obs", "terminated", "truncated", "done")
 _VECTORS = ("obs", "next_obs", "action")
 _NEEDED = ("obs", "action", "reward")
-
-
-def tidy(name: str) -> str:
-    """`Next Obs[0]`, `nextObs.0` and `next_obs_0` are one name."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,47 @@ class Plan:
 
     @property
     def used(self) -> list[str]:
-        return [name for each in self.sources.values() for name in ([each] if isinstance(each, str) else each)]
+        return [name for role in self.sources for name in self.names(role)]
 
-    def piece(self, column: Callable[[str], Tree]) -> Piece:
+    @property
+    def payoff(self) -> str:
+        """The column of rewards, or of costs."""
+        return str(self.sources.get("cost") or self.sources["reward"])
+
+    def names(self, role: str) -> list[str]:
+        source = self.sources[role]
+        return [source] if isinstance(source, str) else source
+
+    def feature_of(self, name: str, role: str) -> str:
+        """A column of the next observation shares its categories with its twin."""
+        twins = self.names("obs") if len(self.names("obs")) == len(self.names(role)) else self.names(role)
+        return twins[self.names(role).index(name)]
+
+    def piece(self, column: Callable[[str], Tree], options: Options) -> Piece:
         """A piece of the columns that `column` gives by their source names."""
-        piece = {
-            role: column(source) if isinstance(source, str) else _side_by_side(source, column)
-            for role, source in self.sources.items()
-        }
+
+        def by_role(name: str, role: str) -> Tree:
+            if role == "episode" and len(self.names(role)) > 1:
+                parts = zip(*(np.reshape(column(each), -1).tolist() for each in self.names(role)), strict=True)
+                return np.array(list(map(str, parts)))
+            return column(name)
+
+        return self.piece_by_role(by_role, options)
+
+    def piece_by_role(self, column: Callable[[str, str], Tree], options: Options) -> Piece:
+        piece, found = {}, options.findings
+        for role, source in self.sources.items():
+            parts = {name: column(name, role) for name in self.names(role)[: 1 if role == "episode" else None]}
+            together = isinstance(source, list) and role != "episode"
+            piece[role] = _side_by_side(parts) if together else next(iter(parts.values()))
+            if role == "obs" and isinstance(piece[role], np.ndarray):
+                found.shapes = {name: np.shape(part)[1:] for name, part in parts.items()}
+        found.sources = self.sources
+        if "cost" in piece:
+            piece["reward"] = -np.asarray(piece.pop("cost"), np.float64)
         if "episode" in piece:
             piece[EPISODE] = piece.pop("episode")
-        if "step" in piece and (counter := _counter(piece.pop("step"))) is not None:
+        if "step" in piece and (counter := _counter(piece.pop("step"), self.names("step")[0], options)) is not None:
             piece[STEP] = counter
         if (done := piece.pop("done", None)) is not None:
             _add_done(piece, np.asarray(done))
@@ -71,23 +101,47 @@ class Plan:
             if (impossible := ~(probability > 0)).any():
                 raise DataError(f"The logged action has probability {probability[impossible][0]}; it must be above 0.")
             piece["action_logp"] = np.log(probability)
+        if options.bandit:
+            piece["terminated"], piece["truncated"] = np.full((2, len(piece["action"])), [[True], [False]])
         return piece
 
 
 def plan_for(names: Sequence[str], options: Options) -> Plan:
     sources = {role: _mapped(role, wanted, names) for role, wanted in options.columns.items()}
+    if "cost" in sources and "reward" in sources:
+        raise SettingError("Map a reward or a cost, not both. To weigh one against the other, make them one column.")
+    if options.bandit and (sequential := sorted(set(sources) & set(_OF_EPISODES))):
+        raise SettingError(f"In a bandit log each row is a decision of its own, so it has no {sequential[0]} column.")
     free = [name for name in names if name not in Plan(sources, []).used]
     for role, aliases in USUAL.items():
-        if role not in sources and (found := _recognised(role, aliases, free)):
+        aliases = (*aliases, *_OF_BANDITS.get(role, ())) if options.bandit else aliases
+        needless = role in ("reward", "cost") and {"reward", "cost"} & set(sources)
+        if role in sources or needless or (options.bandit and role in (*_OF_EPISODES, "step")):
+            continue
+        if found := _recognised(role, aliases, free):
             sources[role] = found
-    if missing := [role for role in _NEEDED if role not in sources]:
+    if missing := [role for role in _NEEDED if role not in sources and (role != "reward" or "cost" not in sources)]:
         listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
         raise DataError(
             f"No column is recognised as {' or '.join(missing)}. It has: {listed}. "
             f"Say which it is: columns={{'{missing[0]}': 'NAME'}} (--column {missing[0]}=NAME)."
         )
-    used = Plan(sources, []).used
-    return Plan(sources, [name for name in names if name not in used and tidy(name) not in {"", *USUAL, *RESERVED}])
+    if "next_obs" not in sources and not options.bandit and (twins := _twins(sources["obs"], free, options.notes)):
+        sources["next_obs"] = twins
+    used, taken = Plan(sources, []).used, {"", *USUAL, *RESERVED} - {"cost"}
+    return Plan(sources, [name for name in names if name not in used and tidy(name) not in taken])
+
+
+def _twins(obs: str | list[str], names: Sequence[str], notes: list[str]) -> str | list[str] | None:
+    """The columns such as `next_level` or `level_next`, if each feature has one."""
+    known, found = {tidy(name): name for name in names}, []
+    for feature in [obs] if isinstance(obs, str) else obs:
+        own = tidy(feature)
+        spellings = f"next_{own}", f"{own}_next", re.sub(r"_?(\d+)$", r"_next_\1", own, count=1)
+        found.append(next((known[each] for each in spellings if each != own and each in known), ""))
+    if any(found) and not all(found):
+        notes.append(f"Column {max(found)} is no next observation, as {obs[found.index('')]} has no such twin.")
+    return None if not all(found) else found[0] if isinstance(obs, str) else found
 
 
 def recognises(names: Iterable[str], columns: Mapping[str, str | Sequence[str]]) -> int:
@@ -123,31 +177,39 @@ def _mapped(role: str, wanted: str | Sequence[str], names: Sequence[str]) -> str
         raise SettingError(f"A column cannot be mapped to {role!r}.{suggestion(role, USUAL)} Use: {', '.join(USUAL)}.")
     found: list[str] = []
     for each in [wanted] if isinstance(wanted, str) else wanted:
+        if each.strip().startswith(("-", "\N{MINUS SIGN}")) and each not in names:
+            advice = f"For a cost, pass --column cost={each.strip()[1:]}." if role == "reward" else "Name it alone."
+            raise SettingError(f"{role}={each} does not turn the sign of a column. {advice}")
         exact = [name for name in names if name == each] or [name for name in names if tidy(name) == tidy(each)]
         if len(exact) > 1:
             raise DataError(f"It has {len(exact)} columns named like {each!r}.")
-        if not (matches := exact or _parts(tidy(each), names)):
+        prefixed = [name for name in names if role == MASK and tidy(name).startswith(f"{tidy(each)}_")]
+        if not (matches := exact or _parts(tidy(each), names) or prefixed):
             raise DataError(f"It has no column {each!r} for the {role}.{suggestion(each, names)}")
         found += matches
+    if len(found) > 1 and role not in (*_VECTORS, "episode", MASK):
+        raise SettingError(f"The {role} is one column, not {', '.join(found)}.")
     return found[0] if len(found) == 1 and (isinstance(wanted, str) or role not in _VECTORS) else found
 
 
-def _side_by_side(names: list[str], column: Callable[[str], Tree]) -> np.ndarray:
-    parts = [np.asarray(column(name)) for name in names]
+def _side_by_side(columns: dict[str, Tree]) -> np.ndarray:
+    parts = [np.asarray(values) for values in columns.values()]
     if len({len(part) for part in parts}) > 1:
-        raise DataError(f"The columns {', '.join(names)} differ in length.")
+        raise DataError(f"The columns {', '.join(columns)} differ in length.")
     return np.concatenate([part[:, None] if part.ndim == 1 else part for part in parts], axis=-1)
 
 
-def _counter(values: Tree) -> np.ndarray | None:
-    """A column named `t` may as well hold seconds or a temperature."""
-    values = np.asarray(values)
-    numbers = values.dtype.kind in "iuf" and values.ndim > 0 and values.size == len(values)
-    return (
-        values.reshape(-1).astype(np.int64)
-        if numbers and (np.abs(values) < 2**53).all() and (values % 1 == 0).all()
-        else None
-    )
+def _counter(values: Tree, name: str, options: Options) -> np.ndarray | None:
+    """Step numbers or times, as float64. A column named `t` that nobody has mapped may as well hold a temperature."""
+    values, mapped = np.asarray(values), "step" in options.columns
+    if values.dtype.kind in "mM":
+        values, options.findings.timed = values.astype(f"{values.dtype.kind}8[us]").view(np.int64) / 1e6, True
+    if not (values.dtype.kind in "iuf" and values.ndim and values.size == len(values) and np.isfinite(values).all()):
+        if mapped:
+            raise DataError(f"Column {name} must hold one step number or time in every row.")
+        return None
+    whole = (np.abs(values) < 2**53).all() and (values % 1 == 0).all()
+    return values.reshape(-1).astype(np.float64) if whole or mapped or options.findings.timed else None
 
 
 def _add_done(piece: Piece, done: np.ndarray) -> None:

@@ -70,7 +70,16 @@ def _pieces(source: LogFile, options: Options, plan: Plan) -> Iterator[Piece]:
         row_bytes = sum(member.row_bytes for member in members.values())
         for rows in blocks(count, row_bytes) if options.in_blocks else [slice(None)]:
             block = {name: members[name].rows(rows) for name in {*plan.used, *further}}
-            yield {**arrow.further_columns(further, block.__getitem__, options), **plan.piece(block.__getitem__)}
+            if any(
+                members[name].dtype.kind == "U" for name in plan.used if name != plan.sources.get("episode")
+            ):  # text is read as a table's is
+                columns = {name: arrow.array_of(values.tolist()) for name, values in block.items()}
+                yield arrow.piece(Plan(plan.sources, further), columns, options, rows.start or 0)
+                continue
+            yield {
+                **arrow.further_columns(further, block.__getitem__, options),
+                **plan.piece(block.__getitem__, options),
+            }
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:

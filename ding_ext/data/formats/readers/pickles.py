@@ -52,7 +52,7 @@ def _items(record: Any) -> Mapping[str, Any]:
 def _are_episodes(items: list[Mapping[str, Any]], options: Options) -> bool:
     """Whether each has several rewards. An n-step transition has too, but only one end flag beside them."""
     sources = plan_for(list(map(str, items[0])), options).sources
-    names = [sources[role] for role in ("reward", "done", "terminated") if role in sources]
+    names = [sources[role] for role in ("reward", "cost", "done", "terminated") if role in sources]
     return any(all(np.size(_plain(item.get(str(name), 0))) > 1 for name in names) for item in items)
 
 
@@ -61,7 +61,7 @@ def _columns(record: Mapping[str, Any], options: Options) -> Piece:
         values = _plain(record[name])
         return stack_rows(values, np.stack) if isinstance(values, list) and values else values
 
-    return plan_for(list(map(str, record)), options).piece(column)
+    return plan_for(list(map(str, record)), options).piece(column, options)
 
 
 def _transitions(rows: Any, options: Options) -> Piece:
@@ -72,7 +72,7 @@ def _transitions(rows: Any, options: Options) -> Piece:
             raise DataError(f"Transition {lacking[0]} has no {name}.")
         return stack_rows([_plain(item[name]) for item in items], list)
 
-    return plan_for(list(map(str, items[0])), options).piece(column)
+    return plan_for(list(map(str, items[0])), options).piece(column, options)
 
 
 def _plain(value: Any, depth: int = 0) -> Tree:

@@ -5,20 +5,16 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from ding_ext.data.episodes.pieces import EPISODE, Piece, whole_episode
 from ding_ext.data.formats.readers.base import LogFile
-from ding_ext.data.formats.sniff import encoding_of
+from ding_ext.data.formats.readers.text import open_text
 from ding_ext.errors import DataError
 
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//|```)[^\n]*)*")
-
-
-def open_text(source: LogFile) -> IO[str]:
-    return source.path.open(encoding=encoding_of(source.head), errors="replace")
 
 
 def starts_like_json(text: str) -> bool:

@@ -29,7 +29,7 @@ def matches(source: LogFile) -> bool:
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
     for _, record in json_records(source):
         if (batch := _of_policy(record, options.subset)) is not None:
-            yield plan_for(list(batch), options).piece(lambda name: _column(batch[name], options))
+            yield plan_for(list(batch), options).piece(lambda name: _column(batch[name], options), options)
 
 
 def _of_policy(record: dict[str, Any], subset: str | None) -> dict[str, Any] | None:

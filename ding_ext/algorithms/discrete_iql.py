@@ -1,0 +1,121 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine, 2021) for discrete actions.
+
+Among a few actions the advantage-weighted policy has a closed form: the log's policy times exp(beta * advantage). So
+only the log's policy is fitted, and the greedy action is read off it and the critic.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from ding.utils import squeeze
+from torch import Tensor, nn
+from torch.distributions import Categorical
+
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.batches import allowed, of_action
+from ding_ext.algorithms.families import TD_SETTINGS, with_total
+from ding_ext.algorithms.networks import mlp
+from ding_ext.algorithms.registry import register_algorithm
+from ding_ext.algorithms.settings import TARGET_RATE, Setting, batch_size, learning_rate
+from ding_ext.data.dataset.views import Batch
+
+#: In standardised rewards: what an action loses for each factor of e by which it is rarer than `least_share`.
+_OFF_THE_LOG = 10.0
+
+
+class DiscreteIQLModel(nn.Module):
+    def __init__(self, obs_shape: Any, action_shape: Any, hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        obs_size, actions = squeeze(obs_shape), squeeze(action_shape)
+        self.critic = mlp(obs_size, *hidden_sizes, 1 + actions)
+        self.value = mlp(obs_size, *hidden_sizes, 1)
+        self.behaviour = mlp(obs_size, *hidden_sizes, actions)
+        for parameter in self.critic[-1].parameters():
+            nn.init.zeros_(parameter)
+
+    def q_table(self, obs: Tensor) -> Tensor:
+        """(B, actions): a state's value plus each action's own part, so that a rare action starts level."""
+        outputs = self.critic(obs)
+        return outputs[:, :1] + outputs[:, 1:]
+
+
+@register_algorithm("discrete_iql")
+class DiscreteIQL(Algorithm):
+    networks = DiscreteIQLModel
+    actions = "discrete"
+    settings = {
+        "learn.batch_size": batch_size(256),
+        "learn.expectile": Setting(0.9, "0.5 values the log's policy; nearer 1, its best actions", above=0, below=1),
+        "learn.inverse_temperature": Setting(100.0, "lower stays nearer the log's policy, beta", above=0),
+        "learn.least_share": Setting(
+            0.01, "avoid actions that the log takes less than this often, against its usual one", above=0, at_most=1
+        ),
+        "learn.learning_rate": learning_rate(1e-3, "every network"),
+        "learn.weight_decay": Setting(0.1, "AdamW's weight decay, against fitting noise", at_least=0),
+        **TD_SETTINGS,
+        "learn.target_theta": replace(TARGET_RATE, default=0.02),
+        "learn.average_rate": Setting(0.002, "how far the averaged weights, which act, move", above=0, at_most=1),
+        "model.hidden_sizes": Setting([128, 128], "layer widths of each network"),
+    }
+    _reward_scaling = "standardise"
+
+    def set_up(self) -> None:
+        learn = self.cfg.learn
+        self.target_model, self.averaged = copy.deepcopy(self.model), copy.deepcopy(self.model)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), learn.learning_rate, weight_decay=learn.weight_decay
+        )
+        self.rate = torch.ones((), device=self.device)
+
+    def schedule(self) -> None:
+        """A short run averages over its last tenth."""
+        self.rate.fill_(max(self.cfg.learn.average_rate, min(10 / (self.updates + 1), 1)))
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        model, obs, action, expectile = self.model, batch["obs"], batch["action"], self.cfg.learn.expectile
+        with torch.no_grad():
+            logged_value = of_action(self.target_model.q_table(obs), action)
+            target = batch["reward"] + batch["discount"] * model.value(batch["next_obs"]).squeeze(1)
+        advantage = logged_value - model.value(obs).squeeze(1)
+        by_row = {
+            "value_loss": torch.where(advantage > 0, expectile, 1 - expectile) * advantage.square(),
+            "critic_loss": (of_action(model.q_table(obs), action) - target).square(),
+            "behaviour_loss": -of_action(allowed(model.behaviour(obs), batch).log_softmax(1), action),
+        }
+        losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
+        return with_total({**losses, "q_value": logged_value.mean()})
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        losses = self.losses(batch)
+        self.step(self.optimizer, losses["total_loss"])
+        self.follow(self.target_model.critic, self.model.critic, self.cfg.learn.target_theta)
+        with torch.no_grad():
+            for average, weight in zip(self.averaged.parameters(), self.model.parameters(), strict=True):
+                average.lerp_(weight, self.rate)
+        return losses
+
+    def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Each action's value, less a penalty that grows as the log takes it less often."""
+        learn, logits = self.cfg.learn, self.averaged.behaviour(obs)
+        usual = logits if mask is None else logits.masked_fill(~mask, -math.inf)
+        rarity = (usual.amax(1, keepdim=True) - logits).clamp(min=0)
+        off_the_log = (rarity + math.log(learn.least_share)).clamp(min=0)
+        return self.averaged.q_table(obs) - rarity / learn.inverse_temperature - _OFF_THE_LOG * off_the_log
+
+    def act(self, obs: Tensor) -> Tensor:
+        return self.action_values(obs).argmax(1)
+
+    def distribution(self, obs: Tensor) -> Categorical:
+        return Categorical(logits=self.cfg.learn.inverse_temperature * self.action_values(obs), validate_args=False)
+
+    def q_values(self, obs: Tensor, action: Tensor) -> Tensor:
+        return of_action(self.averaged.q_table(obs), action)
+
+
+DiscreteIQLPolicy = DiscreteIQL.policy_class

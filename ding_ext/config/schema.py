@@ -1,0 +1,62 @@
+"""Gives a config its schema: a new one from the log, or that of the run which it resumes or starts from."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ding_ext.algorithms.registry import Entry
+from ding_ext.config.files import Config, Origin, read_yaml
+from ding_ext.config.plain import decode
+from ding_ext.data.dataset import fitting
+from ding_ext.data.episodes.log import Log
+from ding_ext.data.schema import Schema, from_json
+from ding_ext.errors import SettingError, warn
+from ding_ext.settings import lookup, merged, source_of
+
+#: The weights depend on these.
+_OF_WEIGHTS = ("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "reward_scale", "reward_shift")
+_OF_REWARDS = ("reward_scale", "reward_shift", "reward_range")
+
+
+def started_as(given: Config) -> Config | None:
+    """Return the stored config of the run that is being resumed."""
+    stored = Path(str(given.get("exp_name")), "config.yaml")
+    return read_yaml(stored) if lookup(given, "offline.resume") and stored.is_file() else None
+
+
+def with_source(given: Config, log: Log) -> Config:
+    """Add the model, the scaling and the schema of the run that `offline.init_from` names."""
+    run = source_of(given["offline"]["init_from"])[0]
+    source = decode(read_yaml(run / "config.yaml"))
+    if (kind := lookup(source, "policy.type")) != given["policy"]["type"]:
+        raise SettingError(f"{run} is a run of {kind}, so its weights do not fit {given['policy']['type']}.")
+    scaling = {name: value for name, value in (source.get("offline") or {}).items() if name in _OF_WEIGHTS}
+    for name in (*_OF_WEIGHTS, "reward_range"):
+        if name in given["offline"] and given["offline"][name] != scaling.get(name):
+            raise SettingError(f"offline.{name} belongs to the weights of {run}, and cannot change with init_from.")
+    schema = lookup(source, "policy.schema")
+    if schema and (meaning := from_json(schema)).reward_shift and log.terminated.any() and not meaning.bandit:
+        warn("This log has terminal states and the last had none, so rewards are no longer centred.")
+        schema = replace(meaning, reward_shift=0.0).to_json()
+    shared = {name: source["policy"][name] for name in ("model", "rtg_scale") if name in source["policy"]}
+    inherited = {"policy": {**shared, "schema": schema}, "offline": {"scale_actions": None, **scaling}}
+    return merged(inherited, given)
+
+
+def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Schema:
+    """A model that the user has sized, or written, gets the log's own numbers wherever it can take them."""
+    algorithm, offline = entry.algorithm, given.get("offline") or {}
+    ours = origin == "ours" and entry.exact
+    own_model = lookup(given, "policy.model.type") is not None or not entry.exact
+    sized = lookup(given, "policy.model.obs_shape", "policy.model.state_dim") is not None
+    schema = fitting.with_features(log, find_categories=not own_model and not sized)
+    takes = "continuous" if lookup(given, "policy.continuous", "policy.model.continuous") else algorithm.actions
+    if fitting.has_choices(log, takes if ours or takes != "both" else "continuous", offline.get("discrete")):
+        heads: Any = lookup(given, "policy.model.action_shape", "policy.model.act_dim", default=own_model or None)
+        schema = fitting.with_choices(schema, log, heads)
+    if ours and "reward" in algorithm.batch_spec.columns and not set(offline) & set(_OF_REWARDS):
+        bounded = lookup(given, "policy.discount_factor", "policy.learn.discount_factor") != 1
+        schema = fitting.with_reward_scale(schema, log, algorithm._reward_scaling if bounded else "scale")
+    return schema

@@ -1,0 +1,156 @@
+"""One block of a table's Arrow columns, each read as its role asks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ding_ext.data.formats.readers import cells, times
+from ding_ext.data.formats.readers.base import Options
+from ding_ext.data.formats.readers.names import Plan
+from ding_ext.data.formats.readers.safe_pickle import PACKED, unpack
+from ding_ext.data.formats.readers.values import plain, values
+from ding_ext.data.formats.readers.vocabulary import Vocabulary
+from ding_ext.data.schema import MASK, MOST_CATEGORIES, MOST_CHOICES
+from ding_ext.data.tree import Tree, stack_rows
+from ding_ext.errors import DataError
+
+_FLAG_ROLES = ("terminated", "truncated", "done")
+
+
+class Block:
+    def __init__(self, plan: Plan, columns: Mapping[str, Any], options: Options, first_row: int) -> None:
+        self._plan, self._columns, self._options, self._first_row = plan, columns, options, first_row
+        self._found = found = options.findings
+        self._roles = {name: role for role in reversed(plan.sources) for name in plan.names(role)}
+        measured = [name for name, role in self._roles.items() if role not in ("episode", MASK) and name in columns]
+        found.decimal_comma |= any(
+            cells.is_text(columns[name].type) and cells.shows_decimal_comma(columns[name]) for name in measured
+        )
+        #: Rows that hold only an observation. Their other cells may be empty too.
+        self.no_action = np.logical_and.reduce([_is_empty(plain(columns[name])) for name in plan.names("action")])
+
+    def read(self, name: str, role: str | None = None) -> Tree:
+        array = self._columns[name]
+        if cells.is_text(array.type) and len(array) and str(array[0]).startswith(PACKED):
+            return stack_rows([unpack(text, self._options.trust_pickle) for text in array.to_pylist()], np.stack)
+        if role == "episode":
+            return self._ids()
+        if role == "step":
+            return self._times(name, plain(array))
+        if role == MASK and isinstance(self._plan.sources[MASK], str):
+            return self._mask(name, plain(array))
+        if role in ("obs", "next_obs") and _is_scalar(plain(array)):
+            return self._feature(name, plain(array), self._plan.feature_of(name, role))
+        if self.no_action.any() and role not in ("obs", "next_obs"):
+            array = self._filled(plain(array), role)
+        is_one_action = role == "action" and len(self._plan.names(role)) == 1 and _is_scalar(plain(array))
+        if is_one_action and self._kind(name, texts := _as_text(plain(array))) == "text":
+            return self._codes(name, name, texts, MOST_CHOICES)
+        return self._values(name, array)
+
+    def _values(self, name: str, array: Any) -> Tree:
+        return values(name, array, self._first_row, self._found.decimal_comma)
+
+    def _filled(self, array: pa.Array, role: str | None) -> pa.Array:
+        """Stand-ins for the empty cells of rows with no action, which are never read."""
+        missing = _is_empty(array)
+        if role in _FLAG_ROLES and not pa.types.is_nested(array.type):
+            return pc.if_else(missing & self.no_action, "0", array.cast(pa.string()))
+        return array.take(np.where(missing & self.no_action, missing.argmin(), np.arange(len(array))))
+
+    def _kind(self, key: str, array: pa.Array) -> str | None:
+        """The column's first values decide. `key` is the feature's name, also for its twin in the next observation."""
+        kinds = self._found.kinds
+        if key not in kinds and (kind := cells.kind_of(array)) is not None:
+            kinds[key] = kind
+        return kinds.get(key)
+
+    def _feature(self, name: str, array: pa.Array, key: str) -> np.ndarray:
+        array = _as_text(array)
+        had_gaps = key in self._found.gaps and key not in self._found.kinds
+        if self._kind(key, array) == "text":
+            if had_gaps:
+                raise DataError(f"Column {name} is empty up to row {self._first_row}, and has text after that.")
+            return self._codes(name, key, array, MOST_CATEGORIES)
+        gaps = cells.is_gap(array)
+        if not gaps.any():
+            return self._values(name, array)
+        self._found.gaps.add(key)
+        if gaps.all():
+            return np.full(len(array), np.nan)
+        filled = array.take(np.where(gaps, gaps.argmin(), np.arange(len(array))))
+        return np.where(gaps, np.nan, self._values(name, filled))
+
+    def _codes(self, name: str, key: str, array: pa.Array, most: int) -> np.ndarray:
+        vocabulary = self._found.texts.setdefault(key, Vocabulary())
+        codes = vocabulary.encode(cells.trimmed(array.cast(pa.string()).fill_null("")))
+        if len(vocabulary) > most:
+            raise DataError(
+                f"Column {name} has over {most:,} different texts, as an id or a date would. "
+                "Leave it out, or group its values."
+            )
+        return codes
+
+    def _ids(self) -> np.ndarray:
+        """By their text, so that 7, 7.0 and "7" are one id in whichever file or block they stand."""
+        parts = []
+        for name in self._plan.names("episode"):
+            texts = cells.trimmed(plain(self._columns[name]).cast(pa.string()))
+            self._require_values(name, pc.is_in(texts.fill_null(""), pa.array(["", "nan"])).to_numpy(False))
+            parts.append(pc.replace_substring_regex(texts, r"^(\d+)[.,]0+$", r"\1"))
+        return self._found.ids.encode(pc.binary_join_element_wise(*parts, "\x1f"))
+
+    def _times(self, name: str, array: pa.Array) -> np.ndarray:
+        """NaN throughout for a column that was not mapped, and is of no use."""
+        try:
+            self._require_values(name, _is_empty(array))
+            if pa.types.is_temporal(array.type):
+                seconds = times.typed_seconds(array)
+            elif cells.is_text(array.type) and cells.kind_of(array.slice(0, 100)) == "text":
+                seconds = self._found.dates.seconds(name, cells.trimmed(array))
+            else:
+                return self._values(name, array)
+        except DataError:
+            if "step" in self._options.columns:
+                raise
+            return np.full(len(array), np.nan)
+        self._found.timed = True
+        return seconds
+
+    def _mask(self, name: str, array: pa.Array) -> np.ndarray:
+        found = self._found
+        if not len(found.mask_cells) and MASK not in self._options.columns:
+            try:
+                found.mask_type = np.dtype(np.float64) if cells.is_text(array.type) else self._values(name, array).dtype
+            except DataError:
+                found.mask_type = None
+        if hasattr(array.type, "value_type"):
+            array = pc.binary_join(array.cast(pa.list_(pa.string())), "|")
+        return found.mask_cells.encode(array.cast(pa.string()).fill_null(""))
+
+    def _require_values(self, name: str, empty: np.ndarray) -> None:
+        if empty.any():
+            raise DataError(f"Column {name} has no value at row {self._first_row + empty.argmax()}.")
+
+
+def _is_scalar(array: pa.Array) -> bool:
+    if cells.is_text(array.type):
+        return not pc.any(pc.match_substring_regex(array.slice(0, 100), r"^\s*(\[|\{|\(.*\)\s*$)")).as_py()
+    return not pa.types.is_nested(array.type)
+
+
+def _as_text(array: pa.Array) -> pa.Array:
+    """A date is the same label in Parquet as in CSV."""
+    return array.cast(pa.string()) if pa.types.is_temporal(array.type) else array
+
+
+def _is_empty(array: pa.Array) -> np.ndarray:
+    empty = array.is_null(nan_is_null=True)
+    if cells.is_text(array.type):
+        empty = pc.or_kleene(empty, pc.is_in(cells.trimmed(array), pa.array(["", "nan", "NaN", "NULL", "\\N"])))
+    return empty.to_numpy(zero_copy_only=False)

@@ -1,0 +1,69 @@
+"""Dates and times, as seconds. pandas is imported only for a log that has some in text."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ding_ext.errors import DataError
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def typed_seconds(array: pa.Array) -> np.ndarray:
+    if pa.types.is_date(array.type):
+        array = array.cast(pa.timestamp("ms"))
+    whole = array.cast(pa.int32() if array.type.bit_width == 32 else pa.int64())
+    return whole.to_numpy(zero_copy_only=False) / _PER_SECOND[array.type.unit]
+
+
+class Dates:
+    """Reads one column. Once a block has shown whether the day comes first, that holds for the rest."""
+
+    def __init__(self) -> None:
+        self._day_first: bool | None = None
+
+    def seconds(self, name: str, texts: pa.Array) -> np.ndarray:
+        encoded = texts.dictionary_encode()
+        return self._distinct(name, encoded.dictionary)[encoded.indices.to_numpy()]
+
+    def _distinct(self, name: str, texts: pa.Array) -> np.ndarray:
+        from pandas.tseries.api import guess_datetime_format
+
+        cells = texts.to_pylist()
+        if not np.isnan(found := _parsed(cells, "ISO8601")).any():
+            return found
+        if pc.all(pc.match_substring_regex(texts, r"^\d{4}\D")).as_py():
+            self._day_first = False
+        elif pc.all(pc.match_substring_regex(texts, r"^\d\d?\.\d\d?\.")).as_py():  # nobody writes 12.31.2025
+            self._day_first = True
+        orders = (False, True) if self._day_first is None else (self._day_first,)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # pandas says so when a date can be read in the other order alone
+            guessed = {order: guess_datetime_format(cells[0], dayfirst=order) or "mixed" for order in orders}
+            readings = {order: _parsed(cells, guessed[order], order) for order in orders}
+            if all(np.isnan(each).any() for each in readings.values()):
+                readings = {order: _parsed(cells, "mixed", order) for order in orders}
+        whole = {order: each for order, each in readings.items() if not np.isnan(each).any()}
+        if not whole:
+            cell = cells[np.isnan(readings[orders[0]]).argmax()]
+            raise DataError(f"Column {name} has {cell[:40]!r}, which is neither a number nor a time.")
+        if len(whole) == 2 and (differ := whole[False] != whole[True]).any():
+            raise DataError(
+                f"Column {name} has {cells[differ.argmax()]!r}, whose day may come first or second. "
+                "Write dates as 2025-12-31."
+            )
+        if len(whole) == 1:
+            (self._day_first,) = whole
+        return next(iter(whole.values()))
+
+
+def _parsed(cells: list[str], form: str, day_first: bool = False) -> np.ndarray:
+    """NaN where a cell does not fit. A time with no zone counts as UTC."""
+    import pandas as pd
+
+    times = pd.to_datetime(cells, format=form, dayfirst=day_first, utc=True, errors="coerce")
+    return np.asarray((times - pd.Timestamp(0, tz="UTC")).total_seconds())

@@ -1,0 +1,59 @@
+"""An Arrow column of numbers, lists or structs, as arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ding_ext.data.formats.readers import cells
+from ding_ext.data.formats.readers.base import DEEPEST
+from ding_ext.data.tree import Tree
+from ding_ext.errors import DataError
+
+
+def values(name: str, array: Any, first_row: int = 0, decimal_comma: bool = False, keep_text: bool = False) -> Tree:
+    """Structs as dicts, lists as further axes, and text as the numbers that it spells."""
+
+    def convert(array: Any, shape: tuple[int, ...], depth: int) -> Tree:
+        if depth > DEEPEST:
+            raise DataError(f"Column {name} nests more than {DEEPEST} deep.")
+        per_row = int(np.prod(shape[1:]))
+
+        def row_of(index: int) -> int:
+            return first_row + index // max(per_row, 1)
+
+        array = plain(array)
+        if array.null_count:
+            raise DataError(f"Column {name} has no value at row {row_of(pc.index(array.is_null(), True).as_py())}.")
+        if pa.types.is_struct(array.type):
+            parts = zip(array.type, array.flatten(), strict=True)
+            return {field.name: convert(part, shape, depth + 1) for field, part in parts}
+        if cells.is_text(array.type) and not keep_text:
+            array = cells.parse(array, decimal_comma, lambda index: f"Column {name}, at row {row_of(index)},")
+            return convert(array, shape, depth + 1)
+        if hasattr(array.type, "value_type"):
+            lengths = pc.list_value_length(array).to_numpy()
+            width = int(lengths[0]) if len(lengths) else 0
+            if (other := lengths != width).any():
+                place = int(other.argmax())
+                raise DataError(
+                    f"Column {name} has {lengths[place]} values at row {row_of(place)}, and {width} before."
+                )
+            return convert(array.flatten(), (*shape, width), depth + 1)
+        return array.to_numpy(zero_copy_only=False).reshape(shape)
+
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        return convert(array, (len(array),), 0).reshape(len(array), *array.type.shape)
+    return convert(array, (len(array),), 0)
+
+
+def plain(array: Any) -> pa.Array:
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    if isinstance(array, pa.ExtensionArray):
+        return array.storage
+    if pa.types.is_dictionary(array.type):
+        return array.dictionary_decode()
+    return array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array

@@ -1,0 +1,72 @@
+"""Which actions are allowed, from a list of labels or of flags in each cell."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ding_ext.data.schema import folded, tidy
+from ding_ext.errors import DataError
+
+_FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "0.": False, "1.": True, "false": False, "true": True}
+
+
+def items_of(cell: Any, choices: Sequence[Any]) -> list[str]:
+    """The entries of a list, or of a text such as `off|low` or `[1 0 1]`."""
+    if not isinstance(cell, str):
+        return [folded(each) for each in cell] if np.iterable(cell) else [] if cell is None else [folded(cell)]
+    known, items = set(map(folded, choices)), []
+    for part in re.split(r"[|;]", folded(cell).strip("[]{}()")):
+        for item in [part] if part.strip("'\" ") in known else part.split(","):
+            item = item.strip("'\" ")
+            items += [item] if item in known else [word.strip("'\"") for word in item.split()]
+    return items
+
+
+def as_flags(rows: Sequence[Sequence[str]]) -> np.ndarray | None:
+    """(N, A) if each row with any entry has as many, and all are flags."""
+    widths = set(map(len, rows)) - {0}
+    if len(widths) != 1 or min(widths) < 2 or not all(item in _FLAGS for row in rows for item in row):
+        return None
+    return np.array([[_FLAGS[item] for item in row] or [False] * min(widths) for row in rows])
+
+
+def as_labels(rows: Sequence[Sequence[str]], choices: Sequence[Any]) -> tuple[np.ndarray, set[str]]:
+    """Return (N, choices) flags, and the labels that are none of the choices."""
+    places = {folded(label): place for place, label in enumerate(choices)}
+    places.update({f"{label}.0": place for place, label in enumerate(choices) if isinstance(label, int)})
+    flags, unknown = np.zeros((len(rows), len(choices)), bool), set[str]()
+    for index, row in enumerate(rows):
+        flags[index, [places[item] for item in row if item in places]] = True
+        unknown.update(item for item in row if item not in places)
+    return flags, unknown
+
+
+def columns_by_name(names: Sequence[str], choices: Sequence[Any]) -> list[int] | None:
+    """For each choice, the place of the one column such as `can_buy` or `buy_ok` that is named after it."""
+    words, free = [f"_{tidy(name)}_" for name in names], set(range(len(names)))
+    found = {}
+    for label in sorted(choices, key=lambda label: -len(str(label))):  # very_high before high
+        places = [place for place in free if f"_{tidy(str(label))}_" in words[place]]
+        if len(places) != 1:
+            return None
+        found[label] = places[0]
+        free.remove(places[0])
+    return [found[label] for label in choices]
+
+
+def columns_by_use(name: str, flags: np.ndarray, actions: np.ndarray, choices: Sequence[Any]) -> list[int]:
+    """For each choice, the flag that must be its own, as the log takes only actions that are allowed."""
+    possible = [set(np.flatnonzero(flags[actions == index].all(0))) for index in range(len(choices))]
+    for _ in choices:
+        settled = {min(each) for each in possible if len(each) == 1}
+        possible = [each if len(each) == 1 else each - settled for each in possible]
+    if any(len(each) != 1 for each in possible) or len(set.union(*possible)) < len(choices):
+        raise DataError(
+            f"Column {name} has a flag for each action, but the log does not show which is for which of "
+            f"{', '.join(map(str, choices))}. List the allowed actions by name, or give each a column named after it."
+        )
+    return [int(min(each)) for each in possible]

@@ -1,0 +1,150 @@
+"""From what a user passes to `predict` to observations as the log held them, and the mask."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ding_ext.data import masks
+from ding_ext.data.episodes.recoding import places_in
+from ding_ext.data.formats.readers import cells, frame
+from ding_ext.data.formats.readers.arrow import array_of
+from ding_ext.data.formats.readers.values import plain, values
+from ding_ext.data.schema import MASK, UNSEEN, Feature, Schema, tidy
+from ding_ext.data.tree import Tree, leaves, stack_rows
+from ding_ext.errors import DataError, suggestion, warn
+
+
+def observations_and_mask(given: Any, schema: Schema, actions: int) -> tuple[Tree, np.ndarray | None]:
+    """`actions` is the number of discrete ones. A mask inside the observation is left there."""
+    is_records = isinstance(given, list) and bool(given) and isinstance(given[0], Mapping)
+    if is_records and not schema.table:
+        given = stack_rows(given, np.stack)
+    elif is_records:
+        given = {name: [row.get(name) for row in given] for name in {name: None for row in given for name in row}}
+    elif frame.is_frame(given) and schema.table and _named_like(given.columns, schema):
+        given = frame.columns_of(given)
+    elif type(given).__name__ == "Series" and schema.table and _named_like(given.index, schema):
+        given = given.to_dict()
+    has_mask = schema.mask not in (None, f"obs/{MASK}")
+    if not isinstance(given, Mapping) or not (schema.table or (has_mask and "obs" in given)):
+        if has_mask and schema.mask != MASK:
+            raise DataError(f"The policy needs its mask, {schema.mask}. Pass a DataFrame or a dict with that column.")
+        if has_mask:
+            warn(f"With no mask every action counts as allowed. Pass {{'obs': observations, '{MASK}': flags}}.")
+        return given, None
+    columns = _Columns(given, schema)
+    whole = "obs" in given and not any(feature.name in columns for feature in schema.features if schema.table)
+    obs = given["obs"] if whole else _features(columns, schema)
+    return obs, _mask(columns, schema, list(schema.choices or range(actions))) if has_mask else None
+
+
+def refuse_strange_values(obs: Tree, schema: Schema) -> None:
+    """Refuse NaN where training had none, and infinity anywhere. Warn of the id of a state that it never had."""
+    by_name = {feature.name: feature for feature in schema.features}
+    for name, tensor in leaves(obs, "obs").items():
+        parts = [(by_name.get(name, Feature(name)), tensor)]
+        if schema.table and len(schema.features) > 1:
+            parts = [(feature, tensor[..., span]) for feature, span in schema.spans()]
+        elif schema.table:
+            parts = [(schema.features[0], tensor)]
+        for feature, part in parts:
+            numbers = part.numpy()
+            if (
+                numbers.dtype.kind == "f"
+                and (wrong := np.isinf(numbers) if feature.gaps else ~np.isfinite(numbers)).any()
+            ):
+                raise DataError(
+                    f"{feature.name} has {numbers[wrong][0]} in row {wrong.nonzero()[0][0]}, and had no such gap in "
+                    "training. Fill it in."
+                )
+            if feature.categories and not feature.is_text and (new := ~np.isin(numbers, feature.codes)).any():
+                warn(feature.unseen(numbers[new][0].item()))
+
+
+def refuse_empty_rows(mask: np.ndarray, rows: int, actions: list[Any]) -> None:
+    if len(mask) != rows:
+        raise DataError(f"The mask has {len(mask)} rows, and the observations have {rows}.")
+    if (empty := ~mask.any(1)).any():
+        raise DataError(f"Row {empty.argmax()} allows none of the policy's actions: {', '.join(map(str, actions))}.")
+
+
+def _named_like(names: Any, schema: Schema) -> bool:
+    """A frame that has none of a plain table's names, such as one made from an array, is taken as an array."""
+    known = {tidy(feature.name) for feature in schema.features}
+    return schema.has_text_or_gaps or not known.isdisjoint(tidy(str(name)) for name in names)
+
+
+class _Columns:
+    def __init__(self, given: Mapping[Any, Any], schema: Schema) -> None:
+        self._given = {**{tidy(str(name)): cells for name, cells in given.items()}, **given}
+        self.names = list(map(str, given))
+        first = self._given.get(tidy(schema.features[0].name)) if schema.table else None
+        #: Whether each value is one cell, and not a column of them.
+        self._one_row = schema.table and tidy(schema.features[0].name) in self._given
+        self._one_row = self._one_row and _depth(first) == len(schema.features[0].shape)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._given or tidy(name) in self._given
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise DataError(f"The policy needs a column {name}.{suggestion(name, self.names)} It got: {self.names}.")
+        column = self._given[name if name in self._given else tidy(name)]
+        return [column] if self._one_row else column
+
+
+def _depth(cell: Any) -> int:
+    if isinstance(cell, str) or not np.iterable(cell):
+        return 0
+    return 1 + _depth(next(iter(cell), None))
+
+
+def _features(columns: _Columns, schema: Schema) -> np.ndarray:
+    parts = [_feature(feature, columns[feature.name]) for feature in schema.features]
+    if len(lengths := {len(part) for part in parts}) > 1:
+        raise DataError(f"The columns differ in length: {sorted(lengths)}.")
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate([part[:, None] if part.ndim == 1 else part for part in parts], axis=-1)
+
+
+def _feature(feature: Feature, column: Any) -> np.ndarray:
+    column = column.numpy() if hasattr(column, "detach") else column
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and not feature.is_text:
+        return column
+    array = plain(array_of(column))
+    if feature.is_text:
+        encoded = cells.trimmed(array.cast(pa.string()).fill_null("")).dictionary_encode()
+        labels = encoded.dictionary.to_pylist()
+        places = places_in(feature.categories, labels)
+        if "" in labels and "" not in feature.categories:
+            raise DataError(f"Column {feature.name} has a gap, and had none in training.")
+        if (places == UNSEEN).any():
+            warn(feature.unseen(labels[places.argmin()]))
+        return places[encoded.indices.to_numpy()].astype(np.float64)
+    gaps = np.zeros(len(array), bool) if feature.shape else cells.is_gap(array)
+    if gaps.all():
+        return np.full((len(array), *feature.shape), np.nan)
+    numbers = values(feature.name, array.take(np.where(gaps, gaps.argmin(), np.arange(len(array)))))
+    return np.where(gaps, np.nan, numbers) if gaps.any() else numbers
+
+
+def _mask(columns: _Columns, schema: Schema, choices: list[Any]) -> np.ndarray:
+    name = str(schema.mask)
+    if name not in columns and MASK not in columns and schema.mask_columns:
+        flags = np.stack([_feature(Feature(each), columns[each]) for each in schema.mask_columns], 1) != 0
+    else:
+        given = columns[MASK if name not in columns and MASK in columns else name]
+        rows = [masks.items_of(cell, choices) for cell in (given.tolist() if hasattr(given, "tolist") else given)]
+        (listed, unknown), flags = masks.as_labels(rows, choices), masks.as_flags(rows)
+        repeats = any(len(set(row)) < len(row) for row in rows)
+        if flags is None or (schema.mask_lists and not unknown and not repeats):
+            return listed
+    order = list(schema.mask_order or range(len(choices)))
+    if flags.shape[1] <= max(order) or (not schema.mask_order and flags.shape[1] != len(choices)):
+        raise DataError(f"The mask has {flags.shape[1]} flags, and the policy has {len(choices)} actions.")
+    return flags[:, order]

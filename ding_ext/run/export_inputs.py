@@ -1,0 +1,98 @@
+"""An export's inputs and output: their description, and for ONNX a table's columns by name and labels as text."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.schema import MASK, UNSEEN, Feature, Schema
+
+
+def by_name(schema: Schema) -> bool:
+    """A table of plain numbers keeps its one input, `obs`."""
+    return schema.table and (schema.has_text_or_gaps or schema.has_text_choices or schema.precise)
+
+
+def described(scaler: Scaler, actions: int, onnx: bool) -> dict[str, Any]:
+    """Shapes leave out the batch's axis."""
+    schema, number = scaler.meaning, "float64" if scaler.meaning.precise else "float32"
+    inputs = [{"name": name, "type": number, "shape": shape} for name, shape in scaler.obs_shapes.items()]
+    if onnx and by_name(schema) and scaler.frames == 1:
+        inputs = [{**_feature(each), "type": "string" if each.is_text else number} for each in schema.features]
+    elif schema.table:
+        inputs[0]["columns"] = list(map(_feature, schema.features))
+    labels = list(schema.choices or range(actions))
+    if scaler.has_mask_column:
+        inputs.append({"name": MASK, "type": "bool", "shape": [len(labels)], "actions": labels})
+    is_index = schema.has_text_choices and not onnx
+    kind = "string" if schema.has_text_choices and onnx else "int64" if scaler.discrete else "float32"
+    output = {"name": "action", "type": kind, **({"labels" if is_index else "actions": labels} if labels else {})}
+    return {"version": 1, "inputs": inputs, "output": output}
+
+
+def _feature(feature: Feature) -> dict[str, Any]:
+    known = {"categories": list(feature.categories)} if feature.categories else {"may_be_nan": feature.gaps}
+    return {"name": feature.name, "shape": list(feature.shape), **known}
+
+
+def finish_onnx(path: Path, scaler: Scaler, description: dict[str, Any]) -> None:
+    """Add what torch cannot trace, as it has no text."""
+    import onnx
+    from onnx import TensorProto, helper
+
+    model, schema = onnx.load(path), scaler.meaning
+    if by_name(schema) and scaler.frames == 1:
+        model = _with_columns(model, scaler)
+    if schema.has_text_choices:
+        graph, (index,) = model.graph, model.graph.output
+        for node in graph.node:
+            node.output[:] = ["policy/index" if name == index.name else name for name in node.output]
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(schema.choices, object), "policy/labels"))
+        graph.node.append(helper.make_node("Gather", ["policy/labels", "policy/index"], ["action"]))
+        index.CopyFrom(helper.make_tensor_value_info("action", TensorProto.STRING, ["batch"]))
+    helper.set_model_props(model, {"ding_ext": json.dumps(description, ensure_ascii=False)})
+    onnx.save(model, path)
+
+
+def _with_columns(model: Any, scaler: Scaler) -> Any:
+    import onnx
+    from onnx import TensorProto, helper
+
+    schema, model = scaler.meaning, onnx.compose.add_prefix(model, "policy/")
+    graph, number = model.graph, TensorProto.DOUBLE if schema.precise else TensorProto.FLOAT
+    inputs, nodes, parts = [], [], []
+
+    def reshape(values: str, shape: list[int], into: str) -> None:
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array([-1, *shape], np.int64), f"{into}/shape"))
+        nodes.append(helper.make_node("Reshape", [values, f"{into}/shape"], [into]))
+
+    for place, feature in enumerate(schema.features):
+        values, own = feature.name, f"columns/{place}"
+        kind = TensorProto.STRING if feature.is_text else number
+        inputs.append(helper.make_tensor_value_info(feature.name, kind, ["batch", *feature.shape]))
+        if feature.is_text:
+            cases = (str.lower, str.upper, str.title, str.capitalize, str)
+            codes = {case(label): code for case in cases for code, label in enumerate(feature.categories)}
+            known: Any = dict(keys_strings=list(codes), values_int64s=list(codes.values()), default_int64=UNSEEN)
+            nodes.append(helper.make_node("LabelEncoder", [values], [f"{own}/code"], domain="ai.onnx.ml", **known))
+            nodes.append(helper.make_node("Cast", [f"{own}/code"], [values := f"{own}/number"], to=number))
+        reshape(values, [feature.size], own)
+        parts.append(own)
+    nodes.append(helper.make_node("Concat", parts, ["columns/all"], axis=1))
+    reshape("columns/all", scaler.obs_shapes["obs"], "policy/obs")
+    if scaler.has_mask_column:
+        width = graph.input[-1].type.tensor_type.shape.dim[1].dim_value
+        inputs.append(helper.make_tensor_value_info(MASK, TensorProto.BOOL, ["batch", width]))
+        nodes.append(helper.make_node("Identity", [MASK], [f"policy/{MASK}"]))
+    nodes += [*graph.node, helper.make_node("Identity", ["policy/action"], ["action"])]
+    graph.output[0].name = "action"
+    for field, content in ((graph.input, inputs), (graph.node, nodes)):
+        copies = [type(each).FromString(each.SerializeToString()) for each in content]
+        del field[:]
+        field.extend(copies)
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
+    return model
