@@ -58,6 +58,7 @@ setup(
         "pydantic>=2.5",
         "pyyaml>=6",
         "rich>=13",
+        "scipy>=1.10",
         "tensorboardX>=2.6",
         "wandb>=0.18",  # DI-engine imports it; unbounded, pip may pick one too old for its protobuf
     ],

@@ -18,3 +18,4 @@ offline:
   normalize_obs: true
   eval_every: 5000
   checkpoint_every: 25000
+  reward_scale: 1  # the published settings are for rewards as they are logged

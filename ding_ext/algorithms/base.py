@@ -285,7 +285,7 @@ class Algorithm:
 
     def _has_mask(self, data: Any) -> bool:
         """Say whether the batch has an action mask, which DI-engine's updates do not read."""
-        return self._discrete is True and not self.batch_spec.window and MASK in self._columns(data)
+        return self._discrete is True and not self._spec(self.cfg).window and MASK in self._columns(data)
 
     def _patch_stock_update(self, patches: Patches) -> None:
         """Add what makes the policy's `_forward_learn` agree with `update`."""

@@ -71,11 +71,8 @@ class DiscreteIQL(Algorithm):
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(), learn.learning_rate, weight_decay=learn.weight_decay
         )
-        self.rate = torch.ones((), device=self.device)
-
-    def schedule(self) -> None:
-        """A short run averages over its last tenth."""
-        self.rate.fill_(max(self.cfg.learn.average_rate, min(10 / (self.updates + 1), 1)))
+        # Among the weights, so that a run which starts from these does not take the average for a new one.
+        self.age = nn.ParameterList([nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)])
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         model, obs, action, expectile = self.model, batch["obs"], batch["action"], self.cfg.learn.expectile
@@ -96,8 +93,9 @@ class DiscreteIQL(Algorithm):
         self.step(self.optimizer, losses["total_loss"])
         self.follow(self.target_model.critic, self.model.critic, self.cfg.learn.target_theta)
         with torch.no_grad():
+            rate = (10 / self.age[0].add_(1)).clamp(self.cfg.learn.average_rate, 1)  # a short run's last tenth
             for average, weight in zip(self.averaged.parameters(), self.model.parameters(), strict=True):
-                average.lerp_(weight, self.rate)
+                average.lerp_(weight, rate)
         return losses
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -144,7 +144,7 @@ def _known_settings(entry: Entry, log: LogInfo) -> Mapping[str, Any]:
     """Return every dotted name that the policy takes, with its default; the algorithm's own come first."""
     ours = merged(default_config(entry.algorithm, log), entry.algorithm._needs(log))
     known = {**flatten({"policy": ours}), **flatten({"policy": merged(_compiled({"policy": {}}, entry).policy, ours)})}
-    unlisted = [*checks.UNLISTED]
+    unlisted = [*checks.UNLISTED, *(f"policy.{name}" for name in entry.algorithm.settings)]
     if "policy.learn.discount_factor" not in known:  # a policy with no discount of its own has one for estimates
         unlisted.append("policy.discount_factor")
     return {**known, **{name: None for name in unlisted if name not in known}}

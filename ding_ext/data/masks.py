@@ -11,7 +11,7 @@ import numpy as np
 from ding_ext.data.schema import folded, tidy
 from ding_ext.errors import DataError
 
-_FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "0.": False, "1.": True, "false": False, "true": True}
+_FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
 
 
 def items_of(cell: Any, choices: Sequence[Any]) -> list[str]:
@@ -22,7 +22,7 @@ def items_of(cell: Any, choices: Sequence[Any]) -> list[str]:
     for part in re.split(r"[|;]", folded(cell).strip("[]{}()")):
         for item in [part] if part.strip("'\" ") in known else part.split(","):
             item = item.strip("'\" ")
-            items += [item] if item in known else [word.strip("'\"") for word in item.split()]
+            items += map(folded, [item] if folded(item) in known else [word.strip("'\"") for word in item.split()])
     return items
 
 

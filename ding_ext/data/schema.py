@@ -29,8 +29,8 @@ def tidy(name: str) -> str:
 
 
 def folded(label: object) -> str:
-    """Labels are the same whatever their case, padding and Unicode form."""
-    return unicodedata.normalize("NFKC", str(label)).casefold().strip()
+    """Labels are the same whatever their case, padding, Unicode form and closing full stop."""
+    return unicodedata.normalize("NFKC", str(label)).casefold().strip().removesuffix(".")
 
 
 @dataclass(frozen=True)

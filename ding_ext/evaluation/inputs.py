@@ -12,7 +12,7 @@ from ding_ext.data import masks
 from ding_ext.data.episodes.recoding import places_in
 from ding_ext.data.formats.readers import cells, frame
 from ding_ext.data.formats.readers.arrow import array_of
-from ding_ext.data.formats.readers.values import plain, values
+from ding_ext.data.formats.readers.values import numbers_or_gaps, plain, values
 from ding_ext.data.schema import MASK, UNSEEN, Feature, Schema, tidy
 from ding_ext.data.tree import Tree, leaves, stack_rows
 from ding_ext.errors import DataError, suggestion, warn
@@ -126,11 +126,7 @@ def _feature(feature: Feature, column: Any) -> np.ndarray:
         if (places == UNSEEN).any():
             warn(feature.unseen(labels[places.argmin()]))
         return places[encoded.indices.to_numpy()].astype(np.float64)
-    gaps = np.zeros(len(array), bool) if feature.shape else cells.is_gap(array)
-    if gaps.all():
-        return np.full((len(array), *feature.shape), np.nan)
-    numbers = values(feature.name, array.take(np.where(gaps, gaps.argmin(), np.arange(len(array)))))
-    return np.where(gaps, np.nan, numbers) if gaps.any() else numbers
+    return values(feature.name, array) if feature.shape else numbers_or_gaps(feature.name, array)
 
 
 def _mask(columns: _Columns, schema: Schema, choices: list[Any]) -> np.ndarray:

@@ -74,6 +74,6 @@ def test_a_damaged_or_newer_folder_is_refused():
     Path("converted/0.npy").write_bytes(Path("converted/0.npy").read_bytes()[:-4])
     with pytest.raises(OfflineError, match=r"converted.*cut off or damaged"):
         load_dataset("converted")
-    Path("converted/ding_ext.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(OfflineError, match="dataset format 2, and this ding_ext reads up to 1"):
+    Path("converted/ding_ext.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(OfflineError, match="dataset format 3, and this ding_ext reads up to 2"):
         load_dataset("converted")

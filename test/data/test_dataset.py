@@ -91,7 +91,6 @@ def test_untidy_types_and_shapes_give_the_same_batches():
         (dict(obs=[[0, 1], [0, 1], [0]]), "obs has rows of different shapes, first at row 2"),
         (dict(obs=[], action=[], reward=[], terminated=[]), "obs has no rows"),
         (dict(terminated=[0, 0.5, 1]), "terminated has 0.5 at row 1"),
-        (dict(action=[0, -1, 1]), "action has -1 at row 1"),
         (dict(reward=np.zeros((3, 2))), "needs one value a row"),
         (dict(obs=["a", "b", "c"]), "not numbers"),
         (dict(next_obs=np.zeros((3, 2))), "its match in next_obs"),

@@ -17,7 +17,7 @@ def test_it_is_fitted_on_the_training_part_alone():
     columns["obs"] += 1e4
     training, held_out = with_columns(obs=columns["obs"], action=3 * columns["action"] + 1).split(0.5)
     scaler, raw = Scaler.fit(training, Settings(normalize_obs=True)), training[:]["obs"].double().numpy()
-    expected = (held_out[:]["obs"].numpy() - raw.mean(0)) / (raw.std(0) + 1e-3)
+    expected = (held_out[:]["obs"].numpy() - raw.mean(0)) / raw.std(0)
     np.testing.assert_allclose(scaler.batch(held_out[:])["obs"], expected, atol=1e-3)
     actions = scaler.batch(training[:])["action"]
     np.testing.assert_allclose([actions.amin(0).tolist(), actions.amax(0).tolist()], [[-1, -1], [1, 1]], atol=1e-6)

@@ -84,7 +84,7 @@ def test_the_current_versions_have_a_fixture():
 
 
 def write(target):
-    """From an empty working folder: PYTHONPATH=REPO/test python REPO/test/formats/test_formats.py v2"""
+    """From an empty working folder: PYTHONPATH=REPO/test python REPO/test/formats/test_formats.py v3"""
     np.savez("log.npz", **COLUMNS)
     succeed("convert", "log.npz", "dataset")
     succeed(

@@ -15,7 +15,7 @@ def test_a_raw_observation_gets_the_action_that_training_would_give_it():
     data = OfflineDataset.from_arrays(**{**columns, "action": 10 + 3 * columns["action"]})
     policy, _ = pipelines.train("td3_bc", 4, {"policy.model.activation": torch.nn.GELU()}, data=data, save=True)
     training, obs = data.split(0.25)[0][:], torch.tensor([[0.5, -4.0, 9.0]])
-    seen = (obs - training["obs"].mean(0)) / (training["obs"].std(0, correction=0) + 1e-3)
+    seen = (obs - training["obs"].mean(0)) / training["obs"].std(0, correction=0)
     low, high = training["action"].aminmax(dim=0)
     expected = low + (high - low) * (policy._model.compute_actor(seen)["action"].detach() + 1) / 2
     before = torch.get_rng_state()

@@ -25,7 +25,8 @@ _OTHER = {
 def text_of(head: bytes) -> str:
     """The start of a file that may be a log in text, good enough to tell its format by; nothing for any other."""
     text = head.decode(json.detect_encoding(head), "replace")
-    return "" if _known(head) or re.search(r"[\x00-\x08\x0e-\x19]", text) else text.strip("\ufeff \t\r\n")
+    binary = 100 * len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > len(text)
+    return "" if _known(head) or binary else text.strip("\ufeff \t\r\n")
 
 
 def may_be_a_log(head: bytes) -> bool:

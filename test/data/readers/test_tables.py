@@ -28,6 +28,8 @@ SPELLINGS = {
     "Windows title": ("Journal d'été\n" + CSV).encode("cp1252"),
     "empty rows": CSV.replace("\n", "\n,,,,\n\n"),
     "trailing separators": CSV.replace("0\n", "0,\n").replace("1\n", "1,\n"),
+    "an accountant's minus": CSV.replace("-1.5", "(1.5)").replace("-2", "2-"),
+    "full-width digits": CSV.replace("0.5", "\uff10\uff0e\uff15"),
     "words for flags": CSV.replace("0\n", "False\n").replace("1\n", "TRUE\n"),
     "thousands": CSV.replace("1000.25", '"1,000.25"'),
     "whole numbers with a point": CSV.replace(",0,", ",0.0,").replace(",1,-2", ",1.0,-2"),

@@ -13,7 +13,7 @@ from ding_ext.data.formats.readers import cells, times
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.data.formats.readers.names import Plan
 from ding_ext.data.formats.readers.safe_pickle import PACKED, unpack
-from ding_ext.data.formats.readers.values import plain, values
+from ding_ext.data.formats.readers.values import numbers_or_gaps, plain, values
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
 from ding_ext.data.schema import MASK, MOST_CATEGORIES, MOST_CHOICES
 from ding_ext.data.tree import Tree, stack_rows
@@ -77,14 +77,13 @@ class Block:
             if had_gaps:
                 raise DataError(f"Column {name} is empty up to row {self._first_row}, and has text after that.")
             return self._codes(name, key, array, MOST_CATEGORIES)
-        gaps = cells.is_gap(array)
-        if not gaps.any():
-            return self._values(name, array)
-        self._found.gaps.add(key)
-        if gaps.all():
-            return np.full(len(array), np.nan)
-        filled = array.take(np.where(gaps, gaps.argmin(), np.arange(len(array))))
-        return np.where(gaps, np.nan, self._values(name, filled))
+        numbers = numbers_or_gaps(name, array, self._first_row, self._found.decimal_comma)
+        if numbers.dtype.kind == "f" and not np.isfinite(numbers).all():
+            if np.isinf(numbers).any():
+                row = self._first_row + np.isinf(numbers).argmax()
+                raise DataError(f"Column {name} is infinite at row {row}. Leave the cell empty for a missing reading.")
+            self._found.gaps.add(key)
+        return numbers
 
     def _codes(self, name: str, key: str, array: pa.Array, most: int) -> np.ndarray:
         vocabulary = self._found.texts.setdefault(key, Vocabulary())
@@ -140,7 +139,7 @@ class Block:
 
 def _is_scalar(array: pa.Array) -> bool:
     if cells.is_text(array.type):
-        return not pc.any(pc.match_substring_regex(array.slice(0, 100), r"^\s*(\[|\{|\(.*\)\s*$)")).as_py()
+        return not cells.are_vectors(array)
     return not pa.types.is_nested(array.type)
 
 

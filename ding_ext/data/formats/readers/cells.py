@@ -19,8 +19,9 @@ _GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "\\n", "<na>", "
 #: A number in any spelling, or an amount with its unit, which is a mistake to name and no category.
 _NUMERAL = (
     r"^[-+\x{2212}(]?[$€£]? ?"
-    r"((\d+([ '\x{2019}\x{a0}\x{202f},.]\d{3})*[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)\)?( ?[%$€£])?$"
+    r"((\d+([ '\x{2019}\x{a0}\x{202f},.]\d{3})*[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)[-)]?( ?[%$€£])?$"
 )
+_NEGATIVE = r"^(?:\x{2212}(.*)|\((\d.*)\)|(\d.*)-)$"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)$"
 
 
@@ -29,7 +30,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def trimmed(texts: pa.Array) -> pa.Array:
-    return pc.utf8_trim(texts, " \t\r\n\xa0\ufeff\u200b'")
+    return pc.utf8_trim(texts, " \0\t\r\n\xa0\ufeff\u200b'")
 
 
 def shows_decimal_comma(texts: pa.Array) -> bool:
@@ -52,17 +53,24 @@ def kind_of(array: pa.Array) -> str | None:
         return None
     if not is_text(array.type):
         return "flag" if pa.types.is_boolean(array.type) else "number"
-    texts = pc.utf8_lower(trimmed(present))
+    texts = pc.utf8_lower(pc.utf8_normalize(trimmed(present), "NFKC"))
     if 2 * pc.sum(pc.match_substring_regex(texts, _NUMERAL)).as_py() >= len(texts):
         flags = pc.all(pc.is_in(texts, pa.array(_TRUE + _FALSE))).as_py() and _numbers(texts) is None
         return "flag" if flags else "number"
     return "flag" if pc.all(pc.is_in(texts, pa.array(_TRUE + _FALSE))).as_py() else "text"
 
 
+def are_vectors(texts: pa.Array) -> bool:
+    """Some numbers in parentheses among others are negative, as in accounts. If all are, they are tuples."""
+    first = trimmed(texts.slice(0, 100).drop_null())
+    first = first.filter(pc.not_equal(first, ""))
+    return len(first) > 0 and (str(first[0])[0] in "[{" or pc.all(pc.starts_with(first, "(")).as_py())
+
+
 def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> pa.Array:
     """`place` names the cell at an index, for messages."""
     given, texts = texts, trimmed(texts)
-    if len(texts) and str(texts[0]).startswith(("[", "(", "{")):
+    if are_vectors(texts):
         return _vectors(texts, place)
     if not decimal_comma and (numbers := _numbers(texts)) is not None:
         return numbers
@@ -75,7 +83,8 @@ def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> 
             f"{place(index)} has {given[index].as_py().strip()!r}, whose point may mark decimals or thousands, "
             "as other columns have decimal commas. Use one convention throughout."
         )
-    texts = _without_grouping(pc.replace_substring(texts, "\u2212", "-"), decimal_comma)
+    texts = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), _NEGATIVE, r"-\1\2\3")
+    texts = _without_grouping(texts, decimal_comma)
     if (numbers := _numbers(texts)) is not None:
         return numbers
     sound = pc.match_substring_regex(texts, _NUMBER)

@@ -50,6 +50,17 @@ def values(name: str, array: Any, first_row: int = 0, decimal_comma: bool = Fals
     return convert(array, (len(array),), 0)
 
 
+def numbers_or_gaps(name: str, array: pa.Array, first_row: int = 0, decimal_comma: bool = False) -> np.ndarray:
+    """A column of single numbers, with NaN for the missing ones."""
+    gaps = cells.is_gap(array)
+    if gaps.all():
+        return np.full(len(array), np.nan)
+    if not gaps.any():
+        return values(name, array, first_row, decimal_comma)
+    filled = array.take(np.where(gaps, gaps.argmin(), np.arange(len(array))))
+    return np.where(gaps, np.nan, values(name, filled, first_row, decimal_comma))
+
+
 def plain(array: Any) -> pa.Array:
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     if isinstance(array, pa.ExtensionArray):

@@ -26,7 +26,7 @@ class Vocabulary:
         return np.array([self.codes.setdefault(text, len(self.codes)) for text in distinct], np.int64)[places]
 
     def spellings(self) -> list[list[str]]:
-        """The texts that differ in case or Unicode form alone, the most frequent first; in alphabetical order."""
+        """The texts that are one label, the most frequent first; in alphabetical order."""
         groups: dict[str, list[str]] = {}
         for text in sorted(self.codes, key=lambda text: (-self._counts[text], text)):
             groups.setdefault(folded(text), []).append(text)
