@@ -15,6 +15,7 @@ from ding_ext.algorithms import BUILT_IN
 from ding_ext.algorithms.registry import named_algorithms
 from ding_ext.cli.settings import shown
 from ding_ext.settings import Settings
+from dizoo_examples import fares
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "dizoo_examples"
@@ -50,6 +51,11 @@ def test_links_lead_somewhere():
 
 
 def test_python_in_the_docs_runs(pendulum_log):
+    fares.make_log(50).to_csv("runs/fares.csv", index=False)
+    walk = (ROOT / "docs/tables.md").read_text().replace("\\\n", "")
+    out = succeed(*re.findall(r"ding-ext (train --data runs/fares.csv .*)", walk)[0].split(), "--steps=3")
+    assert re.findall(r"(?s)```text\n(.*?)```", walk)[0] in out
+    succeed(*re.findall(r"ding-ext (export .*)", walk)[0].split())
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
             exec(code.replace("max_step=10_000", "max_step=3"), {"__name__": "__main__"})
