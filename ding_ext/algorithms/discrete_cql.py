@@ -11,7 +11,7 @@ from ding_ext.algorithms.base import Outputs
 from ding_ext.algorithms.batches import allowed
 from ding_ext.algorithms.families import DQN
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.schema import NEXT_MASK
 
@@ -20,10 +20,26 @@ from ding_ext.data.schema import NEXT_MASK
 class DiscreteCQL(DQN):
     settings = {
         "learn.batch_size": batch_size(64),
-        # The TD loss adds up 32 quantiles at a mean weight of a half, so this penalty is 4 times a plain TD error.
-        "learn.min_q_weight": Setting(64.0, "the weight of the conservative penalty", at_least=0),
-        "learn.learning_rate": learning_rate(1e-4, "the network"),
-        "learn.target_update_freq": Setting(2000, "updates between copies to the target network", at_least=1),
+        # The TD loss adds up 32 quantiles at a mean weight of a half, so 64 is 4 times a plain TD error. That suits a
+        # log whose values rest on rare events. Where each step's reward tells actions apart, it would drown them.
+        "learn.min_q_weight": Setting(
+            lambda log: 64.0 if log.sparse_rewards else 0.1,
+            "the weight of the conservative penalty: 0.1, or 64 where nine rewards in ten are the same",
+            kind=float,
+            at_least=0,
+        ),
+        "learn.learning_rate": Setting(
+            lambda log: 1e-4 if log.sparse_rewards else 3e-4,
+            "the learning rate of the network: 0.0003, or 0.0001 for such a log",
+            kind=float,
+            at_least=0,
+        ),
+        "learn.target_update_freq": Setting(
+            lambda log: 2000 if log.sparse_rewards else 200,
+            "updates between copies to the target network: 200, or 2000 for such a log",
+            kind=int,
+            at_least=1,
+        ),
         "discount_factor": DISCOUNT,
         "nstep": N_STEP,
         "model.encoder_hidden_size_list": ENCODER,

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from ding_ext.algorithms.batches import allowed, of_action
 from ding_ext.algorithms.families import TD_SETTINGS, with_total
 from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import TARGET_RATE, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 
 #: In standardised rewards: what an action loses for each factor of e by which it is rarer than `least_share`.
@@ -59,7 +58,6 @@ class DiscreteIQL(Algorithm):
         "learn.learning_rate": learning_rate(1e-3, "every network"),
         "learn.weight_decay": Setting(0.1, "AdamW's weight decay, against fitting noise", at_least=0),
         **TD_SETTINGS,
-        "learn.target_theta": replace(TARGET_RATE, default=0.02),
         "learn.average_rate": Setting(0.002, "how far the averaged weights, which act, move", above=0, at_most=1),
         "model.hidden_sizes": Setting([128, 128], "layer widths of each network"),
     }

@@ -36,7 +36,7 @@ def require_fit(name: str, entry: Entry, dataset: OfflineDataset, discrete: bool
 
 
 def log_info(dataset: OfflineDataset, obs_shape: list[int]) -> LogInfo:
-    high = action_range(dataset)[1]
+    high, rewards = action_range(dataset)[1], dataset._log.rewards
     discrete, mask = high.dtype.kind != "f", mask_column(dataset._log)
     count = len(dataset._log.schema.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
     return LogInfo(
@@ -45,6 +45,7 @@ def log_info(dataset: OfflineDataset, obs_shape: list[int]) -> LogInfo:
         discrete=discrete,
         returns=dataset.episode_returns,
         longest_episode=int(dataset.episode_lengths.max()),
+        sparse_rewards=bool(np.mean(rewards == np.median(rewards)) >= 0.9),
     )
 
 

@@ -30,6 +30,8 @@ class LogInfo:
     discrete: bool
     returns: np.ndarray
     longest_episode: int
+    #: Whether nine rewards in ten are the same, as where only survival or a goal counts.
+    sparse_rewards: bool
 
 
 @dataclass(frozen=True)

@@ -133,11 +133,11 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
 
 
 def _as_when_started(defaults: Config, stored: Config | None) -> Config:
-    """A run that is resumed gets no default for a setting that is newer than it."""
+    """A run that is resumed keeps the defaults that it began with, and gets none for a setting that is newer."""
     if stored is None:
         return defaults
-    started = flatten(lookup(stored, "policy", default={}))
-    return undotted({name: value for name, value in flatten(defaults).items() if name in started})
+    started = flatten(decode(lookup(stored, "policy", default={})))
+    return undotted({name: started[name] for name in flatten(defaults) if name in started})
 
 
 def _known_settings(entry: Entry, log: LogInfo) -> Mapping[str, Any]:
