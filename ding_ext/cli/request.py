@@ -44,6 +44,13 @@ def _after(cfg: Config, init_from: str) -> Config:
     source, own = without_our_paths(read_yaml(run / layout.CONFIG)), cfg["offline"]
     offline = source.get("offline") or {}
     reading = {name: offline[name] for name in ("columns", "time_limit", "discrete", "bandit") if name in offline}
+    data = lookup(cfg, "policy.collect.data_path")
+    if Path(str(data[0] if isinstance(data, list) else data), "ding_ext.json").is_file():  # it is converted already
+        reading = {}
+    if "columns" in reading and "columns" in own:
+        payoff = {"reward", "cost"} if {"reward", "cost"} & set(own["columns"]) else set()
+        kept = {role: name for role, name in reading["columns"].items() if role not in payoff}
+        own = {**own, "columns": {**kept, **own["columns"]}}
     policy = {name: source["policy"][name] for name in ("type", "import_names") if source["policy"].get(name)}
     located = f"{run.absolute()}:{name}"
     return {**merged({"policy": policy}, cfg), "offline": {**reading, **own, "init_from": located}}

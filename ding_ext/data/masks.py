@@ -18,7 +18,7 @@ def items_of(cell: Any, choices: Sequence[Any]) -> list[str]:
     """The entries of a list, or of a text such as `off|low` or `[1 0 1]`."""
     if not isinstance(cell, str):
         return [folded(each) for each in cell] if np.iterable(cell) else [] if cell is None else [folded(cell)]
-    known, items = set(map(folded, choices)), []
+    known, items = set(map(folded, choices)), list[str]()
     for part in re.split(r"[|;]", folded(cell).strip("[]{}()")):
         for item in [part] if part.strip("'\" ") in known else part.split(","):
             item = item.strip("'\" ")

@@ -20,7 +20,10 @@ from ding_ext.errors import DataError, suggestion, warn
 
 def observations_and_mask(given: Any, schema: Schema, actions: int) -> tuple[Tree, np.ndarray | None]:
     """`actions` is the number of discrete ones. A mask inside the observation is left there."""
-    is_records = isinstance(given, list) and bool(given) and isinstance(given[0], Mapping)
+    given = given.to_pydict() if isinstance(given, pa.Table | pa.RecordBatch) else given
+    is_records = (
+        isinstance(given, list | tuple if schema.table else list) and bool(given) and isinstance(given[0], Mapping)
+    )
     if is_records and not schema.table:
         given = stack_rows(given, np.stack)
     elif is_records:
@@ -73,28 +76,35 @@ def refuse_empty_rows(mask: np.ndarray, rows: int, actions: list[Any]) -> None:
 
 
 def _named_like(names: Any, schema: Schema) -> bool:
-    """A frame that has none of a plain table's names, such as one made from an array, is taken as an array."""
-    known = {tidy(feature.name) for feature in schema.features}
-    return schema.has_text_or_gaps or not known.isdisjoint(tidy(str(name)) for name in names)
+    """A frame is taken as an array only if it has no names, or the policy has one vector and none for its parts."""
+    if len(schema.features) == 1 and schema.features[0].shape:
+        return tidy(schema.features[0].name) in (tidy(str(name)) for name in names)
+    return schema.has_text_or_gaps or any(isinstance(name, str) for name in names)
 
 
 class _Columns:
     def __init__(self, given: Mapping[Any, Any], schema: Schema) -> None:
-        self._given = {**{tidy(str(name)): cells for name, cells in given.items()}, **given}
-        self.names = list(map(str, given))
-        first = self._given.get(tidy(schema.features[0].name)) if schema.table else None
-        #: Whether each value is one cell, and not a column of them.
-        self._one_row = schema.table and tidy(schema.features[0].name) in self._given
-        self._one_row = self._one_row and _depth(first) == len(schema.features[0].shape)
+        exact = {feature.name for feature in schema.features}
+        self._given = {**{tidy(str(name)): cells for name, cells in given.items() if name not in exact}, **given}
+        self._taken, self.names = exact, list(map(str, given))
+        present = [(self._cells(each.name), len(each.shape)) for each in schema.features if each.name in self]
+        lengths = [len(column) for column, depth in present if _depth(column) > depth]
+        #: None where each value is one cell, and not a column of them.
+        self._rows = max(lengths) if lengths else None if present and schema.table else 0
 
     def __contains__(self, name: str) -> bool:
-        return name in self._given or tidy(name) in self._given
+        return name in self._given or (tidy(name) in self._given and tidy(name) not in self._taken)
+
+    def _cells(self, name: str) -> Any:
+        column = self._given[name if name in self._given else tidy(name)]
+        return list(column.values()) if isinstance(column, Mapping) else column  # as DataFrame.to_dict gives them
 
     def __getitem__(self, name: str) -> Any:
+        """A single value among columns stands for every row."""
         if name not in self:
             raise DataError(f"The policy needs a column {name}.{suggestion(name, self.names)} It got: {self.names}.")
-        column = self._given[name if name in self._given else tidy(name)]
-        return [column] if self._one_row else column
+        column = self._cells(name)
+        return [column] if self._rows is None else column if _depth(column) else [column] * self._rows
 
 
 def _depth(cell: Any) -> int:
@@ -117,6 +127,8 @@ def _feature(feature: Feature, column: Any) -> np.ndarray:
     if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and not feature.is_text:
         return column
     array = plain(array_of(column))
+    if not feature.shape and pa.types.is_nested(array.type):
+        raise DataError(f"Column {feature.name} takes one value a row. Stacked frames go in an array, as `obs`.")
     if feature.is_text:
         encoded = cells.trimmed(array.cast(pa.string()).fill_null("")).dictionary_encode()
         labels = encoded.dictionary.to_pylist()
@@ -132,15 +144,19 @@ def _feature(feature: Feature, column: Any) -> np.ndarray:
 def _mask(columns: _Columns, schema: Schema, choices: list[Any]) -> np.ndarray:
     name = str(schema.mask)
     if name not in columns and MASK not in columns and schema.mask_columns:
-        flags = np.stack([_feature(Feature(each), columns[each]) for each in schema.mask_columns], 1) != 0
+        numbers = np.stack([_feature(Feature(each), columns[each]) for each in schema.mask_columns], 1)
+        if (wrong := ~np.isin(numbers, (0, 1))).any():
+            raise DataError(f"Column {schema.mask_columns[wrong.any(0).argmax()]} needs a flag in every row.")
+        flags, order = np.asarray(numbers != 0), schema.mask_order
     else:
+        order = schema.mask_order if name in columns and not schema.mask_lists else ()  # else that of the choices
         given = columns[MASK if name not in columns and MASK in columns else name]
         rows = [masks.items_of(cell, choices) for cell in (given.tolist() if hasattr(given, "tolist") else given)]
-        (listed, unknown), flags = masks.as_labels(rows, choices), masks.as_flags(rows)
+        (listed, unknown), found = masks.as_labels(rows, choices), masks.as_flags(rows)
         repeats = any(len(set(row)) < len(row) for row in rows)
-        if flags is None or (schema.mask_lists and not unknown and not repeats):
+        if found is None or (schema.mask_lists and not unknown and not repeats):
             return listed
-    order = list(schema.mask_order or range(len(choices)))
-    if flags.shape[1] <= max(order) or (not schema.mask_order and flags.shape[1] != len(choices)):
+        flags = found
+    if flags.shape[1] <= max(order, default=0) or (not order and flags.shape[1] != len(choices)):
         raise DataError(f"The mask has {flags.shape[1]} flags, and the policy has {len(choices)} actions.")
-    return flags[:, order]
+    return flags[:, list(order)] if order else flags

@@ -237,3 +237,29 @@ def test_endless_episodes_are_held_out_by_stretches_of_time():
     training, held_out = load_dataset(table.assign(action=0, reward=1), columns={"step": "when"}).split(0.2)
     assert len(held_out.episode_lengths) == 8 and not held_out.episode_terminated.any()
     assert sorted(pairs(training) + pairs(held_out)) == [(row, row + 2) for row in range(3998)]
+
+
+def test_compact_dates_are_dates_and_a_short_year_or_a_bare_clock_is_refused():
+    rows = "when,obs,action,reward\n{},2,0,0\n{},1,0,0\n{},0,0,0\n"
+    assert pairs(read(rows.format(20240202, 20240201, 20240131), columns={"step": "when"})) == [(0, 1), (1, 2)]
+    assert pairs(read(rows.format("9:02", "9:01", "9:00"), columns={"step": "when"})) == [(0, 1), (1, 2)]
+    for times, message in ((("24-01-03", "24-01-02", "24-01-01"), "year"), (("0:01", "0:00", "23:59"), "midnight")):
+        with pytest.raises(OfflineError, match=message):
+            read(rows.format(*times), columns={"step": "when"})
+
+
+@pytest.mark.parametrize("labels", [("no", "yes"), ("0%", "5%"), ("1", "none")])
+def test_labels_that_look_like_flags_or_amounts_stay_labels(labels):
+    text = "obs,action,reward,done\n" + "".join(f"0,{label},0,1\n" for label in labels)
+    assert read(text)._log.schema.choices == labels
+
+
+def test_numbered_mask_columns_go_by_their_names():
+    text = "obs,action,reward,done,can_2,can_1,can_0\n0,0,0,1,0,0,1\n0,1,0,1,0,1,1\n0,2,0,1,1,1,0\n"
+    batch = read(text, columns={"action_mask": ["can_2", "can_1", "can_0"]})[:]
+    assert batch["action_mask"].tolist() == [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
+
+
+def test_a_row_taken_out_with_a_hash_is_a_comment_and_an_id_with_one_is_not():
+    assert pairs(read("obs,action,reward\n1,0,0\n#7,0,0\n2,0,0\n")) == [(1, 2)]
+    assert pairs(read("episode,obs,action,reward\n1,1,0,0\n# 2,5,0,0\n# 2,6,0,0\n")) == [(5, 6)]

@@ -321,3 +321,39 @@ def test_train_warns_of_what_inspect_does():
     shown = succeed("inspect", "log.csv", "--column=obs=level,site")
     for doubt in ("Column site never changes", "Every reward is 2", "Action 1000000 is taken fewer than 10 times"):
         assert not code and doubt in err and doubt in shown
+
+
+def test_features_whose_names_differ_in_punctuation_alone_stay_two():
+    table = pd.DataFrame(
+        {"load": 0.5, "load %": [0.0, 1] * 20, "day": "Mon", "action": [0, 1] * 20, "reward": 0, "done": 1}
+    )
+    policy = trained("bc", load_dataset(table, columns={"obs": ["load %", "load", "day"]}), 60, learning_rate=0.03)
+    assert policy.predict(table).tolist() == policy.predict(table.to_dict()).tolist() == [0, 1] * 20
+    assert policy.predict({"load": 0.5, "load %": [1, 0], "day": "Mon"}).tolist() == [1, 0]
+    for rows in (table.drop(columns="load %"), table.rename(columns="x {}".format)):
+        with pytest.raises(OfflineError, match="needs a column load %"):
+            policy.predict(rows)
+
+
+def test_a_mask_in_columns_and_one_of_flags_each_have_their_own_order():
+    table = pd.DataFrame({"obs": 0.5, "action": ["on", "off"], "reward": 0, "done": 1, "can_on": 1, "can_off": 1})
+    policy = trained("bc", load_dataset(table, columns={"action_mask": ["can_on", "can_off"]}))
+    assert policy.predict(table.assign(can_on=[1, 0], can_off=[0, 1])).tolist() == ["on", "off"]
+    assert policy.predict({"obs": [0.5, 0.5], "action_mask": np.eye(2)}).tolist() == policy.actions == ["off", "on"]
+    with pytest.raises(OfflineError, match="can_on needs a flag in every row"):
+        policy.predict(table.assign(can_on=np.nan))
+
+
+@pytest.mark.filterwarnings("ignore:.*(never takes|has gaps)")
+@pytest.mark.parametrize("labels", [["a", "b", "c"], [0, 1, 2]])
+def test_a_later_log_may_lack_an_action_and_have_gaps_but_not_turn_a_cost_into_a_reward(labels):
+    allowed = "|".join(map(str, labels))
+    table = pd.DataFrame({"obs": np.arange(9) / 2, "action": labels * 3, "bill": 1, "done": 1, "action_mask": allowed})
+    trained("discrete_iql", load_dataset(table, columns={"cost": "bill"}))
+    table = table[table.action != labels[1]].assign(obs=[np.nan, 1, 2, 3, 4, 5])
+    later = load_dataset(table, columns={"cost": "bill"})
+    policy = trained("discrete_iql", later, init_from="run0")
+    assert policy.actions == labels and later._in(policy._scaler.meaning)[:]["action_mask"].all()
+    assert trained("discrete_iql", later).actions == labels[::2]
+    with pytest.raises(OfflineError, match="has bill as a reward, and the policy was trained on a cost"):
+        trained("discrete_iql", load_dataset(table, columns={"reward": "bill"}), init_from="run0")

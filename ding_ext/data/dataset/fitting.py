@@ -86,8 +86,8 @@ def with_choices(schema: Schema, log: Log, heads: Any) -> Schema:
     `heads` is the model's number of outputs if the user has set it, or True for a model of their own. Actions that
     can index those stay as they are.
     """
-    if schema.choices:
-        return schema
+    if schema.choices:  # a mask may allow more than the log takes
+        return replace(schema, choices=tuple(action_counts(log)))
     actions, mask = log.columns["action"], mask_column(log)
     if actions.dtype.kind != "f" and actions.shape[1:] and (heads is True or isinstance(heads, list | tuple)):
         return schema

@@ -191,7 +191,7 @@ class Scaler:
         if self.schema is None:
             return values
         encoding = encodings(self.schema, len(next(iter(self.obs_shapes.values()))) == (self.frames > 1)).get(name)
-        if encoding is None and self.meaning.table and len(self.meaning.features) > 1:
+        if encoding is None and self.meaning.table and not all(each.shape for each in self.meaning.features):
             return values.masked_fill(values.isnan(), 0)  # a later log may have gaps where this had none
         return values if encoding is None else encoding(values)
 

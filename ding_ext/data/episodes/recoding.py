@@ -12,11 +12,16 @@ import numpy as np
 from ding_ext.data.episodes.columns import Column, Mapped
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.schema import MASK, NEXT_MASK, UNSEEN, Feature, Schema, folded, tidy
+from ding_ext.data.tree import Tree, leaves
 from ding_ext.errors import DataError, OfflineWarning
 
 
 def recoded(log: Log, target: Schema) -> Log:
     source, columns = log.schema, dict(log.columns)
+    if source.table and source.cost != target.cost:
+        has, needs = ("cost", "reward") if source.cost else ("reward", "cost")
+        raise DataError(f"This log has {source.payoff} as a {has}, and the policy was trained on a {needs}.")
+    _warn_of_new_states(columns["obs"], target)
     if (convert := _observations(source, target, columns["obs"])) is not None:
         columns.update({name: Mapped(columns[name], convert) for name in ("obs", "next_obs")})
     if source.choices != target.choices:
@@ -24,6 +29,8 @@ def recoded(log: Log, target: Schema) -> Log:
             columns[name] = Mapped(columns[name], lambda actions: indices_of(actions, source, target))
         if source.choices and target.choices:
             places = places_in(source.choices, target.choices)
+            if MASK in columns and (places == UNSEEN).any():
+                _warn_once(f"The log's mask says nothing of {target.choices[places.argmin()]!r}, so it is forbidden.")
             for name in {MASK, NEXT_MASK} & set(columns):
                 columns[name] = Mapped(columns[name], lambda mask: (mask[:, places] != 0) & (places != UNSEEN))
     return replace(log, columns=columns, schema=target)
@@ -77,6 +84,16 @@ def indices_of(actions: np.ndarray, source: Schema, target: Schema) -> np.ndarra
     return places[inverse]
 
 
+def _warn_of_new_states(obs: Tree, target: Schema) -> None:
+    """The ids of states are logged as they are, so only the values show a new one."""
+    parts = leaves(obs, "obs")
+    for feature, column in zip(target.features, parts.values(), strict=False):
+        if feature.categories and not feature.is_text and len(column.shape) == 1:
+            values = column.span(slice(None))
+            if (new := ~np.isin(values, feature.codes)).any():
+                _warn_once(feature.unseen(values[new][0].item()))
+
+
 def _warn_once(message: str) -> None:
     """From one place, so that Python shows it once though several parts of a job recode the log."""
     warnings.warn(message, OfflineWarning, stacklevel=1)
@@ -95,8 +112,10 @@ def _union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _matched(source: Schema, target: Schema) -> list[tuple[Feature, slice]]:
     """For each of the target's features, the source's: by name, or in turn if they have no name in common."""
-    own = {tidy(feature.name): (feature, span) for feature, span in source.spans()}
-    names = [tidy(feature.name) for feature in target.features]
+    distinct = all(len({tidy(each.name) for each in side.features}) == len(side.features) for side in (source, target))
+    key = tidy if distinct else str  # `load` beside `load %`
+    own = {key(feature.name): (feature, span) for feature, span in source.spans()}
+    names = [key(feature.name) for feature in target.features]
     if own.keys().isdisjoint(names) and len(own) == len(names):
         names = list(own)
     for name, wanted in zip(names, target.features, strict=True):

@@ -56,7 +56,8 @@ def further_columns(names: Sequence[str], column: Callable[[str], Tree], options
         else:
             timely = "step" not in options.columns and {"time", "timestamp", "date"} & set(tidy(name).split("_"))
             advice = f" If it orders the rows, pass --column step={name}." if timely else ""
-            options.notes.append(f"Column {name} is left out, as it does not hold a number in every row.{advice}")
+            if timely or "obs" not in options.columns:  # or else the user has left it out
+                options.notes.append(f"Column {name} is left out, as it does not hold a number in every row.{advice}")
     if "weight" in kept:
         options.notes.append("DI-engine's policies weigh each row's loss by the column `weight`. Rename it otherwise.")
     return kept

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,13 @@ class Block:
         self.no_action = np.logical_and.reduce([_is_empty(plain(columns[name])) for name in plan.names("action")])
 
     def read(self, name: str, role: str | None = None) -> Tree:
+        try:
+            return self._read(name, role)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
+            kind = str(self._columns[name].type)[:80]
+            raise DataError(f"Column {name} is {kind}, which cannot be the {role}. Make it text or numbers.") from None
+
+    def _read(self, name: str, role: str | None) -> Tree:
         array = self._columns[name]
         if cells.is_text(array.type) and len(array) and str(array[0]).startswith(PACKED):
             return stack_rows([unpack(text, self._options.trust_pickle) for text in array.to_pylist()], np.stack)
@@ -49,7 +56,7 @@ class Block:
         if self.no_action.any() and role not in ("obs", "next_obs"):
             array = self._filled(plain(array), role)
         is_one_action = role == "action" and len(self._plan.names(role)) == 1 and _is_scalar(plain(array))
-        if is_one_action and self._kind(name, texts := _as_text(plain(array))) == "text":
+        if is_one_action and self._kind(name, texts := _as_text(plain(array)), cells.kind_of_action) == "text":
             return self._codes(name, name, texts, MOST_CHOICES)
         return self._values(name, array)
 
@@ -63,10 +70,10 @@ class Block:
             return pc.if_else(missing & self.no_action, "0", array.cast(pa.string()))
         return array.take(np.where(missing & self.no_action, missing.argmin(), np.arange(len(array))))
 
-    def _kind(self, key: str, array: pa.Array) -> str | None:
+    def _kind(self, key: str, array: pa.Array, judge: Callable[[pa.Array], str | None] = cells.kind_of) -> str | None:
         """The column's first values decide. `key` is the feature's name, also for its twin in the next observation."""
         kinds = self._found.kinds
-        if key not in kinds and (kind := cells.kind_of(array)) is not None:
+        if key not in kinds and (kind := judge(array)) is not None:
             kinds[key] = kind
         return kinds.get(key)
 
@@ -112,6 +119,8 @@ class Block:
                 seconds = times.typed_seconds(array)
             elif cells.is_text(array.type) and cells.kind_of(array.slice(0, 100)) == "text":
                 seconds = self._found.dates.seconds(name, cells.trimmed(array))
+            elif "step" in self._options.columns and times.are_compact_dates(self._values(name, array)):
+                seconds = self._found.dates.seconds(name, cells.trimmed(array.cast(pa.string())))
             else:
                 return self._values(name, array)
         except DataError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -21,6 +22,7 @@ _NUMERAL = (
     r"^[-+\x{2212}(]?[$€£]? ?"
     r"((\d+([ '\x{2019}\x{a0}\x{202f},.]\d{3})*[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)[-)]?( ?[%$€£])?$"
 )
+_FEW_LEVELS = 32
 _NEGATIVE = r"^(?:\x{2212}(.*)|\((\d.*)\)|(\d.*)-)$"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)$"
 
@@ -54,10 +56,22 @@ def kind_of(array: pa.Array) -> str | None:
     if not is_text(array.type):
         return "flag" if pa.types.is_boolean(array.type) else "number"
     texts = pc.utf8_lower(pc.utf8_normalize(trimmed(present), "NFKC"))
-    if 2 * pc.sum(pc.match_substring_regex(texts, _NUMERAL)).as_py() >= len(texts):
-        flags = pc.all(pc.is_in(texts, pa.array(_TRUE + _FALSE))).as_py() and _numbers(texts) is None
-        return "flag" if flags else "number"
-    return "flag" if pc.all(pc.is_in(texts, pa.array(_TRUE + _FALSE))).as_py() else "text"
+    distinct = set(pc.unique(texts).to_pylist())
+    words = distinct - {"0", "1"}
+    if words and distinct <= {*_TRUE, *_FALSE} and all(len(words & set(side)) < 2 for side in (_TRUE, _FALSE)):
+        return "flag"
+    others = len(texts) - pc.sum(pc.match_substring_regex(texts, _NUMERAL)).as_py()
+    levels = len(distinct) <= _FEW_LEVELS and others >= max(len(texts) / 20, 3)  # such as 1, 2 and 3+
+    return "text" if levels or 2 * others > len(texts) else "number"
+
+
+def kind_of_action(array: pa.Array) -> str | None:
+    """Among a few actions, `yes`, `none` and `5%` are labels too, and must come back as they are."""
+    if is_text(array.type) and len(distinct := pc.utf8_lower(trimmed(pc.unique(array)))) <= _FEW_LEVELS:
+        labels = set(distinct.to_pylist()) - {"true", "false", "", None}
+        if any(re.search(r"[%$€£]|^[^\W\d]+$", label) and label not in ("nan", "inf") for label in labels):
+            return "text"
+    return kind_of(array)
 
 
 def are_vectors(texts: pa.Array) -> bool:

@@ -33,7 +33,7 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
         above = list(islice(file, _MOST_LINES_ABOVE))
         place, separator, names = _header(above, options)
         plan, first_row = plan_for(names, options), 0
-        rows = _rows(chain(above[place + 1 :], file), separator, names)
+        rows = _rows(chain(above[place + 1 :], file), separator, names, names[0] in plan.sources.get("episode", ()))
         while block := list(islice(rows, max(_CELLS_A_BLOCK // len(names), 1))):
             columns = dict(
                 zip(names, (pa.array(cells, pa.string()) for cells in zip(*block, strict=True)), strict=True)
@@ -68,9 +68,9 @@ def _names(line: str, separator: str) -> list[str]:
     return names[: max((count for count, name in enumerate(names, 1) if name), default=0)]
 
 
-def _rows(lines: Iterator[str], separator: str, names: list[str]) -> Iterator[list[str]]:
+def _rows(lines: Iterator[str], separator: str, names: list[str], id_first: bool) -> Iterator[list[str]]:
     """Leave out empty rows, comments, and the header again where files were joined."""
-    width, first = len(names), names[0]
+    width, first, above = len(names), names[0], ""
     reader = csv.reader(
         map(str.lstrip, lines) if separator == " " else lines, delimiter=separator, skipinitialspace=True
     )
@@ -80,14 +80,16 @@ def _rows(lines: Iterator[str], separator: str, names: list[str]) -> Iterator[li
                 continue
             if len(row) > width and not "".join(row[width:]).strip(_NOTHING):
                 del row[width:]
-            if row[0].startswith(("#", "```")) and (len(row) != width or not "".join(row[1:]) or row[0][1:2] == " "):
-                continue
+            if row[0].startswith(("#", "```")):
+                is_row = len(row) == width and re.search(r"\d", "".join(row[1:]))
+                if not is_row or (not id_first and re.fullmatch(r"[-+\d.,e ]+", above)):  # a row of numbers, taken out
+                    continue
             if len(row) != width:
                 raise DataError(
                     f"The row {separator.join(row)[:60]!r} has {len(row)} cells, and the header has {width}."
                 )
             if first not in row[0] or [cell.strip(f"#{_NOTHING}") for cell in row] != names:
-                row[-1] = row[-1].rstrip("\x1a")
+                above, row[-1] = row[0], row[-1].rstrip("\x1a")
                 yield row
     except csv.Error as error:
         raise DataError(f"Line {reader.line_num} below the header cannot be read ({error}). Is a quote open?") from None

@@ -193,6 +193,8 @@ def _mapped(role: str, wanted: str | Sequence[str], names: Sequence[str]) -> str
 
 
 def _side_by_side(columns: dict[str, Tree]) -> np.ndarray:
+    if nested := [name for name, values in columns.items() if isinstance(values, dict)]:
+        raise DataError(f"Column {nested[0]} has parts of its own, and cannot lie beside others. Make it text.")
     parts = [np.asarray(values) for values in columns.values()]
     if len({len(part) for part in parts}) > 1:
         raise DataError(f"The columns {', '.join(columns)} differ in length.")

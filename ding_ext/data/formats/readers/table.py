@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,11 +14,11 @@ from ding_ext.data import masks
 from ding_ext.data.episodes.collector import Steps
 from ding_ext.data.episodes.columns import Column, Mapped, Stored
 from ding_ext.data.episodes.pieces import NO_ACTION
-from ding_ext.data.episodes.recoding import distinct_actions
+from ding_ext.data.episodes.recoding import distinct_actions, places_in
 from ding_ext.data.formats.paths import natural
 from ding_ext.data.formats.readers.times import Dates
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
-from ding_ext.data.schema import MASK, Feature, Schema
+from ding_ext.data.schema import MASK, Feature, Schema, folded
 from ding_ext.errors import DataError
 
 
@@ -107,14 +108,17 @@ class Findings:
             if flags is None and not listed.any():
                 raise DataError(f"Column {name} has {min(unknown, default='')!r:.40}, and names none of {labels[:9]}.")
             if flags is None and unknown:
-                notes.append(f"Column {name} allows {min(unknown)!r}, which the log never takes. It is left out.")
+                notes.append(f"Column {name} allows {min(unknown)!r}, which the log never takes.")
+                more = unknown if choices else {int(each) for each in unknown if re.fullmatch(r"-?\d+", each)}
+                taken_labels, labels = labels, sorted([*labels, *more], key=folded if choices else None)
+                indices, listed = places_in(labels, taken_labels)[indices], masks.as_labels(rows, labels)[0]
             schema = replace(schema, mask_lists=flags is None)
             order, mask = (list(range(len(labels))), listed[mask]) if flags is None else (None, flags[mask])
         else:
             order = None
             if mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
                 raise DataError(f"Column {name} must hold a flag for each action, or a list of the allowed ones.")
-            if isinstance(source, list) and not (in_order and labels[-1] < len(source)):
+            if isinstance(source, list):
                 order = masks.columns_by_name(source, labels)
         if order is None and in_order and labels[-1] < mask.shape[1]:
             columns[MASK] = Stored(mask.astype(self.mask_type or mask.dtype, copy=False))
@@ -124,7 +128,7 @@ class Findings:
             order = list(range(len(labels)))
         order = order or masks.columns_by_use(name, mask[taken] != 0, indices[taken], labels)
         columns[MASK], columns["action"] = Stored(np.ascontiguousarray(mask[:, order] != 0)), Stored(indices)
-        numbered = labels == list(range(len(labels)))
+        numbered = labels == list(range(len(labels))) and not schema.mask_lists
         return replace(schema, choices=() if numbered else tuple(labels), mask_order=tuple(order))
 
 

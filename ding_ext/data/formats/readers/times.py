@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from ding_ext.errors import DataError
 
+_DAY = 86_400
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -18,6 +19,13 @@ def typed_seconds(array: pa.Array) -> np.ndarray:
         array = array.cast(pa.timestamp("ms"))
     whole = array.cast(pa.int32() if array.type.bit_width == 32 else pa.int64())
     return whole.to_numpy(zero_copy_only=False) / _PER_SECOND[array.type.unit]
+
+
+def are_compact_dates(numbers: np.ndarray) -> bool:
+    """Such as 20250131."""
+    year, month, day = numbers // 10_000, numbers // 100 % 100, numbers % 100
+    fits = (year >= 1900) & (year < 2100) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
+    return numbers.dtype.kind == "i" and bool(fits.all())
 
 
 class Dates:
@@ -34,7 +42,14 @@ class Dates:
         from pandas.tseries.api import guess_datetime_format
 
         cells = texts.to_pylist()
+        if pc.all(pc.match_substring_regex(texts, r"^\d\d-\d\d-\d\d(\D|$)")).as_py():
+            raise DataError(f"Column {name} has {cells[0]!r}, whose year may come first or last. Write it in full.")
         if not np.isnan(found := _parsed(cells, "ISO8601")).any():
+            return found
+        if pc.all(pc.match_substring_regex(texts, r"(?i)^\d\d?:[\d:.]+ ?([ap]m)?$")).as_py():
+            found = _parsed(cells, "mixed") % _DAY
+            if not np.ptp(found) < _DAY * 5 / 6:
+                raise DataError(f"Column {name} has times of day that may cross midnight. Give their dates too.")
             return found
         if pc.all(pc.match_substring_regex(texts, r"^\d{4}\D")).as_py():
             self._day_first = False
