@@ -16,6 +16,8 @@ from ding_ext.algorithms.registry import entry_named
 from ding_ext.config.build import build, resolve
 from ding_ext.settings import merged, nested
 
+#: For a test that compares with the log's own numbers.
+UNSCALED = {"offline.normalize_obs": False, "offline.scale_actions": None, "offline.reward_scale": 1}
 #: Wide enough for every fast path.
 _HEADS = dict(actor_head_hidden_size=64, critic_head_hidden_size=64)
 _DT = dict(model=dict(h_dim=64, n_blocks=1, context_len=4), warmup_steps=5)

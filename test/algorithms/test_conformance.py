@@ -101,7 +101,10 @@ def test_bf16_gradients_are_near_and_the_state_stays_fp32(name, monkeypatch):
 def test_acceleration_keeps_the_state_dict_and_leaves_a_stock_policy_behind(name):
     fast, plain = (pipelines.train(name, 6, {"offline.accelerate": each})[0] for each in (True, False))
     torch.testing.assert_close(*(stock_state(algorithm_of(each)) for each in (fast, plain)), rtol=1e-3, atol=2e-4)
-    assert all(each.requires_grad for each in named_parameters(fast).values())
+    trained = [
+        [path for path, value in named_parameters(each).items() if value.requires_grad] for each in (fast, plain)
+    ]
+    assert trained[0] == trained[1] != []
     for kind in (torch.nn.Module, torch.optim.Optimizer):
         assert [set(vars(each)) for each in find(fast, kind).values()] == [
             set(vars(each)) for each in find(plain, kind).values()
@@ -167,7 +170,7 @@ def test_rows_count_by_their_weight(name, accelerate):
         return
     columns = samples.steps([30] * 8, discrete=POLICIES[name][1])
     weight = np.repeat([2.0, 0, 0.5, 0, 1, 0, 1, 0], 30)
-    settings = {"offline.accelerate": accelerate, "offline.normalize_obs": False}
+    settings = {"offline.accelerate": accelerate, **pipelines.UNSCALED}
     settings.update({"policy.wt_decay": 0, "policy.rtg_scale": 1} if "dt" in name else {})
 
     def trained(weight, **changed):

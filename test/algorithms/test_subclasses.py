@@ -32,7 +32,7 @@ def passing_through(parent):
 
 
 def train(name, out, subclass=lambda parent: parent):
-    cfg, policy, training, held_out = pipelines.set_up(name, {"exp_name": out})
+    cfg, policy, training, held_out = pipelines.set_up(name, {"exp_name": out, "offline.scale_actions": None})
     policy.__class__ = subclass(type(policy))
     parts = [(ding_ext.OfflineMemoryDataFetcher, training), (ding_ext.OfflineTrainer, policy)]
     parts += [(ding_ext.OfflineEvaluator, policy, held_out), (ding_ext.OfflineCheckpointer, policy)]

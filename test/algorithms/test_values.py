@@ -75,7 +75,7 @@ def test_a_perfect_critic_has_zero_td_loss_and_a_wrong_reward_shows(name, n, off
     columns, discrete = chain(), name == "discrete_cql"
     columns.update(reward=columns["reward"] + offset, action=columns["row"] % 2 if discrete else columns["action"])
     discount = {"policy.discount_factor" if discrete else "policy.learn.discount_factor": GAMMA}
-    settings = {**settings, **discount, "policy.nstep": n, "offline.normalize_obs": False}
+    settings = {**settings, **discount, "policy.nstep": n, **pipelines.UNSCALED}
     cfg, policy, training, _ = pipelines.set_up(name, settings, OfflineDataset.from_arrays(**columns))
     for model in find(policy, torch.nn.Module).values():  # the target networks too
         for critic in critics_of(model):
@@ -113,7 +113,7 @@ def test_cqls_multiplier_rises_only_while_the_penalty_is_over_its_threshold(thre
 
 
 def test_decision_transformer_plays_on_the_windows_that_it_trained_on():
-    policy, _ = pipelines.train("dt", 3, {"offline.normalize_obs": False}, save=True)
+    policy, _ = pipelines.train("dt", 3, pipelines.UNSCALED, save=True)
     agent, obs, rewards = load_policy("run"), torch.randn(7, 3), torch.randn(7)
     actions = [agent.predict(obs[:1], target_return=9.0)]
     actions += [agent.predict(obs[t : t + 1], reward=rewards[t - 1 : t]) for t in range(1, 7)]
@@ -128,7 +128,7 @@ def test_rebracs_losses_are_the_papers():
     columns = samples.steps([5] * 4)
     settings = {"learn.actor_beta": 0.3, "learn.critic_beta": 0.7, "learn.noise_sigma": 0, "learn.actor_update_freq": 1}
     settings = {f"policy.{key}": value for key, value in {**settings, "learn.learning_rate_critic": 0}.items()}
-    settings.update({"offline.normalize_obs": False, "policy.learn.batch_size": 20})
+    settings.update({**pipelines.UNSCALED, "policy.learn.batch_size": 20})
     data = OfflineDataset.from_arrays(**columns)
     cfg, policy, _, _ = pipelines.set_up("rebrac", settings, data)
     model, target = policy._model, policy._algorithm.target_model

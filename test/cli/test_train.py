@@ -32,7 +32,7 @@ def test_each_policy_trains_from_its_name_alone_or_names_those_that_fit(kind, di
     code, output, errors = command(
         "train", "--data", log(discrete=discrete), "--policy", kind, "--steps", 3, "--out", "run"
     )
-    fitting = "bc, discrete_cql, dt" if discrete else "bc, td3_bc, rebrac, iql, cql, bcq, edac, dt"
+    fitting = "bc, discrete_iql, discrete_cql, dt" if discrete else "bc, td3_bc, rebrac, iql, cql, bcq, edac, dt"
     if kind not in fitting.split(", "):
         assert code == 1 and f"These can: {fitting}" in errors and not Path("run").exists()
         return
@@ -88,12 +88,12 @@ def test_a_table_with_a_mapping_and_a_policy_of_ones_own():
     Path("log.csv").write_text(
         "x,choice,profit,done\n" + "".join(f"{row},{row % 2},1,{row % 3 // 2}\n" for row in range(12))
     )
-    Path("mine.py").write_text(
+    Path("custom.py").write_text(
         "from ding.policy import DQNPolicy\nfrom ding.utils import POLICY_REGISTRY\n"
-        "POLICY_REGISTRY.register('mine')(type('Mine', (DQNPolicy,), dict(config={}, __module__='mine')))\n"
+        "POLICY_REGISTRY.register('custom')(type('Custom', (DQNPolicy,), dict(config={}, __module__='custom')))\n"
     )
     Path("config.py").write_text(
-        "main_config = dict(policy=dict(type='mine', import_names=['mine']), offline=dict(obs_layout='flat'))"
+        "main_config = dict(policy=dict(type='custom', import_names=['custom']), offline=dict(obs_layout='flat'))"
     )
     mapping = ["--column=obs=x", "--column=action=choice", "--column=reward=profit"]
     assert command("train", "config.py", "--data", "log.csv", *mapping, "--steps", 2, "--out", "run")[::2] == (0, "")

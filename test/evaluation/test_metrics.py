@@ -5,15 +5,13 @@ import samples
 import torch
 from ding.framework import OfflineRLContext
 
-from ding_ext import OfflineError, OfflineEvaluator, load_policy
+from ding_ext import OfflineDataset, OfflineError, OfflineEvaluator, load_policy
 from ding_ext.algorithms.distributions import SquashedGaussian, TruncatedGaussian
 from ding_ext.evaluation.ranking import ranking
 
-RAW = {"offline.normalize_obs": False}
-
 
 def evaluator(name, settings=None, **options):
-    cfg, policy, _, held_out = pipelines.set_up(name, {**RAW, **(settings or {})})
+    cfg, policy, _, held_out = pipelines.set_up(name, {**pipelines.UNSCALED, **(settings or {})})
     return OfflineEvaluator(cfg, policy, held_out, **options), policy, held_out
 
 
@@ -57,6 +55,15 @@ def test_value_metrics_equal_a_slow_loop(name):
     assert {key: figures[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
 
 
+@pytest.mark.parametrize("name", ["iql", "rebrac", "discrete_iql"])
+def test_value_metrics_are_in_the_unit_of_the_logs_rewards(name):
+    columns = samples.steps(discrete=pipelines.POLICIES[name][1])
+    logs = [OfflineDataset.from_arrays(**{**columns, "reward": unit * columns["reward"]}) for unit in (1, 128)]
+    euros, cents = (pipelines.train(name, 5, data=each)[1].eval_output for each in logs)
+    for key, power in {"td_error": 2, "mean_value": 1, "initial_value": 1, "value_gap": 1}.items():
+        assert cents[key] == pytest.approx(128**power * euros[key], rel=1e-3), key
+
+
 def test_own_metrics_a_self_supervised_loss_and_a_second_policy():
     pipelines.train("bc", 3, save=True, seed=1)
     own = {
@@ -73,7 +80,10 @@ def test_own_metrics_a_self_supervised_loss_and_a_second_policy():
     expected.update(self_supervised_loss=batch["next_obs"].square().mean().item())
     assert {key: figures[key] for key in expected} == pytest.approx(expected, rel=1e-4)
     assert figures["total_loss"] == pytest.approx(figures["action_error"])
-    assert evaluator("bc", reference=pipelines.set_up("bc", RAW)[1])[0].evaluate()["policy_distance"] < 1e-10
+    assert (
+        evaluator("bc", reference=pipelines.set_up("bc", pipelines.UNSCALED)[1])[0].evaluate()["policy_distance"]
+        < 1e-10
+    )
 
 
 def test_modes():

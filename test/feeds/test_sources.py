@@ -154,7 +154,7 @@ def test_each_source_trains_resumes_exactly_and_evaluates_as_a_dataset_does(kind
     ("name", "settings"), [("iql", {"policy.nstep": 3, "offline.frame_stack": 2}), ("dt", {"offline.reward_scale": 2})]
 )
 def test_a_stream_has_the_views_of_the_dataset(name, settings):
-    cfg, found = pipelines.set_up(name, {"offline.normalize_obs": False, **settings})[0], []
+    cfg, found = pipelines.set_up(name, {**pipelines.UNSCALED, **settings})[0], []
     stream = sources()["stream"][1]
     for fetcher, data in ((OfflineStreamFetcher, stream), (OfflineMemoryDataFetcher, samples.dataset())):
         batches = [

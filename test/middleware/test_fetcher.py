@@ -74,7 +74,7 @@ def test_the_order_follows_the_seed_and_the_top_level_batch_size_wins():
 @pytest.mark.parametrize("name", ["bc", "discrete_bc", "td3_bc", "cql", "discrete_cql", "edac"])
 def test_the_stock_trainer_ends_on_the_same_weights_as_from_lists_of_rows(name, action_size):
     data = samples.dataset(discrete=pipelines.POLICIES[name][1], action_size=action_size)
-    cfg, ours, training, _ = pipelines.set_up(name, {"offline.normalize_obs": False}, data)
+    cfg, ours, training, _ = pipelines.set_up(name, pipelines.UNSCALED, data)
     theirs, order = pipelines.set_up(name, data=data)[1], []
     set_pkg_seed(0, use_cuda=False)
     note = lambda ctx: order.append(ctx.train_data.row)  # noqa: E731

@@ -55,7 +55,11 @@ def test_exported_policies_act_as_load_policy_does_without_us():
             expected[path] = [torch.tensor(load_policy(name).predict(obs)) for obs in observations[path]]
     torch.save(observations, "observations.pt")
     subprocess.run([sys.executable, "-c", ALONE], check=True)
-    torch.testing.assert_close(torch.load("actions.pt"), expected, atol=1e-4, rtol=1e-4)
+    found = torch.load("actions.pt")
+    # BCQ takes the best of 100 candidates, so another runtime's rounding may break a near tie the other way.
+    ours, theirs = (torch.cat(each.pop("bcq.onnx")) for each in (expected, found))
+    assert ((ours - theirs).abs().amax(1) > 1e-4).sum() <= 2
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert np.ptp(expected["cql.onnx"][2].numpy()) > 0.01
 
 

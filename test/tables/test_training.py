@@ -285,7 +285,8 @@ def test_init_from_keeps_the_weights_and_the_schema_and_takes_new_settings():
     assert "no checkpoint named 'latest'" in refuse("train", "--data=second.csv", "--init-from=gone:latest")
     assert "is a run of discrete_iql" in refuse("train", "--data=second.csv", "--init-from=gone", "--policy=bc")
     next_month().replace("peak", "free", regex=True).to_csv("third.csv", index=False)
-    assert "the action 'free'" in refuse("train", "--data=third.csv", "--init-from=gone")
+    code, _, err = call("train", "--data=third.csv", "--init-from=gone")
+    assert code and "error: The log has the action 'free'" in err
 
 
 def test_a_loaded_policy_trains_on_at_its_own_rates_with_the_runs_scaling():
