@@ -172,6 +172,7 @@ def test_rows_count_by_their_weight(name, accelerate):
     weight = np.repeat([2.0, 0, 0.5, 0, 1, 0, 1, 0], 30)
     settings = {"offline.accelerate": accelerate, **pipelines.UNSCALED}
     settings.update({"policy.wt_decay": 0, "policy.rtg_scale": 1} if "dt" in name else {})
+    settings.update({"policy.learn.weight_decay": 0} if name == "discrete_iql" else {})
 
     def trained(weight, **changed):
         data = OfflineDataset.from_arrays(**{**columns, **changed}, weight=weight)

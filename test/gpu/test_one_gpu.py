@@ -138,7 +138,7 @@ class RowsOnTheGpu:
 @pytest.mark.parametrize("source", ["resident", "too large", "stream", "rows on the GPU"])
 @on_simulated_gpus
 def test_every_source_feeds_the_gpu_with_no_sync(source):
-    settings = {"offline.normalize_obs": False} if source == "rows on the GPU" else {"policy.nstep": 2}
+    settings = pipelines.UNSCALED if source == "rows on the GPU" else {"policy.nstep": 2}
     host.free = 10 if source == "too large" else host.free
     trained = []
     for cuda in (True, False):
@@ -180,7 +180,8 @@ def test_the_command_takes_the_gpu_and_says_so():
         estimates.append(succeed("evaluate", "gpu", "--json", "--device", device, *quick)["estimates"])
         assert (host.launches - launches > 50 * 20) == (device == "auto")
     for name in ("fqe", "wdr"):
-        assert estimates[1][name]["value"] == pytest.approx(estimates[0][name]["value"], rel=1e-2)
+        on_cpu, on_gpu = (each[name] for each in estimates)
+        assert on_gpu["value"] == pytest.approx(on_cpu["value"], abs=(on_cpu["high"] - on_cpu["low"]) / 200)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
