@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ding_ext.errors import SettingError
@@ -13,28 +13,50 @@ from ding_ext.errors import SettingError
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """Give a path to write a file or folder at; it is synced and takes the target's name if the block succeeds."""
-    try:
+    with _made(target.parent), _named(target):
         scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(target)) from None  # under the name that the user knows
-    draft = scratch / target.name
+        draft = scratch / target.name
+        try:
+            yield draft
+            for path in [*draft.rglob("*"), draft]:
+                _sync(path)
+            os.replace(draft, target)
+            _sync(target.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """Make the folder and those above it. Those that were new and are empty afterwards are removed again."""
+    new = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
-        yield draft
-        for path in [*draft.rglob("*"), draft]:
-            _sync(path)
-        os.replace(draft, target)
-        _sync(target.parent)
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        for each in new:
+            with suppress(OSError):
+                each.rmdir()
+
+
+@contextmanager
+def _named(target: Path) -> Iterator[None]:
+    """Report a failure to write under the name that the user knows."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or not (error.filename is None or ".partial" in str(error.filename)):
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(target)) from None
 
 
 def require_writable(folder: Path) -> None:
-    """Make the folder, and fail now rather than after the work that is to be written there."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(folder)) from None
+    """Fail now rather than after the work that is to be written there."""
+    with _made(folder):
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(folder)) from None
 
 
 def require_new(target: Path) -> None:

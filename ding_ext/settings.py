@@ -46,6 +46,7 @@ class Settings(BaseModel):
     reward_shift: float = Field(0.0, description="is added to rewards after that")
     keep_best: float = Field(1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return")
     prefetch: int = Field(4, ge=1, description="batches, or chunks of them, that a background thread keeps ready")
+    iter_batches_kwargs: dict[str, Any] = Field({}, description="further arguments of Ray Data's iter_batches")
 
     accelerate: bool = Field(True, description="false turns off every speed-up")
     precision: Literal["fp32", "bf16"] = Field("fp32", description="fp32 or bf16")

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import re
 import sys
 import warnings
 from unittest import mock
@@ -34,7 +35,8 @@ def succeed(*arguments):
     return json.loads(out) if "--json" in arguments else out
 
 
-def refuse(*arguments):
+def refuse(*arguments, after_warnings=False):
     code, _, err = call(*arguments)
+    err = re.sub(r"^(warning: .*\n)*", "", err) if after_warnings else err
     assert code and err.startswith("error: ") and err.count("\n") <= 2, err
     return err

@@ -2,8 +2,11 @@
 
 import functools
 import multiprocessing
+import resource
+import signal
 import traceback
 
+import psutil
 import pytest
 import simulated_gpu
 import torch._dynamo  # noqa: F401  (or each fork would import it with its first optimiser)
@@ -44,3 +47,19 @@ def on_simulated_gpus(test):
         in_forks(lambda: (simulated_gpu.install(), test(**parameters)))
 
     return forked
+
+
+def capped(work, seconds=20, megabytes=1500):
+    """Run it in a fork that has this much time, and this much memory beyond what it starts with."""
+
+    def run():
+        room = psutil.Process().memory_info().vms + (megabytes << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # the processor's time, which other tests do not take from
+        return work()
+
+    try:
+        return in_forks(run)[0]
+    except EOFError:
+        pytest.fail("It crashed, or ran out of time.")

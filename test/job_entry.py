@@ -25,7 +25,7 @@ from ding_ext import (
 
 
 def main():
-    node = task.router.node_id or 0
+    node = task.router.node_id or get_rank()
     Path(f"pid-{node}-{os.getpid()}").touch()
     for job in json.loads(Path(os.environ["JOBS"]).read_text()):
         try:
@@ -105,3 +105,9 @@ def misbehave(how, policy):
         task.finish = True
     else:
         os.kill(os.getpid(), signal.Signals[how])
+
+
+if __name__ == "__main__":  # under torchrun
+    torch.distributed.init_process_group("gloo")
+    main()
+    torch.distributed.destroy_process_group()

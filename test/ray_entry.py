@@ -14,8 +14,8 @@ def main():
 
     from ding_ext import OfflineStreamFetcher, TrainingData
 
-    def rows(source, steps):
-        seen, cfg = [], {"policy": {"learn": {"batch_size": 4}}}
+    def rows(source, steps, **options):
+        seen, cfg = [], {"policy": {"learn": {"batch_size": 4}}, "offline": {"iter_batches_kwargs": options}}
         pipelines.run(
             steps,
             lambda: [OfflineStreamFetcher(cfg, source), lambda ctx: seen.extend(ctx.train_data["obs"]["x"].tolist())],
@@ -30,6 +30,8 @@ def main():
         "iterator": rows(table.iterator(), 4),
         "split": rows(TrainingData(iterators=table.streaming_split(1, equal=True)), 4),
     }
+    shuffled = rows(table, 3, local_shuffle_buffer_size=12, prefetch_batches=2)
+    found["shuffled"] = sorted(shuffled) == list(range(12)) != shuffled
     found.update(references=next(iter(references.minibatches()))["x"].tolist(), lost=references.lost)
     Path("found.json").write_text(json.dumps(found))
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import pickle
+from pathlib import Path
 
 import h5py
 import lz4.frame
@@ -10,6 +11,9 @@ import numpy as np
 import pandas as pd
 import samples
 import torch
+
+#: Logs that other libraries have written.
+WRITTEN = Path(__file__).with_name("data") / "written"
 
 
 def frame(columns):
@@ -78,3 +82,21 @@ WRITERS = {
     "JSON Lines table": json_lines,
     "DI-engine pickle": lambda path, columns: path.write_bytes(pickle.dumps(transitions(columns))),
 }
+
+
+def damaged(path, trials, draw):
+    """Cut, or change bytes in, the file or one of the folder's files, afresh for each turn."""
+    files = (
+        sorted(each for each in path.rglob("*") if each.is_file() and each.stat().st_size) if path.is_dir() else [path]
+    )
+    for trial in range(trials):
+        file = draw.choice(files)
+        whole = file.read_bytes()
+        content, place, size = bytearray(whole), draw.randrange(len(whole)), draw.randint(1, 4)
+        if trial % 3 == 0:
+            del content[place:]
+        else:
+            content[place : place + size] = draw.randbytes(size if trial % 3 == 1 else draw.randint(0, 4))
+        file.write_bytes(content)
+        yield f"trial {trial}: {file} at byte {place}"
+        file.write_bytes(whole)

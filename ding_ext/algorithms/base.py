@@ -14,7 +14,7 @@ from ding_ext.algorithms import settings as declared
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.schema import MASK
+from ding_ext.data.schema import MASK, NO_REWARDS, Schema
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.data.upload import send
 from ding_ext.errors import DataError
@@ -170,6 +170,11 @@ class Algorithm:
     @classmethod
     def _spec(cls, cfg: Config) -> batches.BatchSpec:
         return cls.batch_spec
+
+    @classmethod
+    def _require_rewards(cls, schema: Schema, name: str) -> None:
+        if not schema.rewarded and ("reward" in cls.batch_spec.columns or cls._history is not None):
+            raise DataError(f"{name} learns from rewards. {NO_REWARDS} Cloning needs none: --policy bc.")
 
     @classmethod
     def _served(cls, cfg: Config, batch: Batch) -> Batch | list[Tensor]:

@@ -31,6 +31,7 @@ def require_fit(name: str, entry: Entry, dataset: OfflineDataset, discrete: bool
             f"The data has {kind} actions, which {name} cannot learn. These can: {', '.join(fitting)}. "
             "If the actions' stored type misleads, pass --discrete or --continuous."
         )
+    entry.algorithm._require_rewards(dataset._log.schema, name)
     if missing := [column for column in spec.columns if column not in dataset._log.columns]:
         raise SettingError(f"{name} needs batches with {', '.join(missing)}, which this log does not have.")
 

@@ -19,7 +19,8 @@ def schema_lines(schema: Schema, discrete: bool) -> Iterator[str]:
     rows.append((schema.action, f"the action, {choices if discrete else 'continuous'}"))
     if schema.mask:
         rows.append((schema.mask, "the actions that are allowed"))
-    rows.append((schema.payoff, "the cost, to minimise" if schema.cost else "the reward, to maximise"))
+    aim = "the cost, to minimise" if schema.cost else "the reward, to maximise"
+    rows.append((schema.payoff, aim if schema.rewarded else "none, so the log serves for cloning alone"))
     width = max(len(name) for name, _ in rows)
     return (f"  {name:<{width}}  {meaning}" for name, meaning in rows)
 

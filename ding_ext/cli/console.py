@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ding_ext.errors import Interrupted, OfflineError, OfflineWarning
@@ -27,8 +27,13 @@ MEANT_BROADCASTS = (
 
 
 def printable(text: object) -> str:
-    """Names from users' files must not act on the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+    """As one line. Names from users' files must not act on the terminal, nor start a line of their own."""
+    controls = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]"
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    print("\n".join(map(printable, lines)))
 
 
 def say(kind: str, text: object) -> None:

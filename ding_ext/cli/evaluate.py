@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_ext.atomic import atomically, require_writable
-from ding_ext.cli.console import EXPECTED, message_of, printable, say
+from ding_ext.cli.console import EXPECTED, message_of, print_lines, printable, say
 from ding_ext.cli.device import device_name
 from ding_ext.config.files import Config, read_yaml
 from ding_ext.data.formats.load import load_dataset
@@ -55,7 +56,7 @@ def evaluate(
     episodes = f"{count:,} {'' if data else 'held-out '}episode{'s' * (count != 1)}"
     episodes += f", worked out on {device_name(cuda)}" if cuda else ""
     lines = [*_ranking_lines(choice), ""] if choice else []
-    print(printable("\n".join([*lines, *_lines(choice.ranked[0][0] if choice else assessed[0].shown(), episodes)])))
+    print_lines([*lines, *_lines(choice.ranked[0][0] if choice else assessed[0].shown(), episodes)])
 
 
 def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, trust_pickle: bool, cuda: bool) -> None:
@@ -103,7 +104,7 @@ def _assessed(
     for index in range(len(checkpoints)):
         if sys.stderr.isatty():
             print(f"Scoring checkpoint {index + 1} of {len(checkpoints)}", end="\r", file=sys.stderr, flush=True)
-        found.append(next(results))
+        found += itertools.islice(results, 1)
     print("\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
     return found
 
@@ -135,11 +136,13 @@ def _ranking_lines(choice: Ranking) -> Iterator[str]:
         rows.append([", ".join(each.names), f"{each.train_iter:,}", *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    yield f"\nChosen: {choice.ranked[0][0].names[0]}. {choice.why}"
+    yield ""
+    yield f"Chosen: {choice.ranked[0][0].names[0]}. {choice.why}"
 
 
 def _lines(assessed: Assessed, episodes: str) -> Iterator[str]:
-    yield f"Checkpoint {assessed.names[0]} (update {assessed.train_iter:,}) on {episodes}\n"
+    yield f"Checkpoint {assessed.names[0]} (update {assessed.train_iter:,}) on {episodes}"
+    yield ""
     yield f"{'Cost' if assessed.cost else 'Return'}, discounted by {assessed.gamma:g}, with 95% intervals"
     yield f"  {'The log itself':<35}{_shown(assessed.logged)}"
     doubts: dict[str, list[str]] = {}
@@ -151,5 +154,6 @@ def _lines(assessed: Assessed, episodes: str) -> Iterator[str]:
         yield f"  {NAMES[name]:<35}{_shown(found)}{weighted if found.behaviour else ''}"
         yield f"      leaves out {found.leaves_out}"
     yield from (f"  Not supported ({', '.join(names)}): {reason}" for reason, names in doubts.items())
-    yield "\nMetrics"
+    yield ""
+    yield "Metrics"
     yield from (f"  {name:<35}{number(value)}" for name, value in assessed.metrics.items())

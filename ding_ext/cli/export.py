@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ding_ext.atomic import require_new
-from ding_ext.cli.console import import_di_engine, printable
+from ding_ext.cli.console import import_di_engine, print_lines
 from ding_ext.errors import SettingError
 from ding_ext.run.layout import described
 
@@ -33,4 +33,4 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
         lines.append(f"  {each['name']:<{width}}  {each['type']} ({shape})  {note[:200]}".rstrip())
     labels = description["output"].get("labels")
     lines.append(f"It gives an index into: {', '.join(labels)}." if labels else "It gives actions as the log has them.")
-    print(printable("\n".join(lines)))
+    print_lines(lines)

@@ -11,7 +11,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from ding_ext.cli.columns import schema_lines
-from ding_ext.cli.console import printable
+from ding_ext.cli.console import print_lines
 from ding_ext.data.dataset.summary import summarise
 from ding_ext.data.formats.load import Loaded
 from ding_ext.data.schema import from_json
@@ -23,7 +23,7 @@ _MOST_SHOWN = 8
 def show(loaded: Loaded, as_json: bool) -> None:
     summary = {"format": loaded.format, **summarise(loaded.dataset)}
     summary["warnings"] = [*loaded.notes, *summary["warnings"]]
-    print(json.dumps(summary) if as_json else printable("\n".join(_lines(summary))))
+    print(json.dumps(summary)) if as_json else print_lines(_lines(summary))
 
 
 def _lines(s: dict[str, Any]) -> Iterator[str]:
@@ -34,25 +34,34 @@ def _lines(s: dict[str, Any]) -> Iterator[str]:
     yield f"Length       mean {s['length_mean']:,.1f}, from {s['length_min']:,} to {s['length_max']:,}"
     yield f"Actions      {_actions(s['actions'])}"
     yield f"Memory       {decimal(s['bytes'])}"
-    yield "\nSchema"
+    yield ""
+    yield "Schema"
     schema, actions = from_json(json.dumps(s["schema"])), s["actions"]
     labels = actions.get("labels", [])
     choices = () if labels == list(range(len(labels))) else tuple(labels)
     yield from schema_lines(replace(schema, choices=choices), actions["discrete"] or bool(labels))
-    yield "\nColumns" + (", with costs as negative rewards" if schema.cost else "")
+    yield ""
+    yield "Columns" + (", with costs as negative rewards" if schema.cost else "")
     width = max(map(len, s["columns"]))
     for name, column in s["columns"].items():
         kind = f"{column['dtype']} {column['shape'] or ''}"
         yield f"  {name:<{width}}  {kind:<20} {column['min']:.4g} to {column['max']:.4g}"
-    yield f"\n{'Costs  ' if schema.cost else 'Returns'}      mean {s['return_mean']:,.2f}, sd {s['return_std']:,.2f}"
+    if schema.rewarded:
+        yield from _returns(s, schema.cost)
+    yield ""
+    yield "Warnings" if s["warnings"] else "Nothing looks wrong."
+    yield from (f"  - {warning}" for warning in s["warnings"])
+
+
+def _returns(s: dict[str, Any], cost: bool) -> Iterator[str]:
+    yield ""
+    yield f"{'Costs  ' if cost else 'Returns'}      mean {s['return_mean']:,.2f}, sd {s['return_std']:,.2f}"
     counts, edges = s["return_histogram"]["counts"], s["return_histogram"]["edges"]
     digits = 1 if edges[-1] - edges[0] >= 10 else 3
     labels = [f"{edge:,.{digits}f}" for edge in edges]
     width, mark = max(map(len, labels)), "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
     for count, low, high in zip(counts, labels, labels[1:], strict=False):
         yield f"  {low:>{width}} to {high:>{width}}  {mark * -(-count * _BAR_WIDTH // max(counts))} {count:,}"
-    yield "\nWarnings" if s["warnings"] else "\nNothing looks wrong."
-    yield from (f"  - {warning}" for warning in s["warnings"])
 
 
 def _actions(actions: dict[str, Any]) -> str:

@@ -58,7 +58,7 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads."),
         click.option("--subset", metavar="NAME", help="A robomimic split, or one policy of an RLlib log."),
         click.option("--bandit", flag_value=True, default=None, help="Each row is a decision of its own."),
-        click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code."),
+        click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -210,7 +210,7 @@ def evaluate(
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=_PATH)
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.html in the first RUN]")
 @click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
-@click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code.")
+@click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files.")
 @_DEVICE
 @_IMPORT
 def report(runs: tuple[Path, ...], out: Path | None, data: tuple[str, ...], trust_pickle: bool, device: str) -> None:
@@ -267,7 +267,7 @@ def main() -> None:
         commands.main(prog_name="ding-ext", standalone_mode=False)
     except click.ClickException as error:
         # With no arguments click raises its help as an error.
-        say("error", error.format_message()) if len(sys.argv) > 1 else error.show()
+        say("error", error.format_message().replace("\n\t", " ")) if len(sys.argv) > 1 else error.show()
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import shlex
 import time
@@ -18,7 +19,9 @@ from ding_ext.cli.console import printable
 from ding_ext.cli.device import device_name, uses_cuda
 from ding_ext.cli.logs import Logs
 from ding_ext.data.schema import Schema, from_json
+from ding_ext.errors import RunError
 from ding_ext.run import layout
+from ding_ext.run.checkpoint import OURS, read
 from ding_ext.training.outputs import scalars
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -92,18 +95,23 @@ class Progress:
         now = time.monotonic()
         rate = self._rate(ctx, now)
         pace = f" in {now - self._began:,.0f} s ({rate:,.0f} a second, evaluation included)" if rate else ""
-        self._print(f"\nFinished at update {ctx.train_iter:,}{pace}.")
+        self._print("")
+        self._print(f"Finished at update {ctx.train_iter:,}{pace}.")
         if scored := [record for record in layout.records(self._folder) if record.get("eval/value") is not None]:
-            for name, record in (("final", scored[-1]), ("best", max(scored, key=lambda each: each["eval/value"]))):
+            kept = {"final": scored[-1]}
+            with contextlib.suppress(OSError, RunError):
+                best = read(layout.checkpoint_path(self._folder, "best"))[OURS]["train_iter"]
+                kept.update(("best", record) for record in scored if record["train_iter"] == best)
+            for name, record in kept.items():
                 metrics = {key.removeprefix("eval/"): value for key, value in record.items() if value is not None}
                 self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(metrics, self._cost)}")
         log = self._logs.sample._log
-        if self._cost or log.schema.timed or len(log.sizes) == len(log.rewards):
+        if log.schema.rewarded and (self._cost or log.schema.timed or len(log.sizes) == len(log.rewards)):
             kind, sign = ("cost", -1) if self._cost else ("reward", 1)
             self._print(f"  log    {kind} {sign * log.rewards.mean():,.4g} a step")
-        else:
+        elif log.schema.rewarded:
             self._print(f"  log    return {self._logs.sample.episode_returns.mean():,.1f}")
-        if self._logs.held_out is not None:
+        if self._logs.held_out is not None and log.schema.rewarded:
             command = f"ding-ext evaluate {shlex.quote(str(self._folder))} --all"
             self._print(f"To estimate each checkpoint's {'cost' if self._cost else 'return'}: {command}")
         self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations).")

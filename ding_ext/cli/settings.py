@@ -8,20 +8,22 @@ from typing import Any
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import entry_named, named_algorithms
-from ding_ext.cli.console import printable
+from ding_ext.cli.console import print_lines
 from ding_ext.settings import Settings
 
 
 def show(name: str | None) -> None:
-    print(printable("\n".join(_overview() if name is None else _of_algorithm(name, entry_named(name).algorithm))))
+    print_lines(_overview() if name is None else _of_algorithm(name, entry_named(name).algorithm))
 
 
 def _overview() -> Iterator[str]:
     yield "Algorithms, and their actions. For the settings of one: ding-ext settings NAME"
     yield from (f"  {name:<14}{algorithm.actions}" for name, algorithm in named_algorithms().items())
-    yield "\nSettings of every run, with their defaults in a script. Change one with --set NAME=VALUE."
+    yield ""
+    yield "Settings of every run, with their defaults in a script. Change one with --set NAME=VALUE."
     for name, field in Settings.model_fields.items():
-        yield f"  offline.{name} = {shown(field.default)}\n      {field.description}"
+        yield f"  offline.{name} = {shown(field.default)}"
+        yield f"      {field.description}"
 
 
 def _of_algorithm(name: str, algorithm: type[Algorithm]) -> Iterator[str]:
@@ -30,9 +32,11 @@ def _of_algorithm(name: str, algorithm: type[Algorithm]) -> Iterator[str]:
         return
     yield f"Settings of {name}, with the command's defaults. Change one with --set NAME=VALUE."
     for key, setting in algorithm.settings.items():
-        yield f"  policy.{key} = {shown(setting.default)}  ({setting.allowed})\n      {setting.help}"
+        yield f"  policy.{key} = {shown(setting.default)}  ({setting.allowed})"
+        yield f"      {setting.help}"
     for key, default in algorithm._offline_defaults.items():
-        yield f"  offline.{key} = {shown(default)}\n      {Settings.model_fields[key].description}"
+        yield f"  offline.{key} = {shown(default)}"
+        yield f"      {Settings.model_fields[key].description}"
 
 
 def shown(default: Any) -> str:

@@ -11,16 +11,30 @@ from typing import Any, Literal
 
 import yaml
 
-from ding_ext.errors import SettingError, describe
+from ding_ext.errors import DataError, SettingError, describe
+from ding_ext.limits import CONFIG_BYTES, CONFIG_VALUES
 from ding_ext.settings import merged, nested
 
 Config = dict[str, Any]
 #: Whose defaults fill what a config leaves out: ours, DI-engine's, or none, as a run's own config is complete.
 Origin = Literal["ours", "DI-engine", "run"]
-_MOST_VALUES = 1_000_000
 
 
 class _Loader(yaml.SafeLoader):
+    _values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """An alias counts as all that it stands for, as aliases can make a short file endless."""
+        before, is_alias = self._values, self.check_event(yaml.AliasEvent)
+        node: Any = super().compose_node(parent, index)
+        if is_alias:
+            self._values += getattr(node, "size", CONFIG_VALUES.value)  # one that holds itself has none yet
+        else:
+            self._values += 1
+            node.size = self._values - before
+        CONFIG_VALUES.check(self._values, "It expands to more than {} values.")
+        return node
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -68,12 +82,15 @@ def read_python(path: Path) -> tuple[Config, bool]:
 
 
 def read_yaml(path: Path) -> Config:
-    content = path.read_bytes()
     try:
+        CONFIG_BYTES.check(path.stat().st_size, "It has more than {} bytes, which is too many for a config.")
+        content = path.read_bytes()
         try:
             found = yaml.load(content, _Loader)  # it knows UTF-8 and UTF-16
         except yaml.reader.ReaderError:
             found = yaml.load(content.decode("cp1252", "replace").rstrip("\x1a"), _Loader)
+    except DataError as error:
+        raise SettingError(f"{path}: {error}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
@@ -82,12 +99,6 @@ def read_yaml(path: Path) -> Config:
         raise SettingError(f"{path}{where} is not valid YAML: {getattr(error, 'problem', error)}.{hint}") from None
     if not isinstance(found, dict):
         raise SettingError(f"{path} must hold a mapping of settings, such as `offline: {{steps: 5000}}`.")
-    pending, count = [found], 0
-    while pending:  # aliases can make a short file endless
-        value, count = pending.pop(), count + 1
-        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-        if count > _MOST_VALUES:
-            raise SettingError(f"{path} expands to more than {_MOST_VALUES:,} values.")
     return undotted(found)
 
 

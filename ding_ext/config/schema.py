@@ -37,7 +37,7 @@ def with_source(given: Config, log: Log) -> Config:
         if name in given["offline"] and given["offline"][name] != scaling.get(name):
             raise SettingError(f"offline.{name} belongs to the weights of {run}, and cannot change with init_from.")
     schema = lookup(source, "policy.schema")
-    if schema and (meaning := from_json(schema)).reward_shift and log.terminated.any() and not meaning.bandit:
+    if schema and (meaning := from_json(schema)).reward_shift and len(log.terminal_rows) and not meaning.bandit:
         warn("This log has terminal states and the last had none, so rewards are no longer centred.")
         schema = replace(meaning, reward_shift=0.0).to_json()
     shared = {name: source["policy"][name] for name in ("model", "rtg_scale") if name in source["policy"]}

@@ -21,8 +21,10 @@ MASK, NEXT_MASK = "action_mask", "next_action_mask"
 #: The code of a category that the schema does not have. The policy sees none of the known ones.
 UNSEEN = -1
 MOST_CATEGORIES, MOST_CHOICES = 1000, 10_000
+NO_REWARDS = "The log has no rewards. If a column holds them, name it: --column reward=NAME, or cost=NAME."
 
 
+@lru_cache(maxsize=1 << 17)
 def tidy(name: str) -> str:
     """`Next Obs[0]`, `nextObs.0` and `next_obs_0` are one name."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
@@ -87,6 +89,8 @@ class Schema:
     reward_shift: float = 0.0
     #: Whether each episode is one step, so that a value is shifted as one reward is.
     bandit: bool = False
+    #: False for a log with no rewards, whose batches have zeros.
+    rewarded: bool = True
 
     @property
     def has_text_or_gaps(self) -> bool:

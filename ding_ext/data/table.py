@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,15 @@ from ding_ext.data.tree import Tree, leaves, map_named, map_tree, stack_rows
 from ding_ext.errors import DataError
 
 Table = dict[str, Tree]
+#: The one key of a table whose rows are tuples. Its batches are lists of columns, as a DataLoader's are.
+TUPLES = "tuple"
 
 
 def table_of(columns: Any) -> Table:
     """Checked, with keys such as `obs/arm` nested again, and tensors as arrays."""
     columns = columns.json() if hasattr(columns, "json") else columns  # a treetensor
+    if isinstance(columns, list | tuple | Iterator):
+        columns = _columns_of(list(columns))
     if not isinstance(columns, Mapping) or not columns:
         raise DataError(f"A batch is a mapping from names to columns, not {columns!r:.60}.")
     table = map_named(_column, _nested(columns))
@@ -23,6 +27,25 @@ def table_of(columns: Any) -> Table:
     if name := next((name for name, length in lengths.items() if length != rows_in(table)), None):
         raise DataError(f"Column {name} has {lengths[name]} rows, and {next(iter(lengths))} has {rows_in(table)}.")
     return table
+
+
+def as_given(table: Table) -> Any:
+    return list(table[TUPLES]) if table.keys() == {TUPLES} else table
+
+
+def _columns_of(items: list[Any]) -> Table:
+    """From rows, each a tuple, a list or a mapping; or from the columns of such tuples."""
+    if not items:
+        return {TUPLES: (np.zeros(0),)}
+    if not all(isinstance(item, type(items[0])) and isinstance(item, tuple | list | Mapping) for item in items):
+        return {TUPLES: tuple(items)}
+    rows = [item if isinstance(item, Mapping) else {TUPLES: tuple(item)} for item in items]
+    try:
+        return stack_rows(
+            rows, lambda values: [each.numpy(force=True) if hasattr(each, "numpy") else each for each in values]
+        )
+    except (ValueError, KeyError, TypeError):
+        raise DataError("Its rows do not all have the same parts.") from None
 
 
 def _nested(columns: Mapping[str, Any]) -> dict[str, Any]:

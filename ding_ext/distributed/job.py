@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
-import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,13 +10,14 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from ding_ext.distributed.learners import Learners
 from ding_ext.distributed.messages import AGREEMENT, FAREWELL, Messages, break_off
 from ding_ext.distributed.pair import Pair, can_pair
-from ding_ext.distributed.rendezvous import Meeting, address_of, meet
+from ding_ext.distributed.rendezvous import Meeting, is_loopback, meet
 from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host, visible_gpus
 from ding_ext.distributed.watchdog import Watchdog
 from ding_ext.errors import JobError, OfflineError, describe
@@ -43,11 +42,11 @@ class Job:
         #: Undoes, at the job's end, what it has changed in the process.
         self._changes = ExitStack()
         try:
-            self._changes.enter_context(_listening_beside(address_of(router)))
+            self._changes.enter_context(_listening_on(meeting.address))
             if self.gpu is not None:  # DI-engine builds a model on the current GPU, and NCCL works on it
                 self._changes.enter_context(torch.cuda.device(self.gpu))
             with self.waiting():
-                self._connect(meeting, address_of(router))
+                self._connect(meeting)
         except BaseException as error:
             self.abandon(error)
             raise
@@ -157,7 +156,7 @@ class Job:
             for member in [] if self.me.node else self.roster.members[1:]:
                 self.messages.send(member.node, tag, None)
 
-    def _connect(self, meeting: Meeting, address: str) -> None:
+    def _connect(self, meeting: Meeting) -> None:
         size, learners = len(self.roster.members), self.roster.learners
         listening = None if meeting.store_socket is None else meeting.store_socket.detach()
         self._store = store = dist.TCPStore(
@@ -183,7 +182,7 @@ class Job:
         )
         sys.excepthook = excepthook  # torch installs its own, and never takes it away
         if len(group) == 2 and self.roster.learners_beside(self.me.node) == group and can_pair():
-            self._pair = Pair(self.me.node == group[0], address, store)
+            self._pair = Pair(self.me.node == group[0], meeting.address, store)
         self.watchdog.on_verdict = partial(_break_off_all, self._pair, everyone, dist.group.WORLD)
 
 
@@ -195,14 +194,20 @@ def _break_off_all(pair: Pair | None, *groups: Any) -> None:
 
 
 @contextmanager
-def _listening_beside(address: str) -> Iterator[None]:
-    """Gloo and NCCL listen outward, even when the router is on loopback, unless they are told otherwise.
+def _listening_on(address: str) -> Iterator[None]:
+    """Left alone, gloo listens where the host's name leads: outward for a local job, or on loopback on Debian.
 
-    NCCL reads its variable at the first exchange, so they stay set until the job's end.
+    NCCL picks an outward interface itself. It reads its variable at the first exchange, so they stay set until the end.
     """
-    local = ipaddress.ip_address(socket.gethostbyname(address)).is_loopback
-    names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if local and name not in os.environ]
-    os.environ.update(dict.fromkeys(names, "lo0" if sys.platform == "darwin" else "lo"))
+    own = [name for name, found in psutil.net_if_addrs().items() if address in (each.address for each in found)]
+    if is_loopback(address):
+        wanted = dict.fromkeys(
+            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+        )
+    else:
+        wanted = {"GLOO_SOCKET_IFNAME": own[0]} if own else {}
+    names = [name for name in wanted if name not in os.environ]
+    os.environ.update({name: wanted[name] for name in names})
     try:
         yield
     finally:

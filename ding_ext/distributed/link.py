@@ -18,6 +18,7 @@ class Link:
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
         self._socket = connection
+        self.address: str = connection.getsockname()[0]
         self._unread = b""
         self._sending = threading.Lock()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import logging
 import queue
 import select
@@ -20,6 +21,7 @@ from ding_ext.errors import JobError
 
 _EVENT = "ding_ext.node_0"
 _REPEAT = 0.1
+_ALL_ADDRESSES = "0.0.0.0"
 _HOW_TO_JOIN = (
     "In one ditask command pass --parallel-workers {size} --topology star. With several, give each its first id "
     "with --node-ids, and all but the first --attach-to the address of node 0."
@@ -32,7 +34,9 @@ class Meeting:
     roster: Roster
     #: Node 0 has a link to every other node, and they have one to it.
     links: dict[int, Link]
+    #: Where this node reaches node 0, and its own address as the other hosts reach it.
     host: str
+    address: str
     store_port: int
     #: On node 0, the bound socket for torch.distributed's store.
     store_socket: socket.socket | None = None
@@ -45,12 +49,12 @@ def meet(router: Any, me: Member, size: int, timeout: float) -> Meeting:
     try:
         if me.node == 0:
             return _host(router, me, size, heard, timeout)
-        return _attend(me, size, heard, timeout)
+        return _attend(router, me, size, heard, timeout)
     finally:
         router.off(_EVENT)
 
 
-def address_of(router: Any) -> str:
+def _address_of(router: Any) -> str:
     """The address that ditask was told to listen on, so that the job listens on no other."""
     protocol, _, place = getattr(router._mq, "listen_to", "").partition("://")
     if protocol == "ipc":
@@ -71,14 +75,13 @@ def _check_command(router: Any, size: int) -> None:
 
 
 def _host(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float) -> Meeting:
-    address, token = address_of(router), uuid.uuid4().hex
-    reachable = socket.gethostname() if address == "0.0.0.0" else address
+    address, token = _address_of(router), uuid.uuid4().hex
     members, links = {0: me}, dict[int, Link]()
     arrivals: list[Link] = []
     with socket.create_server((address, 0)) as listener:
 
         def announce() -> None:
-            router.emit(_EVENT, token, reachable, listener.getsockname()[1])
+            router.emit(_EVENT, token, address, listener.getsockname()[1])
 
         try:
             deadline = time.monotonic() + timeout
@@ -87,7 +90,8 @@ def _host(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], tim
                     missing = ", ".join(str(node) for node in range(size) if node not in members)
                     raise JobError(
                         f"Node {missing} of this job of {size} did not join within {timeout:g} s. "
-                        f"{_HOW_TO_JOIN.format(size=size)} If it is only slow, raise offline_job(timeout=)."
+                        f"{_hidden(address) or _HOW_TO_JOIN.format(size=size)} "
+                        "If it is only slow, raise offline_job(timeout=)."
                     )
                 announce()
                 if not heard.empty() and heard.get()[0] != token:
@@ -112,12 +116,35 @@ def _host(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], tim
             raise
     store_socket = socket.create_server((address, 0))
     port = store_socket.getsockname()[1]
+    # A host's name may lead to loopback, but the address that another host has just reached is the right one.
+    own = min((link.address for link in links.values()), key=is_loopback, default="127.0.0.1")
     for link in arrivals:
         if link in links.values():
-            link.send(members=[asdict(member) for member in roster.members], store_port=port)
+            link.send(members=[asdict(member) for member in roster.members], store_port=port, address=own)
         else:
             link.close()
-    return Meeting(roster, links, reachable, port, store_socket)
+    return Meeting(roster, links, own, own, port, store_socket)
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _hidden(name: str) -> str:
+    """Why other hosts cannot reach a node that listens on this name, if it leads to loopback here."""
+    address = socket.gethostbyname(name)
+    if name in (address, "localhost") or not is_loopback(address):
+        return ""
+    return (
+        f"On this host {name} resolves to {address}, so node 0 listens where no other host can reach it. "
+        "Give ditask --address 0.0.0.0, or the IP address that the others use."
+    )
+
+
+def _dialled(router: Any) -> str:
+    """The host that this node was told to attach to, which for a node 0 that listens on all addresses is the way."""
+    places = [place.removeprefix("tcp://").rpartition(":")[0] for place in getattr(router._mq, "attach_to", ())]
+    return places[0] if places else socket.gethostname()
 
 
 def _note_departure(link: Link, arrivals: list[Link], links: dict[int, Link]) -> None:
@@ -139,11 +166,13 @@ def _admit(hello: dict[str, Any], members: dict[int, Member], size: int) -> Memb
     return member
 
 
-def _attend(me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float) -> Meeting:
+def _attend(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float) -> Meeting:
     deadline = time.monotonic() + timeout
     while True:
         try:
             token, host, port = heard.get(timeout=max(deadline - time.monotonic(), 0))
+            host = socket.gethostbyname(_dialled(router) if host == _ALL_ADDRESSES else host)
+            host = "127.0.0.1" if host == _ALL_ADDRESSES else host  # as a worker beside node 0 is told
             link = Link(socket.create_connection((host, port), timeout=5))
             break
         except (OSError, queue.Empty) as error:  # an address can be left over from an earlier job
@@ -151,7 +180,8 @@ def _attend(me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float
                 cause = f"could not reach node 0 ({error})" if isinstance(error, OSError) else "heard nothing of node 0"
                 raise JobError(
                     f"Node {me.node} {cause} within {timeout:g} s. {_HOW_TO_JOIN.format(size=size)} "
-                    "No two processes may have one id."
+                    "No two processes may have one id. If node 0's host name resolves to loopback there, as on Debian, "
+                    "give it --address 0.0.0.0."
                 ) from None
     link.send(token=token, member=asdict(me), size=size)
     while select.select([link], [], [], timeout + 5)[0] and (messages := link.receive()) is not None:
@@ -160,7 +190,8 @@ def _attend(me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float
             raise JobError(messages[0]["refusal"])
         if messages:
             roster = Roster([Member(**member) for member in messages[0]["members"]])
-            return Meeting(roster, {0: link}, host, messages[0]["store_port"])
+            own = messages[0]["address"] if is_loopback(link.address) else link.address
+            return Meeting(roster, {0: link}, host, own, messages[0]["store_port"])
     link.close()
     raise JobError("Node 0 died or froze while the job was gathering.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +83,12 @@ def write(columns: dict[str, Any], target: Path) -> OfflineDataset:
     dataset = OfflineDataset.from_arrays(**columns)
     with atomically(target.absolute()) as draft:
         if target.suffix in (".h5", ".hdf5"):
-            with h5py.File(draft, "w") as file:
+            content = io.BytesIO()  # HDF5 crashes the process when a write fails
+            with h5py.File(content, "w") as file:
                 for name, tree in columns.items():
                     for leaf, values in leaves(_indexed(tree), _D4RL[name]).items():
                         file[leaf] = values
+            draft.write_bytes(content.getbuffer())
         elif target.suffix == ".npz":
             if isinstance(columns["obs"], dict | tuple):
                 raise SettingError("Nested observations do not fit in .npz. Name a .hdf5 file or a folder.")

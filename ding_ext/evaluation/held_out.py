@@ -20,8 +20,12 @@ from ding_ext.data.sampling.iterated import Iterated, is_iterated
 from ding_ext.data.sampling.sources import RowSource
 from ding_ext.data.sampling.training_data import Minibatches, TrainingData
 from ding_ext.data.stream.files import FileStream
+from ding_ext.data.stream.reading import Reading
 from ding_ext.data.table import Table, rows_in
 from ding_ext.data.tree import map_tree
+
+#: Files of fewer bytes than this are read in less time than a worker takes to start.
+_SMALL_STREAM = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -101,8 +105,8 @@ class _Indexed:
 class _Sequential:
     """For data that can only be read from its start."""
 
-    def __init__(self, one_pass: Callable[[], Iterator[Table]], stream: FileStream | None = None) -> None:
-        self._one_pass, self._stream = one_pass, stream
+    def __init__(self, one_pass: Callable[[], Iterator[Table]]) -> None:
+        self._one_pass = one_pass
         self._tables: Generator[Table, None, None] | None = None
         self._position = 0
 
@@ -118,17 +122,10 @@ class _Sequential:
                 yield self._position - 1, _held(table)
 
     def fingerprint(self) -> dict[str, str]:
-        return {} if self._stream is None else self._stream._fingerprint()
+        return {}
 
     def origin(self) -> dict[str, Any] | None:
-        stream = self._stream
-        if stream is None or stream._make_transform is not None:
-            return None
-        read = stream._read or partial(load_dataset)
-        if not isinstance(read, partial) or read.func is not load_dataset:
-            return None
-        reading = {name: value for name, value in read.keywords.items() if name != "trust_pickle"}
-        return {"load": {"path": list(map(str, stream._files)), **reading}, "episodes": None}
+        return None
 
     def close(self) -> None:
         if self._tables is not None:
@@ -136,13 +133,41 @@ class _Sequential:
         self._tables = None
 
 
+class _Streamed(_Sequential):
+    """Its workers last from one evaluation to the next, as starting one takes seconds."""
+
+    def __init__(self, stream: FileStream, batch_size: int, wanted: ViewSpec, timeout: float) -> None:
+        self._stream, once = stream, stream._once()
+        if self.origin() is not None and sum(path.stat().st_size for path in stream._files) < _SMALL_STREAM:
+            once._workers = 0
+        self._reading = Reading(once, wanted, timeout)
+        super().__init__(lambda: once._tables(batch_size, self._reading))
+
+    def fingerprint(self) -> dict[str, str]:
+        return self._stream._fingerprint()
+
+    def origin(self) -> dict[str, Any] | None:
+        stream = self._stream
+        read = stream._read or partial(load_dataset)
+        if stream._make_transform is not None or not isinstance(read, partial) or read.func is not load_dataset:
+            return None
+        reading = {name: value for name, value in read.keywords.items() if name != "trust_pickle"}
+        return {"load": {"path": list(map(str, stream._files)), **reading}, "episodes": None}
+
+    def close(self) -> None:
+        super().close()
+        self._reading.close()
+
+
 def _held(table: Table) -> HeldBatch:
     return HeldBatch(lambda: tensors_of(map_tree(np.array, table)))
 
 
-def _in_order(data: TrainingData, size: int, wanted: ViewSpec) -> Iterator[Table]:
+def _in_order(data: TrainingData, size: int, wanted: ViewSpec, timeout: float) -> Iterator[Table]:
     if data.iterators is not None:
-        yield from (wanted.of_table(table) for each in data.iterators for table in Iterated(each, size).one_pass())
+        yield from (
+            wanted.of_table(table) for each in data.iterators for table in Iterated(each, size, timeout).one_pass()
+        )
         return
     table = data._rows(wanted)
     for shard in TrainingData(batch=table).shard(math.ceil(rows_in(table) / size)):
@@ -152,11 +177,12 @@ def _in_order(data: TrainingData, size: int, wanted: ViewSpec) -> Iterator[Table
 
 def held_out_of(data: Any, batch_size: int, wanted: ViewSpec, timeout: float) -> HeldOut:
     if isinstance(data, FileStream):
-        return _Sequential(lambda: data._once()._tables(batch_size, wanted, timeout), data)
+        return _Streamed(data, batch_size, wanted, timeout)
     if isinstance(data, TrainingData):
-        return _Sequential(lambda: _in_order(data, batch_size, wanted))
+        return _Sequential(lambda: _in_order(data, batch_size, wanted, timeout))
     if isinstance(data, Minibatches):
         return _Sequential(lambda: data._tables(wanted))
-    if is_iterated(data):
-        return _Sequential(lambda: map(wanted.of_table, Iterated(data, batch_size).one_pass()))
+    if isinstance(data, Iterated) or is_iterated(data):
+        source = data if isinstance(data, Iterated) else Iterated(data, batch_size, timeout)
+        return _Sequential(lambda: map(wanted.of_table, source.one_pass()))
     return _Indexed(data, batch_size, wanted)

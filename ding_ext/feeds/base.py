@@ -54,6 +54,7 @@ class Feed(ABC):
     #: The rows that all learners have drawn.
     drawn = 0
     remote: RemoteChunks | None = None
+    is_ray = False
 
     def __init__(self, cfg: Config) -> None:
         self._cfg, self._settings, self._build = cfg, settings_of(cfg), BatchBuilder(cfg)
@@ -111,7 +112,7 @@ def _categories(schema: Schema) -> list[tuple[Any, ...]]:
 
 
 class TableFeed(Feed):
-    """For data that no one process has whole. Scaling is fitted on the learners' first rows, and then kept."""
+    """For data that no one process has whole. Scaling is fitted on a sample from each learner, and then kept."""
 
     _fitted = False
     _on: torch.device | None = None
@@ -171,8 +172,8 @@ class TableFeed(Feed):
         if (furthest := float(actions.abs().max())) > _FURTHEST_ACTION:
             self._watches_range = False
             warn(
-                f"An action lies {furthest:.3g} times as far out as in the first rows, which scaling was fitted on, "
-                "and the policy cannot reach it. Mix more files in a group, or scale the actions to [-1, 1] yourself."
+                f"An action lies {furthest:.3g} times as far out as in the sample that scaling was fitted on, "
+                "and the policy cannot reach it. Scale the actions to [-1, 1] yourself."
             )
 
     def state(self) -> dict[str, Any]:

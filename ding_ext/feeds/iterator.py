@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ding_ext.data.order import derived_seed
-from ding_ext.data.sampling.iterated import Iterated
+from ding_ext.data.sampling.iterated import Iterated, SharedPasses
 from ding_ext.data.sampling.prefetch import Prefetch
 from ding_ext.data.sampling.training_data import TrainingData
 from ding_ext.data.table import Table, joined, rows_in
@@ -29,11 +29,14 @@ _SAMPLE_ROWS = 10_000
 class IteratorFeed(TableFeed):
     """With an iterator for each learner, each takes all of its own. Of a single one, they take batches in turn."""
 
-    def __init__(self, cfg: Config, source: Any) -> None:
+    def __init__(self, cfg: Config, source: Any, module: str = "", shared: SharedPasses | None = None) -> None:
+        """With a `module`, the source has the columns of all that share it."""
         super().__init__(cfg)
         if isinstance(source, TrainingData) and source.iterators is None:
             raise DataError("This TrainingData is in memory. Pass it to OfflineMemoryDataFetcher.")
-        self._source = source if isinstance(source, TrainingData) else Iterated(source, self._batch_size)
+        self.source, self._module, self._shared = source, module, shared
+        first = (source.iterators or [[]])[0] if isinstance(source, TrainingData) else source
+        self.is_ray = Iterated(first, 1).is_ray
         self._batches: Iterator[tuple[int, int, Table]] | None = None
         self._looked_at: deque[tuple[int, int, Table]] = deque()
         #: The epoch and the index there of the last batch given.
@@ -41,11 +44,13 @@ class IteratorFeed(TableFeed):
 
     def start(self, info: RankInfo) -> None:
         super().start(info)
-        if isinstance(self._source, TrainingData):
-            own = (self._source.shard(info.shares)[info.learners.rank].iterators or [])[0]
-            self._iterated, self._first, self._stride = Iterated(own, self._batch_size), 0, 1
-        else:
-            self._iterated, self._first, self._stride = self._source, info.learners.rank, info.shares
+        source, self._first, self._stride = self.source, info.learners.rank, info.shares
+        if isinstance(source, TrainingData):
+            source, self._first, self._stride = (source.shard(info.shares)[info.learners.rank].iterators or [])[0], 0, 1
+        options = self._settings.iter_batches_kwargs
+        if options.get("local_shuffle_buffer_size") and "local_shuffle_seed" not in options:
+            options = {**options, "local_shuffle_seed": self._seed}  # learners that share a source must agree
+        self._iterated = Iterated(source, self._batch_size, self._settings.timeout, options, self._module, self._shared)
 
     def _draw(self) -> tuple[int, int, Table]:
         if self._batches is None:
@@ -95,3 +100,5 @@ class IteratorFeed(TableFeed):
             self._batches.close()
         self._batches = None
         self._looked_at.clear()
+        if self._shared is not None:
+            self._shared.clear()

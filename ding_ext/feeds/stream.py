@@ -72,7 +72,18 @@ class StreamFeed(TableFeed):
         return table and map_tree(torch.tensor, table), fault, notes
 
     def _sample(self) -> Table | None:
-        return self._mixer.peek()
+        first, info, settings = self._mixer.peek(), self._rank_info, self._settings
+        has_range = first is not None and getattr(first.get("action"), "dtype", np.dtype(int)).kind == "f"
+        scaled = settings.normalize_obs or (has_range and settings.scale_actions is not False)
+        if (
+            not scaled
+            or first is None
+            or "obs" not in first
+            or len(self._stream._files) <= self._stream._group * info.shares
+        ):
+            return first
+        sample = self._reading.sample(info.learners.rank, info.shares)
+        return first if sample is None else sample
 
     def _table(self) -> Table:
         mixer, size = self._mixer, self._batch_size

@@ -13,7 +13,7 @@ from ding_ext.middleware.base import Middleware, algorithms_of
 from ding_ext.middleware.pipeline import EvaluationResult
 from ding_ext.middleware.resuming import progress_of, resume
 from ding_ext.protocols import Config, Context, Policies
-from ding_ext.run.checkpoint import OURS, Checkpoint, snapshot
+from ding_ext.run.checkpoint import OURS, Checkpoint, in_use, snapshot
 from ding_ext.run.folder import RunFolder
 from ding_ext.run.metrics import MetricsLog
 from ding_ext.settings import lookup
@@ -38,8 +38,9 @@ class OfflineCheckpointer(Middleware):
         self._path = Path(cfg["exp_name"]).expanduser()
         self._folder: RunFolder | None = None
         self._metrics: MetricsLog | None = None
-        #: The size of metrics.jsonl, once this object has opened the folder.
-        self._logged_bytes: int | None = None
+        self._has_started = False
+        #: The update of the final weights that this run trains on from, while they are in the folder.
+        self._earlier_final: int | None = None
         self._sums: dict[str, tuple[float, int]] = {}
         #: Those of updates that are not in the sums yet, as reading them would wait for a GPU.
         self._outputs: list[Any] = []
@@ -48,27 +49,29 @@ class OfflineCheckpointer(Middleware):
         super().__init__(cfg)
 
     def _start(self, ctx: Context) -> None:
-        learners, again = self._pipeline.learners, self._logged_bytes is not None
+        learners, again = self._pipeline.learners, self._has_started
         self._known_fingerprint = self._pipeline.fingerprint()
-        saved = None
+        saved, path = None, self._path
         if learners.rank == 0:
             self._folder = RunFolder(self._path, resume=self._settings.resume or again)
             if self._settings.resume and not again:
-                saved = (self._folder.newest() or {}).get(OURS)
-                if saved is None:
+                if (newest := self._folder.newest()) is None:
                     warn(f"{self._path} has no checkpoint to resume from. Starting afresh.")
+                else:
+                    path, saved = newest[0], newest[1][OURS]
                 self._best = self._folder.best_value()
         if (saved := learners.from_rank(0, saved)) is not None:
-            resume(self._pipeline, ctx, self._algorithms, saved, self._known_fingerprint)
+            with in_use(path):
+                resume(self._pipeline, ctx, self._algorithms, saved, self._known_fingerprint)
         if self._pipeline.idle:
             if self._folder is not None:
                 warn(f"{self._path} {self._pipeline.idle} to train on.")
         elif self._folder is not None:
-            self._folder.reopen(self._saved)
+            self._earlier_final = self._saved if self._earlier_final is None else self._earlier_final
             data = {name: value for stage in self._pipeline.stages for name, value in stage._describe().items()}
             self._folder.describe(self._cfg, {"modules": list(self._algorithms), **data})
-            self._metrics = MetricsLog(self._path, self._logged_bytes or 0)
-        self._logged_bytes = self._logged_bytes or 0
+            self._metrics = MetricsLog(self._path, self._saved)
+        self._has_started = True
 
     def _step(self, ctx: Context) -> None:
         """Another evaluator's result is kept here, before a later middleware can change the weights."""
@@ -121,22 +124,26 @@ class OfflineCheckpointer(Middleware):
     def _save(self, ctx: Context, names: list[str]) -> None:
         self._saved = ctx.train_iter
         if self._metrics is not None:
-            self._logged_bytes = self._metrics.settled_size()
+            self._metrics.sync()
         progress = progress_of(self._pipeline, ctx, self._algorithms, self._known_fingerprint)
         if self._folder is not None:
             checkpoint = self._snapshot(ctx)
             checkpoint[OURS]["progress"] = progress
+            if self._earlier_final is not None and "final" in names:
+                self._folder.keep_final(self._earlier_final)
             for name in names:
                 self._folder.save(name, checkpoint)
+            if self._earlier_final is not None and "final" not in names:
+                self._folder.retire_final(self._earlier_final)
+            self._earlier_final = None
             self._folder.prune(self._settings.keep_checkpoints)
 
     def _state(self) -> dict[str, Any]:
         self._add_up()
-        return {"logged_bytes": self._logged_bytes, "sums": self._sums, "logged": self._logged, "saved": self._saved}
+        return {"sums": self._sums, "logged": self._logged, "saved": self._saved}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._logged_bytes, self._sums = state["logged_bytes"], dict(state["sums"])
-        self._logged, self._saved = state["logged"], state["saved"]
+        self._sums, self._logged, self._saved = dict(state["sums"]), state["logged"], state["saved"]
 
     def _close(self) -> None:
         for resource in (self._metrics, self._folder):

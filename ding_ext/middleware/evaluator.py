@@ -12,6 +12,7 @@ from ding.framework.task import Role
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.sampling.iterated import Iterated, is_iterated
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.snapshots import WeightSender, answer_snapshot, next_snapshot
 from ding_ext.errors import JobError, RunError, SettingError
@@ -21,10 +22,10 @@ from ding_ext.evaluation.ranking import value_of
 from ding_ext.middleware.base import Middleware, algorithms_of
 from ding_ext.middleware.fetcher import InMemory, Streamed
 from ding_ext.middleware.pipeline import EvaluationResult
-from ding_ext.modules import blamed, by_module, config_for, require_known
+from ding_ext.modules import SOLE, blamed, by_module, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies, PolicyLike, Predictor
 from ding_ext.run.checkpoint import OURS, Checkpoint, modules_in, restore_all, snapshot
-from ding_ext.settings import lookup, settings_of
+from ding_ext.settings import batch_size_of, lookup, settings_of
 from ding_ext.training.devices import move_to_own_gpu
 from ding_ext.training.state import capture, restore
 
@@ -58,6 +59,13 @@ class OfflineEvaluator(Middleware):
     ) -> None:
         self._algorithms = algorithms_of(policy)
         data = dict.fromkeys(self._algorithms) if held_out is None else by_module(held_out, "held-out data")
+        if SOLE in data and SOLE not in self._algorithms and is_iterated(held_out):
+            data = {
+                module: Iterated(
+                    held_out, batch_size_of(config_for(cfg, module)), settings_of(cfg).timeout, module=module
+                )
+                for module in self._algorithms
+            }
         require_known(data, self._algorithms, "held-out data", "policy")
         evaluations = {}
         for module in data:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ding.framework import task
 from ding.framework.task import Role
 
 from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.sampling.iterated import SharedPasses
 from ding_ext.data.sampling.training_data import Minibatches, TrainingData
 from ding_ext.data.stream.files import FileStream
 from ding_ext.distributed.feeding import release_fetchers, serve_chunks
-from ding_ext.errors import DataError, RunError
+from ding_ext.errors import DataError, RunError, SettingError
 from ding_ext.feeds.base import Feed, RankInfo
 from ding_ext.feeds.dataset import DatasetFeed
 from ding_ext.feeds.iterator import IteratorFeed
@@ -36,6 +37,9 @@ class _Fetcher(Middleware):
             with blamed(module):
                 self._feeds[module] = self._feed(config_for(cfg, module), each)
         self._sole = self._feeds.get(SOLE)
+        asks = any(feed._settings.iter_batches_kwargs for feed in self._feeds.values())
+        if asks and not any(feed.is_ray for feed in self._feeds.values()):
+            raise SettingError("offline.iter_batches_kwargs is for Ray Data, and this source has no iter_batches.")
         super().__init__(cfg)
 
     def _feed(self, cfg: Config, data: Any) -> Feed:
@@ -139,7 +143,20 @@ class OfflineStreamFetcher(_Fetcher):
     def __init__(self, cfg: Config, stream: Streamed | Mapping[str, Streamed]) -> None:
         super().__init__(cfg, stream)
 
+    def _meet(self, modules: Collection[str]) -> None:
+        """One source of batches for several policies holds the columns of each."""
+        modules = modules or sorted(self._cfg.get("modules") or ())
+        if isinstance(sole := self._sole, IteratorFeed) and modules and SOLE not in modules:
+            shared = SharedPasses(modules)
+            self._feeds = {
+                each: IteratorFeed(config_for(self._cfg, each), sole.source, each, shared) for each in modules
+            }
+            self._sole = None
+
     def _feed(self, cfg: Config, data: Any) -> Feed:
         if isinstance(data, Minibatches):
             return ShardFeed(cfg, data)
-        return StreamFeed(cfg, data) if isinstance(data, FileStream) else IteratorFeed(cfg, data)
+        if isinstance(data, FileStream):
+            return StreamFeed(cfg, data)
+        modules = cfg.get("modules") or ()  # a job of several modules need not have a policy of its own
+        return IteratorFeed(config_for(cfg, min(modules)) if modules and "policy" not in cfg else cfg, data)

@@ -141,6 +141,8 @@ class Pipeline:
     def _start(self, ctx: Context, stages: list[Stage]) -> None:
         stages = sorted(stages, key=_order)
         self.stages = sorted([*self.stages, *stages], key=_order)
+        for stage in stages:
+            stage._meet(sorted({module for each in self.stages for module in each._algorithms}))
         if self.job is not None:
             self.job.watchdog.patience = max(stage._settings.timeout for stage in self.stages)
             if not set(self.job.me.roles) <= {role.value for role in task.roles} <= self.job.granted:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.config.plain import encode, flatten
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.modules import within_module
@@ -25,6 +27,8 @@ _LOCAL = (
 
 class Stage:
     _kind: ClassVar[str]
+    #: The policies that it was given, by module.
+    _algorithms: Mapping[str, Algorithm] = {}
 
     def __init__(self, cfg: Config) -> None:
         self._cfg, self._settings = cfg, settings_of(cfg)
@@ -45,6 +49,9 @@ class Stage:
     def _describe(self) -> dict[str, Any]:
         """Return what a run's folder should say of its data."""
         return {}
+
+    def _meet(self, modules: Collection[str]) -> None:
+        """Before any middleware starts: hear which modules the others have policies for."""
 
     def _start(self, ctx: Context) -> None:
         """Before the first step."""

@@ -61,6 +61,7 @@ class OfflineTrainer(Middleware):
         for module, algorithm in self._algorithms.items():
             policy = algorithm.policy
             move_to_own_gpu(algorithm, job, learners)
+            algorithm._require_rewards(self._pipeline.scalers([module])[module].meaning, algorithm._name)
             self._start_from_weights(module, algorithm)
             if learners.count > 1:
                 if algorithm.device.type == "cuda" and job is not None and not job.has_nccl and not learners.rank:

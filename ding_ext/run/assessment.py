@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import inspect
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -20,7 +21,7 @@ from ding_ext.atomic import atomically
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.dataset.scaling import Scaler, action_range
 from ding_ext.data.formats.load import load_dataset
-from ding_ext.errors import DataError, RunError
+from ding_ext.errors import DataError, RunError, warn
 from ding_ext.evaluation.estimates import Estimate, estimate, logged_return
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import metrics_of
@@ -70,29 +71,43 @@ def held_out_of(run: Path, module: str | None, trust_pickle: bool) -> Evidence:
     origin = held_out[module_in(held_out, module)]
     if origin is None:
         raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
+    if unknown := set(origin["load"]) - set(inspect.signature(load_dataset).parameters):
+        raise layout.DamagedFile(f"{run / layout.MARKER} is damaged: there is no option {min(unknown)!r} for a log.")
     try:
         log = load_dataset(**origin["load"], trust_pickle=trust_pickle)
     except FileNotFoundError as error:
         raise RunError(f"{error} The run was trained on it. Name a log to score on: --data PATH.") from None
-    if origin["episodes"] is None:
+    if origin.get("episodes") is None:
         return Evidence(log)
     episodes, cut = (
         np.array(origin["episodes"]),
         whole(log._log.in_stretches(origin["stretch"])) if "stretch" in origin else log,
     )
     data = replace(cut, _episodes=episodes)
-    if episodes.max() >= len(cut._episodes) or data._checksum() != origin["checksum"]:
+    if not len(episodes) or not np.isin(episodes, cut._episodes).all() or data._checksum() != origin.get("checksum"):
         raise DataError(f"{origin['load']['path'][0]} has changed since training. To score on it anyway, pass --data.")
     return Evidence(data, cut)
+
+
+@contextlib.contextmanager
+def skipping(name: str) -> Iterator[None]:
+    """Of several checkpoints, one may be damaged, or removed by the run as it goes on."""
+    try:
+        yield
+    except FileNotFoundError:
+        warn(f"Checkpoint {name} is skipped: it was removed meanwhile.")
+    except layout.DamagedFile as error:
+        warn(f"Checkpoint {name} is skipped. {error}")
 
 
 def distinct_checkpoints(run: Path) -> list[list[str]]:
     """The names of each set of weights, oldest first."""
     found: dict[int, list[str]] = {}
     for name in layout.checkpoint_names(run):
-        found.setdefault(read(locate(run, name))[OURS]["train_iter"], []).append(name)
+        with skipping(name):
+            found.setdefault(read(layout.checkpoint_path(run, name))[OURS]["train_iter"], []).append(name)
     if not found:
-        raise RunError(f"{run} has no checkpoints yet.")
+        raise RunError(f"{run} has no checkpoint that can be read yet.")
     return [found[train_iter] for train_iter in sorted(found)]
 
 
@@ -109,7 +124,16 @@ def assess(
     with contextlib.suppress(OSError, ValueError):
         kept = dict(json.loads(path.read_bytes()))
     for names in checkpoints:
-        saved, algorithm = restored(locate(run, names[0]), module, cuda=cuda)
+        loaded = None
+        with skipping(names[0]) if len(checkpoints) > 1 else contextlib.nullcontext():
+            loaded = restored(
+                layout.checkpoint_path(run, names[0]) if len(checkpoints) > 1 else locate(run, names[0]),
+                module,
+                cuda=cuda,
+            )
+        if loaded is None:
+            continue
+        saved, algorithm = loaded
         cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, overrides)
         inputs = version("ding-ext"), digest(algorithm.policy), saved["config"], overrides, evidence.data._checksum()
         key = hashlib.sha256(repr((inputs, evidence.fit_on is None)).encode()).hexdigest()[:16]

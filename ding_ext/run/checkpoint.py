@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,10 @@ from ding_ext.atomic import atomically
 from ding_ext.config.plain import encode
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.errors import RunError, describe
+from ding_ext.limits import check_declared
 from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config
+from ding_ext.run.layout import DamagedFile, require_shape
 from ding_ext.run.migration import library_of, upgraded
 from ding_ext.settings import seed_of
 from ding_ext.training.state import capture, restore, stock_state
@@ -24,10 +28,13 @@ from ding_ext.training.state import capture, restore, stock_state
 VERSION = 2
 OURS = "ding_ext"
 Checkpoint = dict[str, Any]
-
-
-class DamagedCheckpoint(RunError):
-    pass
+_MODULE = {
+    "policy_class": list | tuple,
+    "model_class": str,
+    "config": {"policy": dict},
+    "scaler": {"obs_shapes": dict, "obs_scales": dict, "obs_layout": str, "frames": int, "discrete": bool},
+    "state": {"weights": dict, "gradients": dict, "objects": dict},
+}
 
 
 def snapshot(
@@ -78,18 +85,36 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
 
 def read(path: Path) -> Checkpoint:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:  # opened once: a live run may replace it
+            check_declared(sum(each.file_size for each in archive.infolist()), os.fstat(file.fileno()).st_size)
             if archive.testzip() is not None:  # torch.load does not look at the checksums
                 raise zipfile.BadZipFile("a checksum does not match")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+            file.seek(0)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except (FileNotFoundError, PermissionError, MemoryError):
         raise
     except pickle.UnpicklingError:
         raise RunError(f"{path} holds more than tensors and plain values, so it is no ding_ext checkpoint.") from None
     except Exception as error:
-        raise DamagedCheckpoint(f"{path} is damaged ({describe(error)}).") from None
+        raise DamagedFile(f"{path} is damaged ({describe(error)}).") from None
     if not isinstance(checkpoint, dict) or OURS not in checkpoint:
         raise RunError(f"{path} was not written by OfflineCheckpointer.")
+    require_shape(checkpoint[OURS], {"version": int}, path)
     if (version := checkpoint[OURS]["version"]) > VERSION:
         raise RunError(f"{path} has checkpoint format {version}, and this ding_ext reads up to {VERSION}. Upgrade it.")
-    return {**checkpoint, OURS: upgraded(checkpoint[OURS])}
+    require_shape(checkpoint[OURS], {"train_iter": int, "modules?": dict, "eval_value?": int | float}, path)
+    for module in modules_in(checkpoint[OURS]).values():
+        require_shape(module, _MODULE, path)
+        if len(module["policy_class"]) != 2:
+            raise DamagedFile(f"{path} is damaged: it does not name its policy's class.")
+    with in_use(path):
+        return {**checkpoint, OURS: upgraded(checkpoint[OURS])}
+
+
+@contextmanager
+def in_use(path: Path) -> Iterator[None]:
+    """Around code that takes a checkpoint's inner parts, whose keys depend on the policy and the middleware."""
+    try:
+        yield
+    except KeyError as error:
+        raise DamagedFile(f"{path} is damaged: it has no {error}.") from error

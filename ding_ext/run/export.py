@@ -27,6 +27,8 @@ from ding_ext.evaluation.agent import Agent
 from ding_ext.run.export_inputs import by_name, described, finish_onnx
 
 _CHECKED_SIZES = (1, 37)
+#: torch 2.6 writes no ONNX of ours, and no program of BCQ.
+_OLDEST_TORCH = "2.8"
 Run = Callable[..., np.ndarray]
 
 
@@ -66,6 +68,8 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
             raise
         except Exception as error:
             cause = describe(error.__cause__ or error).partition("\n")[0]
+            if torch.__version__ < _OLDEST_TORCH:
+                cause = f"Some exports need a newer one: pip install 'torch>={_OLDEST_TORCH},<2.13'"
             raise RunError(f"{refusal} torch cannot trace its model. {cause}") from error
         for found, wanted in results:
             # A near tie between two actions may fall the other way in one row.
@@ -92,7 +96,9 @@ def _traced(agent: Agent) -> torch.export.ExportedProgram:
 
 
 def _write_program(program: torch.export.ExportedProgram, path: Path, _: Agent, description: dict[str, Any]) -> Run:
-    torch.export.save(program, path, extra_files={"ding_ext.json": json.dumps(description)})
+    content = io.BytesIO()  # torch's own writer aborts the process when a write fails
+    torch.export.save(program, content, extra_files={"ding_ext.json": json.dumps(description)})
+    path.write_bytes(content.getbuffer())
     module = torch.export.load(path).module()
     return lambda *inputs: module(*inputs).detach().numpy()
 

@@ -6,6 +6,7 @@ import fcntl
 import json
 import math
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from ding_ext.config.plain import encode
 from ding_ext.errors import RunError, warn
 from ding_ext.protocols import Config
 from ding_ext.run import checkpoint, layout
-from ding_ext.run.checkpoint import OURS, Checkpoint, DamagedCheckpoint
+from ding_ext.run.checkpoint import OURS, Checkpoint
+from ding_ext.run.layout import DamagedFile
 
 
 class RunFolder:
@@ -62,36 +64,48 @@ class RunFolder:
         for name in self._periodic()[keep:]:
             layout.checkpoint_path(self.path, name).unlink()
 
-    def reopen(self, train_iter: int) -> None:
-        """For a finished run that trains on: its last weights are final no longer."""
-        final = layout.checkpoint_path(self.path, "final")
-        if final.exists():
-            final.replace(layout.checkpoint_path(self.path, f"iteration_{train_iter}"))
+    def keep_final(self, train_iter: int) -> None:
+        """Copy the final weights, which are that update's, before new ones take their name."""
+        final, periodic = (layout.checkpoint_path(self.path, name) for name in ("final", f"iteration_{train_iter}"))
+        if final.exists() and not periodic.exists():
+            with atomically(periodic) as draft:
+                shutil.copyfile(final, draft)
 
-    def newest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole, or None if there was never one. Damaged ones are set aside."""
-        names = [*{"final"}.intersection(layout.checkpoint_names(self.path)), *self._periodic()]
-        damaged: dict[Path, DamagedCheckpoint] = {}
-        for path in (layout.checkpoint_path(self.path, name) for name in names):
+    def retire_final(self, train_iter: int) -> None:
+        """Call it once a later checkpoint is on disk. The weights of that update are then final no longer."""
+        final, periodic = (layout.checkpoint_path(self.path, name) for name in ("final", f"iteration_{train_iter}"))
+        if final.exists():
+            final.replace(periodic)
+
+    def newest(self) -> tuple[Path, Checkpoint] | None:
+        """The newest checkpoint that a run can go on from, or None if there was never one. Others are set aside."""
+        names, periodic = layout.checkpoint_names(self.path), self._periodic()
+        damaged: dict[Path, DamagedFile] = {}
+        found: list[tuple[Path, Checkpoint]] = []
+        for name in ["final", *periodic] if "final" in names else periodic:
+            if found and found[-1][1][OURS]["train_iter"] >= int(name.partition("_")[2]):
+                break  # a run that was killed as it trained on still has its earlier final weights
             try:
-                found = checkpoint.read(path)
-            except DamagedCheckpoint as error:
+                found.append((path := layout.checkpoint_path(self.path, name), _resumable(path)))
+            except DamagedFile as error:
                 damaged[path] = error
-                continue
-            for bad, reason in damaged.items():
-                warn(f"{reason} Going on from {path.name}.")
-                bad.replace(bad.with_name(f"{bad.name}.damaged"))
-            return found
-        if damaged:
+        if damaged and not found:
             raise RunError(f"No checkpoint to resume from is whole. {next(iter(damaged.values()))}")
-        return None
+        for bad, reason in damaged.items():
+            warn(f"{reason} Going on from {found[-1][0].name}.")
+            bad.replace(bad.with_name(f"{bad.name}.damaged"))
+        if len(found) > 1:
+            self.retire_final(found[0][1][OURS]["train_iter"])
+        return found[-1] if found else None
 
     def best_value(self) -> float:
+        path = layout.checkpoint_path(self.path, "best")
         try:
-            return checkpoint.read(layout.checkpoint_path(self.path, "best"))[OURS]["eval_value"]
+            with checkpoint.in_use(path):
+                return checkpoint.read(path)[OURS]["eval_value"]
         except FileNotFoundError:
             return -math.inf
-        except DamagedCheckpoint as error:
+        except DamagedFile as error:
             warn(f"{error} The next evaluation will replace it.")
             return -math.inf
 
@@ -99,3 +113,16 @@ class RunFolder:
         """Newest first."""
         names = [name for name in layout.checkpoint_names(self.path) if re.fullmatch(r"iteration_\d+", name)]
         return sorted(names, key=lambda name: -int(name.partition("_")[2]))
+
+
+def _resumable(path: Path) -> Checkpoint:
+    found = checkpoint.read(path)
+    if "progress" not in found[OURS]:
+        raise DamagedFile(f"{path} holds weights alone, as `best` does, and not how far the run had come.")
+    learner = {"random": dict, "middleware": {"*": dict}}
+    layout.require_shape(
+        found[OURS]["progress"], {"total_step": int, "counters": dict, "fingerprint": dict, "learners": [learner]}, path
+    )
+    if not found[OURS]["progress"]["learners"]:
+        raise DamagedFile(f"{path} is damaged: it has no learner's state.")
+    return found

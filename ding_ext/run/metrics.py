@@ -13,25 +13,39 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
-from ding_ext.run.layout import METRICS
+from ding_ext.atomic import atomically
+from ding_ext.run.layout import METRICS, record_of, records
 
 _OUR_EVENTS = ".ding_ext"
+_START = b'{"train_iter": '
+
+
+def _stays(line: bytes, train_iter: int) -> bool:
+    if (record := record_of(line)) is not None:
+        return record["train_iter"] <= train_iter
+    half_written = _START.startswith(line.rstrip(b"\0")[: len(_START)]) and not line.endswith(b"}")
+    return not half_written
 
 
 class MetricsLog:
-    """Goes on from the first `size` bytes of the file: what a killed run wrote past its checkpoint is dropped."""
+    """Goes on after update `train_iter`. What a killed run wrote past that is dropped; a user's own lines stay."""
 
-    def __init__(self, folder: Path, size: int) -> None:
-        self._file = (folder / METRICS).open("ab")
-        self._file.truncate(min(size, self._file.tell()))
+    def __init__(self, folder: Path, train_iter: int) -> None:
+        path = folder / METRICS
+        before = path.read_bytes() if path.exists() else b""
+        kept = b"".join(line + b"\n" for line in before.splitlines() if _stays(line, train_iter))
+        if kept != before:
+            with atomically(path) as draft:
+                draft.write_bytes(kept)
+        self._file = path.open("ab")
         # Events are written again from the lines that are kept, so that none is doubled.
-        for stale in folder.glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
-            stale.unlink()
+        stale = set(folder.glob(f"events.out.tfevents.*{_OUR_EVENTS}"))
         self._events = EventsWriter(str(folder.absolute() / "events"), _OUR_EVENTS)
-        with (folder / METRICS).open("rb") as kept:
-            for line in kept:
-                self._add_event(json.loads(line))
+        for record in records(folder):
+            self._add_event(record)
         self._events.flush()
+        for each in stale - {folder / Path(self._events._file_name).name}:
+            each.unlink()
 
     def write(self, train_iter: int, section: str, metrics: Mapping[str, float]) -> None:
         named = {f"{section}/{name}": value if math.isfinite(value) else None for name, value in metrics.items()}
@@ -41,9 +55,8 @@ class MetricsLog:
         self._add_event(record)
         self._events.flush()
 
-    def settled_size(self) -> int:
+    def sync(self) -> None:
         os.fsync(self._file.fileno())
-        return os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:
         self._file.close()

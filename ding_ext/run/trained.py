@@ -21,7 +21,7 @@ from ding_ext.evaluation.agent import Agent
 from ding_ext.modules import SOLE
 from ding_ext.protocols import PolicyLike
 from ding_ext.run import layout
-from ding_ext.run.checkpoint import OURS, modules_in, read
+from ding_ext.run.checkpoint import OURS, in_use, modules_in, read
 from ding_ext.run.migration import library_of
 from ding_ext.run.transfer import take_state
 from ding_ext.settings import settings_of
@@ -61,12 +61,13 @@ def restored(
     """Return a module's part of a checkpoint, and its policy with dropout off."""
     ours = read(path)[OURS]
     saved = {**modules_in(ours)[module_in(modules_in(ours), module)], "train_iter": ours["train_iter"]}
-    with as_stored():
-        algorithm = algorithm_of(_rebuild(saved, model, cuda) if policy is None else policy)
-    if policy is None:
-        restore(algorithm.policy, saved["state"])
-    else:
-        take_state(algorithm, saved)
+    with in_use(path):
+        with as_stored():
+            algorithm = algorithm_of(_rebuild(saved, model, cuda) if policy is None else policy)
+        if policy is None:
+            restore(algorithm.policy, saved["state"])
+        else:
+            take_state(algorithm, saved)
     for network in find(algorithm.policy, nn.Module).values():
         network.eval()
     return saved, algorithm

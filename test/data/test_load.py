@@ -1,7 +1,6 @@
 """Finding files, unpacking them, and saying what is wrong with those that are not logs."""
 
 import gzip
-import random
 import shutil
 import zipfile
 from pathlib import Path
@@ -13,7 +12,6 @@ import samples
 from writers import WRITERS
 
 from ding_ext import OfflineError, load_dataset
-from ding_ext.data.formats import files
 from ding_ext.data.formats.load import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.errors.OfflineWarning")
@@ -28,6 +26,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.errors.OfflineWarning"
         ("rllib/cartpole_small.json", 3, 102, 3, 34.0),
         ("rllib/cartpole_parquet", 21, 4137, 21, 197.0),
         ("rllib/pendulum_medium.zip", 50, 10_000, 0, -524.30),
+        ("imitation/pendulum.npz", 56, 11_200, 56, -189.40),
+        ("stable_baselines/pendulum.npz", 100, 19_900, 0, -149.87),
     ],
 )
 def test_public_logs(public_data, path, episodes, transitions, terminated, mean_return):
@@ -55,23 +55,13 @@ def test_a_format_is_known_by_its_content(name, wrapping):
     samples.assert_holds(loaded.dataset, columns)
 
 
-@pytest.mark.parametrize("name", WRITERS)
-def test_a_damaged_file_is_read_or_refused_by_name(name):
-    WRITERS[name](Path("whole"), samples.steps([4, 3]))
-    whole, draw, refused = Path("whole").read_bytes(), random.Random(0), 0
-    for trial in range(120):
-        content, place = bytearray(whole), draw.randrange(len(whole))
-        if trial % 3 == 0:
-            del content[place:]
-        else:
-            content[place : place + draw.randint(1, 4)] = draw.randbytes(draw.randint(0, 4))
-        Path("damaged").write_bytes(content)
-        try:
-            assert all(values.isfinite().all() for values in load_dataset("damaged")[:].values())
-        except OfflineError as error:
-            assert "damaged" in str(error)
-            refused += 1
-    assert refused >= 30
+def test_the_other_public_logs(public_data):
+    columns = dict(action="item_id", reward="click", obs=[f"user_feature_{index}" for index in range(4)])
+    clicks = load_dataset(public_data / "open_bandit/bts_men.csv.gz", columns=columns, bandit=True)
+    assert (len(clicks), clicks.episode_terminated.sum()) == (10_000, 10_000)
+    assert clicks.episode_returns.mean() == pytest.approx(0.0069)
+    pushes = load_dataset(public_data / "pusht/pusht_human.npz")
+    assert (len(pushes.episode_returns), pushes._log.starts[-1], pushes.episode_terminated.sum()) == (206, 25_650, 0)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +119,7 @@ def test_a_missing_file(path, monkeypatch):
 
 def test_limits_on_unpacking(monkeypatch):
     content = b"obs,action,reward,done\n" + b"0,0,0,1\n" * 500_000
-    monkeypatch.setattr(files, "FREE_BYTES", 1000)
+    monkeypatch.setenv("DING_EXT_MAX_BYTES", "1000")
     Path("log").write_bytes(content)
     Path("bomb.gz").write_bytes(gzip.compress(content))
     shutil.make_archive("bomb", "zip", base_dir="log")

@@ -105,7 +105,7 @@ def with_reward_scale(schema: Schema, log: Log, how: Literal["scale", "standardi
     """Bring rewards to a size of one. A shift changes no ranking of policies only where all episodes are as long."""
     rewards = log.rewards.astype(np.float64)
     bandit = bool(log.terminated.all()) and len(log.sizes) == len(rewards)
-    mean = rewards.mean() if how == "standardise" and (bandit or not log.terminated.any()) else 0.0
+    mean = rewards.mean() if how == "standardise" and (bandit or not len(log.terminal_rows)) else 0.0
     size = float(np.sqrt(np.mean(np.square(rewards - mean))))
     if size <= 1e-6 * abs(mean) or not size:
         return replace(schema, bandit=bandit)

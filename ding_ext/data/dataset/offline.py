@@ -20,7 +20,7 @@ from ding_ext.data.episodes.log import Log, rows_of
 from ding_ext.data.episodes.pieces import RESERVED
 from ding_ext.data.episodes.recoding import chained, recoded
 from ding_ext.data.order import permutation
-from ding_ext.data.schema import NEXT_MASK, Schema
+from ding_ext.data.schema import NEXT_MASK, NO_REWARDS, Schema
 from ding_ext.data.table import Table, rows_in
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError, SettingError, warn
@@ -48,7 +48,7 @@ class OfflineDataset:
         *,
         obs: Tree,
         action: Any,
-        reward: Any,
+        reward: Any = None,
         terminated: Any,
         truncated: Any = None,
         next_obs: Tree = None,
@@ -56,7 +56,7 @@ class OfflineDataset:
     ) -> OfflineDataset:
         """A dataset over arrays or tensors with a row for each step, in order. `obs` may nest in dicts and tuples.
 
-        Arrays that are contiguous and of the usual type are shared, not copied.
+        Arrays that are contiguous and of the usual type are shared, not copied. With no `reward` it serves for cloning.
         """
         if taken := sorted({*RESERVED, "final_obs"} & set(more_columns)):
             raise DataError(f"A further column cannot be named {taken[0]}: batches use that name themselves.")
@@ -151,6 +151,8 @@ class OfflineDataset:
         """The `fraction` of episodes with the highest returns, rounded up, in their logged order."""
         if not 0 < fraction <= 1:
             raise SettingError(f"The fraction of episodes to keep must be above 0 and at most 1, not {fraction!r}.")
+        if not self._log.schema.rewarded:
+            raise DataError(f"Episodes are ranked by their returns. {NO_REWARDS}")
         usable = self._episodes[self.episode_lengths > 0]
         count = max(1, math.ceil(round(fraction * len(usable), 9)))
         best = np.argsort(-self._log.returns[usable], kind="stable")[:count]
@@ -161,7 +163,9 @@ class OfflineDataset:
         if not math.isfinite(scale + shift):
             raise SettingError(f"The reward's scale and shift must be finite, not {scale!r} and {shift!r}.")
         rewards = Stored(self._log.rewards * np.float32(scale) + np.float32(shift))
-        return replace(self, _log=replace(self._log, columns={**self._log.columns, "reward": rewards}, origin=None))
+        schema = replace(self._log.schema, rewarded=self._log.schema.rewarded or shift != 0)
+        columns = {**self._log.columns, "reward": rewards}
+        return replace(self, _log=replace(self._log, columns=columns, origin=None, schema=schema))
 
     def n_step(self, n: int, gamma: float) -> OfflineDataset:
         """`reward` is the discounted sum over up to `n` steps, and `next_obs` and `done` are those of the last.
@@ -209,7 +213,9 @@ class OfflineDataset:
         sizes = self.episode_lengths[self.episode_lengths > 0]
         columns = map_tree(Stored, {name: values for name, values in table.items() if name != "done"})
         ends = self.episode_terminated[self.episode_lengths > 0]
-        return whole(replace(Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends), schema=self._log.schema))
+        terminals = np.flatnonzero(np.isin(self._log_rows(np.arange(len(self))), self._log.terminal_rows))
+        log = Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends, terminals)
+        return whole(replace(log, schema=self._log.schema))
 
     def _with_view(self, **changes: Any) -> OfflineDataset:
         view = replace(self._view, **changes)

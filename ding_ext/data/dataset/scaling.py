@@ -17,7 +17,7 @@ from ding_ext.data.dataset.views import Batch
 from ding_ext.data.episodes.columns import Column, Stored, blocks
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.schema import MASK, NEXT_MASK, Schema, from_json
-from ding_ext.data.table import Table
+from ding_ext.data.table import Table, as_given
 from ding_ext.data.tree import Tree, leaves, map_named, map_tree, slice_rows
 from ding_ext.data.upload import send
 from ding_ext.errors import DataError
@@ -205,8 +205,10 @@ class Scaler:
         return values.reshape(*values.shape[:batch_dims], -1, *values.shape[-2:]).contiguous()
 
 
-def tensors_of(table: Table) -> Batch:
-    """In the shapes that a dataset's batches have. They share the table's memory."""
+def tensors_of(table: Table) -> Any:
+    """In the shapes that a dataset's batches have, or a list for tuple rows. They share the table's memory."""
+    if as_given(table) is not table:
+        return as_given(map_tree(torch.from_numpy, table))
     if "return_to_go" not in table:
         table = dict(table)
         if "terminated" in table and "done" not in table:

@@ -36,7 +36,7 @@ def summarise(dataset: OfflineDataset) -> dict[str, Any]:
     actions = _actions(log, *ranges["action"])
     return {
         "episodes": len(returns),
-        "objective": "cost" if cost else "reward",
+        "objective": "cost" if cost else "reward" if log.schema.rewarded else None,
         "schema": json.loads(with_features(log, find_categories=True).to_json()),
         "transitions": len(dataset),
         "rows": int(log.starts[-1]),
@@ -91,7 +91,7 @@ def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict
     doubts, log = [], dataset._log
     for name, (low, high) in ranges.items() if len(dataset) >= 10 else ():
         constant = np.flatnonzero(low == high)
-        if name == "reward" and len(constant) and (not low[0] or not log.terminated.any()):
+        if name == "reward" and log.schema.rewarded and len(constant) and not (low[0] and len(log.terminal_rows)):
             value = abs(low[0]) if log.schema.cost else low[0]
             kind = "cost" if log.schema.cost else "reward"
             doubts.append(f"Every {kind} is {value:g}, so only behaviour cloning can learn from this log.")

@@ -47,7 +47,7 @@ class View:
         return self._transitions(log, rows, first, last)
 
     def _transitions(self, log: Log, rows: np.ndarray, first: np.ndarray, last: np.ndarray) -> Batch:
-        reached = np.minimum(rows + (self.n_step - 1), last)
+        reached = np.minimum(rows + (self.n_step - 1), log.until_terminal(rows, last) if self.n_step > 1 else last)
         batch: Batch = {}
         for name, tree in log.columns.items():
             if name == "obs":

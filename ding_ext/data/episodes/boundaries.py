@@ -1,4 +1,8 @@
-"""Decides where episodes end, and how."""
+"""Decides where episodes end, and how, by one rule for every format.
+
+A terminal flag says that nothing follows a transition's reward. It also ends the episode, unless the log marks the
+episode's end apart and goes on past the flag, as a maze does that flags every step at its goal.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from ding_ext.data.episodes import ordering
 from ding_ext.data.episodes.collector import Steps
 from ding_ext.data.episodes.columns import Column, Following, Reordered, Stored, blocks
 from ding_ext.data.episodes.log import Log, breaks, rows_of
-from ding_ext.data.episodes.pieces import EPISODE, NO_ACTION, STEP
+from ding_ext.data.episodes.pieces import EPISODE, FIRST, NO_ACTION, STEP
 from ding_ext.data.schema import MASK, NEXT_MASK, Schema
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
@@ -20,23 +24,31 @@ _SAMPLE = 2048
 
 def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapped: bool = False) -> Log:
     """Cut steps into episodes, and add to `notes` whatever had to be assumed."""
-    columns, schema = dict(steps.columns), steps.schema
+    columns, schema = dict(steps.columns), replace(steps.schema, rewarded=steps.rewarded)
     final = columns.pop("final_obs", None)
-    ids, counter, no_action = (
-        columns.pop(name).span(slice(None)) if name in columns else None for name in (EPISODE, STEP, NO_ACTION)
+    ids, counter, no_action, first = (
+        columns.pop(name).span(slice(None)) if name in columns else None for name in (EPISODE, STEP, NO_ACTION, FIRST)
     )
-    terminal, ends = steps.terminated, steps.terminated | steps.truncated  # a row with both flags is terminal
+    terminal, marked, ends = steps.terminated, steps.marked, steps.ends  # a row with both flags is terminal
     files = np.repeat(np.arange(len(steps.file_ends)), np.diff(steps.file_ends, prepend=0))
     if counter is not None and step_mapped and not schema.timed:
         schema = replace(schema, timed=not ordering.counts_steps(files if ids is None else ids, counter))
-    if ids is None and not schema.timed:
+    if ids is None and first is None and not schema.timed:
         _note_unfinished(steps, ends if no_action is None else ends | no_action, notes)
     episodes, order = _ordered(steps, schema, files if ids is None else ids, counter, ids is not None or step_mapped)
     if order is not None:
         columns = map_tree(lambda column: _reorder(column, order), columns)
-        episodes, terminal, ends = episodes[order], terminal[order], ends[order]
-        counter, no_action = (each if each is None else each[order] for each in (counter, no_action))
+        episodes, terminal, marked, ends = episodes[order], terminal[order], marked[order], ends[order]
+        counter, no_action, first = (each if each is None else each[order] for each in (counter, no_action, first))
     apart = np.append(np.diff(episodes) != 0, True)
+    if first is not None:
+        apart |= np.roll(first, -1)
+    if (marked.any() or ids is not None or first is not None) and _flags_stay_set(columns, ends, marked | apart):
+        notes.append(
+            f"{(ends & ~marked & ~apart).sum():,} terminal flags come in runs inside episodes, as at a goal. "
+            "They stay terminal transitions, and end no episode."
+        )
+        ends = marked
     if counter is not None:
         apart |= (_gaps if schema.timed else _jumps)(counter, ends | apart, notes)
     ends = ends | apart
@@ -44,6 +56,8 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapp
     if no_action is not None:
         kept, last_seen, terminal, ends = _without_bare_rows(no_action, apart, terminal, ends, notes)
         whole, columns = columns, map_tree(lambda column: _reorder(column, kept), columns)
+        if not len(kept):
+            raise DataError("No row has an action.")
     if "next_obs" in columns:
         ends = _end_at_breaks(columns["obs"], columns["next_obs"], ends, steps.marks_time_limits, notes)
     if time_limit is not None and final is None:
@@ -51,6 +65,12 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapp
 
     starts = np.concatenate([[0], np.flatnonzero(ends) + 1])
     lengths, terminated = np.diff(starts), terminal[starts[1:] - 1]
+    if (
+        first is not None
+        and not (terminal.any() or steps.marks_time_limits)
+        and lengths[:-1].min(initial=lengths.max()) < lengths.max()
+    ):
+        notes.append("The log says where episodes start, but not how they end. All count as truncated.")
     if time_limit is not None:
         terminated &= lengths < time_limit
     elif not steps.marks_time_limits:
@@ -75,7 +95,26 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapp
             "There are no transitions: every episode is one truncated step with no next observation. "
             "If each row is a decision of its own, pass bandit=True (--bandit)."
         )
-    return replace(Log.of(columns, starts, sizes, terminated), schema=schema)
+    return replace(Log.of(columns, starts, sizes, terminated, np.flatnonzero(terminal & ~ends)), schema=schema)
+
+
+def _flags_stay_set(columns: dict[str, Tree], ends: np.ndarray, marked: np.ndarray) -> bool:
+    """Say whether the terminal flags between marked ends belong to states that an episode stays in.
+
+    Episodes of one step also give flags in a row. There a flag is no likelier after a flag than after any other step,
+    the observations jump, and a time limit is counted from the last flag.
+    """
+    inner, following = ends & ~marked, np.roll(ends, -1)
+    if (inner & following).sum() < (2 if "next_obs" in columns else 5) or ends.all():
+        return False
+    if following[inner].mean() < max(0.5, 2 * (following & ~ends & ~marked).sum() / (~ends).sum()):
+        return False
+    if "next_obs" in columns:
+        return bool(breaks(columns["obs"], columns["next_obs"])[inner].mean() < 0.1)
+    last_rows = np.flatnonzero(ends | marked)
+    lengths, after_a_flag = np.diff(last_rows, prepend=-1), np.roll(inner[last_rows], 1) & marked[last_rows]
+    timed_out = after_a_flag & (lengths == lengths.max())
+    return bool(timed_out.sum() < max(after_a_flag.sum() / 2, 1) or (lengths == lengths.max()).sum() < 2)
 
 
 def _note_unfinished(steps: Steps, ends: np.ndarray, notes: list[str]) -> None:
@@ -92,7 +131,7 @@ def _ordered(
     Episodes go by their ids, so that the rows' order in the file does not count. Those of a table of plain numbers
     keep the order in which they first appear, which stored runs rely on.
     """
-    ends = steps.terminated | steps.truncated
+    ends = steps.ends
     if schema.timed and counter is not None:
         # A site's rows may be spread over the files in any way, unless its times start again in each.
         shared = np.zeros_like(ids) if steps.id_ranks is None else steps.id_ranks[ids]

@@ -11,13 +11,14 @@ import numpy as np
 
 from ding_ext.data.episodes.columns import Column, Stored, blocks, spooled
 from ding_ext.data.episodes.ids import EpisodeNumbers
-from ding_ext.data.episodes.pieces import EPISODE, NO_ACTION, Piece, clean, usual_actions
+from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, FLAGS, NO_ACTION, PADDED, Piece, clean, usual_actions
 from ding_ext.data.schema import Schema
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.data.tree import Tree, leaves, map_named
 from ding_ext.errors import DataError
 
 _USUAL = ("obs", "action", "reward", "next_obs", "final_obs", EPISODE)
+_GOES_ON = "goes on"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,10 @@ class Steps:
 
     columns: dict[str, Tree]
     terminated: np.ndarray
-    truncated: np.ndarray
+    #: The rows at which an episode ends whatever `terminated` says: by a time limit, or as the format marks it.
+    marked: np.ndarray
+    #: The rows after which the format says that the episode goes on.
+    goes_on: np.ndarray
     #: Whether every file has a column for time limits.
     marks_time_limits: bool
     #: The row after each file's last.
@@ -35,6 +39,11 @@ class Steps:
     id_labels: list[Any]
     id_ranks: np.ndarray | None = None
     schema: Schema = field(default_factory=Schema)
+    rewarded: bool = True
+
+    @property
+    def ends(self) -> np.ndarray:
+        return self.marked | (self.terminated & ~self.goes_on)
 
 
 class Collector:
@@ -44,15 +53,19 @@ class Collector:
         self._notes, self._discrete, self._spool = notes, discrete, spool
         self._template: Piece = {}
         self._first_file = ""
+        self._left_out: set[str] = set()
         self._parts: dict[str, list[np.ndarray]] = {}
         self._lengths: dict[str, int] = {}
-        self._flags: dict[str, list[np.ndarray]] = {"terminated": [], "truncated": [], NO_ACTION: []}
+        self._flags: dict[str, list[np.ndarray]] = {name: [] for name in (*FLAGS, _GOES_ON)}
+        #: The first file with no rewards.
+        self._unrewarded = ""
+        self._has_rewards = False
         self._episodes = EpisodeNumbers()
         self._marks_time_limits = True
         self._file_ends = [0]
 
-    def add_file(self, name: str, pieces: Iterable[Mapping[str, Tree]], gaps: Sized = ()) -> None:
-        """`gaps` are the features in which the reader has found missing values so far."""
+    def add_file(self, name: str, pieces: Iterable[Mapping[str, Tree]], gaps: Sized = ()) -> int:
+        """Return its rows. `gaps` are the features in which the reader has found missing values so far."""
         rows = 0
         for raw in pieces:
             piece = clean(raw, rows, self._discrete, self._template, bool(len(gaps)))
@@ -61,36 +74,58 @@ class Collector:
                 continue
             rows += count
             self._marks_time_limits &= "truncated" in piece
+            self._has_rewards |= "reward" in piece
+            if "reward" not in piece:
+                piece["reward"], self._unrewarded = np.zeros(count, np.float32), self._unrewarded or name
+            if END in piece:
+                piece[_GOES_ON] = ~piece[END]
+            flags = {flag: piece.pop(flag, np.zeros(count, bool)) for flag in self._flags}
             for flag, parts in self._flags.items():
-                parts.append(piece.pop(flag, np.zeros(count, bool)))
+                parts.append(flags[flag])
             if EPISODE in piece:
-                ends = self._flags["terminated"][-1] | self._flags["truncated"][-1]
+                ends = flags["truncated"] | flags[END] | (flags["terminated"] & ~flags[_GOES_ON])
                 piece[EPISODE] = self._episodes.number(piece, ends, file=len(self._file_ends))
             self._append(name, piece)
         if rows:
             self._file_ends.append(self._file_ends[-1] + rows)
-        else:
-            self._notes.append(f"{name} has no rows.")
+        return rows
 
     def steps(self, untyped: bool = False) -> Steps:
         if not self._template:
             raise DataError("Column obs has no rows: the log is empty.")
-        terminated, truncated, no_action = (np.concatenate(parts) for parts in self._flags.values())
+        flags = {name: np.concatenate(parts) for name, parts in self._flags.items()}
         columns = map_named(self._column, self._template)
-        if no_action.any():  # an empty cell makes floats of a column of whole numbers
-            columns[NO_ACTION], untyped = Stored(no_action), True
-        if untyped and self._discrete is None:
+        # An empty cell makes floats of a column of whole numbers.
+        if (untyped or flags[NO_ACTION].any()) and self._discrete is None:
             columns["action"] = _whole_if_possible(columns["action"])
-        ends = np.array(self._file_ends[1:])
-        return Steps(columns, terminated, truncated, self._marks_time_limits, ends, self._episodes.labels)
+        for name, values in ((NO_ACTION, flags[NO_ACTION] | flags[PADDED]), (FIRST, flags[FIRST])):
+            if values.any():
+                columns[name] = Stored(values)
+        if self._unrewarded and self._has_rewards:
+            self._notes.append(f"{self._unrewarded} has no rewards, so the whole log counts as one with none.")
+        return Steps(
+            columns,
+            flags["terminated"],
+            flags["truncated"] | flags[END],
+            flags[_GOES_ON],
+            self._marks_time_limits,
+            np.array(self._file_ends[1:]),
+            self._episodes.labels,
+            rewarded=not self._unrewarded,
+        )
 
     def _append(self, file: str, piece: Piece) -> None:
         if not self._template:
             self._template, self._first_file = map_named(lambda _, array: array[:0].copy(), piece), file
         for name in [name for name in self._template if name not in piece and name not in _USUAL]:
             self._notes.append(f"Column {name} is left out, as {file} lacks it.")
+            self._left_out.add(name)
             del self._template[name]
-        piece = {name: tree for name, tree in piece.items() if name in self._template or name in _USUAL}
+        for name in [name for name in piece if name not in self._template and name not in _USUAL]:
+            if name not in self._left_out:
+                self._notes.append(f"Column {name} is left out, as {self._first_file} lacks it.")
+                self._left_out.add(name)
+            del piece[name]
         if piece["action"].dtype != self._template["action"].dtype:
             raise DataError("Some rows have whole numbers as actions, and others not. Pass --discrete or --continuous.")
         if self._spool is None and _gains_gaps(self._template["obs"], piece["obs"]):

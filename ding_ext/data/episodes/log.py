@@ -33,10 +33,19 @@ class Log:
     stretch: int | None = None
 
     @classmethod
-    def of(cls, columns: dict[str, Tree], starts: np.ndarray, sizes: np.ndarray, terminated: np.ndarray) -> Log:
-        """Add `done`, which the episodes determine, to the other columns."""
+    def of(
+        cls,
+        columns: dict[str, Tree],
+        starts: np.ndarray,
+        sizes: np.ndarray,
+        terminated: np.ndarray,
+        inner_terminals: np.ndarray | None = None,
+    ) -> Log:
+        """Add `done` to the other columns: where episodes terminate, and at these rows inside them."""
         done = np.zeros(starts[-1], bool)
         done[starts[1:][terminated] - 1] = True
+        if inner_terminals is not None:
+            done[inner_terminals] = True
         if NEXT_MASK not in columns and len(getattr(mask := columns.get(MASK), "shape", ())) == 2:
             unknown = Stored(np.ones((len(sizes), mask.shape[1]), mask.dtype))  # type: ignore[union-attr]
             columns = {**columns, NEXT_MASK: Following(columns[MASK], unknown, starts)}
@@ -80,6 +89,24 @@ class Log:
     def rewards(self) -> np.ndarray:
         column = self.columns["reward"]
         return column.take(np.arange(len(column))).cpu().numpy()
+
+    @cached_property
+    def terminal_rows(self) -> np.ndarray:
+        """The rows that are `done`, in order. Most logs have them only at the ends of episodes."""
+        column = self.columns["done"]
+        return np.flatnonzero(column.take(np.arange(len(column))).cpu().numpy())
+
+    @property
+    def inner_terminals(self) -> np.ndarray:
+        return np.setdiff1d(self.terminal_rows, self.starts[1:] - 1, assume_unique=True)
+
+    def until_terminal(self, rows: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """For each row, the first from there on that is `done`, if that comes before `last`."""
+        terminals = self.terminal_rows
+        if len(terminals) == np.count_nonzero(self.terminated):
+            return last
+        found = terminals.take(terminals.searchsorted(rows), mode="clip")
+        return np.where(found >= rows, np.minimum(found, last), last)
 
     @cached_property
     def returns(self) -> np.ndarray:

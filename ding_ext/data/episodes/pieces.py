@@ -2,13 +2,17 @@
 
 | Key | Holds |
 |---|---|
-| obs, action, reward | required; obs may nest |
-| terminated, truncated | end flags |
+| obs, action | required; obs may nest |
+| reward | left out by a log that has none |
+| terminated, truncated | flags; boundaries.py decides whether a terminal one ends its episode |
+| END | flags for the last rows, from a format that knows its episodes: no other row is one |
+| FIRST | flags for the rows that start an episode |
 | next_obs | a row for each step |
-| final_obs | in place of next_obs: a row for each end flag in the piece |
+| final_obs | in place of next_obs: a row for each END in the piece |
 | EPISODE | ids, whose rows may be interleaved |
 | STEP | each row's number within its episode, or its time |
-| NO_ACTION | flags for the rows that hold only an observation |
+| NO_ACTION | flags for the rows whose action's cell is empty, which hold only an observation |
+| PADDED | flags for the rows whose action and reward mean nothing, likewise |
 | any other | a further column, passed on to batches |
 """
 
@@ -21,12 +25,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ding_ext.data.episodes.n_step import is_n_step, one_step_rows
 from ding_ext.data.tree import Tree, leaves, map_named, slice_rows
 from ding_ext.errors import DataError
 
 Piece = dict[str, Tree]
 
 EPISODE, STEP, NO_ACTION = "episode id", "step number", "no action"
+END, FIRST, PADDED = "episode end", "episode start", "padded row"
+FLAGS = ("terminated", "truncated", END, FIRST, NO_ACTION, PADDED)
 _OBSERVATIONS = ("obs", "next_obs", "final_obs")
 #: Keys that batches use for values of their own.
 RESERVED = ("done", "value_gamma", "return_to_go")
@@ -40,13 +47,22 @@ def clean(
     `like` is an earlier piece, whose precision it takes. With `gaps`, observations may have NaN.
     """
     arrays = map_named(_array, {name: value for name, value in piece.items() if value is not None})
-    for name in ("obs", "action", "reward"):
+    for name in ("obs", "action"):
         if not leaves(arrays.get(name, {})):
             raise DataError(f"There is no {name} column.")
-    for name in ("action", "reward", "terminated", "truncated", "action_logp", EPISODE):
+    for name in ("action", "reward", "action_logp", EPISODE, *FLAGS):
         if isinstance(arrays.get(name), dict | tuple):
             raise DataError(f"Column {name} is nested. Only observations may be; join its parts into one array.")
+    arrays = _with_final_observations(arrays)
     _check_lengths(arrays, first_row)
+    if is_n_step(arrays):
+        arrays, unknown = one_step_rows(
+            {**arrays, "next_obs": _like_obs("next_obs", arrays["next_obs"], arrays["obs"])}
+        )
+        arrays[PADDED] = unknown
+    for name in {"action", "reward", "action_logp"} & set(arrays) if PADDED in arrays else ():
+        padded = arrays[PADDED].reshape(-1) != 0  # they may hold anything, even NaN, so a real row stands in
+        arrays[name] = np.nan_to_num(arrays[name]) if padded.all() else arrays[name][_stand_ins(padded)]
     before = leaves(like["obs"], "") if like else {}
     precise = {
         name: before[name].dtype == np.float64 if name in before else _needs_precision(array)
@@ -62,14 +78,42 @@ def clean(
     return cleaned
 
 
-def whole_episode(piece: Piece, terminated: bool) -> Piece:
-    """Put the end flag on a piece that is one episode. One observation more than actions is taken as the last."""
+def whole_episode(piece: Piece, terminated: Any, knows_limits: bool = True) -> Piece:
+    """Mark a piece as one episode. One observation more than actions is taken as the last.
+
+    `terminated` is a flag for the last row, or one for each. Without `knows_limits` it may be set at a time limit too.
+    """
     steps = len(piece["action"])
     last = np.arange(steps) == steps - 1
-    piece = {**piece, "terminated": last & terminated, "truncated": last & (not terminated)}
+    flags = np.reshape(terminated, -1) if np.ndim(terminated) else last & bool(terminated)
+    piece = {**piece, END: last, "terminated": flags, "truncated": last & ~flags[-1:].any() if knows_limits else None}
     if "next_obs" not in piece and all(len(leaf) == steps + 1 for leaf in leaves(piece["obs"]).values()):
         piece.update(obs=slice_rows(piece["obs"], slice(steps)), final_obs=slice_rows(piece["obs"], slice(steps, None)))
     return piece
+
+
+def _stand_ins(padded: np.ndarray) -> np.ndarray:
+    return np.where(padded, padded.argmin(), np.arange(len(padded)))
+
+
+def _with_final_observations(arrays: Piece) -> Piece:
+    """Where each episode has one observation more than actions, that gives the next observations."""
+    steps, counts = len(arrays["action"]), {len(leaf) for leaf in leaves(arrays["obs"]).values()}
+    marks = {name: arrays[name].reshape(-1) for name in (*FLAGS[:4], EPISODE) if name in arrays}
+    if (
+        "next_obs" in arrays
+        or len(counts) > 1
+        or not 0 < steps < min(counts)
+        or any(len(m) != steps for m in marks.values())
+    ):
+        return arrays
+    ends = np.arange(steps) == steps - 1
+    for name, values in marks.items() if END not in marks else [(END, marks[END])]:
+        ends |= values != np.roll(values, -1) if name == EPISODE else np.roll(values, -(name == FIRST)) != 0
+    if min(counts) != steps + ends.sum():
+        return arrays
+    rows = np.arange(steps) + ends.cumsum() - ends
+    return {**arrays, "obs": slice_rows(arrays["obs"], rows), "next_obs": slice_rows(arrays["obs"], rows + 1)}
 
 
 def _array(name: str, values: Any) -> np.ndarray:
@@ -77,7 +121,8 @@ def _array(name: str, values: Any) -> np.ndarray:
         values = values.detach().cpu()
         values = values.float() if values.dtype == torch.bfloat16 else values
     try:
-        array = np.asarray(values)
+        # numpy's own text type would give every row the room of the longest.
+        array = np.asarray(values, object if isinstance(values, list) and str in map(type, values) else None)
     except ValueError:
         row = next((row for row, value in enumerate(values) if _shape(value) != _shape(values[0])), 0)
         raise DataError(f"Column {name} has rows of different shapes, first at row {row}.") from None
@@ -120,10 +165,9 @@ def _needs_precision(array: np.ndarray) -> bool:
 
 def _usual(name: str, array: np.ndarray, first_row: int, precise: bool, gaps: bool) -> np.ndarray:
     column = name.split("/")[0]
-    if column in ("reward", "terminated", "truncated", "action_logp", EPISODE):
+    if column in ("reward", "action_logp", EPISODE, *FLAGS):
         if array.size != len(array):
-            hint = " Save one-step transitions; policy.nstep adds them up." if column == "reward" else ""
-            raise DataError(f"Column {name} has shape {array.shape}, but needs one value a row.{hint}")
+            raise DataError(f"Column {name} has shape {array.shape}, but needs one value a row.")
         array = array.reshape(-1)
     if column == EPISODE:
         return array
@@ -139,7 +183,7 @@ def _usual(name: str, array: np.ndarray, first_row: int, precise: bool, gaps: bo
     if usual.dtype.kind == "f" and not _finite(usual):
         wrong = np.isinf(usual) if gaps and column in _OBSERVATIONS else ~np.isfinite(usual)
         _refuse(name, array, wrong, first_row, "which is not a finite float32")
-    if column in ("terminated", "truncated") and usual.dtype != bool:
+    if column in FLAGS and usual.dtype != bool:
         _refuse(name, array, (usual != 0) & (usual != 1), first_row, "but a flag is 0 or 1")
         return usual.astype(bool)
     return usual

@@ -18,7 +18,7 @@ from ding_ext.errors import DataError, OfflineWarning
 
 def recoded(log: Log, target: Schema) -> Log:
     source, columns = log.schema, dict(log.columns)
-    if source.table and source.cost != target.cost:
+    if source.table and source.rewarded and target.rewarded and source.cost != target.cost:
         has, needs = ("cost", "reward") if source.cost else ("reward", "cost")
         raise DataError(f"This log has {source.payoff} as a {has}, and the policy was trained on a {needs}.")
     _warn_of_new_states(columns["obs"], target)
@@ -33,14 +33,14 @@ def recoded(log: Log, target: Schema) -> Log:
                 _warn_once(f"The log's mask says nothing of {target.choices[places.argmin()]!r}, so it is forbidden.")
             for name in {MASK, NEXT_MASK} & set(columns):
                 columns[name] = Mapped(columns[name], lambda mask: (mask[:, places] != 0) & (places != UNSEEN))
-    return replace(log, columns=columns, schema=target)
+    return replace(log, columns=columns, schema=replace(target, rewarded=source.rewarded))
 
 
 def chained(logs: Sequence[Log]) -> Log:
     """The logs end to end, with each category and each action under one code."""
+    shared = replace(logs[0].schema, rewarded=all(log.schema.rewarded for log in logs))
     if all(log.schema.is_plain for log in logs):
-        return replace(Log.chain(logs), schema=logs[0].schema)
-    shared = logs[0].schema
+        return replace(Log.chain(logs), schema=shared)
     for other in (log.schema for log in logs[1:]):
         if shared.cost != other.cost:
             raise DataError("One of the logs has costs, and another rewards.")

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from ding_ext import limits
 from ding_ext.data.formats import folder
 from ding_ext.data.formats.paths import Paths, located, natural
 from ding_ext.data.formats.readers import minari
@@ -18,15 +19,13 @@ from ding_ext.data.formats.readers.base import HEAD_BYTES, LogFile
 from ding_ext.data.formats.sniff import may_be_a_log, seems_to_be
 from ding_ext.errors import DataError, describe
 
-#: An archive may unpack to this many bytes, or to this many times its own size, whichever is more.
-FREE_BYTES, MOST_EXPANSION = 1 << 30, 300
-MOST_NESTED_ARCHIVES = 3
-MOST_MEMBERS = 1_000_000
 #: In a folder or an archive these are passed over. Any other file there must be a log.
 _NOT_LOGS = re.compile(
     r"^[._~]|^(readme|licen[cs]e|notice|thumbs\.db|desktop\.ini)|\.(md|rst|pdf|png|jpe?g|gif|mp4|py|ipynb|ya?ml|toml|crc)$",
     re.IGNORECASE,
 )
+#: What Hugging Face's `datasets`, and so `imitation`, saves beside its Arrow files.
+_OF_ARROW = ("dataset_info.json", "state.json")
 
 
 def log_files(paths: Paths, scratch: Path | None = None) -> Iterator[LogFile]:
@@ -49,21 +48,19 @@ def _logs_in(path: Path) -> list[Path]:
 def _children(path: Path) -> Iterator[Path]:
     for child in sorted(path.iterdir(), key=natural):
         circular = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
-        if not _NOT_LOGS.search(child.name) and not circular:
+        describes_arrow = child.name in _OF_ARROW and any(path.glob("*.arrow"))
+        if not (_NOT_LOGS.search(child.name) or circular or describes_arrow):
             yield child
 
 
 class _Budget:
     def __init__(self, path: Path, scratch: Path | None) -> None:
-        self.scratch, self._name = scratch, path
-        self._left = self._whole = max(FREE_BYTES, MOST_EXPANSION * path.stat().st_size)
+        self.scratch, self.size, self._name, self._spent = scratch, path.stat().st_size, path, 0
 
     def spend(self, size: int) -> None:
-        self._left -= size
-        if self._left < 0:
-            raise DataError(
-                f"{self._name} unpacks to more than {self._whole:,} bytes. If that is right, unpack it first."
-            )
+        self._spent += size
+        what = f"{self._name} unpacks to more than {{}} bytes."
+        limits.BYTES.check(self._spent, what, limits.ARCHIVE_EXPANSION * self.size)
 
 
 def _expanded(source: LogFile, budget: _Budget, depth: int) -> Iterator[LogFile]:
@@ -73,14 +70,14 @@ def _expanded(source: LogFile, budget: _Budget, depth: int) -> Iterator[LogFile]
             return
         for path in _children(source.path):
             inner = budget if depth else _Budget(path, budget.scratch)
-            yield from _expanded(LogFile(path, f"{source.name}/{path.name}"), inner, depth)
+            yield from _expanded(LogFile(path, f"{source.name}/{path.name}", source.packed_size), inner, depth)
     elif not source.path.is_file():
         raise DataError(f"{source.name} is not a regular file. Save its content to one first.")
     elif source.head.startswith(b"\x1f\x8b") or _is_archive(source):
-        if depth >= MOST_NESTED_ARCHIVES:
-            raise DataError(f"{source.name} is an archive more than {MOST_NESTED_ARCHIVES} deep. Unpack it first.")
+        limits.ARCHIVE_DEPTH.check(depth + 1, f"{source.name} is an archive more than {{}} deep.")
         with tempfile.TemporaryDirectory(prefix="ding_ext-", dir=budget.scratch) as scratch:
-            yield from _expanded(LogFile(_unpack(source, Path(scratch), budget), source.name), budget, depth + 1)
+            unpacked = LogFile(_unpack(source, Path(scratch), budget), source.name, budget.size)
+            yield from _expanded(unpacked, budget, depth + 1)
     else:
         yield source
 
@@ -105,8 +102,7 @@ def _unpack(source: LogFile, scratch: Path, budget: _Budget) -> Path:
             return scratch / "unpacked"
         with zipfile.ZipFile(source.path) as archive:
             members = archive.infolist()
-            if len(members) > MOST_MEMBERS:
-                raise DataError(f"{source.name} holds more than {MOST_MEMBERS:,} files. Unpack it first.")
+            limits.FILES.check(len(members), f"{source.name} holds more than {{}} files.")
             budget.spend(sum(member.file_size for member in members))  # zipfile reads no more than is declared
             archive.extractall(scratch)
         return scratch

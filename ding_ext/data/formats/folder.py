@@ -34,7 +34,7 @@ def write(dataset: OfflineDataset, target: Path, notes: list[str]) -> None:
     log, episodes = dataset._log, dataset._episodes
     lengths = np.diff(log.starts)[episodes]
     rows = rows_of(log.starts[episodes], lengths)
-    columns = {name: tree for name, tree in log.columns.items() if name != "done"}
+    columns = {name: tree for name, tree in log.columns.items() if name != "done" or len(log.inner_terminals)}
     next_obs = columns.pop("next_obs") if follows_on(log) else None
     target.mkdir()
     numbers = itertools.count()
@@ -93,7 +93,8 @@ def read(path: Path, notes: list[str]) -> Log:
         require_same_layout(layout(columns["obs"]), layout(final), "obs", "final_obs")
         columns["next_obs"] = map_tree(lambda obs, last: Following(obs, last, starts), columns["obs"], final)
     schema = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Schema()  # version 1 has none
-    return replace(Log.of(columns, starts, sizes, terminated.astype(bool)), schema=schema)
+    terminals = np.flatnonzero(columns.pop("done").span(slice(None))) if "done" in columns else None
+    return replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), schema=schema)
 
 
 def _open(path: Path, described: dict[str, Any]) -> Tree:

@@ -58,7 +58,8 @@ def load_dataset(
     `columns` says which of a table's columns is which, as in `{"reward": "profit", "obs": ["x", "y"]}`.
     `time_limit` marks episodes of that many steps as truncated, for logs that flag them as done or not at all.
     `discrete` gives the kind of action where the stored type misleads. `subset` picks a robomimic split, or one
-    policy of a multi-agent RLlib log. `trust_pickle` lets a pickle run its code. With `bandit`, each row is a
+    policy of a multi-agent RLlib log. `trust_pickle` lets a pickle run its code, and HDF5 open other files.
+    With `bandit`, each row is a
     decision of its own.
 
     Whatever had to be assumed is issued as a warning.
@@ -97,14 +98,14 @@ def load(
             log = _cut(collector.steps(), options, time_limit)
         return Loaded(whole(log), frame.NAME, list(dict.fromkeys(options.notes)))
     logs: list[tuple[str, Log]] = []
-    formats = []
+    formats, maps_columns = [], False
     for reader, sources in itertools.groupby(log_files(path, spool), _reader_of):
         formats.append(folder.NAME if reader is None else reader.name)
         if subset is not None and not (reader and reader.has_subsets):
             raise SettingError(f"A subset is chosen from robomimic and RLlib JSON files, not from {formats[-1]}.")
         if reader is not None:
             place = None if spool is None else Path(tempfile.mkdtemp(dir=spool))
-            own = replace(options, findings=Findings())
+            own, maps_columns = replace(options, findings=Findings(), carried={}), maps_columns or reader.has_columns
             logs.append(_collected(reader, sources, own, Collector(options.notes, discrete, place), time_limit))
             continue
         if columns or bandit or time_limit is not None or discrete is not None:
@@ -114,6 +115,8 @@ def load(
                 logs.append((source.name, folder.read(source.path, options.notes)))
     if not logs:
         raise DataError(f"There is no log in {path}.")
+    if columns and not maps_columns:
+        raise SettingError(f"The format {formats[0]} says itself what its columns are. Leave out columns= (--column).")
     for name, log in logs if all(log.schema.is_plain for _, log in logs) else ():
         require_same_layout(layout(logs[0][1].columns), layout(log.columns), logs[0][0], name)
     dataset = whole(logs[0][1] if len(logs) == 1 else chained([log for _, log in logs]))
@@ -138,9 +141,13 @@ def _collected(
     for source in sources:
         names.append(source.name)
         with _blaming(source.name, reader.name):
-            collector.add_file(source.name, reader.read(source, options), options.findings.gaps)
+            rows = collector.add_file(source.name, reader.read(source, options), options.findings.gaps)
+        if not rows and not options.carried:
+            options.notes.append(f"{source.name} has no rows.")
     name = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
     with _blaming(name, reader.name):
+        if reader.flush is not None:
+            collector.add_file(name, reader.flush(options))
         return name, _cut(collector.steps(reader.untyped), options, time_limit)
 
 

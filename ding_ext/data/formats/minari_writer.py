@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
+import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,9 @@ from ding_ext.data.episodes.columns import Column
 from ding_ext.data.formats.folder import follows_on
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError, SettingError, warn
+
+#: What Minari's layout takes for each episode, beside its values.
+_BYTES_AN_EPISODE = 32 << 10
 
 
 def require_minari() -> None:
@@ -28,6 +34,8 @@ def write(dataset: OfflineDataset, target: Path, dataset_id: str) -> None:
     log = dataset._log
     if not log.schema.is_plain:
         raise DataError("Minari has no place for this table's labels, gaps or costs. Convert it to our own format.")
+    if not log.schema.rewarded:
+        warn("Minari needs rewards, and this log has none. They are written as 0.")
     if not follows_on(log):
         raise DataError("Minari stores each observation once, but here next_obs is not always the following row's obs.")
     if dropped := int((log.sizes < np.diff(log.starts)).sum()):
@@ -35,6 +43,9 @@ def write(dataset: OfflineDataset, target: Path, dataset_id: str) -> None:
     bytes_leaves = [leaf for leaf in leaves(log.columns["obs"]).values() if leaf.dtype == np.uint8]
     if any(len(leaf.shape) in (3, 4) and min(leaf.shape[1:3]) >= 32 for leaf in bytes_leaves):
         warn("Minari stores images as JPEG, which changes their pixels.")
+    # HDF5 does not survive a write that fails, and Minari opens the file itself.
+    if shutil.disk_usage(target.parent).free < log.nbytes + _BYTES_AN_EPISODE * len(log.sizes):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     target.mkdir()
     storage = MinariStorage.new(
         target / "data",

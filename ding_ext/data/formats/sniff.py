@@ -6,6 +6,7 @@ import json
 import re
 
 HDF5, PARQUET, ARROW, PICKLE = b"\x89HDF\r\n\x1a\n", b"PAR1", b"ARROW1", re.compile(rb"\x80[\x02-\x05]")
+ARROW_STREAM = b"\xff\xff\xff\xff"
 _OTHER = {
     b"\x93NUMPY": "a single NumPy array (save the columns together, with numpy.savez)",
     b"PK\x03\x04": "a spreadsheet or another office file (save it as CSV)",
@@ -30,7 +31,9 @@ def text_of(head: bytes) -> str:
 
 
 def may_be_a_log(head: bytes) -> bool:
-    return head.startswith((HDF5, PARQUET, ARROW, b"PK", b"\x1f\x8b")) or bool(PICKLE.match(head) or text_of(head))
+    return head.startswith((HDF5, PARQUET, ARROW, ARROW_STREAM, b"PK", b"\x1f\x8b")) or bool(
+        PICKLE.match(head) or text_of(head)
+    )
 
 
 def seems_to_be(head: bytes) -> str:

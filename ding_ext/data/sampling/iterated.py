@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 import numpy as np
 
 from ding_ext.data.table import Table, rows_in, table_of
-from ding_ext.errors import DataError
+from ding_ext.deadline import Deadline
+from ding_ext.errors import DataError, SettingError
+
+_END = object()
 
 
 def is_iterated(source: Any) -> bool:
@@ -25,26 +30,62 @@ def is_iterated(source: Any) -> bool:
 
 
 class Iterated:
-    """Goes on where it stopped, and starts the source again when it ends."""
+    """Goes on where it stopped, and starts the source again when it ends.
 
-    def __init__(self, source: Any, batch_size: int) -> None:
+    With a `module`, the source's batches hold several modules' columns, as `module/column`, and this gives that one's.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int,
+        timeout: float | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+        module: str = "",
+        shared: SharedPasses | None = None,
+    ) -> None:
         if isinstance(source, str | bytes | Mapping) or not (isinstance(source, Iterable) or is_iterated(source)):
             raise DataError(f"A {type(source).__name__} is no source of batches. For files, pass a FileStream.")
-        self._source, self._batch_size = source, batch_size
+        self._source, self._timeout, self._module, self._shared = source, timeout, module, shared
         self.is_ray = hasattr(source, "iter_batches")
+        self._ray_options = {"batch_size": batch_size, **(ray_options or {}), "batch_format": "numpy"}
 
     def one_pass(self) -> Iterator[Table]:
-        source, empty = self._source, True
-        if self.is_ray:
-            source = source.iter_batches(batch_size=self._batch_size, batch_format="numpy")
-        for batch in source:
-            if rows_in(table := table_of(batch)):
+        batches = self._batches() if self._shared is None else self._shared.one_pass(self._module, self._batches)
+        empty = True
+        for batch in batches:
+            if (own := self._own(batch)) is not None and rows_in(table := table_of(own)):
                 empty = False
                 yield table
+        if empty and self._module:
+            raise DataError(f"No batch has its columns, which are named like {self._module}/obs.")
         if empty and isinstance(self._source, Iterator):
             raise DataError("The iterator has no more batches. Pass something that can be iterated again.")
         if empty:
             raise DataError(f"The {type(self._source).__name__} gives no batches.")
+
+    def _batches(self) -> Iterator[Any]:
+        with closing(Deadline(self._timeout, f"The {type(self._source).__name__} gave no batch")) as deadline:
+            batches = deadline(self._open)
+            while (batch := deadline(next, batches, _END)) is not _END:
+                yield batch
+
+    def _open(self) -> Iterator[Any]:
+        try:
+            return iter(self._source.iter_batches(**self._ray_options) if self.is_ray else self._source)
+        except TypeError as error:
+            if "unexpected keyword" not in str(error):
+                raise
+            raise SettingError(f"offline.iter_batches_kwargs: {error}.") from None
+
+    def _own(self, batch: Any) -> Any:
+        if not self._module:
+            return batch
+        batch, prefix = batch.json() if hasattr(batch, "json") else batch, f"{self._module}/"
+        if not isinstance(batch, Mapping):
+            raise DataError(f"A batch for several modules maps names such as {prefix}obs to columns.")
+        own = {key.removeprefix(prefix): values for key, values in batch.items() if str(key).startswith(prefix)}
+        return own or batch.get(self._module)
 
     def endless(
         self, epoch: int, skip: int, around: Callable[[int, int], AbstractContextManager[Any]]
@@ -60,3 +101,34 @@ class Iterated:
                 if index >= skip:
                     yield epoch, index, table
             epoch, skip = epoch + 1, 0
+
+
+class SharedPasses:
+    """Lets several modules take the batches of one source, which is read once. A batch is kept until all have it."""
+
+    def __init__(self, modules: Collection[str]) -> None:
+        self._passes: dict[str, deque[Iterator[Any]]] = {module: deque() for module in modules}
+        self._lock = threading.Lock()  # Ray's sources are read in a thread for each module
+
+    def one_pass(self, module: str, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        with self._lock:
+            if not self._passes[module]:
+                source, queues = start(), [deque[Any]() for _ in self._passes]
+                for passes, own in zip(self._passes.values(), queues, strict=True):
+                    passes.append(self._copy(source, own, queues))
+            return self._passes[module].popleft()
+
+    def _copy(self, source: Iterator[Any], own: deque[Any], queues: list[deque[Any]]) -> Iterator[Any]:
+        while True:
+            with self._lock:
+                if not own:
+                    batch = next(source, _END)
+                    for queue in queues:
+                        queue.append(batch)
+            if (batch := own.popleft()) is _END:
+                return
+            yield batch
+
+    def clear(self) -> None:
+        for passes in self._passes.values():
+            passes.clear()

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
+from ding_ext.deadline import slices
 from ding_ext.errors import RunError
 
 T = TypeVar("T")
@@ -33,15 +34,16 @@ class Prefetch(Generic[T]):
 
     def __next__(self) -> T:
         if self._error is None:
-            try:
-                item, self._error = self._queue.get(timeout=self._timeout)
-            except queue.Empty:
-                raise RunError(
-                    f"The dataset gave no batch for {self._timeout:g} s. If it is that slow, raise offline.timeout."
-                ) from None
+            item, self._error = self._take()
         if self._error is not None:
             raise self._error
         return item
+
+    def _take(self) -> tuple[Any, BaseException | None]:
+        for wait in slices(self._timeout):
+            with contextlib.suppress(queue.Empty):
+                return self._queue.get(timeout=wait)
+        raise RunError(f"The dataset gave no batch for {self._timeout:g} s. If it is that slow, raise offline.timeout.")
 
     def close(self, patience: float | None = 0) -> None:
         """Stop the thread. `patience` is how much longer than a moment to wait for the item it is making."""

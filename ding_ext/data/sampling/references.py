@@ -6,6 +6,7 @@ import sys
 from concurrent import futures
 from typing import Any
 
+from ding_ext.deadline import slices
 from ding_ext.errors import describe, warn
 
 _TIMEOUT = 300
@@ -22,7 +23,8 @@ def resolved(references: list[Any]) -> tuple[list[Any], list[str]]:
     for reference in references:
         future = reference if isinstance(reference, futures.Future) else reference.future()
         try:
-            value = future.result(_TIMEOUT)
+            any(futures.wait([future], wait).done for wait in slices(_TIMEOUT))
+            value = future.result(0)
         except Exception as error:
             faults.append(describe(error).strip().rpartition("\n")[2])
         else:

@@ -16,7 +16,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler, action_range
 from ding_ext.data.dataset.views import View
 from ding_ext.data.episodes.log import rows_of
-from ding_ext.data.schema import from_json
+from ding_ext.data.schema import NO_REWARDS, from_json
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.errors import SettingError
 from ding_ext.evaluation.estimates.estimators import Estimate, Estimators
@@ -33,6 +33,8 @@ _DRAWS = 4
 def why_no_estimates(algorithm: Algorithm, data: object) -> str | None:
     if not isinstance(data, OfflineDataset):
         return "Estimates need whole episodes, as an OfflineDataset has them."
+    if not data._log.schema.rewarded:
+        return NO_REWARDS
     if acts_on_history(algorithm):
         return f"{algorithm._name} acts on a history and a target return, which the estimators do not model."
     if not can_act(algorithm):

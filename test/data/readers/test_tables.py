@@ -63,7 +63,7 @@ def test_spellings_read_alike(spelling):
         (CSV.replace("-2", "n/a"), "reward, at row 1, has 'n/a'"),
         (CSV.replace("1000.25", '"1,000"'), "'1,000', whose comma may mark decimals or thousands"),
         (CSV + "1,2\n", "'1,2' has 2 cells, and the header has 5"),
-        (CSV.replace("reward", "profit"), "--column reward=NAME"),
+        (CSV.replace("action", "choice"), "--column action=NAME"),
         (CSV.replace("obs_1", "obs_2"), "with a gap"),
         (CSV.replace("obs_1", "state"), "could be the obs"),
         (JSON_LINES[:-9], "Line 2 is not valid JSON"),

@@ -10,6 +10,7 @@ from ding_ext.data.formats.readers import (
     parquet,
     pickles,
     rllib,
+    rllib_episodes,
     robomimic,
 )
 from ding_ext.data.formats.readers.base import Reader
@@ -24,11 +25,15 @@ READERS: list[Reader] = [
     flat_hdf5.DI_ENGINE,
     flat_hdf5.OWN,
     npz.OGBENCH,
+    npz.IMITATION,
     npz.OWN,
-    parquet.RLLIB,
+    rllib_episodes.READER,
+    rllib.PARQUET,
     parquet.OWN,
+    parquet.ARROW,
     pickles.READER,
-    rllib.READER,
+    rllib.JSON_STEPS,
+    rllib.JSON_BATCHES,
     json_lines.READER,
     csv.READER,
 ]

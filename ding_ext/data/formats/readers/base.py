@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import h5py
 
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers.table import Findings
 
-#: Observations nest no deeper than this. It also ends a walk over HDF5 groups that link in a circle.
-DEEPEST = 16
 HEAD_BYTES = 1 << 16
 
 
@@ -25,6 +24,13 @@ class LogFile:
     path: Path
     #: As the user knows it, such as `logs.zip/day1.csv`.
     name: str
+    #: The size of the archive that it came out of.
+    packed_size: int | None = None
+
+    @property
+    def stored_size(self) -> int:
+        """What it took up as the user gave it, which the limits go by."""
+        return min(size := self.path.stat().st_size, self.packed_size or size)
 
     @cached_property
     def head(self) -> bytes:
@@ -64,6 +70,8 @@ class Options:
     #: Whether each row is a decision of its own.
     bandit: bool = False
     findings: Findings = field(default_factory=Findings)
+    #: What a reader carries from one file to the next.
+    carried: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,3 +82,7 @@ class Reader:
     has_subsets: bool = False
     #: Text has no types, so its actions come as floats, and are discrete if all of them are whole numbers.
     untyped: bool = False
+    #: Whether `columns` means anything to it.
+    has_columns: bool = True
+    #: Gives the pieces that it has held back, after the last file.
+    flush: Callable[[Options], Iterator[Piece]] | None = None

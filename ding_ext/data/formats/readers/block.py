@@ -19,7 +19,7 @@ from ding_ext.data.schema import MASK, MOST_CATEGORIES, MOST_CHOICES
 from ding_ext.data.tree import Tree, stack_rows
 from ding_ext.errors import DataError
 
-_FLAG_ROLES = ("terminated", "truncated", "done")
+FLAG_ROLES = ("terminated", "truncated", "done", "is_first", "is_last")
 
 
 class Block:
@@ -66,7 +66,7 @@ class Block:
     def _filled(self, array: pa.Array, role: str | None) -> pa.Array:
         """Stand-ins for the empty cells of rows with no action, which are never read."""
         missing = _is_empty(array)
-        if role in _FLAG_ROLES and not pa.types.is_nested(array.type):
+        if role in FLAG_ROLES and not pa.types.is_nested(array.type):
             return pc.if_else(missing & self.no_action, "0", array.cast(pa.string()))
         return array.take(np.where(missing & self.no_action, missing.argmin(), np.arange(len(array))))
 

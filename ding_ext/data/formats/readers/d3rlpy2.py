@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import count, takewhile
 
-import h5py
-
 from ding_ext.data.episodes.pieces import Piece, whole_episode
 from ding_ext.data.formats.readers import hdf5
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
-    with h5py.File(source.path, "r") as file:
+    with hdf5.opened(source, options) as file:
         for episode in range(int(file["num_episodes"][()])):
             name = f"observations_{episode}"
             parts = takewhile(file.__contains__, (f"{name}_{part}" for part in count()))
@@ -25,4 +23,6 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
             yield whole_episode(piece, bool(file[f"terminated_{episode}"][()]))
 
 
-READER = Reader("d3rlpy 2 HDF5", lambda source: {"columns", "num_episodes"} <= source.hdf5_keys, read)
+READER = Reader(
+    "d3rlpy 2 HDF5", lambda source: {"columns", "num_episodes"} <= source.hdf5_keys, read, has_columns=False
+)

@@ -16,7 +16,7 @@ from ding_ext.data.tree import leaves, slice_rows
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
-    with h5py.File(source.path, "r") as file:
+    with hdf5.opened(source, options) as file:
         inside = [
             f"{group}/{name}" for group in file if isinstance(file.get(group), h5py.Group) for name in file[group]
         ]
@@ -28,7 +28,8 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
             hdf5.length(arrays),
             sum(each.nbytes // max(len(each), 1) for each in leaves(arrays).values()),
         )
-        for rows in blocks(count, row_bytes) if options.in_blocks else [slice(None)]:
+        shapes = {name: [leaf.shape for leaf in leaves(tree).values()] for name, tree in arrays.items()}
+        for rows in blocks(count, row_bytes) if options.in_blocks and plan.can_be_cut(shapes) else [slice(None)]:
             block = slice_rows(arrays, rows)
             piece = plan.piece(block.__getitem__, options)
             if extra:

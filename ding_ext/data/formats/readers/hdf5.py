@@ -3,35 +3,48 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import h5py
 
-from ding_ext.data.formats.readers.base import DEEPEST
+from ding_ext.data.formats.readers.base import LogFile, Options
+from ding_ext.data.formats.readers.hdf5_checks import check_file
 from ding_ext.data.tree import Tree, leaves, map_tree
-from ding_ext.errors import DataError
-
-#: HDF5's gzip shrinks nothing more than 1,032 times. An array that claims more than this was never written.
-_MOST_EXPANSION = 2000
+from ding_ext.errors import DataError, suggestion
 
 
-def datasets(node: Any, depth: int = 0) -> Tree:
+@contextmanager
+def opened(source: LogFile, options: Options) -> Iterator[h5py.File]:
+    with h5py.File(source.path, "r") as file:
+        check_file(file, source.stored_size, options.trust_pickle)
+        yield file
+
+
+def datasets(node: Any) -> Tree:
     """A group as a dict of its arrays, not yet read, or as a tuple if they are named `_index_0`, `_index_1`, ..."""
-    if depth > DEEPEST:
-        raise DataError(f"Its groups nest more than {DEEPEST} deep.")
     if isinstance(node, h5py.Dataset):
-        if node.nbytes > 1 << 30 and node.nbytes > _MOST_EXPANSION * node.file.id.get_filesize():
-            raise DataError(f"{node.name} claims {node.nbytes:,} bytes, far more than the file can hold.")
         if not node.shape:
             raise DataError(f"{node.name} is a single value, not a row for each step.")
         return node
     if len(node) and set(node) == {f"_index_{index}" for index in range(len(node))}:
-        return tuple(datasets(node[f"_index_{index}"], depth + 1) for index in range(len(node)))
-    return {name: datasets(node[name], depth + 1) for name in node}
+        return tuple(datasets(node[f"_index_{index}"]) for index in range(len(node)))
+    return {name: datasets(node[name]) for name in node}
 
 
-def read(node: Any) -> Tree:
-    return map_tree(lambda dataset: dataset[()], datasets(node))
+def read(node: Any, keys: str | Sequence[str] | None = None) -> Tree:
+    """With `keys`, those parts of a group alone."""
+    if keys is None:
+        return map_tree(lambda dataset: dataset[()], datasets(node))
+    known = list(node) if isinstance(node, h5py.Group) else []
+    names = [
+        key.removeprefix(f"{node.name.rpartition('/')[2]}/") for key in ([keys] if isinstance(keys, str) else keys)
+    ]
+    if missing := [name for name in names if name not in known]:
+        has = ", ".join(known) or "one array, with no keys"
+        raise DataError(f"{node.name} has no {missing[0]!r}.{suggestion(missing[0], known)} It has: {has}.")
+    return {name: read(node[name]) for name in names}
 
 
 def length(tree: Tree) -> int:

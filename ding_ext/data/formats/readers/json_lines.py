@@ -3,33 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers import arrow
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
+from ding_ext.data.formats.readers.block import FLAG_ROLES
 from ding_ext.data.formats.readers.names import Plan, plan_for
-from ding_ext.data.formats.readers.records import as_episode, json_records, starts_like_json
+from ding_ext.data.formats.readers.records import are_steps, as_episode, json_records, starts_like_json
 from ding_ext.data.formats.sniff import text_of
 from ding_ext.data.schema import tidy
 from ding_ext.errors import DataError
+from ding_ext.limits import SPARSE_KEYS
 
 _RECORDS_A_BLOCK = 2048
+#: With the number of its line.
+Record = tuple[int, dict[str, Any]]
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
-    records = json_records(source)
+    return pieces_of(_steps(json_records(source)), options)
+
+
+def pieces_of(records: Iterator[Record], options: Options, further: bool = True) -> Iterator[Piece]:
     first_spelling: dict[str, str] = {}
     spelled = cache(lambda key: first_spelling.setdefault(tidy(key), key))
-    first_row = 0
+    first_row = widest = 0
     while block := [
         (line, {spelled(key): value for key, value in each.items()}) for line, each in islice(records, _RECORDS_A_BLOCK)
     ]:
+        widest = max(widest, *(len(record) for _, record in block))
+        SPARSE_KEYS.check(len(first_spelling) - widest, "Its lines differ by more than {} keys, so it is no table.")
         plan = plan_for(list(first_spelling.values()), options)
-        rewards = [record.get(plan.payoff) for _, record in block]
-        if any(isinstance(reward, list) and len(reward) > 1 for reward in rewards):
+        plan = plan if further else replace(plan, further=[])
+        if any(_is_episode(record, plan) for _, record in block):
             yield from (as_episode(_episode(line, record, plan, options)) for line, record in block)
         else:
             columns = {name: arrow.array_of(_cells(name, block, plan)) for name in [*plan.used, *plan.further]}
@@ -37,8 +49,27 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
             first_row += len(block)
 
 
-def _cells(name: str, block: list[tuple[int, dict[str, Any]]], plan: Plan) -> list[Any]:
-    if name in (plan.sources.get(role) for role in ("terminated", "truncated", "done")):
+def _steps(records: Iterator[Record]) -> Iterator[Record]:
+    """RLDS nests an episode's steps in its record."""
+    for number, (line, record) in enumerate(records):
+        steps = record.get("steps")
+        if isinstance(steps, list) and all(isinstance(step, dict) for step in steps):
+            yield from ((line, {"episode": number, **step}) for step in steps)
+        else:
+            yield line, record
+
+
+def _is_episode(record: dict[str, Any], plan: Plan) -> bool:
+    if plan.payoff is not None:
+        return isinstance(rewards := record.get(plan.payoff), list) and len(rewards) > 1
+    obs, actions = (record.get(plan.names(role)[0]) for role in ("obs", "action"))
+    return (
+        isinstance(obs, list) and isinstance(actions, list) and are_steps(np.ndim(obs[:1]) > 1, len(obs), len(actions))
+    )
+
+
+def _cells(name: str, block: list[Record], plan: Plan) -> list[Any]:
+    if name in (plan.sources.get(role) for role in FLAG_ROLES):
         return [record.get(name, False) for _, record in block]  # some loggers write a flag only when it is set
     # Others leave out what is null: a missing reading, or all but the observation of an episode's last line.
     optional = name not in plan.used or (isinstance(plan.sources["obs"], list) and name in plan.names("obs"))
@@ -50,7 +81,7 @@ def _cells(name: str, block: list[tuple[int, dict[str, Any]]], plan: Plan) -> li
 
 def _episode(line: int, record: dict[str, Any], plan: Plan, options: Options) -> Piece:
     values = {name: _cells(name, [(line, record)], plan)[0] for name in plan.used}
-    steps = len(values[plan.payoff])
+    steps = len(values[plan.payoff or plan.names("action")[0]])
     for name, value in values.items():
         if isinstance(value, bool):  # how the episode ended
             values[name] = [False] * (steps - 1) + [value]

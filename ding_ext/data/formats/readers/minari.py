@@ -8,10 +8,10 @@ from __future__ import annotations
 import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from PIL import Image
 
@@ -20,7 +20,7 @@ from ding_ext.data.formats.readers import hdf5, parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.values import values as values_of
 from ding_ext.data.tree import Tree, leaves, slice_rows
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, SettingError
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _PER_STEP = ("actions", "rewards", "terminations")
@@ -51,11 +51,12 @@ def read_hdf5(source: LogFile, options: Options) -> Iterator[Piece]:
     path = _main_file(source)
     assert path is not None
     spaces = _spaces(path.parent)
-    with h5py.File(path, "r") as file:
+    with hdf5.opened(replace(source, path=path), options) as file:
         for name in hdf5.numbered(file, "episode_"):
             if missing := [key for key in ("observations", *_PER_STEP) if key not in file[name]]:
                 raise DataError(f"{name} has no {missing[0]}.")
-            columns = {key: hdf5.read(file[name][key]) for key in ("observations", *_PER_STEP)}
+            columns = {key: hdf5.read(file[name][key]) for key in _PER_STEP}
+            columns["observations"] = hdf5.read(file[name]["observations"], _chosen_keys(options))
             if "infos/action_logp" in file[name]:
                 columns["action_logp"] = hdf5.read(file[name]["infos/action_logp"])
             yield _episode(name, columns, spaces, options)
@@ -68,13 +69,25 @@ def read_arrow(source: LogFile, options: Options) -> Iterator[Piece]:
     for episode in sorted(
         (path for path in folder.iterdir() if path.name.isdecimal()), key=lambda path: int(path.name)
     ):
-        rows = parquet.whole_table(sorted(episode.glob("part-*")))
+        rows = parquet.whole_table([replace(source, path=path) for path in sorted(episode.glob("part-*"))])
         # The last row is padding, but for its observation.
         columns = {key: values_of(key, rows[key].slice(0, len(rows) - 1)) for key in _PER_STEP}
         columns["observations"] = values_of("observations", rows["observations"], keep_text=True)
+        if keys := _chosen_keys(options):
+            parts = columns["observations"] if isinstance(columns["observations"], dict) else {}
+            if missing := [key for key in keys if key not in parts]:
+                raise DataError(f"Its observations have no {missing[0]!r}. They have: {', '.join(parts) or 'no keys'}.")
+            columns["observations"] = {key: parts[key] for key in keys}
         if "infos.action_logp" in (infos := rows.flatten()).column_names:
             columns["action_logp"] = values_of("action_logp", infos["infos.action_logp"])
         yield _episode(f"Episode {episode.name}", columns, spaces, options)
+
+
+def _chosen_keys(options: Options) -> list[str] | None:
+    if unknown := sorted(set(options.columns) - {"obs"}):
+        raise SettingError(f"Of a Minari dataset, only the keys of obs can be chosen, not the {unknown[0]}.")
+    keys = options.columns.get("obs")
+    return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
 
 def _episode(name: str, columns: dict[str, Tree], spaces: dict[str, Any], options: Options) -> Piece:
@@ -100,8 +113,8 @@ def _episode(name: str, columns: dict[str, Tree], spaces: dict[str, Any], option
         piece["action_logp"] = slice_rows(columns["action_logp"], slice(-steps, None))
     flags = columns["terminations"].reshape(-1)
     if flags[:-1].any():
-        options.notes.append("Some `terminations` lie inside an episode, which goes on after them. They are ignored.")
-    return whole_episode(piece, bool(flags[-1:].any()))
+        options.notes.append("Some `terminations` lie inside an episode. They stay terminal, and do not end it.")
+    return whole_episode(piece, flags)
 
 
 def _decoded(stored: Tree, space: dict[str, Any], options: Options) -> Tree:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from ding_ext.data.episodes.pieces import EPISODE, RESERVED, STEP, Piece
+from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, PADDED, RESERVED, STEP, Piece
 from ding_ext.data.formats.readers.base import Options
-from ding_ext.data.schema import MASK, tidy
+from ding_ext.data.schema import MASK, NO_REWARDS, tidy
 from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError, SettingError, suggestion
+from ding_ext.limits import COLUMNS
 
 USUAL = {
     "obs": ("obs", "observation", "observations", "state", "states"),
@@ -31,6 +33,8 @@ USUAL = {
     "terminated": ("terminated", "terminateds", "terminal", "terminals", "termination", "terminations", "is_terminal"),
     "truncated": ("truncated", "truncateds", "timeout", "timeouts", "truncation", "truncations", "time_limit"),
     "done": ("done", "dones", "is_done"),
+    "is_first": ("is_first", "episode_starts", "episode_start"),
+    "is_last": ("is_last",),
     "episode": ("episode", "episode_id", "eps_id", "episode_index", "trajectory_id", "traj_id", "trajectory"),
     "step": ("step", "t", "timestep", "step_id", "step_index", "frame_index"),
     "action_logp": ("action_logp", "action_log_prob", "action_log_probs", "log_prob", "logp", "infos_action_log_probs"),
@@ -38,9 +42,9 @@ USUAL = {
     MASK: (MASK,),
 }
 _OF_BANDITS = {"action_prob": ("propensity_score", "pscore"), "obs": ("context",)}
-_OF_EPISODES = ("episode", "next_obs", "terminated", "truncated", "done")
+_OF_EPISODES = ("episode", "next_obs", "terminated", "truncated", "done", "is_first", "is_last")
 _VECTORS = ("obs", "next_obs", "action")
-_NEEDED = ("obs", "action", "reward")
+_NEEDED = ("obs", "action")
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,15 @@ class Plan:
         return [name for role in self.sources for name in self.names(role)]
 
     @property
-    def payoff(self) -> str:
-        """The column of rewards, or of costs."""
-        return str(self.sources.get("cost") or self.sources["reward"])
+    def payoff(self) -> str | None:
+        """The column of rewards or of costs, if there is one."""
+        source = self.sources.get("cost") or self.sources.get("reward")
+        return None if source is None else str(source)
+
+    def can_be_cut(self, shapes: Mapping[str, Sequence[tuple[int, ...]]]) -> bool:
+        """Say whether arrays of these shapes may be read in blocks. Final observations and n-step rows may not."""
+        lengths = {shape[:1] for name in self.used for shape in shapes[name]}
+        return len(lengths) == 1 and all(shape[1:] in ((), (1,)) for shape in shapes.get(self.payoff or "", ()))
 
     def names(self, role: str) -> list[str]:
         source = self.sources[role]
@@ -65,8 +75,12 @@ class Plan:
 
     def feature_of(self, name: str, role: str) -> str:
         """A column of the next observation shares its categories with its twin."""
-        twins = self.names("obs") if len(self.names("obs")) == len(self.names(role)) else self.names(role)
-        return twins[self.names(role).index(name)]
+        return self._twins.get(name, name) if role == "next_obs" else name
+
+    @cached_property
+    def _twins(self) -> dict[str, str]:
+        now, following = self.names("obs"), self.names("next_obs")
+        return dict(zip(following, now, strict=True)) if len(now) == len(following) else {}
 
     def piece(self, column: Callable[[str], Tree], options: Options) -> Piece:
         """A piece of the columns that `column` gives by their source names."""
@@ -74,7 +88,7 @@ class Plan:
         def by_role(name: str, role: str) -> Tree:
             if role == "episode" and len(self.names(role)) > 1:
                 parts = zip(*(np.reshape(column(each), -1).tolist() for each in self.names(role)), strict=True)
-                return np.array(list(map(str, parts)))
+                return np.array(list(map(str, parts)), object)
             return column(name)
 
         return self.piece_by_role(by_role, options)
@@ -96,8 +110,13 @@ class Plan:
             piece[STEP] = counter
         if (done := piece.pop("done", None)) is not None:
             _add_done(piece, np.asarray(done))
+        if "is_first" in piece:
+            piece[FIRST] = piece.pop("is_first")
+        if "is_last" in piece:
+            _add_last(piece, np.asarray(piece.pop("is_last")), options.notes)
         if (probability := piece.pop("action_prob", None)) is not None and "action_logp" not in piece:
             probability = np.asarray(probability, np.float64)
+            probability = np.where(piece[PADDED], 1, probability.T).T if PADDED in piece else probability
             if (impossible := ~(probability > 0)).any():
                 raise DataError(f"The logged action has probability {probability[impossible][0]}; it must be above 0.")
             piece["action_logp"] = np.log(probability)
@@ -107,12 +126,14 @@ class Plan:
 
 
 def plan_for(names: Sequence[str], options: Options) -> Plan:
+    COLUMNS.check(len(names), "It has more than {} columns.")
     sources = {role: _mapped(role, wanted, names) for role, wanted in options.columns.items()}
     if "cost" in sources and "reward" in sources:
         raise SettingError("Map a reward or a cost, not both. To weigh one against the other, make them one column.")
     if options.bandit and (sequential := sorted(set(sources) & set(_OF_EPISODES))):
         raise SettingError(f"In a bandit log each row is a decision of its own, so it has no {sequential[0]} column.")
-    free = [name for name in names if name not in Plan(sources, []).used]
+    mapped = set(Plan(sources, []).used)
+    free = [name for name in names if name not in mapped]
     for role, aliases in USUAL.items():
         aliases = (*aliases, *_OF_BANDITS.get(role, ())) if options.bandit else aliases
         needless = role in ("reward", "cost") and {"reward", "cost"} & set(sources)
@@ -120,15 +141,17 @@ def plan_for(names: Sequence[str], options: Options) -> Plan:
             continue
         if found := _recognised(role, aliases, free):
             sources[role] = found
-    if missing := [role for role in _NEEDED if role not in sources and (role != "reward" or "cost" not in sources)]:
+    if missing := [role for role in _NEEDED if role not in sources]:
         listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
         raise DataError(
             f"No column is recognised as {' or '.join(missing)}. It has: {listed}. "
             f"Say which it is: columns={{'{missing[0]}': 'NAME'}} (--column {missing[0]}=NAME)."
         )
+    if not {"reward", "cost"} & set(sources):
+        options.notes.append(f"{NO_REWARDS} Without them it serves for cloning alone.")
     if "next_obs" not in sources and not options.bandit and (twins := _twins(sources["obs"], free, options.notes)):
         sources["next_obs"] = twins
-    used, taken = Plan(sources, []).used, {"", *USUAL, *RESERVED} - {"cost"}
+    used, taken = set(Plan(sources, []).used), {"", *USUAL, *RESERVED} - {"cost"}
     return Plan(sources, [name for name in names if name not in used and tidy(name) not in taken])
 
 
@@ -155,6 +178,9 @@ def _recognised(role: str, aliases: Sequence[str], names: Sequence[str]) -> str 
     matches: list[str | list[str]] = [name for name in names if tidy(name) in aliases]
     if role in _VECTORS:
         matches += [parts for alias in aliases if (parts := _parts(alias, names))]
+    if role == "obs" and not matches:  # a nested observation that has been flattened, as in observation.position
+        keyed = [name for name in names if "/" in name.replace(".", "/") and tidy(re.split("[./]", name)[0]) in aliases]
+        matches += [keyed] if keyed else []
     if len(matches) > 1 and role != "step":
         first, second = (each if isinstance(each, str) else f"{each[0]}..." for each in matches[:2])
         raise DataError(f"Both {first!r} and {second!r} could be the {role}. Say which: --column {role}=NAME.")
@@ -222,3 +248,18 @@ def _add_done(piece: Piece, done: np.ndarray) -> None:
     elif len(given) == 1 and np.size(piece[given[0]]) == done.size:
         other = "truncated" if given == ["terminated"] else "terminated"
         piece[other] = np.where(np.reshape(piece[given[0]], done.shape) != 0, 0, done)
+
+
+def _add_last(piece: Piece, last: np.ndarray, notes: list[str]) -> None:
+    """In RLDS an episode's last row holds only its final observation, unless each row has its next one."""
+    piece[END] = last
+    piece.setdefault("truncated", last)
+    if "next_obs" not in piece:
+        piece[PADDED] = padded = last.reshape(-1) != 0
+        rewards = np.asarray(piece.get("reward", ()))
+        if (
+            rewards.size == padded.size
+            and rewards.dtype.kind in "iuf"
+            and np.nan_to_num(rewards.reshape(-1)[padded]).any()
+        ):
+            notes.append("Some `is_last` rows have a reward. It is left out, as such a row is only an observation.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.episodes.pieces import EPISODE, Piece, whole_episode
+from ding_ext.data.episodes.pieces import END, EPISODE, Piece, whole_episode
 from ding_ext.data.formats.readers.base import LogFile
 from ding_ext.data.formats.readers.text import open_text
 from ding_ext.errors import DataError
@@ -61,12 +61,18 @@ def _values(text: str, line: int) -> Iterator[tuple[int, Any]]:
 _DECODER = json.JSONDecoder()
 
 
+def are_steps(obs_nest: bool, observations: int, actions: int) -> bool:
+    """With no rewards to go by: say whether a record's two lists are an episode's steps, and not one step's vectors."""
+    return obs_nest and actions > 1 and observations - actions in (0, 1)
+
+
 def as_episode(piece: Piece) -> Piece:
     """A piece that its file gives as one episode ends with its last row, flagged or not."""
-    if EPISODE in piece:
+    if EPISODE in piece or END in piece:
         return piece
-    flags = [np.reshape(piece[name], -1) for name in ("terminated", "truncated") if name in piece]
-    terminated = "terminated" in piece and bool(flags[0][-1:].any())
-    if any(each[:-1].any() for each in flags):  # several episodes after all
-        return piece
-    return whole_episode(piece, terminated)
+    steps = len(piece["action"])
+    flags = {name: np.reshape(piece[name], -1) for name in ("terminated", "truncated") if name in piece}
+    if any(len(each) == steps and each[:-1].any() for each in flags.values()):  # several episodes, or a goal's flags
+        last = np.arange(steps) == steps - 1
+        return {**piece, "truncated": last | (flags["truncated"] != 0) if "truncated" in flags else last}
+    return whole_episode(piece, "terminated" in flags and flags["terminated"][-1:].any())

@@ -9,17 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ding_ext.data.formats.readers import cells
-from ding_ext.data.formats.readers.base import DEEPEST
 from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError
+from ding_ext.limits import check_depth
 
 
 def values(name: str, array: Any, first_row: int = 0, decimal_comma: bool = False, keep_text: bool = False) -> Tree:
     """Structs as dicts, lists as further axes, and text as the numbers that it spells."""
 
     def convert(array: Any, shape: tuple[int, ...], depth: int) -> Tree:
-        if depth > DEEPEST:
-            raise DataError(f"Column {name} nests more than {DEEPEST} deep.")
+        check_depth(depth, f"Column {name} nests")
         per_row = int(np.prod(shape[1:]))
 
         def row_of(index: int) -> int:
