@@ -87,6 +87,15 @@ def print_table(title: str, seconds: Mapping[str, float], unit: str, against: st
         print(f"| {name} | {each * scale:,.2f} | {1 / each:,.1f} | {each / seconds[against]:.2f} |", flush=True)
 
 
+def kept(results: Path, key: Any, work: Callable[..., Any], *arguments: Any) -> Any:
+    """The result that a JSON file has under this key, worked out first if it has none."""
+    known = json.loads(results.read_text()) if results.exists() else {}
+    if str(key) not in known:
+        known[str(key)] = work(*arguments)
+        results.write_text(json.dumps(known, indent=1))
+    return known[str(key)]
+
+
 def quiet_single_thread() -> None:
     os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled")
     from ding_ext.cli.console import import_di_engine

@@ -12,68 +12,95 @@ from ding_ext.protocols import Config
 
 Estimator = Literal["fqe", "is", "wis", "pdis", "wpdis", "dr", "wdr"]
 ESTIMATORS: tuple[str, ...] = get_args(Estimator)
+USUAL_DISCOUNT = 0.99
 
 
 class Settings(BaseModel):
     """Documented in docs/settings.md; a test keeps the two in step."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     # Read by the command line alone; an entry script passes these to load_dataset, split and task.run.
-    steps: int = Field(10_000, ge=1, description="updates to make")
-    held_out: float = Field(0.1, ge=0, lt=1, description="the share of episodes, or of files, to hold out")
-    columns: dict[str, str | list[str]] = Field({}, description="which of a table's columns is which")
-    time_limit: int | None = Field(None, ge=1, description="episodes of this many steps are truncated")
-    discrete: bool | None = Field(None, description="the kind of action")
-    subset: str | None = Field(None, description="a robomimic split, or an RLlib policy")
-    bandit: bool = Field(False, description="each row of the table is a decision of its own")
-    reward_range: float | None = Field(None, gt=0, description="scale rewards until returns span this much")
-    stream: bool = Field(False, description="read the files as they are needed")
-    stream_epochs: int | None = Field(None, ge=1, description="epochs to stream; by default, endless")
-    stream_group: int = Field(8, ge=1, description="files that are shuffled together")
-    stream_workers: int = Field(1, ge=0, description="processes that read files, for each learner")
-    skip_bad_files: int = Field(0, ge=0, description="unreadable files that a stream may leave out")
+    steps: int = Field(default=10_000, ge=1, description="updates to make")
+    held_out: float = Field(default=0.1, ge=0, lt=1, description="the share of episodes, or of files, to hold out")
+    split_seed: int | None = Field(default=None, ge=0, description="the seed of that choice; by default, the run's")
+    columns: dict[str, str | list[str]] = Field(default={}, description="which of a table's columns is which")
+    time_limit: int | None = Field(default=None, ge=1, description="episodes of this many steps are truncated")
+    discrete: bool | None = Field(default=None, description="the kind of action")
+    subset: str | None = Field(default=None, description="a robomimic split, or an RLlib policy")
+    bandit: bool = Field(default=False, description="each row of the table is a decision of its own")
+    reward_range: float | None = Field(default=None, gt=0, description="scale rewards until returns span this much")
+    stream: bool = Field(default=False, description="read the files as they are needed")
+    stream_epochs: int | None = Field(default=None, ge=1, description="epochs to stream; by default, endless")
+    stream_group: int = Field(default=8, ge=1, description="files that are shuffled together")
+    stream_workers: int = Field(default=1, ge=0, description="processes that read files, for each learner")
+    skip_bad_files: int = Field(default=0, ge=0, description="unreadable files that a stream may leave out")
 
-    normalize_obs: bool = Field(False, description="standardise observations")
+    normalize_obs: bool = Field(default=False, description="standardise observations")
     scale_actions: bool | None = Field(
-        None, description="map each continuous action's logged range to [-1, 1]; by default, if any leaves it"
+        default=None, description="map each continuous action's logged range to [-1, 1]; by default, if any leaves it"
     )
     obs_layout: Literal["as_logged", "flat", "channels_first"] = Field(
-        "as_logged", description="as_logged, flat (one vector) or channels_first"
+        default="as_logged", description="as_logged, flat (one vector) or channels_first"
     )
-    frame_stack: int = Field(1, ge=1, description="observations to stack")
-    reward_scale: float = Field(1.0, description="multiplies rewards")
-    reward_shift: float = Field(0.0, description="is added to rewards after that")
-    keep_best: float = Field(1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return")
-    prefetch: int = Field(4, ge=1, description="batches, or chunks of them, that a background thread keeps ready")
-    iter_batches_kwargs: dict[str, Any] = Field({}, description="further arguments of Ray Data's iter_batches")
+    frame_stack: int = Field(default=1, ge=1, description="observations to stack")
+    reward_scale: float = Field(default=1.0, description="multiplies rewards")
+    reward_shift: float = Field(default=0.0, description="is added to rewards after that")
+    keep_best: float = Field(
+        default=1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return"
+    )
+    prefetch: int = Field(
+        default=4, ge=1, description="batches, or chunks of them, that a background thread keeps ready"
+    )
+    iter_batches_kwargs: dict[str, Any] = Field(default={}, description="further arguments of Ray Data's iter_batches")
 
-    accelerate: bool = Field(True, description="false turns off every speed-up")
-    precision: Literal["fp32", "bf16"] = Field("fp32", description="fp32 or bf16")
-    compare_every: int = Field(500, ge=1, description="updates between checks that the learners' weights are equal")
+    accelerate: bool = Field(default=True, description="false turns off every speed-up")
+    precision: Literal["fp32", "bf16"] = Field(default="fp32", description="fp32 or bf16")
+    compare_every: int = Field(
+        default=500, ge=1, description="updates between checks that the learners' weights are equal"
+    )
 
-    eval_every: int = Field(1000, ge=1, description="updates between evaluations")
-    env: str | None = Field(None, description="a Gymnasium id to play in")
-    eval_episodes: int = Field(10, ge=1, description="episodes to play at each evaluation")
+    eval_every: int = Field(default=1000, ge=1, description="updates between evaluations")
+    env: str | None = Field(default=None, description="a Gymnasium id, or module:function, to play in")
+    eval_episodes: int = Field(default=10, ge=1, description="episodes to play at each evaluation")
     eval_mode: Literal["inference", "exploration", "train"] = Field(
-        "inference", description="how the policy acts: inference, train or exploration"
+        default="inference", description="how the policy acts: inference, train or exploration"
     )
-    eval_noise: float | None = Field(None, gt=0, description="the noise of exploration")
-    eval_batches: int | None = Field(None, ge=1, description="held-out batches in an evaluation")
-    eval_batch_size: int | None = Field(None, ge=1, description="rows in each held-out batch")
-    metrics: list[str] | None = Field(None, description="the held-out metrics to work out; by default, all")
-    success_return: float | None = Field(None, description="the return that makes an episode a success, for soft_opc")
-    estimators: list[Estimator] = Field([], description="off-policy estimates to make when evaluating")
-    fqe_steps: int = Field(4000, ge=1, description="gradient steps of fitted Q evaluation")
-    best_by: str | None = Field(None, min_length=1, description="the metric that picks the best checkpoint")
-    patience: int | None = Field(None, ge=1, description="evaluations with no better score, after which the run ends")
+    eval_noise: float | None = Field(default=None, gt=0, description="the noise of exploration")
+    eval_batches: int | None = Field(default=None, ge=1, description="held-out batches in an evaluation")
+    eval_batch_size: int | None = Field(default=None, ge=1, description="rows in each held-out batch")
+    metrics: list[str] | None = Field(default=None, description="the held-out metrics to work out; by default, all")
+    success_return: float | None = Field(
+        default=None, description="the return that makes an episode a success, for soft_opc"
+    )
+    estimators: list[Estimator] = Field(default=[], description="off-policy estimates to make when evaluating")
+    fqe_steps: int = Field(default=4000, ge=1, description="gradient steps of fitted Q evaluation")
+    model_steps: int | None = Field(
+        default=None, ge=1, description="gradient steps of the learned models; by default, by the log's size"
+    )
+    horizon: int | None = Field(
+        default=None, ge=1, description="the steps that a verdict counts; by default, an episode's"
+    )
+    discount: float | None = Field(default=None, ge=0, le=1, description="the discount of a verdict")
+    score_range: tuple[float, float] | None = Field(
+        default=None, description="the returns that a report scores as 0 and 100"
+    )
+    best_by: str | None = Field(default=None, min_length=1, description="the metric that picks the best checkpoint")
+    patience: int | None = Field(
+        default=None, ge=1, description="evaluations with no better score, after which the run ends"
+    )
 
-    log_every: int = Field(100, ge=1, description="updates between lines of training metrics")
-    checkpoint_every: int = Field(1000, ge=1, description="updates between checkpoints")
-    keep_checkpoints: int = Field(5, ge=2, description="periodic checkpoints to keep")
-    resume: bool = Field(False, description="go on from the newest checkpoint")
-    init_from: str | None = Field(None, min_length=1, description="RUN or RUN:CHECKPOINT, whose weights to start from")
-    timeout: float = Field(300.0, gt=0, description="seconds that a dataset or a node may make no progress")
+    log_every: int = Field(default=100, ge=1, description="updates between lines of training metrics")
+    wandb: str | None = Field(
+        default=None, min_length=1, description="a Weights & Biases project to send the metrics to"
+    )
+    checkpoint_every: int = Field(default=1000, ge=1, description="updates between checkpoints")
+    keep_checkpoints: int = Field(default=5, ge=2, description="periodic checkpoints to keep")
+    resume: bool = Field(default=False, description="go on from the newest checkpoint")
+    init_from: str | None = Field(
+        default=None, min_length=1, description="RUN or RUN:CHECKPOINT, whose weights to start from"
+    )
+    timeout: float = Field(default=300.0, gt=0, description="seconds that a dataset or a node may make no progress")
 
 
 def settings_of(cfg: Config) -> Settings:
@@ -144,7 +171,7 @@ def seed_of(cfg: Config) -> int:
 
 
 def discount_of(cfg: Config) -> float:
-    value = lookup(cfg, "policy.discount_factor", "policy.learn.discount_factor", default=0.99)
+    value = lookup(cfg, "policy.discount_factor", "policy.learn.discount_factor", default=USUAL_DISCOUNT)
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise SettingError(f"The policy's discount_factor must lie between 0 and 1, not {value!r}.")
     return float(value)

@@ -36,4 +36,6 @@ def surface():
 
 
 def test_the_surface_is_the_listed_one():
-    assert set(surface()) == set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+    """An argument that was required may have gained a default. It is then listed both ways."""
+    found, listed = set(surface()), set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+    assert found <= listed <= found | {f"{line.partition('=')[0]})" for line in found if "=" in line}

@@ -69,6 +69,17 @@ class HistoryActor(Actor):
     def _note(self, actions: Tensor) -> None:
         self._steps["action"][:, -1] = actions.reshape(len(actions), -1)
 
+    def aim(self) -> tuple[int, float]:
+        """Return the steps that it looks at, and the return that it aims at, in the units of training."""
+        return self._algorithm.policy.context_len, self._algorithm.policy.rtg_target
+
+    def after(self, steps: Batch, length: Tensor) -> Tensor:
+        """Return the outputs at step `length` of each window. The model is causal, so what follows has no effect."""
+        outputs = self._algorithm._predict(
+            {**steps, "return_to_go": steps["return_to_go"] / self._algorithm.policy.rtg_scale}
+        )
+        return outputs.gather(1, (length - 1)[:, None, None].expand(-1, 1, outputs.shape[2]))[:, 0]
+
     def on_windows(self, data: Any) -> tuple[Tensor, Tensor]:
         """Return the policy's actions and the logged ones, at every real step of a batch."""
         batch = self._algorithm._batch(data)

@@ -33,7 +33,12 @@ def printable(text: object) -> str:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    print("\n".join(map(printable, lines)))
+    print("\n".join(map(printable, lines)), flush=True)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def say(kind: str, text: object) -> None:
@@ -64,10 +69,13 @@ def show_warnings(shown: bool = True) -> None:
         warnings.filterwarnings("ignore", pattern)
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def limit_threads(processes: int) -> None:
     """Share the cores out, unless the user has. Call it before torch is imported."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores // processes, 1), _MOST_THREADS)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores() // processes, 1), _MOST_THREADS)))
 
 
 def import_own(names: Sequence[str]) -> None:

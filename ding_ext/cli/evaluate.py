@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ding_ext.atomic import atomically, require_writable
-from ding_ext.cli.console import EXPECTED, message_of, print_lines, printable, say
+from ding_ext.cli.bars import stages
+from ding_ext.cli.console import EXPECTED, aligned, message_of, print_lines, say
 from ding_ext.cli.device import device_name
 from ding_ext.config.files import Config, read_yaml
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.errors import DataError, SettingError
 from ding_ext.evaluation.estimates import Estimate
 from ding_ext.modules import SOLE, config_for
-from ding_ext.report.page import NAMES, Subject, number, render
+from ding_ext.report import wording
+from ding_ext.report.page import render
+from ding_ext.report.runs import Subject
+from ding_ext.report.wording import NAMES, number, with_interval
 from ding_ext.run import layout
-from ding_ext.run.assessment import Assessed, Evidence, assess, distinct_checkpoints, held_out_of
-from ding_ext.run.choice import Ranking, choose
-from ding_ext.settings import lookup
+from ding_ext.run.assessment import Assessed, Assessor
+from ding_ext.run.choice import ESTIMATE, Ranking, choose, estimates_of
+from ding_ext.run.evidence import Evidence, HeldOutSets
+from ding_ext.settings import lookup, merged
+from ding_ext.sweep.plan import Plan
 
 
 def evaluate(
@@ -41,51 +45,78 @@ def evaluate(
     asked = {name: value for name, value in reading.items() if value not in (None, {}) and name != "trust_pickle"}
     if asked and not data:
         raise SettingError("The options for reading a log go with --data.")
-    evidence = (
-        _read(run, data, asked, reading["trust_pickle"]) if data else held_out_of(run, module, reading["trust_pickle"])
-    )
-    checkpoints = [[checkpoint]] if checkpoint else distinct_checkpoints(run)
-    assessed = _assessed(run, checkpoints, evidence, overrides, module, cuda)
-    choice = None if checkpoint else choose(run, assessed, by or _best_by(run), module)
+    trust_pickle = reading["trust_pickle"]
+    evidence = _read(run, data, asked, trust_pickle) if data else HeldOutSets(trust_pickle).of(run, module)
+    with stages() as shown:
+        assessor, choice = Assessor(overrides, cuda, shown), None
+        if checkpoint:
+            ranked = [assessor.one(run, checkpoint, evidence, module).shown()]
+        else:
+            choice = choose(run, assessor.every(run, evidence, module), by or _best_by(run), module)
+            ranked = [each for each, _ in choice.ranked]
     if as_json:
-        ranked = [_as_json(each) for each, _ in choice.ranked] if choice else [_as_json(assessed[0].shown())]
-        more = {"ranked_by": choice.metric, "why": choice.why, "checkpoints": ranked} if choice else {}
-        print(json.dumps({**ranked[0], **more}))
+        more = (
+            {"ranked_by": choice.metric, "why": choice.why, "checkpoints": list(map(as_data, ranked))} if choice else {}
+        )
+        print(json.dumps({**as_data(ranked[0]), **more}))
         return
     count = len(evidence.data.episode_lengths)
-    episodes = f"{count:,} {'' if data else 'held-out '}episode{'s' * (count != 1)}"
-    episodes += f", worked out on {device_name(cuda)}" if cuda else ""
-    lines = [*_ranking_lines(choice), ""] if choice else []
-    print_lines([*lines, *_lines(choice.ranked[0][0] if choice else assessed[0].shown(), episodes)])
+    episodes = "the same episodes" if evidence.fit_on is None else f"{count:,} held-out episode{'s' * (count != 1)}"
+    device = [f"Worked out on {device_name(cuda)}."] if cuda else []
+    print_lines(
+        [
+            *verdict_lines(ranked[0]),
+            *(_ranking_lines(choice) if choice else []),
+            *_details(ranked[0], episodes),
+            *device,
+        ]
+    )
 
 
-def report(runs: tuple[Path, ...], data: tuple[str, ...], target: Path | None, trust_pickle: bool, cuda: bool) -> None:
+def report(
+    runs: Sequence[Path], data: tuple[str, ...], target: Path | None, overrides: Config, trust_pickle: bool, cuda: bool
+) -> Path:
+    """A sweep's folder stands for its runs, with the checkpoints that it has scored."""
     target = (target or runs[0] / "report.html").absolute()
     require_writable(target.parent)
-    given = _read(runs[0], data, {}, trust_pickle) if data else None
-    subjects = []
-    for run in runs:
-        config = read_yaml(run / layout.CONFIG)
-        for module in layout.described(run).get("modules", [SOLE]):
-            assessed: list[Assessed] = []
-            try:
-                evidence = given or held_out_of(run, module, trust_pickle)
-                assessed = _assessed(run, distinct_checkpoints(run), evidence, {}, module, cuda)
-                choice: Ranking | str = choose(run, assessed, _best_by(run), module)
-            except EXPECTED as error:  # its curves are worth a page all the same
-                say("warning", choice := message_of(error))
-            subjects.append(
-                Subject(run, module, dict(config_for(config, module)), [each.shown() for each in assessed], choice)
-            )
+    plans = {run: Plan.at(run) for run in runs if (run / layout.SWEEP).exists()}
+    listed = [(each, plans.get(run)) for run in runs for each in (plans[run].begun() if run in plans else [run])]
+    if not listed:
+        raise SettingError(f"{runs[0]} has no runs yet.")
+    overrides = merged(*(plan.overrides for plan in plans.values()), overrides)
+    given, held_out, subjects = (
+        _read(listed[0][0], data, {}, trust_pickle) if data else None,
+        HeldOutSets(trust_pickle),
+        [],
+    )
+    with stages() as shown:
+        assessor = Assessor(overrides, cuda, shown)
+        for run, plan in listed:
+            config = read_yaml(run / layout.CONFIG)
+            for module in layout.described(run).get("modules") or [SOLE]:
+                assessed: list[Assessed] = []
+                try:
+                    evidence = given or held_out.of(run, module)
+                    every = plan is None or plan.every_checkpoint
+                    assessed = (
+                        assessor.every(run, evidence, module)
+                        if every
+                        else [assessor.one(run, "final", evidence, module)]
+                    )
+                    choice: Ranking | str = choose(run, assessed, None if plan else _best_by(run), module)
+                except EXPECTED as error:  # its curves are worth a page all the same
+                    say("warning", choice := message_of(error))
+                own = dict(config_for(config, module))
+                subjects.append(Subject(run, module, own, [each.shown() for each in assessed], choice, plan))
     with atomically(target) as draft:
         draft.write_text(render(subjects), encoding="utf-8", errors="backslashreplace")
-    print(printable(f"Wrote {target}."))
+    return target
 
 
 def _read(run: Path, data: tuple[str, ...], asked: dict[str, Any], trust_pickle: bool) -> Evidence:
     """With no options of its own, another log is read as the run's own was, or else by its usual names."""
-    offline = read_yaml(run / layout.CONFIG).get("offline") or {}
-    as_before = {name: offline[name] for name in ("columns", "bandit") if offline.get(name)}
+    config = read_yaml(run / layout.CONFIG)
+    as_before = {name: value for name in ("columns", "bandit") if (value := lookup(config, f"offline.{name}"))}
     if as_before and not asked:
         with contextlib.suppress(DataError, SettingError):
             return Evidence(load_dataset(data, **as_before, trust_pickle=trust_pickle))
@@ -97,63 +128,75 @@ def _best_by(run: Path) -> str | None:
     return best_by and best_by[: best_by.startswith(("+", "-"))] + best_by.lstrip("+-").rpartition("/")[2]
 
 
-def _assessed(
-    run: Path, checkpoints: list[list[str]], evidence: Evidence, overrides: Config, module: str | None, cuda: bool
-) -> list[Assessed]:
-    found, results = [], assess(run, checkpoints, evidence, overrides, module, cuda)
-    for index in range(len(checkpoints)):
-        if sys.stderr.isatty():
-            print(f"Scoring checkpoint {index + 1} of {len(checkpoints)}", end="\r", file=sys.stderr, flush=True)
-        found += itertools.islice(results, 1)
-    print("\x1b[K" if sys.stderr.isatty() else "", end="", file=sys.stderr)
-    return found
+def _ends(found: Estimate) -> dict[str, float | None]:
+    return {end: getattr(found, end) for end in ("value", "low", "high")}
 
 
-def _as_json(assessed: Assessed) -> dict[str, Any]:
+def as_data(shown: Assessed) -> dict[str, Any]:
+    result = shown.result
     return {
-        "checkpoint": assessed.names[0],
-        "train_iter": assessed.train_iter,
-        "discount": assessed.gamma,
-        "objective": "cost" if assessed.cost else "reward",
-        "metrics": assessed.metrics,
-        "estimates": {name: {**asdict(each), "trusted": each.trusted} for name, each in assessed.estimates.items()},
-        "logged_return": {end: getattr(assessed.logged, end) for end in ("value", "low", "high")},
+        "improvement": {**_ends(result.improvement), "verdict": result.verdict, "warnings": result.advice},
+        "estimate": {
+            **_ends(result.policy),
+            "trusted": result.policy.trusted,
+            "log": result.logged,
+            "episodes": result.episodes,
+            "by_estimator": {
+                name: {**_ends(each), "trusted": each.trusted} for name, each in result.by_estimator.items()
+            },
+            "checks": result.checks,
+            "share_outside": result.share_outside,
+        },
+        "checkpoint": shown.names[0],
+        "train_iter": shown.train_iter,
+        "horizon": result.objective.horizon,
+        "discount": result.objective.discount,
+        "objective": "cost" if shown.cost else "reward",
+        "metrics": shown.metrics,
+        "estimates": {name: {**asdict(each), "trusted": each.trusted} for name, each in shown.estimates.items()},
+        "logged_return": _ends(shown.logged),
     }
 
 
-def _shown(found: Estimate) -> str:
-    span = "no interval from one episode" if found.low is None else f"{number(found.low)} to {number(found.high)}"
-    return f"{number(found.value)} ({span})" if found.trusted else "not supported"
+def verdict_lines(shown: Assessed) -> Iterator[str]:
+    result = shown.result
+    yield f"Verdict: {result.verdict}. {wording.improvement(shown)}".rstrip()
+    yield from (f"  {each}" for each in result.advice)
+    if result.policy.value is None:
+        return
+    yield ""
+    yield f"{wording.basis(shown)}, for checkpoint {shown.names[0]} (update {shown.train_iter:,})"
+    yield f"  {'The log':<35}{number(result.logged)}"
+    yield f"  {'The policy':<35}{number(result.policy.value)} ({wording.span(result.policy)})"
+    for name, found in result.by_estimator.items():
+        check = f"; it puts the log at {number(result.checks[name])}" if name in result.checks else ""
+        yield f"    {NAMES[name]:<33}{with_interval(found)}{check}"
 
 
 def _ranking_lines(choice: Ranking) -> Iterator[str]:
-    columns = list(dict.fromkeys([choice.metric, *({"fqe"} & set(choice.ranked[0][0].estimates))]))
-    rows = [["Checkpoint", "Update", *columns]]
+    columns = list(dict.fromkeys([choice.metric, ESTIMATE]))
+    rows = [["Checkpoint", "Update", *columns, "Verdict"]]
     for each, metrics in choice.ranked:
-        cells = [
-            _shown(each.estimates[name]) if name in each.estimates else number(metrics.get(name)) for name in columns
-        ]
-        rows.append([", ".join(each.names), f"{each.train_iter:,}", *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    yield ""
-    yield f"Chosen: {choice.ranked[0][0].names[0]}. {choice.why}"
+        found = estimates_of(each)
+        cells = [with_interval(found[name]) if name in found else number(metrics.get(name)) for name in columns]
+        rows.append([", ".join(each.names), f"{each.train_iter:,}", *cells, each.result.verdict])
+    yield from ["", *aligned(rows), "", f"Chosen: {choice.ranked[0][0].names[0]}. {choice.why}"]
 
 
-def _lines(assessed: Assessed, episodes: str) -> Iterator[str]:
-    yield f"Checkpoint {assessed.names[0]} (update {assessed.train_iter:,}) on {episodes}"
-    yield ""
-    yield f"{'Cost' if assessed.cost else 'Return'}, discounted by {assessed.gamma:g}, with 95% intervals"
-    yield f"  {'The log itself':<35}{_shown(assessed.logged)}"
+def _details(shown: Assessed, episodes: str) -> Iterator[str]:
     doubts: dict[str, list[str]] = {}
-    for name, found in assessed.estimates.items():
-        if not found.trusted:
-            doubts.setdefault(" ".join(found.warnings), []).append(name)
-            continue
-        weighted = f", {found.effective_episodes or 0:,.0f} effective episodes, {found.behaviour} probabilities"
-        yield f"  {NAMES[name]:<35}{_shown(found)}{weighted if found.behaviour else ''}"
-        yield f"      leaves out {found.leaves_out}"
+    if (
+        shown.result.advice[:1] != next(iter(shown.estimates.values())).warnings
+        or shown.result.policy.value is not None
+    ):
+        yield from ["", f"Single estimates, on {episodes}", f"  {'The log itself':<35}{with_interval(shown.logged)}"]
+        for name, found in shown.estimates.items():
+            if not found.trusted:
+                doubts.setdefault(" ".join(found.warnings), []).append(name)
+                continue
+            weighted = f", {found.effective_episodes or 0:,.0f} effective episodes, {found.behaviour} probabilities"
+            yield f"  {NAMES[name]:<35}{with_interval(found)}{weighted if found.behaviour else ''}"
+            yield f"      leaves out {found.leaves_out}"
     yield from (f"  Not supported ({', '.join(names)}): {reason}" for reason, names in doubts.items())
-    yield ""
-    yield "Metrics"
-    yield from (f"  {name:<35}{number(value)}" for name, value in assessed.metrics.items())
+    yield from ["", f"Metrics, on {episodes}"]
+    yield from (f"  {name:<35}{number(value)}" for name, value in shown.metrics.items())

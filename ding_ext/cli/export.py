@@ -27,10 +27,14 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
     lines = [f"Wrote {target}. It takes:"]
     width = max(len(each["name"]) for each in description["inputs"])
     for each in description["inputs"]:
-        known = each.get("categories") or each.get("actions") or [column["name"] for column in each.get("columns", [])]
+        known = each.get("categories") or each.get("actions") or each.get("labels")
+        known = known or [column["name"] for column in each.get("columns", [])]
         note = ", ".join(map(str, known)) if len(known) > 1 else "NaN for a gap" if each.get("may_be_nan") else ""
         shape = ", ".join(map(str, ["batch", *each["shape"]]))
         lines.append(f"  {each['name']:<{width}}  {each['type']} ({shape})  {note[:200]}".rstrip())
+    if history := description.get("history"):
+        lines.append("These are an episode's last steps, oldest first, of which the first `length` count.")
+        lines.append(f"Start return_to_go at {history['target_return']:.6g}, and take each reward off it.")
     labels = description["output"].get("labels")
     lines.append(f"It gives an index into: {', '.join(labels)}." if labels else "It gives actions as the log has them.")
     print_lines(lines)

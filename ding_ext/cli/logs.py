@@ -32,32 +32,30 @@ class Logs:
 
 def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool) -> Logs:
     """With `in_stretches`, any log of a few endless episodes is held out by stretches of time."""
+    split_seed = seed if settings.split_seed is None else settings.split_seed
     reading = {name: getattr(settings, name) for name in ("columns", "time_limit", "discrete", "subset", "bandit")}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
     if settings.stream:
-        return _streamed(listed(path), read, settings, seed)
+        return _streamed(listed(path), read, settings, seed, split_seed)
     if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
         raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
     dataset = read(path)
     if not settings.held_out:
         return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
-    training, held_out = (dataset._in_stretches() if in_stretches and _is_endless(dataset) else dataset).split(
-        settings.held_out, seed
+    training, held_out = (dataset._in_stretches() if in_stretches and dataset._is_long else dataset).split(
+        settings.held_out, split_seed
     )
     return Logs(dataset, training, held_out, f"{len(training):,} transitions, with {len(held_out):,} held out")
 
 
-def _is_endless(dataset: OfflineDataset) -> bool:
-    """Longer than the episodes of any usual environment."""
-    return len(dataset) > 2000 * len(dataset.episode_lengths)
-
-
-def _streamed(files: list[Path], read: Callable[[Path], OfflineDataset], settings: Settings, seed: int) -> Logs:
+def _streamed(
+    files: list[Path], read: Callable[[Path], OfflineDataset], settings: Settings, seed: int, split_seed: int
+) -> Logs:
     if settings.held_out and len(files) == 1:
         raise DataError("A stream holds out whole files, and there is one. Hold none out: --set offline.held_out=0.")
     most = min(_MOST_HELD_OUT_GROUPS * settings.stream_group, len(files) - 1)
     count = min(max(round(settings.held_out * len(files)), 1), most) if settings.held_out else 0
-    files = [files[index] for index in permutation(len(files), seed, "split")]
+    files = [files[index] for index in permutation(len(files), split_seed, "split")]
     readable = _readable(files, read, settings.skip_bad_files)
     held = [path for path, _ in itertools.islice(readable, count)]
     sample = [dataset for _, dataset in itertools.islice(readable, settings.stream_group)]

@@ -23,7 +23,7 @@ from ding_ext.cli.console import (
     show_warnings,
 )
 from ding_ext.data.formats.paths import located
-from ding_ext.run.layout import described
+from ding_ext.run.layout import SWEEP, described
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -78,7 +78,7 @@ _DEVICE = click.option(
 @click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
 @click.option("--policy", metavar="TYPE", help=f"{', '.join(BUILT_IN)}, or a registered one.")
 @click.option("--import", "imports", multiple=True, metavar="MODULE", help="A Python module that registers a policy.")
-@click.option("--env", metavar="ID", help="A Gymnasium id, to play episodes when evaluating.")
+@click.option("--env", metavar="ID", help="A Gymnasium id or module:function, to play episodes when evaluating.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
 @click.option("--out", metavar="RUN", help="The run's folder.  [default: runs/POLICY-DATA-seedN]")
@@ -157,10 +157,11 @@ def settings(policy: str | None) -> None:
     show(policy)
 
 
-def _open_runs(*runs: Path, data: tuple[str, ...]) -> None:
+def _open_runs(*runs: Path, data: tuple[str, ...], sweeps: bool = False) -> None:
     """Refuse what is no run or no log at once, before the slow import."""
     for run in runs:
-        described(run)
+        if not (sweeps and (run / SWEEP).exists()):
+            described(run)
     located(data)
     limit_threads(1)
     import_di_engine()
@@ -172,6 +173,14 @@ _CHECKPOINT = click.option(
 _PATH = click.Path(path_type=Path)
 
 
+def _objective_options(command: Callable[..., None]) -> Callable[..., None]:
+    steps = click.option(
+        "--horizon", type=click.IntRange(1), metavar="N", help="Steps to count.  [default: an episode's]"
+    )
+    usual = "[default: the policy's; 1 for episodes of over 300 steps]"
+    return steps(click.option("--discount", type=click.FloatRange(0, 1), metavar="G", help=usual)(command))
+
+
 @commands.command()
 @click.argument("run", type=_PATH)
 @click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
@@ -180,6 +189,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--by", metavar="METRIC", help="What to rank them by, such as fqe or td_error.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Such as offline.eval_mode=exploration.")
+@_objective_options
 @_DEVICE
 @_run_options
 @_reading_options
@@ -191,14 +201,16 @@ def evaluate(
     by: str | None,
     as_json: bool,
     assignments: tuple[str, ...],
+    horizon: int | None,
+    discount: float | None,
     device: str,
     module: str | None,
     **reading: Any,
 ) -> None:
-    """Estimate how good a trained policy is, with no environment."""
+    """Say whether a trained policy beats its log, with no environment."""
     from ding_ext.cli.request import evaluation_settings
 
-    overrides = evaluation_settings(assignments)
+    overrides = evaluation_settings(assignments, horizon, discount)
     _open_runs(run, data=data)
     from ding_ext.cli.device import uses_cuda
     from ding_ext.cli.evaluate import evaluate
@@ -211,15 +223,61 @@ def evaluate(
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.html in the first RUN]")
 @click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
 @click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files.")
+@_objective_options
 @_DEVICE
 @_IMPORT
-def report(runs: tuple[Path, ...], out: Path | None, data: tuple[str, ...], trust_pickle: bool, device: str) -> None:
-    """Write one HTML page of curves, estimates and the checkpoint to ship."""
-    _open_runs(*runs, data=data)
+def report(
+    runs: tuple[Path, ...],
+    out: Path | None,
+    data: tuple[str, ...],
+    trust_pickle: bool,
+    horizon: int | None,
+    discount: float | None,
+    device: str,
+) -> None:
+    """Write one HTML page with the verdict, what the policy would do, and the curves.
+
+    Several runs, or a sweep's folder, give a ranked table.
+    """
+    from ding_ext.cli.request import evaluation_settings
+
+    _open_runs(*runs, data=data, sweeps=True)
     from ding_ext.cli.device import uses_cuda
     from ding_ext.cli.evaluate import report
 
-    report(runs, data, out, trust_pickle, uses_cuda(device))
+    target = report(runs, data, out, evaluation_settings((), horizon, discount), trust_pickle, uses_cuda(device))
+    print(printable(f"Wrote {target}."))
+
+
+@commands.command()
+@click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
+@click.option("--policy", "policies", metavar="A,B", multiple=True, help="[default: a small grid for this kind of log]")
+@click.option("--grid", metavar="[POLICY:]KEY=A,B", multiple=True, help="Values to try, such as iql:expectile=0.7,0.9.")
+@click.option("--seeds", type=click.IntRange(1), metavar="N", help="Runs of each, seeded 0 to N-1.  [default: 1]")
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates in each run.  [default: its policy's]")
+@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="A setting of every run.")
+@click.option("--all", "every", is_flag=True, help="Rank all the runs' checkpoints, and not only the final ones.")
+@click.option("--env", metavar="ID", help="A Gymnasium id or module:function, to play the best candidates in.")
+@click.option(
+    "--episodes", type=click.IntRange(1), metavar="N", help="To play in all.  [default: 5 for each candidate]"
+)
+@_objective_options
+@click.option("--out", metavar="FOLDER", type=_PATH, help="[default: runs/sweep-DATA]")
+@click.option("--resume", is_flag=True, help="Go on with the sweep in --out, without giving its flags again.")
+@click.option("--jobs", type=click.IntRange(1), metavar="N", help="Runs at a time.  [default: the cores or GPUs]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--import", "imports", multiple=True, metavar="MODULE", help="A Python module that registers a policy.")
+@_DEVICE
+@_reading_options
+def sweep(**flags: Any) -> None:
+    """Train many policies on a log, rank them and name one.
+
+    After a kill, the same command goes on where it stopped.
+    """
+    located(flags["data"])
+    from ding_ext.cli.sweep import sweep
+
+    sweep(**flags)
 
 
 @commands.command()

@@ -18,15 +18,19 @@ from ding_ext.settings import discount_of, lookup, merged, nested, seed_of, sett
 
 _TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
 _OF_EVALUATION = (
-    *(f"offline.{name}" for name in ("estimators", "fqe_steps", "metrics", "success_return")),
+    *(
+        f"offline.{name}"
+        for name in ("estimators", "fqe_steps", "model_steps", "horizon", "discount", "metrics", "success_return")
+    ),
     *(f"offline.eval_{name}" for name in ("mode", "noise", "batches", "batch_size")),
     *("policy.discount_factor", "seed"),
 )
 
 
-def evaluation_settings(assignments: tuple[str, ...]) -> Config:
+def evaluation_settings(assignments: tuple[str, ...], horizon: int | None, discount: float | None) -> Config:
     """What `evaluate --set` may change. The rest belongs to the weights."""
-    overrides = assigned(assignments)
+    flags = {name: value for name, value in (("horizon", horizon), ("discount", discount)) if value is not None}
+    overrides = merged(assigned(assignments), {"offline": flags})
     for key in (assignment.partition("=")[0].strip() for assignment in assignments):
         if key not in _OF_EVALUATION:
             raise SettingError(f"evaluate cannot set {key}. It takes: {', '.join(_OF_EVALUATION)}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 from collections.abc import Iterable, Mapping
@@ -28,7 +29,17 @@ from ding_ext.settings import Settings, lookup, merged, seed_of, settings_of
 from ding_ext.training.randomness import seeded
 
 #: What the command passes to load_dataset, split and FileStream.
-_OF_READING = ("columns", "time_limit", "discrete", "subset", "bandit", "stream", "skip_bad_files", "held_out")
+_OF_READING = (
+    "columns",
+    "time_limit",
+    "discrete",
+    "subset",
+    "bandit",
+    "stream",
+    "skip_bad_files",
+    "held_out",
+    "split_seed",
+)
 
 
 def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[EasyDict, Policy]:
@@ -53,6 +64,15 @@ def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[Ea
     cfg = resolve(given, "ours", {}, entry, dataset)
     with seeded(cfg.seed, torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")):
         return cfg, build(entry, cfg)
+
+
+def full_name(key: str, entry: Entry, dataset: OfflineDataset) -> str | None:
+    """A setting's dotted name, from that or its last part; None if this policy has no such setting."""
+    known = _known_settings(entry, models.log_info(dataset, []))
+    with contextlib.suppress(SettingError):
+        if (name := _full_name(key, known)) in known or name.removeprefix("offline.") in Settings.model_fields:
+            return name
+    return None
 
 
 def _full_name(key: str, known: Iterable[str]) -> str:

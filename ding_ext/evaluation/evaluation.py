@@ -74,7 +74,9 @@ class Evaluation:
 
     def _check(self) -> None:
         if self.env is not None and not isinstance(self.env, str):
-            raise SettingError(f"env must be a Gymnasium id such as 'Pendulum-v1', not a {type(self.env).__name__}.")
+            raise SettingError(
+                f"env must be a Gymnasium id such as 'Pendulum-v1', or 'module:function', not {self.env!r:.40}."
+            )
         if self.env is not None and not can_act(self._algorithm):
             raise SettingError(f"To play {self.env}, build the policy with enable_field=['learn', 'eval'].")
         if self._data is None and self.env is None:

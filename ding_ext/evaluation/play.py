@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -21,13 +24,32 @@ Act = Callable[[Any, Any], tuple[np.ndarray, np.ndarray | None]]
 
 
 def make_env(env_id: str, frames: int = 1) -> gymnasium.Env:
+    """`env_id` is a Gymnasium id, or `module:function` for a function that makes one."""
     try:
-        env = gymnasium.make(env_id)
+        factory = _factory(env_id)
+        env = gymnasium.make(env_id) if factory is None else factory()
     except (gymnasium.error.Error, ImportError) as error:
         raise SettingError(f"Gymnasium cannot make {env_id!r}. {describe(error)}") from None
+    if not isinstance(env, gymnasium.Env):
+        raise SettingError(f"{env_id} gave a {type(env).__name__}, and not a Gymnasium environment.")
     if env.spec is None or env.spec.max_episode_steps is None:
         env = gymnasium.wrappers.TimeLimit(env, _MOST_STEPS)
     return gymnasium.wrappers.FrameStackObservation(env, frames) if frames > 1 else env
+
+
+def _factory(env_id: str) -> Callable[[], Any] | None:
+    """Gymnasium has `module:id` too, for a module that registers the id. A module may lie in the working folder."""
+    module, colon, name = env_id.partition(":")
+    if not colon or not module or not name.isidentifier():
+        return None
+    sys.path.append(folder := os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+    if found is None and name not in gymnasium.registry:
+        raise SettingError(f"The module {module} has no function {name}.")
+    return found
 
 
 def check_env(env_id: str, scaler: Scaler) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ding.framework.task import Role
 
+from ding_ext.config.plain import encode
 from ding_ext.errors import SettingError, warn
 from ding_ext.middleware.base import Middleware, algorithms_of
 from ding_ext.middleware.pipeline import EvaluationResult
@@ -16,6 +17,7 @@ from ding_ext.protocols import Config, Context, Policies
 from ding_ext.run.checkpoint import OURS, Checkpoint, in_use, snapshot
 from ding_ext.run.folder import RunFolder
 from ding_ext.run.metrics import MetricsLog
+from ding_ext.run.tracking import Tracker
 from ding_ext.settings import lookup
 from ding_ext.training.outputs import fetch, is_waiting, scalars
 
@@ -70,7 +72,9 @@ class OfflineCheckpointer(Middleware):
             self._earlier_final = self._saved if self._earlier_final is None else self._earlier_final
             data = {name: value for stage in self._pipeline.stages for name, value in stage._describe().items()}
             self._folder.describe(self._cfg, {"modules": list(self._algorithms), **data})
-            self._metrics = MetricsLog(self._path, self._saved)
+            project = self._settings.wandb
+            tracker = None if project is None else Tracker(project, self._path, encode(self._cfg))
+            self._metrics = MetricsLog(self._path, self._saved, tracker)
         self._has_started = True
 
     def _step(self, ctx: Context) -> None:

@@ -17,7 +17,7 @@ from ding_ext.run.assessment import Assessed
 
 #: Okabe and Ito's, which the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_GREY = "#667085"
+PALE, _GREY = "#c5cad3", "#667085"
 _MOST_POINTS = 400
 _STYLE: Any = {
     "axes.edgecolor": "#d0d5dd",
@@ -68,31 +68,32 @@ def curves(lines: Sequence[Curve]) -> str:
     return chart.uri
 
 
-def estimates(runs: Sequence[tuple[str, Sequence[Assessed]]], name: str) -> str:
-    """Each checkpoint's estimate, hollow where it is in doubt, over a band for the log's own return."""
-    chart = Chart(5.5, 2.7)
+def estimates(colour: str, assessed: Sequence[Assessed]) -> str:
+    """Each checkpoint's estimate, hollow where it is in doubt, over a line for the log's own return."""
+    chart = Chart(4.4, 2.3)
     with chart.axes("update") as axes:
-        span = max(each.train_iter for _, assessed in runs for each in assessed)
-        for index, (colour, assessed) in enumerate(runs):
-            logged = assessed[0].logged
-            own = _GREY if all(each[0].logged.value == logged.value for _, each in runs) else colour
-            if logged.low is not None:
-                axes.axhspan(logged.low, logged.high, color=own, alpha=0.07, linewidth=0)
-            axes.axhline(logged.value, color=own, linestyle=":", linewidth=1)
-            for each in (each for each in assessed if each.estimates[name].value is not None):
-                found, update = each.estimates[name], each.train_iter + (index - (len(runs) - 1) / 2) * span / 80
-                axes.vlines(update, found.low, found.high, color=colour, alpha=0.8 if found.trusted else 0.25)
-                axes.plot(update, found.value, "o", color=colour, mfc=colour if found.trusted else "white")
+        axes.axhline(assessed[-1].result.logged, color=_GREY, linestyle=":", linewidth=1.2)
+        for each in (each for each in assessed if each.result.policy.value is not None):
+            found = each.result.policy
+            axes.vlines(each.train_iter, found.low, found.high, color=colour, alpha=0.8 if found.trusted else 0.25)
+            axes.plot(each.train_iter, found.value, "o", color=colour, mfc=colour if found.trusted else "white")
     return chart.uri
 
 
-def returns(runs: Sequence[tuple[str, Sequence[float]]], unit: str) -> str:
-    chart = Chart(5.5, 2.7)
+def returns(values: Sequence[float], unit: str) -> str:
+    chart = Chart(4.4, 2.3)
     with chart.axes(f"{unit} of a training episode", counts=False) as axes:
-        edges = np.histogram_bin_edges(np.concatenate([values for _, values in runs]), 30)
-        for colour, values in [(_GREY, runs[0][1])] if all(each == runs[0][1] for _, each in runs) else runs:
-            shares = np.histogram(values, edges)[0] * 100 / len(values)
-            axes.stairs(shares, edges, color=colour, fill=True, alpha=0.25)
-            axes.stairs(shares, edges, color=colour)
+        counts, edges = np.histogram(values, 30)
+        axes.stairs(counts * 100 / len(values), edges, color=_GREY, fill=True, alpha=0.5)
         axes.set_ylabel("% of episodes")
+    return chart.uri
+
+
+def action_pairs(edges: Sequence[float], counts: Sequence[Sequence[float]]) -> str:
+    """The policy's continuous action against the log's in the same state."""
+    chart = Chart(2.6, 2.4)
+    with chart.axes("the log's", counts=False) as axes:
+        axes.pcolormesh(edges, edges, np.sqrt(np.transpose(counts)), cmap="Blues", rasterized=True)
+        axes.plot(edges, edges, color=_GREY, linestyle=":", linewidth=1)
+        axes.set_ylabel("the policy's")
     return chart.uri

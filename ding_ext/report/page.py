@@ -3,86 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from ding_ext.modules import SOLE
-from ding_ext.report import charts
+from ding_ext.report import charts, wording
+from ding_ext.report.runs import Subject, by_log, pooled
 from ding_ext.run import layout
-from ding_ext.run.assessment import Assessed
 from ding_ext.run.choice import Ranking
 from ding_ext.settings import ESTIMATORS, lookup
 
-NAMES = {
-    "fqe": "Fitted Q evaluation",
-    "is": "Importance sampling",
-    "wis": "Importance sampling, normalised",
-    "pdis": "Per-decision sampling",
-    "wpdis": "Per-decision sampling, normalised",
-    "dr": "Doubly robust",
-    "wdr": "Doubly robust, normalised",
-}
 _FIRST = ("episode_return", "total_loss", "critic_loss", "td_error", "action_error", "action_match", "initial_value")
 _UNDRAWN = ("value", "episode_return_std", *(f"{name}_{end}" for name in ESTIMATORS for end in ("low", "high")))
 #: Only a loss means the same in training as in evaluation. A policy's own td_error, for one, does not.
 _OWN = ", in training"
-_OPEN_CHARTS = 9
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A run, or one module of it."""
-
-    path: Path
-    module: str
-    config: dict[str, Any]
-    #: Oldest first.
-    assessed: list[Assessed]
-    #: Or the reason why its checkpoints could not be scored.
-    choice: Ranking | str
-
-
-def number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+_OPEN_CHARTS = 6
 
 
 def render(subjects: Sequence[Subject]) -> str:
     names = [each.path.absolute().name for each in subjects]
     if len(set(names)) < len({each.path for each in subjects}):
         names = [str(each.path) for each in subjects]
-    runs = [_run(each, name, index) for index, (each, name) in enumerate(zip(subjects, names, strict=True))]
+    runs = {id(each): _run(each, name) for each, name in zip(subjects, names, strict=True)}
+    logs: list[dict[str, Any]] = [
+        {"best": runs[id(ordered[0])], "pools": pooled(ordered), "count": len(ordered)} for ordered in by_log(subjects)
+    ]
+    unscored = [each for each in subjects if not isinstance(each.choice, Ranking)]
+    alike = [*(pool.runs for log in logs for pool in log["pools"]), *([each] for each in unscored)]
+    for colour, group in zip(charts.COLOURS, alike, strict=False):
+        for each in group:
+            runs[id(each)]["colour"] = colour
+    ordered = [runs[id(each)] for group in alike for each in group]
     curves: dict[str, list[charts.Curve]] = {}
-    for run in runs:
+    for run in reversed(ordered):  # the best are drawn on top
         for (name, held_out), points in run["series"].items():
             curves.setdefault(name, []).append((run["colour"], held_out, np.array(points).T))
-    order = sorted(curves, key=lambda name: (name.endswith(_OWN), name not in _FIRST, (*_FIRST, name).index(name)))
+    order = sorted(
+        curves, key=lambda name: (name.endswith(_OWN), name not in _FIRST, (*_FIRST, name).index(name), name)
+    )
     drawn = [(name, charts.curves(curves[name])) for name in order]
-    estimated = {}
-    for name in ESTIMATORS:
-        found = [(run["colour"], run["assessed"]) for run in runs if run["assessed"]]
-        shown = [each.estimates[name] for _, assessed in found for each in assessed]
-        if any(each.trusted or (name == "fqe" and each.value is not None) for each in shown):
-            estimated[name] = charts.estimates(found, name)
-    returns = [(run["colour"], run["data"]["returns"]) for run in runs if run["data"].get("returns")]
-    unit = "cost" if any(each.cost for subject in subjects for each in subject.assessed) else "return"
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ding_ext.report", ""), autoescape=True)
-    environment.filters["number"] = lambda value: number(value).replace("-", "\N{MINUS SIGN}")
+    environment.filters["number"] = lambda value, sign="": wording.number(value, sign).replace("-", "\N{MINUS SIGN}")
+    environment.globals.update(wording=wording, draw=charts, run_of=lambda subject: runs[id(subject)])
     return environment.get_template("page.html").render(
-        runs=runs,
-        unit=unit,
-        names=NAMES,
-        estimated=estimated,
-        returns=returns and charts.returns(returns, unit),
-        curves=drawn[:_OPEN_CHARTS],
-        more_curves=drawn[_OPEN_CHARTS:],
+        runs=ordered, logs=logs, curves=drawn[:_OPEN_CHARTS], more_curves=drawn[_OPEN_CHARTS:]
     )
 
 
-def _run(subject: Subject, name: str, index: int) -> dict[str, Any]:
+def _run(subject: Subject, name: str) -> dict[str, Any]:
     records, prefix = layout.records(subject.path), f"{subject.module}/" if subject.module else ""
     series: dict[tuple[str, bool], list[tuple[int, float]]] = {}
     for record in records:
@@ -92,14 +62,13 @@ def _run(subject: Subject, name: str, index: int) -> dict[str, Any]:
                 title = figure[len(prefix) :] + _OWN * (section == "train" and "loss" not in figure)
                 series.setdefault((title, section == "eval"), []).append((record["train_iter"], value))
     doubts: dict[str, list[str]] = {}
-    if isinstance(subject.choice, Ranking):
-        for estimator, found in subject.choice.ranked[0][0].estimates.items():
-            if not found.trusted:
-                doubts.setdefault(" ".join(found.warnings), []).append(estimator)
+    for estimator, found in subject.best.estimates.items() if isinstance(subject.choice, Ranking) else ():
+        if not found.trusted:
+            doubts.setdefault(" ".join(found.warnings), []).append(estimator)
     return {
-        **vars(subject),
+        "subject": subject,
         "name": name if subject.module == SOLE else f"{name}: {subject.module}",
-        "colour": charts.COLOURS[index % len(charts.COLOURS)],
+        "colour": charts.PALE,
         "policy": lookup(subject.config, "policy.type", default="a policy"),
         "updates": max((record["train_iter"] for record in records), default=0),
         "data": layout.described(subject.path).get("training", {}).get(subject.module, {}),

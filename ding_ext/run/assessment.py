@@ -4,46 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import inspect
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
+from pydantic import TypeAdapter
 
-from ding_ext.algorithms.acting import action_count
+from ding_ext.algorithms.acting import action_count, can_act
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
-from ding_ext.data.dataset.offline import OfflineDataset, whole
+from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler, action_range
-from ding_ext.data.formats.load import load_dataset
 from ding_ext.errors import DataError, RunError, warn
-from ding_ext.evaluation.estimates import Estimate, estimate, logged_return
+from ding_ext.evaluation.agent import Agent
+from ding_ext.evaluation.estimates import Estimate, estimators_of, logged_return, why_no_estimates
+from ding_ext.evaluation.estimates.comparison import METHOD, Comparison, Stages, in_episodes, quietly
+from ding_ext.evaluation.estimates.objective import Objective, logged_returns
+from ding_ext.evaluation.estimates.result import Result
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import metrics_of
-from ding_ext.modules import SOLE
 from ding_ext.protocols import Config
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read
-from ding_ext.run.trained import locate, module_in, restored
-from ding_ext.settings import ESTIMATORS, discount_of, merged, seed_of, settings_of
+from ding_ext.run.evidence import Evidence
+from ding_ext.run.trained import locate, restored
+from ding_ext.settings import ESTIMATORS, Settings, discount_of, lookup, merged, settings_of
 from ding_ext.training.dry_run import dry_run
 from ding_ext.training.state import digest
 
 #: What steered evaluation during training, and has no say afterwards.
 _OF_TRAINING: dict[str, Any] = {"eval_batches": None, "metrics": None, "estimators": [], "best_by": None}
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """The episodes to score on, and all that the estimators' models may learn from."""
-
-    data: OfflineDataset
-    fit_on: OfflineDataset | None = None
+_NOT_ASKED = "offline.estimators names the only estimates to make. Leave it out for a verdict."
 
 
 @dataclass(frozen=True)
@@ -51,42 +47,24 @@ class Assessed:
     #: The checkpoints that hold these weights.
     names: list[str]
     train_iter: int
-    gamma: float
     metrics: dict[str, float]
+    #: Over the held-out episodes, as is the log's own return.
     estimates: dict[str, Estimate]
     logged: Estimate
+    #: Over all the log's episodes.
+    result: Result
     #: Whether the log has costs, so that the estimates are their negatives.
     cost: bool = False
 
     def shown(self) -> Assessed:
-        """With the estimates as costs, if that is what the user has."""
+        """With the returns as costs, if that is what the user has. An improvement is positive either way."""
         if not self.cost:
             return self
         estimates = {name: each.as_cost() for name, each in self.estimates.items()}
-        return replace(self, estimates=estimates, logged=self.logged.as_cost())
+        return replace(self, estimates=estimates, logged=self.logged.as_cost(), result=self.result.as_cost())
 
 
-def held_out_of(run: Path, module: str | None, trust_pickle: bool) -> Evidence:
-    held_out = layout.described(run).get("held_out") or {SOLE: None}
-    origin = held_out[module_in(held_out, module)]
-    if origin is None:
-        raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
-    if unknown := set(origin["load"]) - set(inspect.signature(load_dataset).parameters):
-        raise layout.DamagedFile(f"{run / layout.MARKER} is damaged: there is no option {min(unknown)!r} for a log.")
-    try:
-        log = load_dataset(**origin["load"], trust_pickle=trust_pickle)
-    except FileNotFoundError as error:
-        raise RunError(f"{error} The run was trained on it. Name a log to score on: --data PATH.") from None
-    if origin.get("episodes") is None:
-        return Evidence(log)
-    episodes, cut = (
-        np.array(origin["episodes"]),
-        whole(log._log.in_stretches(origin["stretch"])) if "stretch" in origin else log,
-    )
-    data = replace(cut, _episodes=episodes)
-    if not len(episodes) or not np.isin(episodes, cut._episodes).all() or data._checksum() != origin.get("checksum"):
-        raise DataError(f"{origin['load']['path'][0]} has changed since training. To score on it anyway, pass --data.")
-    return Evidence(data, cut)
+_STORED = TypeAdapter(Assessed)
 
 
 @contextlib.contextmanager
@@ -111,63 +89,88 @@ def distinct_checkpoints(run: Path) -> list[list[str]]:
     return [found[train_iter] for train_iter in sorted(found)]
 
 
-def assess(
-    run: Path,
-    checkpoints: list[list[str]],
-    evidence: Evidence,
-    overrides: Mapping[str, Any],
-    module: str | None,
-    cuda: bool = False,
-) -> Iterator[Assessed]:
-    """Results are kept in the run's folder, under a digest of all that they depend on."""
-    path, kept = run / layout.ASSESSED, {}
-    with contextlib.suppress(OSError, ValueError):
-        kept = dict(json.loads(path.read_bytes()))
-    for names in checkpoints:
-        loaded = None
-        with skipping(names[0]) if len(checkpoints) > 1 else contextlib.nullcontext():
-            loaded = restored(
-                layout.checkpoint_path(run, names[0]) if len(checkpoints) > 1 else locate(run, names[0]),
-                module,
-                cuda=cuda,
-            )
-        if loaded is None:
-            continue
-        saved, algorithm = loaded
-        cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, overrides)
-        inputs = version("ding-ext"), digest(algorithm.policy), saved["config"], overrides, evidence.data._checksum()
-        key = hashlib.sha256(repr((inputs, evidence.fit_on is None)).encode()).hexdigest()[:16]
-        if key not in kept:
-            kept[key] = _scores(cfg, algorithm, Scaler(**saved["scaler"]), evidence)
-            with contextlib.suppress(OSError), atomically(path) as draft:  # a read-only run is scored all the same
-                draft.write_text(json.dumps(kept))
-        estimates = {name: Estimate(**each) for name, each in kept[key]["estimates"].items()}
-        logged = logged_return(evidence.data, discount_of(cfg), seed_of(cfg))
-        yield Assessed(
-            names,
-            saved["train_iter"],
-            discount_of(cfg),
-            kept[key]["metrics"],
-            estimates,
-            logged,
-            evidence.data._log.schema.cost,
-        )
+class Assessor:
+    """All the checkpoints that it scores on one log share that log's models, horizon and discount."""
+
+    def __init__(self, overrides: Mapping[str, Any], cuda: bool = False, stages: Stages = quietly) -> None:
+        self._overrides, self._cuda, self._stages = overrides, cuda, stages
+        self._comparisons: dict[Any, Comparison] = {}
+        self._objectives: dict[str, Objective] = {}
+
+    def one(self, run: Path, name: str, evidence: Evidence, module: str | None) -> Assessed:
+        return self._assessed(run, locate(run, name), [name], evidence, module)
+
+    def every(self, run: Path, evidence: Evidence, module: str | None) -> list[Assessed]:
+        found = []
+        for names in distinct_checkpoints(run):
+            with skipping(names[0]):
+                found.append(self._assessed(run, layout.checkpoint_path(run, names[0]), names, evidence, module))
+        if not found:
+            raise RunError(f"{run} has no checkpoint that can be read yet.")
+        return found
+
+    def _assessed(self, run: Path, path: Path, names: list[str], evidence: Evidence, module: str | None) -> Assessed:
+        """Results are kept in the run's folder, under a digest of all that they depend on."""
+        saved, algorithm = restored(path, module, cuda=self._cuda)
+        cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, self._overrides)
+        settings = settings_of(cfg)
+        whole = in_episodes(evidence.fit_on or evidence.data, settings.horizon)
+        discount = lookup(self._overrides, "offline.discount", "policy.discount_factor", default=settings.discount)
+        own = Objective.of(whole, settings.horizon, discount, discount_of(cfg))
+        objective = self._objectives.setdefault(checksum := whole._checksum(), own)
+        chosen = settings.model_dump(exclude={"horizon", "discount"}), saved["config"]["seed"], objective
+        inputs = version("ding-ext"), METHOD, digest(algorithm.policy), chosen, evidence.data._checksum(), checksum
+        key, kept = hashlib.sha256(repr((inputs, discount_of(cfg))).encode()).hexdigest()[:16], {}
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            kept = dict(json.loads((run / layout.ASSESSED).read_bytes()))
+            return replace(_STORED.validate_python(kept[key]), names=names)
+        data = whole if evidence.fit_on is None else evidence.data
+        scaler = Scaler(**saved["scaler"])
+        metrics = _metrics(cfg, algorithm, scaler, evidence.data)
+        with dry_run(algorithm.policy), torch.no_grad():
+            estimates, result = self._estimates(run, algorithm, scaler, settings, data, whole, objective)
+        logged = logged_return(data, objective, 0)
+        found = Assessed(names, saved["train_iter"], metrics, estimates, logged, result, data._log.schema.cost)
+        with contextlib.suppress(OSError), atomically(run / layout.ASSESSED) as draft:  # a run may be read-only
+            draft.write_text(json.dumps({**kept, key: _STORED.dump_python(found)}))
+        return found
+
+    def _estimates(
+        self,
+        run: Path,
+        algorithm: Algorithm,
+        scaler: Scaler,
+        settings: Settings,
+        data: OfflineDataset,
+        whole: OfflineDataset,
+        objective: Objective,
+    ) -> tuple[dict[str, Estimate], Result]:
+        names, reason, estimators = settings.estimators or ESTIMATORS, why_no_estimates(algorithm, data), None
+        held_out = None if data is whole else data
+        if whole._log.schema.rewarded and can_act(algorithm) and not settings.estimators:
+            key = whole._checksum(), settings.fqe_steps, settings.model_steps
+            if key not in self._comparisons:
+                self._comparisons[key] = Comparison(
+                    whole, settings, algorithm.device, self._stages, layout.models_path(run)
+                )
+            result, estimators = self._comparisons[key].judge(Agent(algorithm, scaler, settings), objective, held_out)
+        else:
+            returns = logged_returns(whole, objective)
+            result = Result.unknown(objective, returns, reason or _NOT_ASKED)
+            if reason is None:
+                advance = self._stages("Estimating", settings.fqe_steps)
+                given = scaler, settings, objective.discount, 0, advance, objective.horizon
+                estimators = estimators_of(algorithm, data, held_out and whole, *given)
+        if estimators is None:
+            return dict.fromkeys(names, Estimate(warnings=[str(reason)])), result
+        return {name: estimators.estimate(name) for name in names}, result
 
 
-def _scores(cfg: Config, algorithm: Algorithm, scaler: Scaler, evidence: Evidence) -> dict[str, Any]:
-    settings, data = (
-        settings_of(cfg),
-        evidence.data._in(scaler.meaning if scaler.schema else None).stack_frames(scaler.frames),
-    )
+def _metrics(cfg: Config, algorithm: Algorithm, scaler: Scaler, data: OfflineDataset) -> dict[str, float]:
+    data = data._in(scaler.meaning if scaler.schema else None).stack_frames(scaler.frames)
     scaler.check(data)
     if scaler.discrete and 0 < action_count(algorithm) <= (highest := action_range(data)[1].max()):
         raise DataError(f"The log has action {highest}, but the policy knows only {action_count(algorithm)} actions.")
     evaluation = Evaluation(merged(cfg, {"offline": {"estimators": [], "best_by": None}}), algorithm, data)
     metrics = metrics_of(means for *_, means in evaluation.run(scaler, 0))
-    with dry_run(algorithm.policy):
-        names = settings.estimators or ESTIMATORS
-        estimates = estimate(names, algorithm, data, evidence.fit_on, scaler, settings, discount_of(cfg), seed_of(cfg))
-    return {
-        "metrics": {name: value for name, value in metrics.items() if math.isfinite(value)},
-        "estimates": {name: asdict(each) for name, each in estimates.items()},
-    }
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}

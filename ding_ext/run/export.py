@@ -24,6 +24,7 @@ from ding_ext.data.schema import MASK
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import RunError, describe
 from ding_ext.evaluation.agent import Agent
+from ding_ext.run import export_history
 from ding_ext.run.export_inputs import by_name, described, finish_onnx
 
 _CHECKED_SIZES = (1, 37)
@@ -49,21 +50,18 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
     """Return the description of its inputs and output. The file is run, and kept only if it acts as the agent does."""
     algorithm, scaler = agent._algorithm, agent._scaler
     refusal = f"{algorithm._name} cannot be exported:"
-    if acts_on_history(algorithm):
-        raise RunError(f"{refusal} it acts on a history of steps and rewards, not on one observation.")
-    if not acts_as_declared(algorithm):
+    if not acts_as_declared(algorithm) and not acts_on_history(algorithm):
         raise RunError(f"{refusal} its own _forward_eval takes observations one by one, which fixes the batch size.")
     if not scaler.obs_shapes:
         raise RunError(f"{refusal} it was trained on a dataset whose observations' shapes were not recorded.")
     onnx = target.suffix == ".onnx"
-    description = described(scaler, len(agent.actions), onnx)
+    description = described(scaler, len(agent.actions), onnx, _takes_columns(agent))
+    description = export_history.with_steps(description, agent) if acts_on_history(algorithm) else description
     with atomically(target) as draft:
         try:
             with _quietly():
                 run = (_write_onnx if onnx else _write_program)(_traced(agent), draft, agent, description)
-            results = [
-                (run(*inputs), _predicted(agent, *inputs)) for inputs in (_inputs(agent, n) for n in _CHECKED_SIZES)
-            ]
+            results = [(run(*inputs), wanted) for inputs, wanted in (_example(agent, n) for n in _CHECKED_SIZES)]
         except OSError:
             raise
         except Exception as error:
@@ -82,17 +80,27 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
     return description
 
 
-def _predicted(agent: Agent, obs: Tree, mask: torch.Tensor | None = None) -> np.ndarray:
+def _takes_columns(agent: Agent) -> bool:
+    """Whether an ONNX file has an input for each of a table's columns."""
+    return by_name(agent._scaler.meaning) and agent._scaler.frames == 1 and not acts_on_history(agent._algorithm)
+
+
+def _example(agent: Agent, size: int) -> tuple[tuple[Tree, ...], np.ndarray]:
+    """Return inputs, and the agent's actions for them."""
+    if acts_on_history(agent._algorithm):
+        return export_history.example(agent, lambda seed: _inputs(agent, size, seed))
+    obs, *mask = inputs = _inputs(agent, size, size)
     seen = agent._scaler.observations(map_tree(torch.clone, obs))
-    actions = agent._actor(seen, None, agent._scaler.mask_in(obs) if mask is None else mask)
-    return agent._scaler.to_env(actions).numpy()
+    actions = agent._actor(seen, None, mask[0] if mask else agent._scaler.mask_in(obs))
+    return inputs, agent._scaler.to_env(actions).numpy()
 
 
 def _traced(agent: Agent) -> torch.export.ExportedProgram:
-    inputs, batch = _inputs(agent, 3), torch.export.Dim("batch")
-    _predicted(agent, *inputs)  # whatever a model builds on its first call is then no part of the trace
+    # The agent acts first, so whatever a model builds on its first call is no part of the trace.
+    (inputs, _), batch = _example(agent, 3), torch.export.Dim("batch")
+    module = (export_history.AfterSteps if acts_on_history(agent._algorithm) else _Greedy)(agent)
     shapes = map_tree(lambda _: {0: batch}, inputs)
-    return torch.export.export(_Greedy(agent).eval().requires_grad_(False), inputs, dynamic_shapes=shapes, strict=False)
+    return torch.export.export(module.eval().requires_grad_(False), inputs, dynamic_shapes=shapes, strict=False)
 
 
 def _write_program(program: torch.export.ExportedProgram, path: Path, _: Agent, description: dict[str, Any]) -> Run:
@@ -107,14 +115,16 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, agent: Agent,
     import onnxruntime
 
     scaler, schema = agent._scaler, agent._scaler.meaning
-    names = [*scaler.obs_shapes, *([MASK] if scaler.has_mask_column else [])]
+    names = [each["name"] for each in description["inputs"]]
+    if _takes_columns(agent):
+        names = [*scaler.obs_shapes, *([MASK] if scaler.has_mask_column else [])]
     torch.onnx.export(program, (), path, input_names=names, output_names=["action"], dynamo=True, external_data=False)
-    finish_onnx(path, scaler, description)
+    finish_onnx(path, scaler, description, _takes_columns(agent))
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(*inputs: Tree) -> np.ndarray:
         feed = dict(zip(names, (each.numpy() for each in leaves(inputs).values()), strict=True))
-        for feature, span in schema.spans() if by_name(schema) and scaler.frames == 1 else ():
+        for feature, span in schema.spans() if _takes_columns(agent) else ():
             values = inputs[0].reshape(len(inputs[0]), -1)[:, span].reshape(-1, *feature.shape).numpy()
             feed[feature.name] = np.array(feature.categories, object)[values.astype(int)] if feature.is_text else values
         actions = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})[0]
@@ -123,9 +133,9 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, agent: Agent,
     return run
 
 
-def _inputs(agent: Agent, size: int) -> tuple[Tree, ...]:
+def _inputs(agent: Agent, size: int, seed: int) -> tuple[Tree, ...]:
     """Observations like the log's, nested as its were; and a mask, if it has a column of them."""
-    scaler, generator, nested = agent._scaler, torch.Generator().manual_seed(size), dict[str, Any]()
+    scaler, generator, nested = agent._scaler, torch.Generator().manual_seed(seed), dict[str, Any]()
     schema = scaler.meaning
     for name, shape in scaler.obs_shapes.items():
         offset, std = scaler.obs_scales.get(name, (torch.zeros(()), torch.ones(())))

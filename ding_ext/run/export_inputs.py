@@ -17,11 +17,11 @@ def by_name(schema: Schema) -> bool:
     return schema.table and (schema.has_text_or_gaps or schema.has_text_choices or schema.precise)
 
 
-def described(scaler: Scaler, actions: int, onnx: bool) -> dict[str, Any]:
+def described(scaler: Scaler, actions: int, onnx: bool, columns: bool) -> dict[str, Any]:
     """Shapes leave out the batch's axis."""
     schema, number = scaler.meaning, "float64" if scaler.meaning.precise else "float32"
     inputs = [{"name": name, "type": number, "shape": shape} for name, shape in scaler.obs_shapes.items()]
-    if onnx and by_name(schema) and scaler.frames == 1:
+    if onnx and columns:
         inputs = [{**_feature(each), "type": "string" if each.is_text else number} for each in schema.features]
     elif schema.table:
         inputs[0]["columns"] = list(map(_feature, schema.features))
@@ -39,13 +39,13 @@ def _feature(feature: Feature) -> dict[str, Any]:
     return {"name": feature.name, "shape": list(feature.shape), **known}
 
 
-def finish_onnx(path: Path, scaler: Scaler, description: dict[str, Any]) -> None:
+def finish_onnx(path: Path, scaler: Scaler, description: dict[str, Any], columns: bool) -> None:
     """Add what torch cannot trace, as it has no text."""
     import onnx
     from onnx import TensorProto, helper
 
     model, schema = onnx.load(path), scaler.meaning
-    if by_name(schema) and scaler.frames == 1:
+    if columns:
         model = _with_columns(model, scaler)
     if schema.has_text_choices:
         graph, (index,) = model.graph, model.graph.output

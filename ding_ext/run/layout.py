@@ -10,6 +10,8 @@ VERSION = 2
 MARKER, CONFIG, METRICS, CHECKPOINTS = "run.json", "config.yaml", "metrics.jsonl", "ckpt"
 #: Scores of checkpoints, kept only to save working them out again.
 ASSESSED = ".assessed.json"
+#: A sweep's folder has this beside its runs.
+SWEEP = "sweep.json"
 SUFFIX = ".pth.tar"
 _ORIGIN = {"load": {"path": [str], "columns?": dict}, "episodes?": [int], "stretch?": int}
 _DESCRIPTION = {
@@ -25,6 +27,11 @@ class DamagedFile(RunError):
 
 def checkpoint_path(folder: Path, name: str) -> Path:
     return folder / CHECKPOINTS / f"{name.removesuffix(SUFFIX)}{SUFFIX}"
+
+
+def models_path(run: Path) -> Path:
+    """Where the learned models of a run's log are kept, likewise. A sweep's runs share them."""
+    return (run.absolute().parent if (run.absolute().parent / SWEEP).exists() else run) / ".models.npz"
 
 
 def checkpoint_names(folder: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""A run's metrics: metrics.jsonl, and the same as TensorBoard events."""
+"""A run's metrics: metrics.jsonl, and the same as TensorBoard events and for Weights & Biases."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from ding_ext.atomic import atomically
 from ding_ext.run.layout import METRICS, record_of, records
+from ding_ext.run.tracking import Tracker
 
 _OUR_EVENTS = ".ding_ext"
 _START = b'{"train_iter": '
@@ -30,7 +31,8 @@ def _stays(line: bytes, train_iter: int) -> bool:
 class MetricsLog:
     """Goes on after update `train_iter`. What a killed run wrote past that is dropped; a user's own lines stay."""
 
-    def __init__(self, folder: Path, train_iter: int) -> None:
+    def __init__(self, folder: Path, train_iter: int, tracker: Tracker | None = None) -> None:
+        self._tracker = tracker
         path = folder / METRICS
         before = path.read_bytes() if path.exists() else b""
         kept = b"".join(line + b"\n" for line in before.splitlines() if _stays(line, train_iter))
@@ -54,6 +56,8 @@ class MetricsLog:
         self._file.flush()
         self._add_event(record)
         self._events.flush()
+        if self._tracker is not None:
+            self._tracker.log(record)
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
@@ -61,6 +65,8 @@ class MetricsLog:
     def close(self) -> None:
         self._file.close()
         self._events.close()
+        if self._tracker is not None:
+            self._tracker.close()
 
     def _add_event(self, record: Mapping[str, float | None]) -> None:
         metrics = [(name, value) for name, value in record.items() if name != "train_iter" and value is not None]

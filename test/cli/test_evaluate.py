@@ -1,12 +1,15 @@
 """collect, evaluate and report."""
 
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
 import gymnasium
+import jobs
 import numpy as np
+import pipelines
 import pytest
 from commands import refuse, succeed
 
@@ -19,6 +22,7 @@ pytestmark = pytest.mark.xdist_group("evaluate")
 def train(log, policy, out, *flags):
     cadence = ("--set", "offline.eval_every=10", "--set", "offline.checkpoint_every=10", "--set", "offline.log_every=5")
     quick = ("--set", "offline.fqe_steps=100", "--set", f"policy{'.learn' * (policy == 'iql')}.discount_factor=0.9")
+    quick += ("--set", "offline.model_steps=50")
     succeed("train", "--data", log, "--policy", policy, "--out", out, "--steps", 20, *cadence, *quick, *flags)
 
 
@@ -90,7 +94,7 @@ def test_evaluate_finds_the_held_out_episodes_and_ranks_checkpoints(home):
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     assert found["metrics"] == pytest.approx({name: last[f"eval/{name}"] for name in ("total_loss", "action_match")})
     assert found["estimates"]["fqe"]["low"] < found["estimates"]["fqe"]["value"] < found["estimates"]["fqe"]["high"]
-    ranked = succeed("evaluate", run, "--all", "--json")
+    ranked = succeed("evaluate", run, "--by", "fqe", "--json")
     values = [each["estimates"]["fqe"]["value"] for each in ranked["checkpoints"]]
     assert ranked["ranked_by"] == "fqe" and len(values) == 2 and values[0] >= values[1]
     text = succeed("evaluate", run, "--by", "total_loss")
@@ -146,3 +150,61 @@ def test_mistakes(home):
     shutil.copytree(home / "iql", "newer")
     Path("newer/run.json").write_text('{"version": 99}')
     assert all("run format 99" in refuse(command, "newer") for command in ("evaluate", "report"))
+
+
+def test_the_verdict_comes_first_and_both_sides_have_the_users_horizon_and_discount(home):
+    flags = "evaluate", home / "<script>", "--horizon", 5, "--discount", 0.5
+    found = succeed(*flags, "--json")
+    # No random CartPole falls within five steps, so every policy earns the same.
+    assert found["estimate"]["log"] == pytest.approx(31 / 16) == found["logged_return"]["value"]
+    assert found["estimate"]["value"] == pytest.approx(31 / 16, abs=0.2)
+    gain = found["improvement"]
+    assert gain["low"] <= 0 <= gain["high"] and gain["verdict"] == "unclear" and gain["warnings"]
+    assert succeed(*flags).startswith("Verdict: unclear.") and "over 5 steps, discounted by 0.5" in succeed(*flags)
+
+
+def test_a_played_return_stands_beside_the_logs_undiscounted_one(home):
+    train(home / "pendulum", "iql", "run", "--env=Pendulum-v1", "--set=offline.eval_episodes=1", "--steps=10")
+    succeed("report", "run")
+    card = " ".join(Path("run/report.html").read_text().split())
+    own = re.search(r"undiscounted\. The log's own episodes earned \N{MINUS SIGN}([\d,.]+), likewise", card)[1]
+    training = load_dataset(home / "pendulum").split(0.1)[0]
+    assert -float(own.replace(",", "")) == pytest.approx(training.episode_returns.mean(), abs=1)
+
+
+def test_a_report_pools_seeds_and_gives_scores(home):
+    runs = {f"{rate}-{seed}": (rate, seed) for rate in (0.001, 0.01) for seed in (0, 1)}
+    for run, (rate, seed) in runs.items():
+        own = f"--set=policy.learn.learning_rate={rate}", f"--seed={seed}", "--set=offline.score_range=[0,50]"
+        train(
+            home / "cartpole.hdf5", "bc", run, "--steps=10", "--env=CartPole-v1", "--set=offline.eval_episodes=2", *own
+        )
+    succeed("report", *runs, "--out=page.html", "--discount=1", "--horizon=20")
+    table = Path("page.html").read_text().partition("<h2>Ranking")[2].partition("</table>")[0]
+    rows = [
+        [re.sub("<.*?>", "", cell) for cell in re.findall(r"(?s)<td.*?</td>", row)] for row in table.split("<tr")[2:]
+    ]
+    played = {run: pipelines.metrics(run, "eval")[-1]["eval/episode_return"] for run in runs}
+    means = {f"bc learning_rate={rate}": (played[f"{rate}-0"] + played[f"{rate}-1"]) / 2 for rate in (0.001, 0.01)}
+    assert {row[0]: (int(row[1]), float(row[5]), float(row[6])) for row in rows} == {
+        name: (2, pytest.approx(mean, rel=1e-3), pytest.approx(2 * mean, abs=0.06)) for name, mean in means.items()
+    }
+
+
+def test_metrics_go_to_weights_and_biases(home):
+    """Its offline file is read by its own reader."""
+    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.sdk.internal.datastore import DataStore
+
+    flags = "--data", home / "cartpole.hdf5", "--policy=bc", "--out=run", "--steps=10", "--set=offline.wandb=trial"
+    variables = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_CACHE_DIR=str(Path("cache").absolute()))
+    with jobs.ding_ext("train", *flags, "--set=offline.log_every=5", fresh=True, **variables) as command:
+        assert command.wait() == 0, command.output
+    store, sent = DataStore(), []
+    store.open_for_scan(str(next(Path("run").glob("wandb/offline-*/*.wandb"))))
+    while data := store.scan_data():
+        row = {
+            each.key or each.nested_key[0]: json.loads(each.value_json) for each in Record.FromString(data).history.item
+        }
+        sent += [{name: value for name, value in row.items() if not name.startswith("_")}] if row else []
+    assert sent == pipelines.metrics("run") and len(sent) == 3

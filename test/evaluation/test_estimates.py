@@ -15,6 +15,7 @@ from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.evaluation.estimates import estimate, logged_return
 from ding_ext.evaluation.estimates.estimators import Estimators
 from ding_ext.evaluation.estimates.intervals import interval
+from ding_ext.evaluation.estimates.objective import Objective
 from ding_ext.evaluation.estimates.transitions import Transitions
 from ding_ext.evaluation.estimates.weighting import Weighted
 from ding_ext.settings import ESTIMATORS, Settings
@@ -167,11 +168,11 @@ def test_a_probability_of_02_over_one_of_05_is_a_weight_of_04(column):
 
 def test_the_logs_own_return():
     flags = dict(terminated=[0, 0, 1, 0, 1], obs=np.zeros(5), action=np.zeros(5))
-    found = logged_return(OfflineDataset.from_arrays(reward=[1, 1, 1, 4, 2], **flags), 0.5, 0)
+    found = logged_return(OfflineDataset.from_arrays(reward=[1, 1, 1, 4, 2], **flags), Objective(3, 0.5), 0)
     assert (found.value, found.low, found.high) == ((1.75 + 5) / 2, 1.75, 5)
 
 
-def test_decision_transformer_is_refused_in_words():
+def test_fqe_refuses_decision_transformer_in_words():
     found = estimate(
         ["fqe"], algorithm_of(pipelines.set_up("dt")[1]), samples.dataset(), None, Scaler(), Settings(), 0.9, 0
     )["fqe"]

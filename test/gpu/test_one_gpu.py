@@ -175,8 +175,9 @@ def test_the_command_takes_the_gpu_and_says_so():
     estimates = []
     for device in ("cpu", "auto"):
         Path("gpu/.assessed.json").unlink(missing_ok=True)
+        Path("gpu/.models.npz").unlink(missing_ok=True)
         launches = host.launches
-        quick = "--set", "offline.fqe_steps=50", "--set", "offline.eval_mode=exploration"
+        quick = "--set=offline.model_steps=5", "--set=offline.fqe_steps=50", "--set", "offline.eval_mode=exploration"
         estimates.append(succeed("evaluate", "gpu", "--json", "--device", device, *quick)["estimates"])
         assert (host.launches - launches > 50 * 20) == (device == "auto")
     for name in ("fqe", "wdr"):

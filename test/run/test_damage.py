@@ -144,7 +144,7 @@ def test_evaluate_all_skips_a_damaged_checkpoint_and_one_that_is_pruned_meanwhil
     def pruning(path):
         return listing(path), (run / "ckpt/iteration_2.pth.tar").unlink()
 
-    monkeypatch.setattr("ding_ext.cli.evaluate.distinct_checkpoints", lambda path: pruning(path)[0])
+    monkeypatch.setattr("ding_ext.run.assessment.distinct_checkpoints", lambda path: pruning(path)[0])
     code, out, err = call("evaluate", run, "--all", "--json", *QUICK)
     assert not code and sorted(each["train_iter"] for each in json.loads(out)["checkpoints"]) == [4, 5]
     assert "best is skipped" in err and "iteration_2 is skipped" in err

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -65,7 +66,7 @@ def test_exported_policies_act_as_load_policy_does_without_us():
 
 @pytest.mark.parametrize(
     ("name", "target", "message"),
-    [("dt", "a.pt2", "history"), ("bc", "a.zip", ".onnx file"), ("bc", "run/run.json/a.pt2", "run.json")],
+    [("bc", "a.zip", ".onnx file"), ("bc", "run/run.json/a.pt2", "run.json")],
 )
 def test_what_cannot_be_exported_is_refused_with_the_reason(name, target, message):
     pipelines.train(name, 1, save=True, evaluate=False)
@@ -75,3 +76,33 @@ def test_what_cannot_be_exported_is_refused_with_the_reason(name, target, messag
 def test_a_missing_extra_is_named():
     with mock.patch.dict(sys.modules, onnxscript=None):
         assert "ding-ext[onnx]" in refuse("export", "run", "a.onnx")
+
+
+@pytest.mark.parametrize(("name", "target"), [("dt", "a.pt2"), ("discrete_dt", "a.onnx")])
+def test_an_exported_decision_transformer_follows_its_description_through_an_episode(name, target):
+    import onnxruntime
+
+    columns = samples.steps(discrete=name != "dt")
+    data = OfflineDataset.from_arrays(**{**columns, "action": columns["action"] * (3 if name == "dt" else 1)})
+    pipelines.train(name, 30, data=data, save=True, evaluate=False)
+    assert "return_to_go" in succeed("export", "run", target)
+    if name == "dt":
+        module = torch.export.load(target, extra_files=(files := {"ding_ext.json": ""})).module()
+        described, run = json.loads(files["ding_ext.json"]), lambda feed: module(*map(torch.tensor, feed.values()))
+    else:
+        session = onnxruntime.InferenceSession(target)
+        described = json.loads(session.get_modelmeta().custom_metadata_map["ding_ext"])
+        run = lambda feed: session.run(None, feed)[0]  # noqa: E731
+    policy, history, random = load_policy("run"), described["history"], np.random.default_rng(0)
+    steps = {each["name"]: np.zeros((40, 9, *each["shape"][1:]), each["type"]) for each in described["inputs"][:-1]}
+    to_go, reward = np.full(40, history["target_return"]), None
+    for step in range(9):  # past the window of 4
+        steps["obs"][:, step], steps["timestep"][:, step] = random.normal(1, 2, (40, 3)), step
+        steps["return_to_go"][:, step], first = to_go, max(step - 3, 0)
+        feed = {key: values[:, first : first + 4].copy() for key, values in steps.items()}
+        steps["past_action"][:, step] = run({**feed, "length": np.full(40, step - first + 1)})
+        expected = policy.predict(steps["obs"][:, step], reward=reward)
+        np.testing.assert_allclose(steps["past_action"][:, step], expected, atol=1e-4)
+        reward = random.normal(size=40)
+        to_go = to_go - (reward * history["reward_scale"] + history["reward_shift"])
+    assert np.ptp(steps["past_action"]) > 0.1

@@ -209,8 +209,8 @@ def test_estimates_keep_to_the_mask_and_costs_are_reported_as_costs():
     assert found["objective"] == "cost" and found["metrics"]["action_match"] == 1
     assert found["estimates"]["is"]["value"] == pytest.approx(5.5) == found["logged_return"]["value"]
     assert found["estimates"]["is"]["low"] < 5.5 < found["estimates"]["is"]["high"]
-    assert "Cost, discounted" in succeed("evaluate", "run") and succeed("report", "run")
-    assert "own episodes cost" in Path("run/report.html").read_text()
+    assert "Cost of one step" in succeed("evaluate", "run") and succeed("report", "run")
+    assert "Saving over the log" in Path("run/report.html").read_text()
 
 
 @pytest.fixture

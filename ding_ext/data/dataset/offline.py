@@ -117,18 +117,33 @@ class OfflineDataset:
     def split(self, fraction: float, seed: int = 0) -> tuple[OfflineDataset, OfflineDataset]:
         """`(train, held_out)`, with `fraction` of the episodes held out and at least one on each side.
 
-        A log of one episode, or a table of a few endless ones, is first cut into stretches of time.
+        A log of one episode, or a table of a few endless ones, is first cut into stretches of time. The copies of
+        an episode that was joined several times stay on one side.
         """
-        endless = len(self._episodes) == 1 or self._log.schema.timed or not self._log.schema.is_plain
-        return (self._in_stretches() if endless else self)._split(fraction, seed)
+        return (self._in_stretches() if self._may_be_endless else self)._split(fraction, seed)
 
-    def _in_stretches(self) -> OfflineDataset:
+    @property
+    def _may_be_endless(self) -> bool:
+        return len(self._originals()) == 1 or self._log.schema.timed or not self._log.schema.is_plain
+
+    @property
+    def _is_long(self) -> bool:
+        """Whether its episodes are longer than those of any usual environment."""
+        return len(self) > 2000 * len(self._episodes)
+
+    def _originals(self) -> np.ndarray:
+        """The places among its episodes of those that are no copy of an earlier one."""
+        if self._log.copy_of is None:
+            return np.arange(len(self._episodes))
+        return np.sort(np.unique(self._log.copy_of[self._episodes], return_index=True)[1])
+
+    def _in_stretches(self, at_least: int = 0) -> OfflineDataset:
         """Cut episodes that are too few and too long to hold out whole, and that go on past the log's end."""
         length, episodes = min(max(len(self) // _STRETCHES, _SHORTEST_STRETCH), _LONGEST_STRETCH), self._episodes
         long = len(self) >= _FEWEST_CUTS * length * len(episodes) or (len(episodes) == 1 and len(self) >= 2 * length)
         if not long or self._log.stretch or 2 * self.episode_terminated.sum() > len(episodes) > 1:
             return self
-        log = self._log.in_stretches(length)
+        log = self._log.in_stretches(max(length, at_least))
         return replace(
             self, _log=log, _episodes=np.flatnonzero(np.isin(self._log.episode_of(log.starts[:-1]), episodes))
         )
@@ -136,7 +151,7 @@ class OfflineDataset:
     def _split(self, fraction: float, seed: int) -> tuple[OfflineDataset, OfflineDataset]:
         if not 0 < fraction < 1:
             raise SettingError(f"The held-out fraction must lie between 0 and 1, not {fraction!r}.")
-        usable = np.flatnonzero(self.episode_lengths)
+        usable = (originals := self._originals())[self.episode_lengths[originals] > 0]
         if len(usable) < 2:
             raise DataError(
                 "The log has one episode, and a split needs two. Cut it with time_limit (--time-limit), "
@@ -145,6 +160,8 @@ class OfflineDataset:
         count = min(max(1, round(fraction * len(usable))), len(usable) - 1)
         held = np.zeros(len(self._episodes), bool)
         held[usable[permutation(len(usable), whole_number("seed", seed, least=0), "split")[:count]]] = True
+        if (copy_of := self._log.copy_of) is not None:
+            held = np.isin(copy_of[self._episodes], copy_of[self._episodes[held]])
         return replace(self, _episodes=self._episodes[~held]), replace(self, _episodes=self._episodes[held])
 
     def best_episodes(self, fraction: float) -> OfflineDataset:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,6 +32,8 @@ class Log:
     schema: Schema = field(default_factory=Schema)
     #: The length that its episodes were cut to, if they were.
     stretch: int | None = None
+    #: (E,) if a log was joined more than once: a number that the copies of an episode share.
+    copy_of: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -62,6 +65,7 @@ class Log:
             np.concatenate([[0], lengths.cumsum()]),
             np.concatenate([log.sizes for log in logs]),
             np.concatenate([log.terminated for log in logs]),
+            copy_of=_copies(logs),
         )
 
     def in_stretches(self, length: int) -> Log:
@@ -72,7 +76,9 @@ class Log:
         starts = np.append(self.starts[owner] + rows[owner] * place // counts[owner], self.starts[-1])
         last = place == counts[owner] - 1
         sizes = np.diff(starts) - last * (rows - self.sizes)[owner]
-        return replace(self, starts=starts, sizes=sizes, terminated=last & self.terminated[owner], stretch=length)
+        copy_of = None if self.copy_of is None else self.copy_of[owner] * counts.max() + place
+        terminated = last & self.terminated[owner]
+        return replace(self, starts=starts, sizes=sizes, terminated=terminated, stretch=length, copy_of=copy_of)
 
     def episode_of(self, rows: np.ndarray) -> np.ndarray:
         return self.starts.searchsorted(rows, "right") - 1
@@ -120,6 +126,20 @@ class Log:
         running = rewards.cumsum(dtype=np.float64)
         at_end = np.repeat(running[self.starts[1:] - 1], np.diff(self.starts))
         return (at_end - running + rewards).astype(np.float32)
+
+
+def _copies(logs: Sequence[Log]) -> np.ndarray | None:
+    """Logs are compared only if their episodes are as long, which spares the others a checksum."""
+    shapes = [log.starts.tobytes() for log in logs]
+    repeats, offsets, total, numbers = Counter(shapes), dict[Any, int](), 0, []
+    for log, shape in zip(logs, shapes, strict=True):
+        compared = leaves({name: log.columns[name] for name in ("obs", "action")}) if repeats[shape] > 1 else {}
+        key = shape, *(column.checksum() for column in compared.values())
+        own = np.arange(len(log.sizes)) if log.copy_of is None else log.copy_of
+        numbers.append(own + offsets.setdefault(key, total))
+        total += int(own.max()) + 1
+    joined = np.concatenate(numbers)
+    return joined if len(np.unique(joined)) < len(joined) else None
 
 
 def rows_of(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

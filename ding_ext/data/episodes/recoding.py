@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.episodes.columns import Column, Mapped
+from ding_ext.data.episodes.columns import Mapped
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.schema import MASK, NEXT_MASK, UNSEEN, Feature, Schema, folded, tidy
 from ding_ext.data.tree import Tree, leaves
@@ -22,7 +22,7 @@ def recoded(log: Log, target: Schema) -> Log:
         has, needs = ("cost", "reward") if source.cost else ("reward", "cost")
         raise DataError(f"This log has {source.payoff} as a {has}, and the policy was trained on a {needs}.")
     _warn_of_new_states(columns["obs"], target)
-    if (convert := _observations(source, target, columns["obs"])) is not None:
+    if (convert := observation_converter(source, target)) is not None:
         columns.update({name: Mapped(columns[name], convert) for name in ("obs", "next_obs")})
     if source.choices != target.choices:
         for name in {"action", "next_action"} & set(columns):
@@ -129,7 +129,7 @@ def _matched(source: Schema, target: Schema) -> list[tuple[Feature, slice]]:
     return [own[name] for name in names]
 
 
-def _observations(source: Schema, target: Schema, obs: Column) -> Callable[[np.ndarray], np.ndarray] | None:
+def observation_converter(source: Schema, target: Schema) -> Callable[[np.ndarray], np.ndarray] | None:
     """Return what converts a block of observations, or None if they need nothing."""
     by_name = {tidy(each.name) for each in source.features} == {tidy(each.name) for each in target.features}
     if not (source.has_text_or_gaps or target.has_text_or_gaps or (by_name and source.table and target.table)):
@@ -156,6 +156,6 @@ def _observations(source: Schema, target: Schema, obs: Column) -> Callable[[np.n
         flat = block.reshape(len(block), len(order))[:, order].astype(np.float64 if target.precise else np.float32)
         for place, lookup in lookups.items():
             flat[:, place] = np.append(lookup, UNSEEN)[flat[:, place].astype(np.int64)]
-        return flat.reshape(len(block), *obs.shape[1:])
+        return flat.reshape(block.shape)
 
     return convert

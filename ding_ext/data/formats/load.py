@@ -18,7 +18,7 @@ from ding_ext.data.episodes.log import Log
 from ding_ext.data.episodes.recoding import chained
 from ding_ext.data.formats import folder
 from ding_ext.data.formats.files import log_files
-from ding_ext.data.formats.paths import Paths, absolute
+from ding_ext.data.formats.paths import Paths, absolute, located
 from ding_ext.data.formats.readers import READERS, frame
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.table import Findings
@@ -97,6 +97,12 @@ def load(
             collector.add_file("The DataFrame", frame.read(path, options), options.findings.gaps)
             log = _cut(collector.steps(), options, time_limit)
         return Loaded(whole(log), frame.NAME, list(dict.fromkeys(options.notes)))
+    if len(set(given := [each.resolve() for each in located(path)])) < len(given):  # so that a split knows the copies
+        parts = {
+            each: load(each, columns, time_limit, discrete, subset, trust_pickle, spool, bandit) for each in set(given)
+        }
+        notes = list(dict.fromkeys(note for each in given for note in parts[each].notes))
+        return Loaded(OfflineDataset.join([parts[each].dataset for each in given]), parts[given[0]].format, notes)
     logs: list[tuple[str, Log]] = []
     formats, maps_columns = [], False
     for reader, sources in itertools.groupby(log_files(path, spool), _reader_of):

@@ -1,31 +1,37 @@
-"""Off-policy estimates of a policy's discounted return. docs/evaluation.md says how far to trust them."""
+"""Off-policy estimates of a policy's return. docs/evaluation.md says how far to trust them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ding_ext.algorithms.acting import action_count, acts_on_history, can_act, exploring, greedy
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.distributions import Discrete, epsilon_greedy
+from ding_ext.algorithms.distributions import Discrete
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler, action_range
 from ding_ext.data.dataset.views import View
-from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.schema import NO_REWARDS, from_json
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.errors import SettingError
 from ding_ext.evaluation.estimates.estimators import Estimate, Estimators
 from ding_ext.evaluation.estimates.intervals import interval
-from ding_ext.evaluation.estimates.transitions import MOST_FEATURES, Features, Target, bounded, transitions_of
+from ding_ext.evaluation.estimates.objective import Objective, logged_returns
+from ding_ext.evaluation.estimates.transitions import (
+    MOST_PROBABILITIES,
+    Features,
+    Target,
+    bounded,
+    greedy_choice,
+    transitions_of,
+)
 from ding_ext.settings import Settings
 from ding_ext.training.randomness import seeded
 
-__all__ = ["Estimate", "estimate", "logged_return", "why_no_estimates"]
+__all__ = ["Estimate", "estimate", "estimators_of", "logged_return", "why_no_estimates"]
 #: Actions drawn at each state from a continuous policy that explores.
 _DRAWS = 4
 
@@ -36,7 +42,7 @@ def why_no_estimates(algorithm: Algorithm, data: object) -> str | None:
     if not data._log.schema.rewarded:
         return NO_REWARDS
     if acts_on_history(algorithm):
-        return f"{algorithm._name} acts on a history and a target return, which the estimators do not model."
+        return f"{algorithm._name} acts on a history and a target return, which only learned models can play out."
     if not can_act(algorithm):
         return "The policy cannot act. Build it with enable_field=['learn', 'eval']."
     action, schema = data._log.columns["action"], algorithm.cfg.get("schema")
@@ -55,55 +61,59 @@ def estimate(
     seed: int,
     advance: Callable[[], None] = lambda: None,
 ) -> dict[str, Estimate]:
-    """Call it with the policy's dropout off."""
+    """With no horizon, as during training. Call it with the policy's dropout off."""
     if (reason := why_no_estimates(algorithm, data)) is not None:
         return dict.fromkeys(names, Estimate(warnings=[reason]))
+    estimators = estimators_of(algorithm, data, fit_on, scaler, settings, gamma, seed, advance)
+    return {name: estimators.estimate(name) for name in names}
+
+
+def estimators_of(
+    algorithm: Algorithm,
+    data: OfflineDataset,
+    fit_on: OfflineDataset | None,
+    scaler: Scaler,
+    settings: Settings,
+    gamma: float,
+    seed: int,
+    advance: Callable[[], None],
+    horizon: int | None = None,
+) -> Estimators:
     view = View(frames=max(scaler.frames, data._view.frames))
     schema = scaler.meaning if scaler.schema else None
     parts = [bounded(replace(each._in(schema), _view=view), seed) for each in (data, fit_on) if each is not None]
     count = max(action_count(algorithm), *(int(action_range(each)[1].max()) + 1 for each in parts))
     with seeded(seed, algorithm.device):
-        features, target = Features(parts[-1], scaler), _target(algorithm, settings, count)
+        features, target = Features(parts[-1], scaler), _target(algorithm, scaler, settings, count)
         found = [transitions_of(each, scaler, features, target, advance) for each in parts]
-    estimators = Estimators(found[0], found[-1], gamma, settings.fqe_steps, seed, advance, algorithm.device)
-    estimates = {name: estimators.estimate(name) for name in names}
-    if features.width > MOST_FEATURES:
-        blurred = f"The fit sees only {MOST_FEATURES} random mixtures of an observation's {features.width} values."
-        for name, each in estimates.items():
-            if name == "fqe" or each.behaviour == "fitted":
-                each.warnings.append(blurred)
-    return estimates
+    given = gamma, settings.fqe_steps, seed, advance, algorithm.device, horizon, features.width
+    return Estimators(found[0], found[-1], *given)
 
 
-def _target(algorithm: Algorithm, settings: Settings, count: int) -> Target:
+def _target(algorithm: Algorithm, scaler: Scaler, settings: Settings, count: int) -> Target:
     device = algorithm.device
 
-    def target(obs: Tree, logged: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        obs = map_tree(lambda values: values.to(device, copy=True), obs)
+    def target(obs: Tree, mask: Tensor | None, logged: Tensor) -> tuple[Tensor, Tensor | None]:
+        obs = map_tree(lambda values: values.to(device), scaler.observations(obs))
         mask = None if mask is None else mask.to(device)
         if (actions := greedy(algorithm, obs, mask)) is None:
             raise SettingError(f"The eval mode of {algorithm._name} gives no 'action' to estimate the return of.")
         actions, logged = actions.reshape(logged.shape), logged.to(device)
-        if settings.eval_mode == "exploration":
-            choice = exploring(algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False, mask)
-        elif logged.is_floating_point():
-            return actions[:, None].cpu(), None
-        else:
-            choice = epsilon_greedy(actions, count, 0)
+        if settings.eval_mode != "exploration":
+            return greedy_choice(actions.cpu(), logged.cpu())
+        choice = exploring(algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False, mask)
         if isinstance(choice, Discrete):
             choice = Discrete(torch.nn.functional.pad(choice.probabilities, (0, count - choice.probabilities.shape[1])))
-            return choice.probabilities.cpu(), choice.log_prob(logged).cpu()
+            if count <= MOST_PROBABILITIES:
+                return choice.probabilities.cpu(), choice.log_prob(logged).cpu()
         return torch.stack([choice.sample() for _ in range(_DRAWS)], 1).cpu(), choice.log_prob(logged).cpu()
 
     return target
 
 
-def logged_return(data: OfflineDataset, gamma: float, seed: int) -> Estimate:
-    """What the log's own episodes earned, discounted alike."""
-    lengths = np.diff(data._log.starts)[data._episodes]
-    rewards = data._log.rewards[rows_of(data._log.starts[data._episodes], lengths)].astype(np.float64)
-    returns = np.add.reduceat(rewards * gamma ** rows_of(np.zeros_like(lengths), lengths), lengths.cumsum() - lengths)
-    left_out = "nothing" if data.episode_terminated.all() else "rewards beyond a time limit"
+def logged_return(data: OfflineDataset, objective: Objective, seed: int) -> Estimate:
+    """What the log's own episodes earned."""
+    returns = logged_returns(data, objective)
     if len(returns) == 1:  # resampling it would give an interval of no width
-        return Estimate(float(returns[0]), leaves_out=left_out)
-    return Estimate(*interval(torch.from_numpy(returns), seed), leaves_out=left_out)
+        return Estimate(float(returns[0]))
+    return Estimate(*interval(torch.from_numpy(returns), seed))

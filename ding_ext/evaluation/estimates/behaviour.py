@@ -9,7 +9,7 @@ from ding_ext.data.upload import send
 from ding_ext.evaluation.estimates.transitions import Transitions
 
 _STEPS, _BATCH, _RATE, _WIDTH = 1500, 256, 3e-3, 64
-_PROBES, _POOL, _NEIGHBOURS = 500, 20_000, 30
+_PROBES, _POOL, _NEIGHBOURS, _BLOCK = 500, 20_000, 30, 4096
 #: In the policy's units, where actions span 2: a difference this small is never held against it.
 _NEAR = 0.1
 
@@ -17,7 +17,7 @@ _NEAR = 0.1
 def fitted_log_prob(fit_on: Transitions, data: Transitions) -> Tensor:
     """(N,) for the actions of `data`, from a softmax or Gaussian model. It draws from torch's global generator."""
     discrete = not data.action.is_floating_point()
-    outputs = data.choice.shape[1] if discrete else 2 * data.action.shape[1]
+    outputs = max(data.actions, fit_on.actions) if discrete else 2 * data.action.shape[1]
     hidden = nn.Linear(data.obs.shape[1], _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU()
     network = nn.Sequential(*hidden, nn.Linear(_WIDTH, outputs)).to(data.obs.device)
 
@@ -38,7 +38,7 @@ def fitted_log_prob(fit_on: Transitions, data: Transitions) -> Tensor:
             (-log_prob(fit_on.obs[rows], fit_on.action[rows]).mean()).backward()
             optimizer.step()
     with torch.no_grad():
-        return log_prob(data.obs, data.action)
+        return torch.cat(list(map(log_prob, data.obs.split(_BLOCK), data.action.split(_BLOCK))))
 
 
 def share_outside(data: Transitions) -> float:
@@ -53,8 +53,8 @@ def share_outside(data: Transitions) -> float:
     distances = torch.cdist(data.obs[probes], data.obs[pool]).fill_diagonal_(torch.inf)
     nearby = data.action[pool[distances.topk(min(_NEIGHBOURS, len(pool) - 1), largest=False).indices]]
     if not data.action.is_floating_point():
-        unseen = torch.ones_like(data.choice[probes]).scatter_(1, nearby, 0)
-        own, logged = (unseen * data.choice[probes]).sum(1), unseen.gather(1, data.action[probes, None])
+        unseen = torch.ones_like(chances := data.chances(probes)).scatter_(1, nearby, 0)
+        own, logged = (unseen * chances).sum(1), unseen.gather(1, data.action[probes, None])
         return max(float(own.mean() - logged.mean()), 0)
     own, logged = (
         (actions[:, None] - nearby).square().mean(2).sqrt().amin(1)

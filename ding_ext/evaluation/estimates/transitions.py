@@ -21,8 +21,11 @@ from ding_ext.data.tree import Tree, leaves
 MOST_ROWS, _MOST_PADDED = 200_000, 10_000_000
 #: Wider observations are projected down to this many values.
 MOST_FEATURES = 512
-#: From a batch of observations, logged actions and masks: a `choice`, and the log probability of the logged actions.
-Target = Callable[[Tree, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
+#: With more discrete actions than this, a policy's choice is kept as draws and not as a probability for each.
+MOST_PROBABILITIES = 32
+#: From observations as the log has them, masks, and logged actions in the policy's units: a `choice`, and the log
+#: probability of those actions.
+Target = Callable[[Tree, Tensor | None, Tensor], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Transitions:
     done: Tensor
     #: (E,) the rows are in whole episodes of these lengths.
     lengths: Tensor
-    #: What the policy does at obs and at next_obs: (N, actions) probabilities, or (N, draws, A) actions.
+    #: What the policy does at obs and at next_obs: (N, actions) probabilities, or (N, draws, ...) actions.
     choice: Tensor
     next_choice: Tensor
     #: (N,) of the logged action, in the policy's units: by the policy, and by whoever made the log.
@@ -47,6 +50,33 @@ class Transitions:
     @property
     def starts(self) -> Tensor:
         return self.lengths.cumsum(0) - self.lengths
+
+    @property
+    def timesteps(self) -> Tensor:
+        return torch.arange(len(self.obs)) - self.starts.repeat_interleave(self.lengths)
+
+    @property
+    def actions(self) -> int:
+        """The number of discrete ones, or 0."""
+        if self.action.is_floating_point():
+            return 0
+        if self.choice.is_floating_point():
+            return self.choice.shape[1]
+        return int(max(each.max() for each in (self.action, self.choice, self.next_choice))) + 1
+
+    def chances(self, rows: Tensor) -> Tensor:
+        """(rows, actions) how likely the policy is to take each discrete action."""
+        if (choice := self.choice[rows]).is_floating_point():
+            return choice
+        return torch.zeros(len(choice), self.actions).scatter_add_(
+            1, choice, torch.full(choice.shape, 1 / choice.shape[1])
+        )
+
+    def counted(self, horizon: int | None) -> Tensor:
+        """(N,) whether a row lies within the horizon, with no terminal state before it in its episode."""
+        ended = self.done.double().cumsum(0) - self.done
+        alive = ended == ended[self.starts].repeat_interleave(self.lengths)
+        return alive if horizon is None else alive & (self.timesteps < horizon)
 
     def to(self, device: torch.device) -> Transitions:
         return Transitions(**{name: each.to(device) for name, each in vars(self).items() if each is not None})
@@ -81,8 +111,14 @@ def _flat(obs: Tree) -> Tensor:
     return torch.cat([values.reshape(len(values), -1) for values in leaves(obs).values()], 1)
 
 
+def greedy_choice(actions: Tensor, logged: Tensor) -> tuple[Tensor, Tensor | None]:
+    """What a `Target` gives for a policy that takes these actions for certain."""
+    return actions[:, None], None if logged.is_floating_point() else (actions == logged).float().log()
+
+
 def bounded(dataset: OfflineDataset, seed: int) -> OfflineDataset:
-    episodes = dataset._episodes[dataset.episode_lengths > 0]
+    episodes = dataset._episodes[dataset._originals()]
+    episodes = episodes[dataset._log.sizes[episodes] > 0]
     order = permutation(len(episodes), seed, "estimates")
     lengths = dataset._log.sizes[episodes[order]]
     padded = np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
@@ -95,14 +131,13 @@ def transitions_of(
 ) -> Transitions:
     parts: dict[str, list[Tensor]] = {}
     for block in blocks(len(dataset), max(4 * features.width, 4096)):
-        batch = scaler.batch(dataset[block])
+        raw, batch = dataset[block], scaler.batch(dataset[block])
         mask, next_mask = (batch.get(name) if scaler.meaning.mask else None for name in (MASK, NEXT_MASK))
-        choice, log_prob = target(batch["obs"], batch["action"], mask)
+        choice, log_prob = target(raw["obs"], mask, batch["action"])
         found = {name: batch[name] for name in ("action", "reward", "done")}
         found.update({name: features(batch[name]) for name in ("obs", "next_obs")})
-        found.update(
-            choice=choice, next_choice=target(batch["next_obs"], batch["action"], next_mask)[0], log_prob=log_prob
-        )
+        next_choice = target(raw["next_obs"], next_mask, batch["action"])[0]
+        found.update(choice=choice, next_choice=next_choice, log_prob=log_prob)
         if "action_logp" in batch:
             found["logged_log_prob"] = batch["action_logp"] + scaler.log_volume
         for name, values in found.items():

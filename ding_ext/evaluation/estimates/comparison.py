@@ -1,0 +1,255 @@
+"""Compares any number of policies with one log. What depends on the log alone is worked out once."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ding_ext.data.dataset import fitting
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler, action_range
+from ding_ext.data.dataset.views import PLAIN
+from ding_ext.data.order import permutation
+from ding_ext.data.tree import Tree
+from ding_ext.evaluation.agent import Agent
+from ding_ext.evaluation.estimates import estimators_of, model_file, why_no_estimates
+from ding_ext.evaluation.estimates.candidates import Candidate, Function, Trained
+from ding_ext.evaluation.estimates.departures import departures
+from ding_ext.evaluation.estimates.dynamics import MEMBERS
+from ding_ext.evaluation.estimates.estimators import Estimators
+from ding_ext.evaluation.estimates.intervals import interval
+from ding_ext.evaluation.estimates.objective import Objective, logged_returns, reach_of
+from ding_ext.evaluation.estimates.result import Result
+from ding_ext.evaluation.estimates.rollouts import Rollouts, Simulator
+from ding_ext.evaluation.estimates.transitions import (
+    MOST_FEATURES,
+    Features,
+    Target,
+    bounded,
+    greedy_choice,
+    transitions_of,
+)
+from ding_ext.evaluation.estimates.verdict import (
+    MORE_EPISODES,
+    Check,
+    Gain,
+    by_rollouts,
+    checked,
+    combined,
+)
+from ding_ext.settings import Settings
+from ding_ext.training.randomness import seeded
+
+#: Raised whenever the same log would give other models or results, so that no kept ones are taken for them.
+METHOD = 1
+#: Told of a piece of work and its number of steps, it gives what to call after each.
+Stages = Callable[[str, int], Callable[[], None]]
+_FEWEST_EPISODES, _MOST_FORBIDDEN = 5, 0.01
+#: A policy plays this many steps in the models for each row of the log, within these bounds.
+_STEPS_A_ROW, _MOST_STEPS = 8, 400_000
+_FEWEST_ROLLOUTS, _MOST_ROLLOUTS, _SLOW_ROLLOUTS = 128, 8192, 128
+
+
+def quietly(label: str, steps: int) -> Callable[[], None]:
+    return lambda: None
+
+
+def in_episodes(data: OfflineDataset, horizon: int | None) -> OfflineDataset:
+    """A log of a few endless episodes has its starts all along them."""
+    endless = data._may_be_endless or data._is_long
+    return replace(data._in_stretches(horizon or 0) if endless else data, _view=PLAIN)
+
+
+class Comparison:
+    def __init__(
+        self,
+        data: OfflineDataset,
+        settings: Settings,
+        device: torch.device,
+        stages: Stages = quietly,
+        kept: Path | None = None,
+    ) -> None:
+        """The learned models are stored at `kept`, and taken from there if they are this log's."""
+        self._given, self._settings, self._device, self._stages, self._kept = data, settings, device, stages, kept
+        log = data._log
+        schema = fitting.with_features(log, find_categories=True)
+        discrete = log.columns["action"].dtype.kind != "f"
+        self._data = bounded(data._in(fitting.with_choices(schema, log, None) if discrete else schema), 0)
+        self._scaler = Scaler.fit(self._data, Settings(normalize_obs=True, scale_actions=True))
+        mask, self._labels = fitting.mask_column(self._data._log), list[Any]()
+        if discrete:
+            count = int(action_range(self._data)[1].max()) + 1 if mask is None else mask.shape[1]
+            self._labels = list(self._scaler.meaning.choices or range(count))
+        self._is_bandit = bool((data.episode_lengths == 1).all() and data.episode_terminated.all())
+        self._known: dict[Any, Any] = {}
+
+    def judge(
+        self, policy: Any, objective: Objective, held_out: OfflineDataset | None = None
+    ) -> tuple[Result, Estimators | None]:
+        """Also return the policy's other estimators, which average over the `held_out` episodes."""
+        candidate, estimators, scaler = self._prepared(policy, objective, held_out)
+        returns = logged_returns(self._data, objective)
+        logged, outside = float(returns.mean()), None if estimators is None else estimators.share_outside
+        gains, checks = dict[str, Gain](), dict[str, float]()
+        if estimators is not None and self._is_bandit and estimators.data.log_prob is not None:
+            gains["dr"] = self._one_step(estimators)
+        elif self._simulator is not None:
+            gains["model"], bias, beyond = self._by_model(candidate, objective, returns)
+            checks["model"], logged = logged + beyond + bias, logged + beyond
+        if estimators is not None and "dr" not in gains and objective.horizon <= reach_of(self._data):
+            gains["fqe"], bias = self._by_fqe(estimators, objective, returns)
+            checks["fqe"] = logged + bias
+        if not gains:
+            return Result.unknown(objective, returns, self._too_wide), estimators
+        main, *others = gains.values()
+        gain = combined(main, next(iter(others), None), outside or 0).doubting(*self._doubts(candidate, gains))
+        shown = None
+        if estimators is not None:
+            shown = departures(self._data, self._scaler.meaning, estimators.fit_on, scaler)
+        by_estimator = {name: each.estimate(logged) for name, each in gains.items()}
+        figures = gain.estimate(logged), gain.estimate(), by_estimator, checks, outside, shown
+        return Result(objective, len(returns), logged, *figures), estimators
+
+    def _prepared(
+        self, policy: Any, objective: Objective, held_out: OfflineDataset | None
+    ) -> tuple[Candidate, Estimators | None, Scaler]:
+        advance = self._stages("Fitted Q evaluation", self._settings.fqe_steps)
+        if not isinstance(policy, Agent):
+            candidate = Function(policy, self._scaler, self._labels)
+            found = self._estimators(
+                lambda obs, mask, logged: self._choice(candidate, obs, mask, logged), objective, advance
+            )
+            return candidate, found, self._scaler
+        algorithm, scaler, estimators = policy._algorithm, policy._scaler, None
+        scaler.check(self._given._in(scaler.meaning if scaler.schema else None).stack_frames(scaler.frames))
+        if why_no_estimates(algorithm, self._given) is None:
+            data, fit_on = (self._given, None) if held_out is None else (held_out, self._given)
+            settings = policy._settings.model_copy(update={"fqe_steps": self._settings.fqe_steps})
+            estimators = estimators_of(
+                algorithm, data, fit_on, scaler, settings, objective.discount, 0, advance, objective.horizon
+            )
+        return Trained(policy, self._scaler, self._labels), estimators, scaler
+
+    def _choice(
+        self, candidate: Candidate, obs: Tree, mask: Tensor | None, logged: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        actions = candidate(obs, None if mask is None else mask != 0, None)
+        if mask is not None:
+            candidate.forbidden.append(
+                float(((mask.gather(1, actions[:, None])[:, 0] == 0) & mask.any(1)).float().mean())
+            )
+        return greedy_choice(actions, logged)
+
+    def _estimators(self, target: Target, objective: Objective, advance: Callable[[], None]) -> Estimators:
+        with seeded(0, torch.device("cpu")):
+            features = Features(self._data, self._scaler)
+        found = transitions_of(self._data, self._scaler, features, target, lambda: None)
+        given = (
+            objective.discount,
+            self._settings.fqe_steps,
+            0,
+            advance,
+            self._device,
+            objective.horizon,
+            features.width,
+        )
+        return Estimators(found, found, *given)
+
+    def _doubts(self, candidate: Candidate, gains: dict[str, Gain]) -> list[str]:
+        doubts = [] if gains.keys() & {"model", "dr"} else [self._too_wide]
+        if (episodes := len(self._data.episode_lengths)) < _FEWEST_EPISODES:
+            doubts.append(f"A check takes {_FEWEST_EPISODES} episodes, and the log has {episodes}. {MORE_EPISODES}")
+        if candidate.unknown is not None:
+            doubts.append(f"The policy takes the action {candidate.unknown!r}, which the log never takes.")
+        if candidate.forbidden and (share := np.mean(candidate.forbidden)) > _MOST_FORBIDDEN:
+            doubts.append(f"In {share:.0%} of states the policy takes an action that the mask forbids.")
+        return doubts
+
+    @property
+    def _too_wide(self) -> str:
+        return f"Observations of over {MOST_FEATURES} values, such as images, are too wide for the learned models."
+
+    def _one_step(self, estimators: Estimators) -> Gain:
+        value, low, high = interval(estimators.doubly_robust_gains(), 0)
+        found = estimators.estimate("wdr")
+        # A model of the logging policy may be wrong in ways that the interval does not show.
+        more = abs(value) / 4 * (found.behaviour == "fitted")
+        return Gain(value, math.hypot(value - low, more), math.hypot(high - value, more), found.warnings)
+
+    def _by_fqe(self, estimators: Estimators, objective: Objective, returns: np.ndarray) -> tuple[Gain, float]:
+        if ("fqe", objective) not in self._known:
+            advance = self._stages("Checking FQE on the log's own policy", self._settings.fqe_steps)
+            own = self._estimators(lambda obs, mask, logged: (logged[:, None], None), objective, advance)
+            # The last step of an episode that was cut off has no next action, so it repeats its own.
+            following, ends = own.data.choice.roll(-1, 0), own.data.lengths.cumsum(0) - 1
+            following[ends] = own.data.choice[ends]
+            logs = replace(own.data, next_choice=following)
+            self._known["fqe", objective] = replace(own, data=logs, fit_on=logs).start_values.numpy()
+        logs_values = self._known["fqe", objective]
+        check, gains = Check.of(logs_values.mean(0), returns), estimators.start_values.numpy() - logs_values
+        gain = checked(gains.mean(1), 0, check, "FQE misses").doubting(*estimators.estimate("fqe").warnings[:1])
+        return gain, check.bias
+
+    def _by_model(self, candidate: Candidate, objective: Objective, returns: np.ndarray) -> tuple[Gain, float, float]:
+        """Also return the check's bias, and what the log's policy earns past the steps that the log reaches."""
+        count = _SLOW_ROLLOUTS if candidate.is_slow else self._rollouts(objective)
+        # The check gets more rollouts, from as many of the log's starts as it can.
+        wide, logs = self._logs_own(objective, 2 * self._rollouts(objective)), self._logs_own(objective, count)
+        episodes = self._starts(2 * self._rollouts(objective))
+        seen, within = np.unique(episodes), np.bincount(episodes, wide.returns - wide.beyond)
+        check = Check.of(within[seen] / np.bincount(episodes)[seen], returns[seen])
+        weights, reach = objective.weights, int(min(reach_of(self._data), objective.horizon))
+        further = float(weights.sum() / weights[:reach].sum())
+        check = replace(check, bias=check.bias * further, noise=check.noise * further)
+        own = self._play(candidate, objective, count, "Playing in the learned models")
+        return by_rollouts(own, logs, check), check.bias, float(wide.beyond.mean())
+
+    def _rollouts(self, objective: Objective) -> int:
+        steps = min(_MOST_STEPS, _STEPS_A_ROW * len(self._data))
+        count = min(max(steps // len(objective.weights), _FEWEST_ROLLOUTS), _MOST_ROLLOUTS)
+        return count - count % MEMBERS
+
+    def _starts(self, count: int) -> np.ndarray:
+        """Where there are few, each member gets each of them."""
+        episodes = permutation(len(self._data.episode_lengths), 0, "starts")
+        return (
+            np.resize(episodes, count // MEMBERS).repeat(MEMBERS)
+            if len(episodes) * MEMBERS <= count
+            else np.resize(episodes, count)
+        )
+
+    def _logs_own(self, objective: Objective, count: int) -> Rollouts:
+        if (objective, count) not in self._known:
+            self._known[objective, count] = self._play(
+                None, objective, count, "Checking the models on the log's own policy"
+            )
+        return self._known[objective, count]
+
+    def _play(self, candidate: Candidate | None, objective: Objective, count: int, label: str) -> Rollouts:
+        assert self._simulator is not None
+        advance = self._stages(label, len(objective.weights))
+        return self._simulator.play(candidate, self._starts(count), objective.weights, reach_of(self._data), advance)
+
+    @cached_property
+    def _simulator(self) -> Simulator | None:
+        if sum(map(math.prod, self._scaler.obs_shapes.values())) > MOST_FEATURES:
+            return None
+        simulator = Simulator(self._data, self._scaler, len(self._labels), self._device)
+        if simulator.is_too_wide:
+            return None
+        updates, tensors = self._settings.model_steps or simulator.updates, simulator.dynamics.tensors()
+        key = hashlib.sha256(repr((METHOD, self._data._checksum(), updates)).encode()).hexdigest()
+        with model_file.locked(self._kept):
+            if not model_file.load(self._kept, key, tensors):
+                simulator.fit(updates, self._stages("Learning models of the log", updates))
+                model_file.save(self._kept, key, tensors)
+        return simulator

@@ -1,0 +1,88 @@
+"""Where a policy departs from the log, as plain data for a report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.order import permutation
+from ding_ext.data.schema import Schema
+from ding_ext.evaluation.estimates.states import flattened
+from ding_ext.evaluation.estimates.transitions import MOST_FEATURES, Transitions
+
+_SAMPLE, _MOST_ACTIONS, _FEATURES, _BINS, _MOST_GROUPS, _GRID = 20_000, 6, 3, 6, 24, 20
+
+
+def departures(data: OfflineDataset, schema: Schema, found: Transitions, scaler: Scaler) -> dict[str, Any]:
+    """`found` are the transitions of `data`, with actions in the codes and units of `scaler`."""
+    rows = permutation(len(data), 0, "departures")[:_SAMPLE].astype(np.int64)
+    index, pairs = torch.from_numpy(rows), list[Any]()
+    if found.actions:
+        chances = found.chances(index).numpy()
+        taken = np.bincount(found.action[index], minlength=found.actions) + chances.sum(0)
+        kept = np.sort(np.argsort(-taken, kind="stable")[: min(_MOST_ACTIONS, np.count_nonzero(taken))])
+        logged, own = (found.action[index].numpy()[:, None] == kept) * 1.0, chances[:, kept]
+        names = [str(scaler.meaning.choices[place] if scaler.meaning.choices else place) for place in kept]
+        if np.count_nonzero(taken) > len(kept):
+            logged, own = (np.column_stack([each, 1 - each.sum(1)]) for each in (logged, own))
+            names.append("(others)")
+        pairs = (logged.T @ own / len(rows)).round(4).tolist()
+        more = {"changed": float(1 - chances[np.arange(len(rows)), found.action[index]].mean())}
+    else:
+        scaled = found.action[index], found.choice[index, 0]
+        logged, own = (scaler.to_env(each).reshape(len(rows), -1).numpy()[:, :_MOST_ACTIONS] for each in scaled)
+        names = [
+            f"{schema.action}[{place}]" if logged.shape[1] > 1 else schema.action for place in range(logged.shape[1])
+        ]
+        for first, second in zip(logged.T, own.T, strict=True):
+            edges = np.histogram_bin_edges(np.append(first, second), _GRID)
+            pairs.append({"edges": edges.tolist(), "counts": np.histogram2d(first, second, [edges, edges])[0].tolist()})
+        more = {}
+    shifts = (own - logged) / (1 if found.actions else logged.std(0) + 1e-12)
+    values = flattened(data[rows]["obs"], None)[:, :MOST_FEATURES]
+    features = [_by_feature(*each, shifts, logged, own) for each in _grouped(values, schema)]
+    features = sorted(features, key=lambda each: -each["explains"])[:_FEATURES]
+    return {"discrete": bool(found.actions), "actions": names, "pairs": pairs, "features": features, **more}
+
+
+def _grouped(values: np.ndarray, schema: Schema) -> Iterator[tuple[str, list[str], np.ndarray]]:
+    """Each feature's name, the names of its values or ranges, and each row's place among them; or -1."""
+    for feature, span in schema.spans():
+        for place, column in enumerate(values.T[span]):
+            levels, groups = np.unique(column, return_inverse=True)
+            if feature.is_text:
+                kept = np.sort(np.argsort(-np.bincount(groups), kind="stable")[:_MOST_GROUPS])
+                names = [feature.categories[int(level)] for level in levels[kept]]
+                groups = np.where(np.isin(groups, kept), kept.searchsorted(groups), -1)
+            elif len(levels) <= _MOST_GROUPS:
+                names = ["(missing)" if np.isnan(level) else f"{level:.6g}" for level in levels]
+            else:
+                edges = np.unique(np.nanquantile(column, np.linspace(0, 1, _BINS + 1)))
+                digits = next((n for n in range(3, 15) if len({f"{edge:.{n}g}" for edge in edges}) == len(edges)), 15)
+                names = [f"{low:.{digits}g} to {high:.{digits}g}" for low, high in pairwise(edges)]
+                groups = np.where(np.isnan(column), -1, edges[1:-1].searchsorted(column))
+            if len(names) > 1:
+                yield f"{feature.name}[{place}]" if feature.shape else feature.name, names, groups
+
+
+def _by_feature(
+    name: str, names: list[str], groups: np.ndarray, shifts: np.ndarray, logged: np.ndarray, own: np.ndarray
+) -> dict[str, Any]:
+    """`explains` is the share of the variance of the policy's departures that lies between the feature's groups."""
+    members = {label: rows for place, label in enumerate(names) if (rows := groups == place).any()}
+    between = sum(rows.mean() * np.square(shifts[rows].mean(0) - shifts.mean(0)) for rows in members.values())
+    return {
+        "name": name,
+        "explains": float(np.sum(between) / (shifts.var(0).sum() or 1)),
+        "action": int(np.argmax(between)),
+        "groups": [
+            {"name": label, "log": logged[rows].mean(0).tolist(), "policy": own[rows].mean(0).tolist()}
+            for label, rows in members.items()
+        ],
+    }

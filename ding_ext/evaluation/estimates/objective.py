@@ -1,0 +1,90 @@
+"""What a return adds up: how many steps, and at what discount. The log and every estimate are held to the same."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.episodes.log import rows_of
+from ding_ext.errors import SettingError
+from ding_ext.settings import USUAL_DISCOUNT, whole_number
+
+#: Steps that weigh less than this are not played out.
+_NEGLIGIBLE = 1e-3
+_LONGEST = 100_000
+
+
+@dataclass(frozen=True)
+class Objective:
+    horizon: int
+    discount: float
+
+    @classmethod
+    def of(cls, data: OfflineDataset, horizon: int | None, discount: float | None, trained_with: float) -> Objective:
+        """By default, the length of the log's episodes and the discount of training.
+
+        The usual 0.99 would hide most of an episode of over 300 steps, so those are not discounted.
+        """
+        if horizon is None:
+            horizon = int(min(_steps_counted(data)[0].max(), reach_of(data), _LONGEST))
+        if whole_number("horizon", horizon) > _LONGEST:
+            raise SettingError(f"The horizon may be at most {_LONGEST:,} steps, not {horizon:,}.")
+        if discount is None:
+            hidden = trained_with == USUAL_DISCOUNT and horizon > 300 and not data._log.stretch
+            discount = 1.0 if hidden else trained_with
+        if isinstance(discount, bool) or not isinstance(discount, Real) or not 0 <= float(discount) <= 1:
+            raise SettingError(f"The discount must lie between 0 and 1, not {discount!r}.")
+        return cls(int(horizon), float(discount))
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The discount of each step that counts."""
+        weights = self.discount ** np.arange(self.horizon)
+        return weights[weights >= _NEGLIGIBLE]
+
+    def __str__(self) -> str:
+        discounted = "undiscounted" if self.discount == 1 else f"discounted by {self.discount:g}"
+        return "of one step" if self.horizon == 1 else f"over {self.horizon:,} steps, {discounted}"
+
+
+def _steps_counted(data: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
+    """For each episode, its rewards up to the first terminal state, and whether it has one."""
+    log = data._log
+    first, last = log.starts[data._episodes], log.starts[data._episodes + 1] - 1
+    last = log.until_terminal(first, last)
+    return last - first + 1, np.isin(last, log.terminal_rows)
+
+
+def reach_of(data: OfflineDataset) -> float:
+    """The steps for which the log follows at least half of the episodes that go on so long.
+
+    A few that were cut off early, as the last of a file is, do not shorten it.
+    """
+    lengths, terminated = _steps_counted(data)
+    cut, ended = np.sort(lengths[~terminated]), np.sort(lengths[terminated])
+    followed = len(cut) - cut.searchsorted(cut, "right") + len(ended) - ended.searchsorted(cut, "right")
+    lost = cut.searchsorted(cut, "right") > followed
+    few = len(cut) < 3 and len(ended) > 10 * len(cut)
+    return np.inf if few or not lost.any() else float(cut[lost.argmax()])
+
+
+def logged_returns(data: OfflineDataset, objective: Objective) -> np.ndarray:
+    """(E,) An episode that was cut off early gets what the others went on to earn from that step."""
+    lengths, terminated = _steps_counted(data)
+    terminated, lengths = terminated & (lengths <= objective.horizon), np.minimum(lengths, objective.horizon)
+    steps = rows_of(np.zeros_like(lengths), lengths)
+    rewards = data._log.rewards[
+        rows_of(data._log.starts[data._episodes], lengths)
+    ] * objective.discount ** steps.astype(float)
+    returns, counts = np.add.reduceat(rewards, lengths.cumsum() - lengths), np.bincount(steps)
+    earned, ending = (
+        np.bincount(steps, rewards) / counts,
+        np.bincount(lengths[terminated] - 1, minlength=len(counts)) / counts,
+    )
+    rest = np.zeros(len(counts) + 1)
+    for step in reversed(range(len(counts))):
+        rest[step] = earned[step] + (1 - ending[step]) * rest[step + 1]
+    return returns + np.where(terminated, 0, rest[lengths])

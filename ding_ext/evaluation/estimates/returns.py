@@ -1,0 +1,57 @@
+"""`estimate_return`."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.schema import NO_REWARDS
+from ding_ext.errors import DataError
+from ding_ext.evaluation.agent import Agent
+from ding_ext.evaluation.estimates.comparison import Comparison, in_episodes
+from ding_ext.evaluation.estimates.estimators import Estimate
+from ding_ext.evaluation.estimates.objective import Objective
+from ding_ext.evaluation.estimates.result import Result
+from ding_ext.settings import USUAL_DISCOUNT, Settings
+from ding_ext.training.dry_run import dry_run
+
+_COMPARISONS: weakref.WeakKeyDictionary[OfflineDataset, dict[Any, Comparison]] = weakref.WeakKeyDictionary()
+
+
+def estimate_return(
+    policy: Any, dataset: OfflineDataset, *, horizon: int | None = None, discount: float | None = None
+) -> Estimate:
+    """Estimate a policy's mean return from the starts of the log's episodes; for a log of costs, its cost.
+
+    `policy` is what `load_policy` gives, or any function from a batch of raw observations to actions. For a table
+    with named columns, that batch is a DataFrame. `horizon` is by default the length of the log's episodes.
+
+    The result has `value`, a 95% interval from `low` to `high`, `trusted`, and the `warnings` that say why not.
+    The first call on a dataset fits models of it, which later calls use again.
+    """
+    found = compare(policy, dataset, horizon, discount).policy
+    return found.as_cost() if dataset._log.schema.cost else found
+
+
+def compare(policy: Any, dataset: OfflineDataset, horizon: int | None = None, discount: float | None = None) -> Result:
+    if not isinstance(dataset, OfflineDataset):
+        raise DataError(
+            f"estimate_return takes an OfflineDataset, as load_dataset returns, not a {type(dataset).__name__}."
+        )
+    if not dataset._log.schema.rewarded:
+        raise DataError(NO_REWARDS)
+    policy = getattr(policy, "__self__", None) if isinstance(getattr(policy, "__self__", None), Agent) else policy
+    agent = policy if isinstance(policy, Agent) else None
+    data = in_episodes(dataset, None if horizon is None else Objective.of(dataset, horizon, 1, 1).horizon)
+    objective = Objective.of(data, horizon, discount, USUAL_DISCOUNT if agent is None else agent._algorithm._gamma)
+    known = _COMPARISONS.setdefault(dataset, {})
+    if data._log.stretch not in known:
+        known[data._log.stretch] = Comparison(
+            data, Settings(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        )
+    with contextlib.nullcontext() if agent is None else dry_run(agent._algorithm.policy), torch.no_grad():
+        return known[data._log.stretch].judge(policy, objective)[0]

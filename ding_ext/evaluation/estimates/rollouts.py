@@ -1,0 +1,105 @@
+"""A log's learned environment, and episodes played in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ding_ext.algorithms.acting import usable
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.schema import MASK, NEXT_MASK
+from ding_ext.evaluation.estimates.candidates import Candidate
+from ding_ext.evaluation.estimates.dynamics import BATCH, MEMBERS, Dynamics, Steps
+from ding_ext.evaluation.estimates.states import StateCoding, flattened
+from ding_ext.evaluation.estimates.transitions import MOST_FEATURES
+from ding_ext.training.randomness import seeded
+
+_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 25, 300, 9000
+#: A rollout is trusted less at each step by this much, for each unit of disagreement over the tolerated.
+_HAZARD, _TOLERATED = 0.1, 2.0
+#: After the first steps, the members are compared only this often. It is a prime, so as not to fall in with a cycle.
+_COMPARE_EVERY = 5
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """(rollouts,) each. Rollout i follows member i % MEMBERS."""
+
+    #: As the models give them.
+    returns: np.ndarray
+    #: What is taken off where the members disagree: those steps count as the log's worst.
+    penalties: np.ndarray
+    #: The part of `returns` that comes after the steps that the log reaches.
+    beyond: np.ndarray
+    #: The share of all steps, with their discounts, that are not trusted.
+    doubted: float
+
+
+class Simulator:
+    def __init__(self, data: OfflineDataset, scaler: Scaler, actions: int, device: torch.device) -> None:
+        """`data` is in the codes of `scaler`, and has that many discrete actions."""
+        batch, self._scaler = data[:], scaler
+        masks = (batch[name] if scaler.has_mask_column else None for name in (MASK, NEXT_MASK))
+        now, following = map(flattened, (batch["obs"], batch["next_obs"]), masks)
+        going = ~batch["done"].numpy()
+        self._coding = StateCoding(np.concatenate([now, following[going]]), batch["obs"], scaler.meaning)
+        action = batch["action"] if actions else scaler.to_policy(batch["action"]).reshape(len(now), -1)
+        following = np.where(going[:, None], following, now)
+        self._steps = Steps(
+            self._coding.encode(now), action, batch["reward"], self._coding.encode(following), batch["done"].float()
+        )
+        lengths = torch.from_numpy(data.episode_lengths)
+        self._starts = lengths.cumsum(0) - lengths
+        self._worst = min(float(np.quantile(batch["reward"], 0.01)), math.inf if going.all() else 0)
+        self.updates = min(max(_EPOCHS * len(now) // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
+        self.is_too_wide = self._steps.state.numbers.shape[1] + sum(self._coding.sizes) + actions > 3 * MOST_FEATURES
+        if not self.is_too_wide:
+            with seeded(0, torch.device("cpu")):
+                self.dynamics = Dynamics(self._coding, self._steps, actions, 128 if len(now) > 10_000 else 64, device)
+
+    def fit(self, updates: int, advance: Callable[[], None]) -> None:
+        with seeded(1, torch.device("cpu")):
+            self.dynamics.fit(self._steps, updates, advance)
+
+    @torch.no_grad()
+    def play(
+        self,
+        policy: Candidate | None,
+        episodes: np.ndarray,
+        weights: np.ndarray,
+        reach: float,
+        advance: Callable[[], None],
+    ) -> Rollouts:
+        """From the starts of these episodes; with no policy, by the model of the log's own.
+
+        Every policy meets the same random numbers, so that the differences between them are less noisy.
+        """
+        assert len(episodes) % MEMBERS == 0
+        noise, choices = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
+        state, reward = self._steps.state.take(self._starts[episodes]), None
+        alive, trust = torch.ones(2, len(episodes), dtype=torch.float64)
+        returns, penalties, beyond, doubted, played = torch.zeros(5, len(episodes), dtype=torch.float64)
+        for step, weight in enumerate(weights.tolist()):
+            obs, mask = self._coding.decode(state)
+            mask = self._scaler.mask_in(obs) if mask is None else mask
+            mask = None if mask is None else usable(mask)
+            action = self.dynamics.behave(state, mask, choices) if policy is None else policy(obs, mask, reward)
+            found = self.dynamics.step(state, action, noise, step < _COMPARE_EVERY or not step % _COMPARE_EVERY)
+            if found.disagreement is not None:
+                hazard = _HAZARD * (found.disagreement - _TOLERATED).clamp(min=0)
+            state, reward = found.following, found.reward
+            trust = trust * (-hazard * alive).exp()
+            returns += (earned := weight * alive * reward)
+            penalties += (1 - trust) * (earned - weight * alive * self._worst).clamp(min=0)
+            beyond += earned * (step >= reach)
+            doubted, played = doubted + weight * alive * (1 - trust), played + weight * alive
+            alive = alive * (torch.rand(len(alive), generator=noise) >= found.ending)
+            advance()
+            if not alive.any():
+                break
+        return Rollouts(returns.numpy(), penalties.numpy(), beyond.numpy(), float(doubted.sum() / played.sum()))

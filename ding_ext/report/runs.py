@@ -1,0 +1,165 @@
+"""The runs of a report: the checkpoint that stands for each, and their ranking with seeds pooled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ding_ext.evaluation.estimates import Estimate
+from ding_ext.run.assessment import Assessed
+from ding_ext.run.choice import PLAYED, Ranking
+from ding_ext.settings import lookup
+from ding_ext.sweep.plan import Plan
+from ding_ext.sweep.ranking import Entrant, ranked
+
+#: D4RL's returns of random and expert play (Fu and others, 2020).
+_RANGES = {"hopper": (-20.27, 3234.3), "halfcheetah": (-280.18, 12135.0), "walker2d": (1.63, 4592.3)}
+_RANGE_STEPS = 1000
+#: Settings that may differ between the seeds of one experiment.
+_OF_A_SEED = ("policy.schema", "policy.cuda", "offline.resume", "policy.rtg_", "policy.model.max_timestep")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A run, or one module of it. Costs are as costs."""
+
+    path: Path
+    module: str
+    config: dict[str, Any]
+    #: Oldest first.
+    assessed: list[Assessed]
+    #: Or the reason why its checkpoints could not be scored.
+    choice: Ranking | str
+    #: The sweep that it belongs to.
+    plan: Plan | None = None
+
+    @cached_property
+    def best(self) -> Assessed:
+        assert isinstance(self.choice, Ranking)
+        chosen = (each for each in self.assessed if self.plan and Entrant(self.path, each).key == self.plan.chosen)
+        return next(chosen, self.choice.ranked[0][0])
+
+    @property
+    def entrant(self) -> Entrant:
+        return Entrant(self.path, self.best)
+
+    @property
+    def episodes_played(self) -> list[float]:
+        """By a sweep, at the verdict's horizon and discount, and as rewards."""
+        return self.plan.played.get(self.entrant.key, []) if self.plan else []
+
+    @property
+    def played_in_training(self) -> float | None:
+        """The mean return of whole episodes, undiscounted."""
+        assert isinstance(self.choice, Ranking)
+        return next(figures.get(PLAYED) for each, figures in self.choice.ranked if each.names == self.best.names)
+
+    @property
+    def score_range(self) -> tuple[float, float] | None:
+        """D4RL's holds only for its own horizon, undiscounted."""
+        if given := lookup(self.config, "offline.score_range"):
+            return given if given[0] != given[1] else None
+        names = f"{self.plan and self.plan.env} {lookup(self.config, 'offline.env')} "
+        names += Path(str(np.ravel(lookup(self.config, "policy.collect.data_path", default=""))[0])).name
+        objective = self.best.result.objective
+        known = (span for name, span in _RANGES.items() if name in names.lower())
+        return next(known, None) if (objective.horizon, objective.discount) == (_RANGE_STEPS, 1) else None
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        found = _flat({part: self.config.get(part) or {} for part in ("policy", "offline")})
+        return {key: value for key, value in found if not key.startswith(_OF_A_SEED)}
+
+
+def _flat(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}.{inner}", text) for inner, text in _flat(value))
+        else:
+            yield key, str(value)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Runs that differ by their seed alone, best first."""
+
+    name: str
+    runs: list[Subject]
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """The seeds share the models' errors, so their intervals are averaged and do not narrow."""
+        found = [run.best.result.policy for run in self.runs]
+        if any(each.value is None for each in found):
+            return Estimate(warnings=[warning for each in found for warning in each.warnings][:1])
+        value, low, high = np.mean([(each.value or 0, each.low or 0, each.high or 0) for each in found], 0).tolist()
+        return Estimate(value, low, high, [warning for each in found for warning in each.warnings][:1])
+
+    @property
+    def verdicts(self) -> dict[str, int]:
+        found = [run.best.result.verdict for run in self.runs]
+        return {verdict: found.count(verdict) for verdict in found}
+
+    @property
+    def played(self) -> tuple[float, int] | None:
+        """The mean over the seeds that a sweep has played, and their episodes."""
+        found = [run.episodes_played for run in self.runs if run.episodes_played]
+        sign = -1 if self.runs[0].best.cost else 1
+        return (sign * float(np.mean([np.mean(each) for each in found])), sum(map(len, found))) if found else None
+
+    @property
+    def played_in_training(self) -> float | None:
+        found = [run.played_in_training for run in self.runs]
+        return None if None in found else float(np.mean(np.array(found)))
+
+    @property
+    def score(self) -> float | None:
+        """Of what it has played, or else of its estimate."""
+        is_undiscounted, span = self.runs[0].best.result.objective.discount == 1, self.runs[0].score_range
+        found = [self.played and self.played[0], self.played_in_training if is_undiscounted else None]
+        value = next(
+            (each for each in found if each is not None), self.estimate.value if self.estimate.trusted else None
+        )
+        return None if span is None or value is None else 100 * (value - span[0]) / (span[1] - span[0])
+
+
+def in_order(subjects: Sequence[Subject]) -> list[Subject]:
+    """Best first, for runs on one log."""
+    played = [each.played_in_training for each in subjects]
+    if None not in played and not any(each.plan for each in subjects):
+        return sorted(subjects, key=lambda each: -(each.played_in_training or 0))
+    entrants = [each.entrant for each in subjects]
+    order = ranked(entrants, {each.entrant.key: each.episodes_played for each in subjects})
+    places = {id(entrant): place for place, entrant in enumerate(order)}
+    found = sorted(zip(entrants, subjects, strict=True), key=lambda pair: places[id(pair[0])])
+    return sorted((each for _, each in found), key=lambda each: not each.plan or each.plan.chosen != each.entrant.key)
+
+
+def by_log(subjects: Sequence[Subject]) -> list[list[Subject]]:
+    """The scored runs, in sets that can be compared, each best first."""
+    logs: dict[Any, list[Subject]] = {}
+    for each in (each for each in subjects if isinstance(each.choice, Ranking)):
+        result = each.best.result
+        logs.setdefault((result.objective, result.episodes, f"{result.logged:.3g}"), []).append(each)
+    return [in_order(each) for each in logs.values()]
+
+
+def pooled(ordered: Sequence[Subject]) -> list[Pool]:
+    """Best first, by the mean place of their runs. Each is named by its policy and the settings that set it apart."""
+    groups: dict[Any, list[Subject]] = {}
+    for each in ordered:
+        groups.setdefault((each.module, *sorted(each.settings.items())), []).append(each)
+    pools = []
+    for runs in groups.values():
+        own, policy = runs[0].settings, runs[0].settings.get("policy.type", "a policy")
+        alike = [each.settings for each in ordered if each.settings.get("policy.type", policy) == policy]
+        apart = [key for key in own if any(other.get(key) != own[key] for other in alike)]
+        parts = [policy, runs[0].module, *(f"{key.rpartition('.')[2]}={own[key]:.40}" for key in apart[:4])]
+        pools.append(Pool(" ".join(filter(None, parts)), runs))
+    places = {id(each): place for place, each in enumerate(ordered)}
+    return sorted(pools, key=lambda pool: sum(places[id(each)] for each in pool.runs) / len(pool.runs))

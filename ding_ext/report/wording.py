@@ -1,0 +1,55 @@
+"""Figures and verdicts in words, the same for the terminal and the page."""
+
+from __future__ import annotations
+
+from ding_ext.evaluation.estimates import Estimate
+from ding_ext.run.assessment import Assessed
+
+NAMES = {
+    "model": "Rollouts in learned models",
+    "fqe": "Fitted Q evaluation",
+    "is": "Importance sampling",
+    "wis": "Importance sampling, normalised",
+    "pdis": "Per-decision sampling",
+    "wpdis": "Per-decision sampling, normalised",
+    "dr": "Doubly robust",
+    "wdr": "Doubly robust, normalised",
+}
+
+
+def number(value: float | None, sign: str = "") -> str:
+    return "" if value is None else f"{value:{sign},.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0.0:{sign}.4g}"
+
+
+def span(found: Estimate, sign: str = "") -> str:
+    return (
+        "no interval from one episode"
+        if found.low is None
+        else f"{number(found.low, sign)} to {number(found.high, sign)}"
+    )
+
+
+def with_interval(found: Estimate, sign: str = "") -> str:
+    return f"{number(found.value, sign)} ({span(found, sign)})" if found.trusted else "not supported"
+
+
+def improvement(shown: Assessed) -> str:
+    """One sentence, or none if there is no figure."""
+    result, gain = shown.result, shown.result.improvement
+    if gain.value is None:
+        return ""
+    # A share means nothing of a return that is near 0 only because its rewards cancel.
+    share = f", or {gain.value / abs(result.logged):+.0%}" if abs(gain.value) < 10 * abs(result.logged) else ""
+    what = "Saving" if shown.cost else "Improvement"
+    doubt = "" if gain.trusted else " This figure is in doubt."
+    return f"{what} over the log: {number(gain.value, '+')}{share} (95% interval {span(gain, '+')}).{doubt}"
+
+
+def basis(shown: Assessed) -> str:
+    result = shown.result
+    starts = (
+        f"the log's {result.episodes:,} rows"
+        if result.objective.horizon == 1
+        else f"the log's {result.episodes:,} start{'s' * (result.episodes != 1)}"
+    )
+    return f"{'Cost' if shown.cost else 'Return'} {result.objective}, from {starts}"

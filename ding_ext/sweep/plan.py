@@ -1,0 +1,111 @@
+"""What a sweep is to do, and its folder."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from ding_ext.atomic import atomically
+from ding_ext.errors import RunError, SettingError
+from ding_ext.run import layout
+
+VERSION = 1
+_MOST_RUNS = 1000
+#: A policy, and values to try for its settings. Values are text, as after --set.
+Grid = Sequence[tuple[str, Mapping[str, Sequence[str]]]]
+#: The settings that matter most differ by orders of magnitude from log to log. Cloning shows what the log alone gives.
+CONTINUOUS: Grid = [
+    ("rebrac", {"policy.learn.actor_beta": ["0.003", "0.03", "0.3"]}),
+    ("iql", {}),
+    ("td3_bc", {}),
+    ("bc", {}),
+]
+DISCRETE: Grid = [("discrete_iql", {"policy.learn.expectile": ["0.5", "0.7", "0.9"]}), ("discrete_cql", {}), ("bc", {})]
+#: With one step there is no later value for an expectile to weigh.
+BANDIT: Grid = [("discrete_iql", {"policy.learn.inverse_temperature": ["3", "100"]}), ("discrete_cql", {}), ("bc", {})]
+CLONING: Grid = [("bc", {"policy.learn.learning_rate": ["0.0003", "0.001", "0.003"]})]
+
+
+class Trial(BaseModel):
+    #: Its folder within the sweep's.
+    name: str = Field(pattern=r"^\w[\w.=+-]*$")
+    policy: str
+    settings: dict[str, str]
+    seed: int
+
+
+class Plan(BaseModel):
+    version: int = VERSION
+    trials: list[Trial]
+    #: The flags of `train` that all share.
+    flags: list[str]
+    imports: list[str] = []
+    horizon: int | None = None
+    discount: float | None = None
+    every_checkpoint: bool = False
+    env: str | None = None
+    episodes: int | None = None
+    #: For each `run:checkpoint`, the returns of the episodes played so far. Episode i has seed i for all.
+    played: dict[str, list[float]] = {}
+    chosen: str | None = None
+    folder: Path = Field(Path(), exclude=True)
+
+    @classmethod
+    def at(cls, folder: Path) -> Plan:
+        path = folder / layout.SWEEP
+        if not path.is_file():
+            raise SettingError(f"There is no sweep in {folder}.")
+        try:
+            content = json.loads(path.read_bytes())
+            if content["version"] > VERSION:
+                raise RunError(
+                    f"{folder} has sweep format {content['version']}, and this ding_ext reads up to {VERSION}."
+                )
+            return cls(**{**content, "folder": folder})
+        except (ValueError, KeyError, TypeError, ValidationError):
+            raise RunError(f"{path} is damaged.") from None
+
+    def save(self) -> None:
+        with atomically(self.folder / layout.SWEEP) as draft:
+            draft.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """For scoring."""
+        return {
+            "offline": {name: value for name in ("horizon", "discount") if (value := getattr(self, name)) is not None}
+        }
+
+    def begun(self) -> list[Path]:
+        return [run for trial in self.trials if ((run := self.folder / trial.name) / layout.MARKER).exists()]
+
+    def following(self, earlier: Plan) -> Plan:
+        """This plan, with what the earlier one has done. It may add runs or episodes, but not change the runs."""
+        if self.flags != earlier.flags:
+            changed = sorted(set(self.flags) ^ set(earlier.flags)) or ["their order"]
+            raise SettingError(f"{self.folder} holds a sweep with other flags ({changed[0]}). Name another folder.")
+        same = (self.env, self.horizon, self.discount) == (earlier.env, earlier.horizon, earlier.discount)
+        known = {trial.name: trial for trial in earlier.trials}
+        if clashes := [trial.name for trial in self.trials if known.get(trial.name, trial) != trial]:
+            raise SettingError(f"{self.folder / clashes[0]} is a run with other settings. Name another folder.")
+        return self.model_copy(update={"played": earlier.played if same else {}})
+
+
+def trials_of(grid: Grid, seeds: int) -> list[Trial]:
+    trials: dict[str, Trial] = {}
+    for seed, (policy, axes) in itertools.product(range(seeds), grid):
+        for values in itertools.product(*axes.values()):
+            settings = dict(zip(axes, values, strict=True))
+            parts = [policy, *(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items()), f"seed{seed}"]
+            name = re.sub(r"[^\w.=+-]+", "_", "-".join(parts), flags=re.ASCII)[-200:]
+            if trials.setdefault(name, trial := Trial(name=name, policy=policy, settings=settings, seed=seed)) != trial:
+                raise SettingError(f"Two runs would both be named {name}.")
+            if len(trials) > _MOST_RUNS:
+                raise SettingError(f"The grid has over {_MOST_RUNS:,} runs. Try fewer values at a time.")
+    return list(trials.values())

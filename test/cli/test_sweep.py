@@ -1,0 +1,82 @@
+"""`ding-ext sweep`, and the bandit that spends its episodes."""
+
+import json
+import signal
+from pathlib import Path
+
+import jobs
+import numpy as np
+import pipelines
+import pytest
+from commands import refuse, succeed
+
+from ding_ext import load_policy
+from ding_ext.evaluation.estimates import Estimate
+from ding_ext.evaluation.play import play
+from ding_ext.sweep.bandit import beliefs, next_to_play
+
+FACTORY = "import gymnasium\n\ndef short():\n    return gymnasium.make('CartPole-v1', max_episode_steps=40)\n"
+
+
+def test_a_sweep_outlives_a_kill_and_a_failed_run_and_spends_its_episodes():
+    Path("worlds.py").write_text(FACTORY)
+    succeed("collect", "worlds:short", "log.npz", "--episodes", 40)
+    settings = dict(fqe_steps=50, model_steps=20, checkpoint_every=100)
+    shared = ["--data=log.npz", "--policy=bc", "--steps=1500", *(f"--set=offline.{k}={v}" for k, v in settings.items())]
+    flags = ["sweep", *shared, "--grid=learning_rate=0.001,0.01,-1", "--out=sweep", "--jobs=2"]
+    flags += ["--env=worlds:short", "--episodes=7", "--discount=1"]
+    with jobs.ding_ext(*flags) as command:
+        command.wait_until(lambda: list(Path("sweep").glob("*/ckpt/iteration_*")))
+        assert "Another sweep" in refuse(*flags)
+        command.process.send_signal(signal.SIGKILL)
+        command.wait()  # none of its runs is left
+    found = succeed("sweep", "--resume", "--out=sweep", "--jobs=2", "--json")
+    assert list(found["failed"]) == ["bc-learning_rate=-1-seed0"] and "learning_rate" in str(*found["failed"].values())
+    assert len(found["ranking"]) == 2 and sum(len(each["played"]) for each in found["ranking"]) == 7
+    chosen = found["chosen"]
+    assert (
+        chosen["played"]
+        == play(load_policy(chosen["run"])._act, "worlds:short", range(7), 1, lambda: None)[
+            : len(chosen["played"])
+        ].tolist()
+    )
+    succeed("train", *shared, "--set=policy.learn.learning_rate=0.01", "--out=alone")
+    runs = "alone", "sweep/bc-learning_rate=0.01-seed0"
+    pipelines.assert_same_bits(*(pipelines.saved(run)["model"] for run in runs))
+    assert "Ranking" in Path("sweep/report.html").read_text() and not list(Path("sweep").glob("*/.models.npz"))
+    assert "other flags" in refuse(*flags, "--steps=5")
+    plan = json.loads(Path("sweep/sweep.json").read_text())
+    Path("sweep/sweep.json").write_text(json.dumps({**plan, "version": 99}))
+    assert "sweep format 99" in refuse("report", "sweep")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--grid=expectile", "KEY=A,B"),
+        ("--policy=bc --grid=expectile=1,2", "no setting expectile"),
+        ("--policy=nothing", "nothing"),
+        ("--episodes=5", "--env"),
+        ("--env=os:nothing", "no function nothing"),
+        ("--env=os:getcwd", "not a Gymnasium environment"),
+        ("--seeds=999", "over 1,000 runs"),
+        ("--out=.", "holds no sweep"),
+    ],
+)
+def test_mistakes_are_refused_before_any_run(flags, message):
+    succeed("collect", "CartPole-v1", "log.npz", "--episodes", 3)
+    assert message in refuse("sweep", "--data=log.npz", *flags.split()) and not Path("runs").exists()
+
+
+@pytest.mark.parametrize("priors", ["near", "reversed", "none"])
+def test_the_bandit_finds_the_best_more_often_than_equal_shares_do(priors):
+    random, means, wins, evenly = np.random.default_rng(0), np.array([0, 1, 2, 3, 4, 5, 6, 7, 9, 10.0]), 0, 0
+    for _ in range(150):
+        guesses = {"near": means + random.normal(0, 1, 10), "reversed": -means, "none": [None] * 10}[priors]
+        known = [Estimate(warnings=["?"]) if each is None else Estimate(each, each - 2, each + 2) for each in guesses]
+        played = [[] for _ in means]
+        for _ in range(50):
+            played[index := next_to_play(known, played)].append(random.normal(means[index], 2))
+        wins += np.subtract(*beliefs(known, played)).argmax() == 9
+        evenly += random.normal(means, 2, (5, 10)).mean(0).argmax() == 9
+    assert wins > evenly
