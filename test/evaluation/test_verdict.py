@@ -103,8 +103,10 @@ def test_a_reward_that_comes_only_at_the_end_bounds_the_estimate():
 
 @pytest.mark.parametrize("name", ["dt", "discrete_dt"])
 def test_decision_transformer_is_played_in_the_models(name):
-    log = samples.dataset(discrete=name != "dt")
-    log = OfflineDataset.from_arrays(**{**samples.steps(discrete=name != "dt"), "reward": np.ones(len(log))})
+    ends, action = np.arange(240) % 8 == 7, np.arange(240) % 2
+    obs = np.random.default_rng(0).normal(size=(2, 240, 3)).astype(np.float32)
+    columns = dict(obs=obs[0], next_obs=obs[1], action=action[:, None] - 0.5 if name == "dt" else action)
+    log = OfflineDataset.from_arrays(**columns, reward=np.ones(240), truncated=ends, terminated=0 * ends)
     pipelines.train(name, 3, data=log, save=True, evaluate=False)
     found = estimate_return(load_policy("run"), log, horizon=3, discount=1)
     assert found.value == pytest.approx(3, abs=0.2)

@@ -115,8 +115,10 @@ class Comparison:
         shown = None
         if estimators is not None:
             shown = departures(self._data, self._scaler.meaning, estimators.fit_on, scaler)
-        by_estimator = {name: each.estimate(logged) for name, each in gains.items()}
-        figures = gain.estimate(logged), gain.estimate(), by_estimator, checks, outside, shown
+        # A check against the log already allows for the chance in the log's own mean.
+        noise = 0 if checks else 1.96 * float(returns.std()) / math.sqrt(len(returns))
+        by_estimator = {name: each.widened(noise).estimate(logged) for name, each in gains.items()}
+        figures = gain.widened(noise).estimate(logged), gain.estimate(), by_estimator, checks, outside, shown
         return Result(objective, len(returns), logged, *figures), estimators
 
     def _prepared(

@@ -55,6 +55,9 @@ class Gain:
         value = base + self.value
         return Estimate(value, value - self.below, value + self.above, self.warnings, leaves_out)
 
+    def widened(self, noise: float) -> Gain:
+        return replace(self, below=math.hypot(self.below, noise), above=math.hypot(self.above, noise))
+
     def doubting(self, *warnings: str) -> Gain:
         return replace(self, warnings=[*self.warnings, *warnings])
 
