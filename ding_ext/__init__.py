@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ding_ext.errors import OfflineError as OfflineError
     from ding_ext.evaluation.estimates.returns import estimate_return as estimate_return
     from ding_ext.middleware.checkpointer import OfflineCheckpointer as OfflineCheckpointer
+    from ding_ext.middleware.collector import OnlineCollector as OnlineCollector
     from ding_ext.middleware.evaluator import OfflineEvaluator as OfflineEvaluator
     from ding_ext.middleware.fetcher import OfflineMemoryDataFetcher as OfflineMemoryDataFetcher
     from ding_ext.middleware.fetcher import OfflineStreamFetcher as OfflineStreamFetcher
@@ -39,6 +40,7 @@ _HOMES = {
     "OfflineMemoryDataFetcher": "middleware.fetcher",
     "OfflineStreamFetcher": "middleware.fetcher",
     "OfflineTrainer": "middleware.trainer",
+    "OnlineCollector": "middleware.collector",
     "ReBRACPolicy": "algorithms.rebrac",
     "TrainingData": "data.sampling.training_data",
     "estimate_return": "evaluation.estimates.returns",

@@ -40,6 +40,8 @@ class Context(Protocol):
 
     total_step: int
     train_iter: int
+    env_step: int
+    env_episode: int
     train_epoch: int
     trained_env_step: int
     train_data: Any

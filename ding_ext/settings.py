@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -49,10 +49,29 @@ class Settings(BaseModel):
     keep_best: float = Field(
         default=1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return"
     )
+    mix: list[Annotated[float, Field(gt=0)]] | None = Field(
+        default=None, min_length=1, description="each source's share of every batch"
+    )
     prefetch: int = Field(
         default=4, ge=1, description="batches, or chunks of them, that a background thread keeps ready"
     )
     iter_batches_kwargs: dict[str, Any] = Field(default={}, description="further arguments of Ray Data's iter_batches")
+
+    online_steps: int | None = Field(default=None, ge=1, description="environment steps to learn from")
+    online_after: int = Field(default=0, ge=0, description="updates before the first of them; the command's --steps")
+    online_env: str | None = Field(default=None, description="where to take them; by default, another offline.env")
+    online_updates: float = Field(default=1.0, gt=0, description="updates for each environment step")
+    online_share: float = Field(default=0.5, gt=0, le=1, description="the replay buffer's share of every batch")
+    online_buffer: int | None = Field(
+        default=None, ge=1, description="steps that it holds; by default, a million or 2 GB"
+    )
+    online_warm_up: int = Field(default=500, ge=1, description="steps that it gets before the first online update")
+    online_noise: float | None = Field(
+        default=None, gt=0, description="the noise of exploration; by default, the algorithm's"
+    )
+    online_pull: float = Field(default=0.1, ge=0, description="the share of the pull towards the data that is left")
+    online_fade: int = Field(default=10_000, ge=1, description="environment steps over which the rest fades")
+    online_sync_every: int = Field(default=100, ge=1, description="updates between the weights that collectors get")
 
     accelerate: bool = Field(default=True, description="false turns off every speed-up")
     precision: Literal["fp32", "bf16"] = Field(default="fp32", description="fp32 or bf16")

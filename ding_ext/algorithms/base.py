@@ -17,7 +17,7 @@ from ding_ext.data.dataset.views import Batch
 from ding_ext.data.schema import MASK, NO_REWARDS, Schema
 from ding_ext.data.tree import Tree, map_tree
 from ding_ext.data.upload import send
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, SettingError
 from ding_ext.patches import Patches
 from ding_ext.protocols import Config
 from ding_ext.settings import discount_of, lookup
@@ -48,6 +48,11 @@ class Algorithm:
     #: By their dotted place in `cfg.policy`, such as "learn.batch_size".
     settings: ClassVar[Mapping[str, declared.Setting]] = {}
     batch_spec: ClassVar[batches.BatchSpec] = batches.BatchSpec()
+    #: Online, this noise is added to `act`: a standard deviation, or the chance of a random discrete action. With
+    #: None the policy draws from `distribution`, or has a noise of 0.1 if that gives none.
+    exploration_noise: ClassVar[float | None] = None
+    #: The reason why it cannot learn online, if it cannot.
+    offline_only: ClassVar[str | None] = None
 
     def __init__(self, policy: Any) -> None:
         self.policy = policy
@@ -128,6 +133,12 @@ class Algorithm:
             values = values * weight.view(*weight.shape, *[1] * (values.ndim - weight.ndim))
         return values.mean()
 
+    def pull(self, values: Tensor, batch: Batch) -> Tensor:
+        """Mark (B, ...) values as a pull towards the data. They stay as they are offline, and fade online."""
+        if (share := batch.get(batches.PULL)) is None:
+            return values
+        return values * share.view(-1, *[1] * (values.ndim - 1))
+
     # The rest is for ding_ext alone. It describes DI-engine's own policies, and may change.
 
     _engine = Engine()
@@ -175,6 +186,18 @@ class Algorithm:
     def _require_rewards(cls, schema: Schema, name: str) -> None:
         if not schema.rewarded and ("reward" in cls.batch_spec.columns or cls._history is not None):
             raise DataError(f"{name} learns from rewards. {NO_REWARDS} Cloning needs none: --policy bc.")
+
+    @classmethod
+    def _require_online(cls, cfg: Config, name: str) -> None:
+        spec, reason = cls._spec(cfg), cls.offline_only
+        if reason is None and (spec.window or cls._history is not None):
+            reason = "It learns from windows of whole episodes."
+        elif reason is None and spec.columns and "reward" not in spec.columns:
+            reason = "It does not learn from rewards, and so would only copy its own exploration."
+        elif reason is None and (others := sorted(set(spec.columns) - {*batches.TRANSITION, MASK, "weight"})):
+            reason = f"It needs a column {others[0]}, which an environment does not give."
+        if reason is not None:
+            raise SettingError(f"{name} cannot learn online. {reason} rebrac and discrete_iql can.")
 
     @classmethod
     def _served(cls, cfg: Config, batch: Batch) -> Batch | list[Tensor]:
@@ -291,6 +314,10 @@ class Algorithm:
     def _has_mask(self, data: Any) -> bool:
         """Say whether the batch has an action mask, which DI-engine's updates do not read."""
         return self._discrete is True and not self._spec(self.cfg).window and MASK in self._columns(data)
+
+    def _is_online(self, data: Any) -> bool:
+        """Say whether the batch asks for less of a pull, which DI-engine's updates do not read."""
+        return batches.PULL in self._columns(data)
 
     def _patch_stock_update(self, patches: Patches) -> None:
         """Add what makes the policy's `_forward_learn` agree with `update`."""

@@ -18,6 +18,8 @@ from ding_ext.data.schema import MASK, NEXT_MASK
 from ding_ext.errors import DataError
 
 TRANSITION = ("obs", "action", "reward", "next_obs", "done")
+#: An online batch has this column: the share of each row's pull towards the data that is left.
+PULL = "online_pull"
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class CQL(SAC):
         gaps = policy._min_q_weight * (torch.cat(sampled, 2).logsumexp(2) - values)
         if policy._with_lagrange:
             gaps = gaps - policy.target_action_gap
-        penalties = torch.stack([self.mean(gap, batch) for gap in gaps])
+        penalties = torch.stack([self.mean(self.pull(gap, batch), batch) for gap in gaps])
         weighted = self._multiplier().detach() * penalties if policy._with_lagrange else penalties
         metrics = {"priority": errors.mean(0), "td_error": errors.mean(), "target_q_value": next_value.mean()}
         for name, error, penalty in zip(("critic_loss", "twin_critic_loss"), errors, weighted, strict=True):

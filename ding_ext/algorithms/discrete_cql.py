@@ -18,6 +18,7 @@ from ding_ext.data.schema import NEXT_MASK
 
 @describes(DiscreteCQLPolicy, "discrete_cql")
 class DiscreteCQL(DQN):
+    exploration_noise = 0.1
     settings = {
         "learn.batch_size": batch_size(64),
         # The TD loss adds up 32 quantiles at a mean weight of a half, so 64 is 4 times a plain TD error. That suits a
@@ -63,7 +64,7 @@ class DiscreteCQL(DQN):
         side = (output["tau"] - (target <= predicted).float()).abs()
         errors = (smooth_l1_loss(predicted, target, reduction="none") * side).sum(2).mean(1)
         penalty = allowed(quantiles.mean(2), batch).logsumexp(1) - logged.mean(1)
-        loss = self.mean(errors + policy._min_q_weight * penalty, batch)
+        loss = self.mean(errors + policy._min_q_weight * self.pull(penalty, batch), batch)
         return {"total_loss": loss, "priority": errors, "q_target": next_quantiles.mean(), "q_value": quantiles.mean()}
 
     def update(self, batch: Batch) -> dict[str, Tensor]:

@@ -48,6 +48,8 @@ class DiscreteIQLModel(nn.Module):
 class DiscreteIQL(Algorithm):
     networks = DiscreteIQLModel
     actions = "discrete"
+    # Its own distribution is all but greedy, and never tries what the log has left out.
+    exploration_noise = 0.1
     settings = {
         "learn.batch_size": batch_size(256),
         "learn.expectile": Setting(0.9, "0.5 values the log's policy; nearer 1, its best actions", above=0, below=1),

@@ -34,6 +34,7 @@ class ReBRACModel(nn.Module):
 class ReBRAC(Algorithm):
     networks = ReBRACModel
     batch_spec = BatchSpec(next_action=True)
+    exploration_noise = 0.1
     settings = {
         "learn.batch_size": batch_size(256),
         "learn.actor_beta": Setting(0.03, "the actor's pull towards the logged action, beta 1", at_least=0),
@@ -67,7 +68,7 @@ class ReBRAC(Algorithm):
             next_value = torch.minimum(*self.target_model.critic(batch["next_obs"], action))
             if learn.critic_beta:
                 penalty = (action - batch["next_action"]).square().sum(1) * batch["next_action_known"]
-                next_value = next_value - learn.critic_beta * penalty
+                next_value = next_value - learn.critic_beta * self.pull(penalty, batch)
             target = batch["reward"] + batch["discount"] * next_value
         first, second = self.model.critic(batch["obs"], batch["action"])
         errors = (first - target).square() + (second - target).square()
@@ -76,7 +77,7 @@ class ReBRAC(Algorithm):
     def actor_loss(self, batch: Batch) -> Tensor:
         action = self.model.actor(batch["obs"])
         value = torch.minimum(*self.model.critic(batch["obs"], action))
-        penalty = (action - batch["action"]).square().sum(1)
+        penalty = self.pull((action - batch["action"]).square().sum(1), batch)
         return self.cfg.learn.actor_beta * self.mean(penalty, batch) - self._normalised_mean(value, batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from ding_ext.patches import Patches
 
 @describes(TD3BCPolicy, "td3_bc")
 class TD3BC(DDPG):
+    exploration_noise = 0.1
     settings = {
         "learn.batch_size": batch_size(256),
         "learn.alpha": Setting(2.5, "the weight of the critic against that of the log", at_least=0),
@@ -62,7 +63,7 @@ class TD3BC(DDPG):
         values = model.forward({"obs": batch["obs"], "action": action}, mode="compute_critic")["q_value"]
         value = (values[0] if self.policy._twin_critic else values).reshape(-1)
         cloning = (action.reshape(batch["action"].shape) - batch["action"]).square()
-        return self.mean(cloning, batch) - self.policy._alpha * self._normalised_mean(value, batch)
+        return self.mean(self.pull(cloning, batch), batch) - self.policy._alpha * self._normalised_mean(value, batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         return with_total({**self.critic_losses(batch), "actor_loss": self.actor_loss(batch)})

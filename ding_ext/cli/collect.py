@@ -9,7 +9,7 @@ from pathlib import Path
 from ding_ext.cli.console import import_di_engine, printable
 from ding_ext.errors import SettingError
 from ding_ext.evaluation.collect import record, refuse_target, uniform, write
-from ding_ext.evaluation.play import check_env
+from ding_ext.evaluation.environments import check_env
 
 _EPISODES = 100
 

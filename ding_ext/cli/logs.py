@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ding_ext import FileStream, OfflineDataset, load_dataset
+from ding_ext.data.dataset.mixing import alike, require_shares
 from ding_ext.data.formats.files import listed
 from ding_ext.data.order import permutation
 from ding_ext.errors import DataError, SettingError
@@ -28,10 +29,18 @@ class Logs:
     held_out: Any
     #: How much there is, in words.
     extent: str
+    #: A line for each source of a mix.
+    sources: Sequence[str] = ()
 
 
 def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool) -> Logs:
     """With `in_stretches`, any log of a few endless episodes is held out by stretches of time."""
+    if settings.mix is not None:
+        return _mixed(path if isinstance(path, list) else [path], settings, seed, trust_pickle)
+    return _one(path, settings, seed, trust_pickle, in_stretches, among_others=False)
+
+
+def _one(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool, among_others: bool) -> Logs:
     split_seed = seed if settings.split_seed is None else settings.split_seed
     reading = {name: getattr(settings, name) for name in ("columns", "time_limit", "discrete", "subset", "bandit")}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
@@ -40,12 +49,32 @@ def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_str
     if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
         raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
     dataset = read(path)
-    if not settings.held_out:
+    if not settings.held_out or (among_others and len(dataset._in_stretches().episode_lengths) == 1):
         return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
     training, held_out = (dataset._in_stretches() if in_stretches and dataset._is_long else dataset).split(
         settings.held_out, split_seed
     )
     return Logs(dataset, training, held_out, f"{len(training):,} transitions, with {len(held_out):,} held out")
+
+
+def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) -> Logs:
+    """With --stream, a source that is a single file is still loaded. One of a single episode holds nothing out."""
+    require_shares(shares := settings.mix or [], len(paths))
+    parts, own = [], settings.model_dump(exclude_unset=True, exclude={"mix"})
+    loaded = {name: value for name, value in own.items() if not name.startswith(("stream", "skip_"))}
+    streams = [settings.stream and len(listed(path)) > 1 for path in paths]
+    if settings.stream and not any(streams):
+        raise SettingError("Each source of the mix is a single file, which is loaded whole. Leave out --stream.")
+    for path, streamed in zip(paths, streams, strict=True):
+        asked = own if streamed or not settings.stream else loaded
+        parts.append(_one(path, Settings(**asked), seed, trust_pickle, in_stretches=True, among_others=True))
+    lines = [
+        f"  source {index}, {share / sum(shares):.0%} of each batch: {Path(path).name}, {part.extent}"
+        for index, (path, share, part) in enumerate(zip(paths, shares, parts, strict=True))
+    ]
+    held_out = [part.held_out for part in parts] if any(part.held_out is not None for part in parts) else None
+    sample = OfflineDataset.join(alike([part.sample for part in parts]))
+    return Logs(sample, [part.training for part in parts], held_out, f"a mix of {len(parts)} sources", lines)
 
 
 def _streamed(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -44,6 +45,14 @@ def _mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> d
     return mapping
 
 
+def _shares(_: click.Context, __: click.Parameter, text: str | None) -> list[float] | None:
+    """As proportions, so that 80%,20% and 4:1 are 0.8,0.2."""
+    try:
+        return None if text is None else [float(each) for each in re.split(r"[%\s]*[,;:]", text.strip(" %[]"))]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of shares, such as 0.5,0.5.") from None
+
+
 def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option(
@@ -76,22 +85,25 @@ _DEVICE = click.option(
 @commands.command()
 @click.argument("config", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
+@click.option("--mix", metavar="A,B", callback=_shares, help="Each --data's share of every batch, such as 0.5,0.5.")
 @click.option("--policy", metavar="TYPE", help=f"{', '.join(BUILT_IN)}, or a registered one.")
 @click.option("--import", "imports", multiple=True, metavar="MODULE", help="A Python module that registers a policy.")
 @click.option("--env", metavar="ID", help="A Gymnasium id or module:function, to play episodes when evaluating.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
+@click.option("--online-steps", type=click.IntRange(1), metavar="N", help="Then learn from N steps taken in --env.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
 @click.option("--out", metavar="RUN", help="The run's folder.  [default: runs/POLICY-DATA-seedN]")
 @_DEVICE
 @click.option("--learners", type=click.IntRange(1), metavar="N", default=1, help="Learner processes.")
 @click.option("--evaluators", type=click.IntRange(0), metavar="N", default=0, help="Evaluator processes.")
 @click.option("--fetchers", type=click.IntRange(0), metavar="N", default=0, help="Fetcher processes.")
+@click.option("--collectors", type=click.IntRange(0), metavar="N", default=0, help="Processes that take online steps.")
 @click.option("--stream", is_flag=True, help="Read the files as they are needed, for logs too large to load.")
 @click.option("--resume", is_flag=True, help="Go on from the run's newest checkpoint.")
 @click.option("--init-from", metavar="RUN[:CHECKPOINT]", help="Start a new run from that one's weights and schema.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any setting, such as policy.nstep=3.")
 @_reading_options
-def train(learners: int, evaluators: int, fetchers: int, **flags: Any) -> None:
+def train(learners: int, evaluators: int, fetchers: int, collectors: int, **flags: Any) -> None:
     """Train a policy on a log.
 
     CONFIG is a DI-engine config, in Python or YAML. With --data and --policy none is needed.
@@ -99,7 +111,8 @@ def train(learners: int, evaluators: int, fetchers: int, **flags: Any) -> None:
     from ding_ext.cli.request import Request
     from ding_ext.cli.start import start
 
-    start(Request.of(**flags), {"learners": learners, "evaluators": evaluators, "fetchers": fetchers})
+    counts = {"learners": learners, "evaluators": evaluators, "fetchers": fetchers, "collectors": collectors}
+    start(Request.of(**flags), counts)
 
 
 @commands.command()

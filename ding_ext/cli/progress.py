@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import shlex
 import time
 from collections.abc import Mapping
@@ -46,7 +47,7 @@ class Progress:
         self._bar: progress.Progress | None = None
         self._first_iter: int | None = None
         self._began = self._shown = 0.0
-        self._evaluated = -1
+        self._evaluated, self._env_steps = -1, 0
 
     def __enter__(self) -> Progress:
         return self
@@ -57,9 +58,15 @@ class Progress:
         now = time.monotonic()
         if self._first_iter is None:
             self._open(ctx, now)
+        if (steps := getattr(ctx, "env_step", None)) and not self._env_steps:
+            self._print(
+                f"{self._place(ctx.train_iter)}  Learning online. The steps go to {self._folder / layout.ONLINE}."
+            )
+        self._env_steps = steps or 0
         self._show_evaluation(ctx)
         if now - self._shown >= (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES):
             self._shown, metrics = now, f"{self._rate(ctx, now):,.0f} updates/s  {_loss(ctx.train_output)}"
+            metrics += f"  {self._env_steps:,} online steps" if self._env_steps else ""
             if self._bar is None:
                 self._print(f"{self._place(ctx.train_iter)}  {metrics}")
             else:
@@ -76,7 +83,7 @@ class Progress:
         self._first_iter, self._began, self._shown = ctx.train_iter, now, now
         self._evaluated = -1 if ctx.eval_output else ctx.last_eval_iter
         self._print(self._opening + (f" Resuming after update {ctx.train_iter - 1:,}." if ctx.train_iter > 1 else ""))
-        for line in self._columns:
+        for line in (*self._logs.sources, *self._columns):
             self._print(line)
         self._print(self._device)
         if self._console.is_terminal:
@@ -96,7 +103,8 @@ class Progress:
         rate = self._rate(ctx, now)
         pace = f" in {now - self._began:,.0f} s ({rate:,.0f} a second, evaluation included)" if rate else ""
         self._print("")
-        self._print(f"Finished at update {ctx.train_iter:,}{pace}.")
+        online = f", after {self._env_steps:,} online steps" if self._env_steps else ""
+        self._print(f"Finished at update {ctx.train_iter:,}{pace}{online}.")
         if scored := [record for record in layout.records(self._folder) if record.get("eval/value") is not None]:
             kept = {"final": scored[-1]}
             with contextlib.suppress(OSError, RunError):
@@ -145,4 +153,11 @@ def _headline(metrics: Mapping[str, float], cost: bool) -> str:
         held_out.append(f"action error {metrics['action_error']:.4g}")
     if "action_match" in metrics:
         held_out.append(f"action match {metrics['action_match']:.1%}")
+    by_source = [
+        f"{value:.1%}" if name.endswith("match") else f"{value:.4g}"
+        for name, value in metrics.items()
+        if re.fullmatch(r"source_\d+/action_(error|match)", name)
+    ]
+    if by_source:
+        held_out[-1] += f" (by source: {', '.join(by_source)})"
     return "  ".join([*parts, f"held out: {', '.join(held_out)}"] if held_out else parts)

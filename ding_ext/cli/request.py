@@ -14,7 +14,7 @@ from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.run import layout
 from ding_ext.run.migration import without_our_paths
-from ding_ext.settings import discount_of, lookup, merged, nested, seed_of, settings_of, source_of
+from ding_ext.settings import Settings, discount_of, lookup, merged, nested, seed_of, settings_of, source_of
 
 _TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
 _OF_EVALUATION = (
@@ -60,6 +60,14 @@ def _after(cfg: Config, init_from: str) -> Config:
     return {**merged({"policy": policy}, cfg), "offline": {**reading, **own, "init_from": located}}
 
 
+def _check_online(settings: Settings) -> None:
+    if settings.online_steps is None:
+        if given := [name for name in settings.model_fields_set if name.startswith("online_")]:
+            raise SettingError(f"offline.{min(given)} is for learning online. Add --online-steps N.")
+    elif settings.env is None and settings.online_env is None:
+        raise SettingError("Online steps are taken in an environment. Name it: --env ID.")
+
+
 @dataclass(frozen=True)
 class Request:
     config: Path | None
@@ -81,6 +89,8 @@ class Request:
             "offline.resume": flags["resume"] or None,
             "offline.stream": flags["stream"] or None,
             "offline.columns": flags["columns"] or None,
+            "offline.mix": flags["mix"],
+            "offline.online_steps": flags["online_steps"],
             **{
                 f"offline.{name}": flags[name]
                 for name in ("env", "steps", "time_limit", "discrete", "subset", "bandit", "init_from")
@@ -114,6 +124,9 @@ class Request:
             raise SettingError(f"Name the policy: --policy {', '.join(BUILT_IN)}, or a registered one.")
         # Absolute, so that the run resumes from any folder. A Minari id is not a path, and stays.
         paths = absolute([str(each) for each in (data if isinstance(data, list) else [data])])
+        if settings.mix is not None and len(settings.mix) != len(paths):
+            raise SettingError(f"--mix has {len(settings.mix)} shares for {len(paths)} --data. Give one for each.")
+        _check_online(settings)
         stem = Path(paths[0]).name.partition(".")[0].strip("*") or "data"
         out = os.path.expanduser(str(cfg.get("exp_name") or f"runs/{kind}-{stem}-seed{seed_of(cfg)}"))
         if not settings.resume:

@@ -29,7 +29,7 @@ from ding_ext.cli.console import (
 )
 from ding_ext.cli.request import Request
 from ding_ext.data.formats.paths import located
-from ding_ext.errors import describe
+from ding_ext.errors import SettingError, describe
 from ding_ext.settings import lookup
 
 #: Once a node has failed, how long the others have to leave by themselves.
@@ -40,6 +40,8 @@ def start(request: Request, counts: dict[str, int]) -> None:
     size = sum(counts.values())
     limit_threads(size)
     given = request.given()[0]  # most mistakes show here, before anything slow
+    if counts["collectors"] and not lookup(given, "offline.online_steps"):
+        raise SettingError("--collectors take online steps. Add --online-steps N.")
     located(lookup(given, "policy.collect.data_path"))
     if request.device == "cpu" and size > 1:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or each process of a job would take up room on a GPU

@@ -76,7 +76,7 @@ def _resumed(out: Path, flags: dict[str, Any]) -> Plan:
 
 
 def _planned(out: Path, data: Sequence[str], policies: Sequence[str], grid: Sequence[str], **flags: Any) -> Plan:
-    from ding_ext.evaluation.play import make_env
+    from ding_ext.evaluation.environments import make_env
 
     reading = {name: flags[name] for name in _OF_READING}
     shared = [f"--data={path}" for path in absolute(data)] + [f"--set={each}" for each in flags["assignments"]]

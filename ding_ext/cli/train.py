@@ -14,6 +14,7 @@ from ding_ext import (
     OfflineMemoryDataFetcher,
     OfflineStreamFetcher,
     OfflineTrainer,
+    OnlineCollector,
     offline_job,
 )
 from ding_ext.algorithms.registry import entry_named
@@ -25,6 +26,8 @@ from ding_ext.config.build import build, resolve
 from ding_ext.config.schema import started_as
 from ding_ext.data.dataset.summary import doubts_for_training
 from ding_ext.errors import SettingError, warn
+from ding_ext.middleware.collector import online_updates
+from ding_ext.protocols import Config
 from ding_ext.settings import lookup, seed_of, settings_of
 
 
@@ -41,6 +44,9 @@ def train(request: Request, counts: dict[str, int]) -> None:
     )
     logs = logs_of(given["policy"]["collect"]["data_path"], *reading)
     cfg = resolve(given, origin, request.overrides, entry, logs.sample)
+    if lookup(cfg, "offline.online_steps"):
+        entry.algorithm._require_online(cfg.policy, cfg.policy.type)
+        cfg.offline.online_after = _offline_updates(cfg, given, request.overrides)
     asked = settings_of(cfg)
     for doubt in doubts_for_training(logs.sample, "reward" in entry.algorithm.batch_spec.columns):
         warn(doubt)
@@ -48,14 +54,27 @@ def train(request: Request, counts: dict[str, int]) -> None:
     if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")
     steps = None if asked.stream_epochs and "steps" not in asked.model_fields_set else asked.steps
+    if asked.online_steps:
+        steps = asked.online_after + online_updates(asked.online_steps, asked.online_updates)
     with task.start(ctx=OfflineRLContext()), offline_job(**counts), ExitStack() as stack:
         set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
         policy = build(entry, cfg)  # inside the job, and so on this process's own GPU
         task.use((OfflineStreamFetcher if asked.stream else OfflineMemoryDataFetcher)(cfg, logs.training))
         task.use(OfflineTrainer(cfg, policy))
+        if asked.online_steps:
+            task.use(OnlineCollector(cfg, policy, asked.online_env or asked.env))
         if logs.held_out is not None or asked.env is not None:
             task.use(OfflineEvaluator(cfg, policy, logs.held_out, fit_on=logs.sample))
         task.use(OfflineCheckpointer(cfg, policy))
         if not task.router.node_id:
             task.use(stack.enter_context(Progress(cfg, logs, steps, counts["learners"])))
-        task.run(max_step=steps or sys.maxsize)
+        task.run(max_step=sys.maxsize if asked.online_steps else steps or sys.maxsize)
+
+
+def _offline_updates(cfg: Config, given: Config, overrides: Config) -> int:
+    """A run that starts from another's weights goes online at once, unless it is given --steps."""
+    steps, after = (lookup(overrides, f"offline.{name}") for name in ("steps", "online_after"))
+    if None not in (steps, after) and steps != after:
+        raise SettingError("--steps and offline.online_after both say when to go online. Give one of them.")
+    usual = 0 if lookup(given, "offline.init_from") else settings_of(cfg).steps
+    return steps or lookup(given, "offline.online_after", "offline.steps", default=usual)

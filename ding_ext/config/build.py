@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from ding_ext.config import checks
 from ding_ext.config.files import Config, Origin, undotted
 from ding_ext.config.plain import decode, flatten
 from ding_ext.config.schema import fitted, started_as, with_source
+from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.schema import from_json
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, suggestion
@@ -42,12 +43,17 @@ _OF_READING = (
 )
 
 
-def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[EasyDict, Policy]:
+def make_policy(
+    name: str, dataset: OfflineDataset | Sequence[OfflineDataset], **settings: Any
+) -> tuple[EasyDict, Policy]:
     """Return `(cfg, policy)` as `ding-ext train --policy NAME` would make them for this log.
 
     Give a setting by its last name (`batch_size=64`, `eval_every=500`, `seed=1`, `exp_name="runs/a"`), or in its
     section (`policy=dict(learn=dict(batch_size=64))`). The first weights follow from the seed alone.
+    For a `mix`, give the list of datasets.
     """
+    if isinstance(dataset, list | tuple) and dataset and all(isinstance(each, OfflineDataset) for each in dataset):
+        dataset = OfflineDataset.join(alike(dataset))
     if not isinstance(dataset, OfflineDataset):
         raise DataError(
             f"make_policy takes an OfflineDataset, as load_dataset returns, not a {type(dataset).__name__}."
@@ -61,6 +67,8 @@ def make_policy(name: str, dataset: OfflineDataset, **settings: Any) -> tuple[Ea
     given = merged({"exp_name": f"runs/{name}-seed{seed_of(given)}"}, given, {"policy": {"type": name}})
     if isinstance(source := lookup(given, "offline.init_from"), os.PathLike):
         given["offline"]["init_from"] = os.fspath(source)
+    if lookup(given, "offline.online_steps") and lookup(given, "offline.steps"):
+        given["offline"].setdefault("online_after", given["offline"]["steps"])
     cfg = resolve(given, "ours", {}, entry, dataset)
     with seeded(cfg.seed, torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")):
         return cfg, build(entry, cfg)

@@ -87,3 +87,8 @@ class RowOrder:
         """One learner's rows for `steps` steps. Each step takes `batch_size * learners` positions."""
         rows = self.rows(position, steps * learners * batch_size)
         return rows.reshape(steps, learners, batch_size)[:, rank].reshape(-1)
+
+
+def draws(count: int, below: int, seed: int, number: int) -> np.ndarray:
+    """With replacement, for rows that are still coming in and so have no epochs."""
+    return _generator(seed, "replay", number).randint(below, size=count)

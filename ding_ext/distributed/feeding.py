@@ -13,8 +13,8 @@ from ding_ext.distributed.job import Job
 from ding_ext.distributed.messages import batches_tag
 
 
-def serve_chunks(job: Job, gathers: Sequence[Callable[[int, int], Any]]) -> None:
-    """Answer requests with `gathers[channel](position, learner's rank)` until every learner has finished."""
+def serve_chunks(job: Job, gathers: Sequence[Callable[..., Any]]) -> None:
+    """Answer requests with `gathers[channel](position, learner's rank, *shape)` until every learner has finished."""
     active = set(itertools.product(job.roster.learners, range(len(gathers))))
     requests: queue.SimpleQueue[tuple[int, int, Any]] = queue.SimpleQueue()
 
@@ -37,7 +37,7 @@ def serve_chunks(job: Job, gathers: Sequence[Callable[[int, int], Any]]) -> None
         if position is None:
             active.remove((node, channel))
             continue
-        chunk = gathers[channel](position, job.roster.learners.index(node))
+        chunk = gathers[channel](position[0], job.roster.learners.index(node), *position[1:])
         with job.waiting():
             job.messages.send(node, batches_tag(channel), chunk)
 
@@ -46,14 +46,21 @@ class RemoteChunks:
     """A learner's side: the chunks at position, position + stride, ..., from each fetcher in turn."""
 
     def __init__(
-        self, job: Job, channel: int, position: int, stride: int, depth: int, stage: Callable[[Iterator[Any]], Any]
+        self,
+        job: Job,
+        channel: int,
+        position: int,
+        stride: int,
+        depth: int,
+        stage: Callable[[Iterator[Any]], Any],
+        shape: tuple[int, ...] = (),
     ) -> None:
         self._job = job
         fetchers = job.roster.fetchers
         self._queues: list[Prefetch[Any]] = []
         for turn in range(len(fetchers)):
             node = fetchers[(job.learners.rank + turn) % len(fetchers)]
-            positions = itertools.count(position + turn * stride, len(fetchers) * stride)
+            positions = ((at, *shape) for at in itertools.count(position + turn * stride, len(fetchers) * stride))
             self._queues.append(Prefetch(stage(_requests(job, node, channel, positions)), depth, timeout=None))
         self._turns = itertools.cycle(self._queues)
 
@@ -78,7 +85,7 @@ def release_fetchers(job: Job, channels: Sequence[RemoteChunks | None]) -> None:
             job.messages.send(node, batches_tag(channel), None)
 
 
-def _requests(job: Job, node: int, channel: int, positions: Iterator[int]) -> Iterator[Any]:
+def _requests(job: Job, node: int, channel: int, positions: Iterator[tuple[int, ...]]) -> Iterator[Any]:
     for position in positions:
         job.messages.send(node, batches_tag(channel), position)
         yield job.messages.receive(node, batches_tag(channel))

@@ -6,12 +6,13 @@ import os
 import socket
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
 import torch
 
 from ding_ext.errors import JobError
 
-LEARNER, EVALUATOR, FETCHER = "learner", "evaluator", "fetcher"
+LEARNER, EVALUATOR, FETCHER, COLLECTOR = "learner", "evaluator", "fetcher", "collector"
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Roster:
     def __post_init__(self) -> None:
         if not self.learners:
             raise JobError("No node has the learner role. Give one task.add_role(task.role.LEARNER).")
-        if both := set(self.evaluators) & set(self.fetchers):
-            raise JobError(f"Node {min(both)} is both evaluator and fetcher. Only a learner can have several roles.")
+        for first, second in combinations((EVALUATOR, FETCHER, COLLECTOR), 2):
+            if both := set(self._dedicated(first)) & set(self._dedicated(second)):
+                raise JobError(f"Node {min(both)} is both {first} and {second}. Only a learner can have several roles.")
 
     @property
     def learners(self) -> list[int]:
@@ -50,6 +52,11 @@ class Roster:
     def fetchers(self) -> list[int]:
         """The dedicated ones. With none, each learner fetches for itself."""
         return self._dedicated(FETCHER)
+
+    @property
+    def collectors(self) -> list[int]:
+        """The dedicated ones. With none, the first learner plays."""
+        return self._dedicated(COLLECTOR)
 
     def learners_beside(self, node: int) -> list[int]:
         """The learners on the same host as a node."""
@@ -73,8 +80,9 @@ class Roster:
         return [member.node for member in self.members if role in member.roles and LEARNER not in member.roles]
 
 
-def role_by_id(node: int, learners: int, evaluators: int) -> str:
-    return LEARNER if node < learners else EVALUATOR if node < learners + evaluators else FETCHER
+def role_by_id(node: int, learners: int, evaluators: int, fetchers: int) -> str:
+    roles = [*[LEARNER] * learners, *[EVALUATOR] * evaluators, *[FETCHER] * fetchers]
+    return roles[node] if 0 <= node < len(roles) else COLLECTOR
 
 
 def visible_gpus() -> list[str]:

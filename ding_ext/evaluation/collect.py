@@ -16,7 +16,8 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.formats import folder
 from ding_ext.data.tree import leaves, map_tree, stack_rows
 from ding_ext.errors import SettingError
-from ding_ext.evaluation.play import Act, make_env, steps_of
+from ding_ext.evaluation.environments import make_env
+from ding_ext.evaluation.play import Act, steps_of
 
 _SIDE_BY_SIDE = 20
 _D4RL = {

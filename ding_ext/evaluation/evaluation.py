@@ -17,13 +17,14 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import treetensor
 from ding_ext.algorithms.held_out import held_out_outputs
 from ding_ext.algorithms.registry import algorithm_of
+from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import DataError, SettingError, suggestion, warn
 from ding_ext.evaluation.agent import Agent
 from ding_ext.evaluation.estimates import estimate, why_no_estimates
-from ding_ext.evaluation.held_out import HeldBatch, held_out_of
+from ding_ext.evaluation.held_out import HeldBatch, are_sources, held_out_of
 from ding_ext.evaluation.metrics import METRICS, Rows
 from ding_ext.evaluation.play import play
 from ding_ext.evaluation.ranking import SQUARE, Means
@@ -60,6 +61,10 @@ class Evaluation:
         self._reference: Any = algorithm_of(reference, learns=False) if is_policy else reference  # type: ignore[arg-type]
         self._seed, self._gamma, self._build = seed_of(cfg), discount_of(cfg), BatchBuilder(cfg)
         self._data, self._fit_on = held_out, fit_on
+        if are_sources(held_out) and all(isinstance(each, OfflineDataset | None) for each in held_out):
+            same = alike([each for each in held_out if each is not None])
+            self._data = OfflineDataset.join(same)
+            held_out = held_out if self._build.wanted.schema else [each and same.pop(0) for each in held_out]
         settings = self._settings
         self._names = [_LOSSES, _SELF_SUPERVISED, *METRICS] if settings.metrics is None else settings.metrics
         asked = {*settings.estimators, (settings.best_by or "").lstrip("+-").rpartition("/")[2]}
@@ -150,6 +155,8 @@ class Evaluation:
         if _LOSSES in self._names:  # last, as a policy may change its batch, and it updates its target networks
             outputs = scalars(held_out_outputs(algorithm, treetensor(batch) if isinstance(batch, dict) else batch))
             means = {**{name: (value, weight) for name, value in outputs.items() if "loss" in name}, **means}
+        if held.source is not None:
+            means.update({f"source_{held.source}/{name}": found for name, found in means.items()})
         return count, means
 
     def _by_playing(self, seeds: range, scaler: Scaler, advance: Callable[[], None]) -> tuple[int, Means]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -36,6 +36,8 @@ class HeldBatch:
     scaled: bool = True
     dataset: OfflineDataset | None = None
     rows: np.ndarray | None = None
+    #: Its place among the sources of a mix.
+    source: int | None = None
 
     @property
     def in_episodes(self) -> bool:
@@ -159,6 +161,29 @@ class _Streamed(_Sequential):
         self._reading.close()
 
 
+class _Several:
+    """The held-out data of each source of a mix, or None for one that has none."""
+
+    def __init__(self, parts: Sequence[HeldOut | None]) -> None:
+        self._parts = {index: part for index, part in enumerate(parts) if part is not None}
+
+    def batches(self, position: int, count: int | None) -> Iterator[tuple[int, HeldBatch]]:
+        for index, part in self._parts.items():
+            yield from ((number, replace(held, source=index)) for number, held in part.batches(position, count))
+
+    def fingerprint(self) -> dict[str, str]:
+        found = ((index, part.fingerprint()) for index, part in self._parts.items())
+        return {f"source_{index}.{name}": value for index, own in found for name, value in own.items()}
+
+    def origin(self) -> dict[str, Any] | None:
+        first, *others = (part.origin() for part in self._parts.values())
+        return None if first is None or None in others else {**first, "others": others}
+
+    def close(self) -> None:
+        for part in self._parts.values():
+            part.close()
+
+
 def _held(table: Table) -> HeldBatch:
     return HeldBatch(lambda: tensors_of(map_tree(np.array, table)))
 
@@ -175,7 +200,15 @@ def _in_order(data: TrainingData, size: int, wanted: ViewSpec, timeout: float) -
             yield shard.batch
 
 
+def are_sources(data: Any) -> bool:
+    """A list may also be a map-style dataset, or batches."""
+    kinds = OfflineDataset | FileStream | TrainingData | Minibatches
+    return isinstance(data, list | tuple) and any(isinstance(each, kinds) for each in data[:100])
+
+
 def held_out_of(data: Any, batch_size: int, wanted: ViewSpec, timeout: float) -> HeldOut:
+    if are_sources(data):
+        return _Several([None if each is None else held_out_of(each, batch_size, wanted, timeout) for each in data])
     if isinstance(data, FileStream):
         return _Streamed(data, batch_size, wanted, timeout)
     if isinstance(data, TrainingData):

@@ -7,12 +7,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.evaluation.environments import check_env
 from ding_ext.evaluation.evaluation import Evaluation
-from ding_ext.evaluation.play import check_env
 from ding_ext.evaluation.ranking import metrics_of
 from ding_ext.modules import SOLE, prefixed
 from ding_ext.settings import Settings
+from ding_ext.training.randomness import seeded
 
 #: One evaluator's part of an evaluation: its `units` for each module, the `position` after, and the `seconds`.
 Share = dict[str, Any]
@@ -30,7 +33,8 @@ class History:
     def check(self, scalers: Mapping[str, Scaler]) -> None:
         for module, evaluation in self.evaluations.items():
             if evaluation.env is not None:
-                check_env(evaluation.env, scalers[module])
+                with seeded(0, torch.device("cpu")):  # DI-engine's environments seed numpy's generator
+                    check_env(evaluation.env, scalers[module])
 
     def fingerprint(self) -> dict[str, str]:
         held = {

@@ -39,6 +39,8 @@ def observations_and_mask(given: Any, schema: Schema, actions: int) -> tuple[Tre
         if has_mask:
             warn(f"With no mask every action counts as allowed. Pass {{'obs': observations, '{MASK}': flags}}.")
         return given, None
+    if schema.table and isinstance(given.get("obs"), Mapping) and given.keys() == {"obs", MASK}:
+        given = {**given["obs"], MASK: given[MASK]}  # an environment's columns, and the mask of its info
     columns = _Columns(given, schema)
     whole = "obs" in given and not any(feature.name in columns for feature in schema.features if schema.table)
     obs = given["obs"] if whole else _features(columns, schema)

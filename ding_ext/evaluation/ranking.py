@@ -26,8 +26,8 @@ def metrics_of(units: Iterable[Means]) -> dict[str, float]:
     metrics = {name: total / count if count else math.nan for name, (total, count) in sums.items()}
     if SQUARE in metrics:
         metrics["episode_return_std"] = math.sqrt(max(metrics.pop(SQUARE) - metrics["episode_return"] ** 2, 0))
-    if ALL_EPISODES in metrics:
-        metrics["soft_opc"] = metrics.pop(SUCCESSES) - metrics.pop(ALL_EPISODES)
+    for source in [name.removesuffix(ALL_EPISODES) for name in metrics if name.endswith(ALL_EPISODES)]:
+        metrics[f"{source}soft_opc"] = metrics.pop(source + SUCCESSES) - metrics.pop(source + ALL_EPISODES)
     return metrics
 
 
@@ -35,7 +35,7 @@ def ranking(best_by: str | None, names: Iterable[str]) -> tuple[str, int]:
     """The metric that ranks checkpoints, and 1 if higher is better or -1 if lower is."""
     names = list(names)
     if best_by is None:
-        modules = {name.partition("/")[0] for name in names if "/" in name}
+        modules = {name.partition("/")[0] for name in names if "/" in name and not re.match(r"source_\d+/", name)}
         shared = [name for name in names if all(f"{module}/{name}" in names for module in modules)] or names
         losses = [name for name in shared if "loss" in name]
         best_by = next((name for name in (*_MOST_TELLING, *losses, *shared) if name in shared), None)

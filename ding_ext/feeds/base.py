@@ -11,6 +11,7 @@ import torch
 
 from ding_ext.algorithms.batches import treetensor
 from ding_ext.data.dataset.scaling import Scaler, tensors_of
+from ding_ext.data.dataset.views import Batch
 from ding_ext.data.schema import MASK, Schema
 from ding_ext.data.table import Table, joined, rows_in
 from ding_ext.data.tree import leaves, map_tree
@@ -34,7 +35,7 @@ class RankInfo:
 
     job: Job | None
     learners: Learners
-    #: The module's index, which keeps its messages apart from the others'.
+    #: The source's index in the job, which keeps its messages apart from the others'.
     channel: int
 
     @property
@@ -54,7 +55,7 @@ class Feed(ABC):
     #: The rows that all learners have drawn.
     drawn = 0
     remote: RemoteChunks | None = None
-    is_ray = False
+    is_ray = _fitted = False
 
     def __init__(self, cfg: Config) -> None:
         self._cfg, self._settings, self._build = cfg, settings_of(cfg), BatchBuilder(cfg)
@@ -67,9 +68,44 @@ class Feed(ABC):
     def next(self) -> Any:
         """Every learner calls it in the same step."""
 
-    def gather(self, position: int, rank: int) -> Any:
+    @property
+    def parts(self) -> list[Feed]:
+        """Those that read a source. Each has a channel of its own."""
+        return [self]
+
+    def gather(self, position: int, rank: int, *shape: int) -> Any:
         """On a dedicated fetcher: what a learner asks for."""
         raise NotImplementedError
+
+    # As one source among others, a feed is asked for `rows` and `count` in place of `next`.
+
+    @abstractmethod
+    def resize(self, rows: int, batches: int = 1) -> None:
+        """From here on, give that many rows to each batch. Only a dataset gives several batches at a time."""
+
+    @abstractmethod
+    def rows(self) -> Batch:
+        """Tensors in the log's units."""
+
+    def count(self) -> None:  # noqa: B027
+        """One more batch of those rows has been given."""
+
+    @abstractmethod
+    def sample(self) -> Table | None:
+        """Rows to fit on, which are not used up."""
+
+    def fit(self) -> None:
+        """Make sure of the scaling. Every learner calls it in the same step."""
+        if self._fitted:
+            return
+        sample, learners = self.sample(), self._rank_info.learners
+        if learners.count > 1:
+            every = 1 if sample is None else sum(each.nbytes for each in leaves(sample).values()) // _SAMPLE_BYTES + 1
+            own = map_tree(lambda each: torch.tensor(each[::every]), to_fit_on(sample or {}))
+            samples = [map_tree(np.asarray, each) for each in learners.from_all(own) if each]
+            sample = joined(samples) if samples else None
+        own_scaler = Scaler() if sample is None else Scaler.fit_table(sample, self._settings, self._build.wanted.schema)
+        self.scaler, self._fitted = Scaler(**learners.from_rank(0, own_scaler.state())), True
 
     @abstractmethod
     def fingerprint(self) -> dict[str, str]: ...
@@ -91,7 +127,7 @@ class Feed(ABC):
                 "The policy's weights know other categories or actions than its config does. Pass "
                 "make_policy(..., init_from=RUN), or call load_policy before building the middleware."
             )
-        self.scaler = scaler
+        self.scaler, self._fitted = scaler, True
 
     def close(self) -> None:  # noqa: B027
         """The next batch is then made afresh from the same position."""
@@ -107,6 +143,10 @@ class Feed(ABC):
         return device_for(bool(lookup(self._cfg, "policy.cuda")), self._rank_info.job, self._rank_info.learners)
 
 
+def to_fit_on(table: Table) -> Table:
+    return {name: table[name] for name in ("obs", "action", MASK, "return_to_go") if name in table}
+
+
 def _categories(schema: Schema) -> list[tuple[Any, ...]]:
     return [feature.categories for feature in schema.features if feature.is_text]
 
@@ -114,7 +154,6 @@ def _categories(schema: Schema) -> list[tuple[Any, ...]]:
 class TableFeed(Feed):
     """For data that no one process has whole. Scaling is fitted on a sample from each learner, and then kept."""
 
-    _fitted = False
     _on: torch.device | None = None
 
     def __init__(self, cfg: Config) -> None:
@@ -122,19 +161,22 @@ class TableFeed(Feed):
         self._refuse_keep_best()
 
     @abstractmethod
-    def _sample(self) -> Table | None:
-        """Rows to fit on, which are not used up."""
-
-    @abstractmethod
     def _table(self) -> Table:
         """The next batch, which the caller may change."""
 
     def next(self) -> Any:
+        rows = self.rows()
+        batch = self._build(rows, self.scaler, self._on)
+        return treetensor(batch) if isinstance(batch, dict) else batch
+
+    def resize(self, rows: int, batches: int = 1) -> None:
+        self._batch_size = rows
+
+    def rows(self) -> Any:
         if self._on is None:
             self._on, self._watches_range = self._device(), self._settings.scale_actions is not False
             self._actions = lookup(self._cfg, "policy.model.action_shape")
-        if not self._fitted:
-            self.scaler, self._fitted = self._fit(), True
+        self.fit()
         table = self._table()
         self.drawn += rows_in(table) * self._rank_info.shares
         if self.scaler.discrete and isinstance(self._actions, int) and table["action"].max() >= self._actions:
@@ -144,27 +186,7 @@ class TableFeed(Feed):
             self._watch_range(
                 self.scaler.to_policy(rows["action"].clone()), rows.get("mask") if "return_to_go" in rows else None
             )
-        batch = self._build(rows, self.scaler, self._on)
-        return treetensor(batch) if isinstance(batch, dict) else batch
-
-    def adopt(self, scaler: Scaler) -> None:
-        super().adopt(scaler)
-        self._fitted = True
-
-    def _fit(self) -> Scaler:
-        sample, learners = self._sample(), self._rank_info.learners
-        if learners.count > 1:
-            every = 1 if sample is None else sum(each.nbytes for each in leaves(sample).values()) // _SAMPLE_BYTES + 1
-            kept = {name: (sample or {}).get(name) for name in ("obs", "action", MASK, "return_to_go")}
-            own = {
-                name: map_tree(lambda each: torch.tensor(each[::every]), tree)
-                for name, tree in kept.items()
-                if tree is not None
-            }
-            samples = [map_tree(np.asarray, each) for each in learners.from_all(own) if each]
-            sample = joined(samples) if samples else None
-        own_scaler = Scaler() if sample is None else Scaler.fit_table(sample, self._settings, self._build.wanted.schema)
-        return Scaler(**learners.from_rank(0, own_scaler.state()))
+        return rows
 
     def _watch_range(self, actions: torch.Tensor, real: torch.Tensor | None) -> None:
         """`real` marks the steps of windows that are not padding."""

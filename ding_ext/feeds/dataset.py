@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 from ding_ext.algorithms.batches import treetensors
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.views import Batch
 from ding_ext.data.order import RowOrder
 from ding_ext.data.sampling.prefetch import Prefetch
 from ding_ext.data.sampling.sources import ColumnSource, RowSource, Source, cut_chunk
+from ding_ext.data.table import Table
+from ding_ext.data.tree import leaves, map_tree
 from ding_ext.data.upload import finish_upload, start_uploads
 from ding_ext.distributed.feeding import RemoteChunks
-from ding_ext.errors import warn
-from ding_ext.feeds.base import Feed, RankInfo
+from ding_ext.errors import DataError, warn
+from ding_ext.feeds.base import Feed
 from ding_ext.protocols import Config
 
 #: A run's folder keeps this many quantiles of the episodes' returns, for its report.
 _MOST_RETURNS = 1000
+_SAMPLE_BYTES = 32 << 20
 #: Settings that only an OfflineDataset's columns can follow, and their values that ask for nothing.
 _OF_COLUMNS: dict[str, tuple[Any, ...]] = {
     "normalize_obs": (False,),
@@ -35,6 +38,10 @@ _OF_COLUMNS: dict[str, tuple[Any, ...]] = {
 
 
 class DatasetFeed(Feed):
+    #: With the config's views; None for a map-style one.
+    dataset: OfflineDataset | None = None
+    _fitted = True
+
     def __init__(self, cfg: Config, dataset: Any) -> None:
         super().__init__(cfg)
         self._source: Source
@@ -43,7 +50,8 @@ class DatasetFeed(Feed):
             kept = dataset.best_episodes(self._settings.keep_best) if self._settings.keep_best < 1 else dataset
             viewed, self._returns = kept._viewed(self._build.wanted), kept.episode_returns
             self._returns = -self._returns if kept._log.schema.cost else self._returns
-            self._source, self.scaler = ColumnSource(viewed, self._batch_size), Scaler.fit(viewed, self._settings)
+            self._source, self.dataset = ColumnSource(viewed, self._batch_size), viewed
+            self.scaler = Scaler.fit(viewed, self._settings)
         else:
             self._source = RowSource(dataset)
             self._refuse_keep_best()
@@ -53,55 +61,74 @@ class DatasetFeed(Feed):
         self._batches: Iterator[Any] | None = None
         self._background: Prefetch[Any] | None = None
 
-    def start(self, info: RankInfo) -> None:
-        super().start(info)
-        self._rows_a_step = self._batch_size * info.shares
-
     def adopt(self, scaler: Scaler) -> None:
         if isinstance(self._source, ColumnSource):
             super().adopt(scaler)
 
     def next(self) -> Any:
         if self._batches is None:
-            self._batches = self._open()
+            chunks = (self._build(each, None if self.dataset is None else self.scaler) for each in self._open())
+            self._batches = itertools.chain.from_iterable(batches_of(each, self.at_a_time) for each in chunks)
         batch = next(self._batches)
-        self.epoch = self.drawn // self._source.size
-        self.drawn += self._rows_a_step
+        self.count()
         return batch
 
-    def gather(self, position: int, rank: int) -> Any:
-        rows = self._order.share(position, self._source.steps, self._batch_size, rank, self._rank_info.shares)
-        return self._source.gather(rows)
+    @property
+    def at_a_time(self) -> int:
+        """The batches in a chunk."""
+        return self._source.steps
+
+    def resize(self, rows: int, batches: int = 1) -> None:
+        if self.dataset is None:
+            raise DataError(
+                "A map-style dataset's rows are served as they are, and cannot share a batch with another source's. "
+                "Make an OfflineDataset of them: OfflineDataset.from_arrays."
+            )
+        if self.remote is not None:
+            self.remote.close()
+        self.close()
+        self._batch_size, self._source.steps = rows, batches
+
+    def rows(self) -> Batch:
+        if self._batches is None:
+            self._batches = self._open()
+        return next(self._batches)
+
+    def count(self) -> None:
+        self.epoch = self.drawn // self._source.size
+        self.drawn += self._rows_a_step
+
+    def sample(self) -> Table:
+        assert self.dataset is not None
+        row_bytes = sum(values.nbytes for values in leaves(self.dataset[[0]]).values())
+        return map_tree(np.asarray, self.dataset[:: len(self.dataset) * row_bytes // _SAMPLE_BYTES + 1])
+
+    def gather(self, position: int, rank: int, *shape: int) -> Any:
+        steps, batch_size = shape
+        return self._source.gather(self._order.share(position, steps, batch_size, rank, self._rank_info.shares))
 
     def _open(self) -> Iterator[Any]:
         source, info, device = self._source, self._rank_info, self._device()
         uploads = device.type == "cuda" and (bool(info.fetchers) or not source.settle(device))
+        self._rows_a_step, shape = self._batch_size * info.shares, (source.steps, self._batch_size)
         stride, depth = source.steps * self._rows_a_step, self._settings.prefetch
 
         def staged(chunks: Iterator[Any]) -> Iterator[Any]:
             return start_uploads(chunks, device) if uploads else chunks
 
-        chunks: Iterator[Any] = (self.gather(at, info.learners.rank) for at in itertools.count(self.drawn, stride))
+        positions = itertools.count(self.drawn, stride)
+        chunks: Iterator[Any] = (self.gather(at, info.learners.rank, *shape) for at in positions)
         if info.job is not None and info.fetchers:
-            chunks = self.remote = RemoteChunks(info.job, info.channel, self.drawn, stride, depth, staged)
+            chunks = self.remote = RemoteChunks(info.job, info.channel, self.drawn, stride, depth, staged, shape)
         elif uploads or source.slow:
             chunks = self._background = Prefetch(staged(chunks), depth, self._settings.timeout)
-        return itertools.chain.from_iterable(self._cut(chunk, device if uploads else None) for chunk in chunks)
-
-    def _cut(self, chunk: Any, uploaded_to: torch.device | None) -> Any:
-        chunk = chunk if uploaded_to is None else finish_upload(chunk, uploaded_to)
-        chunk = self._build(chunk, self.scaler if isinstance(self._source, ColumnSource) else None)
-        batches = cut_chunk(chunk, self._source.steps)
-        if not isinstance(chunk, dict):
-            return batches
-        return treetensors(batches, nested=any(isinstance(values, dict) for values in chunk.values()))
+        return (finish_upload(chunk, device) for chunk in chunks) if uploads else chunks
 
     def fingerprint(self) -> dict[str, str]:
         return self._source.fingerprint()
 
     def describe(self) -> dict[str, Any]:
-        places = np.linspace(0, len(self._returns) - 1, min(len(self._returns), _MOST_RETURNS)).round().astype(int)
-        return {"transitions": self._source.size, "returns": np.sort(self._returns)[places].round(6).tolist()}
+        return described(self._source.size, self._returns)
 
     def state(self) -> dict[str, Any]:
         return {"position": self.drawn}
@@ -113,3 +140,15 @@ class DatasetFeed(Feed):
         if self._background is not None:
             self._background.close()
         self._batches = self._background = self.remote = None
+
+
+def batches_of(chunk: Any, steps: int) -> Iterable[Any]:
+    batches = cut_chunk(chunk, steps)
+    if not isinstance(chunk, dict):
+        return batches
+    return treetensors(batches, nested=any(isinstance(values, dict) for values in chunk.values()))
+
+
+def described(transitions: int, returns: np.ndarray) -> dict[str, Any]:
+    places = np.linspace(0, len(returns) - 1, min(len(returns), _MOST_RETURNS)).round().astype(int)
+    return {"transitions": transitions, "returns": np.sort(returns)[places].round(6).tolist()}

@@ -16,7 +16,7 @@ from ding_ext.data.sampling.iterated import Iterated, SharedPasses
 from ding_ext.data.sampling.prefetch import Prefetch
 from ding_ext.data.sampling.training_data import TrainingData
 from ding_ext.data.table import Table, joined, rows_in
-from ding_ext.data.tree import map_tree
+from ding_ext.data.tree import map_tree, slice_rows
 from ding_ext.errors import DataError
 from ding_ext.feeds.base import RankInfo, TableFeed
 from ding_ext.protocols import Config
@@ -41,6 +41,8 @@ class IteratorFeed(TableFeed):
         self._looked_at: deque[tuple[int, int, Table]] = deque()
         #: The epoch and the index there of the last batch given.
         self._last: tuple[int, int] | None = None
+        #: Among other sources its batches are cut anew, and this many rows of the next have been given.
+        self._recut, self._used = False, 0
 
     def start(self, info: RankInfo) -> None:
         super().start(info)
@@ -74,13 +76,32 @@ class IteratorFeed(TableFeed):
             derived_seed(self._seed, epoch, index, self._rank_info.learners.rank - self._first), torch.device("cpu")
         )
 
-    def _sample(self) -> Table:
+    def sample(self) -> Table:
         seen = self._looked_at
         while not seen or (sum(rows_in(table) for *_, table in seen) < _SAMPLE_ROWS and not seen[-1][0]):
             seen.append(self._draw())
         return joined([table for epoch, _, table in seen if epoch == seen[0][0]])
 
+    def resize(self, rows: int, batches: int = 1) -> None:
+        super().resize(rows)
+        self._recut = True
+
+    def _cut_anew(self) -> Table:
+        parts, lacking = list[Table](), self._batch_size
+        while lacking:
+            self._looked_at.extend([] if self._looked_at else [self._draw()])
+            epoch, index, table = self._looked_at[0]
+            self.epoch = self.epoch if parts else epoch
+            parts.append(slice_rows(table, slice(self._used, self._used + lacking)))
+            self._used, lacking = self._used + rows_in(parts[-1]), lacking - rows_in(parts[-1])
+            if self._used >= rows_in(table):
+                self._last, self._used = (epoch, index), 0
+                self._looked_at.popleft()
+        return joined(parts)
+
     def _table(self) -> Table:
+        if self._recut:
+            return self._cut_anew()
         self.epoch, index, table = self._looked_at.popleft() if self._looked_at else self._draw()
         self._last = self.epoch, index
         return table
@@ -89,11 +110,11 @@ class IteratorFeed(TableFeed):
         return {"kind": "iterated"}
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "last": self._last}
+        return {**super().state(), "last": self._last, "used": self._used}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self._last = state["last"]
+        self._last, self._used = state["last"], state.get("used", 0)
 
     def close(self) -> None:
         if isinstance(self._batches, Prefetch):

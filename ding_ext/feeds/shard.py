@@ -43,8 +43,15 @@ class ShardFeed(TableFeed):
         most_rows = max(self._rank_info.learners.from_all(rows_in(self._cycle.table)))
         return None if self._plan is None else self._plan._count(most_rows)
 
-    def _sample(self) -> Table:
+    def sample(self) -> Table:
         return self._cycle.table
+
+    def resize(self, rows: int, batches: int = 1) -> None:
+        if self._plan is not None:
+            raise DataError("Minibatches have a size of their own, and cannot share a batch. Pass their TrainingData.")
+        super().resize(rows)
+        if "_cycle" in vars(self):
+            self._cycle._size = rows
 
     def _table(self) -> Table:
         self.epoch = self._cycle.epoch(self._position)

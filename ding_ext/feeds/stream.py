@@ -65,13 +65,13 @@ class StreamFeed(TableFeed):
         table, fault, notes = next(self.remote)
         return Decoded(table and map_tree(np.asarray, table), fault, notes)
 
-    def gather(self, position: int, rank: int) -> Any:
+    def gather(self, position: int, rank: int, *shape: int) -> Any:
         if position >= self._stream._end:  # learners ask ahead
             return None, None, []
         table, fault, notes = self._reading(position, self._rank_info.shares * self._rank_info.fetchers)
         return table and map_tree(torch.tensor, table), fault, notes
 
-    def _sample(self) -> Table | None:
+    def sample(self) -> Table | None:
         first, info, settings = self._mixer.peek(), self._rank_info, self._settings
         has_range = first is not None and getattr(first.get("action"), "dtype", np.dtype(int)).kind == "f"
         scaled = settings.normalize_obs or (has_range and settings.scale_actions is not False)

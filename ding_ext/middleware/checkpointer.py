@@ -105,6 +105,8 @@ class OfflineCheckpointer(Middleware):
         if self._sums and due:
             log.write(ctx.train_iter, "train", {name: total / count for name, (total, count) in self._sums.items()})
             self._sums, self._logged = {}, ctx.train_iter
+        for metrics in self._pipeline.online_metrics:
+            log.write(ctx.train_iter, "online", metrics)
         for evaluation in self._pipeline.evaluations:
             log.write(evaluation.train_iter, "eval", {**evaluation.metrics, "value": evaluation.value})
             self._keep_if_best(evaluation)

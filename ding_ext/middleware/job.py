@@ -15,9 +15,14 @@ from ding_ext.settings import whole_number
 
 @contextmanager
 def offline_job(
-    learners: int | None = None, evaluators: int = 0, fetchers: int = 0, *, timeout: float = TIMEOUT
+    learners: int | None = None,
+    evaluators: int = 0,
+    fetchers: int = 0,
+    *,
+    timeout: float = TIMEOUT,
+    collectors: int = 0,
 ) -> Iterator[None]:
-    """Give out roles by node id: learners first, then evaluators, then fetchers. Enter it inside `task.start`.
+    """Give out roles by node id: learners, evaluators, fetchers, then collectors. Enter it inside `task.start`.
 
     With no fetchers each learner fetches for itself, and with no evaluators the first learner evaluates. With
     `learners` left out, the other workers of this ditask command are the learners. A node that already has roles
@@ -26,6 +31,7 @@ def offline_job(
     The nodes have `timeout` seconds to meet, and one that is silent for as long counts as frozen.
     """
     others = whole_number("evaluators", evaluators, least=0) + whole_number("fetchers", fetchers, least=0)
+    others += whole_number("collectors", collectors, least=0)
     if learners is None:
         learners = max(getattr(task.router, "n_parallel_workers", 1) - others, 1)
     size = whole_number("learners", learners) + others
@@ -39,7 +45,9 @@ def offline_job(
     pipeline = Pipeline.current()
     if pipeline.built:
         raise JobError("Enter offline_job before building the middleware, which looks at its roles.")
-    roles = sorted(role.value for role in task.roles) or [role_by_id(task.router.node_id, learners, evaluators)]
+    roles = sorted(role.value for role in task.roles) or [
+        role_by_id(task.router.node_id, learners, evaluators, fetchers)
+    ]
     job = pipeline.join(size, roles, timeout)
     for role in job.granted:
         task.add_role(Role(role))

@@ -61,6 +61,8 @@ class Pipeline:
         self.learners = Learners()
         #: Those that arrived in this step.
         self.evaluations: list[EvaluationResult] = []
+        #: Lines for the metrics, from the steps that were taken in an environment in this step.
+        self.online_metrics: list[dict[str, float]] = []
         #: Why the run has nothing left to do, if it has not.
         self.idle = ""
         #: Set once all learners know that this step is the last because of a signal.
@@ -167,6 +169,7 @@ class Pipeline:
             for stage in self.stages:
                 stage._after_step(ctx, last)
         self.evaluations.clear()
+        self.online_metrics.clear()
         if self.interrupted:
             reason = next(each for each in self.learners.from_all(reason) if each)  # it also waits for the save
             error = Interrupted(reason, ctx.train_iter, self._saves)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
 from ding_ext.algorithms.base import Algorithm
@@ -13,7 +13,7 @@ from ding_ext.protocols import Config, Context
 from ding_ext.settings import seed_of, settings_of
 
 #: In the order in which they start and end a step. Checkpoints know them by these names.
-KINDS = ("fetcher", "trainer", "evaluator", "checkpointer")
+KINDS = ("fetcher", "trainer", "collector", "evaluator", "checkpointer")
 #: Settings that may differ between the nodes of a job.
 _LOCAL = (
     "policy.cuda",
@@ -45,6 +45,10 @@ class Stage:
 
     def _adopt(self, module: str, scaler: Scaler) -> None:
         """Take the scaling that a module's weights were trained with."""
+
+    def _draw_by(self, draw: Callable[[Context, Any], Any]) -> bool:
+        """Let `draw` make this run's batches from a fetcher's feed. Say whether this is a fetcher with one feed."""
+        return False
 
     def _describe(self) -> dict[str, Any]:
         """Return what a run's folder should say of its data."""

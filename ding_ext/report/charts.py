@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
@@ -36,6 +37,19 @@ _STYLE: Any = {
 Curve = tuple[str, bool, np.ndarray]
 
 
+_SWITCH: Any = {"color": _GREY, "linestyle": "--", "linewidth": 1}
+
+
+@dataclass(frozen=True)
+class Online:
+    #: The last offline update.
+    switch: int
+    #: (2, points) each: evaluations by update, evaluations by environment step, and the episodes that were collected.
+    before: np.ndarray
+    after: np.ndarray
+    episodes: np.ndarray
+
+
 class Chart:
     def __init__(self, width: float, height: float) -> None:
         self._size, self.uri = (width, height), ""
@@ -49,14 +63,16 @@ class Chart:
             axes.set_xlabel(label)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=counts, steps=[1, 2, 5, 10]))
             if counts:
-                axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+                axes.xaxis.set_major_formatter(lambda value, _: EngFormatter(sep="")(value) if value >= 0 else "")
             figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
         self.uri = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def curves(lines: Sequence[Curve]) -> str:
+def curves(lines: Sequence[Curve], switches: Collection[int]) -> str:
     chart = Chart(3.6, 2.1)
     with chart.axes("update") as axes:
+        for update in switches:
+            axes.axvline(update, **_SWITCH)
         for colour, held_out, points in lines:
             parts = np.array_split(points, min(points.shape[1], _MOST_POINTS), axis=1)
             updates, values = np.stack([part.mean(1) for part in parts], axis=1)
@@ -65,6 +81,26 @@ def curves(lines: Sequence[Curve]) -> str:
         every = np.concatenate([points[1] for *_, points in lines])
         if every.min() > 0 and every.max() > 100 * every.min():
             axes.set_yscale("log")
+    return chart.uri
+
+
+def online_returns(runs: Sequence[tuple[str, Online]]) -> str:
+    """The offline updates take no steps, and are drawn in a strip of their own to the left of the first."""
+    chart = Chart(5.2, 2.7)
+    most = max(max(each.after[0].max(initial=1), each.episodes[0].max(initial=1)) for _, each in runs)
+    with chart.axes("environment step") as axes:
+        for colour, each in runs:
+            if each.episodes.size:
+                parts = np.array_split(each.episodes, min(each.episodes.shape[1], _MOST_POINTS), axis=1)
+                axes.plot(*np.stack([part.mean(1) for part in parts], 1), ".", color=colour, alpha=0.3, markersize=4)
+            before = (each.before[0] / max(each.switch, 1) - 1) * most / 4, each.before[1]
+            axes.plot(*np.column_stack([before, each.after]), "o-", color=colour, linewidth=1.4, markersize=3)
+        axes.axvline(0, **_SWITCH)
+        axes.axvspan(-most / 4, 0, color="#f2f4f7", zorder=0)
+        axes.set_xlim(-most / 4, 1.02 * most)
+        axes.set_ylabel("return")
+        for side, text in (("right", "offline  "), ("left", "  online")):
+            axes.text(0, 1.02, text, ha=side, color=_GREY, transform=axes.get_xaxis_transform())
     return chart.uri
 
 

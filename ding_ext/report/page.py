@@ -43,12 +43,17 @@ def render(subjects: Sequence[Subject]) -> str:
     order = sorted(
         curves, key=lambda name: (name.endswith(_OWN), name not in _FIRST, (*_FIRST, name).index(name), name)
     )
-    drawn = [(name, charts.curves(curves[name])) for name in order]
+    online = [(run["colour"], run["online"]) for run in reversed(ordered) if run["online"]]
+    drawn = [(name, charts.curves(curves[name], {each.switch for _, each in online})) for name in order]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ding_ext.report", ""), autoescape=True)
     environment.filters["number"] = lambda value, sign="": wording.number(value, sign).replace("-", "\N{MINUS SIGN}")
     environment.globals.update(wording=wording, draw=charts, run_of=lambda subject: runs[id(subject)])
     return environment.get_template("page.html").render(
-        runs=ordered, logs=logs, curves=drawn[:_OPEN_CHARTS], more_curves=drawn[_OPEN_CHARTS:]
+        runs=ordered,
+        logs=logs,
+        online=online and charts.online_returns(online),
+        curves=drawn[:_OPEN_CHARTS],
+        more_curves=drawn[_OPEN_CHARTS:],
     )
 
 
@@ -58,7 +63,13 @@ def _run(subject: Subject, name: str) -> dict[str, Any]:
     for record in records:
         for key, value in record.items():
             section, _, figure = key.partition("/")
-            if figure and figure.startswith(prefix) and value is not None and figure[len(prefix) :] not in _UNDRAWN:
+            if (
+                section != "online"
+                and figure
+                and figure.startswith(prefix)
+                and value is not None
+                and figure[len(prefix) :] not in _UNDRAWN
+            ):
                 title = figure[len(prefix) :] + _OWN * (section == "train" and "loss" not in figure)
                 series.setdefault((title, section == "eval"), []).append((record["train_iter"], value))
     doubts: dict[str, list[str]] = {}
@@ -77,4 +88,20 @@ def _run(subject: Subject, name: str) -> dict[str, Any]:
             key: points for key, points in series.items() if key[1] or len(points) == 1 or np.ptp(points, axis=0)[1]
         },
         "doubts": doubts,
+        "online": _online(records),
     }
+
+
+def _online(records: Sequence[dict[str, Any]]) -> charts.Online | None:
+    def points(first: str, second: str) -> np.ndarray:
+        found = [(each[first], each[second]) for each in records if None not in (each.get(first), each.get(second))]
+        return np.array(found, float).reshape(-1, 2).T
+
+    if not (steps := points("train_iter", "online/env_steps")).size:
+        return None
+    played, switch = points("train_iter", "eval/episode_return"), int(steps[0, 0]) - 1
+    before, after = played[:, played[0] <= switch], played[:, played[0] > switch]
+    after[0] = np.interp(after[0], *steps)
+    if before.size and before[0, -1] == switch:
+        after = np.column_stack([(0, before[1, -1]), after])
+    return charts.Online(switch, before, after, points("online/env_steps", "online/episode_return"))

@@ -6,9 +6,11 @@ import inspect
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.errors import DataError, RunError
@@ -36,6 +38,13 @@ class HeldOutSets:
         origin = held_out[module_in(held_out, module)]
         if origin is None:
             raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
+        found = [self._of(run, each) for each in (origin, *(origin.get("others") or ()))]
+        if len(found) == 1:
+            return found[0]
+        data = OfflineDataset.join(alike([each.data for each in found]))
+        return Evidence(data, OfflineDataset.join(alike([each.fit_on or each.data for each in found])))
+
+    def _of(self, run: Path, origin: dict[str, Any]) -> Evidence:
         if unknown := set(origin["load"]) - set(inspect.signature(load_dataset).parameters):
             raise layout.DamagedFile(f"{run / layout.MARKER} is damaged: a log has no option {min(unknown)!r}.")
         if (key := json.dumps(origin["load"])) not in self._logs:

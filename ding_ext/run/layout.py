@@ -12,11 +12,13 @@ MARKER, CONFIG, METRICS, CHECKPOINTS = "run.json", "config.yaml", "metrics.jsonl
 ASSESSED = ".assessed.json"
 #: A sweep's folder has this beside its runs.
 SWEEP = "sweep.json"
+#: The folder of the steps that the run has taken in an environment.
+ONLINE = "online"
 SUFFIX = ".pth.tar"
 _ORIGIN = {"load": {"path": [str], "columns?": dict}, "episodes?": [int], "stretch?": int}
 _DESCRIPTION = {
     "modules?": [str],
-    "held_out?": {"*": _ORIGIN},
+    "held_out?": {"*": {**_ORIGIN, "others?": [_ORIGIN]}},
     "training?": {"*": {"transitions?": int, "returns?": [int | float]}},
 }
 
@@ -97,7 +99,11 @@ def records(folder: Path) -> list[dict[str, Any]]:
 
 def refuse_existing(folder: Path) -> None:
     metrics, ours = folder / METRICS, (folder / MARKER).exists()
-    if checkpoint_names(folder) or (metrics.exists() and metrics.stat().st_size):
+    if (
+        checkpoint_names(folder)
+        or (metrics.exists() and metrics.stat().st_size)
+        or any((folder / ONLINE).glob("*.bin"))
+    ):
         advice = "Go on with it by --resume (offline.resume), or name" if ours else "It is not one of ours; name"
         raise RunError(f"{folder} already holds a run. {advice} another folder.")
     if (folder / CONFIG).exists() and not ours:

@@ -67,6 +67,20 @@ class OwnNoise:
             generator.set_state(other)
 
 
+class OwnGlobals(OwnNoise):
+    """Also for Python's and numpy's generators, which an environment may draw from or seed."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed, torch.device("cpu"))
+        self._python, self._numpy = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
+
+    def _swap(self) -> None:
+        super()._swap()
+        python, numpy, self._python, self._numpy = self._python, self._numpy, random.getstate(), np.random.get_state()
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def _torch_generators(device: torch.device) -> dict[str, torch.Generator]:
     if device.type != "cuda":
         return {"torch": torch.default_generator}

@@ -74,7 +74,10 @@ class Update:
         if self._engine is not None:
             outputs = self._engine.learn(algorithm._inputs(data))
             return Deferred(outputs) if algorithm.device.type == "cuda" else detached(as_listed(outputs))
-        if self._checks_weights and (algorithm._has_weights(data) or (self._declared and algorithm._has_mask(data))):
+        if self._checks_weights and (
+            algorithm._has_weights(data)
+            or (self._declared and (algorithm._has_mask(data) or algorithm._is_online(data)))
+        ):
             if self._declared:  # DI-engine's updates read no mask, and leave the weights out of some losses or all
                 return detached(as_listed(algorithm._learn(algorithm._batch(data), algorithm.update)))
             warn(

@@ -38,10 +38,16 @@ def recoded(log: Log, target: Schema) -> Log:
 
 def chained(logs: Sequence[Log]) -> Log:
     """The logs end to end, with each category and each action under one code."""
-    shared = replace(logs[0].schema, rewarded=all(log.schema.rewarded for log in logs))
     if all(log.schema.is_plain for log in logs):
+        shared = replace(logs[0].schema, rewarded=all(log.schema.rewarded for log in logs))
         return replace(Log.chain(logs), schema=shared)
-    for other in (log.schema for log in logs[1:]):
+    shared = shared_schema([log.schema for log in logs])
+    return replace(Log.chain([recoded(log, shared) for log in logs]), schema=shared)
+
+
+def shared_schema(schemas: Sequence[Schema]) -> Schema:
+    shared = replace(schemas[0], rewarded=all(each.rewarded for each in schemas))
+    for other in schemas[1:]:
         if shared.cost != other.cost:
             raise DataError("One of the logs has costs, and another rewards.")
         features = tuple(
@@ -50,7 +56,7 @@ def chained(logs: Sequence[Log]) -> Log:
         )
         choices, precise = _union(shared.choices, other.choices), shared.precise or other.precise
         shared = replace(shared, features=features, choices=choices, precise=precise)
-    return replace(Log.chain([recoded(log, shared) for log in logs]), schema=shared)
+    return shared
 
 
 def places_in(known: Sequence[Any], labels: Sequence[Any]) -> np.ndarray:

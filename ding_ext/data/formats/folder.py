@@ -17,6 +17,7 @@ import numpy as np
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import Column, Following, Stored, blocks
 from ding_ext.data.episodes.log import Log, breaks, rows_of
+from ding_ext.data.formats import journal
 from ding_ext.data.schema import Schema, from_json
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.data.tree import Tree, leaves, map_tree
@@ -77,6 +78,8 @@ def _describe(tree: Tree, save: Callable[[Column], Any]) -> dict[str, Any]:
 def read(path: Path, notes: list[str]) -> Log:
     """Only the list of episodes is read. The columns stay on disk, shared between all processes that map them."""
     manifest = json.loads((path / MANIFEST).read_bytes())
+    if manifest.get("format") == journal.NAME:
+        return journal.read(path, manifest, notes)
     if manifest["version"] > VERSION:
         raise DataError(f"It has dataset format {manifest['version']}, and this ding_ext reads up to {VERSION}.")
     notes += map(str, manifest["notes"])

@@ -1,0 +1,80 @@
+"""The newest steps, in a ring. Those of several episodes may come in turn, so each knows its neighbours."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from ding_ext.data.dataset.views import PLAIN, Batch, ViewSpec
+from ding_ext.data.episodes.columns import Stored
+from ding_ext.data.episodes.log import Log
+from ding_ext.data.formats import journal
+from ding_ext.data.order import draws
+from ding_ext.data.tree import map_tree
+
+_USUAL_STEPS, _USUAL_BYTES = 1_000_000, 2 << 30
+_NONE = -1
+
+
+def capacity_for(records: np.ndarray, asked: int | None) -> int:
+    return asked or max(min(_USUAL_STEPS, _USUAL_BYTES // records.itemsize), 1)
+
+
+class ReplayBuffer:
+    """What it gives depends only on the steps that it holds, and not on how they came."""
+
+    def __init__(self, capacity: int | None, most_steps: int | None, wanted: ViewSpec, gamma: float) -> None:
+        self._capacity, self._most_steps, self._wanted = capacity, most_steps, wanted
+        schema = wanted.schema
+        #: Centred rewards were fitted to a log with no terminal state. One that comes now earns the shift for ever.
+        self._after_terminal = 0.0
+        if schema is not None and schema.reward_shift and not schema.bandit and gamma < 1:
+            self._after_terminal = schema.reward_shift * gamma / (1 - gamma)
+        self._records: np.ndarray | None = None
+        #: The number of steps that it has been given. Step n lies at n % capacity.
+        self.added = 0
+        #: For each unfinished episode, the number and the timestep of its newest step.
+        self._open: dict[int, tuple[int, int]] = {}
+
+    def add(self, records: np.ndarray) -> None:
+        if self._records is None:
+            size = min(capacity_for(records, self._capacity), self._most_steps or np.iinfo(int).max)
+            self._records, (self._before, self._after) = np.empty(size, records.dtype), np.empty((2, size), np.int64)
+        size, ends = len(self._records), records["terminated"] | records["truncated"]
+        for episode, timestep, ended in zip(
+            records["episode"].tolist(), records["timestep"].tolist(), ends, strict=True
+        ):
+            before, earlier = self._open.pop(episode, (_NONE, 0))
+            before = before if earlier == timestep - 1 and before > self.added - size else _NONE
+            self._before[self.added % size], self._after[self.added % size] = before, _NONE
+            if before != _NONE:
+                self._after[before % size] = self.added
+            if not ended:
+                self._open[episode] = self.added, timestep
+            self.added += 1
+        kept = records[-size:]
+        self._records[np.arange(self.added - len(kept), self.added) % size] = kept
+
+    def draw(self, count: int, seed: int, number: int) -> Batch:
+        """Rows as a dataset with the config's views gives them."""
+        assert self._records is not None
+        view, size = self._wanted.view, len(self._records)
+        oldest = max(self.added - size, 0)
+        steps = [oldest + draws(count, self.added - oldest, seed, number)]
+        if view == PLAIN:
+            return map_tree(torch.from_numpy, self._columns(steps[0]))
+        for _ in range(view.frames - 1):
+            steps.insert(0, np.where(steps[0] >= oldest, self._before[steps[0] % size], _NONE))
+        for _ in range(view.n_step - 1 + view.next_action):
+            steps.append(np.where(steps[-1] >= oldest, self._after[steps[-1] % size], _NONE))
+        # Each row and its neighbours make a short episode of their own.
+        held = (around := np.stack(steps, 1)) >= oldest
+        columns, starts = self._columns(around[held]), np.append(0, held.sum(1).cumsum())
+        log = Log(map_tree(Stored, columns), starts, np.diff(starts), columns["done"][starts[1:] - 1])
+        return view.gather(log, starts[:-1] + held[:, : view.frames - 1].sum(1))
+
+    def _columns(self, steps: np.ndarray) -> Batch:
+        assert self._records is not None
+        columns, wanted = journal.columns_of(self._records.take(steps % len(self._records))), self._wanted
+        reward = columns["reward"] * np.float32(wanted.reward_scale) + np.float32(wanted.reward_shift)
+        return {**columns, "reward": reward + np.float32(self._after_terminal) * columns["done"]}

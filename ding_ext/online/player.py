@@ -1,0 +1,228 @@
+"""Plays a policy with exploration, one step at a time. A step's noise follows from the seed and its place."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from ding_ext.algorithms.acting import action_count, actor_of, acts_plainly
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.formats import journal
+from ding_ext.data.order import derived_seed
+from ding_ext.data.schema import MASK, NEXT_MASK
+from ding_ext.data.tree import Tree, leaves, map_tree, slice_rows, stack_rows
+from ding_ext.deadline import Deadline
+from ding_ext.errors import DataError, OfflineError, RunError, describe
+from ding_ext.evaluation.environments import as_gymnasium, check_spaces, make_env
+from ding_ext.evaluation.inputs import observations_and_mask, refuse_empty_rows, refuse_strange_values
+from ding_ext.protocols import Config
+from ding_ext.settings import seed_of, settings_of
+from ding_ext.training.dry_run import dry_run
+from ding_ext.training.parts import modules_of
+from ding_ext.training.randomness import OwnGlobals, OwnNoise
+
+#: Evaluation has the seeds below the first.
+_FIRST_SEED, _LAST_SEED = 2**20, 2**31
+_OF_ENVIRONMENT, _OF_EXPLORATION = 101, 102
+
+
+@dataclass(frozen=True)
+class _Seen:
+    #: One observation and its mask, in the log's codes.
+    obs: Tree
+    mask: np.ndarray | None
+    #: A batch of one, as the policy takes it.
+    inputs: Tree
+    allowed: torch.Tensor | None
+
+
+class Player:
+    def __init__(self, cfg: Config, algorithm: Algorithm, scaler: Scaler, env: Any, store: str) -> None:
+        """`env` is an environment, its name, or a function that makes one. `store` says where the steps go."""
+        self._algorithm, self._actor, self._scaler, self._store = algorithm, actor_of(algorithm), scaler, store
+        self._settings, self._seed = settings_of(cfg), seed_of(cfg)
+        self._deadline = Deadline(self._settings.timeout, "it gave no answer")
+        self._globals, self._modules = OwnGlobals(self._seed), list(modules_of(algorithm.policy))
+        self._name = env if isinstance(env, str) else "The environment"
+        #: Whether the environment was made here, and so is closed here.
+        self.owns_env = isinstance(env, str | type) or not hasattr(env, "step")
+        with self._globals:
+            if isinstance(env, str):
+                self._env = self._deadline(make_env, env)
+            else:
+                self._env = as_gymnasium(self._deadline(env) if self.owns_env and callable(env) else env, "env")
+            check_spaces(self._env, self._name, scaler)
+        self._frames: deque[Tree] = deque(maxlen=scaler.frames)
+        self._now: _Seen | None = None
+        self._kind: np.dtype | None = None
+        self._types: Tree = None
+        self._episode = self._timestep = 0
+        self._numbers = 0, 1
+
+    def number_from(self, first: int, stride: int = 1) -> None:
+        """Give the coming episodes these numbers."""
+        self._numbers = first, stride
+
+    @property
+    def in_episode(self) -> bool:
+        return self._now is not None
+
+    def step(self, weights: int) -> np.ndarray:
+        """Return a record. `weights` is the number of updates behind the policy."""
+        with self._blamed():
+            if self._now is None:
+                self._reset(self._next_number())
+            assert self._now is not None
+            if self._now.mask is not None:
+                refuse_empty_rows(self._now.mask[None], 1, list(range(len(self._now.mask))))
+        action = self._explored(self._now)
+        with self._blamed():
+            return self._take(action, weights)
+
+    def catch_up(self, records: np.ndarray, advance: Callable[[], None]) -> np.ndarray | None:
+        """Bring the environment to the end of this unfinished episode, if its seed and actions give the same steps.
+
+        Where they do not, a new episode begins, and its first record is returned if that has been played.
+        """
+        with self._blamed():
+            self._reset(int(records["episode"][0]))
+            assert self._now is not None
+            first = leaves(slice_rows(journal.column_of(records, "obs"), 0))
+            if not all(np.array_equal(first[name], part, True) for name, part in leaves(self._now.obs).items()):
+                self._episode = self._next_number()
+                return None
+            for stored in np.split(records, len(records)):
+                again = self._take(stored["action"][0], int(stored["weights"][0]))
+                advance()
+                if again.tobytes() != stored.tobytes():
+                    self._episode, self._timestep = self._next_number(), 1
+                    step = {name: slice_rows(journal.column_of(again, name), 0) for name in again.dtype.names or ()}
+                    step.update(episode=self._episode, timestep=0)
+                    return journal.record_of(step, again.dtype)
+        return None
+
+    def close(self) -> None:
+        if self.owns_env:
+            with self._globals:
+                self._deadline(self._env.close)
+        self._deadline.close()
+
+    def _next_number(self) -> int:
+        first, stride = self._numbers
+        self._numbers = first + stride, stride
+        return first
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._now, cause = None, str(error) if isinstance(error, OfflineError) else f"it raised {describe(error)}"
+            raise RunError(
+                f"{self._name} failed at step {self._timestep} of episode {self._episode}: {cause.rstrip('.')}. "
+                f"The steps before it are in {self._store}."
+            ) from error
+
+    def _reset(self, episode: int) -> None:
+        seed = _FIRST_SEED + derived_seed(self._seed, _OF_ENVIRONMENT, episode) % (_LAST_SEED - _FIRST_SEED)
+        self._episode, self._timestep, self._globals = episode, 0, OwnGlobals(seed)
+        with self._globals:
+            obs, info = self._deadline(self._env.reset, seed=seed)
+        self._frames.clear()
+        self._now = self._seen(obs, info, None)
+
+    def _explored(self, seen: _Seen) -> np.ndarray:
+        """The action as it is stored: an index, or continuous in the log's units."""
+        algorithm, settings, scaler = self._algorithm, self._settings, self._scaler
+        noise = settings.online_noise or algorithm.exploration_noise
+        seed = derived_seed(self._seed, _OF_EXPLORATION, self._episode, self._timestep)
+        with OwnNoise(seed, algorithm.device), self._acting(seed):
+            earned = torch.zeros(1) if self._timestep else None
+            bounded = settings.scale_actions is not False
+            action = self._actor.explore(seen.inputs, earned, seen.allowed, noise, bounded)[0]
+        if not action.is_floating_point():
+            return action.numpy().reshape(())
+        if not action.isfinite().all():
+            raise RunError("The policy's action is not a number, so it is not played. Try a lower learning rate.")
+        values, space = scaler.to_env(action)[0].numpy(), self._env.action_space
+        if isinstance(space, gymnasium.spaces.Box):
+            values = values.reshape(space.shape).clip(space.low, space.high).reshape(values.shape)
+        return values.astype(np.float32)
+
+    @contextmanager
+    def _acting(self, seed: int) -> Iterator[None]:
+        """With dropout off. A policy of the user's own may change as it acts, and is put back afterwards."""
+        if not acts_plainly(self._algorithm):
+            with OwnGlobals(seed), dry_run(self._algorithm.policy):
+                yield
+            return
+        training = [module for module in self._modules if module.training]
+        for module in training:
+            vars(module)["training"] = False
+        try:
+            yield
+        finally:
+            for module in training:
+                vars(module)["training"] = True
+
+    def _take(self, action: np.ndarray, weights: int) -> np.ndarray:
+        now, scaler, space = self._now, self._scaler, self._env.action_space
+        assert now is not None
+        given = np.array(scaler.meaning.choices[int(action)] if scaler.meaning.choices else action)
+        with self._globals:
+            result = self._deadline(self._env.step, given.reshape(space.shape) if space.shape else given.item())
+        obs, reward, terminated, truncated, info = result
+        with np.errstate(over="ignore"):
+            if not np.isfinite(reward := np.asarray(reward, np.float32).reshape(())):
+                raise DataError(f"its reward is {reward}.")
+        if self._timestep + 1 == self._settings.time_limit:
+            terminated, truncated = False, True
+        following = self._seen(obs, info, now.mask)
+        step: dict[str, Any] = dict(episode=self._episode, timestep=self._timestep, weights=weights)
+        step.update(obs=now.obs, action=action, reward=reward, next_obs=following.obs)
+        step.update(terminated=bool(terminated), truncated=bool(truncated) and not terminated)
+        if now.mask is not None:
+            step.update({MASK: now.mask, NEXT_MASK: following.mask})
+        self._kind = journal.record_type(step) if self._kind is None else self._kind
+        self._now, self._timestep = None if terminated or truncated else following, self._timestep + 1
+        return journal.record_of(step, self._kind)
+
+    def _seen(self, given: Any, info: Mapping[str, Any], last_mask: np.ndarray | None) -> _Seen:
+        scaler, count = self._scaler, action_count(self._algorithm)
+        batch: Any = {name: [cell] for name, cell in given.items()} if _is_row(given, scaler) else None
+        batch = stack_rows([given], np.stack) if batch is None else batch
+        mask = info.get(MASK, last_mask) if scaler.has_mask_column else None
+        if mask is not None:
+            batch = {"obs": batch, MASK: [mask]}
+        obs, flags = observations_and_mask(batch, scaler.meaning, count)
+        if self._types is None:
+            self._types = map_tree(lambda part: _stored_type(np.asarray(part).dtype, scaler), obs)
+        with np.errstate(over="ignore"):
+            obs = map_tree(lambda kind, part: np.array(part[0], kind), self._types, obs)
+        self._frames.extend([obs] * (1 if self._frames else scaler.frames))
+        stacked = stack_rows(list(self._frames), np.stack) if scaler.frames > 1 else obs
+        raw = scaler.raw_observations(slice_rows(stacked, None))
+        refuse_strange_values(raw, scaler.meaning)
+        if scaler.has_mask_column and flags is None:
+            flags = np.ones((1, count), bool)
+        allowed = scaler.mask_in(raw) if flags is None else torch.from_numpy(flags)
+        return _Seen(obs, None if flags is None else flags[0], scaler.observations(raw), allowed)
+
+
+def _is_row(obs: Any, scaler: Scaler) -> bool:
+    return scaler.meaning.table and isinstance(obs, Mapping)
+
+
+def _stored_type(kind: np.dtype, scaler: Scaler) -> np.dtype:
+    if kind.kind not in "biuf":
+        raise DataError("its observation is not made of numbers.")
+    wide = scaler.meaning.precise or any(offset.dtype == torch.float64 for offset, _ in scaler.obs_scales.values())
+    return np.dtype(np.float64 if wide else np.float32) if kind.kind == "f" else kind
