@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.batches import allowed, of_action
+from ding_ext.algorithms.batches import PULL, allowed, of_action
 from ding_ext.algorithms.families import TD_SETTINGS, with_total
 from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import register_algorithm
@@ -78,7 +78,12 @@ class DiscreteIQL(Algorithm):
         model, obs, action, expectile = self.model, batch["obs"], batch["action"], self.cfg.learn.expectile
         with torch.no_grad():
             logged_value = of_action(self.target_model.q_table(obs), action)
-            target = batch["reward"] + batch["discount"] * model.value(batch["next_obs"]).squeeze(1)
+            next_value = model.value(batch["next_obs"]).squeeze(1)
+            if PULL in batch:  # online any action can be tried, so the target moves towards double Q-learning's
+                choice = allowed(model.q_table(batch["next_obs"]), batch, following=True).argmax(1)
+                best = of_action(self.target_model.q_table(batch["next_obs"]), choice)
+                next_value = best + self.pull(next_value - best, batch)
+            target = batch["reward"] + batch["discount"] * next_value
         advantage = logged_value - model.value(obs).squeeze(1)
         by_row = {
             "value_loss": torch.where(advantage > 0, expectile, 1 - expectile) * advantage.square(),

@@ -116,7 +116,7 @@ class Comparison:
         if estimators is not None:
             shown = departures(self._data, self._scaler.meaning, estimators.fit_on, scaler)
         # A check against the log already allows for the chance in the log's own mean.
-        noise = 0 if checks else 1.96 * float(returns.std()) / math.sqrt(len(returns))
+        noise = 0 if checks or estimators is None else self._one_step_noise(estimators, main, returns)
         by_estimator = {name: each.widened(noise).estimate(logged) for name, each in gains.items()}
         figures = gain.widened(noise).estimate(logged), gain.estimate(), by_estimator, checks, outside, shown
         return Result(objective, len(returns), logged, *figures), estimators
@@ -186,6 +186,12 @@ class Comparison:
         # A model of the logging policy may be wrong in ways that the interval does not show.
         more = abs(value) / 4 * (found.behaviour == "fitted")
         return Gain(value, math.hypot(value - low, more), math.hypot(high - value, more), found.warnings)
+
+    def _one_step_noise(self, estimators: Estimators, gain: Gain, returns: np.ndarray) -> float:
+        """What the interval of the policy's own return has beyond that of its gain."""
+        found = estimators.estimate("wdr")
+        beyond = (((found.high or 0) - (found.low or 0)) ** 2 - (gain.above + gain.below) ** 2) / 4
+        return math.sqrt(max(beyond, 1.96**2 * float(returns.var()) / len(returns)))
 
     def _by_fqe(self, estimators: Estimators, objective: Objective, returns: np.ndarray) -> tuple[Gain, float]:
         if ("fqe", objective) not in self._known:

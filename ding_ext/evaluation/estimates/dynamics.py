@@ -135,7 +135,8 @@ class Dynamics:
             if len(self._sizes) <= _MOST_IN_TURN:
                 logits = logits + self._links[rows % MEMBERS, start + codes[:, part]]  # only later parts read it
         numbers = numbers.clamp(self._low, self._high)
-        numbers[:, self._gaps] *= 1 - codes[:, : len(self._gaps)]
+        known = codes[:, : len(self._gaps)] == 0
+        numbers[:, self._gaps] = numbers[:, self._gaps].where(known, state.numbers[:, self._gaps])
         reward = (reward * self._reward_spread + self._reward).clamp(*self._rewards)
         apart = (self._apart(outputs, state.codes, codes) / self._usual).cpu() if compare else None
         return Prediction(State(numbers.cpu(), codes.cpu()), reward.cpu(), (ending.sigmoid() * self._ends).cpu(), apart)

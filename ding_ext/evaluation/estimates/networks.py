@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 _RATE, _DECAY, _WARM_UP, _CHECKS = 2.5e-2, 0.01, 0.02, 10
+#: As shares of the steps: how far back the average reaches, and how long a fit goes on with no better held-out loss.
+_AVERAGED, _PATIENCE = 0.05, 0.4
 
 
 class Ensemble:
@@ -77,9 +79,16 @@ def fit(
     steps: int,
     advance: Callable[[], None],
 ) -> None:
-    """Leave the parameters where the held-out loss was least."""
+    """Leave the parameters at their running average, from where its held-out loss was least.
+
+    The noise in the weights of one step would be a steady drift in a rollout.
+    """
+    averages, best_step = [each.clone() for each in parameters], steps
     optimizers, best, kept = [_Soap(each) for each in parameters], math.inf, parameters
     for step in range(1, steps + 1):
+        advance()
+        if step > best_step + _PATIENCE * steps + 1:
+            continue
         with torch.enable_grad():
             for each in parameters:
                 each.requires_grad_()
@@ -88,8 +97,12 @@ def fit(
         for each, optimizer, gradient in zip(parameters, optimizers, gradients, strict=True):
             each.requires_grad_(False)
             optimizer.step(gradient, rate)
-        if step * _CHECKS // steps > (step - 1) * _CHECKS // steps and (found := float(held_out_loss())) < best:
-            best, kept = found, [each.clone() for each in parameters]
-        advance()
+        torch._foreach_lerp_(averages, list(parameters), max(1 / (_AVERAGED * steps + 1), 4 / (step + 3)))
+        if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
+            latest = [each.clone() for each in parameters]
+            torch._foreach_copy_(list(parameters), averages)
+            if (found := float(held_out_loss())) < best:
+                best, kept, best_step = found, [each.clone() for each in parameters], step
+            torch._foreach_copy_(list(parameters), latest)
     for each, values in zip(parameters, kept, strict=True):
         each.copy_(values)

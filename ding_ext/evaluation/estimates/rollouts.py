@@ -50,9 +50,8 @@ class Simulator:
         self._coding = StateCoding(np.concatenate([now, following[going]]), batch["obs"], scaler.meaning)
         action = batch["action"] if actions else scaler.to_policy(batch["action"]).reshape(len(now), -1)
         following = np.where(going[:, None], following, now)
-        self._steps = Steps(
-            self._coding.encode(now), action, batch["reward"], self._coding.encode(following), batch["done"].float()
-        )
+        before, after = self._coding.encode(now, following, data.episode_lengths)
+        self._steps = Steps(before, action, batch["reward"], after, batch["done"].float())
         lengths = torch.from_numpy(data.episode_lengths)
         self._starts = lengths.cumsum(0) - lengths
         self._worst = min(float(np.quantile(batch["reward"], 0.01)), math.inf if going.all() else 0)

@@ -32,7 +32,10 @@ def flattened(obs: Tree, mask: Tensor | None) -> np.ndarray:
 
 
 class StateCoding:
-    """A number with gaps has a discrete part too, which says whether it is missing. The mask's flags come last."""
+    """A number with gaps keeps its last known value, and has a discrete part that says whether it is missing.
+
+    The mask's flags come last.
+    """
 
     def __init__(self, values: np.ndarray, like: Tree, schema: Schema) -> None:
         """`values` are flattened observations and masks, and `like` is a batch of the observations."""
@@ -56,7 +59,19 @@ class StateCoding:
         order = [np.linspace(-1.5, 1.5, len(found)) * (place not in texts) for place, found in self._levels.items()]
         self.order = torch.tensor(np.concatenate([np.zeros(2 * len(self.gaps)), *order]), dtype=torch.float32)
 
-    def encode(self, values: np.ndarray) -> State:
+    def encode(self, now: np.ndarray, following: np.ndarray, lengths: np.ndarray) -> tuple[State, State]:
+        """Both sides of the transitions of episodes with these lengths."""
+        first, second = self._encoded(now), self._encoded(following)
+        rows, starts = torch.arange(len(now)), torch.from_numpy((lengths.cumsum() - lengths).repeat(lengths))
+        for part, place in enumerate(self.gaps.tolist()):
+            known = torch.where(first.codes[:, part] == 0, rows, starts).cummax(0).values
+            first.numbers[:, place] = first.numbers[known, place]
+            second.numbers[:, place] = second.numbers[:, place].where(
+                second.codes[:, part] == 0, first.numbers[:, place]
+            )
+        return first, second
+
+    def _encoded(self, values: np.ndarray) -> State:
         numbers = (values[:, self._numbers] - self._mean) / self._std
         codes = [found.searchsorted(values[:, place]).clip(max=len(found) - 1) for place, found in self._levels.items()]
         parts = np.column_stack([np.isnan(numbers[:, self.gaps]), *codes])
