@@ -18,7 +18,7 @@ from candidates import ENVS, policy_at, true_returns
 
 HORIZON = 1000
 #: A discount, and the steps between targets that carry value back that far.
-D3RLPY_GRID = [(0.99, 25), (0.997, 10), (0.999, 5)]
+D3RLPY_GRID = [(0.99, 25), (0.998, 5)]
 
 
 def ours(path: Path, dataset: object) -> dict:

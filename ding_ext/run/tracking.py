@@ -29,7 +29,7 @@ class Tracker:
                 advice = "Run `wandb login`, or set WANDB_MODE=offline."
                 raise RunError(f"Weights & Biases cannot start. {describe(error)} {advice}") from None
         # W&B's own step may only rise, and another process's evaluation belongs to an earlier update.
-        for section in ("train", "eval"):
+        for section in ("train", "eval", "online"):
             self._run.define_metric(f"{section}/*", step_metric="train_iter")
 
     def log(self, record: Mapping[str, Any]) -> None:
