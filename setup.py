@@ -70,8 +70,9 @@ setup(
         "mujoco": ["gymnasium[mujoco]"],
         "onnx": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20", "torch>=2.8"],
         "ray": ["ray[data]>=2.50"],
+        "video": ["av>=12"],
         "test": [
-            "ding-ext[mahjong,minari,mujoco,onnx,ray]",
+            "ding-ext[mahjong,minari,mujoco,onnx,ray,video]",
             "hypothesis",
             "import-linter",
             "mypy",

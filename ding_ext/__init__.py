@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from ding_ext.algorithms.base import Algorithm as Algorithm
     from ding_ext.algorithms.cql import CQLPolicy as CQLPolicy
     from ding_ext.algorithms.discrete_iql import DiscreteIQLPolicy as DiscreteIQLPolicy
+    from ding_ext.algorithms.flow_bc import FlowBCPolicy as FlowBCPolicy
+    from ding_ext.algorithms.fql import FQLPolicy as FQLPolicy
     from ding_ext.algorithms.iql import IQLPolicy as IQLPolicy
     from ding_ext.algorithms.rebrac import ReBRACPolicy as ReBRACPolicy
     from ding_ext.algorithms.registry import register_algorithm as register_algorithm
@@ -31,7 +33,9 @@ _HOMES = {
     "Algorithm": "algorithms.base",
     "CQLPolicy": "algorithms.cql",
     "DiscreteIQLPolicy": "algorithms.discrete_iql",
+    "FQLPolicy": "algorithms.fql",
     "FileStream": "data.stream.files",
+    "FlowBCPolicy": "algorithms.flow_bc",
     "IQLPolicy": "algorithms.iql",
     "OfflineCheckpointer": "middleware.checkpointer",
     "OfflineDataset": "data.dataset.offline",

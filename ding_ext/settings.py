@@ -40,10 +40,13 @@ class Settings(BaseModel):
     scale_actions: bool | None = Field(
         default=None, description="map each continuous action's logged range to [-1, 1]; by default, if any leaves it"
     )
-    obs_layout: Literal["as_logged", "flat", "channels_first"] = Field(
-        default="as_logged", description="as_logged, flat (one vector) or channels_first"
+    obs_layout: Literal["as_logged", "flat", "channels_first", "state_and_images"] = Field(
+        default="as_logged", description="as_logged, flat (one vector), channels_first or state_and_images"
     )
+    image_size: int = Field(default=96, ge=32, description="state_and_images shrinks a shorter side to at least this")
     frame_stack: int = Field(default=1, ge=1, description="observations to stack")
+    action_chunk: int | None = Field(default=None, ge=1, le=1000, description="actions that the policy gives at a time")
+    chunk_steps: int | None = Field(default=None, ge=1, description="those of them that are played; by default, all")
     reward_scale: float = Field(default=1.0, description="multiplies rewards")
     reward_shift: float = Field(default=0.0, description="is added to rewards after that")
     keep_best: float = Field(

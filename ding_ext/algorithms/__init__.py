@@ -1,4 +1,17 @@
 """A file for each algorithm, and the registry that finds them. No other package names a policy class or type."""
 
 #: Each is the name of a file here. The command's help lists them without importing DI-engine.
-BUILT_IN = ("bc", "td3_bc", "rebrac", "iql", "discrete_iql", "cql", "discrete_cql", "bcq", "edac", "dt")
+BUILT_IN = (
+    "bc",
+    "td3_bc",
+    "rebrac",
+    "iql",
+    "discrete_iql",
+    "cql",
+    "discrete_cql",
+    "bcq",
+    "edac",
+    "dt",
+    "flow_bc",
+    "fql",
+)

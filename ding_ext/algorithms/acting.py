@@ -66,6 +66,10 @@ def _with_opaque_parent(policy_class: type, parent: type) -> Any:
 
 def acts_plainly(algorithm: Algorithm) -> bool:
     """Say whether acting is known to be a forward pass that changes nothing and draws no noise."""
+    return acts_without_change(algorithm) and not algorithm._noise_size
+
+
+def acts_without_change(algorithm: Algorithm) -> bool:
     homes = (type(algorithm).__module__, type(algorithm.model).__module__)
     return all(home.startswith(("ding.", "ding_ext.")) for home in homes) and acts_as_declared(algorithm)
 
@@ -163,6 +167,12 @@ class Actor:
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm = algorithm
+        #: For a policy that acts from noise. With none, that is drawn from torch's global generator.
+        self.generator: torch.Generator | None = None
+
+    @torch.no_grad()
+    def from_noise(self, obs: Tree, noise: Tensor) -> Tensor:
+        return self._algorithm._act_with(self._on_device(obs), self._on_device(noise)).cpu()
 
     @torch.no_grad()
     def __call__(
@@ -193,6 +203,9 @@ class Actor:
         return None if tree is None else map_tree(lambda values: values.to(self._algorithm.device), tree)
 
     def _greedy(self, obs: Tree, reward: Tensor | None, mask: Tensor | None, target_return: float | None) -> Tensor:
+        if self.generator is not None and (size := self._algorithm._noise_size) and acts_as_declared(self._algorithm):
+            rows = len(next(iter(leaves(obs).values())))
+            return self.from_noise(obs, torch.randn(rows, size, generator=self.generator))
         if reward is None:
             self._algorithm.policy.eval_mode.reset()
         if (actions := greedy(self._algorithm, obs, mask)) is None:

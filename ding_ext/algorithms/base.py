@@ -20,7 +20,7 @@ from ding_ext.data.upload import send
 from ding_ext.errors import DataError, SettingError
 from ding_ext.patches import Patches
 from ding_ext.protocols import Config
-from ding_ext.settings import discount_of, lookup
+from ding_ext.settings import Settings, discount_of, lookup
 
 Outputs = dict[str, Any]
 
@@ -146,6 +146,8 @@ class Algorithm:
     _update_methods: ClassVar[tuple[str, ...]] = ("_forward_learn",)
     #: Whether DI-engine's model takes images, which it does only with discrete actions.
     _takes_images: ClassVar[bool] = False
+    #: Whether its model has encoders for a state and pictures.
+    _takes_pictures: ClassVar[bool] = False
     #: The command's defaults under `offline`.
     _offline_defaults: ClassVar[Config] = {}
     #: How rewards are brought to a size of one: by their root mean square, or centred too where that is safe.
@@ -159,7 +161,8 @@ class Algorithm:
     def _needs(cls, log: LogInfo) -> dict[str, Any]:
         """Return the settings that the policy cannot be built without."""
         kind = {"discrete": log.discrete} if cls.actions == "both" and hasattr(cls, "networks") else {}
-        return {"model": {"obs_shape": log.obs_shape, "action_shape": log.action_shape, **kind}}
+        images = {"images": log.images} if log.images else {}
+        return {"model": {"obs_shape": log.obs_shape, "action_shape": log.action_shape, **kind, **images}}
 
     @classmethod
     def _check(cls, cfg: Config) -> None:
@@ -188,6 +191,16 @@ class Algorithm:
             raise DataError(f"{name} learns from rewards. {NO_REWARDS} Cloning needs none: --policy bc.")
 
     @classmethod
+    def _check_chunks(cls, settings: Settings, n_step: int, spec: batches.BatchSpec) -> None:
+        chunk = settings.action_chunk
+        if (settings.chunk_steps or 0) > (chunk or 0):
+            raise SettingError(f"offline.chunk_steps needs an offline.action_chunk of {settings.chunk_steps} or more.")
+        if chunk and n_step > 1:
+            raise SettingError("offline.action_chunk sets the steps of a target. Leave policy.nstep at 1.")
+        if chunk and (spec.window or cls.actions == "discrete"):
+            raise SettingError("offline.action_chunk is for continuous actions, and a policy that reads single rows.")
+
+    @classmethod
     def _require_online(cls, cfg: Config, name: str) -> None:
         spec, reason = cls._spec(cfg), cls.offline_only
         if reason is None and (spec.window or cls._history is not None):
@@ -205,6 +218,14 @@ class Algorithm:
         if cls.batch_spec.flat_actions and "action" in batch:
             batch["action"] = batches.flat(batch["action"])
         return batch
+
+    @property
+    def _noise_size(self) -> int:
+        """The standard normal numbers that an action is made from, by `_act_with`."""
+        return 0
+
+    def _act_with(self, obs: Tree, noise: Tensor) -> Tensor:
+        raise NotImplementedError
 
     @property
     def _name(self) -> str:

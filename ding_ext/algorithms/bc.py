@@ -11,10 +11,36 @@ from torch.distributions import Categorical
 
 from ding_ext.algorithms.base import Algorithm, Outputs
 from ding_ext.algorithms.batches import BatchSpec, allowed
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures
+from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import ENCODER, LogInfo, Setting, batch_size, learning_rate, width
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.tree import Tree, map_tree
+from ding_ext.protocols import Config
+from ding_ext.settings import lookup
+
+
+class PictureBCModel(SeesPictures):
+    """It gives what DI-engine's own models for cloning do."""
+
+    def __init__(
+        self,
+        obs_shape: Any,
+        action_shape: int,
+        images: Images,
+        actor_head_hidden_size: int = 256,
+        action_space: str | None = None,
+        encoder: str | None = None,
+        shift: int | None = None,
+    ) -> None:
+        super().__init__(obs_shape, images, encoder, shift)
+        self.head = mlp(self.obs_size, actor_head_hidden_size, actor_head_hidden_size, action_shape)
+        self.continuous = action_space is not None
+
+    def forward(self, obs: Tree) -> dict[str, Tensor]:
+        outputs = self.head(self.image_encoder(obs))
+        return {"action": outputs.tanh().squeeze(1)} if self.continuous else {"logit": outputs}
 
 
 @describes(BehaviourCloningPolicy, "bc")
@@ -29,8 +55,9 @@ class BC(Algorithm):
         "model.actor_head_hidden_size": width(256, "the network, for continuous actions"),
         "model.encoder_hidden_size_list": ENCODER,
         "model.dueling": Setting(False, "a dueling head, for discrete actions"),
+        **IMAGE_SETTINGS,
     }
-    _takes_images = True
+    _takes_images = _takes_pictures = True
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         output, action = self.policy._learn_model.forward(batch["obs"]), batch["action"]
@@ -66,6 +93,10 @@ class BC(Algorithm):
             needs["loss_type"] = "mse_loss"
             needs["model"]["action_space"] = "regression"
         return needs
+
+    @classmethod
+    def _model_class(cls, cfg: Config) -> type[nn.Module] | None:
+        return PictureBCModel if lookup(cfg, "model.images") else None
 
     @classmethod
     def _build(cls, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:

@@ -19,7 +19,7 @@ from torch.distributions import Categorical
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import PULL, allowed, of_action
 from ding_ext.algorithms.families import TD_SETTINGS, with_total
-from ding_ext.algorithms.networks import mlp
+from ding_ext.algorithms.networks import keep_average, mlp
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
@@ -97,10 +97,7 @@ class DiscreteIQL(Algorithm):
         losses = self.losses(batch)
         self.step(self.optimizer, losses["total_loss"])
         self.follow(self.target_model.critic, self.model.critic, self.cfg.learn.target_theta)
-        with torch.no_grad():
-            rate = (10 / self.age[0].add_(1)).clamp(self.cfg.learn.average_rate, 1)  # a short run's last tenth
-            for average, weight in zip(self.averaged.parameters(), self.model.parameters(), strict=True):
-                average.lerp_(weight, rate)
+        keep_average(self.averaged, self.model, self.age[0], self.cfg.learn.average_rate)
         return losses
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -13,20 +13,30 @@ from ding.utils import squeeze
 from torch import Tensor, nn
 from torch.distributions import Normal
 
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features
 from ding_ext.algorithms.families import TD_SETTINGS, ActorCritic, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.algorithms.registry import default_config, describes
 from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
+from ding_ext.data.tree import Tree
 
 
-class IQLModel(nn.Module):
+class IQLModel(SeesPictures):
     """A Gaussian actor with a squashed mean and one deviation for all states, twin critics and a state value."""
 
-    def __init__(self, obs_shape: Any, action_shape: Any, hidden_sizes: Sequence[int] = (256, 256)) -> None:
-        super().__init__()
-        obs_size, action_size = squeeze(obs_shape), squeeze(action_shape)
+    def __init__(
+        self,
+        obs_shape: Any,
+        action_shape: Any,
+        hidden_sizes: Sequence[int] = (256, 256),
+        images: Images | None = None,
+        encoder: str | None = None,
+        shift: int | None = None,
+    ) -> None:
+        super().__init__(obs_shape, images, encoder, shift)
+        obs_size, action_size = self.obs_size, squeeze(action_shape)
         self.actor = mlp(obs_size, *hidden_sizes, action_size)
         self.log_std = nn.Parameter(torch.zeros(action_size))
         self.critic = TwinCritic(obs_size + action_size, *hidden_sizes)
@@ -84,7 +94,9 @@ class IQL(ActorCritic):
         ),
         **TD_SETTINGS,
         "model.hidden_sizes": Setting([256, 256], "layer widths of each network"),
+        **IMAGE_SETTINGS,
     }
+    _takes_pictures = True
 
     def schedule(self) -> None:
         learn = self.cfg.learn
@@ -95,7 +107,7 @@ class IQL(ActorCritic):
             )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        learn, model = self.cfg.learn, self.model
+        learn, model, batch = self.cfg.learn, self.model, encoded(self.model, batch)
         obs, action = batch["obs"], batch["action"].flatten(1)
         with torch.no_grad():
             logged_value = torch.minimum(*self.policy._target_critic.forward(obs, action))
@@ -124,12 +136,15 @@ class IQL(ActorCritic):
         self.follow(policy._target_critic, self.model.critic, policy._target_critic._update_kwargs["theta"])
         return losses
 
-    def act(self, obs: Tensor) -> Tensor:
-        return self.model.forward(obs, mode="compute_actor")["action"]
+    def act(self, obs: Tree) -> Tensor:
+        return self.model.forward(features(self.model, obs), mode="compute_actor")["action"]
 
-    def distribution(self, obs: Tensor) -> Normal:
-        actor = self.model.compute_actor(obs)
+    def distribution(self, obs: Tree) -> Normal:
+        actor = self.model.compute_actor(features(self.model, obs))
         return Normal(actor["action"], actor["log_std"].exp())
+
+    def q_values(self, obs: Tree, action: Tensor) -> Tensor:
+        return super().q_values(features(self.model, obs), action)
 
     def _stock_columns(self, batch: Batch) -> Batch:
         return batch

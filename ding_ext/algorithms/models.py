@@ -12,9 +12,11 @@ from easydict import EasyDict
 
 from ding_ext.algorithms.registry import Entry, named_algorithms
 from ding_ext.algorithms.settings import LogInfo, check_values
+from ding_ext.data import images
 from ding_ext.data.dataset.fitting import mask_column
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Scaler, action_range
+from ding_ext.data.tree import leaves
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings, lookup
@@ -36,13 +38,19 @@ def require_fit(name: str, entry: Entry, dataset: OfflineDataset, discrete: bool
         raise SettingError(f"{name} needs batches with {', '.join(missing)}, which this log does not have.")
 
 
-def log_info(dataset: OfflineDataset, obs_shape: list[int]) -> LogInfo:
+def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogInfo:
+    """With no `settings`, the observations are not looked at."""
+    obs_shape, pictures = ([], []) if settings is None else _seen(dataset, settings)
+    chunk = settings and settings.action_chunk
     high, rewards = action_range(dataset)[1], dataset._log.rewards
     discrete, mask = high.dtype.kind != "f", mask_column(dataset._log)
+    if chunk and discrete:
+        raise SettingError("offline.action_chunk is for continuous actions, and the log's are discrete.")
     count = len(dataset._log.schema.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
     return LogInfo(
         obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
-        action_shape=count if discrete else high.size,
+        action_shape=count if discrete else high.size * (chunk or 1),
+        images=pictures,
         discrete=discrete,
         returns=dataset.episode_returns,
         longest_episode=int(dataset.episode_lengths.max()),
@@ -71,9 +79,12 @@ def model_arguments(policy_cfg: Config, entry: Entry) -> list[str] | None:
     return None if open_ended else [each.name for each in parameters]
 
 
-def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool) -> str:
-    """DI-engine's models take one vector, or one image with its channels first."""
+def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool, takes_pictures: bool) -> str:
+    """DI-engine's models take one vector, or one image with its channels first. Some of ours take both together."""
     obs = dataset._log.columns["obs"]
+    has_pictures = any(images.is_picture(each.shape[1:], each.dtype) for each in leaves(obs).values())
+    if takes_pictures and has_pictures and (isinstance(obs, dict | tuple) or not takes_images):
+        return "state_and_images"
     if isinstance(obs, dict | tuple):
         return "flat"
     shape = obs.shape[1:]
@@ -82,11 +93,18 @@ def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool) 
     return "as_logged" if len(shape) == 1 and settings.frame_stack == 1 else "flat"
 
 
-def obs_shape(dataset: OfflineDataset, settings: Settings) -> list[int]:
+def _seen(dataset: OfflineDataset, settings: Settings) -> tuple[list[int], list[Any]]:
+    """The shape of what the policy sees, but for its pictures; and theirs."""
     stacked = dataset.stack_frames(settings.frame_stack)
-    unfitted = settings.model_copy(update={"normalize_obs": False, "scale_actions": False})
-    seen = Scaler.fit(stacked, unfitted).observations(stacked[[0]]["obs"])
-    return [] if isinstance(seen, dict | tuple) else list(seen.shape[1:])
+    scaler = Scaler.fit(stacked, settings.model_copy(update={"normalize_obs": False, "scale_actions": False}))
+    seen = scaler.observations(stacked[[0]]["obs"])
+    if settings.obs_layout != "state_and_images":
+        return [] if isinstance(seen, dict | tuple) else list(seen.shape[1:]), []
+    if not scaler.pictures:
+        raise SettingError("offline.obs_layout is state_and_images, and no part of an observation is a uint8 picture.")
+    names = [name.removeprefix("obs/") for name in scaler.pictures]
+    shapes = [[name, list(seen[f"image_{index}"].shape[1:])] for index, name in enumerate(names)]
+    return [seen["state"].shape[1] if "state" in seen else 0], shapes
 
 
 def check_stock_model(policy_cfg: Config, entry: Entry, log: LogInfo) -> None:

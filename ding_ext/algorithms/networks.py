@@ -27,3 +27,14 @@ class TwinCritic(nn.Module):
         """Two of (B,)."""
         inputs = torch.cat([obs, action], dim=1)
         return [self.first(inputs).squeeze(1), self.second(inputs).squeeze(1)]
+
+
+@torch.no_grad()
+def keep_average(averaged: nn.Module, model: nn.Module, age: Tensor, least_rate: float) -> None:
+    """Move the averaged weights, and count the move in `age`. In a short run they span about its last tenth."""
+    rate = (10 / age.add_(1)).clamp(least_rate, 1)
+    for average, weight in zip(averaged.parameters(), model.parameters(), strict=True):
+        average.lerp_(weight, rate)
+    for layer, source in zip(averaged.modules(), model.modules(), strict=True):
+        if getattr(source, "track_running_stats", False):
+            torch._foreach_copy_([*layer.buffers()], [*source.buffers()])

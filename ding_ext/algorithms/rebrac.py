@@ -13,19 +13,29 @@ from torch import Tensor, nn
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features, with_encoder
 from ding_ext.algorithms.families import TD_SETTINGS, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.settings import TARGET_RATE, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
+from ding_ext.data.tree import Tree
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
 
 
-class ReBRACModel(nn.Module):
-    def __init__(self, obs_shape: Any, action_shape: Any, hidden_sizes: Sequence[int]) -> None:
-        super().__init__()
-        obs_size, action_size = squeeze(obs_shape), squeeze(action_shape)
+class ReBRACModel(SeesPictures):
+    def __init__(
+        self,
+        obs_shape: Any,
+        action_shape: Any,
+        hidden_sizes: Sequence[int],
+        images: Images | None = None,
+        encoder: str | None = None,
+        shift: int | None = None,
+    ) -> None:
+        super().__init__(obs_shape, images, encoder, shift)
+        obs_size, action_size = self.obs_size, squeeze(action_shape)
         self.actor = nn.Sequential(*mlp(obs_size, *hidden_sizes, action_size), nn.Tanh())
         self.critic = TwinCritic(obs_size + action_size, *hidden_sizes, layer_norm=True)
 
@@ -50,14 +60,16 @@ class ReBRAC(Algorithm):
         # Value travels one step back in 1 / tau moves. At the paper's rate 30,000 updates see only 75 steps ahead.
         "learn.target_theta": replace(TARGET_RATE, default=0.02),
         "model.hidden_sizes": Setting([256, 256], "layer widths of the actor and of each critic"),
+        **IMAGE_SETTINGS,
     }
+    _takes_pictures = True
     _offline_defaults = {"steps": 30_000}
 
     def set_up(self) -> None:
         learn, model = self.cfg.learn, self.model
         self.target_model = copy.deepcopy(model)
         self.optimizer_actor = torch.optim.Adam(model.actor.parameters(), learn.learning_rate_actor)
-        self.optimizer_critic = torch.optim.Adam(model.critic.parameters(), learn.learning_rate_critic)
+        self.optimizer_critic = torch.optim.Adam(with_encoder(model, model.critic), learn.learning_rate_critic)
 
     def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
         learn = self.cfg.learn
@@ -75,16 +87,17 @@ class ReBRAC(Algorithm):
         return {"critic_loss": self.mean(errors, batch), "q_value": torch.minimum(first, second).mean()}
 
     def actor_loss(self, batch: Batch) -> Tensor:
-        action = self.model.actor(batch["obs"])
-        value = torch.minimum(*self.model.critic(batch["obs"], action))
+        action = self.model.actor(obs := batch["obs"].detach())  # an encoder learns from the critics alone
+        value = torch.minimum(*self.model.critic(obs, action))
         penalty = self.pull((action - batch["action"]).square().sum(1), batch)
         return self.cfg.learn.actor_beta * self.mean(penalty, batch) - self._normalised_mean(value, batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
+        batch = encoded(self.model, batch)
         return with_total({**self.critic_losses(batch), "actor_loss": self.actor_loss(batch)})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        metrics = self.critic_losses(batch)
+        metrics = self.critic_losses(batch := encoded(self.model, batch))
         self.step(self.optimizer_critic, metrics["critic_loss"])
         if self.every(self.cfg.learn.actor_update_freq):
             metrics["actor_loss"] = self.actor_loss(batch)
@@ -92,11 +105,11 @@ class ReBRAC(Algorithm):
             self.follow(self.target_model, self.model, self.cfg.learn.target_theta)
         return with_total(metrics)
 
-    def act(self, obs: Tensor) -> Tensor:
-        return self.model.actor(obs)
+    def act(self, obs: Tree) -> Tensor:
+        return self.model.actor(features(self.model, obs))
 
-    def q_values(self, obs: Tensor, action: Tensor) -> Tensor:
-        return torch.stack(self.model.critic(obs, action))
+    def q_values(self, obs: Tree, action: Tensor) -> Tensor:
+        return torch.stack(self.model.critic(features(self.model, obs), action))
 
     @classmethod
     def _spec(cls, cfg: Config) -> BatchSpec:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
@@ -32,6 +32,8 @@ class LogInfo:
     longest_episode: int
     #: Whether nine rewards in ten are the same, as where only survival or a goal counts.
     sparse_rewards: bool
+    #: Each picture's name and shape, where the policy gets them apart. `obs_shape` is then the size of the rest.
+    images: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)

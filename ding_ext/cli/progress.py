@@ -149,6 +149,8 @@ def _headline(metrics: Mapping[str, float], cost: bool) -> str:
         low, value, high = sorted(metrics[name] * (-1 if cost else 1) for name in ("fqe_low", "fqe", "fqe_high"))
         parts.append(f"FQE {'cost ' * cost}{value:,.4g} ({low:,.4g} to {high:,.4g})")
     held_out = [_loss(metrics)] if _loss(metrics) else []
+    if "energy_score" in metrics:
+        held_out.append(f"energy score {metrics['energy_score']:.4g}")
     if "action_error" in metrics:
         held_out.append(f"action error {metrics['action_error']:.4g}")
     if "action_match" in metrics:

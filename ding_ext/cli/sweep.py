@@ -110,9 +110,10 @@ def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading
     from ding_ext.data.formats.load import load
 
     dataset = load(data, **reading).dataset
+    discrete = has_choices(dataset._log, "both", reading["discrete"])
     if not dataset._log.schema.rewarded:
-        usual = plans.CLONING
-    elif has_choices(dataset._log, "both", reading["discrete"]):
+        usual = plans.CLONING if discrete else plans.DEMONSTRATIONS
+    elif discrete:
         usual = plans.BANDIT if dataset.episode_lengths.max() == 1 else plans.DISCRETE
     else:
         usual = plans.CONTINUOUS

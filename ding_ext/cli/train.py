@@ -18,6 +18,7 @@ from ding_ext import (
     offline_job,
 )
 from ding_ext.algorithms.registry import entry_named
+from ding_ext.cli.console import printable
 from ding_ext.cli.device import uses_cuda
 from ding_ext.cli.logs import logs_of
 from ding_ext.cli.progress import Progress
@@ -25,6 +26,8 @@ from ding_ext.cli.request import Request
 from ding_ext.config.build import build, resolve
 from ding_ext.config.schema import started_as
 from ding_ext.data.dataset.summary import doubts_for_training
+from ding_ext.data.formats.readers.video import cache_folder
+from ding_ext.data.tree import leaves
 from ding_ext.errors import SettingError, warn
 from ding_ext.middleware.collector import online_updates
 from ding_ext.protocols import Config
@@ -51,6 +54,12 @@ def train(request: Request, counts: dict[str, int]) -> None:
     for doubt in doubts_for_training(logs.sample, "reward" in entry.algorithm.batch_spec.columns):
         warn(doubt)
 
+    if asked.obs_layout == "state_and_images" and any(
+        each.on_disk for each in leaves(logs.sample._log.columns).values()
+    ):
+        if not task.router.node_id:
+            print(printable(f"Decoding the frames that {cache_folder()} does not have yet."), flush=True)
+        logs.sample._shrunk(asked.image_size)  # before the job begins, whose nodes may not keep each other waiting
     if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")
     steps = None if asked.stream_epochs and "steps" not in asked.model_fields_set else asked.steps

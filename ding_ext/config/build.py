@@ -29,6 +29,7 @@ from ding_ext.errors import DataError, OfflineError, SettingError, describe, sug
 from ding_ext.settings import Settings, lookup, merged, seed_of, settings_of
 from ding_ext.training.randomness import seeded
 
+_PICTURES_A_BATCH = 64
 #: What the command passes to load_dataset, split and FileStream.
 _OF_READING = (
     "columns",
@@ -60,7 +61,7 @@ def make_policy(
         )
     import_all(settings.get("import_names") or lookup(undotted(settings), "policy.import_names", default=[]))
     entry = entry_named(name)
-    known = _known_settings(entry, models.log_info(dataset, []))
+    known = _known_settings(entry, models.log_info(dataset))
     given = merged(*(undotted({_full_name(key, known): value}) for key, value in settings.items()))
     if reading := [each for each in given.get("offline", {}) if each.startswith(_OF_READING)]:
         raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to load_dataset, split or FileStream.")
@@ -76,7 +77,7 @@ def make_policy(
 
 def full_name(key: str, entry: Entry, dataset: OfflineDataset) -> str | None:
     """A setting's dotted name, from that or its last part; None if this policy has no such setting."""
-    known = _known_settings(entry, models.log_info(dataset, []))
+    known = _known_settings(entry, models.log_info(dataset))
     with contextlib.suppress(SettingError):
         if (name := _full_name(key, known)) in known or name.removeprefix("offline.") in Settings.model_fields:
             return name
@@ -130,7 +131,9 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     offline = merged(checks.offline_equivalents(overrides if origin == "run" else given), given.get("offline") or {})
     if origin != "run":
         images = algorithm._takes_images and discrete
-        layout = "as_logged" if own_model or not entry.exact else models.obs_layout(dataset, settings_of(given), images)
+        pictures = algorithm._takes_pictures and lookup(given, "policy.model.obs_shape") is None
+        layout = models.obs_layout(dataset, settings_of(given), images, pictures)
+        layout = "as_logged" if own_model or not entry.exact else layout
         own = {} if "stream_epochs" in offline else algorithm._offline_defaults  # the epochs then set the length
         scaling = {"scale_actions": True} if origin == "ours" and entry.exact and text and not discrete else {}
         offline = merged({"normalize_obs": True, "obs_layout": layout, **scaling}, own, offline)
@@ -138,9 +141,11 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     if settings.reward_range is not None and (span := float(np.ptp(dataset.episode_returns))):
         offline = {**offline, "reward_scale": settings.reward_range / span}
     scaled = dataset.scale_rewards(float(offline.get("reward_scale", 1)), settings.reward_shift)
-    log = models.log_info(scaled, models.obs_shape(dataset, settings))
+    log = models.log_info(scaled, settings)
 
     defaults = default_config(algorithm, log) if origin == "ours" and entry.exact else {}
+    if log.images and lookup(defaults, "learn.batch_size"):
+        defaults["learn"]["batch_size"] = min(defaults["learn"]["batch_size"], _PICTURES_A_BATCH)
     ours = merged(algorithm._needs(log), _as_when_started(defaults, started))
     stock = _compiled({"policy": {}}, entry)
     accepted = models.model_arguments(merged(stock.policy, ours, given["policy"]), entry)

@@ -16,7 +16,10 @@ from ding_ext.errors import SettingError, warn
 from ding_ext.settings import lookup, merged, source_of
 
 #: The weights depend on these.
-_OF_WEIGHTS = ("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "reward_scale", "reward_shift")
+_OF_WEIGHTS = (
+    *("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "image_size"),
+    *("action_chunk", "reward_scale", "reward_shift"),
+)
 _OF_REWARDS = ("reward_scale", "reward_shift", "reward_range")
 
 

@@ -46,6 +46,8 @@ class Feature:
     categories: tuple[Any, ...] = ()
     #: Whether the log has NaN here for a missing reading.
     gaps: bool = False
+    #: What the log calls each of its numbers, such as a robot's joints; or each id of a task.
+    names: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -71,6 +73,8 @@ class Schema:
     #: Whether those are float64, as float32 would merge their values.
     precise: bool = False
     action: str = "action"
+    #: What the log calls each of a continuous action's numbers.
+    action_names: tuple[str, ...] = ()
     #: The logged action that each index stands for: a text, a number or a tuple. With none, actions are as logged.
     choices: tuple[Any, ...] = ()
     #: The name of the column that says which actions are allowed, or `obs/action_mask`.
@@ -117,7 +121,10 @@ class Schema:
             yield feature, slice(start, start := start + feature.size)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), ensure_ascii=False)
+        def said(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: value for name, value in fields if value or name not in ("names", "action_names")}
+
+        return json.dumps(asdict(self, dict_factory=said), ensure_ascii=False)
 
 
 @lru_cache(maxsize=32)

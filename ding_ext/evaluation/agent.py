@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -16,6 +17,7 @@ from ding_ext.algorithms.acting import action_count, actor_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.tree import Tree, leaves
+from ding_ext.errors import DataError
 from ding_ext.evaluation.inputs import observations_and_mask, refuse_empty_rows, refuse_strange_values
 from ding_ext.settings import Settings
 
@@ -23,6 +25,9 @@ from ding_ext.settings import Settings
 class Agent:
     def __init__(self, algorithm: Algorithm, scaler: Scaler, settings: Settings) -> None:
         self._algorithm, self._actor, self._scaler, self._settings = algorithm, actor_of(algorithm), scaler, settings
+        self._actor.generator = torch.Generator().manual_seed(0)
+        #: What is still to be played of the last chunks, as (steps, B, ...).
+        self._plan = np.zeros(0)
 
     def __getstate__(self) -> bytes:
         file = io.BytesIO()
@@ -32,7 +37,14 @@ class Agent:
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
 
-    def predict(self, obs: Tree, *, reward: ArrayLike | None = None, target_return: float | None = None) -> np.ndarray:
+    def predict(
+        self,
+        obs: Tree,
+        *,
+        reward: ArrayLike | None = None,
+        target_return: float | None = None,
+        noise: ArrayLike | None = None,
+    ) -> np.ndarray:
         """Return greedy actions as the log has them, for a batch of raw observations.
 
         A policy that was trained on a table also takes its columns by name, the mask among them: as a DataFrame, a
@@ -40,8 +52,16 @@ class Agent:
 
         Decision Transformer acts on a history. A call without `reward` starts an episode for each row, aiming at
         `target_return` or else `policy.rtg_target`. A call with the rewards of the last actions continues them.
+
+        With `offline.action_chunk` it returns (B, chunk, ...), of which the first `chunk_steps` are meant to be played.
+        A flow policy draws its actions: from a generator of its own, or from `noise`, of the result's size.
         """
         seen, mask = self._seen(obs)
+        if noise is not None:
+            rows, size = len(next(iter(leaves(seen).values()))), self._algorithm._noise_size
+            if (given := torch.tensor(np.array(noise), dtype=torch.float32)).numel() != rows * size or not size:
+                raise DataError(f"{self._algorithm._name} takes {size} numbers of noise for each of {rows} rows.")
+            return self._scaler.as_logged(self._actor.from_noise(seen, given.reshape(rows, size)))
         return self._scaler.as_logged(self._actor(seen, self._earned(reward), mask, target_return))
 
     def action_values(self, obs: Tree) -> np.ndarray:
@@ -57,15 +77,36 @@ class Agent:
         """The discrete actions as the log has them, in the order of `action_values` and of a mask of flags."""
         return list(self._scaler.meaning.choices or range(action_count(self._algorithm) * self._scaler.discrete))
 
+    @property
+    def chunk_steps(self) -> int | None:
+        """How many actions of each chunk to play before the next `predict`; None for a policy of single actions."""
+        return self._scaler.chunk and (self._settings.chunk_steps or self._scaler.chunk)
+
     def _act(self, obs: Any, reward: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return greedy actions and their log probabilities, which continuous ones do not have."""
-        actions = self.predict(obs, reward=reward)
+        """Return one step's greedy actions and their log probabilities, which continuous ones do not have."""
+        actions = self._one_step(lambda: self.predict(obs, reward=reward), starts=reward is None)
         return actions, None if actions.dtype.kind == "f" else np.zeros(len(actions), np.float32)
 
-    def _explore(self, obs: Any, reward: Any, noise: float | None) -> tuple[np.ndarray, np.ndarray]:
-        (seen, mask), bounded = self._seen(obs), self._settings.scale_actions is not False
-        actions, log_prob = self._actor.explore(seen, self._earned(reward), mask, noise, bounded)
-        return self._scaler.as_logged(actions), (log_prob - self._scaler.log_volume).numpy()
+    def _explore(self, obs: Any, reward: Any, noise: float | None) -> tuple[np.ndarray, np.ndarray | None]:
+        """Neither a step of a chunk nor a flow's action has a probability that is known."""
+
+        def drawn() -> tuple[np.ndarray, np.ndarray]:
+            (seen, mask), bounded = self._seen(obs), self._settings.scale_actions is not False
+            actions, log_prob = self._actor.explore(seen, self._earned(reward), mask, noise, bounded)
+            return self._scaler.as_logged(actions), (log_prob - self._scaler.log_volume).numpy()
+
+        if self._scaler.chunk or self._algorithm._noise_size:
+            return self._one_step(lambda: drawn()[0], starts=reward is None), None
+        return drawn()
+
+    def _one_step(self, decide: Callable[[], np.ndarray], starts: bool) -> np.ndarray:
+        """For episodes that began together. With chunks, `decide` is called only when the last are used up."""
+        if not self._scaler.chunk:
+            return decide()
+        if starts or not len(self._plan):
+            self._plan = decide().swapaxes(0, 1)[: self.chunk_steps]
+        actions, self._plan = self._plan[0], self._plan[1:]
+        return actions
 
     def _seen(self, given: Any) -> tuple[Tree, torch.Tensor | None]:
         scaler = self._scaler

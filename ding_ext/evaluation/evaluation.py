@@ -92,7 +92,7 @@ class Evaluation:
             raise SettingError(f"There is no metric {name}.{suggestion(name, known)} There are: {', '.join(known)}.")
         if wrong := [name for name, function in self._own.items() if not callable(function)]:
             raise SettingError(f"The metric {wrong[0]} must be a function of (policy, batch).")
-        if self._estimators and (reason := why_no_estimates(self._algorithm, self._data)):
+        if self._estimators and (reason := why_no_estimates(self._algorithm, self._data, self._settings)):
             raise SettingError(f"There can be no {self._estimators[0]} estimate. {reason}")
 
     def origin(self) -> dict[str, Any] | None:
@@ -162,6 +162,7 @@ class Evaluation:
     def _by_playing(self, seeds: range, scaler: Scaler, advance: Callable[[], None]) -> tuple[int, Means]:
         assert self.env is not None
         agent, settings = Agent(self._algorithm, scaler, self._settings), self._settings
+        agent._actor.generator = None  # this unit's own seed then holds
         act = partial(agent._explore, noise=settings.eval_noise) if settings.eval_mode == "exploration" else agent._act
         returns = play(act, self.env, seeds, scaler.frames, advance, scaler.has_mask_column)
         return 0, {

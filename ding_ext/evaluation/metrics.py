@@ -166,6 +166,21 @@ def action_error(rows: Rows) -> Tensor | None:
     return _distance(*map(rows.scaler.to_env, rows.actions))
 
 
+def energy_score(rows: Rows) -> Tensor | None:
+    """For a policy that draws, or a log with no rewards: the distance to the logged action, less half that between two
+    draws. It is least for the log's own distribution, where a squared error is least for the mean of its modes.
+    """
+    if not (rows.algorithm._noise_size or not rows.scaler.meaning.rewarded) or not rows.has("obs", "action"):
+        return None
+    if rows.actions is None or not rows.actions[1].is_floating_point():
+        return None
+    first, logged = map(rows.scaler.to_env, rows.actions)
+    again = rows.act(rows.batch["obs"], None) if rows.algorithm._noise_size else None
+    second = first if again is None else rows.scaler.to_env(again).reshape(first.shape)
+    apart = [_distance(*pair).sqrt() for pair in ((first, logged), (second, logged), (first, second))]
+    return (apart[0] + apart[1] - apart[2]) / 2
+
+
 def action_match(rows: Rows) -> Tensor | None:
     return None if rows.actions is None or rows.actions[1].is_floating_point() else 1 - _distance(*rows.actions)
 
@@ -198,6 +213,6 @@ METRICS: dict[str, Metric] = {
     metric.__name__: metric
     for metric in (
         *(td_error, mean_value, initial_value, value_gap, advantage_sum, soft_opc),
-        *(action_error, action_match, policy_distance),
+        *(action_error, energy_score, action_match, policy_distance),
     )
 }

@@ -12,7 +12,7 @@ from ding_ext.evaluation.metrics import ALL_EPISODES, SUCCESSES
 #: For each metric, its mean over a unit and the number of rows or episodes behind it.
 Means = dict[str, tuple[float, float]]
 SQUARE = "episode_return squared"
-_MOST_TELLING = ("episode_return", "action_match", "action_error", "total_loss")
+_MOST_TELLING = ("episode_return", "action_match", "energy_score", "action_error", "total_loss")
 _LOWER_IS_BETTER = {"loss", "error", "distance", "gap", "std"}
 
 
@@ -49,7 +49,8 @@ def ranking(best_by: str | None, names: Iterable[str]) -> tuple[str, int]:
             f"There is no metric {name} to rank by.{suggestion(name, names)} There are: {', '.join(names)}."
         )
     words = re.split(r"[\W_]+", name.rpartition("/")[2])
-    lower = best_by[0] == "-" or (best_by[0] != "+" and not _LOWER_IS_BETTER.isdisjoint(words))
+    usually = name.endswith("energy_score") or not _LOWER_IS_BETTER.isdisjoint(words)
+    lower = best_by[0] == "-" or (best_by[0] != "+" and usually)
     return name, -1 if lower else 1
 
 

@@ -26,6 +26,7 @@ _BINDING = (
     "seed",
     "policy.",
     *(f"offline.{name}" for name in ("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "reward_")),
+    *(f"offline.{name}" for name in ("action_chunk", "image_size")),
     *(f"offline.{name}" for name in ("columns", "time_limit", "discrete", "subset", "bandit")),
 )
 _FREE = (

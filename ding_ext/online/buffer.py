@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from ding_ext.data import images
 from ding_ext.data.dataset.views import PLAIN, Batch, ViewSpec
 from ding_ext.data.episodes.columns import Stored
 from ding_ext.data.episodes.log import Log
@@ -65,7 +66,7 @@ class ReplayBuffer:
             return map_tree(torch.from_numpy, self._columns(steps[0]))
         for _ in range(view.frames - 1):
             steps.insert(0, np.where(steps[0] >= oldest, self._before[steps[0] % size], _NONE))
-        for _ in range(view.n_step - 1 + view.next_action):
+        for _ in range(view.n_step - 1 + view.next_action * (view.n_step if view.chunks else 1)):
             steps.append(np.where(steps[-1] >= oldest, self._after[steps[-1] % size], _NONE))
         # Each row and its neighbours make a short episode of their own.
         held = (around := np.stack(steps, 1)) >= oldest
@@ -76,5 +77,7 @@ class ReplayBuffer:
     def _columns(self, steps: np.ndarray) -> Batch:
         assert self._records is not None
         columns, wanted = journal.columns_of(self._records.take(steps % len(self._records))), self._wanted
+        for name in ("obs", "next_obs") if wanted.image_size else ():
+            columns[name] = map_tree(lambda part: images.within(part, wanted.image_size or 0), columns[name])
         reward = columns["reward"] * np.float32(wanted.reward_scale) + np.float32(wanted.reward_shift)
         return {**columns, "reward": reward + np.float32(self._after_terminal) * columns["done"]}

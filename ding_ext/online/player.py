@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from ding_ext.algorithms.acting import action_count, actor_of, acts_plainly
+from ding_ext.algorithms.acting import action_count, actor_of, acts_without_change
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.data.formats import journal
@@ -64,6 +64,8 @@ class Player:
         self._now: _Seen | None = None
         self._kind: np.dtype | None = None
         self._types: Tree = None
+        #: The chunk that is being played. Each step stores it, so that an episode can be taken up again within it.
+        self._plan: np.ndarray | None = None
         self._episode = self._timestep = 0
         self._numbers = 0, 1
 
@@ -83,7 +85,7 @@ class Player:
             assert self._now is not None
             if self._now.mask is not None:
                 refuse_empty_rows(self._now.mask[None], 1, list(range(len(self._now.mask))))
-        action = self._explored(self._now)
+        action = self._next_action(self._now)
         with self._blamed():
             return self._take(action, weights)
 
@@ -100,10 +102,11 @@ class Player:
                 self._episode = self._next_number()
                 return None
             for stored in np.split(records, len(records)):
+                self._plan = stored["chunk"][0] if self._scaler.chunk else None
                 again = self._take(stored["action"][0], int(stored["weights"][0]))
                 advance()
                 if again.tobytes() != stored.tobytes():
-                    self._episode, self._timestep = self._next_number(), 1
+                    self._episode, self._timestep, self._plan = self._next_number(), 1, None
                     step = {name: slice_rows(journal.column_of(again, name), 0) for name in again.dtype.names or ()}
                     step.update(episode=self._episode, timestep=0)
                     return journal.record_of(step, again.dtype)
@@ -139,6 +142,13 @@ class Player:
         self._frames.clear()
         self._now = self._seen(obs, info, None)
 
+    def _next_action(self, seen: _Seen) -> np.ndarray:
+        if not self._scaler.chunk:
+            return self._explored(seen)
+        place = self._timestep % (self._settings.chunk_steps or self._scaler.chunk)
+        self._plan = self._plan if place and self._plan is not None else self._explored(seen)
+        return self._plan[place]
+
     def _explored(self, seen: _Seen) -> np.ndarray:
         """The action as it is stored: an index, or continuous in the log's units."""
         algorithm, settings, scaler = self._algorithm, self._settings, self._scaler
@@ -154,13 +164,13 @@ class Player:
             raise RunError("The policy's action is not a number, so it is not played. Try a lower learning rate.")
         values, space = scaler.to_env(action)[0].numpy(), self._env.action_space
         if isinstance(space, gymnasium.spaces.Box):
-            values = values.reshape(space.shape).clip(space.low, space.high).reshape(values.shape)
+            values = values.reshape(-1, *space.shape).clip(space.low, space.high).reshape(values.shape)
         return values.astype(np.float32)
 
     @contextmanager
     def _acting(self, seed: int) -> Iterator[None]:
         """With dropout off. A policy of the user's own may change as it acts, and is put back afterwards."""
-        if not acts_plainly(self._algorithm):
+        if not acts_without_change(self._algorithm):
             with OwnGlobals(seed), dry_run(self._algorithm.policy):
                 yield
             return
@@ -189,6 +199,8 @@ class Player:
         step: dict[str, Any] = dict(episode=self._episode, timestep=self._timestep, weights=weights)
         step.update(obs=now.obs, action=action, reward=reward, next_obs=following.obs)
         step.update(terminated=bool(terminated), truncated=bool(truncated) and not terminated)
+        if self._plan is not None:
+            step["chunk"] = self._plan
         if now.mask is not None:
             step.update({MASK: now.mask, NEXT_MASK: following.mask})
         self._kind = journal.record_type(step) if self._kind is None else self._kind

@@ -145,7 +145,7 @@ class Assessor:
         whole: OfflineDataset,
         objective: Objective,
     ) -> tuple[dict[str, Estimate], Result]:
-        names, reason, estimators = settings.estimators or ESTIMATORS, why_no_estimates(algorithm, data), None
+        names, reason, estimators = settings.estimators or ESTIMATORS, why_no_estimates(algorithm, data, settings), None
         held_out = None if data is whole else data
         if whole._log.schema.rewarded and can_act(algorithm) and not settings.estimators:
             key = whole._checksum(), settings.fqe_steps, settings.model_steps

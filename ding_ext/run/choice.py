@@ -67,7 +67,9 @@ def _why(ranked: list[tuple[Assessed, dict[str, float]]], metric: str, sign: int
         return f"It earned the {most} return in the environment, {metrics[metric]:.4g}."
     if metric not in estimates_of(best):
         imitates = (
-            " That favours imitation of the log, and says little of return." if metric.startswith("action_") else ""
+            " That favours imitation of the log, and says little of return."
+            if metric.startswith(("action_", "energy_"))
+            else ""
         )
         return f"It has the {most} {metric}, {metrics[metric]:.4g}.{imitates}"
     own, kind = estimates_of(best)[metric], "cost" if best.cost else "return"

@@ -24,6 +24,7 @@ from ding_ext.data.schema import MASK
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import RunError, describe
 from ding_ext.evaluation.agent import Agent
+from ding_ext.training.parts import find
 from ding_ext.run import export_history
 from ding_ext.run.export_inputs import by_name, described, finish_onnx
 
@@ -46,6 +47,17 @@ class _Greedy(nn.Module):
         return self._scaler.to_env(stacked(self._algorithm.act(seen)) if values is None else values.argmax(1))
 
 
+class _FromNoise(nn.Module):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self._algorithm, self._scaler = agent._algorithm, agent._scaler
+        self.networks = nn.ModuleList(find(agent._algorithm.policy, nn.Module).values())
+
+    def forward(self, obs: Tree, noise: torch.Tensor) -> torch.Tensor:
+        seen = self._scaler.observations(map_tree(torch.clone, obs))
+        return self._scaler.to_env(self._algorithm._act_with(seen, noise))
+
+
 def export(agent: Agent, target: Path) -> dict[str, Any]:
     """Return the description of its inputs and output. The file is run, and kept only if it acts as the agent does."""
     algorithm, scaler = agent._algorithm, agent._scaler
@@ -57,6 +69,10 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
     onnx = target.suffix == ".onnx"
     description = described(scaler, len(agent.actions), onnx, _takes_columns(agent))
     description = export_history.with_steps(description, agent) if acts_on_history(algorithm) else description
+    if algorithm._noise_size:
+        description["inputs"].append({"name": "noise", "type": "float32", "shape": [algorithm._noise_size]})
+    if scaler.chunk:
+        description["output"].update(shape=[scaler.chunk, *scaler.action_shape or []], chunk_steps=agent.chunk_steps)
     with atomically(target) as draft:
         try:
             with _quietly():
@@ -91,6 +107,9 @@ def _example(agent: Agent, size: int) -> tuple[tuple[Tree, ...], np.ndarray]:
         return export_history.example(agent, lambda seed: _inputs(agent, size, seed))
     obs, *mask = inputs = _inputs(agent, size, size)
     seen = agent._scaler.observations(map_tree(torch.clone, obs))
+    if agent._algorithm._noise_size:
+        noise = torch.randn(size, agent._algorithm._noise_size, generator=torch.Generator().manual_seed(size))
+        return (obs, noise), agent._scaler.to_env(agent._actor.from_noise(seen, noise)).numpy()
     actions = agent._actor(seen, None, mask[0] if mask else agent._scaler.mask_in(obs))
     return inputs, agent._scaler.to_env(actions).numpy()
 
@@ -98,7 +117,8 @@ def _example(agent: Agent, size: int) -> tuple[tuple[Tree, ...], np.ndarray]:
 def _traced(agent: Agent) -> torch.export.ExportedProgram:
     # The agent acts first, so whatever a model builds on its first call is no part of the trace.
     (inputs, _), batch = _example(agent, 3), torch.export.Dim("batch")
-    module = (export_history.AfterSteps if acts_on_history(agent._algorithm) else _Greedy)(agent)
+    single = _FromNoise if agent._algorithm._noise_size else _Greedy
+    module = (export_history.AfterSteps if acts_on_history(agent._algorithm) else single)(agent)
     shapes = map_tree(lambda _: {0: batch}, inputs)
     return torch.export.export(module.eval().requires_grad_(False), inputs, dynamic_shapes=shapes, strict=False)
 
@@ -117,7 +137,7 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, agent: Agent,
     scaler, schema = agent._scaler, agent._scaler.meaning
     names = [each["name"] for each in description["inputs"]]
     if _takes_columns(agent):
-        names = [*scaler.obs_shapes, *([MASK] if scaler.has_mask_column else [])]
+        names = [*scaler.obs_shapes, *names[len(schema.features) :]]
     torch.onnx.export(program, (), path, input_names=names, output_names=["action"], dynamo=True, external_data=False)
     finish_onnx(path, scaler, description, _takes_columns(agent))
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

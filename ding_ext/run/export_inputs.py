@@ -84,10 +84,10 @@ def _with_columns(model: Any, scaler: Scaler) -> Any:
         parts.append(own)
     nodes.append(helper.make_node("Concat", parts, ["columns/all"], axis=1))
     reshape("columns/all", scaler.obs_shapes["obs"], "policy/obs")
-    if scaler.has_mask_column:
-        width = graph.input[-1].type.tensor_type.shape.dim[1].dim_value
-        inputs.append(helper.make_tensor_value_info(MASK, TensorProto.BOOL, ["batch", width]))
-        nodes.append(helper.make_node("Identity", [MASK], [f"policy/{MASK}"]))
+    for other in graph.input[1:]:  # the mask or the noise
+        name, tensor = other.name.removeprefix("policy/"), other.type.tensor_type
+        inputs.append(helper.make_tensor_value_info(name, tensor.elem_type, ["batch", tensor.shape.dim[1].dim_value]))
+        nodes.append(helper.make_node("Identity", [name], [other.name]))
     nodes += [*graph.node, helper.make_node("Identity", ["policy/action"], ["action"])]
     graph.output[0].name = "action"
     for field, content in ((graph.input, inputs), (graph.node, nodes)):

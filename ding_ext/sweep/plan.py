@@ -30,6 +30,7 @@ DISCRETE: Grid = [("discrete_iql", {"policy.learn.expectile": ["0.5", "0.7", "0.
 #: With one step there is no later value for an expectile to weigh.
 BANDIT: Grid = [("discrete_iql", {"policy.learn.inverse_temperature": ["3", "100"]}), ("discrete_cql", {}), ("bc", {})]
 CLONING: Grid = [("bc", {"policy.learn.learning_rate": ["0.0003", "0.001", "0.003"]})]
+DEMONSTRATIONS: Grid = [("flow_bc", {}), *CLONING]
 
 
 class Trial(BaseModel):

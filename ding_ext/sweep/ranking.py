@@ -41,7 +41,7 @@ class Entrant:
         """A trusted estimate goes before one in doubt, which counts as its low end. With none, likeness to the log."""
         found, metrics = self.estimate, self.shown.metrics
         if found.value is None or found.low is None:
-            return 0, metrics.get("action_match", -metrics.get("action_error", math.inf))
+            return 0, metrics.get("action_match", -metrics.get("energy_score", metrics.get("action_error", math.inf)))
         return (2, found.value) if found.trusted else (1, found.low)
 
 

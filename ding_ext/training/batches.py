@@ -24,14 +24,22 @@ class BatchBuilder:
         self._algorithm = algorithm_class_for(self._policy_cfg)
         spec = self._algorithm._spec(self._policy_cfg)
         self._n_step = 1 if spec.window else whole_number("policy.nstep", lookup(cfg, "policy.nstep", default=1))
-        gamma = discount_of(cfg) if self._n_step > 1 else None
-        view = View(settings.frame_stack, self._n_step, gamma, spec.window, spec.next_action)
+        chunk, image_size = (
+            settings.action_chunk,
+            settings.image_size if settings.obs_layout == "state_and_images" else None,
+        )
+        self._algorithm._check_chunks(settings, self._n_step, spec)
+        gamma = discount_of(cfg) if self._n_step > 1 or chunk else None
+        without_next = bool(image_size and spec.columns) and "next_obs" not in spec.columns
+        view = View(
+            settings.frame_stack, chunk or self._n_step, gamma, spec.window, spec.next_action, bool(chunk), without_next
+        )
+        schema = from_json(text) if (text := self._policy_cfg.get("schema")) else None
+        scale, shift = settings.reward_scale, settings.reward_shift
+        if schema is not None:
+            scale, shift = scale * schema.reward_scale, shift * schema.reward_scale + schema.reward_shift
         #: What to ask of the source.
-        self.wanted = ViewSpec(view, settings.reward_scale, settings.reward_shift)
-        if text := self._policy_cfg.get("schema"):
-            schema = from_json(text)
-            scale, shift = settings.reward_scale * schema.reward_scale, settings.reward_shift * schema.reward_scale
-            self.wanted = ViewSpec(view, scale, shift + schema.reward_shift, schema)
+        self.wanted = ViewSpec(view, scale, shift, schema, image_size)
 
     def __call__(self, rows: Any, scaler: Scaler | None, device: torch.device | None = None) -> Any:
         """Take the rows over. Those of a map-style dataset have no `scaler`, and stay in their own units."""

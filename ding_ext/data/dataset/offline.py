@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ding_ext.data import images
 from ding_ext.data.dataset.views import PLAIN, Batch, View, ViewSpec
 from ding_ext.data.episodes.boundaries import cut
 from ding_ext.data.episodes.collector import Collector
-from ding_ext.data.episodes.columns import Stored
+from ding_ext.data.episodes.columns import Column, Stored
 from ding_ext.data.episodes.log import Log, rows_of
 from ding_ext.data.episodes.pieces import RESERVED
 from ding_ext.data.episodes.recoding import chained, recoded
@@ -212,9 +213,23 @@ class OfflineDataset:
             dataset = dataset.stack_frames(view.frames)
         if view.window and taken.window is None:
             dataset = dataset.windows(view.window)
+        if view.chunks:
+            if taken.gamma is not None and not taken.chunks:
+                raise SettingError("offline.action_chunk sets the steps of a target. Take no n_step view beside it.")
+            dataset = dataset._with_view(chunks=True)
+        if wanted.image_size is not None:
+            dataset = dataset._shrunk(wanted.image_size)._with_view(without_next=view.without_next)
         if view.gamma is not None and taken.gamma is None and taken.window is None:
             dataset = dataset.n_step(view.n_step, view.gamma)
         return dataset._with_view(next_action=True) if view.next_action else dataset
+
+    def _shrunk(self, size: int) -> OfflineDataset:
+        def smaller(column: Column) -> Column:
+            is_picture = images.is_picture(column.shape[1:], column.dtype)
+            return column.shrunk(images.factor_for(column.shape[1:], size)) if is_picture else column
+
+        seen = {name: map_tree(smaller, self._log.columns[name]) for name in ("obs", "next_obs")}
+        return replace(self, _log=replace(self._log, columns={**self._log.columns, **seen}))
 
     def _in(self, schema: Schema | None) -> OfflineDataset:
         """With categories and actions in that schema's codes."""
@@ -267,7 +282,7 @@ class OfflineDataset:
                 found[f"column {name}"] = f"{column.dtype}{list(column.shape)} #{column.checksum():08x}"
         # Stored checksums cover these four, so a later option of the view counts only where it is set.
         view = {name: str(getattr(self._view, name)) for name in ("frames", "n_step", "gamma", "window")}
-        return {**found, **view, **({"next_action": "True"} if self._view.next_action else {})}
+        return {**found, **view, **{name: "True" for name in ("next_action", "chunks") if getattr(self._view, name)}}
 
     def _checksum(self) -> str:
         """Of the episodes and their content, whatever the view."""

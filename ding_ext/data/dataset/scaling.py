@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ding_ext.data import images
 from ding_ext.data.dataset.encoding import Encoding, encodings
 from ding_ext.data.dataset.fitting import mask_of
 from ding_ext.data.dataset.offline import OfflineDataset, whole
@@ -44,6 +45,10 @@ class Scaler:
     action_scale: tuple[torch.Tensor, torch.Tensor] | None = None
     #: The log's Schema, as JSON.
     schema: str | None = None
+    #: The actions that the policy gives at a time, if it gives chunks.
+    chunk: int | None = None
+    #: For the layout state_and_images: what the sides of each picture are divided by.
+    pictures: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, dataset: OfflineDataset, settings: Settings) -> Scaler:
@@ -57,8 +62,17 @@ class Scaler:
             for name, column in obs.items()
         }
         discrete, stacked = action.dtype.kind != "f", [frames] if frames > 1 else []
+        shapes, pictures = {name: column.shape[1:] for name, column in obs.items()}, {}
+        if settings.obs_layout == "state_and_images":
+            # The columns may have been shrunk. The schema has the log's own shapes.
+            logged = [each.shape for each in schema.features] if len(schema.features) == len(obs) else shapes.values()
+            for name, shape in zip(obs, list(logged), strict=True):
+                if images.is_picture(shapes[name], obs[name].dtype):
+                    shapes[name], pictures[name] = shape, images.factor_for(shape, settings.image_size)
         return cls(
-            obs_shapes={name: [*stacked, *column.shape[1:]] for name, column in obs.items()},
+            obs_shapes={name: [*stacked, *shape] for name, shape in shapes.items()},
+            chunk=settings.action_chunk,
+            pictures=pictures,
             obs_scales={name: scale for name, scale in scales.items() if scale is not None},
             obs_layout=settings.obs_layout,
             frames=frames,
@@ -76,6 +90,8 @@ class Scaler:
         columns = {name: table[name] for name in ("obs", "action", MASK) if name in table}
         if "return_to_go" in table:
             columns = slice_rows(columns, np.s_[:, 0])
+        if settings.action_chunk is not None:
+            columns["action"] = columns["action"][:, 0]
         if settings.frame_stack > 1:
             columns["obs"] = slice_rows(columns["obs"], np.s_[:, -1])
         columns["action"] = _usual_actions(columns["action"])
@@ -131,6 +147,8 @@ class Scaler:
             parts = leaves(obs, "obs")
             flat = [parts[name].reshape(*parts[name].shape[:batch_dims], -1) for name in self.obs_shapes]
             return flat[0] if len(flat) == 1 else torch.cat(flat, dim=-1)
+        if self.obs_layout == "state_and_images":
+            return self._state_and_images(leaves(obs, "obs"))
         if self.obs_layout == "channels_first":
             return map_named(lambda _, values: self._channels_first(values, batch_dims), obs)
         return obs
@@ -166,7 +184,8 @@ class Scaler:
         if self.meaning.choices and not self.meaning.has_text_choices:
             return send(torch.tensor(self.meaning.choices), actions.device)[actions.reshape(-1)]
         if self.action_shape is not None:
-            actions = actions.reshape(actions.shape[0], *self.action_shape)  # len() would fix an export's batch
+            shape = [self.chunk, *self.action_shape] if self.chunk else self.action_shape
+            actions = actions.reshape(actions.shape[0], *shape)  # len() would fix an export's batch
         if self.action_scale is None:
             return actions
         centre, half = (send(part, actions.device) for part in self.action_scale)
@@ -188,12 +207,26 @@ class Scaler:
             offset, std = (send(each, values.device) for each in self.obs_scales[name])
             values = values.to(offset.dtype).sub_(offset).div_(std)
         values = values.float()
-        if self.schema is None:
+        if self.schema is None or name in self.pictures:
             return values
         encoding = encodings(self.schema, len(next(iter(self.obs_shapes.values()))) == (self.frames > 1)).get(name)
         if encoding is None and self.meaning.table and not all(each.shape for each in self.meaning.features):
             return values.masked_fill(values.isnan(), 0)  # a later log may have gaps where this had none
         return values if encoding is None else encoding(values)
+
+    def _state_and_images(self, parts: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """`image_0` and so on, with their channels first, and all the rest as one vector, `state`."""
+        rest = [parts[name].reshape(parts[name].shape[0], -1) for name in self.obs_shapes if name not in self.pictures]
+        seen = {"state": torch.cat(rest, 1)} if rest else {}
+        for index, (name, factor) in enumerate(self.pictures.items()):
+            values, is_whole = (
+                self._channels_first(parts[name], 1),
+                list(parts[name].shape[1:]) == self.obs_shapes[name],
+            )
+            seen[f"image_{index}"] = (
+                torch.nn.functional.avg_pool2d(values, factor) if factor > 1 and is_whole else values
+            )
+        return seen
 
     def _channels_first(self, values: torch.Tensor, batch_dims: int) -> torch.Tensor:
         """Images as (channels, height, width), with stacked frames as further channels."""
@@ -274,7 +307,7 @@ def _obs_scale(
 
 def _brightest(column: Column, dataset: OfflineDataset) -> int:
     """255 for a picture, and the largest for a grid of small codes."""
-    largest = 1
+    largest = 255 if column.on_disk else 1
     for block in _blocks_of(column, dataset):
         if (largest := max(largest, int(block.max()))) > 127:
             return 255

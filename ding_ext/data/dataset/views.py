@@ -5,7 +5,7 @@ torch is imported late. A stream's workers load this module, and most of them ne
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,6 +31,10 @@ class View:
     gamma: float | None = None
     window: int | None = None
     next_action: bool = False
+    #: Makes each action the `n_step` from its row on, as (B, n_step, ...). An episode's last stands in for later ones.
+    chunks: bool = False
+    #: Spares the gathering of next observations.
+    without_next: bool = False
 
     @property
     def looks_ahead(self) -> bool:
@@ -53,7 +57,9 @@ class View:
             if name == "obs":
                 batch[name] = self._obs(tree, rows, first)
             elif name == "next_obs":
-                batch[name] = self._next_obs(log, reached, first)
+                batch.update({} if self.without_next else {name: self._next_obs(log, reached, first)})
+            elif name == "action" and self.chunks:
+                batch[name] = self._chunk(tree, rows, reached)
             elif name == "reward" and self.gamma is not None:
                 batch[name] = self._returns(tree, rows, reached, self.gamma)
             else:
@@ -61,9 +67,16 @@ class View:
         if self.gamma is not None:
             discounts = (self.gamma ** np.arange(1, self.n_step + 1)).astype(np.float32)
             batch["value_gamma"] = _tensor(discounts[reached - rows], batch["reward"].device)
-        if self.next_action:
+        if self.next_action and self.chunks:
+            known = reached < last
+            batch["next_action"] = self._chunk(log.columns["action"], reached + known, last)
+            batch["next_action_known"] = _tensor(known.astype(np.float32), batch["reward"].device)
+        elif self.next_action:
             batch.update(_next_action(log, reached))
         return batch
+
+    def _chunk(self, actions: Column, rows: np.ndarray, last: np.ndarray) -> torch.Tensor:
+        return actions.take(np.minimum(rows[:, None] + np.arange(self.n_step), last[:, None]))
 
     def _returns(self, rewards: Column, rows: np.ndarray, reached: np.ndarray, gamma: float) -> torch.Tensor:
         ahead = np.arange(self.n_step)[:, None]
@@ -120,10 +133,12 @@ class ViewSpec:
     reward_shift: float = 0.0
     #: The codes that the policy knows.
     schema: Schema | None = None
+    #: What pictures are shrunk to, if they are.
+    image_size: int | None = None
 
     @property
     def needs_episodes(self) -> bool:
-        return self.view != PLAIN
+        return replace(self.view, without_next=False) != PLAIN
 
     def of_table(self, table: Table) -> Table:
         """For rows that do not know their episodes. Those that have a view's columns already are taken as they are."""
@@ -132,8 +147,8 @@ class ViewSpec:
         lacks_actions = view.next_action and "next_action" not in table
         if view.frames > 1 or lacks_steps or lacks_actions or (view.window and "return_to_go" not in table):
             raise SettingError(
-                "Frame stacks, n-step returns, windows and next actions need episodes, and these rows come as plain "
-                "columns. Give episodes, or let `read` return an OfflineDataset."
+                "Frame stacks, n-step returns, chunks, windows and next actions need episodes, and these rows come "
+                "as plain columns. Give episodes, or let `read` return an OfflineDataset."
             )
         if self.schema is not None and self.schema.choices and "action" in table:
             from ding_ext.data.episodes.recoding import indices_of

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ding_ext.data import images
 from ding_ext.data.upload import send
 
 BLOCK_BYTES = 8 << 20
@@ -27,6 +28,8 @@ class Column(ABC):
     dtype: np.dtype
     #: The bytes that this column keeps itself; one that is worked out from another keeps few or none.
     nbytes: int
+    #: Whether taking rows reads files.
+    on_disk = False
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -51,6 +54,10 @@ class Column(ABC):
 
     def _to(self, device: torch.device, moved: dict[int, Column]) -> Column:
         return OnDevice(self, device)
+
+    def shrunk(self, factor: int) -> Column:
+        """A column of pictures as training reads it, with their sides divided by that."""
+        return self if factor == 1 else _Shrunk(self, factor)
 
     def checksum(self) -> int:
         value = 0
@@ -134,6 +141,14 @@ class Mapped(Column):
         return torch.from_numpy(values.reshape(rows.shape + self.shape[1:]))
 
 
+class _Shrunk(Mapped):
+    def __init__(self, column: Column, factor: int) -> None:
+        super().__init__(column, lambda pictures: images.shrunk(pictures, factor))
+
+    def checksum(self) -> int:
+        return self._column.checksum()
+
+
 class Following(Column):
     """Next observations, without storing them twice.
 
@@ -159,6 +174,9 @@ class Following(Column):
         final = None if self._final is None else self._final.to(device, moved)
         return Following(self._obs.to(device, moved), final, self._starts)
 
+    def shrunk(self, factor: int) -> Column:
+        return Following(self._obs.shrunk(factor), self._final and self._final.shrunk(factor), self._starts)
+
     def checksum(self) -> int:
         return 0 if self._final is None else self._final.checksum()
 
@@ -170,7 +188,7 @@ class Chained(Column):
         self._parts = parts
         self._offsets = np.cumsum([0, *map(len, parts)])
         self.shape, self.dtype = (int(self._offsets[-1]), *parts[0].shape[1:]), parts[0].dtype
-        self.nbytes = sum(part.nbytes for part in parts)
+        self.nbytes, self.on_disk = sum(part.nbytes for part in parts), any(part.on_disk for part in parts)
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
         flat = rows.reshape(-1)
@@ -185,6 +203,9 @@ class Chained(Column):
 
     def _to(self, device: torch.device, moved: dict[int, Column]) -> Column:
         return Chained([part.to(device, moved) for part in self._parts])
+
+    def shrunk(self, factor: int) -> Column:
+        return Chained([part.shrunk(factor) for part in self._parts])
 
     def checksum(self) -> int:
         return zlib.crc32(np.array([part.checksum() for part in self._parts]).data)

@@ -14,7 +14,7 @@ from typing import IO
 from ding_ext import limits
 from ding_ext.data.formats import folder
 from ding_ext.data.formats.paths import Paths, located, natural
-from ding_ext.data.formats.readers import minari
+from ding_ext.data.formats.readers import lerobot, minari
 from ding_ext.data.formats.readers.base import HEAD_BYTES, LogFile
 from ding_ext.data.formats.sniff import may_be_a_log, seems_to_be
 from ding_ext.errors import DataError, describe
@@ -40,9 +40,13 @@ def listed(paths: Paths) -> list[Path]:
 
 
 def _logs_in(path: Path) -> list[Path]:
-    if not path.is_dir() or folder.is_ours(path) or minari.data_folder(path):
+    if not path.is_dir() or _is_one_log(path):
         return [path]
     return [log for child in _children(path) for log in _logs_in(child)]
+
+
+def _is_one_log(path: Path) -> bool:
+    return folder.is_ours(path) or lerobot.is_dataset(path) or bool(minari.data_folder(path))
 
 
 def _children(path: Path) -> Iterator[Path]:
@@ -65,7 +69,7 @@ class _Budget:
 
 def _expanded(source: LogFile, budget: _Budget, depth: int) -> Iterator[LogFile]:
     if source.path.is_dir():
-        if folder.is_ours(source.path) or minari.data_folder(source.path):
+        if _is_one_log(source.path):
             yield source
             return
         for path in _children(source.path):

@@ -109,6 +109,14 @@ def load(
         formats.append(folder.NAME if reader is None else reader.name)
         if subset is not None and not (reader and reader.has_subsets):
             raise SettingError(f"A subset is chosen from robomimic and RLlib JSON files, not from {formats[-1]}.")
+        if reader is not None and reader.whole is not None:
+            if bandit or time_limit is not None or discrete is not None:
+                raise SettingError(f"A {reader.name} dataset says itself where episodes end, and what its actions are.")
+            for source in sources:
+                with _blaming(source.name, f"a {reader.name} dataset"):
+                    logs.append((source.name, reader.whole(source, options)))
+            maps_columns = True
+            continue
         if reader is not None:
             place = None if spool is None else Path(tempfile.mkdtemp(dir=spool))
             own, maps_columns = replace(options, findings=Findings(), carried={}), maps_columns or reader.has_columns

@@ -41,12 +41,11 @@ class Source(Protocol):
 class ColumnSource:
     """An OfflineDataset, through one gather a column."""
 
-    slow = False
-
     def __init__(self, dataset: OfflineDataset, batch_size: int) -> None:
         self._dataset = self._on_host = dataset
         self.size = len(dataset)
         row_bytes = sum(values.nbytes for values in leaves(dataset[[0]]).values())
+        self.slow = any(column.on_disk for column in leaves(dataset._log.columns["obs"]).values())
         chunk_bytes = min(_CHUNK_BYTES, max(self.size * row_bytes // 16, _CHUNK_BYTES // 4))
         self.steps = min(max(chunk_bytes // (row_bytes * batch_size), 1), _MOST_STEPS)
 

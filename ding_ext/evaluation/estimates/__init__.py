@@ -36,11 +36,13 @@ __all__ = ["Estimate", "estimate", "estimators_of", "logged_return", "why_no_est
 _DRAWS = 4
 
 
-def why_no_estimates(algorithm: Algorithm, data: object) -> str | None:
+def why_no_estimates(algorithm: Algorithm, data: object, settings: Settings) -> str | None:
     if not isinstance(data, OfflineDataset):
         return "Estimates need whole episodes, as an OfflineDataset has them."
     if not data._log.schema.rewarded:
-        return NO_REWARDS
+        return f"With no rewards to go by, the policy cannot be judged. {NO_REWARDS.partition('. ')[2]}"
+    if settings.action_chunk:
+        return "The policy plays chunks of actions, which only learned models can play out."
     if acts_on_history(algorithm):
         return f"{algorithm._name} acts on a history and a target return, which only learned models can play out."
     if not can_act(algorithm):
@@ -62,7 +64,7 @@ def estimate(
     advance: Callable[[], None] = lambda: None,
 ) -> dict[str, Estimate]:
     """With no horizon, as during training. Call it with the policy's dropout off."""
-    if (reason := why_no_estimates(algorithm, data)) is not None:
+    if (reason := why_no_estimates(algorithm, data, settings)) is not None:
         return dict.fromkeys(names, Estimate(warnings=[reason]))
     estimators = estimators_of(algorithm, data, fit_on, scaler, settings, gamma, seed, advance)
     return {name: estimators.estimate(name) for name in names}
@@ -101,6 +103,10 @@ def _target(algorithm: Algorithm, scaler: Scaler, settings: Settings, count: int
         actions, logged = actions.reshape(logged.shape), logged.to(device)
         if settings.eval_mode != "exploration":
             return greedy_choice(actions.cpu(), logged.cpu())
+        if algorithm._noise_size:
+            raise SettingError(
+                f"{algorithm._name} draws its actions anyway. Estimate it with offline.eval_mode=inference."
+            )
         choice = exploring(algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False, mask)
         if isinstance(choice, Discrete):
             choice = Discrete(torch.nn.functional.pad(choice.probabilities, (0, count - choice.probabilities.shape[1])))

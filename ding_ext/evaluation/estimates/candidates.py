@@ -62,7 +62,8 @@ class Candidate(ABC):
 class Trained(Candidate):
     def __init__(self, agent: Agent, scaler: Scaler, labels: list[Any]) -> None:
         super().__init__(scaler, labels)
-        self._agent, self.is_slow = agent, acts_on_history(agent._algorithm)
+        self._agent = Agent(agent._algorithm, agent._scaler, agent._settings)  # the caller's keeps its noise and plan
+        self.is_slow = acts_on_history(agent._algorithm)
         self._convert = observation_converter(scaler.meaning, agent._scaler.meaning) if agent._scaler.schema else None
         self._places = torch.from_numpy(places_in(labels, agent.actions))
         self._stack: Tree = None
@@ -84,11 +85,14 @@ class Trained(Candidate):
             agent._earned(None if reward is None else reward.numpy()),
             mask,
         )
-        if settings.eval_mode == "exploration":
-            return scaler.as_logged(
-                agent._actor.explore(*given, settings.eval_noise, settings.scale_actions is not False)[0]
-            )
-        return scaler.as_logged(agent._actor(*given))
+
+        def decide() -> np.ndarray:
+            if settings.eval_mode == "exploration":
+                bounded = settings.scale_actions is not False
+                return scaler.as_logged(agent._actor.explore(*given, settings.eval_noise, bounded)[0])
+            return scaler.as_logged(agent._actor(*given))
+
+        return agent._one_step(decide, starts=reward is None)
 
 
 class Function(Candidate):

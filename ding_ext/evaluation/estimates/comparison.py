@@ -133,7 +133,7 @@ class Comparison:
             return candidate, found, self._scaler
         algorithm, scaler, estimators = policy._algorithm, policy._scaler, None
         scaler.check(self._given._in(scaler.meaning if scaler.schema else None).stack_frames(scaler.frames))
-        if why_no_estimates(algorithm, self._given) is None:
+        if why_no_estimates(algorithm, self._given, policy._settings) is None:
             data, fit_on = (self._given, None) if held_out is None else (held_out, self._given)
             settings = policy._settings.model_copy(update={"fqe_steps": self._settings.fqe_steps})
             estimators = estimators_of(

@@ -5,6 +5,7 @@ from ding_ext.data.formats.readers import (
     d3rlpy2,
     flat_hdf5,
     json_lines,
+    lerobot,
     minari,
     npz,
     parquet,
@@ -16,6 +17,7 @@ from ding_ext.data.formats.readers import (
 from ding_ext.data.formats.readers.base import Reader
 
 READERS: list[Reader] = [
+    lerobot.READER,
     minari.HDF5,
     minari.ARROW,
     robomimic.READER,

@@ -11,6 +11,7 @@ from typing import Any
 
 import h5py
 
+from ding_ext.data.episodes.log import Log
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers.table import Findings
 
@@ -86,3 +87,5 @@ class Reader:
     has_columns: bool = True
     #: Gives the pieces that it has held back, after the last file.
     flush: Callable[[Options], Iterator[Piece]] | None = None
+    #: In place of `read`, for a format whose columns stay on disk.
+    whole: Callable[[LogFile, Options], Log] | None = None

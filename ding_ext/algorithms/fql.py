@@ -1,0 +1,109 @@
+"""Flow Q-learning (Park, Li and Levine, 2025).
+
+A flow clones the log. The policy is a second network, which maps the same noise to an action in one step: it
+maximises Q, and stays near the flow's action.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features, with_encoder
+from ding_ext.algorithms.families import TD_SETTINGS, with_total
+from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise
+from ding_ext.algorithms.networks import TwinCritic, mlp
+from ding_ext.algorithms.registry import register_algorithm
+from ding_ext.algorithms.settings import TARGET_RATE, Setting, batch_size, learning_rate
+from ding_ext.data.dataset.views import Batch
+from ding_ext.data.tree import Tree
+
+
+class FQLModel(SeesPictures):
+    def __init__(
+        self,
+        obs_shape: Any,
+        action_shape: int,
+        hidden_sizes: Sequence[int],
+        images: Images | None = None,
+        encoder: str | None = None,
+        shift: int | None = None,
+    ) -> None:
+        super().__init__(obs_shape, images, encoder, shift)
+        self.flow = Flow(self.obs_size, action_shape, hidden_sizes[0], max(len(hidden_sizes) // 2, 1))
+        self.actor = mlp(self.obs_size + action_shape, *hidden_sizes, action_shape)
+        self.critic = TwinCritic(self.obs_size + action_shape, *hidden_sizes, layer_norm=True)
+
+    def one_step(self, obs: Tensor, noise: Tensor) -> Tensor:
+        return self.actor(torch.cat([obs, noise], 1))
+
+
+@register_algorithm("fql")
+class FQL(FromNoise):
+    networks = FQLModel
+    exploration_noise = 0.05
+    settings = {
+        "learn.batch_size": batch_size(256),
+        "learn.alpha": Setting(0.3, "the pull towards the flow's action, against a Q of size one", at_least=0),
+        "learn.learning_rate": learning_rate(1e-3, "every network"),
+        "learn.flow_steps": FLOW_STEPS,
+        **TD_SETTINGS,
+        "learn.target_theta": replace(TARGET_RATE, default=0.01),
+        "model.hidden_sizes": Setting([256, 256], "layer widths of each network; the paper has four of 512"),
+        **IMAGE_SETTINGS,
+    }
+    _offline_defaults = {"steps": 30_000}
+
+    def set_up(self) -> None:
+        model, rate = self.model, self.cfg.learn.learning_rate
+        self.target_critic = copy.deepcopy(model.critic)
+        self.optimizer = torch.optim.Adam(with_encoder(model, model.critic, model.flow), rate)
+        self.optimizer_actor = torch.optim.Adam(model.actor.parameters(), rate)
+
+    def fitting_losses(self, batch: Batch) -> dict[str, Tensor]:
+        model, obs, action = self.model, batch["obs"], batch["action"]
+        with torch.no_grad():
+            following = model.one_step(batch["next_obs"], torch.randn_like(action)).clamp(-1, 1)
+            next_value = torch.minimum(*self.target_critic(batch["next_obs"], following))
+            target = batch["reward"] + batch["discount"] * next_value
+        first, second = model.critic(obs, action)
+        return {
+            "critic_loss": self.mean((first - target).square() + (second - target).square(), batch),
+            "flow_loss": self.mean(model.flow.errors(obs, action), batch),
+            "q_value": first.mean(),
+        }
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        model, obs, noise = self.model, batch["obs"].detach(), torch.randn_like(batch["action"])
+        with torch.no_grad():
+            cloned = model.flow.sample(obs, noise, self.cfg.learn.flow_steps)
+        action = model.one_step(obs, noise)
+        first, second = model.critic(obs, action.clamp(-1, 1))
+        distance = self.mean(self.pull((action - cloned).square(), batch), batch)
+        return self.cfg.learn.alpha * distance - self._normalised_mean((first + second) / 2, batch)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        batch = encoded(self.model, batch)
+        return with_total({**self.fitting_losses(batch), "actor_loss": self.actor_loss(batch)})
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        metrics = self.fitting_losses(batch := encoded(self.model, batch))
+        self.step(self.optimizer, metrics["critic_loss"] + metrics["flow_loss"])
+        metrics["actor_loss"] = self.actor_loss(batch)
+        self.step(self.optimizer_actor, metrics["actor_loss"])
+        self.follow(self.target_critic, self.model.critic, self.cfg.learn.target_theta)
+        return with_total(metrics)
+
+    def q_values(self, obs: Tree, action: Tensor) -> Tensor:
+        return torch.stack(self.model.critic(features(self.model, obs), action))
+
+    def _act_with(self, obs: Tree, noise: Tensor) -> Tensor:
+        return self.model.one_step(features(self.model, obs), noise).clamp(-1, 1)
+
+
+FQLPolicy = FQL.policy_class

@@ -1,0 +1,197 @@
+"""A camera's frames as a column. They are decoded as they are asked for, or once into a cache for training."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import math
+import os
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as parquet
+import torch
+
+from ding_ext.atomic import atomically
+from ding_ext.data import images
+from ding_ext.data.episodes.columns import Column
+from ding_ext.errors import DataError, OfflineError, describe
+
+#: To a frame that lies further ahead than this, seeking is quicker than decoding on.
+_SEEK_SECONDS = 0.5
+_MOST_THREADS, _SAMPLED_BYTES = 8, 1 << 16
+#: Raised whenever the same clip would give other cached bytes.
+_CACHE_VERSION = 1
+
+
+def decoder() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise DataError(
+            "Its cameras are videos, which need PyAV: pip install 'ding-ext[video]'. "
+            "Or pick the other keys, such as --column obs=observation.state."
+        ) from None
+    return av
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(ABC):
+    """One episode's frames of one camera."""
+
+    path: Path
+    #: Where each lies in the file.
+    places: np.ndarray
+
+    @abstractmethod
+    def frames(self, places: np.ndarray) -> Iterator[np.ndarray]:
+        """(height, width, 3) for each of these, which are in rising order."""
+
+    @property
+    def identity(self) -> bytes:
+        """The same for a copy of the file, and cheap."""
+        with self.path.open("rb") as file:
+            return b"%d %d " % (self.path.stat().st_size, zlib.crc32(file.read(_SAMPLED_BYTES))) + self.places.tobytes()
+
+
+@dataclass(frozen=True, eq=False)
+class Video(Clip):
+    """Its places are seconds. Each must have a frame within half a frame's time."""
+
+    fps: float
+
+    def frames(self, places: np.ndarray) -> Iterator[np.ndarray]:
+        near = 0.5 / self.fps
+        # As an open file of a fixed format, so that a playlist cannot lead the decoder to other files.
+        with self.path.open("rb") as file, decoder().open(file, format="mp4") as container:
+            stream, frame, decoded = container.streams.video[0], None, iter(list[Any]())
+            stream.thread_count = 1
+            for time in places.tolist():
+                if frame is None or time - frame.time > _SEEK_SECONDS:
+                    container.seek(max(int((time - near) / stream.time_base), 0), stream=stream)
+                    frame = next(decoded := container.decode(stream), None)
+                while frame is not None and frame.time <= time - near:
+                    frame = next(decoded, None)
+                if frame is None or frame.time > time + near:
+                    raise DataError(f"{self.path} has no frame at {time:.3f} s. It may be cut off.")
+                yield frame.to_ndarray(format="rgb24")
+
+
+@dataclass(frozen=True, eq=False)
+class Stills(Clip):
+    """PNG or JPEG files in a column of a Parquet file. Its places are rows."""
+
+    column: str
+
+    @property
+    def identity(self) -> bytes:
+        return super().identity + self.column.encode()
+
+    def frames(self, places: np.ndarray) -> Iterator[np.ndarray]:
+        from PIL import Image
+
+        with parquet.ParquetFile(self.path) as file:
+            ends = np.cumsum([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
+            for group in np.unique(owners := ends.searchsorted(places, "right")).tolist():
+                cells = file.read_row_group(group, [self.column]).column(0)
+                for row in (places[owners == group] - ends[group] + len(cells)).tolist():
+                    content = io.BytesIO(cells[row].as_py()["bytes"])
+                    yield np.asarray(Image.open(content, formats=["PNG", "JPEG"]).convert("RGB"))
+
+
+class Frames(Column):
+    on_disk, dtype = True, np.dtype(np.uint8)
+
+    def __init__(self, clips: Sequence[Clip]) -> None:
+        self._clips, self._starts = clips, np.cumsum([0, *(len(clip.places) for clip in clips)])
+        #: One frame's, as it is stored.
+        self._stored: tuple[int, ...] | None = None
+        self._stored = next(self._decoded(clips[0], np.zeros(1, int))).shape
+        self.shape = (int(self._starts[-1]), *self._stored)
+        self.nbytes = math.prod(self.shape)
+        self._cached: dict[int, Column] = {}
+
+    def take(self, rows: np.ndarray) -> torch.Tensor:
+        values = np.empty((rows.size, *self.shape[1:]), np.uint8)
+        owners = self._starts.searchsorted(flat := rows.reshape(-1), "right") - 1
+        for owner in np.unique(owners).tolist():
+            slots = np.flatnonzero(owners == owner)
+            self._fill(values, slots, owner, flat[slots] - self._starts[owner])
+        return torch.from_numpy(values.reshape(rows.shape + self.shape[1:]))
+
+    def _fill(self, values: np.ndarray, slots: np.ndarray, clip: int, steps: np.ndarray) -> None:
+        order = np.argsort(steps)
+        for slot, frame in zip(slots[order], self._decoded(self._clips[clip], steps[order]), strict=True):
+            values[slot] = frame
+
+    def _decoded(self, clip: Clip, steps: np.ndarray) -> Iterator[np.ndarray]:
+        try:
+            for frame in clip.frames(clip.places[steps]):
+                if frame.shape != (self._stored or frame.shape):
+                    raise DataError(f"{clip.path} has frames of {frame.shape}, and the first video of {self._stored}.")
+                yield frame
+        except OfflineError:
+            raise
+        except Exception as error:
+            raise DataError(f"{clip.path} cannot be decoded, and may be cut off ({describe(error)}).") from error
+
+    def shrunk(self, factor: int) -> Column:
+        if factor not in self._cached:
+            self._cached[factor] = _Cached(self, factor)
+        return self._cached[factor]
+
+    @cached_property
+    def _identities(self) -> list[bytes]:
+        return [clip.identity for clip in self._clips]
+
+    def checksum(self) -> int:
+        return zlib.crc32(b"".join(self._identities))
+
+
+class _Cached(Frames):
+    """A file of raw frames for each clip. They are read and not mapped, so that memory does not grow with the log."""
+
+    def __init__(self, whole: Frames, factor: int) -> None:
+        self._whole, self._factor, self._clips, self._starts = whole, factor, whole._clips, whole._starts
+        self.shape = (len(whole), whole.shape[1] // factor, whole.shape[2] // factor, 3)
+        self.nbytes = math.prod(self.shape)
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+            try:
+                self._files = list(pool.map(self._file, self._clips, whole._identities))
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _file(self, clip: Clip, identity: bytes) -> Path:
+        key = f"{_CACHE_VERSION} {self._factor} {clip.path.resolve()} {clip.path.stat().st_mtime_ns}"
+        path = cache_folder() / hashlib.sha256(os.fsencode(key) + identity).hexdigest()[:32]
+        if not path.is_file() or path.stat().st_size != len(clip.places) * self.row_bytes:
+            with atomically(path) as draft, draft.open("wb") as file:
+                for frame in self._whole._decoded(clip, np.arange(len(clip.places))):
+                    file.write(np.ascontiguousarray(images.shrunk(frame[None], self._factor)).data)
+        return path
+
+    def _fill(self, values: np.ndarray, slots: np.ndarray, clip: int, steps: np.ndarray) -> None:
+        size = self.row_bytes
+        with self._files[clip].open("rb", buffering=0) as file:
+            for slot, step in zip(slots.tolist(), steps.tolist(), strict=True):
+                if os.preadv(file.fileno(), [values[slot].data], step * size) != size:
+                    raise DataError(
+                        f"{self._files[clip]}, a cache of frames, was cut off. Start again to make it anew."
+                    )
+
+    def shrunk(self, factor: int) -> Column:
+        return self._whole.shrunk(self._factor * factor)
+
+    def checksum(self) -> int:
+        return self._whole.checksum()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ding_ext", "frames")
