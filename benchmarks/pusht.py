@@ -89,10 +89,8 @@ def main() -> None:
             for seed, path in folders.items()
         ]
         scores, seconds = ([each[key] for each in found] for key in ("score", "seconds"))
-        print(
-            f"| {name} | {' / '.join(f'{each:.2f}' for each in scores)} | {np.mean(scores):.2f} | {np.mean(seconds):.0f} |",
-            flush=True,
-        )
+        by_seed = " / ".join(f"{each:.2f}" for each in scores)
+        print(f"| {name} | {by_seed} | {np.mean(scores):.2f} | {np.mean(seconds):.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,8 @@ POLICIES = {
     "discrete_iql": ("discrete_iql", True, dict(model=dict(hidden_sizes=[64, 64]))),
     "bcq": ("bcq", False, dict(model={name: [64, 64] for name in (*_HEADS, "vae_hidden_dims")})),
     "edac": ("edac", False, dict(model=dict(ensemble_num=3, **_HEADS))),
+    "flow_bc": ("flow_bc", False, dict(model=dict(width=64, blocks=1), learn=dict(weight_decay=0))),
+    "fql": ("fql", False, dict(model=dict(hidden_sizes=[64, 64]), learn=dict(flow_steps=2))),
     "dt": ("dt", False, _DT),
     "discrete_dt": ("dt", True, _DT),
     "own": ("own", False, {}),

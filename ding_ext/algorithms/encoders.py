@@ -24,7 +24,7 @@ Images = Sequence[Sequence[Any]]
 
 
 class Keypoints(nn.Module):
-    """Three convolutions. It gives each channel's mean, and where each of 32 maps is highest (Levine and others, 2016)."""
+    """Three convolutions. It gives each channel's mean, and where each map is highest (Levine and others, 2016)."""
 
     def __init__(self, key: str, shape: Sequence[int]) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Encoder(nn.Module):
 
 
 def shifted(pictures: Tensor, most: int) -> Tensor:
-    """Each of (B, channels, height, width) is moved on its own, and its edge fills the gap (Kostrikov and others, 2021)."""
+    """Each of (B, C, H, W) is moved on its own, and its edge fills the gap (Kostrikov and others, 2021)."""
     for axis in (2, 3):
         side, device = pictures.shape[axis], pictures.device
         places = torch.arange(side, device=device) + torch.randint(-most, most + 1, (len(pictures), 1), device=device)

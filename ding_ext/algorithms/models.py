@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from ding.utils import MODEL_REGISTRY, import_module

@@ -20,13 +20,12 @@ from torch import nn
 from ding_ext.algorithms.acting import acts_as_declared, acts_on_history, masked_values, stacked
 from ding_ext.atomic import atomically
 from ding_ext.data.episodes.recoding import places_in
-from ding_ext.data.schema import MASK
 from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import RunError, describe
 from ding_ext.evaluation.agent import Agent
-from ding_ext.training.parts import find
 from ding_ext.run import export_history
 from ding_ext.run.export_inputs import by_name, described, finish_onnx
+from ding_ext.training.parts import find
 
 _CHECKED_SIZES = (1, 37)
 #: torch 2.6 writes no ONNX of ours, and no program of BCQ.
@@ -72,7 +71,7 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
     if algorithm._noise_size:
         description["inputs"].append({"name": "noise", "type": "float32", "shape": [algorithm._noise_size]})
     if scaler.chunk:
-        description["output"].update(shape=[scaler.chunk, *scaler.action_shape or []], chunk_steps=agent.chunk_steps)
+        description["output"].update(shape=[scaler.chunk, *(scaler.action_shape or [])], chunk_steps=agent.chunk_steps)
     with atomically(target) as draft:
         try:
             with _quietly():
