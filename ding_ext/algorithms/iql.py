@@ -71,6 +71,7 @@ class IQLPolicy(DeclaredPolicy):
 class IQL(ActorCritic):
     """The three losses are taken at the same weights, and stepped together."""
 
+    _nothing_fades = True
     networks = IQLModel
     settings = {
         "learn.batch_size": batch_size(256),

@@ -12,6 +12,7 @@ from typing import Any
 
 from ding_ext import FileStream, OfflineDataset, load_dataset
 from ding_ext.data.dataset.mixing import alike, require_shares
+from ding_ext.data.formats import folder
 from ding_ext.data.formats.files import listed
 from ding_ext.data.order import permutation
 from ding_ext.errors import DataError, SettingError
@@ -19,6 +20,7 @@ from ding_ext.settings import Settings
 
 #: Every evaluation reads all the held-out files again.
 _MOST_HELD_OUT_GROUPS = 4
+_READING = ("columns", "time_limit", "discrete", "subset", "bandit")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_str
 
 def _one(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool, among_others: bool) -> Logs:
     split_seed = seed if settings.split_seed is None else settings.split_seed
-    reading = {name: getattr(settings, name) for name in ("columns", "time_limit", "discrete", "subset", "bandit")}
+    reading = {name: getattr(settings, name) for name in _READING}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
     if settings.stream:
         return _streamed(listed(path), read, settings, seed, split_seed)
@@ -65,8 +67,11 @@ def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) 
     streams = [settings.stream and len(listed(path)) > 1 for path in paths]
     if settings.stream and not any(streams):
         raise SettingError("Each source of the mix is a single file, which is loaded whole. Leave out --stream.")
-    for path, streamed in zip(paths, streams, strict=True):
+    converted = [folder.is_ours(Path(path)) for path in paths]
+    for path, streamed, is_converted in zip(paths, streams, converted, strict=True):
         asked = own if streamed or not settings.stream else loaded
+        if is_converted and not all(converted):  # the way to read is meant for the others
+            asked = {name: value for name, value in asked.items() if name not in _READING}
         parts.append(_one(path, Settings(**asked), seed, trust_pickle, in_stretches=True, among_others=True))
     lines = [
         f"  source {index}, {share / sum(shares):.0%} of each batch: {Path(path).name}, {part.extent}"

@@ -66,6 +66,8 @@ def _check_online(settings: Settings) -> None:
             raise SettingError(f"offline.{min(given)} is for learning online. Add --online-steps N.")
     elif settings.env is None and settings.online_env is None:
         raise SettingError("Online steps are taken in an environment. Name it: --env ID.")
+    elif settings.stream_epochs:
+        raise SettingError("offline.stream_epochs would end the run before its online steps. Leave it out.")
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,8 @@ def make_policy(
     entry = entry_named(name)
     known = _known_settings(entry, models.log_info(dataset, []))
     given = merged(*(undotted({_full_name(key, known): value}) for key, value in settings.items()))
-    if reading := [each for each in given.get("offline", {}) if each.startswith(_OF_READING)]:
+    for_env = ["time_limit"] if lookup(given, "offline.online_steps") else []
+    if reading := [each for each in given.get("offline", {}) if each.startswith(_OF_READING) and each not in for_env]:
         raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to load_dataset, split or FileStream.")
     given = merged({"exp_name": f"runs/{name}-seed{seed_of(given)}"}, given, {"policy": {"type": name}})
     if isinstance(source := lookup(given, "offline.init_from"), os.PathLike):

@@ -79,11 +79,15 @@ def check_spaces(env: gymnasium.Env, name: str, scaler: Scaler) -> None:
 
 
 class _FromDIEngine(gymnasium.Env):
-    """Its `done` is a terminal state, unless its info has Gym's mark of a time limit."""
+    """Its `done` is a terminal state, unless its info has Gym's mark of a time limit.
+
+    DingEnvWrapper drops that mark, so the limit of the environment inside it counts too.
+    """
 
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self._env, self._steps = env, 0
         self.observation_space = _space_of(self.reset(seed=0)[0])  # many know their spaces only after a reset
+        self._limit = getattr(getattr(getattr(env, "_env", None), "spec", None), "max_episode_steps", None)
         space = env.action_space
         if hasattr(space, "low"):  # it may take actions in [-1, 1], and scale them to its space itself
             self.action_space = spaces.Box(-np.inf, np.inf, space.shape)
@@ -95,11 +99,13 @@ class _FromDIEngine(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._env.seed(seed, dynamic_seed=False)
+        self._steps = 0
         return self._env.reset(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, done, info = self._env.step(np.atleast_1d(action))
-        truncated = bool(done) and bool(info.get("TimeLimit.truncated"))
+        self._steps += 1
+        truncated = bool(done) and bool(info.get("TimeLimit.truncated", self._steps == self._limit))
         return obs, np.asarray(reward).item(), bool(done) and not truncated, truncated, info
 
     def close(self) -> None:

@@ -17,6 +17,8 @@ from ding_ext.data.schema import MASK, UNSEEN, Feature, Schema, tidy
 from ding_ext.data.tree import Tree, leaves, stack_rows
 from ding_ext.errors import DataError, suggestion, warn
 
+FILL_IT_IN = "Fill it in."
+
 
 def observations_and_mask(given: Any, schema: Schema, actions: int) -> tuple[Tree, np.ndarray | None]:
     """`actions` is the number of discrete ones. A mask inside the observation is left there."""
@@ -47,6 +49,11 @@ def observations_and_mask(given: Any, schema: Schema, actions: int) -> tuple[Tre
     return obs, _mask(columns, schema, list(schema.choices or range(actions))) if has_mask else None
 
 
+def has_own_mask(row: Mapping[str, Any], schema: Schema) -> bool:
+    names = {tidy(str(name)) for name in row}
+    return any(tidy(str(name)) in names for name in (schema.mask, MASK, *schema.mask_columns))
+
+
 def refuse_strange_values(obs: Tree, schema: Schema) -> None:
     """Refuse NaN where training had none, and infinity anywhere. Warn of the id of a state that it never had."""
     by_name = {feature.name: feature for feature in schema.features}
@@ -64,7 +71,7 @@ def refuse_strange_values(obs: Tree, schema: Schema) -> None:
             ):
                 raise DataError(
                     f"{feature.name} has {numbers[wrong][0]} in row {wrong.nonzero()[0][0]}, and had no such gap in "
-                    "training. Fill it in."
+                    f"training. {FILL_IT_IN}"
                 )
             if feature.categories and not feature.is_text and (new := ~np.isin(numbers, feature.codes)).any():
                 warn(feature.unseen(numbers[new][0].item()))

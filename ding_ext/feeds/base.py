@@ -79,6 +79,9 @@ class Feed(ABC):
 
     # As one source among others, a feed is asked for `rows` and `count` in place of `next`.
 
+    def check_size(self, rows: int) -> None:  # noqa: B027
+        """Raise what `resize` would."""
+
     @abstractmethod
     def resize(self, rows: int, batches: int = 1) -> None:
         """From here on, give that many rows to each batch. Only a dataset gives several batches at a time."""

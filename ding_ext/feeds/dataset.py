@@ -78,12 +78,15 @@ class DatasetFeed(Feed):
         """The batches in a chunk."""
         return self._source.steps
 
-    def resize(self, rows: int, batches: int = 1) -> None:
+    def check_size(self, rows: int) -> None:
         if self.dataset is None:
             raise DataError(
                 "A map-style dataset's rows are served as they are, and cannot share a batch with another source's. "
                 "Make an OfflineDataset of them: OfflineDataset.from_arrays."
             )
+
+    def resize(self, rows: int, batches: int = 1) -> None:
+        self.check_size(rows)
         if self.remote is not None:
             self.remote.close()
         self.close()

@@ -56,6 +56,10 @@ class MixFeed(Feed):
         for index, feed in enumerate(self._feeds):
             feed.start(replace(info, channel=info.channel + index))
 
+    def check_size(self, rows: int) -> None:
+        for feed, own in zip(self._feeds, rows_of_each(self._shares, rows), strict=True):
+            feed.check_size(own)
+
     def resize(self, rows: int, batches: int = 1) -> None:
         for feed, own in zip(self._feeds, rows_of_each(self._shares, rows), strict=True):
             feed.resize(own, batches)

@@ -46,9 +46,12 @@ class ShardFeed(TableFeed):
     def sample(self) -> Table:
         return self._cycle.table
 
-    def resize(self, rows: int, batches: int = 1) -> None:
+    def check_size(self, rows: int) -> None:
         if self._plan is not None:
             raise DataError("Minibatches have a size of their own, and cannot share a batch. Pass their TrainingData.")
+
+    def resize(self, rows: int, batches: int = 1) -> None:
+        self.check_size(rows)
         super().resize(rows)
         if "_cycle" in vars(self):
             self._cycle._size = rows

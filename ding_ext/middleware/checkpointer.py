@@ -9,7 +9,8 @@ from typing import Any
 from ding.framework.task import Role
 
 from ding_ext.config.plain import encode
-from ding_ext.errors import SettingError, warn
+from ding_ext.errors import OfflineError, SettingError, warn
+from ding_ext.evaluation.ranking import ranking
 from ding_ext.middleware.base import Middleware, algorithms_of
 from ding_ext.middleware.pipeline import EvaluationResult
 from ding_ext.middleware.resuming import progress_of, resume
@@ -48,6 +49,7 @@ class OfflineCheckpointer(Middleware):
         self._outputs: list[Any] = []
         self._logged = self._saved = 0
         self._best = -math.inf
+        self._best_by: str | None = None
         super().__init__(cfg)
 
     def _start(self, ctx: Context) -> None:
@@ -61,7 +63,7 @@ class OfflineCheckpointer(Middleware):
                     warn(f"{self._path} has no checkpoint to resume from. Starting afresh.")
                 else:
                     path, saved = newest[0], newest[1][OURS]
-                self._best = self._folder.best_value()
+                self._best, self._best_by = self._folder.best_so_far()
         if (saved := learners.from_rank(0, saved)) is not None:
             with in_use(path):
                 resume(self._pipeline, ctx, self._algorithms, saved, self._known_fingerprint)
@@ -92,6 +94,7 @@ class OfflineCheckpointer(Middleware):
             self._log(ctx, self._metrics, last)
         every = self._settings.checkpoint_every
         periodic = ctx.train_iter // every > self._saved // every or self._pipeline.interrupted
+        periodic = periodic or ctx.train_iter == self._pipeline.switch != self._saved
         if periodic or last:
             names = {"final": last, f"iteration_{ctx.train_iter}": periodic}
             self._save(ctx, [name for name, due in names.items() if due])
@@ -123,9 +126,16 @@ class OfflineCheckpointer(Middleware):
         return snapshot(self._cfg, self._algorithms, self._pipeline.scalers(self._algorithms), ctx.train_iter)
 
     def _keep_if_best(self, evaluation: EvaluationResult) -> None:
-        if evaluation.value > self._best and self._folder is not None:
-            self._best, weights = evaluation.value, evaluation.checkpoint
-            self._folder.save("best", {**weights, OURS: {**weights[OURS], "eval_value": evaluation.value}})
+        """A run that is resumed with another ranking, as by a new `env`, starts it afresh."""
+        try:
+            metric = ranking(self._settings.best_by, evaluation.metrics)[0]
+        except OfflineError:  # another evaluator's result
+            metric = "value"
+        best = self._best if self._best_by in (None, metric) or "value" in (self._best_by, metric) else -math.inf
+        if evaluation.value > best and self._folder is not None:
+            self._best, self._best_by, weights = evaluation.value, metric, evaluation.checkpoint
+            own = {**weights[OURS], "eval_value": evaluation.value, "eval_metric": metric}
+            self._folder.save("best", {**weights, OURS: own})
 
     def _save(self, ctx: Context, names: list[str]) -> None:
         self._saved = ctx.train_iter

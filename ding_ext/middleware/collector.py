@@ -24,7 +24,7 @@ from ding_ext.online.store import Store
 from ding_ext.online.supply import OwnPlay, Supply
 from ding_ext.protocols import Config, Context, PolicyLike
 from ding_ext.run import layout
-from ding_ext.settings import lookup, settings_of
+from ding_ext.settings import Settings, lookup, settings_of
 from ding_ext.training.devices import move_to_own_gpu
 
 #: A run that has gone online keeps these.
@@ -64,7 +64,7 @@ class OnlineCollector(Middleware):
         self._updates = 0
         #: The return so far of each unfinished episode.
         self._returns: dict[int, float] = {}
-        self._has_stored = self._is_open = self._shares_batches = False
+        self._has_stored = self._is_open = self._shares_batches = self._is_warming_up = False
         super().__init__(cfg)
 
     def _start(self, ctx: Context) -> None:
@@ -76,6 +76,7 @@ class OnlineCollector(Middleware):
             raise SettingError("A task takes one OnlineCollector. For more environments: offline_job(collectors=N).")
         elif sum(stage._draw_by(self._draw) for stage in stages) != 1:
             raise SettingError("OnlineCollector adds to the batches of one of ding_ext's fetchers. Use exactly one.")
+        self._pipeline.switch = self._settings.online_after
         self._stay_idle_if_done(ctx.train_iter)
 
     def _step(self, ctx: Context) -> None:
@@ -91,6 +92,7 @@ class OnlineCollector(Middleware):
         self._updates = update
         if not self._is_open:
             feed.fit()
+            self._check(feed)
             self._open(feed.scaler)
         if self._began is None and ctx.train_iter < settings.online_after:
             return feed.next()
@@ -103,6 +105,7 @@ class OnlineCollector(Middleware):
             self._supply.offer(self._algorithm, ctx.train_iter)
         due = math.ceil(round((update - self._began) / settings.online_updates, 6))
         wanted = min(max(due, settings.online_warm_up), settings.online_steps or math.inf)
+        self._is_warming_up = first
         while self._steps < wanted:
             self._note(self._next_steps(int(wanted)))
         ctx.env_step, ctx.env_episode = self._steps, self._episodes
@@ -117,6 +120,19 @@ class OnlineCollector(Middleware):
         if self._began is None or self._settings.online_steps is None:
             return math.inf
         return self._began + online_updates(self._settings.online_steps, self._settings.online_updates)
+
+    def _check(self, feed: Feed) -> None:
+        if self._batches.logged:
+            feed.check_size(self._batches.logged)
+        if vars(type(self._algorithm)).get("_nothing_fades"):  # a subclass may have a pull of its own
+            self._warn_of_unused("has no pull towards the data that fades", "online_pull", "online_fade")
+        if self._pipeline.job is None or not self._pipeline.job.roster.collectors:
+            self._warn_of_unused("has no collector processes", "online_sync_every")
+
+    def _warn_of_unused(self, reason: str, *names: str) -> None:
+        for name in names:
+            if getattr(self._settings, name) != getattr(Settings(), name):
+                warn(f"This run {reason}, so offline.{name} has no effect.")
 
     def _open(self, scaler: Scaler) -> None:
         """At the first update, so that a wrong environment shows before the offline ones are spent."""
@@ -168,7 +184,10 @@ class OnlineCollector(Middleware):
             else:
                 self._returns[episode] = earned
 
-    def _advance(self) -> None:
+    def _advance(self, catching_up: bool) -> None:
+        """A signal cuts long play short. Its steps are stored, and the unsaved updates follow from them."""
+        if catching_up or self._is_warming_up:
+            self._pipeline.stop_if_signalled(self._updates - 1)
         if self._pipeline.job is not None:
             self._pipeline.job.advance()
 

@@ -67,6 +67,8 @@ class Pipeline:
         self.idle = ""
         #: Set once all learners know that this step is the last because of a signal.
         self.interrupted = False
+        #: The last update before the online ones, which gets a checkpoint.
+        self.switch: int | None = None
         self.in_task = False
         self._phase = Phase.BUILDING
         #: Whether anything is done at the end of a step. A fetcher alone spares itself that, but for the last.
@@ -179,6 +181,15 @@ class Pipeline:
         if last:
             task.finish = True
             self.finish()
+
+    def stop_if_signalled(self, train_iter: int) -> None:
+        """For long work inside a step, before which all is on disk."""
+        reason = self._stop_reason if self.job is None else self.job.watchdog.stop_reason
+        if reason is not None:
+            error = Interrupted(reason, train_iter, self._saves)
+            if self.job is not None:
+                self.job.watchdog.declare(str(error))
+            raise error
 
     def finish(self) -> None:
         """End cleanly: let the other roles go, and wait for them."""

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -20,9 +21,15 @@ from ding_ext.data.order import derived_seed
 from ding_ext.data.schema import MASK, NEXT_MASK
 from ding_ext.data.tree import Tree, leaves, map_tree, slice_rows, stack_rows
 from ding_ext.deadline import Deadline
-from ding_ext.errors import DataError, OfflineError, RunError, describe
+from ding_ext.errors import DataError, Interrupted, OfflineError, RunError, describe
 from ding_ext.evaluation.environments import as_gymnasium, check_spaces, make_env
-from ding_ext.evaluation.inputs import observations_and_mask, refuse_empty_rows, refuse_strange_values
+from ding_ext.evaluation.inputs import (
+    FILL_IT_IN,
+    has_own_mask,
+    observations_and_mask,
+    refuse_empty_rows,
+    refuse_strange_values,
+)
 from ding_ext.protocols import Config
 from ding_ext.settings import seed_of, settings_of
 from ding_ext.training.dry_run import dry_run
@@ -58,13 +65,16 @@ class Player:
             if isinstance(env, str):
                 self._env = self._deadline(make_env, env)
             else:
-                self._env = as_gymnasium(self._deadline(env) if self.owns_env and callable(env) else env, "env")
+                made = self._deadline(env) if self.owns_env and callable(env) else env
+                self._env = self._deadline(as_gymnasium, made, "env")
             check_spaces(self._env, self._name, scaler)
         self._frames: deque[Tree] = deque(maxlen=scaler.frames)
         self._now: _Seen | None = None
         self._kind: np.dtype | None = None
         self._types: Tree = None
         self._episode = self._timestep = 0
+        #: The steps since the environment's reset. They are more than the timestep once a catch-up has gone astray.
+        self._elapsed = 0
         self._numbers = 0, 1
 
     def number_from(self, first: int, stride: int = 1) -> None:
@@ -124,16 +134,20 @@ class Player:
     def _blamed(self) -> Iterator[None]:
         try:
             yield
+        except Interrupted:
+            raise
         except Exception as error:
             self._now, cause = None, str(error) if isinstance(error, OfflineError) else f"it raised {describe(error)}"
+            journal.mark_failed(Path(self._store), self._episode)
+            cause = cause.removesuffix(FILL_IT_IN).rstrip(". ")
             raise RunError(
-                f"{self._name} failed at step {self._timestep} of episode {self._episode}: {cause.rstrip('.')}. "
-                f"The steps before it are in {self._store}."
+                f"{self._name} failed at step {self._timestep} of episode {self._episode}: {cause}. "
+                f"The steps before it are in {self._store}. Resuming begins a new episode."
             ) from error
 
     def _reset(self, episode: int) -> None:
         seed = _FIRST_SEED + derived_seed(self._seed, _OF_ENVIRONMENT, episode) % (_LAST_SEED - _FIRST_SEED)
-        self._episode, self._timestep, self._globals = episode, 0, OwnGlobals(seed)
+        self._episode, self._timestep, self._elapsed, self._globals = episode, 0, 0, OwnGlobals(seed)
         with self._globals:
             obs, info = self._deadline(self._env.reset, seed=seed)
         self._frames.clear()
@@ -183,7 +197,8 @@ class Player:
         with np.errstate(over="ignore"):
             if not np.isfinite(reward := np.asarray(reward, np.float32).reshape(())):
                 raise DataError(f"its reward is {reward}.")
-        if self._timestep + 1 == self._settings.time_limit:
+        self._elapsed += 1
+        if self._elapsed == self._settings.time_limit:
             terminated, truncated = False, True
         following = self._seen(obs, info, now.mask)
         step: dict[str, Any] = dict(episode=self._episode, timestep=self._timestep, weights=weights)
@@ -199,14 +214,15 @@ class Player:
         scaler, count = self._scaler, action_count(self._algorithm)
         batch: Any = {name: [cell] for name, cell in given.items()} if _is_row(given, scaler) else None
         batch = stack_rows([given], np.stack) if batch is None else batch
+        last_mask = None if _is_row(given, scaler) and has_own_mask(given, scaler.meaning) else last_mask
         mask = info.get(MASK, last_mask) if scaler.has_mask_column else None
         if mask is not None:
             batch = {"obs": batch, MASK: [mask]}
         obs, flags = observations_and_mask(batch, scaler.meaning, count)
         if self._types is None:
-            self._types = map_tree(lambda part: _stored_type(np.asarray(part).dtype, scaler), obs)
-        with np.errstate(over="ignore"):
-            obs = map_tree(lambda kind, part: np.array(part[0], kind), self._types, obs)
+            self._types = self._stored_types(obs)
+        with np.errstate(over="ignore", invalid="ignore"):
+            obs = map_tree(_stored, self._types, obs)
         self._frames.extend([obs] * (1 if self._frames else scaler.frames))
         stacked = stack_rows(list(self._frames), np.stack) if scaler.frames > 1 else obs
         raw = scaler.raw_observations(slice_rows(stacked, None))
@@ -215,6 +231,22 @@ class Player:
             flags = np.ones((1, count), bool)
         allowed = scaler.mask_in(raw) if flags is None else torch.from_numpy(flags)
         return _Seen(obs, None if flags is None else flags[0], scaler.observations(raw), allowed)
+
+    def _stored_types(self, obs: Tree) -> Tree:
+        """A first observation may happen to be whole numbers. So they stay whole only if the space says so."""
+        kinds = map_tree(lambda part: np.asarray(part).dtype, obs)
+        if self._scaler.meaning.table:
+            kinds = map_tree(lambda kind: np.dtype(float) if kind.kind in "biu" else kind, kinds)
+        elif leaves(declared := self._env.observation_space.sample()).keys() == leaves(obs).keys():
+            kinds = map_tree(lambda kind, part: np.promote_types(kind, np.asarray(part).dtype), kinds, declared)
+        return map_tree(lambda kind: _stored_type(kind, self._scaler), kinds)
+
+
+def _stored(kind: np.dtype, batch: Any) -> np.ndarray:
+    values = np.array(batch[0], kind)
+    if kind.kind != "f" and (values != batch[0]).any():
+        raise DataError(f"its observation does not fit in {kind}, the type of its first one and of its space.")
+    return values
 
 
 def _is_row(obs: Any, scaler: Scaler) -> bool:

@@ -69,6 +69,8 @@ class Store:
             warn(note)
         for records in unsent_in(self.folder, self.id):
             self.recover(records)
+        self._failed = journal.failed_episodes(self.folder)
+        self.episodes = max(self.episodes, max(self._failed, default=-1) + 1)
 
     def add(self, records: np.ndarray) -> None:
         self._file.append(records)
@@ -98,12 +100,12 @@ class Store:
         return np.array(first[:count])
 
     def unfinished(self) -> np.ndarray | None:
-        """The last episode, if it has not ended and none of its steps is missing."""
+        """The last episode, if it has not ended or failed, and none of its steps is missing."""
         if (records := self._stored()) is None or records["terminated"][-1] or records["truncated"][-1]:
             return None
         own = np.array(records[-1 - int(records["timestep"][-1]) :])
         whole = (own["episode"] == own["episode"][-1]).all() and not own["timestep"][0]
-        return own if whole else None
+        return own if whole and own["episode"][0] not in self._failed else None
 
     def sync(self) -> None:
         self._file.sync()

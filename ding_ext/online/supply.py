@@ -15,7 +15,8 @@ from ding_ext.online.store import Store
 class OwnPlay:
     """The learner plays by itself."""
 
-    def __init__(self, store: Store, player: Player, advance: Callable[[], None]) -> None:
+    def __init__(self, store: Store, player: Player, advance: Callable[[bool], None]) -> None:
+        """`advance` is called after each step, and told whether that only repeats a stored one."""
         self._store, self._player, self._advance = store, player, advance
         self._has_played, self._number = player.in_episode, 0
         store.remove_unsent()
@@ -30,9 +31,9 @@ class OwnPlay:
             self._has_played = True
             if unfinished is None:
                 self._store.add(self._player.step(self._number))
-            elif (new := self._player.catch_up(unfinished, self._advance)) is not None:
+            elif (new := self._player.catch_up(unfinished, lambda: self._advance(True))) is not None:
                 self._store.add(new)
-            self._advance()
+            self._advance(False)
         return records
 
     def sync(self) -> None:

@@ -98,16 +98,18 @@ class RunFolder:
             self.retire_final(found[0][1][OURS]["train_iter"])
         return found[-1] if found else None
 
-    def best_value(self) -> float:
+    def best_so_far(self) -> tuple[float, str | None]:
+        """Its value, and the metric that is, if the checkpoint says."""
         path = layout.checkpoint_path(self.path, "best")
         try:
             with checkpoint.in_use(path):
-                return checkpoint.read(path)[OURS]["eval_value"]
+                found = checkpoint.read(path)[OURS]
+                return found["eval_value"], found.get("eval_metric")
         except FileNotFoundError:
-            return -math.inf
+            return -math.inf, None
         except DamagedFile as error:
             warn(f"{error} The next evaluation will replace it.")
-            return -math.inf
+            return -math.inf, None
 
     def _periodic(self) -> list[str]:
         """Newest first."""

@@ -2,8 +2,10 @@
 
 import json
 import random
+import signal
 from pathlib import Path
 
+import gym
 import gymnasium
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ import samples
 import torch
 import worlds
 from commands import refuse, succeed
-from ding.envs import BaseEnv, BaseEnvTimestep
+from ding.envs import BaseEnv, BaseEnvTimestep, DingEnvWrapper
 from worlds import Drift
 
 from ding_ext import (
@@ -28,6 +30,7 @@ from ding_ext import (
 )
 from ding_ext.data.dataset.views import View, ViewSpec
 from ding_ext.data.formats import journal
+from ding_ext.evaluation.environments import as_gymnasium
 from ding_ext.online.buffer import ReplayBuffer
 
 QUICK = dict(online_after=4, online_steps=60, online_warm_up=5, online_fade=40, checkpoint_every=20)
@@ -179,7 +182,7 @@ def test_the_collector_leaves_the_global_generators_and_the_offline_updates_alon
 def test_a_di_engine_environment_with_stacked_frames_and_n_steps():
     class Theirs(BaseEnv):
         def __init__(self):
-            self.inner, self.action_space = Drift(True), __import__("gym").spaces.Discrete(2)
+            self.inner, self.action_space = Drift(True), gym.spaces.Discrete(2)
 
         def seed(self, seed, dynamic_seed=True):
             self.given = seed
@@ -205,34 +208,43 @@ class Shop(gymnasium.Env):
 
     observation_space, action_space = gymnasium.spaces.Dict(), gymnasium.spaces.Text(9)
 
+    def __init__(self, mask="allowed"):
+        self.mask = mask
+
     def reset(self, *, seed=None, options=None):
         self.day = 0
         return self.row(), {}
 
     def row(self):
         sky, allowed = [("sun", "hold|sell"), ("rain", "buy|hold")][self.day % 2]
-        return {"sky": sky, "stock": None if self.day == 3 else self.day * 1.5, "allowed": allowed}
+        return {"sky": sky, "stock": None if self.day == 3 else self.day * 1.5, self.mask: allowed}
 
     def step(self, action):
-        assert action in self.row()["allowed"].split("|")
+        assert action in self.row()[self.mask].split("|")
         self.day += 1
         return self.row(), float(action == "hold"), False, self.day == 6, {}
 
 
-def test_a_tables_schema_and_mask_hold_online():
+def shop_log():
     shop, rows = Shop(), []
     for episode in range(12):
         row = shop.reset()[0]
         for day in range(6):
             rows.append({**row, "episode": episode, "action": row["allowed"].split("|")[(episode + day // 2) % 2]})
             row, rows[-1]["reward"], *_ = shop.step(rows[-1]["action"])
-    log = load_dataset(pd.DataFrame(rows), columns={"obs": ["sky", "stock"], "action_mask": "allowed"})
+    return pd.DataFrame(rows)
+
+
+@pytest.mark.parametrize("mask", ["allowed", "action_mask"])
+def test_a_tables_schema_and_mask_hold_online(mask):
+    shop_log().rename(columns={"allowed": mask}).to_csv("shop.csv", index=False)
+    log = load_dataset("shop.csv", columns={"obs": ["sky", "stock"], "action_mask": mask})
     cfg, policy = make_policy("discrete_iql", log, exp_name="run", online_steps=60, online_noise=1, online_warm_up=5)
     pipelines.run(
         100,
         lambda: [
             OfflineMemoryDataFetcher(cfg, log),
-            OnlineCollector(cfg, policy, Shop),
+            OnlineCollector(cfg, policy, lambda: Shop(mask)),
             OfflineTrainer(cfg, policy),
         ],
     )
@@ -240,6 +252,8 @@ def test_a_tables_schema_and_mask_hold_online():
     assert set(steps["action"].tolist()) == {0, 1, 2} and (steps["reward"] == (steps["action"] == 1)).all()
     torch.testing.assert_close(steps["obs"][:5], log[:5]["obs"], equal_nan=True)
     assert len(type(log).join([log, stored()])) == len(log) + 60
+    flags = "--column=obs=sky,stock", f"--column=action_mask={mask}", "--policy=bc", "--steps=1", "--data=shop.csv"
+    assert "online" in succeed("train", *flags, "--data=run/online", "--mix=1,1", "--out=again")
 
 
 def test_the_command_goes_online_reports_and_trains_on_its_steps_again():
@@ -268,6 +282,8 @@ def test_the_command_goes_online_reports_and_trains_on_its_steps_again():
         ("--policy=iql --online-steps=5", "--env"),
         ("--policy=iql --set=offline.online_env=CartPole-v1 --online-steps=5 --steps=99999", "does not match"),
         ("--policy=iql --set=offline.online_share=0.3", "Add --online-steps"),
+        ("--policy=iql --env=Pendulum-v1 --online-steps=5 --set=offline.stream_epochs=1", "before its online steps"),
+        ("--policy=iql --env=Pendulum-v1 --online-steps=5 --data=log.npz --mix=1,300", "less than one"),
         ("--policy=iql --collectors=1", "Add --online-steps"),
         ("--policy=iql --env=Pendulum-v1 --online-steps=5 --set=offline.online_share=0.0001", "less than one"),
     ],
@@ -295,3 +311,57 @@ def test_cut_or_changed_steps_give_the_sound_ones_or_one_error():
     manifest = json.loads(Path("run/online/ding_ext.json").read_text())
     Path("run/online/ding_ext.json").write_text(json.dumps({**manifest, "version": 2}))
     assert "steps format 2" in refuse("inspect", "run/online")
+
+
+def test_a_fault_that_follows_from_the_seed_is_not_met_again():
+    class Fragile(Drift):
+        doomed = None
+
+        def reset(self, *, seed=None, options=None):
+            self.given, Fragile.doomed = seed, Fragile.doomed or seed
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            assert self.given != self.doomed or self.time < 1
+            return super().step(action)
+
+    with pytest.raises(OfflineError, match="step 1 of episode 0"):
+        train("rebrac", Fragile())
+    assert train("rebrac", Fragile(), resume=True)[1].env_step == 60 and stored().episode_lengths[0] == 1
+
+
+def test_a_first_observation_of_whole_numbers_does_not_round_the_rest():
+    class FromRest(Drift):
+        def reset(self, **given):
+            return super().reset(**given)[0].astype(int), {}
+
+    train("rebrac", FromRest())
+    np.testing.assert_array_equal(stored()[:]["next_obs"][:, 0], *worlds.played())
+
+
+def test_the_time_limit_inside_di_engines_wrapper_is_not_a_terminal_state():
+    with as_gymnasium(DingEnvWrapper(gym.make("Pendulum-v1")), "env") as env:
+        env.reset(seed=0)
+        ends = [env.step(np.zeros(1, np.float32))[2:4] for _ in range(200)]
+    assert ends == [(False, False)] * 199 + [(False, True)]
+
+
+def test_a_signal_stops_a_warm_up_and_loses_nothing():
+    class Stopping(Drift):
+        def step(self, action):
+            if self.steps == 9:
+                signal.raise_signal(signal.SIGTERM)
+            return super().step(action)
+
+    with pytest.raises(OfflineError, match="SIGTERM after update 4"):
+        train("rebrac", Stopping(), online_warm_up=50)
+    assert len(stored()) == 10 and Path("run/ckpt/iteration_4.pth.tar").exists()
+    resumed, _ = train("rebrac", Drift(), online_warm_up=50, resume=True)
+    policy, _ = train("rebrac", Drift(), settings={"exp_name": "calm"}, online_warm_up=50)
+    pipelines.assert_same_bits(pipelines.weights(policy), pipelines.weights(resumed))
+
+
+@pytest.mark.parametrize("setting", ["online_pull", "online_sync_every"])
+def test_a_setting_with_no_effect_is_named(setting):
+    with pytest.warns(match=f"offline.{setting} has no effect"):
+        train("iql", Drift(), steps=5, **{setting: 1})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
@@ -26,6 +27,7 @@ UNSENT = "unsent-{}-{}.bin"
 _LONGEST_HEADER, _CHECKSUM_BYTES = 1 << 20, 4
 #: The parts of a nested observation are named for their place in a dict or a tuple.
 _KEY, _INDEX = "key:", "index:"
+_FAILED = ".failed"
 
 
 def record_type(step: Mapping[str, Tree]) -> np.dtype:
@@ -197,3 +199,13 @@ def _header(file: IO[bytes]) -> np.dtype | None:
         return kind
     except (ValueError, TypeError, RecursionError):
         raise DataError(f"The first line of {getattr(file, 'name', 'the steps')} is damaged.") from None
+
+
+def mark_failed(folder: Path, episode: int) -> None:
+    """A seeded environment would fail in the same way again, so such an episode is not taken up."""
+    with contextlib.suppress(OSError):  # the environment's own error matters more
+        (folder / f"{episode}{_FAILED}").touch()
+
+
+def failed_episodes(folder: Path) -> set[int]:
+    return {int(path.stem) for path in folder.glob(f"*{_FAILED}") if path.stem.isdecimal()}

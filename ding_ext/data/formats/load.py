@@ -114,13 +114,13 @@ def load(
             own, maps_columns = replace(options, findings=Findings(), carried={}), maps_columns or reader.has_columns
             logs.append(_collected(reader, sources, own, Collector(options.notes, discrete, place), time_limit))
             continue
-        if columns or bandit or time_limit is not None or discrete is not None:
-            raise SettingError("A converted dataset has its columns, time limit and kind of action fixed already.")
         for source in sources:
             with _blaming(source.name, folder.NAME):
                 logs.append((source.name, folder.read(source.path, options.notes)))
     if not logs:
         raise DataError(f"There is no log in {path}.")
+    if set(formats) == {folder.NAME} and (columns or bandit or time_limit is not None or discrete is not None):
+        raise SettingError("A converted dataset has its columns, time limit and kind of action fixed already.")
     if columns and not maps_columns:
         raise SettingError(f"The format {formats[0]} says itself what its columns are. Leave out columns= (--column).")
     for name, log in logs if all(log.schema.is_plain for _, log in logs) else ():
