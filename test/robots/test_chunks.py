@@ -129,7 +129,7 @@ def test_demonstrations_are_scored_by_their_match_and_get_no_verdict():
 
 
 def test_the_energy_score_is_the_distance_to_the_log_less_half_that_between_draws():
-    policy, ctx = pipelines.train("flow_bc", 2, data=(data := samples.dataset(lengths=(400,) * 8)), save=True)
+    _, ctx = pipelines.train("flow_bc", 2, data=(data := samples.dataset(lengths=(400,) * 8)), save=True)
     rows, agent = data.split(0.25)[1][:], load_policy("run")
     first, second = (torch.tensor(agent.predict(rows["obs"])) for _ in range(2))
     expected = (first - rows["action"]).norm(dim=1).mean() - (first - second).norm(dim=1).mean() / 2
