@@ -3,13 +3,14 @@
     python benchmarks/estimates.py LOGS DOPE WORK [--only TASK...] [--libraries NAME...]
 
 LOGS holds the mixed logs that docs/benchmarks.md describes, and DOPE the published policies as npz files. Each result
-is kept in WORK, and only the missing ones are run. d3rlpy's settings are tuned on the first task.
+is kept in WORK, and only the missing ones are run. d3rlpy's settings are tuned on the first task's DOPE policies.
 """
 
 import argparse
 import json
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -52,6 +53,14 @@ def row(name: str, true: np.ndarray, found: list[dict], key: str = "value") -> t
     return spearman, f"| {name} | {spearman:.2f} | {regret:.2f} | {' | '.join(more if key == 'value' else [''] * 3)} |"
 
 
+def d3rlpy_row(task: str, truth: dict[Path, float], dataset: object, work: Path, setting: tuple[float, int]) -> float:
+    results, true = work / f"{task}-d3rlpy-{setting[0]}.json", np.array(list(truth.values()))
+    found = [harness.kept(results, path, d3rlpy, path, dataset, work, setting) for path in truth]
+    spearman, line = row(f"d3rlpy's FQE, discount {setting[0]}, {len(true)} policies", true, found)
+    print(line, flush=True)
+    return spearman
+
+
 def main() -> None:
     from ding_ext import load_dataset
 
@@ -76,13 +85,11 @@ def main() -> None:
             found = [harness.kept(args.work / f"{task}-ours.json", path, ours, path, dataset) for path in truth]
             for name, key in (("ours", "value"), ("the models alone", "model"), ("our FQE alone", "fqe")):
                 print(row(name, true, found, key)[1], flush=True)
-        scores = {}
-        for setting in grid if "d3rlpy" in args.libraries else ():
-            results = args.work / f"{task}-d3rlpy-{setting[0]}.json"
-            found = [harness.kept(results, path, d3rlpy, path, dataset, args.work, setting) for path in truth]
-            scores[setting], line = row(f"d3rlpy's FQE, discount {setting[0]}", true, found)
-            print(line, flush=True)
-        grid = sorted(scores, key=scores.get)[-1:] or grid
+        if "d3rlpy" in args.libraries:
+            if len(grid) > 1:
+                published = {path: value for path, value in truth.items() if path.suffix == ".npz"}
+                grid = [max(grid, key=partial(d3rlpy_row, task, published, dataset, args.work))]
+            d3rlpy_row(task, truth, dataset, args.work, grid[0])
 
 
 if __name__ == "__main__":

@@ -55,3 +55,14 @@ def assert_holds(found, columns):
         np.testing.assert_array_equal(batch[name], columns[name], strict=True, err_msg=name)
     np.testing.assert_array_equal(batch["done"], columns["terminated"], strict=True)
     assert found.episode_lengths.tolist() == [len(episode["reward"]) for episode in episodes_of(columns)]
+
+
+def spots(side=32):
+    """The first action is where a bright spot lies from left to right, and the second is the state."""
+    columns, random = steps(), np.random.default_rng(0)
+    action, pictures = random.uniform(-1, 1, (240, 2)).astype("f4"), np.zeros((240, side, side, 3), np.uint8)
+    for picture, left in zip(pictures, ((action[:, 0] + 1) * 3 / 8 * side).astype(int), strict=True):
+        picture[side // 4 : side // 2, left : left + side // 4] = 255
+    obs = {"camera": pictures, "joints": action[:, 1:].copy()}
+    ends = {name: columns[name] for name in ("reward", "terminated", "truncated")}
+    return OfflineDataset.from_arrays(obs=obs, action=action, **ends)

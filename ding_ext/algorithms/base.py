@@ -338,7 +338,7 @@ class Algorithm:
 
     def _is_online(self, data: Any) -> bool:
         """Say whether the batch asks for less of a pull, which DI-engine's updates do not read."""
-        return batches.PULL in self._columns(data)
+        return not self._spec(self.cfg).window and batches.PULL in self._columns(data)
 
     def _patch_stock_update(self, patches: Patches) -> None:
         """Add what makes the policy's `_forward_learn` agree with `update`."""

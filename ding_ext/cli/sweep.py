@@ -13,6 +13,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ding_ext.algorithms import grids
+from ding_ext.algorithms.grids import Grid
 from ding_ext.cli.bars import stages
 from ding_ext.cli.console import EXPECTED, aligned, cores, import_di_engine, import_own, message_of, print_lines, say
 from ding_ext.config.files import assigned
@@ -21,7 +23,7 @@ from ding_ext.errors import RunError, SettingError
 from ding_ext.run import layout
 from ding_ext.settings import settings_of
 from ding_ext.sweep import plan as plans
-from ding_ext.sweep.plan import Grid, Plan
+from ding_ext.sweep.plan import Plan
 from ding_ext.sweep.running import OUTPUT, run_all
 
 if TYPE_CHECKING:
@@ -112,11 +114,11 @@ def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading
     dataset = load(data, **reading).dataset
     discrete = has_choices(dataset._log, "both", reading["discrete"])
     if not dataset._log.schema.rewarded:
-        usual = plans.CLONING if discrete else plans.DEMONSTRATIONS
+        usual = grids.CLONING if discrete else grids.DEMONSTRATIONS
     elif discrete:
-        usual = plans.BANDIT if dataset.episode_lengths.max() == 1 else plans.DISCRETE
+        usual = grids.BANDIT if dataset.episode_lengths.max() == 1 else grids.DISCRETE
     else:
-        usual = plans.CONTINUOUS
+        usual = grids.CONTINUOUS
     parsed = [re.fullmatch(r"(?:(\w+):)?([\w.]+)=(.+)", axis.strip()) or axis for axis in axes]
     matches = [each for each in parsed if not isinstance(each, str)]
     if len(matches) < len(parsed):

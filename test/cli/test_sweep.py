@@ -19,12 +19,12 @@ FACTORY = "import gymnasium\n\ndef short():\n    return gymnasium.make('CartPole
 
 
 def test_a_sweep_outlives_a_kill_and_a_failed_run_and_spends_its_episodes():
-    Path("worlds.py").write_text(FACTORY)
-    succeed("collect", "worlds:short", "log.npz", "--episodes", 40)
+    Path("carts.py").write_text(FACTORY)
+    succeed("collect", "carts:short", "log.npz", "--episodes", 40)
     settings = dict(fqe_steps=50, model_steps=20, checkpoint_every=100)
     shared = ["--data=log.npz", "--policy=bc", "--steps=1500", *(f"--set=offline.{k}={v}" for k, v in settings.items())]
     flags = ["sweep", *shared, "--grid=learning_rate=0.001,0.01,-1", "--out=sweep", "--jobs=2"]
-    flags += ["--env=worlds:short", "--episodes=7", "--discount=1"]
+    flags += ["--env=carts:short", "--episodes=7", "--discount=1"]
     with jobs.ding_ext(*flags) as command:
         command.wait_until(lambda: list(Path("sweep").glob("*/ckpt/iteration_*")))
         assert "Another sweep" in refuse(*flags)
@@ -36,7 +36,7 @@ def test_a_sweep_outlives_a_kill_and_a_failed_run_and_spends_its_episodes():
     chosen = found["chosen"]
     assert (
         chosen["played"]
-        == play(load_policy(chosen["run"])._act, "worlds:short", range(7), 1, lambda: None)[
+        == play(load_policy(chosen["run"])._act, "carts:short", range(7), 1, lambda: None)[
             : len(chosen["played"])
         ].tolist()
     )

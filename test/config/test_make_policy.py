@@ -69,8 +69,9 @@ def test_a_bad_setting_is_refused_by_name(name, settings, message):
 def test_every_declared_setting_refuses_text_and_what_is_past_its_bounds(name):
     for key, setting in named_algorithms()[name].settings.items():
         data = samples.dataset(discrete=name.startswith("discrete_") or "for discrete actions" in setting.help)
+        data, text = samples.spots() if "for pictures" in setting.help else data, ["much"] * (setting.kind is not str)
         low = [bound - 1 for bound in (setting.above, setting.at_least) if bound is not None]
-        for value in ("much", float("nan"), *low, *(bound + 1 for bound in (setting.below, setting.at_most) if bound)):
+        for value in (*text, float("nan"), *low, *(bound + 1 for bound in (setting.below, setting.at_most) if bound)):
             with pytest.raises(OfflineError, match=f"policy.{key} must be"):
                 make_policy(name, data, policy=pipelines.nested(key, value))
 

@@ -1,4 +1,4 @@
-"""LeRobot's folders. `written/` has one of version 3 that LeRobot 0.4.4 wrote, with what its own reader gives."""
+"""LeRobot's folders. `written/` has one of version 3 that LeRobot 0.4.4 wrote, with its rows and frames in order."""
 
 import json
 import random

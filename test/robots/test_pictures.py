@@ -4,26 +4,15 @@ import numpy as np
 import onnxruntime
 import pipelines
 import pytest
-import samples
 import torch
 from commands import succeed
 from ding.utils import MODEL_REGISTRY
+from samples import spots
 from torch import nn
 
-from ding_ext import OfflineDataset, load_policy
+from ding_ext import load_policy
 from ding_ext.algorithms.encoders import shifted
 from ding_ext.data import images
-
-
-def spots(side=32):
-    """The first action is where a bright spot lies from left to right, and the second is the state."""
-    columns, random = samples.steps(), np.random.default_rng(0)
-    action, pictures = random.uniform(-1, 1, (240, 2)).astype("f4"), np.zeros((240, side, side, 3), np.uint8)
-    for picture, left in zip(pictures, ((action[:, 0] + 1) * 3 / 8 * side).astype(int), strict=True):
-        picture[side // 4 : side // 2, left : left + side // 4] = 255
-    obs = {"camera": pictures, "joints": action[:, 1:].copy()}
-    ends = {name: columns[name] for name in ("reward", "terminated", "truncated")}
-    return OfflineDataset.from_arrays(obs=obs, action=action, **ends)
 
 
 @pytest.mark.parametrize("name", ["bc", "iql", "rebrac", "flow_bc", "fql"])
