@@ -13,6 +13,8 @@ from torch.nn import functional
 _RATE, _DECAY, _WARM_UP, _CHECKS = 2.5e-2, 0.01, 0.02, 10
 #: As shares of the steps: how far back the average reaches, and how long a fit goes on with no better held-out loss.
 _AVERAGED, _PATIENCE = 0.05, 0.4
+#: The fit with the least held-out loss understates what actions do. So a later one may be this much worse.
+_NEARLY = 0.05
 
 
 class Ensemble:
@@ -79,7 +81,7 @@ def fit(
     steps: int,
     advance: Callable[[], None],
 ) -> None:
-    """Leave the parameters at their running average, from where its held-out loss was least.
+    """Leave the parameters at their running average, from the last check at which its held-out loss was near its least.
 
     The noise in the weights of one step would be a steady drift in a rollout.
     """
@@ -101,8 +103,8 @@ def fit(
         if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
             latest = [each.clone() for each in parameters]
             torch._foreach_copy_(list(parameters), averages)
-            if (found := float(held_out_loss())) < best:
-                best, kept, best_step = found, [each.clone() for each in parameters], step
+            if (found := float(held_out_loss())) < best + _NEARLY * abs(best):
+                best, kept, best_step = min(found, best), [each.clone() for each in parameters], step
             torch._foreach_copy_(list(parameters), latest)
     for each, values in zip(parameters, kept, strict=True):
         each.copy_(values)
