@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT_FROM := setup.py $(wildcard ding_ext/training/speed/c/*.[ch])
 
-.PHONY: demo test lint peers
+.PHONY: demo test test-all lint peers
 
 demo: .venv/installed
 	$(BIN)/python dizoo_examples/pendulum_demo.py
 
 test: .venv/installed-for-tests
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
+
+test-all: .venv/installed-for-tests
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: .venv/installed-for-tests

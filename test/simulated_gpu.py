@@ -159,7 +159,7 @@ class _Kernels(TorchDispatchMode):
         return result
 
     def _check(self, name, args, given, gpus):
-        on_host = [each for each in given if _gpu_of(each) == _CPU]
+        on_host = [each for each in given if _gpu_of(each) == _CPU and each.numel()]  # an empty one loses its mark
         masked = name in _INDEXING and any(each is not None and each.dtype == torch.bool for each in args[1])
         if name == "copy_":
             if on_host and not (args[2:] == (True,) and _is_pinned(args[1])):

@@ -40,7 +40,9 @@ class PictureBCModel(SeesPictures):
 
     def forward(self, obs: Tree) -> dict[str, Tensor]:
         outputs = self.head(self.image_encoder(obs))
-        return {"action": outputs.tanh().squeeze(1)} if self.continuous else {"logit": outputs}
+        if not self.continuous:
+            return {"logit": outputs}
+        return {"action": outputs.tanh()[:, 0] if outputs.shape[1] == 1 else outputs.tanh()}
 
 
 @describes(BehaviourCloningPolicy, "bc")

@@ -52,7 +52,7 @@ class _Fetcher(Middleware):
     def _mixed_feed(self, cfg: Config, data: Any) -> Feed:
         if settings_of(cfg).mix is not None:
             return MixFeed(cfg, data, _feed_of)
-        if isinstance(data, list | tuple) and data and isinstance(data[0], OfflineDataset | FileStream):
+        if type(data) in (list, tuple) and data and isinstance(data[0], OfflineDataset | FileStream):
             raise SettingError(
                 "Say what share of a batch each source has, such as offline.mix=[0.5, 0.5]. "
                 "Or make one of them: OfflineDataset.join."

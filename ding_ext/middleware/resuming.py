@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.schema import from_json
 from ding_ext.errors import RunError
 from ding_ext.middleware.pipeline import Pipeline
 from ding_ext.middleware.stage import Stage
@@ -63,6 +65,9 @@ def resume(
         setting = within_module(name)
         if setting.startswith(_BINDING) and setting not in _FREE and (now := fingerprint.get(name, then)) != then:
             if setting == "policy.schema":
+                texts = ast.literal_eval(now), ast.literal_eval(then)
+                if all(texts) and from_json(texts[0]) == from_json(texts[1]):  # a later release has more fields
+                    continue
                 raise RunError("Cannot resume with a change in the training data: its schema differs.")
             raise RunError(f"Cannot resume with a change in {name}: it was {then}, and is now {now}.")
     restore_all(algorithms, saved)

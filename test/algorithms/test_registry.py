@@ -48,6 +48,7 @@ def test_the_awac_example_is_one_short_file_that_needs_only_public_names():
     assert len(source.splitlines()) < 100 and re.findall(r"ding_ext\S*", source) == ["ding_ext"]
 
 
+@pytest.mark.slow
 def test_a_users_file_trains_on_two_learners_resumes_is_estimated_and_exports():
     """Each command is a process that has not heard of the file."""
     Path("mine.py").write_text(
@@ -184,6 +185,7 @@ def test_those_that_need_other_batches_say_so_in_a_line(kind, discrete, message)
     assert message in refuse("train", "--data", log(discrete=discrete), "--policy", kind, "--steps", 1)
 
 
+@pytest.mark.slow
 def test_beside_a_di_engine_that_has_its_own_iql_both_can_be_had():
     log()
     with Command(sys.executable, ROOT / "test/second_iql.py") as process:

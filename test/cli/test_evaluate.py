@@ -70,6 +70,7 @@ def test_a_noisy_policys_probabilities(home):
     ("run", "env", "noise"),
     [("<script>", "CartPole-v1", None), ("iql", "Pendulum-v1", None), ("iql", "Pendulum-v1", 0.3)],
 )
+@pytest.mark.slow
 def test_a_policy_weighs_its_own_log_by_1(home, run, env, noise):
     succeed(
         "collect",
@@ -101,11 +102,13 @@ def test_evaluate_finds_the_held_out_episodes_and_ranks_checkpoints(home):
     assert "lowest total_loss" in text and "Not supported" in text and "The log itself" in text
 
 
+@pytest.mark.slow
 def test_one_episode_gets_no_interval(home):
     text = succeed("evaluate", home / "iql")
     assert "on 1 held-out episode\n" in text and "(no interval from one episode)" in text and "and has 1." in text
 
 
+@pytest.mark.slow
 def test_the_estimators_run_on_rllibs_logged_probabilities(public_data):
     log = public_data / "rllib/cartpole_parquet"
     train(log, "bc", "run", "--steps", 300)
@@ -163,6 +166,7 @@ def test_the_verdict_comes_first_and_both_sides_have_the_users_horizon_and_disco
     assert succeed(*flags).startswith("Verdict: unclear.") and "over 5 steps, discounted by 0.5" in succeed(*flags)
 
 
+@pytest.mark.slow
 def test_a_played_return_stands_beside_the_logs_undiscounted_one(home):
     train(home / "pendulum", "iql", "run", "--env=Pendulum-v1", "--set=offline.eval_episodes=1", "--steps=10")
     succeed("report", "run")
@@ -172,6 +176,7 @@ def test_a_played_return_stands_beside_the_logs_undiscounted_one(home):
     assert -float(own.replace(",", "")) == pytest.approx(training.episode_returns.mean(), abs=1)
 
 
+@pytest.mark.slow
 def test_a_report_pools_seeds_and_gives_scores(home):
     runs = {f"{rate}-{seed}": (rate, seed) for rate in (0.001, 0.01) for seed in (0, 1)}
     for run, (rate, seed) in runs.items():
@@ -191,6 +196,7 @@ def test_a_report_pools_seeds_and_gives_scores(home):
     }
 
 
+@pytest.mark.slow
 def test_metrics_go_to_weights_and_biases(home):
     """Its offline file is read by its own reader."""
     from wandb.proto.wandb_internal_pb2 import Record

@@ -40,6 +40,7 @@ def test_train_speaks_before_torch_is_imported():
     assert ended.stdout == "Loading DI-engine and the log, for the run in run.\n" and "torch" in ended.stderr
 
 
+@pytest.mark.slow
 def test_load_policy_prints_nothing_and_leaves_logging_on():
     pipelines.train("iql", 1, save=True)
     use = "import ding_ext, logging; ding_ext.load_policy('run').predict([[0, 0, 0]]); logging.warning('mine')"

@@ -69,6 +69,7 @@ def test_mistakes_are_refused_before_any_run(flags, message):
 
 
 @pytest.mark.parametrize("priors", ["near", "reversed", "none"])
+@pytest.mark.slow
 def test_the_bandit_finds_the_best_more_often_than_equal_shares_do(priors):
     random, means, wins, evenly = np.random.default_rng(0), np.array([0, 1, 2, 3, 4, 5, 6, 7, 9, 10.0]), 0, 0
     for _ in range(150):

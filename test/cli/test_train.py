@@ -181,6 +181,7 @@ def test_a_launched_job_stays_on_loopback_saves_on_sigterm_and_gives_one_process
 
 
 @pytest.mark.parametrize("victim", ["launcher", "node"])
+@pytest.mark.slow
 def test_a_launched_job_leaves_nothing_when_a_process_is_killed(victim):
     flags = ["--data", log(), "--policy", "td3_bc", *SMALL, "--out", "run", "--steps", 10**6, "--learners", 2]
     with ding_ext("train", *flags, fresh=victim == "launcher") as job:

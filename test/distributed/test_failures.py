@@ -26,6 +26,7 @@ def faulty(node, how, **job):
         (0, "SIGSTOP", {"learners": 2, "timeout": 15}, "Node 0 (learner) froze"),
     ],
 )
+@pytest.mark.slow
 def test_a_node_of_another_command_dies_or_freezes(node, how, job, message):
     ports, jobs = free_ports(2), faulty(node, how, **job)
     with ditask(jobs, 1, *joined(0, ports[:1])) as first, ditask(jobs, 1, *joined(1, ports)) as second:
@@ -50,6 +51,7 @@ def test_a_node_of_another_command_dies_or_freezes(node, how, job, message):
     ],
     ids=["raises", "hangs", "dies", "freezes"],
 )
+@pytest.mark.slow
 def test_a_worker_of_one_command_fails(jobs, deadline, message):
     with ditask(jobs, 2) as command:
         command.wait_until(Path("fault").exists)
@@ -60,6 +62,7 @@ def test_a_worker_of_one_command_fails(jobs, deadline, message):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_workers_save_and_leave_when_ditask_is_ended(number):
     with ditask([dict(ENDLESS, job=PAIR)], 2, fresh=True) as command:
         command.wait_until(Path("run/ckpt/best.pth.tar").exists)
@@ -71,6 +74,7 @@ def test_workers_save_and_leave_when_ditask_is_ended(number):
 
 
 @pytest.mark.parametrize("learners", [1, 2])
+@pytest.mark.slow
 def test_sigkill_at_any_moment_then_resume_ends_on_the_undisturbed_bits(learners):
     settings = {"offline.checkpoint_every": 3, "offline.eval_every": 50, "offline.log_every": 7, "offline.resume": True}
     job = dict(job={"learners": learners}, steps=200, settings=settings)
@@ -99,6 +103,7 @@ def test_sigkill_at_any_moment_then_resume_ends_on_the_undisturbed_bits(learners
     ],
     ids=["missing", "surplus", "unconnected", "two of node 0", "two of node 1"],
 )
+@pytest.mark.slow
 def test_a_job_that_cannot_form_says_what_to_pass(workers, flags, job, message):
     with ditask([dict(out="run", job=job)], workers, *flags) as command:
         assert command.wait() != 0

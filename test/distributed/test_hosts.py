@@ -52,6 +52,7 @@ def hosts():
 
 
 @pytest.mark.parametrize("launcher", ["Slurm", "Kubernetes", "torchrun"])
+@pytest.mark.slow
 def test_a_recipe_ends_on_the_same_bits_as_a_local_job(hosts, launcher):
     command = dict(RECIPES)[launcher].splitlines()[-1].removeprefix("srun ").replace("--nnodes 3", "--nnodes 2")
     command = command.replace("entry.main", "job_entry.main").replace(
@@ -70,6 +71,7 @@ def test_a_recipe_ends_on_the_same_bits_as_a_local_job(hosts, launcher):
         assert_same_bits(result("apart", node)["weights"], result("local", 0)["weights"])
 
 
+@pytest.mark.slow
 def test_a_host_name_that_leads_to_loopback_is_named_as_the_cause(hosts):
     job, start = {**JOB, "out": "apart", "job": dict(learners=2, timeout=3)}, "ditask --main job_entry.main --address"
     first = hosts(0, f"{start} {NAMES[0]}", job)

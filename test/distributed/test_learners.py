@@ -13,15 +13,18 @@ TWO = {"learners": 2}
 EVERY_4 = {"offline.checkpoint_every": 4, "offline.eval_every": 4, "offline.log_every": 3}
 NOISELESS = {"policy.learn.noise_sigma": 0.0, "policy.learn.actor_update_freq": 100}
 NO_DROPOUT = {"policy.model.drop_p": 0.0, "policy.model.context_len": 1, "policy.clip_grad_norm_p": 0.01}
+QUICK = ("bc", "td3_bc", "iql", "discrete_iql", "own")
+NAMES = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in POLICIES]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, pytestconfig):
+    names = QUICK if "not slow" in pytestconfig.option.markexpr else POLICIES
     folder = tmp_path_factory.mktemp("two-learners")
     crash = {"survive": True, "on_node": {"1": {"fault": {"at": 7, "how": "raise"}}}}
     resumed = {**EVERY_4, "offline.resume": True}
-    jobs = [dict(out=name, policy=name, settings=EVERY_4) for name in POLICIES]
-    for name in POLICIES:
+    jobs = [dict(out=name, policy=name, settings=EVERY_4) for name in names]
+    for name in names:
         jobs += [dict(out=f"{name}-again", policy=name, settings=resumed, **how) for how in (crash, {})]
     jobs += [
         dict(out="critic", settings=NOISELESS),
@@ -45,7 +48,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [*POLICIES, "multi_gpu", "stock"])
+@pytest.mark.parametrize("name", [*NAMES, "multi_gpu", "stock"])
 def test_learners_end_on_identical_bits(folder, name):
     first, second = (result(name, node, folder) for node in (0, 1))
     assert_same_bits(first["weights"], second["weights"])
@@ -54,7 +57,7 @@ def test_learners_end_on_identical_bits(folder, name):
     assert [each["rank_after"] for each in (first, second)] == [(0, 2), (1, 2)]
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_resumed_job_ends_on_the_undisturbed_bits(folder, name):
     assert len(result(f"{name}-again", 1, folder)["rows"]) == 12 - 4
     assert_same_bits(saved(folder / f"{name}-again")["model"], saved(folder / name)["model"])

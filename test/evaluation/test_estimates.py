@@ -62,6 +62,7 @@ def estimators(data, steps=600):
 
 
 @pytest.mark.parametrize("behaviour", ["logged", "fitted"])
+@pytest.mark.slow
 def test_every_estimator_converges_on_the_true_value(behaviour):
     assert true_value(TARGET) - true_value(LOGGING) > 0.4
     errors = {}
@@ -75,6 +76,7 @@ def test_every_estimator_converges_on_the_true_value(behaviour):
     assert {each.behaviour for each in results.values()} == {None, behaviour}
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_true_value():
     """The doubly robust ones get a model that is wrong on purpose."""
     model = torch.tensor(0.7 * q_table(LOGGING) + _random.normal(0, 0.2, (STATES, 2)), dtype=torch.float32)

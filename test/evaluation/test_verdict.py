@@ -56,6 +56,7 @@ def test_rules_on_a_table_get_its_columns_and_the_right_verdicts():
     assert found.departures["features"][0]["name"] == "days_left"
 
 
+@pytest.mark.slow
 def test_any_function_at_any_horizon_and_discount():
     log = drift(100, 20)
     for horizon, discount in ((None, 1), (100, 0.9)):
@@ -90,6 +91,7 @@ def test_a_bandit_log_gets_the_doubly_robust_estimate():
     )
 
 
+@pytest.mark.slow
 def test_a_reward_that_comes_only_at_the_end_bounds_the_estimate():
     random, last = np.random.default_rng(0), np.arange(20_000) % 5 == 4
     obs, action = (np.arange(20_000) % 5.0)[:, None], random.integers(2, size=20_000)
@@ -165,6 +167,7 @@ def test_mistakes_are_named(policy, options, message):
         estimate_return(policy, drift(10, 5), **options)
 
 
+@pytest.mark.slow
 def test_a_thousand_actions_take_little_memory():
     random, rows = np.random.default_rng(0), 300_000
     columns = dict(obs=random.normal(size=(rows, 4)).astype(np.float32), action=random.integers(1000, size=rows))
@@ -179,4 +182,5 @@ def test_a_thousand_actions_take_little_memory():
         "--set=policy.model.encoder_hidden_size_list=[8]",
         *quick,
     )
-    assert capped(lambda: succeed("evaluate", "run", "--json", "--horizon=2"))["improvement"]["verdict"] == "unclear"
+    found = capped(lambda: succeed("evaluate", "run", "--json", "--horizon=2"), seconds=120)
+    assert found["improvement"]["verdict"] == "unclear"

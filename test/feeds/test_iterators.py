@@ -168,6 +168,7 @@ def suspending(path):
     return {"x": np.zeros(4)}
 
 
+@pytest.mark.slow
 def test_a_job_that_is_suspended_during_a_read_goes_on():
     def job():
         Path("job").write_text(str(os.getpid()))

@@ -2,11 +2,13 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 from commands import succeed
 from jobs import Command
 from pipelines import metrics
 
 
+@pytest.mark.slow
 def test_ray_data_and_object_refs_from_a_real_ray():
     succeed("collect", "Pendulum-v1", "runs/pendulum.hdf5", "--episodes", 3)
     with Command(sys.executable, Path(__file__).parents[1] / "ray_entry.py", STEPS="5") as command:

@@ -58,6 +58,7 @@ def test_an_update_is_one_graph_with_no_sync_and_gives_the_cpus_result(name):
 
 @pytest.mark.parametrize("name", ["iql", "cql", "discrete_cql"])
 @on_simulated_gpus
+@pytest.mark.slow
 def test_resuming_is_exact_and_checkpoints_cross_devices(name):
     settings = {"offline.checkpoint_every": 3, "offline.eval_every": 4, "offline.log_every": 2}
     pipelines.train(name, 8, {**settings, "exp_name": "undisturbed"}, save=True)

@@ -27,6 +27,7 @@ def run(gpus, **job):
 
 
 @pytest.mark.parametrize("multi_gpu", [True, False])
+@pytest.mark.slow
 def test_each_node_has_its_own_gpu_and_nccl_stays_on_loopback(multi_gpu):
     seen = run([["a", "b", "c"]] * 3, job={"learners": 2, "evaluators": 1}, multi_gpu=multi_gpu)
     assert [each["devices"] for each in seen] == [{"cuda:0"}, {"cuda:1"}, {"cuda:2"}]
@@ -39,6 +40,7 @@ def test_each_node_has_its_own_gpu_and_nccl_stays_on_loopback(multi_gpu):
 
 
 @pytest.mark.parametrize(("gpus", "backend"), [([["a"], ["b"]], NCCL), ([["a"], ["a"]], "gloo")])
+@pytest.mark.slow
 def test_one_visible_gpu_for_each_task(gpus, backend):
     seen = run(gpus, job={"learners": 2})
     assert [each["backend"] for each in seen] == [backend] * 2
@@ -52,6 +54,7 @@ def test_an_evaluator_on_a_second_host_takes_a_free_gpu():
 
 
 @pytest.mark.parametrize("stuck", [0, 1])
+@pytest.mark.slow
 def test_in_an_nccl_hang_the_stuck_learner_is_named(stuck):
     job = {"gpus": [["a", "b"]] * 2, "job": {"learners": 2}, "stuck": stuck, "timeout": 4}
     with ditask([job], 2, entry="gpu_entry.main") as command:

@@ -41,6 +41,7 @@ def test_rank_chances_sum_over_orderings_and_see_no_later_round():
 
 
 @pytest.mark.filterwarnings("ignore:.*has made")
+@pytest.mark.slow
 def test_one_command_does_it_all_and_resumes(monkeypatch, capsys):
     def call(work, steps):
         monkeypatch.setattr(

@@ -40,6 +40,7 @@ def wait_for_steps(command, count, chance, out="run"):
     time.sleep(chance.random() / 20)
 
 
+@pytest.mark.slow
 def test_one_process_ends_on_the_same_bits_after_kills():
     flags, chance = ["--set=offline.online_env=worlds:Drift"], random.Random(0)
     for count in (100, 300):
@@ -78,6 +79,7 @@ def test_no_step_is_lost_or_counted_twice_when_a_learner_or_a_collector_is_kille
 
 
 @pytest.mark.parametrize("roles", ["--learners=2", "--fetchers=1"])
+@pytest.mark.slow
 def test_a_mix_goes_online_with_other_roles(roles):
     flags = "--set=offline.online_env=worlds:Drift", "--data=other.npz", "--mix=1,1"
     for out, own in (("run", [roles]), ("resumed", [roles] * (roles == "--learners=2"))):

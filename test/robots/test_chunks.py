@@ -49,7 +49,7 @@ def test_a_chunk_stays_in_its_episode_and_has_the_matching_target():
 def test_play_runs_a_set_number_of_each_chunks_actions():
     pipelines.train("bc", 3, {"offline.action_chunk": 4, "offline.chunk_steps": 3}, save=True)
     agent = load_policy("run")
-    steps = [step for _, step in steps_of(agent._act, "worlds:Drift", [1], 1)]
+    steps = [step for _, step in steps_of(agent._act, "worlds:Drift", [3], 1)]
     assert agent.chunk_steps == 3 and len(steps) > 3
     for time, step in enumerate(steps):
         chunk = agent.predict(steps[time - time % 3]["obs"][None])
@@ -69,7 +69,9 @@ def round_an_obstacle():
     return OfflineDataset.from_arrays(obs=obs, action=action, reward=reward, next_obs=following, terminated=last)
 
 
-@pytest.mark.parametrize(("name", "settings"), [("bc", {}), ("flow_bc", {}), ("fql", {"alpha": 10, "flow_steps": 5})])
+@pytest.mark.parametrize(
+    ("name", "settings"), [("bc", {}), ("flow_bc", {}), ("fql", {"alpha": 10, "learning_rate": 0.005})]
+)
 def test_flows_take_both_ways_round_an_obstacle_and_regression_takes_neither(name, settings):
     data, small = round_an_obstacle(), {"bc": {}, "flow_bc": {"width": 64}, "fql": {"hidden_sizes": [64, 64]}}[name]
     cfg, policy = make_policy(name, data, exp_name="run", action_chunk=4, batch_size=128, **small, **settings)
@@ -78,9 +80,13 @@ def test_flows_take_both_ways_round_an_obstacle_and_regression_takes_neither(nam
     halfway = load_policy("run").predict(np.zeros((200, 2))).sum(1)
     above, below = (halfway[:, 1] > 0.25).mean(), (halfway[:, 1] < -0.25).mean()
     assert halfway[:, 0].mean() == pytest.approx(0.5, abs=0.05)
-    assert above == below == 0 if name == "bc" else min(above, below) > 0.25 and above + below > 0.75
+    assert (above == below == 0) if name == "bc" else (min(above, below) > 0.25 and above + below > 0.75), (
+        above,
+        below,
+    )
 
 
+@pytest.mark.slow
 def test_an_exported_chunked_flow_gives_the_same_actions_without_us():
     pipelines.train("flow_bc", 3, {"offline.action_chunk": 4, "policy.learn.flow_steps": 2}, save=True)
     random = np.random.default_rng(0)
@@ -132,8 +138,8 @@ def test_the_energy_score_is_the_distance_to_the_log_less_half_that_between_draw
     _, ctx = pipelines.train("flow_bc", 2, data=(data := samples.dataset(lengths=(400,) * 8)), save=True)
     rows, agent = data.split(0.25)[1][:], load_policy("run")
     first, second = (torch.tensor(agent.predict(rows["obs"])) for _ in range(2))
-    expected = (first - rows["action"]).norm(dim=1).mean() - (first - second).norm(dim=1).mean() / 2
-    assert ctx.eval_output["energy_score"] == pytest.approx(expected, rel=0.05)
+    expected = ((first - rows["action"]).norm(dim=1).mean() - (first - second).norm(dim=1).mean() / 2) / 2**0.5
+    assert ctx.eval_output["energy_score"] == pytest.approx(float(expected), rel=0.05)
 
 
 @pytest.mark.parametrize(

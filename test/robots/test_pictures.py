@@ -27,6 +27,7 @@ def test_a_run_with_pictures_and_a_history_resumes_exactly(name):
     assert not torch.equal(*(each["image_encoder.parts.0.body.0.weight"] for each in (before, after)))
 
 
+@pytest.mark.slow
 def test_it_learns_from_both_parts_and_its_export_takes_whole_pictures():
     data = spots(64)
     pipelines.train("bc", 200, {"offline.image_size": 32, "policy.model.shift": 1}, data=data, save=True)

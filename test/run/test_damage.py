@@ -110,6 +110,7 @@ def test_keys_missing_from_run_json(run):
         assert_calm(call("evaluate", run, *QUICK), path)
 
 
+@pytest.mark.slow
 def test_keys_missing_from_a_checkpoint(run):
     whole, refused = saved(run), 0
     for name in ("iteration_2", "iteration_4"):

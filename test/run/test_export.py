@@ -45,6 +45,7 @@ def logs():
     yield "bc", one
 
 
+@pytest.mark.slow
 def test_exported_policies_act_as_load_policy_does_without_us():
     observations, expected = {}, {}
     for name, data in logs():

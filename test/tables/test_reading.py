@@ -181,6 +181,7 @@ def test_a_bandit_log_has_one_step_episodes_and_their_probabilities():
         read(text, time_limit=1)
 
 
+@pytest.mark.slow
 def test_a_real_bandit_log(public_data):
     columns = "action=item_id", "reward=click", "obs=user_feature,position"
     flags = [word for each in columns for word in ("--column", each)]

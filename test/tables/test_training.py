@@ -52,6 +52,7 @@ def one_step(obs, action, reward=None, **more):
     return OfflineDataset.from_arrays(obs=obs, action=action, reward=reward, terminated=np.ones(len(action)), **more)
 
 
+@pytest.mark.slow
 def test_the_defaults_close_most_of_the_gap_to_the_optimum():
     fares.make_log().to_csv("fares.csv", index=False)
     succeed("train", "--data=fares.csv", "--policy=discrete_iql", "--out=run", "--set=offline.eval_every=99999", *FLAGS)

@@ -115,7 +115,7 @@ class Dynamics:
         )
         outputs = self._network(self._inputs(data.state.take(held), data.action[held]))
         apart = self._apart(outputs, data.state.codes[held], data.following.codes[held])
-        self._usual.copy_(apart.quantile(0.99).clamp(min=1e-6))
+        self._usual.copy_(apart.cpu().quantile(0.99).clamp(min=1e-6))
 
     def step(self, state: State, action: Tensor, noise: torch.Generator, compare: bool) -> Prediction:
         """Row i follows member i % MEMBERS. To `compare` them, every member predicts every row."""

@@ -156,6 +156,7 @@ def test_several_rewards_that_are_no_n_step_rows_are_refused():
 
 
 @pytest.mark.parametrize("name", ["imitation", "stable_baselines"])
+@pytest.mark.slow
 def test_bc_plays_as_well_as_a_public_log(public_data, name):
     path = public_data / name / "pendulum.npz"
     succeed("train", "--data", path, "--policy=bc", "--out=run")

@@ -104,6 +104,7 @@ def test_held_back_rows_mix_with_the_next_group_and_epochs_differ():
     )
 
 
+@pytest.mark.slow
 def test_the_order_does_not_depend_on_workers_or_timing_and_the_transform_is_built_once_in_each():
     def slow(path):
         time.sleep(int.from_bytes(os.urandom(1), "big") / 20_000)
