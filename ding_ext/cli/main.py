@@ -265,7 +265,7 @@ def report(
 @commands.command()
 @click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
 @click.option("--policy", "policies", metavar="A,B", multiple=True, help="[default: a small grid for this kind of log]")
-@click.option("--grid", metavar="[POLICY:]KEY=A,B", multiple=True, help="Values to try, such as iql:expectile=0.7,0.9.")
+@click.option("--grid", metavar="[POLICY:]KEY=A,B", multiple=True, help="Values to try, such as expectile=0.7,0.9.")
 @click.option("--seeds", type=click.IntRange(1), metavar="N", help="Runs of each, seeded 0 to N-1.  [default: 1]")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates in each run.  [default: its policy's]")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="A setting of every run.")

@@ -35,7 +35,7 @@ def test_it_learns_from_both_parts_and_its_export_takes_whole_pictures():
     actions = load_policy("run").predict(rows["obs"])
     assert (np.abs(actions - rows["action"].numpy()).mean(0) < 0.15).all()
     succeed("export", "run", "policy.onnx")
-    given = {f"obs/{name}": part.numpy() for name, part in rows["obs"].items()}
+    given = {f"obs/{name}": part.float().numpy() for name, part in rows["obs"].items()}
     np.testing.assert_allclose(onnxruntime.InferenceSession("policy.onnx").run(None, given)[0], actions, atol=1e-4)
 
 
