@@ -32,7 +32,7 @@ def shrunk(pictures: np.ndarray, factor: int) -> np.ndarray:
     sums = pictures
     for axis in sides_of(pictures.shape[1:]):
         lines, count = np.moveaxis(sums, axis, 0), sums.shape[axis] // factor
-        total = lines[: count * factor : factor].astype(np.uint16 if factor <= 16 else np.uint32)
+        total: np.ndarray = lines[: count * factor : factor].astype(np.uint16 if factor <= 16 else np.uint32)
         for offset in range(1, factor):
             total += lines[offset : count * factor : factor]
         sums = np.moveaxis(total, 0, axis)
