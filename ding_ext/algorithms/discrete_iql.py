@@ -32,7 +32,8 @@ class DiscreteIQLModel(nn.Module):
     def __init__(self, obs_shape: Any, action_shape: Any, hidden_sizes: Sequence[int]) -> None:
         super().__init__()
         obs_size, actions = squeeze(obs_shape), squeeze(action_shape)
-        self.critic = mlp(obs_size, *hidden_sizes, 1 + actions)
+        # Layer norm bounds its values in states far from the log, which online steps reach (Ball and others, 2023).
+        self.critic = mlp(obs_size, *hidden_sizes, 1 + actions, layer_norm=True)
         self.value = mlp(obs_size, *hidden_sizes, 1)
         self.behaviour = mlp(obs_size, *hidden_sizes, actions)
         for parameter in self.critic[-1].parameters():
@@ -73,6 +74,8 @@ class DiscreteIQL(Algorithm):
         )
         # Among the weights, so that a run which starts from these does not take the average for a new one.
         self.age = nn.ParameterList([nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)])
+        #: The share of the penalty for rare actions that the last batch asked for.
+        self.caution = nn.ParameterList([nn.Parameter(torch.ones((), device=self.device), requires_grad=False)])
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         model, obs, action, expectile = self.model, batch["obs"], batch["action"], self.cfg.learn.expectile
@@ -98,15 +101,17 @@ class DiscreteIQL(Algorithm):
         self.step(self.optimizer, losses["total_loss"])
         self.follow(self.target_model.critic, self.model.critic, self.cfg.learn.target_theta)
         keep_average(self.averaged, self.model, self.age[0], self.cfg.learn.average_rate)
+        self.caution[0].copy_(self.pull(torch.ones_like(batch["reward"]), batch).amax())
         return losses
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Each action's value, less a penalty that grows as the log takes it less often."""
+        """Each action's value, less a penalty that grows as the log takes it less often, and fades online."""
         learn, logits = self.cfg.learn, self.averaged.behaviour(obs)
         usual = logits if mask is None else logits.masked_fill(~mask, -math.inf)
         rarity = (usual.amax(1, keepdim=True) - logits).clamp(min=0)
         off_the_log = (rarity + math.log(learn.least_share)).clamp(min=0)
-        return self.averaged.q_table(obs) - rarity / learn.inverse_temperature - _OFF_THE_LOG * off_the_log
+        penalty = rarity / learn.inverse_temperature + _OFF_THE_LOG * off_the_log
+        return self.averaged.q_table(obs) - self.caution[0] * penalty
 
     def act(self, obs: Tensor) -> Tensor:
         return self.action_values(obs).argmax(1)
