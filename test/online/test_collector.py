@@ -155,6 +155,17 @@ def test_with_no_pull_left_the_losses_are_those_with_no_penalty(name):
     assert found[0] == pytest.approx(found[1] - cloning, abs=1e-4)
 
 
+@pytest.mark.parametrize("left", [0, 0.5, 1])
+def test_discrete_iqls_penalty_for_rare_actions_fades_and_is_saved(left):
+    train("discrete_iql", Drift(True), online_pull=left, online_fade=10)
+    algorithm, obs = load_policy("run")._algorithm, torch.randn(20, *stored()[:1]["obs"].shape[1:])
+    with torch.no_grad():
+        logits, values = algorithm.averaged.behaviour(obs), algorithm.averaged.q_table(obs)
+        rarity = logits.amax(1, keepdim=True) - logits
+        assert 0.01 < rarity.max() < np.log(100)
+        torch.testing.assert_close(algorithm.action_values(obs), values - left * rarity / 100, atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
