@@ -22,6 +22,9 @@ from ding_ext.training.randomness import seeded
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 25, 300, 9000
 #: A rollout is trusted less at each step by this much, for each unit of disagreement over the tolerated.
 _HAZARD, _TOLERATED = 0.1, 2.0
+#: The share of the lost trust that returns at each step on which the members agree. None does where episodes can
+#: end, as a step in doubt may have been the last.
+_RECOVERY = 0.05
 #: After the first steps, the members are compared only this often. It is a prime, so as not to fall in with a cycle.
 _COMPARE_EVERY = 5
 
@@ -32,12 +35,18 @@ class Rollouts:
 
     #: As the models give them.
     returns: np.ndarray
-    #: What is taken off where the members disagree: those steps count as the log's worst.
-    penalties: np.ndarray
+    #: With the steps on which the members disagree counted at a low reward.
+    cautious: np.ndarray
+    #: The part of `cautious` that those steps make up.
+    assumed: np.ndarray
     #: The part of `returns` that comes after the steps that the log reaches.
     beyond: np.ndarray
     #: The share of all steps, with their discounts, that are not trusted.
     doubted: float
+
+    @property
+    def penalty(self) -> float:
+        return float((self.returns - self.cautious).mean())
 
 
 class Simulator:
@@ -54,7 +63,10 @@ class Simulator:
         self._steps = Steps(before, action, batch["reward"], after, batch["done"].float())
         lengths = torch.from_numpy(data.episode_lengths)
         self._starts = lengths.cumsum(0) - lengths
-        self._worst = min(float(np.quantile(batch["reward"], 0.01)), math.inf if going.all() else 0)
+        rates = np.add.reduceat(batch["reward"].double().numpy(), self._starts.numpy()) / data.episode_lengths
+        #: The reward a step of the log's worst episodes. Where episodes can end, a step may also earn nothing.
+        self._worst = min(float(np.quantile(rates, 0.01)), math.inf if going.all() else 0)
+        self._recovery = _RECOVERY if going.all() else 0.0
         self.updates = min(max(_EPOCHS * len(now) // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
         self.is_too_wide = self._steps.state.numbers.shape[1] + sum(self._coding.sizes) + actions > 3 * MOST_FEATURES
         if not self.is_too_wide:
@@ -82,7 +94,7 @@ class Simulator:
         noise, choices = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
         state, reward = self._steps.state.take(self._starts[episodes]), None
         alive, trust = torch.ones(2, len(episodes), dtype=torch.float64)
-        returns, penalties, beyond, doubted, played = torch.zeros(5, len(episodes), dtype=torch.float64)
+        returns, in_doubt, beyond, doubted, played = torch.zeros(5, len(episodes), dtype=torch.float64)
         for step, weight in enumerate(weights.tolist()):
             obs, mask = self._coding.decode(state)
             mask = self._scaler.mask_in(obs) if mask is None else mask
@@ -91,14 +103,19 @@ class Simulator:
             found = self.dynamics.step(state, action, noise, step < _COMPARE_EVERY or not step % _COMPARE_EVERY)
             if found.disagreement is not None:
                 hazard = _HAZARD * (found.disagreement - _TOLERATED).clamp(min=0)
+                recovery = self._recovery * (found.disagreement < 1)
             state, reward = found.following, found.reward
             trust = trust * (-hazard * alive).exp()
+            trust += (1 - trust) * recovery
             returns += (earned := weight * alive * reward)
-            penalties += (1 - trust) * (earned - weight * alive * self._worst).clamp(min=0)
+            in_doubt += (1 - trust) * earned
             beyond += earned * (step >= reach)
             doubted, played = doubted + weight * alive * (1 - trust), played + weight * alive
             alive = alive * (torch.rand(len(alive), generator=noise) >= found.ending)
             advance()
             if not alive.any():
                 break
-        return Rollouts(returns.numpy(), penalties.numpy(), beyond.numpy(), float(doubted.sum() / played.sum()))
+        # One member's rewards say little where it is in doubt, so all members' count as one.
+        assumed = doubted * min(self._worst, float(in_doubt.sum() / doubted.sum().clamp(min=1e-12)))
+        cautious, share = returns - in_doubt + assumed, float(doubted.sum() / played.sum())
+        return Rollouts(returns.numpy(), cautious.numpy(), assumed.numpy(), beyond.numpy(), share)

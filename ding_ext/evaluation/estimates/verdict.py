@@ -14,7 +14,7 @@ from ding_ext.evaluation.estimates.rollouts import Rollouts
 _Z = 1.96
 #: The members share errors that their spread does not show. This share of the improvement is allowed for them.
 _SHARED_ERROR = 0.25
-_MOST_DOUBTED, _MOST_OUTSIDE = 0.25, 0.5
+_MOST_DOUBTED, _MOST_OUTSIDE = 0.5, 0.5
 #: As a share of the size of the log's returns.
 _MOST_BIAS = 0.25
 MORE_EPISODES = "More episodes would help."
@@ -88,11 +88,13 @@ def checked(by_member: np.ndarray, noise: float, check: Check, name: str) -> Gai
 
 def by_rollouts(own: Rollouts, logs: Rollouts, check: Check) -> Gain:
     """`logs` are the rollouts of the log's own policy, from the same starts."""
-    penalty = max(float(own.penalties.mean() - logs.penalties.mean()), 0)
-    gains = own.returns - logs.returns
+    penalty = max(own.penalty - logs.penalty, 0)
+    # A policy gains nothing by being less in doubt than the log's own.
+    gains = own.cautious - logs.cautious - max(logs.penalty - own.penalty, 0)
     noise = _Z * float(gains.std(ddof=1)) / math.sqrt(len(gains))
     gain = checked(gains.reshape(-1, MEMBERS).mean(0), noise, check, "the learned models miss")
-    gain = Gain(gain.value - penalty, gain.below + penalty, gain.above + 2 * penalty, gain.warnings)
+    gain = gain.widened(_SHARED_ERROR * float(own.assumed.mean()))
+    gain = replace(gain, above=gain.above + 2 * penalty)
     if own.doubted - logs.doubted > _MOST_DOUBTED:
         return gain.doubting(f"The learned models disagree on {own.doubted:.0%} of the policy's steps. {MORE_VARIETY}")
     return gain
