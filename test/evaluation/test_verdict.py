@@ -1,5 +1,7 @@
 """Verdicts and `estimate_return` against problems whose returns are known exactly."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pipelines
@@ -10,8 +12,11 @@ from commands import succeed
 from forks import capped
 
 from ding_ext import OfflineDataset, OfflineError, estimate_return, load_dataset, load_policy
+from ding_ext.data.dataset.scaling import Scaler
 from ding_ext.evaluation.estimates.comparison import Comparison, in_episodes
+from ding_ext.evaluation.estimates.dynamics import MEMBERS
 from ding_ext.evaluation.estimates.objective import Objective, logged_returns
+from ding_ext.evaluation.estimates.rollouts import Simulator
 from ding_ext.evaluation.estimates.verdict import Check, Gain, checked, combined, verdict_of
 from ding_ext.settings import Settings
 from dizoo_examples import fares
@@ -184,3 +189,32 @@ def test_a_thousand_actions_take_little_memory():
     )
     found = capped(lambda: succeed("evaluate", "run", "--json", "--horizon=2"), seconds=120)
     assert found["improvement"]["verdict"] == "unclear"
+
+
+def test_steps_in_doubt_count_as_the_logs_worst_episodes_until_the_models_agree_again():
+    """The models are replaced by one that pays 1 a step, and whose members are far apart on the third step alone."""
+
+    class Scripted:
+        steps = 0
+
+        def behave(self, state, mask, choices):
+            return None
+
+        def step(self, state, action, noise, compare):
+            self.steps += 1
+            ones = torch.ones(MEMBERS)
+            apart = ones * 1e4 * (self.steps == 3)
+            return SimpleNamespace(following=state, reward=ones, ending=0 * ones, disagreement=apart)
+
+    def played(terminal):
+        ends, obs = np.arange(50) % 10 == 9, np.random.default_rng(0).normal(size=(51, 1))
+        columns = dict(obs=obs[:-1], next_obs=obs[1:], action=np.arange(50) % 2, reward=np.full(50, 0.25))
+        log = OfflineDataset.from_arrays(**columns, terminated=ends & terminal, truncated=ends & ~terminal)
+        simulator = Simulator(log, Scaler.fit(log, Settings()), 2, torch.device("cpu"))
+        simulator.dynamics = Scripted()
+        return simulator.play(None, np.arange(MEMBERS), np.ones(10), 10, lambda: None)
+
+    endless, ending, doubt = played(np.False_), played(np.True_), (0.95 ** np.arange(8)).sum()
+    assert endless.returns.tolist() == ending.returns.tolist() == [10] * MEMBERS
+    assert endless.cautious == pytest.approx(10 - 0.75 * doubt) and endless.doubted == pytest.approx(doubt / 10)
+    assert ending.cautious == pytest.approx(2) and ending.doubted == pytest.approx(0.8)
