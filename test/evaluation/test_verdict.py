@@ -197,7 +197,7 @@ def test_steps_in_doubt_count_as_the_logs_worst_episodes_until_the_models_agree_
     class Scripted:
         steps = 0
 
-        def behave(self, state, mask, choices):
+        def behave(self, state, mask, choices, returns):
             return None
 
         def step(self, state, action, noise, compare):

@@ -91,6 +91,7 @@ class Comparison:
             self._labels = list(self._scaler.meaning.choices or range(count))
         self._is_bandit = bool((data.episode_lengths == 1).all() and data.episode_terminated.all())
         self._known: dict[Any, Any] = {}
+        self._has_second_clone = False
 
     def judge(
         self, policy: Any, objective: Objective, held_out: OfflineDataset | None = None
@@ -210,16 +211,23 @@ class Comparison:
     def _by_model(self, candidate: Candidate, objective: Objective, returns: np.ndarray) -> tuple[Gain, float, float]:
         """Also return the check's bias, and what the log's policy earns past the steps that the log reaches."""
         count = _SLOW_ROLLOUTS if candidate.is_slow else self._rollouts(objective)
-        # The check gets more rollouts, from as many of the log's starts as it can.
-        wide, logs = self._logs_own(objective, 2 * self._rollouts(objective)), self._logs_own(objective, count)
-        episodes = self._starts(2 * self._rollouts(objective))
+        by_return = False
+        check, beyond = self._check(objective, returns, by_return)
+        # Where several policies wrote the log, a clone of them all changes from one to another within an episode.
+        if not check.passed and (second := self._check(objective, returns, True))[0].passed:
+            by_return, (check, beyond) = True, second
+        own = self._play(candidate, objective, count, "Playing in the learned models")
+        return by_rollouts(own, self._logs_own(objective, count, by_return), check), check.bias, beyond
+
+    def _check(self, objective: Objective, returns: np.ndarray, by_return: bool) -> tuple[Check, float]:
+        """It gets more rollouts, from as many of the log's starts as it can."""
+        count = 2 * self._rollouts(objective)
+        wide, episodes = self._logs_own(objective, count, by_return), self._starts(count)
         seen, within = np.unique(episodes), np.bincount(episodes, wide.returns - wide.beyond)
         check = Check.of(within[seen] / np.bincount(episodes)[seen], returns[seen])
         weights, reach = objective.weights, int(min(reach_of(self._data), objective.horizon))
         further = float(weights.sum() / weights[:reach].sum())
-        check = replace(check, bias=check.bias * further, noise=check.noise * further)
-        own = self._play(candidate, objective, count, "Playing in the learned models")
-        return by_rollouts(own, logs, check), check.bias, float(wide.beyond.mean())
+        return replace(check, bias=check.bias * further, noise=check.noise * further), float(wide.beyond.mean())
 
     def _rollouts(self, objective: Objective) -> int:
         steps = min(_MOST_STEPS, _STEPS_A_ROW * len(self._data))
@@ -235,17 +243,23 @@ class Comparison:
             else np.resize(episodes, count)
         )
 
-    def _logs_own(self, objective: Objective, count: int) -> Rollouts:
-        if (objective, count) not in self._known:
-            self._known[objective, count] = self._play(
-                None, objective, count, "Checking the models on the log's own policy"
-            )
-        return self._known[objective, count]
-
-    def _play(self, candidate: Candidate | None, objective: Objective, count: int, label: str) -> Rollouts:
+    def _logs_own(self, objective: Objective, count: int, by_return: bool) -> Rollouts:
         assert self._simulator is not None
-        advance = self._stages(label, len(objective.weights))
-        return self._simulator.play(candidate, self._starts(count), objective.weights, reach_of(self._data), advance)
+        if by_return and not self._has_second_clone:
+            updates = (self._settings.model_steps or self._simulator.updates) // 3 + 1
+            self._simulator.fit_clone_by_return(updates, self._stages("Cloning the log's policies by return", updates))
+            self._has_second_clone = True
+        if (key := (objective, count, by_return)) not in self._known:
+            label = "Checking the models on the log's own policy"
+            self._known[key] = self._play(None, objective, count, label, by_return)
+        return self._known[key]
+
+    def _play(
+        self, candidate: Candidate | None, objective: Objective, count: int, label: str, by_return: bool = False
+    ) -> Rollouts:
+        assert self._simulator is not None
+        starts, advance = self._starts(count), self._stages(label, len(objective.weights))
+        return self._simulator.play(candidate, starts, objective.weights, reach_of(self._data), advance, by_return)
 
     @cached_property
     def _simulator(self) -> Simulator | None:

@@ -16,14 +16,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ding_ext.data.upload import send
-from ding_ext.evaluation.estimates.networks import Ensemble, fit
+from ding_ext.evaluation.estimates.clone import Clone
+from ding_ext.evaluation.estimates.networks import Ensemble, bounded_log_std, fit
 from ding_ext.evaluation.estimates.states import State, StateCoding
 
 MEMBERS, BATCH = 4, 512
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 4000
 #: With more discrete parts than this, each is drawn on its own.
 _MOST_IN_TURN = 64
-_COMPONENTS = 4
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ class Dynamics:
         self._network = Ensemble(MEMBERS, [inputs, width, width, width, 2 * self._count + 2 + 2 * levels], device)
         #: What each value of a discrete part adds to the logits of later parts.
         self._links = torch.zeros(MEMBERS, levels, levels, device=device)
-        outputs = actions or _COMPONENTS * (1 + 2 * steps.action.shape[1])
-        self._behaviour = Ensemble(1, [seen, width, width, outputs], device)
+        self._clone = Clone(seen, actions, steps.action, width, device)
+        self._width = width
         self._usual = torch.ones((), device=device)
 
     def tensors(self) -> list[Tensor]:
         """All that fitting changes."""
-        return [*self._parameters(), *self._behaviour.weights, *self._behaviour.biases, self._usual]
+        return [*self._parameters(), *self._clone.tensors(), self._usual]
 
     def _parameters(self) -> list[Tensor]:
         return [*self._network.weights, *self._network.biases, *([self._links] if len(self._sizes) > 1 else [])]
@@ -89,33 +89,48 @@ class Dynamics:
     @torch.no_grad()
     def fit(self, steps: Steps, updates: int, advance: Callable[[], None]) -> None:
         """It calls `advance` once for each of that many updates."""
-        order = torch.randperm(len(steps.reward))
-        count = min(max(int(_HELD_OUT_SHARE * len(order)), 1), _MOST_HELD_OUT)
-        held, rows = send(order[:count], self._device), order[min(count, len(order) - 1) :]
+        held, rows = self._split(steps)
         resamples = rows[torch.randint(len(rows), (MEMBERS, len(rows)))]
         data = Steps(*(_on(each, self._device) for each in vars(steps).values()))
-
-        def drawn(pool: Tensor) -> Tensor:
-            return send(pool[..., torch.randint(len(rows), (min(BATCH, len(rows)),))], self._device)
-
         fit(
             self._parameters(),
-            lambda: self._loss(data, drawn(resamples)),
+            lambda: self._loss(data, self._drawn(resamples)),
             lambda: self._loss(data, held.expand(MEMBERS, -1), held_out=True),
             updates,
             advance,
         )
-        cloned = [*self._behaviour.weights, *self._behaviour.biases]
-        fit(
-            cloned,
-            lambda: self._cloning_loss(data, drawn(rows)),
-            lambda: self._cloning_loss(data, held),
+        self._clone.fit(
+            lambda chosen: (self._seen(data.state.take(chosen)), data.action[chosen]),
+            lambda: self._drawn(rows),
+            held,
             updates // 3 + 1,
             lambda: None,
         )
         outputs = self._network(self._inputs(data.state.take(held), data.action[held]))
         apart = self._apart(outputs, data.state.codes[held], data.following.codes[held])
         self._usual.copy_(apart.cpu().quantile(0.99).clamp(min=1e-6))
+
+    @torch.no_grad()
+    def fit_clone_by_return(self, steps: Steps, returns: Tensor, updates: int, advance: Callable[[], None]) -> None:
+        """A second clone, which is also told each row's episode's standardised return."""
+        state, action, returns = (_on(each, self._device) for each in (steps.state, steps.action, returns))
+        held, rows = self._split(steps)
+
+        def examples(chosen: Tensor) -> tuple[Tensor, Tensor]:
+            return torch.cat([self._seen(state.take(chosen)), returns[chosen, None]], 1), action[chosen]
+
+        self._clone_by_return = Clone(examples(held)[0].shape[1], self._actions, action, self._width, self._device)
+        self._clone_by_return.fit(examples, lambda: self._drawn(rows), held, updates, advance)
+
+    def _split(self, steps: Steps) -> tuple[Tensor, Tensor]:
+        """Rows to hold out, on the device, and rows to fit."""
+        order = torch.randperm(len(steps.reward))
+        count = min(max(int(_HELD_OUT_SHARE * len(order)), 1), _MOST_HELD_OUT)
+        return send(order[:count], self._device), order[min(count, len(order) - 1) :]
+
+    def _drawn(self, pool: Tensor) -> Tensor:
+        count = pool.shape[-1]
+        return send(pool[..., torch.randint(count, (min(BATCH, count),))], self._device)
 
     def step(self, state: State, action: Tensor, noise: torch.Generator, compare: bool) -> Prediction:
         """Row i follows member i % MEMBERS. To `compare` them, every member predicts every row."""
@@ -141,15 +156,12 @@ class Dynamics:
         apart = (self._apart(outputs, state.codes, codes) / self._usual).cpu() if compare else None
         return Prediction(State(numbers.cpu(), codes.cpu()), reward.cpu(), (ending.sigmoid() * self._ends).cpu(), apart)
 
-    def behave(self, state: State, mask: Tensor | None, noise: torch.Generator) -> Tensor:
-        """Draw what the log's own policy would do."""
-        outputs = self._behaviour(self._seen(_on(state, self._device)))[0].cpu()
-        if self._actions:
-            logits = outputs if mask is None else outputs.masked_fill(~mask, -1e9)
-            return torch.multinomial(logits.softmax(1), 1, generator=noise)[:, 0]
-        logits, mean, log_std = _mixture(outputs)
-        chosen = torch.arange(len(mean)), torch.multinomial(logits.softmax(1), 1, generator=noise)[:, 0]
-        return (mean[chosen] + log_std[chosen].exp() * torch.randn(mean[chosen].shape, generator=noise)).clamp(-1, 1)
+    def behave(self, state: State, mask: Tensor | None, noise: torch.Generator, returns: Tensor | None) -> Tensor:
+        """Draw what the log's own policy would do; with `returns`, in episodes that earned those."""
+        seen = self._seen(_on(state, self._device))
+        if returns is None:
+            return self._clone.draw(seen, mask, noise)
+        return self._clone_by_return.draw(torch.cat([seen, send(returns, self._device)[:, None]], 1), mask, noise)
 
     def _flags(self, codes: Tensor) -> Tensor:
         return codes.new_zeros(*codes.shape[:-1], self._bounds[-1], dtype=torch.float32).scatter_(
@@ -172,7 +184,7 @@ class Dynamics:
         change, log_std, single, logits, by_distance = outputs.split(sizes, -1)
         distances = (self._place - codes[..., self._part]).remainder(self._size) + self._starts[self._part]
         logits = logits + 2 * by_distance.gather(-1, distances.expand_as(logits))
-        return change, _bounded(log_std), single[..., 0], single[..., 1], logits
+        return change, bounded_log_std(log_std), single[..., 0], single[..., 1], logits
 
     def _apart(self, outputs: Tensor, codes: Tensor, following: Tensor) -> Tensor:
         """`following` are the next state's codes, on which each discrete part's chances depend."""
@@ -214,14 +226,6 @@ class Dynamics:
             total = total + functional.binary_cross_entropy_with_logits(ending, done, reduction="none")
         return total.mean()
 
-    def _cloning_loss(self, data: Steps, rows: Tensor) -> Tensor:
-        outputs, action = self._behaviour(self._seen(data.state.take(rows)))[0], data.action[rows]
-        if self._actions:
-            return functional.cross_entropy(outputs, action)
-        logits, mean, log_std = _mixture(outputs)
-        densities = -(((action[:, None] - mean) / log_std.exp()).square() / 2 + log_std).sum(2)
-        return -(logits.log_softmax(1) + densities).logsumexp(1).mean()
-
 
 def _on(values: Any, device: torch.device) -> Any:
     return State(*(send(each, device) for each in values)) if isinstance(values, State) else send(values, device)
@@ -230,14 +234,3 @@ def _on(values: Any, device: torch.device) -> Any:
 def _spread(values: Tensor) -> Tensor:
     spread = values.std(0, correction=0) if values.numel() else values.sum(0)
     return spread.where(spread > 0, 1e-6)
-
-
-def _bounded(log_std: Tensor) -> Tensor:
-    return 7 * (log_std + 1).sigmoid() - 6
-
-
-def _mixture(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    parts = outputs.reshape(len(outputs), _COMPONENTS, -1)
-    mean, log_std = parts[..., 1:].chunk(2, 2)
-    offsets = torch.linspace(-0.5, 0.5, _COMPONENTS, device=outputs.device)[:, None]  # so that they start apart
-    return parts[..., 0], mean + offsets, _bounded(log_std).clamp(min=-4)

@@ -34,6 +34,10 @@ class Ensemble:
         return torch.baddbmm(self.biases[-1], values, self.weights[-1])
 
 
+def bounded_log_std(outputs: Tensor) -> Tensor:
+    return 7 * (outputs + 1).sigmoid() - 6
+
+
 class _Soap:
     """Adam in the eigenbasis of the gradients' two covariances (Vyas and others, 2024), for (members, in, out)."""
 

@@ -63,7 +63,9 @@ class Simulator:
         self._steps = Steps(before, action, batch["reward"], after, batch["done"].float())
         lengths = torch.from_numpy(data.episode_lengths)
         self._starts = lengths.cumsum(0) - lengths
-        rates = np.add.reduceat(batch["reward"].double().numpy(), self._starts.numpy()) / data.episode_lengths
+        sums = np.add.reduceat(batch["reward"].double().numpy(), self._starts.numpy())
+        self._returns = torch.from_numpy((sums - sums.mean()) / (sums.std() or 1)).float()
+        self._lengths, rates = lengths, sums / data.episode_lengths
         #: The reward a step of the log's worst episodes. Where episodes can end, a step may also earn nothing.
         self._worst = min(float(np.quantile(rates, 0.01)), math.inf if going.all() else 0)
         self._recovery = _RECOVERY if going.all() else 0.0
@@ -77,6 +79,11 @@ class Simulator:
         with seeded(1, torch.device("cpu")):
             self.dynamics.fit(self._steps, updates, advance)
 
+    def fit_clone_by_return(self, updates: int, advance: Callable[[], None]) -> None:
+        with seeded(2, torch.device("cpu")):
+            returns = self._returns.repeat_interleave(self._lengths)
+            self.dynamics.fit_clone_by_return(self._steps, returns, updates, advance)
+
     @torch.no_grad()
     def play(
         self,
@@ -85,21 +92,23 @@ class Simulator:
         weights: np.ndarray,
         reach: float,
         advance: Callable[[], None],
+        by_return: bool = False,
     ) -> Rollouts:
-        """From the starts of these episodes; with no policy, by the model of the log's own.
+        """From the starts of these episodes; with no policy, by a clone of the log's own.
 
         Every policy meets the same random numbers, so that the differences between them are less noisy.
         """
         assert len(episodes) % MEMBERS == 0
         noise, choices = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
         state, reward = self._steps.state.take(self._starts[episodes]), None
+        told = self._returns[episodes] if by_return else None
         alive, trust = torch.ones(2, len(episodes), dtype=torch.float64)
         returns, in_doubt, beyond, doubted, played = torch.zeros(5, len(episodes), dtype=torch.float64)
         for step, weight in enumerate(weights.tolist()):
             obs, mask = self._coding.decode(state)
             mask = self._scaler.mask_in(obs) if mask is None else mask
             mask = None if mask is None else usable(mask)
-            action = self.dynamics.behave(state, mask, choices) if policy is None else policy(obs, mask, reward)
+            action = self.dynamics.behave(state, mask, choices, told) if policy is None else policy(obs, mask, reward)
             found = self.dynamics.step(state, action, noise, step < _COMPARE_EVERY or not step % _COMPARE_EVERY)
             if found.disagreement is not None:
                 hazard = _HAZARD * (found.disagreement - _TOLERATED).clamp(min=0)
