@@ -85,6 +85,17 @@ def test_a_log_whose_observations_hide_the_state_is_not_trusted():
     assert found.verdict == "unclear" and "Logging more features" in found.advice[0]
 
 
+def test_a_log_that_two_policies_wrote_passes_the_check():
+    """One starts a machine at once, and one never does. A clone of both starts it on 1 idle step in 21."""
+    steps, action = np.arange(8000) % 20, np.arange(8000) // 20 % 2
+    running = 1.0 * action * (steps > 0)
+    columns = dict(obs=running[:, None], next_obs=1.0 * action[:, None], action=action, reward=running)
+    log = OfflineDataset.from_arrays(**columns, truncated=steps == 19, terminated=0 * steps)
+    found, truth = judge(log, lambda obs: np.ones(len(obs), int), Objective(20, 0.8)), (0.8 ** np.arange(1, 20)).sum()
+    assert found.checks["model"] == pytest.approx(truth / 2, rel=0.1)
+    assert found.verdict == "better" and found.policy.low < truth < found.policy.high
+
+
 def test_a_bandit_log_gets_the_doubly_robust_estimate():
     random = np.random.default_rng(0)
     context, action = random.integers(2, size=6000), (random.random(6000) < 0.8).astype(int)
