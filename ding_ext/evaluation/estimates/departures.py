@@ -64,8 +64,9 @@ def _grouped(values: np.ndarray, schema: Schema) -> Iterator[tuple[str, list[str
                 names = ["(missing)" if np.isnan(level) else f"{level:.6g}" for level in levels]
             else:
                 edges = np.unique(np.nanquantile(column, np.linspace(0, 1, _BINS + 1)))
-                digits = next((n for n in range(3, 15) if len({f"{edge:.{n}g}" for edge in edges}) == len(edges)), 15)
-                names = [f"{low:.{digits}g} to {high:.{digits}g}" for low, high in pairwise(edges)]
+                decimals = 1 - int(np.floor(np.log10(np.diff(edges).min())))  # two digits of the narrowest range
+                shown = edges.astype(np.float64).round(decimals) + 0.0
+                names = [f"{low:.12g} to {high:.12g}" for low, high in pairwise(shown)]
                 groups = np.where(np.isnan(column), -1, edges[1:-1].searchsorted(column))
             if len(names) > 1:
                 yield f"{feature.name}[{place}]" if feature.shape else feature.name, names, groups
