@@ -132,7 +132,7 @@ def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading
     for policy, key, values in (each.groups() for each in matches):
         owners = {name: full_name(key, entries[name], dataset) for name in ([policy] if policy else grid)}
         if not any(owners.values()):
-            raise SettingError(f"{' and '.join(owners)} has no setting {key}. `ding-ext settings POLICY` lists them.")
+            raise SettingError(f"{key} is no setting of {' or '.join(owners)}. `ding-ext settings POLICY` lists them.")
         for name, setting in owners.items():
             if setting is not None:
                 grid[name][setting] = [each.strip() for each in re.split(r",(?![^\[]*\])", values)]
