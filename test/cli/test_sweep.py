@@ -54,7 +54,7 @@ def test_a_sweep_outlives_a_kill_and_a_failed_run_and_spends_its_episodes():
     ("flags", "message"),
     [
         ("--grid=expectile", "KEY=A,B"),
-        ("--policy=bc --grid=expectile=1,2", "no setting expectile"),
+        ("--policy=bc --grid=expectile=1,2", "expectile is no setting of bc"),
         ("--policy=nothing", "nothing"),
         ("--episodes=5", "--env"),
         ("--env=os:nothing", "no function nothing"),
