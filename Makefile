@@ -22,7 +22,7 @@ lint: .venv/installed-for-tests
 # d3rlpy and TorchRL want other versions of torch and Gymnasium, so the benchmarks run them from here.
 peers:
 	$(PYTHON) -m venv .peers
-	.peers/bin/pip install -q torch==2.13.0 d3rlpy==2.8.1 torchrl
+	.peers/bin/pip install -q torch==2.13.0 d3rlpy==2.8.1 torchrl 'gymnasium[mujoco]'
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' || \
