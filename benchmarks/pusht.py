@@ -18,7 +18,6 @@ SEEDS = range(100_000, 100_050)
 RUNS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "bc": ("bc", 50_000, dict(action_chunk=8)),
     "flow_bc": ("flow_bc", 50_000, dict(action_chunk=8)),
-    "flow_bc-16": ("flow_bc", 50_000, dict(action_chunk=16, chunk_steps=8, frame_stack=2)),
     "pictures": ("flow_bc", 8000, dict(action_chunk=16, chunk_steps=8)),
 }
 
