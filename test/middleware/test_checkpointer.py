@@ -138,7 +138,8 @@ def test_a_signal_saves_and_stops(number):
     assert steps == [8, 9, 10, 11, 12]
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoints_whole():
+def test_a_full_disk_leaves_the_earlier_checkpoints_whole(monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # or the limit cuts off the bytecode of a first import
     limits, before = resource.getrlimit(resource.RLIMIT_FSIZE), {}
 
     def fill_the_disk(ctx):

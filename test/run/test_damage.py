@@ -171,7 +171,9 @@ WRITES = {
 
 
 @pytest.mark.parametrize("target", WRITES)
-def test_a_full_disk_gives_one_line_and_leaves_nothing(target):
+def test_a_full_disk_gives_one_line_and_leaves_nothing(target, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # or the limit cuts off the bytecode of a first import
+
     def write():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
