@@ -153,3 +153,20 @@ def test_the_energy_score_is_the_distance_to_the_log_less_half_that_between_draw
 def test_mistakes_are_named(flags, message):
     samples.write_d4rl("log.hdf5", samples.steps())
     assert message in refuse("train", "--data=log.hdf5", "--steps=1", *flags.split(), after_warnings=True)
+
+
+@pytest.mark.parametrize(
+    ("action", "choices"),
+    [
+        (np.random.default_rng(0).integers(512, size=(12_000, 2)), 0),
+        (np.arange(12_000)[:, None], 0),
+        (np.arange(12_000)[:, None] % 3, 3),
+        (np.eye(4)[np.arange(12_000) % 4], 4),
+    ],
+    ids=["pixels", "counts", "levels", "one-hot"],
+)
+def test_floats_that_are_whole_are_amounts_unless_they_are_few_or_one_hot(action, choices):
+    ends, obs = np.isin(np.arange(12_000), [4000, 11_999]), np.arange(12_000.0)[:, None]
+    log = OfflineDataset.from_arrays(obs=obs, action=action.astype(np.float32), reward=obs[:, 0], terminated=ends)
+    policy = make_policy("bc", log)[0].policy
+    assert (policy.continuous, policy.model.action_shape) == (not choices, choices or action.shape[1])

@@ -62,9 +62,10 @@ def has_choices(log: Log, takes: str, discrete: bool | None) -> bool:
         return False
     if takes == "discrete":
         return True
-    labels = action_counts(log)
-    one_hot = all(isinstance(label, tuple) and sorted(label) == [0] * (len(label) - 1) + [1] for label in labels)
-    return one_hot or (actions.row_bytes == actions.dtype.itemsize and 1 < len(labels) <= _FEW_CHOICES)
+    if actions.row_bytes == actions.dtype.itemsize:
+        return 1 < len(_whole_values(actions)) <= _FEW_CHOICES
+    rows = (span.reshape(len(span), -1) for span in _spans(actions))
+    return all((each >= 0).all() and (each.sum(1) == 1).all() for each in rows)  # one-hot
 
 
 def action_counts(log: Log) -> dict[Any, int]:
