@@ -24,7 +24,7 @@ from ding_ext.evaluation.agent import Agent
 from ding_ext.evaluation.estimates import estimators_of, model_file, why_no_estimates
 from ding_ext.evaluation.estimates.candidates import Candidate, Function, Trained
 from ding_ext.evaluation.estimates.departures import departures
-from ding_ext.evaluation.estimates.dynamics import MEMBERS
+from ding_ext.evaluation.estimates.dynamics import MEMBERS, clone_updates
 from ding_ext.evaluation.estimates.estimators import Estimators
 from ding_ext.evaluation.estimates.intervals import interval
 from ding_ext.evaluation.estimates.objective import Objective, logged_returns, reach_of
@@ -246,7 +246,7 @@ class Comparison:
     def _logs_own(self, objective: Objective, count: int, by_return: bool) -> Rollouts:
         assert self._simulator is not None
         if by_return and not self._has_second_clone:
-            updates = (self._settings.model_steps or self._simulator.updates) // 3 + 1
+            updates = clone_updates(self._settings.model_steps or self._simulator.updates)
             self._simulator.fit_clone_by_return(updates, self._stages("Cloning the log's policies by return", updates))
             self._has_second_clone = True
         if (key := (objective, count, by_return)) not in self._known:

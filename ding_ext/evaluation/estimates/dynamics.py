@@ -103,7 +103,7 @@ class Dynamics:
             lambda chosen: (self._seen(data.state.take(chosen)), data.action[chosen]),
             lambda: self._drawn(rows),
             held,
-            updates // 3 + 1,
+            clone_updates(updates),
             lambda: None,
         )
         outputs = self._network(self._inputs(data.state.take(held), data.action[held]))
@@ -225,6 +225,11 @@ class Dynamics:
         if self._ends:
             total = total + functional.binary_cross_entropy_with_logits(ending, done, reduction="none")
         return total.mean()
+
+
+def clone_updates(updates: int) -> int:
+    """A clone's, beside that many for the models."""
+    return updates // 3 + 1
 
 
 def _on(values: Any, device: torch.device) -> Any:
