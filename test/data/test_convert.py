@@ -58,6 +58,16 @@ def test_observations_are_stored_once_and_are_neither_loaded_nor_held_whole(monk
     assert peak < 0.2 * columns["obs"].nbytes
 
 
+def test_rows_that_are_in_order_take_little_memory_each(monkeypatch):
+    monkeypatch.setattr(column_module, "BLOCK_BYTES", 1 << 18)
+    samples.write_d4rl("log", samples.steps([5000] * 100))
+    tracemalloc.start()
+    convert("log", Path("converted"), to_minari=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak / 500_000 < 24
+
+
 def test_a_failure_leaves_nothing_and_a_target_is_never_replaced():
     columns = samples.steps()
     columns["reward"][-1] = np.nan

@@ -30,7 +30,8 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapp
         columns.pop(name).span(slice(None)) if name in columns else None for name in (EPISODE, STEP, NO_ACTION, FIRST)
     )
     terminal, marked, ends = steps.terminated, steps.marked, steps.ends  # a row with both flags is terminal
-    files = np.repeat(np.arange(len(steps.file_ends)), np.diff(steps.file_ends, prepend=0))
+    file_rows = np.diff(steps.file_ends, prepend=0)
+    files = np.repeat(np.arange(len(file_rows), dtype=np.min_scalar_type(len(file_rows))), file_rows)
     if counter is not None and step_mapped and not schema.timed:
         schema = replace(schema, timed=not ordering.counts_steps(files if ids is None else ids, counter))
     if ids is None and first is None and not schema.timed:
@@ -140,7 +141,10 @@ def _ordered(
     else:
         if steps.id_ranks is not None and not schema.is_plain:
             ids = steps.id_ranks.argsort(kind="stable").argsort()[ids]
-        order = ordering.by_steps(ids, counter if sortable else None, ends)
+        counter = counter if sortable else None
+        if counter is None and (ids[1:] >= ids[:-1]).all():  # sorting would take 24 bytes a row
+            return ids, None
+        order = ordering.by_steps(ids, counter, ends)
     return ids, order if (np.diff(order) != 1).any() else None
 
 
