@@ -23,7 +23,7 @@ EXAMPLES = ROOT / "dizoo_examples"
 
 @pytest.fixture
 def pendulum_log():
-    runpy.run_path(EXAMPLES / "pendulum_log.py")["record"](Path("runs/pendulum.hdf5"), episodes=3)
+    runpy.run_path(str(EXAMPLES / "pendulum_log.py"))["record"](Path("runs/pendulum.hdf5"), episodes=3)
 
 
 def test_every_setting_is_documented():
@@ -65,7 +65,7 @@ def test_python_in_the_docs_runs(pendulum_log):
 @pytest.mark.filterwarnings("ignore:.*Starting afresh")
 def test_the_single_process_example(pendulum_log, monkeypatch, capsys):
     monkeypatch.setenv("STEPS", "3")
-    runpy.run_path(EXAMPLES / "pendulum_td3_bc.py", run_name="__main__")
+    runpy.run_path(str(EXAMPLES / "pendulum_td3_bc.py"), run_name="__main__")
     assert "update 3: return -" in capsys.readouterr().out
 
 
@@ -77,7 +77,7 @@ def test_the_streamed_and_the_two_policy_examples(pendulum_log, monkeypatch, cap
     for name in ("EPOCHS", "STEPS"):
         monkeypatch.setenv(name, "2")
     for name in ("pendulum_stream.py", "two_policies.py"):
-        runpy.run_path(EXAMPLES / name, run_name="__main__")
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert re.search(
         r"After 1,600 rows the policy returns -.*\npendulum returns -.*\ncartpole returns", capsys.readouterr().out
     )
