@@ -36,7 +36,7 @@ def policy_at(path: Path) -> object:
 
 def true_returns(task: str, log: Path, dope: Path, work: Path) -> dict[Path, float]:
     """Train and play what WORK does not have yet."""
-    from ding_ext.evaluation.play import play
+    from ding_ext.acting.play import play
 
     paths = sorted(dope.glob(f"{task}_*.npz"))
     for policy, steps in RUNS.items():

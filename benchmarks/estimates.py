@@ -23,7 +23,7 @@ D3RLPY_GRID = [(0.99, 25), (0.998, 5)]
 
 
 def ours(path: Path, dataset: object) -> dict:
-    from ding_ext.evaluation.estimates.returns import compare
+    from ding_ext.estimates.returns import compare
 
     policy, began = policy_at(path), time.process_time()
     result = compare(policy, dataset, HORIZON, 1.0)

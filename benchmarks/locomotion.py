@@ -45,7 +45,7 @@ def mean_return(library: str, env_id: str, folder: Path, steps: int = STEPS) -> 
     import torch
 
     from ding_ext import load_policy
-    from ding_ext.evaluation.play import play
+    from ding_ext.acting.play import play
 
     if not (kept := folder / f"return-{steps}.json").exists():
         if library == "ours":

@@ -22,7 +22,7 @@ HOPPER, UPDATES, STEPS, EVERY, EPISODES = "Hopper-v5", 15_000, 30_000, 2500, 10
 
 def recorded(env_id: str, episodes: int, seed: int, act: Any = None) -> Any:
     from ding_ext import OfflineDataset
-    from ding_ext.evaluation.collect import record, uniform
+    from ding_ext.acting.collect import record, uniform
 
     return OfflineDataset.from_arrays(**record(act or uniform(env_id, seed), env_id, episodes, None, seed, 1))
 
@@ -77,7 +77,7 @@ def hopper(log: Path, seed: int, folder: Path, with_log: bool) -> dict:
 def d3rlpy(log: Path, seed: int, folder: Path) -> dict:
     import torch
 
-    from ding_ext.evaluation.play import play
+    from ding_ext.acting.play import play
 
     command = harness.peer_command("d3rlpy_online.py", log, HOPPER, seed, UPDATES, STEPS, EVERY, folder)
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

@@ -52,7 +52,7 @@ def measured(name: str, log: Path, seed: int, folder: Path) -> dict:
     from ding.utils import set_pkg_seed
 
     import ding_ext
-    from ding_ext.evaluation.play import steps_of
+    from ding_ext.acting.play import steps_of
 
     (algorithm, steps, settings), data = RUNS[name], rendered(log) if name == "pictures" else ding_ext.load_dataset(log)
     cfg, policy = ding_ext.make_policy(

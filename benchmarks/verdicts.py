@@ -38,7 +38,7 @@ class Problem:
 
 def gym_problem(env_id: str, algorithm: str, logging: Callable, episodes: int, rules: dict[str, Callable]) -> Problem:
     from ding_ext import OfflineDataset
-    from ding_ext.evaluation.play import steps_of
+    from ding_ext.acting.play import steps_of
 
     def steps(policy: Callable, seeds: range) -> Iterator[tuple[int, dict]]:
         return steps_of(lambda obs, _: (np.asarray(policy(obs)), None), env_id, seeds, 1)
@@ -151,7 +151,7 @@ def trained(problem: Problem, algorithm: str | None, steps: int, seed: int, fold
 
 
 def judged(problem: Problem, name: str, folder: Path) -> dict:
-    from ding_ext.evaluation.estimates.returns import compare
+    from ding_ext.estimates.returns import compare
 
     policy = problem.rules[name] if name in problem.rules else trained(problem, *TRAINED[name], folder)
     result = compare(policy, problem.dataset)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ding_ext.data.sampling.training_data import TrainingData as TrainingData
     from ding_ext.data.stream.files import FileStream as FileStream
     from ding_ext.errors import OfflineError as OfflineError
-    from ding_ext.evaluation.estimates.returns import estimate_return as estimate_return
+    from ding_ext.estimates.returns import estimate_return as estimate_return
     from ding_ext.middleware.checkpointer import OfflineCheckpointer as OfflineCheckpointer
     from ding_ext.middleware.collector import OnlineCollector as OnlineCollector
     from ding_ext.middleware.evaluator import OfflineEvaluator as OfflineEvaluator
@@ -47,7 +47,7 @@ _HOMES = {
     "OnlineCollector": "middleware.collector",
     "ReBRACPolicy": "algorithms.rebrac",
     "TrainingData": "data.sampling.training_data",
-    "estimate_return": "evaluation.estimates.returns",
+    "estimate_return": "estimates.returns",
     "load_dataset": "data.formats.load",
     "load_policy": "run.trained",
     "make_policy": "config.build",

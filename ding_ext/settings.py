@@ -15,26 +15,39 @@ ESTIMATORS: tuple[str, ...] = get_args(Estimator)
 USUAL_DISCOUNT = 0.99
 
 
-class Settings(BaseModel):
-    """Documented in docs/settings.md; a test keeps the two in step."""
-
+class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
-    # Read by the command line alone; an entry script passes these to load_dataset, split and task.run.
-    steps: int = Field(default=10_000, ge=1, description="updates to make")
-    held_out: float = Field(default=0.1, ge=0, lt=1, description="the share of episodes, or of files, to hold out")
-    split_seed: int | None = Field(default=None, ge=0, description="the seed of that choice; by default, the run's")
+
+class Reading(_Section):
+    """How a log is read. The command passes these to `load_dataset`; a script does that itself."""
+
     columns: dict[str, str | list[str]] = Field(default={}, description="which of a table's columns is which")
     time_limit: int | None = Field(default=None, ge=1, description="episodes of this many steps are truncated")
     discrete: bool | None = Field(default=None, description="the kind of action")
     subset: str | None = Field(default=None, description="a robomimic split, or an RLlib policy")
     bandit: bool = Field(default=False, description="each row of the table is a decision of its own")
-    reward_range: float | None = Field(default=None, gt=0, description="scale rewards until returns span this much")
+
+
+class Streaming(_Section):
+    """The command passes these to `FileStream`."""
+
     stream: bool = Field(default=False, description="read the files as they are needed")
     stream_epochs: int | None = Field(default=None, ge=1, description="epochs to stream; by default, endless")
     stream_group: int = Field(default=8, ge=1, description="files that are shuffled together")
     stream_workers: int = Field(default=1, ge=0, description="processes that read files, for each learner")
     skip_bad_files: int = Field(default=0, ge=0, description="unreadable files that a stream may leave out")
+
+
+class Splitting(_Section):
+    """The command passes these to `split`."""
+
+    held_out: float = Field(default=0.1, ge=0, lt=1, description="the share of episodes, or of files, to hold out")
+    split_seed: int | None = Field(default=None, ge=0, description="the seed of that choice; by default, the run's")
+
+
+class Processing(_Section):
+    """What the policy sees and gives. Trained weights depend on these, so they stay with the weights."""
 
     normalize_obs: bool = Field(default=False, description="standardise observations")
     scale_actions: bool | None = Field(
@@ -46,19 +59,13 @@ class Settings(BaseModel):
     image_size: int = Field(default=96, ge=32, description="state_and_images shrinks a shorter side to at least this")
     frame_stack: int = Field(default=1, ge=1, description="observations to stack")
     action_chunk: int | None = Field(default=None, ge=1, le=1000, description="actions that the policy gives at a time")
-    chunk_steps: int | None = Field(default=None, ge=1, description="those of them that are played; by default, all")
     reward_scale: float = Field(default=1.0, description="multiplies rewards")
     reward_shift: float = Field(default=0.0, description="is added to rewards after that")
-    keep_best: float = Field(
-        default=1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return"
-    )
-    mix: list[Annotated[float, Field(gt=0)]] | None = Field(
-        default=None, min_length=1, description="each source's share of every batch"
-    )
-    prefetch: int = Field(
-        default=4, ge=1, description="batches, or chunks of them, that a background thread keeps ready"
-    )
-    iter_batches_kwargs: dict[str, Any] = Field(default={}, description="further arguments of Ray Data's iter_batches")
+    reward_range: float | None = Field(default=None, gt=0, description="scale rewards until returns span this much")
+
+
+class Online(_Section):
+    """Learning from steps that are taken in an environment."""
 
     online_steps: int | None = Field(default=None, ge=1, description="environment steps to learn from")
     online_after: int = Field(default=0, ge=0, description="updates before the first of them; the command's --steps")
@@ -76,15 +83,10 @@ class Settings(BaseModel):
     online_fade: int = Field(default=10_000, ge=1, description="environment steps over which the rest fades")
     online_sync_every: int = Field(default=100, ge=1, description="updates between the weights that collectors get")
 
-    accelerate: bool = Field(default=True, description="false turns off every speed-up")
-    precision: Literal["fp32", "bf16"] = Field(default="fp32", description="fp32 or bf16")
-    compare_every: int = Field(
-        default=500, ge=1, description="updates between checks that the learners' weights are equal"
-    )
 
-    eval_every: int = Field(default=1000, ge=1, description="updates between evaluations")
-    env: str | None = Field(default=None, description="a Gymnasium id, or module:function, to play in")
-    eval_episodes: int = Field(default=10, ge=1, description="episodes to play at each evaluation")
+class Scoring(_Section):
+    """How a trained policy is scored. `ding-ext evaluate --set` may change these."""
+
     eval_mode: Literal["inference", "exploration", "train"] = Field(
         default="inference", description="how the policy acts: inference, train or exploration"
     )
@@ -104,6 +106,31 @@ class Settings(BaseModel):
         default=None, ge=1, description="the steps that a verdict counts; by default, an episode's"
     )
     discount: float | None = Field(default=None, ge=0, le=1, description="the discount of a verdict")
+
+
+class Settings(Scoring, Online, Processing, Splitting, Streaming, Reading):
+    """Every setting under `offline`. They are documented in docs/settings.md; a test keeps the two in step."""
+
+    steps: int = Field(default=10_000, ge=1, description="updates to make")
+    chunk_steps: int | None = Field(default=None, ge=1, description="those of them that are played; by default, all")
+    keep_best: float = Field(
+        default=1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return"
+    )
+    mix: list[Annotated[float, Field(gt=0)]] | None = Field(
+        default=None, min_length=1, description="each source's share of every batch"
+    )
+    prefetch: int = Field(
+        default=4, ge=1, description="batches, or chunks of them, that a background thread keeps ready"
+    )
+    iter_batches_kwargs: dict[str, Any] = Field(default={}, description="further arguments of Ray Data's iter_batches")
+    accelerate: bool = Field(default=True, description="false turns off every speed-up")
+    precision: Literal["fp32", "bf16"] = Field(default="fp32", description="fp32 or bf16")
+    compare_every: int = Field(
+        default=500, ge=1, description="updates between checks that the learners' weights are equal"
+    )
+    eval_every: int = Field(default=1000, ge=1, description="updates between evaluations")
+    env: str | None = Field(default=None, description="a Gymnasium id, or module:function, to play in")
+    eval_episodes: int = Field(default=10, ge=1, description="episodes to play at each evaluation")
     score_range: tuple[float, float] | None = Field(
         default=None, description="the returns that a report scores as 0 and 100"
     )
@@ -111,7 +138,6 @@ class Settings(BaseModel):
     patience: int | None = Field(
         default=None, ge=1, description="evaluations with no better score, after which the run ends"
     )
-
     log_every: int = Field(default=100, ge=1, description="updates between lines of training metrics")
     wandb: str | None = Field(
         default=None, min_length=1, description="a Weights & Biases project to send the metrics to"

@@ -4,8 +4,8 @@ import inspect
 from pathlib import Path
 
 import ding_ext
+from ding_ext.acting.agent import Agent
 from ding_ext.cli.main import commands
-from ding_ext.evaluation.agent import Agent
 from ding_ext.settings import Settings
 
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Independent, Normal
 
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.distributions import ActionDistribution, Discrete, TruncatedGaussian, epsilon_greedy
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import SettingError
 from ding_ext.settings import lookup
+from ding_ext.tree import Tree, leaves, map_tree
 
 #: For a policy with no distribution of its own.
 _NOISE = 0.1
@@ -25,14 +26,14 @@ def can_act(algorithm: Algorithm) -> bool:
 
 
 def acts_on_history(algorithm: Algorithm) -> bool:
-    return algorithm._history is not None
+    return adapter_of(algorithm).history is not None
 
 
 def acts_as_declared(algorithm: Algorithm) -> bool:
     """Say whether `act` gives the policy's actions. If not, they come from its eval mode."""
     if type(algorithm).act is Algorithm.act or "_forward_eval" in vars(algorithm.policy):
         return False
-    return not algorithm._overrides("_forward_eval") or _only_calls_super(algorithm)
+    return not adapter_of(algorithm).overrides("_forward_eval") or _only_calls_super(algorithm)
 
 
 def _only_calls_super(algorithm: Algorithm) -> bool:
@@ -66,7 +67,7 @@ def _with_opaque_parent(policy_class: type, parent: type) -> Any:
 
 def acts_plainly(algorithm: Algorithm) -> bool:
     """Say whether acting is known to be a forward pass that changes nothing and draws no noise."""
-    return acts_without_change(algorithm) and not algorithm._noise_size
+    return acts_without_change(algorithm) and not adapter_of(algorithm).noise_size
 
 
 def acts_without_change(algorithm: Algorithm) -> bool:
@@ -89,7 +90,9 @@ def greedy(algorithm: Algorithm, obs: Tree, mask: Tensor | None = None) -> Tenso
     if (legal := mask.gather(1, actions.reshape(-1, 1)).view_as(actions)).all():
         return actions
     if getattr(output.get("logit"), "shape", None) != mask.shape:
-        raise SettingError(f"{algorithm._name} chose an action that is not allowed, and has no action_values to go by.")
+        raise SettingError(
+            f"{adapter_of(algorithm).name} chose an action that is not allowed, and has no action_values to go by."
+        )
     return actions.where(legal, output["logit"].masked_fill(~mask, -math.inf).argmax(1).view_as(actions))
 
 
@@ -127,7 +130,7 @@ def values_of(algorithm: Algorithm, obs: Tree, actions: Tensor) -> Tensor | None
     try:
         values = algorithm.q_values(obs, actions.reshape(len(actions), -1) if actions.is_floating_point() else actions)
     except Exception:
-        if algorithm._overrides("_forward_learn"):  # such an update may call its model in any way
+        if adapter_of(algorithm).overrides("_forward_learn"):  # such an update may call its model in any way
             return None
         raise
     return None if values is None or values.numel() % len(actions) else values.reshape(-1, len(actions)).mean(0)
@@ -172,7 +175,7 @@ class Actor:
 
     @torch.no_grad()
     def from_noise(self, obs: Tree, noise: Tensor) -> Tensor:
-        return self._algorithm._act_with(self._on_device(obs), self._on_device(noise)).cpu()
+        return adapter_of(self._algorithm).act_with_noise(self._on_device(obs), self._on_device(noise)).cpu()
 
     @torch.no_grad()
     def __call__(
@@ -186,7 +189,7 @@ class Actor:
         algorithm = self._algorithm
         values = masked_values(algorithm, self._on_device(obs), self._on_device(mask))
         if values is None or not acts_as_declared(algorithm):
-            raise SettingError(f"{algorithm._name} gives no value for each of a set of discrete actions.")
+            raise SettingError(f"{adapter_of(algorithm).name} gives no value for each of a set of discrete actions.")
         return values.cpu()
 
     def explore(
@@ -203,13 +206,17 @@ class Actor:
         return None if tree is None else map_tree(lambda values: values.to(self._algorithm.device), tree)
 
     def _greedy(self, obs: Tree, reward: Tensor | None, mask: Tensor | None, target_return: float | None) -> Tensor:
-        if self.generator is not None and (size := self._algorithm._noise_size) and acts_as_declared(self._algorithm):
+        if (
+            self.generator is not None
+            and (size := adapter_of(self._algorithm).noise_size)
+            and acts_as_declared(self._algorithm)
+        ):
             rows = len(next(iter(leaves(obs).values())))
             return self.from_noise(obs, torch.randn(rows, size, generator=self.generator))
         if reward is None:
             self._algorithm.policy.eval_mode.reset()
         if (actions := greedy(self._algorithm, obs, mask)) is None:
-            raise SettingError(f"The eval mode of {self._algorithm._name} gives no 'action'.")
+            raise SettingError(f"The eval mode of {adapter_of(self._algorithm).name} gives no 'action'.")
         return actions
 
     def _note(self, actions: Tensor) -> None:
@@ -219,4 +226,4 @@ class Actor:
 def actor_of(algorithm: Algorithm) -> Actor:
     if not can_act(algorithm):
         raise SettingError("The policy cannot act. Build it with enable_field=['learn', 'eval'].")
-    return (algorithm._history or Actor)(algorithm)
+    return (adapter_of(algorithm).history or Actor)(algorithm)

@@ -14,13 +14,13 @@ from ding_ext.algorithms import settings as declared
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.schema import MASK, NO_REWARDS, Schema
-from ding_ext.data.tree import Tree, map_tree
-from ding_ext.data.upload import send
 from ding_ext.errors import DataError, SettingError
 from ding_ext.patches import Patches
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings, discount_of, lookup
+from ding_ext.spec.spec import MASK, NO_REWARDS, Spec
+from ding_ext.tree import Tree, map_tree
+from ding_ext.upload import send
 
 Outputs = dict[str, Any]
 
@@ -186,7 +186,7 @@ class Algorithm:
         return cls.batch_spec
 
     @classmethod
-    def _require_rewards(cls, schema: Schema, name: str) -> None:
+    def _require_rewards(cls, schema: Spec, name: str) -> None:
         if not schema.rewarded and ("reward" in cls.batch_spec.columns or cls._history is not None):
             raise DataError(f"{name} learns from rewards. {NO_REWARDS} Cloning needs none: --policy bc.")
 

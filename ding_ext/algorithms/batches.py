@@ -14,8 +14,8 @@ from treevalue import TreeValue
 from treevalue.tree.common import TreeStorage
 
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.schema import MASK, NEXT_MASK
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import MASK, NEXT_MASK
 
 TRANSITION = ("obs", "action", "reward", "next_obs", "done")
 #: An online batch has this column: the share of each row's pull towards the data that is left.

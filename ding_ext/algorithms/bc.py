@@ -16,9 +16,9 @@ from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import ENCODER, LogInfo, Setting, batch_size, learning_rate, width
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.tree import Tree, map_tree
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
+from ding_ext.tree import Tree, map_tree
 
 
 class PictureBCModel(SeesPictures):

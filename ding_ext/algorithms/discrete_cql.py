@@ -13,7 +13,7 @@ from ding_ext.algorithms.families import DQN
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.schema import NEXT_MASK
+from ding_ext.spec.spec import NEXT_MASK
 
 
 @describes(DiscreteCQLPolicy, "discrete_cql")

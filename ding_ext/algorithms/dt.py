@@ -18,10 +18,10 @@ from ding_ext.algorithms.batches import BatchSpec, aligned, as_dict
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import LogInfo, Setting, learning_rate, width
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.upload import send
 from ding_ext.errors import DataError, SettingError
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
+from ding_ext.upload import send
 
 #: The order of DI-engine's list.
 _PARTS = ("timestep", "obs", "action", "return_to_go", "mask")

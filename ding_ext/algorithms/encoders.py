@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ding_ext.algorithms.settings import ModelDefault
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.tree import Tree
 from ding_ext.errors import SettingError
+from ding_ext.tree import Tree
 
 _SHIFT, _POINTS = 4, 32
 IMAGE_SETTINGS = {

@@ -25,9 +25,9 @@ from ding_ext.algorithms.settings import (
     width,
 )
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.tree import Tree
 from ding_ext.errors import SettingError
 from ding_ext.patches import Patches
+from ding_ext.tree import Tree
 
 #: Of DI-engine's models with an actor head and critic heads.
 HEAD_SETTINGS = {

@@ -15,7 +15,7 @@ from ding_ext.algorithms.networks import keep_average
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.settings import Setting, batch_size, learning_rate, width
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.tree import Tree
+from ding_ext.tree import Tree
 
 
 class FlowBCModel(SeesPictures):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.settings import Setting
-from ding_ext.data.tree import Tree, leaves
+from ding_ext.tree import Tree, leaves
 
 FLOW_STEPS = Setting(10, "Euler steps from the noise to an action", at_least=1)
 _FREQUENCIES = 4

@@ -21,7 +21,7 @@ from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.settings import TARGET_RATE, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.tree import Tree
+from ding_ext.tree import Tree
 
 
 class FQLModel(SeesPictures):

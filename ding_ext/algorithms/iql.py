@@ -20,7 +20,7 @@ from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.algorithms.registry import default_config, describes
 from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.tree import Tree
+from ding_ext.tree import Tree
 
 
 class IQLModel(SeesPictures):

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from ding_ext.algorithms.base import Algorithm, as_listed
 from ding_ext.algorithms.engine import Engine, parameters_of
 from ding_ext.algorithms.settings import check_values
-from ding_ext.data.tree import map_tree
 from ding_ext.patches import Patches
+from ding_ext.tree import map_tree
 
 
 class DeclaredPolicy(Policy):

@@ -6,10 +6,10 @@ import math
 from functools import partial
 from pathlib import Path
 
+from ding_ext.acting.collect import record, refuse_target, uniform, write
+from ding_ext.acting.environments import check_env
 from ding_ext.cli.console import import_di_engine, printable
 from ding_ext.errors import SettingError
-from ding_ext.evaluation.collect import record, refuse_target, uniform, write
-from ding_ext.evaluation.environments import check_env
 
 _EPISODES = 100
 
@@ -42,10 +42,10 @@ def collect(
         from ding_ext.run.trained import load_policy
 
         agent = load_policy(run, checkpoint, module=module)
-        check_env(env, agent._scaler)
+        check_env(env, agent._processor)
         set_pkg_seed(seed, use_cuda=False)
         act = partial(agent._explore, noise=noise or None) if noise or explore else agent._act
-        frames, masked = agent._scaler.frames, agent._scaler.has_mask_column
+        frames, masked = agent._processor.frames, agent._processor.has_mask_column
     log = write(record(act, env, None if steps else episodes or _EPISODES, steps, seed, frames, masked), target)
     returns = log.episode_returns
     written = f"{len(log):,} transitions in {len(returns):,} episodes, with a mean return of {returns.mean():,.1f}"

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ding_ext.data.schema import Feature, Schema
+from ding_ext.spec.spec import Feature, Spec
 
 _MOST_LABELS, _MOST_FEATURES = 8, 20
 
 
-def schema_lines(schema: Schema, discrete: bool) -> Iterator[str]:
+def schema_lines(schema: Spec, discrete: bool) -> Iterator[str]:
     rows = [(feature.name, _feature(feature) + _named(feature.names)) for feature in schema.features[:_MOST_FEATURES]]
     if rest := schema.features[_MOST_FEATURES:]:
         texts = [feature.name for feature in rest if feature.categories]

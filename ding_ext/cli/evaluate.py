@@ -16,7 +16,7 @@ from ding_ext.cli.device import device_name
 from ding_ext.config.files import Config, read_yaml
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.errors import DataError, SettingError
-from ding_ext.evaluation.estimates import Estimate
+from ding_ext.estimates import Estimate
 from ding_ext.modules import SOLE, config_for
 from ding_ext.report import wording
 from ding_ext.report.page import render

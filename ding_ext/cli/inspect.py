@@ -14,7 +14,7 @@ from ding_ext.cli.columns import schema_lines
 from ding_ext.cli.console import print_lines
 from ding_ext.data.dataset.summary import summarise
 from ding_ext.data.formats.load import Loaded
-from ding_ext.data.schema import from_json
+from ding_ext.spec.spec import from_json
 
 _BAR_WIDTH = 40
 _MOST_SHOWN = 8

@@ -51,9 +51,9 @@ def _one(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretc
     if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
         raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
     dataset = read(path)
-    if not settings.held_out or (among_others and len(dataset._in_stretches().episode_lengths) == 1):
+    if not settings.held_out or (among_others and len(dataset.in_stretches().episode_lengths) == 1):
         return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
-    training, held_out = (dataset._in_stretches() if in_stretches and dataset._is_long else dataset).split(
+    training, held_out = (dataset.in_stretches() if in_stretches and dataset.has_long_episodes else dataset).split(
         settings.held_out, split_seed
     )
     return Logs(dataset, training, held_out, f"{len(training):,} transitions, with {len(held_out):,} held out")

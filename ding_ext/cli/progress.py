@@ -19,10 +19,10 @@ from ding_ext.cli.columns import schema_lines
 from ding_ext.cli.console import printable
 from ding_ext.cli.device import device_name, uses_cuda
 from ding_ext.cli.logs import Logs
-from ding_ext.data.schema import Schema, from_json
 from ding_ext.errors import RunError
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read
+from ding_ext.spec.spec import Spec, from_json
 from ding_ext.training.outputs import scalars
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -38,8 +38,8 @@ class Progress:
         self._opening += f", on {learners} learners." if learners > 1 else "."
         self._device = f"Using {device_name(cfg.policy.cuda and uses_cuda('auto'))}"
         self._device += ", for the first learner." if learners > 1 else "."
-        schema = from_json(cfg.policy.schema) if cfg.policy.get("schema") else Schema()
-        discrete = bool(schema.choices) or logs.sample._log.columns["action"].dtype.kind != "f"
+        schema = from_json(cfg.policy.schema) if cfg.policy.get("schema") else Spec()
+        discrete = bool(schema.choices) or logs.sample.log.columns["action"].dtype.kind != "f"
         self._columns, self._cost = [*schema_lines(schema, discrete)] if schema.features else [], schema.cost
         if source := cfg.offline.get("init_from"):
             self._columns.append(f"The first weights, the schema and the scaling are those of {source}.")
@@ -113,7 +113,7 @@ class Progress:
             for name, record in kept.items():
                 metrics = {key.removeprefix("eval/"): value for key, value in record.items() if value is not None}
                 self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(metrics, self._cost)}")
-        log = self._logs.sample._log
+        log = self._logs.sample.log
         if log.schema.rewarded and (self._cost or log.schema.timed or len(log.sizes) == len(log.rewards)):
             kind, sign = ("cost", -1) if self._cost else ("reward", 1)
             self._print(f"  log    {kind} {sign * log.rewards.mean():,.4g} a step")

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import entry_named, named_algorithms
 from ding_ext.cli.console import print_lines
@@ -34,7 +35,7 @@ def _of_algorithm(name: str, algorithm: type[Algorithm]) -> Iterator[str]:
     for key, setting in algorithm.settings.items():
         yield f"  policy.{key} = {shown(setting.default)}  ({setting.allowed})"
         yield f"      {setting.help}"
-    for key, default in algorithm._offline_defaults.items():
+    for key, default in builder_of(algorithm).offline_defaults.items():
         yield f"  offline.{key} = {shown(default)}"
         yield f"      {Settings.model_fields[key].description}"
 

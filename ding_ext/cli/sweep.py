@@ -78,7 +78,7 @@ def _resumed(out: Path, flags: dict[str, Any]) -> Plan:
 
 
 def _planned(out: Path, data: Sequence[str], policies: Sequence[str], grid: Sequence[str], **flags: Any) -> Plan:
-    from ding_ext.evaluation.environments import make_env
+    from ding_ext.acting.environments import make_env
 
     reading = {name: flags[name] for name in _OF_READING}
     shared = [f"--data={path}" for path in absolute(data)] + [f"--set={each}" for each in flags["assignments"]]
@@ -112,8 +112,8 @@ def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading
     from ding_ext.data.formats.load import load
 
     dataset = load(data, **reading).dataset
-    discrete = has_choices(dataset._log, "both", reading["discrete"])
-    if not dataset._log.schema.rewarded:
+    discrete = has_choices(dataset.log, "both", reading["discrete"])
+    if not dataset.log.schema.rewarded:
         usual = grids.CLONING if discrete else grids.DEMONSTRATIONS
     elif discrete:
         usual = grids.BANDIT if dataset.episode_lengths.max() == 1 else grids.DISCRETE

@@ -17,6 +17,7 @@ from ding_ext import (
     OnlineCollector,
     offline_job,
 )
+from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import entry_named
 from ding_ext.cli.console import printable
 from ding_ext.cli.device import uses_cuda
@@ -27,11 +28,11 @@ from ding_ext.config.build import build, resolve
 from ding_ext.config.schema import started_as
 from ding_ext.data.dataset.summary import doubts_for_training
 from ding_ext.data.formats.readers.video import cache_folder
-from ding_ext.data.tree import leaves
 from ding_ext.errors import SettingError, warn
 from ding_ext.middleware.collector import online_updates
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup, seed_of, settings_of
+from ding_ext.tree import leaves
 
 
 def train(request: Request, counts: dict[str, int]) -> None:
@@ -48,18 +49,18 @@ def train(request: Request, counts: dict[str, int]) -> None:
     logs = logs_of(given["policy"]["collect"]["data_path"], *reading)
     cfg = resolve(given, origin, request.overrides, entry, logs.sample)
     if lookup(cfg, "offline.online_steps"):
-        entry.algorithm._require_online(cfg.policy, cfg.policy.type)
+        builder_of(entry.algorithm).require_online(cfg.policy, cfg.policy.type)
         cfg.offline.online_after = _offline_updates(cfg, given, request.overrides)
     asked = settings_of(cfg)
     for doubt in doubts_for_training(logs.sample, "reward" in entry.algorithm.batch_spec.columns):
         warn(doubt)
 
     if asked.obs_layout == "state_and_images" and any(
-        each.on_disk for each in leaves(logs.sample._log.columns).values()
+        each.on_disk for each in leaves(logs.sample.log.columns).values()
     ):
         if not task.router.node_id:
             print(printable(f"Decoding the frames that {cache_folder()} does not have yet."), flush=True)
-        logs.sample._shrunk(asked.image_size)  # before the job begins, whose nodes may not keep each other waiting
+        logs.sample.shrunk(asked.image_size)  # before the job begins, whose nodes may not keep each other waiting
     if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")
     steps = None if asked.stream_epochs and "steps" not in asked.model_fields_set else asked.steps

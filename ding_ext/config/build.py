@@ -15,18 +15,18 @@ from ding.policy import Policy
 from easydict import EasyDict
 from torch import nn
 
-from ding_ext.algorithms import models
+from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry, default_config, entry_named
 from ding_ext.algorithms.settings import LogInfo
-from ding_ext.config import checks
+from ding_ext.config import checks, shapes
 from ding_ext.config.files import Config, Origin, undotted
 from ding_ext.config.plain import decode, flatten
 from ding_ext.config.schema import fitted, started_as, with_source
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.schema import from_json
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, suggestion
 from ding_ext.settings import Settings, lookup, merged, seed_of, settings_of
+from ding_ext.spec.spec import from_json
 from ding_ext.training.randomness import seeded
 
 _PICTURES_A_BATCH = 64
@@ -61,7 +61,7 @@ def make_policy(
         )
     import_all(settings.get("import_names") or lookup(undotted(settings), "policy.import_names", default=[]))
     entry = entry_named(name)
-    known = _known_settings(entry, models.log_info(dataset))
+    known = _known_settings(entry, shapes.log_info(dataset))
     given = merged(*(undotted({_full_name(key, known): value}) for key, value in settings.items()))
     for_env = ["time_limit"] if lookup(given, "offline.online_steps") else []
     if reading := [each for each in given.get("offline", {}) if each.startswith(_OF_READING) and each not in for_env]:
@@ -78,7 +78,7 @@ def make_policy(
 
 def full_name(key: str, entry: Entry, dataset: OfflineDataset) -> str | None:
     """A setting's dotted name, from that or its last part; None if this policy has no such setting."""
-    known = _known_settings(entry, models.log_info(dataset))
+    known = _known_settings(entry, shapes.log_info(dataset))
     with contextlib.suppress(SettingError):
         if (name := _full_name(key, known)) in known or name.removeprefix("offline.") in Settings.model_fields:
             return name
@@ -106,7 +106,7 @@ def import_all(names: Iterable[str]) -> None:
 
 def build(entry: Entry, cfg: EasyDict, model: nn.Module | None = None) -> Policy:
     try:
-        return entry.algorithm._build(entry.policy_class, cfg.policy, model)
+        return builder_of(entry.algorithm).build(entry.policy_class, cfg.policy, model)
     except OfflineError:
         raise
     except Exception as error:
@@ -120,36 +120,38 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     given, started = decode(given) if origin == "run" else given, started_as(given)
     asked, has_past = given, origin == "run" or started is not None
     if lookup(given, "offline.init_from") and origin != "run":
-        given, has_past = with_source(given, dataset._log), True
+        given, has_past = with_source(given, dataset.log), True
     text = (
-        lookup(started or given, "policy.schema") if has_past else fitted(given, origin, entry, dataset._log).to_json()
+        lookup(started or given, "policy.schema") if has_past else fitted(given, origin, entry, dataset.log).to_json()
     )
-    given, dataset = merged(given, {"policy": {"schema": text}}), dataset._in(from_json(text) if text else None)
+    given, dataset = merged(given, {"policy": {"schema": text}}), dataset.recoded(from_json(text) if text else None)
     algorithm, own_model = entry.algorithm, lookup(given, "policy.model.type") is not None
-    discrete = dataset._log.columns["action"].dtype.kind != "f"
-    models.require_fit(given["policy"]["type"], entry, dataset, discrete)
+    discrete = dataset.log.columns["action"].dtype.kind != "f"
+    shapes.require_fit(given["policy"]["type"], entry, dataset, discrete)
     checks.check_seed(given)
     offline = merged(checks.offline_equivalents(overrides if origin == "run" else given), given.get("offline") or {})
     if origin != "run":
-        images = algorithm._takes_images and discrete
-        pictures = algorithm._takes_pictures and lookup(given, "policy.model.obs_shape") is None
-        layout = models.obs_layout(dataset, settings_of(given), images, pictures)
+        images = builder_of(algorithm).takes_images and discrete
+        pictures = builder_of(algorithm).takes_pictures and lookup(given, "policy.model.obs_shape") is None
+        layout = shapes.obs_layout(dataset, settings_of(given), images, pictures)
         layout = "as_logged" if own_model or not entry.exact else layout
-        own = {} if "stream_epochs" in offline else algorithm._offline_defaults  # the epochs then set the length
+        own = (
+            {} if "stream_epochs" in offline else builder_of(algorithm).offline_defaults
+        )  # the epochs then set the length
         scaling = {"scale_actions": True} if origin == "ours" and entry.exact and text and not discrete else {}
         offline = merged({"normalize_obs": True, "obs_layout": layout, **scaling}, own, offline)
     settings = settings_of({"offline": offline})
     if settings.reward_range is not None and (span := float(np.ptp(dataset.episode_returns))):
         offline = {**offline, "reward_scale": settings.reward_range / span}
     scaled = dataset.scale_rewards(float(offline.get("reward_scale", 1)), settings.reward_shift)
-    log = models.log_info(scaled, settings)
+    log = shapes.log_info(scaled, settings)
 
     defaults = default_config(algorithm, log) if origin == "ours" and entry.exact else {}
     if log.images and lookup(defaults, "learn.batch_size"):
         defaults["learn"]["batch_size"] = min(defaults["learn"]["batch_size"], _PICTURES_A_BATCH)
-    ours = merged(algorithm._needs(log), _as_when_started(defaults, started))
+    ours = merged(builder_of(algorithm).needs(log), _as_when_started(defaults, started))
     stock = _compiled({"policy": {}}, entry)
-    accepted = models.model_arguments(merged(stock.policy, ours, given["policy"]), entry)
+    accepted = shapes.model_arguments(merged(stock.policy, ours, given["policy"]), entry)
     if accepted is not None:
         ours["model"] = {name: value for name, value in ours["model"].items() if name in accepted}
     known = {**dict.fromkeys(f"policy.model.{name}" for name in accepted or ()), **_known_settings(entry, log)}
@@ -159,10 +161,10 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     if origin != "run":
         checks.check_near_misses(asked, known)
     if not own_model:
-        models.check_stock_model(given["policy"], entry, log)
+        shapes.check_stock_model(given["policy"], entry, log)
     fixed = {"offline": offline, "policy": {"multi_gpu": False, "type": entry.name}}
     cfg = _compiled(merged({"policy": {**ours, "cuda": torch.cuda.is_available()}}, given, fixed), entry)
-    algorithm._check(cfg.policy)
+    builder_of(algorithm).check(cfg.policy)
     return cfg
 
 
@@ -176,7 +178,7 @@ def _as_when_started(defaults: Config, stored: Config | None) -> Config:
 
 def _known_settings(entry: Entry, log: LogInfo) -> Mapping[str, Any]:
     """Return every dotted name that the policy takes, with its default; the algorithm's own come first."""
-    ours = merged(default_config(entry.algorithm, log), entry.algorithm._needs(log))
+    ours = merged(default_config(entry.algorithm, log), builder_of(entry.algorithm).needs(log))
     known = {**flatten({"policy": ours}), **flatten({"policy": merged(_compiled({"policy": {}}, entry).policy, ours)})}
     unlisted = [*checks.UNLISTED, *(f"policy.{name}" for name in entry.algorithm.settings)]
     if "policy.learn.discount_factor" not in known:  # a policy with no discount of its own has one for estimates

@@ -6,14 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry
 from ding_ext.config.files import Config, Origin, read_yaml
 from ding_ext.config.plain import decode
 from ding_ext.data.dataset import fitting
 from ding_ext.data.episodes.log import Log
-from ding_ext.data.schema import Schema, from_json
 from ding_ext.errors import SettingError, warn
 from ding_ext.settings import lookup, merged, source_of
+from ding_ext.spec.spec import Spec, from_json
 
 #: The weights depend on these.
 _OF_WEIGHTS = (
@@ -48,7 +49,7 @@ def with_source(given: Config, log: Log) -> Config:
     return merged(inherited, given)
 
 
-def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Schema:
+def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Spec:
     """A model that the user has sized, or written, gets the log's own numbers wherever it can take them."""
     algorithm, offline = entry.algorithm, given.get("offline") or {}
     ours = origin == "ours" and entry.exact
@@ -61,5 +62,5 @@ def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Schema:
         schema = fitting.with_choices(schema, log, heads)
     if ours and "reward" in algorithm.batch_spec.columns and not set(offline) & set(_OF_REWARDS):
         bounded = lookup(given, "policy.discount_factor", "policy.learn.discount_factor") != 1
-        schema = fitting.with_reward_scale(schema, log, algorithm._reward_scaling if bounded else "scale")
+        schema = fitting.with_reward_scale(schema, log, builder_of(algorithm).reward_scaling if bounded else "scale")
     return schema

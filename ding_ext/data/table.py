@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.tree import Tree, leaves, map_named, map_tree, stack_rows
 from ding_ext.errors import DataError
+from ding_ext.tree import Tree, leaves, map_named, map_tree, stack_rows
 
 Table = dict[str, Tree]
 #: The one key of a table whose rows are tuples. Its batches are lists of columns, as a DataLoader's are.

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ding_ext.data.upload import send
 from ding_ext.distributed.learners import Learners
+from ding_ext.upload import send
 
 _BUCKET_BYTES = 25 << 20
 _MOST_PATTERNS = 16

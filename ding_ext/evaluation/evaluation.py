@@ -12,21 +12,22 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ding_ext.acting.agent import Agent
+from ding_ext.acting.play import play
 from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import treetensor
 from ding_ext.algorithms.held_out import held_out_outputs
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import DataError, SettingError, suggestion, warn
-from ding_ext.evaluation.agent import Agent
-from ding_ext.evaluation.estimates import estimate, why_no_estimates
+from ding_ext.estimates import estimate, why_no_estimates
 from ding_ext.evaluation.held_out import HeldBatch, are_sources, held_out_of
 from ding_ext.evaluation.metrics import METRICS, Rows
-from ding_ext.evaluation.play import play
 from ding_ext.evaluation.ranking import SQUARE, Means
 from ding_ext.protocols import Config, PolicyLike, Predictor
 from ding_ext.settings import ESTIMATORS, batch_size_of, discount_of, seed_of, settings_of
@@ -100,7 +101,11 @@ class Evaluation:
         return None if self.held_out is None else self.held_out.origin()
 
     def run(
-        self, scaler: Scaler, position: int, share: tuple[int, int] = (0, 1), advance: Callable[[], None] = lambda: None
+        self,
+        processor: Processor,
+        position: int,
+        share: tuple[int, int] = (0, 1),
+        advance: Callable[[], None] = lambda: None,
     ) -> list[Unit]:
         """The units of one of several evaluators: `share` is its rank and their number."""
         algorithm, settings, done = self._algorithm, self._settings, []
@@ -111,7 +116,7 @@ class Evaluation:
             if isinstance(self._reference, Algorithm):
                 stack.enter_context(dry_run(self._reference.policy))
             restore = stack.enter_context(dry_run(algorithm.policy, training=settings.eval_mode == "train"))
-            units = enumerate(self._units(scaler, position, advance))
+            units = enumerate(self._units(processor, position, advance))
             for place, (number, work) in itertools.islice(units, share[0], None, share[1]):
                 if not self._plain or number < 0:
                     with seeded(derived_seed(self._seed, abs(number)), algorithm.device):
@@ -123,23 +128,23 @@ class Evaluation:
         return done
 
     def _units(
-        self, scaler: Scaler, position: int, advance: Callable[[], None]
+        self, processor: Processor, position: int, advance: Callable[[], None]
     ) -> Iterator[tuple[int, Callable[[], tuple[int, Means]]]]:
         """Each with a number to seed by, which is negative unless it is a batch."""
         for number, held in self.held_out.batches(position, self._settings.eval_batches) if self.held_out else ():
-            yield number, partial(self._on_rows, held, scaler)
+            yield number, partial(self._on_rows, held, processor)
         episodes = range(self._settings.eval_episodes if self.env else 0)
         for first in episodes[::_EPISODES_A_UNIT]:
-            yield -1 - first, partial(self._by_playing, episodes[first : first + _EPISODES_A_UNIT], scaler, advance)
+            yield -1 - first, partial(self._by_playing, episodes[first : first + _EPISODES_A_UNIT], processor, advance)
         if self._estimators:
-            yield -1, partial(self._by_estimating, scaler, advance)
+            yield -1, partial(self._by_estimating, processor, advance)
 
-    def _on_rows(self, held: HeldBatch, scaler: Scaler) -> tuple[int, Means]:
+    def _on_rows(self, held: HeldBatch, processor: Processor) -> tuple[int, Means]:
         algorithm = self._algorithm
-        batch = self._build(held.raw(), scaler if held.scaled else None, algorithm.device)
+        batch = self._build(held.raw(), processor if held.scaled else None, algorithm.device)
         count = len(tree_leaves(batch)[0])
-        weight = algorithm._history(algorithm).count_steps(batch) if acts_on_history(algorithm) else count
-        rows, found = Rows(algorithm, held, batch, scaler, self._settings, self._gamma, self._reference), {}
+        weight = adapter_of(algorithm).history(algorithm).count_steps(batch) if acts_on_history(algorithm) else count
+        rows, found = Rows(algorithm, held, batch, processor, self._settings, self._gamma, self._reference), {}
         for name in self._names:
             if name in METRICS and (values := METRICS[name](rows)) is not None:
                 found.update(values if isinstance(values, dict) else {name: values})
@@ -159,18 +164,18 @@ class Evaluation:
             means.update({f"source_{held.source}/{name}": found for name, found in means.items()})
         return count, means
 
-    def _by_playing(self, seeds: range, scaler: Scaler, advance: Callable[[], None]) -> tuple[int, Means]:
+    def _by_playing(self, seeds: range, processor: Processor, advance: Callable[[], None]) -> tuple[int, Means]:
         assert self.env is not None
-        agent, settings = Agent(self._algorithm, scaler, self._settings), self._settings
+        agent, settings = Agent(self._algorithm, processor, self._settings), self._settings
         agent._actor.generator = None  # this unit's own seed then holds
         act = partial(agent._explore, noise=settings.eval_noise) if settings.eval_mode == "exploration" else agent._act
-        returns = play(act, self.env, seeds, scaler.frames, advance, scaler.has_mask_column)
+        returns = play(act, self.env, seeds, processor.frames, advance, processor.has_mask_column)
         return 0, {
             name: (float(each.mean()), len(seeds)) for name, each in (("episode_return", returns), (SQUARE, returns**2))
         }
 
-    def _by_estimating(self, scaler: Scaler, advance: Callable[[], None]) -> tuple[int, Means]:
-        given = self._algorithm, self._data, self._fit_on, scaler, self._settings, self._gamma, self._seed, advance
+    def _by_estimating(self, processor: Processor, advance: Callable[[], None]) -> tuple[int, Means]:
+        given = self._algorithm, self._data, self._fit_on, processor, self._settings, self._gamma, self._seed, advance
         means: Means = {}
         for name, found in estimate(self._estimators, *given).items():
             if not found.trusted:

@@ -22,7 +22,7 @@ from ding_ext.data.sampling.training_data import Minibatches, TrainingData
 from ding_ext.data.stream.files import FileStream
 from ding_ext.data.stream.reading import Reading
 from ding_ext.data.table import Table, rows_in
-from ding_ext.data.tree import map_tree
+from ding_ext.tree import map_tree
 
 #: Files of fewer bytes than this are read in less time than a worker takes to start.
 _SMALL_STREAM = 4 << 20
@@ -45,18 +45,18 @@ class HeldBatch:
 
     def timesteps(self) -> torch.Tensor:
         dataset, rows, episodes = self._places()
-        return torch.from_numpy(rows - dataset._log.starts[episodes])
+        return torch.from_numpy(rows - dataset.log.starts[episodes])
 
     def successes(self, least_return: float | None) -> torch.Tensor:
         """Whether each row's episode earned that much; by default, the mean."""
         dataset, _, episodes = self._places()
         least = dataset.episode_returns.mean() if least_return is None else least_return
-        return torch.from_numpy(dataset._log.returns[episodes] >= least)
+        return torch.from_numpy(dataset.log.returns[episodes] >= least)
 
     def _places(self) -> tuple[OfflineDataset, np.ndarray, np.ndarray]:
         assert self.dataset is not None and self.rows is not None
-        rows = self.dataset._log_rows(self.rows)
-        return self.dataset, rows, self.dataset._log.episode_of(rows)
+        rows = self.dataset.log_rows(self.rows)
+        return self.dataset, rows, self.dataset.log.episode_of(rows)
 
 
 class HeldOut(Protocol):
@@ -73,7 +73,7 @@ class HeldOut(Protocol):
 class _Indexed:
     def __init__(self, data: Any, batch_size: int, wanted: ViewSpec) -> None:
         self._data = data
-        self._source = data._viewed(wanted) if isinstance(data, OfflineDataset) else RowSource(data)
+        self._source = data.viewed(wanted) if isinstance(data, OfflineDataset) else RowSource(data)
         size = len(data)
         # Batches of even size, so that none is a single row, which some policies cannot take.
         self._bounds = np.linspace(0, size, math.ceil(size / batch_size) + 1).round().astype(int)
@@ -88,17 +88,17 @@ class _Indexed:
         source = self._source
         if isinstance(source, RowSource):
             return HeldBatch(lambda: source.gather(rows), scaled=False)
-        return HeldBatch(lambda: source._gather(rows), dataset=self._data, rows=rows)
+        return HeldBatch(lambda: source.gather(rows), dataset=self._data, rows=rows)
 
     def fingerprint(self) -> dict[str, str]:
-        return self._source.fingerprint() if isinstance(self._source, RowSource) else self._source._fingerprint()
+        return self._source.fingerprint()
 
     def origin(self) -> dict[str, Any] | None:
         data = self._data
-        if not isinstance(data, OfflineDataset) or data._log.origin is None:
+        if not isinstance(data, OfflineDataset) or data.log.origin is None:
             return None
-        found = {"load": data._log.origin, "episodes": data._episodes.tolist(), "checksum": data._checksum()}
-        return {**found, "stretch": data._log.stretch} if data._log.stretch else found
+        found = {"load": data.log.origin, "episodes": data.episode_numbers.tolist(), "checksum": data.checksum()}
+        return {**found, "stretch": data.log.stretch} if data.log.stretch else found
 
     def close(self) -> None:
         """Nothing is open."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.evaluation.environments import check_env
+from ding_ext.acting.environments import check_env
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import metrics_of
 from ding_ext.modules import SOLE, prefixed
@@ -30,11 +30,11 @@ class History:
         self.counters: dict[str, float] = {**dict.fromkeys(_COUNTS, 0), "rows_per_second": 0.0}
         self._best, self._since_best = -math.inf, 0
 
-    def check(self, scalers: Mapping[str, Scaler]) -> None:
+    def check(self, processors: Mapping[str, Processor]) -> None:
         for module, evaluation in self.evaluations.items():
             if evaluation.env is not None:
                 with seeded(0, torch.device("cpu")):  # DI-engine's environments seed numpy's generator
-                    check_env(evaluation.env, scalers[module])
+                    check_env(evaluation.env, processors[module])
 
     def fingerprint(self) -> dict[str, str]:
         held = {
@@ -46,11 +46,14 @@ class History:
         return {f"held_out.{name}": value for each in found for name, value in each.items()}
 
     def run(
-        self, scalers: Mapping[str, Scaler], share: tuple[int, int] = (0, 1), advance: Callable[[], None] = lambda: None
+        self,
+        processors: Mapping[str, Processor],
+        share: tuple[int, int] = (0, 1),
+        advance: Callable[[], None] = lambda: None,
     ) -> Share:
         began = time.perf_counter()
         units = {
-            name: evaluation.run(scalers[name], self.position, share, advance)
+            name: evaluation.run(processors[name], self.position, share, advance)
             for name, evaluation in self.evaluations.items()
         }
         self.position += self._settings.eval_batches or 0

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act, exploring, greedy, values_of
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import reward_and_discount
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.episodes.recoding import places_in
-from ding_ext.data.schema import MASK, NEXT_MASK
-from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError
 from ding_ext.evaluation.held_out import HeldBatch
 from ding_ext.protocols import Predictor
 from ding_ext.settings import Settings
+from ding_ext.spec.spec import MASK, NEXT_MASK
+from ding_ext.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Rows:
     held: HeldBatch
     #: As the trainer would get it, but a plain dict or list.
     batch: Any
-    scaler: Scaler
+    processor: Processor
     settings: Settings
     gamma: float
     reference: Predictor | Algorithm | None
@@ -46,7 +47,7 @@ class Rows:
     def actions(self) -> tuple[Tensor, Tensor] | None:
         """The policy's and the logged ones, in one shape."""
         if acts_on_history(self.algorithm):
-            best, logged = self.algorithm._history(self.algorithm).on_windows(self.batch)
+            best, logged = adapter_of(self.algorithm).history(self.algorithm).on_windows(self.batch)
             chosen: Tensor | None = self._explored(None, best)
         elif self.has("obs", "action") and can_act(self.algorithm):
             chosen, logged = self.act(self.batch["obs"], self.mask(MASK)), self.batch["action"]
@@ -59,14 +60,14 @@ class Rows:
         return None if chosen is None else (chosen.to(logged.device).reshape(logged.shape), logged)
 
     def mask(self, name: str) -> Tensor | None:
-        return self.batch.get(name) if self.scaler.meaning.mask else None
+        return self.batch.get(name) if self.processor.spec.mask else None
 
     def act(self, obs: Tree, mask: Tensor | None) -> Tensor | None:
         actions = greedy(self.algorithm, obs, mask)
         return None if actions is None else self._explored(obs, actions, mask)
 
     def in_logs_unit(self, values: Tensor) -> Tensor:
-        return self.scaler.meaning.logged_value(values, self.gamma)
+        return self.processor.spec.logged_value(values, self.gamma)
 
     def _explored(self, obs: Tree, actions: Tensor, mask: Tensor | None = None) -> Tensor:
         settings = self.settings
@@ -120,7 +121,7 @@ def td_error(rows: Rows) -> Tensor | None:
     if not (rows.is_valued and rows.has("reward", "next_obs", "done")):
         return None
     reward, discount = reward_and_discount(rows.batch, rows.gamma)
-    return ((rows.logged_value - reward - discount * rows.next_value) / rows.scaler.meaning.reward_scale).square()
+    return ((rows.logged_value - reward - discount * rows.next_value) / rows.processor.spec.reward_scale).square()
 
 
 def mean_value(rows: Rows) -> Tensor | None:
@@ -136,7 +137,7 @@ def initial_value(rows: Rows) -> Tensor | None:
 
 
 def value_gap(rows: Rows) -> Tensor | None:
-    return (rows.own_value - rows.logged_value) / rows.scaler.meaning.reward_scale if rows.is_valued else None
+    return (rows.own_value - rows.logged_value) / rows.processor.spec.reward_scale if rows.is_valued else None
 
 
 def advantage_sum(rows: Rows) -> Tensor | None:
@@ -148,7 +149,7 @@ def advantage_sum(rows: Rows) -> Tensor | None:
         return None
     sums = rows.held.timesteps().double() + 1
     weight = sums if rows.gamma == 1 else (1 - rows.gamma**sums) / (1 - rows.gamma)
-    return (rows.logged_value - rows.own_value).cpu() * weight / rows.scaler.meaning.reward_scale
+    return (rows.logged_value - rows.own_value).cpu() * weight / rows.processor.spec.reward_scale
 
 
 def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
@@ -163,20 +164,20 @@ def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
 def action_error(rows: Rows) -> Tensor | None:
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None
-    return _distance(*map(rows.scaler.to_env, rows.actions))
+    return _distance(*map(rows.processor.to_env, rows.actions))
 
 
 def energy_score(rows: Rows) -> Tensor | None:
     """For a policy that draws, or a log with no rewards: the distance to the logged action, less half that between two
     draws. It is least for the log's own distribution, where a squared error is least for the mean of its modes.
     """
-    if not (rows.algorithm._noise_size or not rows.scaler.meaning.rewarded) or not rows.has("obs", "action"):
+    if not (adapter_of(rows.algorithm).noise_size or not rows.processor.spec.rewarded) or not rows.has("obs", "action"):
         return None
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None
-    first, logged = map(rows.scaler.to_env, rows.actions)
-    again = rows.act(rows.batch["obs"], None) if rows.algorithm._noise_size else None
-    second = first if again is None else rows.scaler.to_env(again).reshape(first.shape)
+    first, logged = map(rows.processor.to_env, rows.actions)
+    again = rows.act(rows.batch["obs"], None) if adapter_of(rows.algorithm).noise_size else None
+    second = first if again is None else rows.processor.to_env(again).reshape(first.shape)
     apart = [_distance(*pair).sqrt() for pair in ((first, logged), (second, logged), (first, second))]
     return (apart[0] + apart[1] - apart[2]) / 2
 
@@ -188,13 +189,13 @@ def action_match(rows: Rows) -> Tensor | None:
 def policy_distance(rows: Rows) -> Tensor | None:
     if rows.reference is None or rows.actions is None or not rows.has("obs"):
         return None
-    own = rows.scaler.to_env(rows.actions[0]).cpu()
+    own = rows.processor.to_env(rows.actions[0]).cpu()
     if isinstance(rows.reference, Algorithm):
-        theirs = rows.scaler.to_env(greedy(rows.reference, rows.batch["obs"], rows.mask(MASK))).cpu()  # type: ignore[arg-type]
+        theirs = rows.processor.to_env(greedy(rows.reference, rows.batch["obs"], rows.mask(MASK))).cpu()  # type: ignore[arg-type]
     else:
-        raw, schema = rows.held.raw(), rows.scaler.meaning
+        raw, schema = rows.held.raw(), rows.processor.spec
         chosen = rows.reference.predict(
-            {"obs": raw["obs"], MASK: raw[MASK]} if rows.scaler.has_mask_column else raw["obs"]
+            {"obs": raw["obs"], MASK: raw[MASK]} if rows.processor.has_mask_column else raw["obs"]
         )
         theirs = torch.as_tensor(places_in(schema.choices, chosen) if schema.has_text_choices else chosen)
     if theirs.numel() != own.numel():

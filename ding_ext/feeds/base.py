@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 from ding_ext.algorithms.batches import treetensor
-from ding_ext.data.dataset.scaling import Scaler, tensors_of
+from ding_ext.data.dataset.scaling import Processor, tensors_of
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.schema import MASK, Schema
 from ding_ext.data.table import Table, joined, rows_in
-from ding_ext.data.tree import leaves, map_tree
 from ding_ext.distributed.feeding import RemoteChunks
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners
 from ding_ext.errors import DataError, SettingError, warn
 from ding_ext.protocols import Config
 from ding_ext.settings import batch_size_of, lookup, seed_of, settings_of
+from ding_ext.spec.spec import MASK, Spec
 from ding_ext.training.batches import BatchBuilder
 from ding_ext.training.devices import device_for
+from ding_ext.tree import leaves, map_tree
 
 #: What each of several learners adds to the rows that scaling is fitted on.
 _SAMPLE_BYTES = 32 << 20
@@ -49,7 +49,7 @@ class RankInfo:
 
 
 class Feed(ABC):
-    scaler = Scaler()
+    processor = Processor()
     #: Of the batch just given: the epoch of its first row, and whether it is the last.
     epoch, ended = 0, False
     #: The rows that all learners have drawn.
@@ -107,8 +107,10 @@ class Feed(ABC):
             own = map_tree(lambda each: torch.tensor(each[::every]), to_fit_on(sample or {}))
             samples = [map_tree(np.asarray, each) for each in learners.from_all(own) if each]
             sample = joined(samples) if samples else None
-        own_scaler = Scaler() if sample is None else Scaler.fit_table(sample, self._settings, self._build.wanted.schema)
-        self.scaler, self._fitted = Scaler(**learners.from_rank(0, own_scaler.state())), True
+        own_processor = (
+            Processor() if sample is None else Processor.fit_table(sample, self._settings, self._build.wanted.schema)
+        )
+        self.processor, self._fitted = Processor(**learners.from_rank(0, own_processor.state())), True
 
     @abstractmethod
     def fingerprint(self) -> dict[str, str]: ...
@@ -122,15 +124,15 @@ class Feed(ABC):
     @abstractmethod
     def restore(self, state: dict[str, Any]) -> None: ...
 
-    def adopt(self, scaler: Scaler) -> None:
+    def adopt(self, processor: Processor) -> None:
         """Scale as the policy's weights expect, and not by this data."""
-        theirs, own = scaler.meaning, self._build.wanted.schema or self.scaler.meaning
-        if scaler.schema and (theirs.choices, _categories(theirs)) != (own.choices, _categories(own)):
+        theirs, own = processor.spec, self._build.wanted.schema or self.processor.spec
+        if processor.schema and (theirs.choices, _categories(theirs)) != (own.choices, _categories(own)):
             raise SettingError(
                 "The policy's weights know other categories or actions than its config does. Pass "
                 "make_policy(..., init_from=RUN), or call load_policy before building the middleware."
             )
-        self.scaler, self._fitted = scaler, True
+        self.processor, self._fitted = processor, True
 
     def close(self) -> None:  # noqa: B027
         """The next batch is then made afresh from the same position."""
@@ -150,7 +152,7 @@ def to_fit_on(table: Table) -> Table:
     return {name: table[name] for name in ("obs", "action", MASK, "return_to_go") if name in table}
 
 
-def _categories(schema: Schema) -> list[tuple[Any, ...]]:
+def _categories(schema: Spec) -> list[tuple[Any, ...]]:
     return [feature.categories for feature in schema.features if feature.is_text]
 
 
@@ -169,7 +171,7 @@ class TableFeed(Feed):
 
     def next(self) -> Any:
         rows = self.rows()
-        batch = self._build(rows, self.scaler, self._on)
+        batch = self._build(rows, self.processor, self._on)
         return treetensor(batch) if isinstance(batch, dict) else batch
 
     def resize(self, rows: int, batches: int = 1) -> None:
@@ -182,12 +184,12 @@ class TableFeed(Feed):
         self.fit()
         table = self._table()
         self.drawn += rows_in(table) * self._rank_info.shares
-        if self.scaler.discrete and isinstance(self._actions, int) and table["action"].max() >= self._actions:
+        if self.processor.discrete and isinstance(self._actions, int) and table["action"].max() >= self._actions:
             raise DataError(f"The data has action {table['action'].max()}. Raise policy.model.action_shape above it.")
         rows = tensors_of(table)
-        if self._watches_range and self.scaler.action_shape is not None and not self.scaler.discrete:
+        if self._watches_range and self.processor.action_shape is not None and not self.processor.discrete:
             self._watch_range(
-                self.scaler.to_policy(rows["action"].clone()), rows.get("mask") if "return_to_go" in rows else None
+                self.processor.to_policy(rows["action"].clone()), rows.get("mask") if "return_to_go" in rows else None
             )
         return rows
 
@@ -202,11 +204,11 @@ class TableFeed(Feed):
             )
 
     def state(self) -> dict[str, Any]:
-        scaler = self.scaler.state() if self._fitted else None
-        return {"scaler": scaler, "drawn": self.drawn, "ended": self.ended, "shares": self._rank_info.shares}
+        processor = self.processor.state() if self._fitted else None
+        return {"scaler": processor, "drawn": self.drawn, "ended": self.ended, "shares": self._rank_info.shares}
 
     def restore(self, state: dict[str, Any]) -> None:
         if state["shares"] != self._rank_info.shares:
             raise DataError(f"This data was shared out among {state['shares']} learners. Resume with as many.")
-        self.scaler, self._fitted = Scaler(**state["scaler"] or {}), state["scaler"] is not None
+        self.processor, self._fitted = Processor(**state["scaler"] or {}), state["scaler"] is not None
         self.drawn = state["drawn"]

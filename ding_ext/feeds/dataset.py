@@ -10,18 +10,18 @@ import numpy as np
 
 from ding_ext.algorithms.batches import treetensors
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.order import RowOrder
 from ding_ext.data.sampling.prefetch import Prefetch
 from ding_ext.data.sampling.sources import ColumnSource, RowSource, Source, cut_chunk
 from ding_ext.data.table import Table
-from ding_ext.data.tree import leaves, map_tree
-from ding_ext.data.upload import finish_upload, start_uploads
 from ding_ext.distributed.feeding import RemoteChunks
 from ding_ext.errors import DataError, warn
 from ding_ext.feeds.base import Feed
 from ding_ext.protocols import Config
+from ding_ext.tree import leaves, map_tree
+from ding_ext.upload import finish_upload, start_uploads
 
 #: A run's folder keeps this many quantiles of the episodes' returns, for its report.
 _MOST_RETURNS = 1000
@@ -48,10 +48,10 @@ class DatasetFeed(Feed):
         self._returns = np.zeros(0)
         if isinstance(dataset, OfflineDataset):
             kept = dataset.best_episodes(self._settings.keep_best) if self._settings.keep_best < 1 else dataset
-            viewed, self._returns = kept._viewed(self._build.wanted), kept.episode_returns
-            self._returns = -self._returns if kept._log.schema.cost else self._returns
+            viewed, self._returns = kept.viewed(self._build.wanted), kept.episode_returns
+            self._returns = -self._returns if kept.log.schema.cost else self._returns
             self._source, self.dataset = ColumnSource(viewed, self._batch_size), viewed
-            self.scaler = Scaler.fit(viewed, self._settings)
+            self.processor = Processor.fit(viewed, self._settings)
         else:
             self._source = RowSource(dataset)
             self._refuse_keep_best()
@@ -61,13 +61,13 @@ class DatasetFeed(Feed):
         self._batches: Iterator[Any] | None = None
         self._background: Prefetch[Any] | None = None
 
-    def adopt(self, scaler: Scaler) -> None:
+    def adopt(self, processor: Processor) -> None:
         if isinstance(self._source, ColumnSource):
-            super().adopt(scaler)
+            super().adopt(processor)
 
     def next(self) -> Any:
         if self._batches is None:
-            chunks = (self._build(each, None if self.dataset is None else self.scaler) for each in self._open())
+            chunks = (self._build(each, None if self.dataset is None else self.processor) for each in self._open())
             self._batches = itertools.chain.from_iterable(batches_of(each, self.at_a_time) for each in chunks)
         batch = next(self._batches)
         self.count()

@@ -16,11 +16,11 @@ from ding_ext.data.sampling.iterated import Iterated, SharedPasses
 from ding_ext.data.sampling.prefetch import Prefetch
 from ding_ext.data.sampling.training_data import TrainingData
 from ding_ext.data.table import Table, joined, rows_in
-from ding_ext.data.tree import map_tree, slice_rows
 from ding_ext.errors import DataError
 from ding_ext.feeds.base import RankInfo, TableFeed
 from ding_ext.protocols import Config
 from ding_ext.training.randomness import seeded
+from ding_ext.tree import map_tree, slice_rows
 
 #: Scaling is fitted on this many rows, or on the first epoch if that is shorter.
 _SAMPLE_ROWS = 10_000

@@ -11,16 +11,16 @@ import torch
 
 from ding_ext.data.dataset.mixing import alike, kept_columns, require_shares, rows_of_each
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.order import derived_seed
 from ding_ext.data.table import Table, require_same_layout
-from ding_ext.data.tree import leaves, map_tree, stack_rows
-from ding_ext.data.upload import send
 from ding_ext.errors import DataError, SettingError
 from ding_ext.feeds.base import Feed, RankInfo, to_fit_on
 from ding_ext.feeds.dataset import DatasetFeed, batches_of, described
 from ding_ext.protocols import Config
+from ding_ext.tree import leaves, map_tree, stack_rows
+from ding_ext.upload import send
 
 
 class MixFeed(Feed):
@@ -44,7 +44,7 @@ class MixFeed(Feed):
         self.resize(self._batch_size, max(each.at_a_time for each in self._held) if in_memory else 1)
         if in_memory:
             joined = OfflineDataset.join([each.dataset for each in self._held if each.dataset is not None])
-            self.scaler, self._fitted = Scaler.fit(joined, self._settings), True
+            self.processor, self._fitted = Processor.fit(joined, self._settings), True
 
     @property
     def parts(self) -> list[Feed]:
@@ -69,7 +69,7 @@ class MixFeed(Feed):
     def next(self) -> Any:
         if (batch := next(self._batches, None)) is None:
             rows = self.rows()
-            self._batches = iter(batches_of(self._build(rows, self.scaler), self._at_a_time))
+            self._batches = iter(batches_of(self._build(rows, self.processor), self._at_a_time))
             batch = next(self._batches)
         self.count()
         return batch
@@ -78,7 +78,7 @@ class MixFeed(Feed):
         if not self._checked:
             self.fit()
             for feed in self._feeds:
-                feed.scaler, feed._fitted = self.scaler, True
+                feed.processor, feed._fitted = self.processor, True
         parts = [feed.rows() for feed in self._feeds]
         if not self._checked:
             self._names, self._checked = _shared_names(parts), True

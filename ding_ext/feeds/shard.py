@@ -12,10 +12,10 @@ from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.order import derived_seed
 from ding_ext.data.sampling.training_data import Cycle, Minibatches, TrainingData
 from ding_ext.data.table import Table, rows_in
-from ding_ext.data.tree import leaves, map_tree
 from ding_ext.errors import DataError
 from ding_ext.feeds.base import TableFeed
 from ding_ext.protocols import Config
+from ding_ext.tree import leaves, map_tree
 
 
 class ShardFeed(TableFeed):

@@ -13,11 +13,11 @@ from ding_ext.data.stream.files import FileStream
 from ding_ext.data.stream.mixing import Mixer
 from ding_ext.data.stream.reading import Reading
 from ding_ext.data.table import Table, joined
-from ding_ext.data.tree import map_tree
 from ding_ext.distributed.feeding import RemoteChunks
 from ding_ext.errors import DataError
 from ding_ext.feeds.base import TableFeed
 from ding_ext.protocols import Config
+from ding_ext.tree import map_tree
 
 
 def handovers(have: list[int], batch_size: int) -> tuple[list[int], list[tuple[int, int, int]], bool]:

@@ -38,12 +38,12 @@ class Middleware(Stage):
 
     def __call__(self, ctx: Context) -> Step:
         if not self._pipeline.in_task and task_is_running():
-            self._close()
+            self.close()
             self._pipeline = Pipeline.current()
             self._pipeline.add(self)
         end_of_step = self._pipeline.enter(self, ctx)
         if not self._pipeline.idle:
-            self._step(ctx)
+            self.on_step(ctx)
         if end_of_step is None or self._pipeline.in_task:
             return end_of_step
         for _ in end_of_step:  # called by hand: no task will come back to it

@@ -32,12 +32,12 @@ class OfflineCheckpointer(Middleware):
     Reads `ctx.train_iter`, `ctx.train_output` and `ctx.eval_value`. On resuming it writes ctx's counters.
     """
 
-    _role, _kind = Role.LEARNER, "checkpointer"
+    _role, kind = Role.LEARNER, "checkpointer"
 
     def __init__(self, cfg: Config, policy: Policies) -> None:
         if not lookup(cfg, "exp_name"):
             raise SettingError("Set cfg.exp_name to the folder for the run.")
-        self._algorithms = algorithms_of(policy)
+        self.algorithms = algorithms_of(policy)
         self._path = Path(cfg["exp_name"]).expanduser()
         self._folder: RunFolder | None = None
         self._metrics: MetricsLog | None = None
@@ -52,13 +52,13 @@ class OfflineCheckpointer(Middleware):
         self._best_by: str | None = None
         super().__init__(cfg)
 
-    def _start(self, ctx: Context) -> None:
+    def on_start(self, ctx: Context) -> None:
         learners, again = self._pipeline.learners, self._has_started
         self._known_fingerprint = self._pipeline.fingerprint()
         saved, path = None, self._path
         if learners.rank == 0:
-            self._folder = RunFolder(self._path, resume=self._settings.resume or again)
-            if self._settings.resume and not again:
+            self._folder = RunFolder(self._path, resume=self.settings.resume or again)
+            if self.settings.resume and not again:
                 if (newest := self._folder.newest()) is None:
                     warn(f"{self._path} has no checkpoint to resume from. Starting afresh.")
                 else:
@@ -66,20 +66,20 @@ class OfflineCheckpointer(Middleware):
                 self._best, self._best_by = self._folder.best_so_far()
         if (saved := learners.from_rank(0, saved)) is not None:
             with in_use(path):
-                resume(self._pipeline, ctx, self._algorithms, saved, self._known_fingerprint)
+                resume(self._pipeline, ctx, self.algorithms, saved, self._known_fingerprint)
         if self._pipeline.idle:
             if self._folder is not None:
                 warn(f"{self._path} {self._pipeline.idle} to train on.")
         elif self._folder is not None:
             self._earlier_final = self._saved if self._earlier_final is None else self._earlier_final
-            data = {name: value for stage in self._pipeline.stages for name, value in stage._describe().items()}
-            self._folder.describe(self._cfg, {"modules": list(self._algorithms), **data})
-            project = self._settings.wandb
+            data = {name: value for stage in self._pipeline.stages for name, value in stage.describe().items()}
+            self._folder.describe(self._cfg, {"modules": list(self.algorithms), **data})
+            project = self.settings.wandb
             tracker = None if project is None else Tracker(project, self._path, encode(self._cfg))
             self._metrics = MetricsLog(self._path, self._saved, tracker)
         self._has_started = True
 
-    def _step(self, ctx: Context) -> None:
+    def on_step(self, ctx: Context) -> None:
         """Another evaluator's result is kept here, before a later middleware can change the weights."""
         scored = ctx.eval_value is not None and math.isfinite(ctx.eval_value)
         if scored and not self._pipeline.evaluations and self._metrics is not None:
@@ -88,11 +88,11 @@ class OfflineCheckpointer(Middleware):
             self._keep_if_best(evaluation := EvaluationResult(ctx.train_iter, metrics["value"], metrics, weights))
             self._pipeline.evaluations.append(evaluation)
 
-    def _after_step(self, ctx: Context, last: bool) -> None:
+    def after_step(self, ctx: Context, last: bool) -> None:
         if self._metrics is not None:
-            self._step(ctx)
+            self.on_step(ctx)
             self._log(ctx, self._metrics, last)
-        every = self._settings.checkpoint_every
+        every = self.settings.checkpoint_every
         periodic = ctx.train_iter // every > self._saved // every or self._pipeline.interrupted
         periodic = periodic or ctx.train_iter == self._pipeline.switch != self._saved
         if periodic or last:
@@ -101,7 +101,7 @@ class OfflineCheckpointer(Middleware):
 
     def _log(self, ctx: Context, log: MetricsLog, last: bool) -> None:
         self._outputs.append(ctx.train_output)
-        every = self._settings.log_every
+        every = self.settings.log_every
         due = last or ctx.train_iter // every > self._logged // every
         if due or not is_waiting(ctx.train_output):
             self._add_up()
@@ -123,12 +123,12 @@ class OfflineCheckpointer(Middleware):
                 self._sums[name] = (total + value, count + 1)
 
     def _snapshot(self, ctx: Context) -> Checkpoint:
-        return snapshot(self._cfg, self._algorithms, self._pipeline.scalers(self._algorithms), ctx.train_iter)
+        return snapshot(self._cfg, self.algorithms, self._pipeline.processors(self.algorithms), ctx.train_iter)
 
     def _keep_if_best(self, evaluation: EvaluationResult) -> None:
         """A run that is resumed with another ranking, as by a new `env`, starts it afresh."""
         try:
-            metric = ranking(self._settings.best_by, evaluation.metrics)[0]
+            metric = ranking(self.settings.best_by, evaluation.metrics)[0]
         except OfflineError:  # another evaluator's result
             metric = "value"
         best = self._best if self._best_by in (None, metric) or "value" in (self._best_by, metric) else -math.inf
@@ -141,7 +141,7 @@ class OfflineCheckpointer(Middleware):
         self._saved = ctx.train_iter
         if self._metrics is not None:
             self._metrics.sync()
-        progress = progress_of(self._pipeline, ctx, self._algorithms, self._known_fingerprint)
+        progress = progress_of(self._pipeline, ctx, self.algorithms, self._known_fingerprint)
         if self._folder is not None:
             checkpoint = self._snapshot(ctx)
             checkpoint[OURS]["progress"] = progress
@@ -152,16 +152,16 @@ class OfflineCheckpointer(Middleware):
             if self._earlier_final is not None and "final" not in names:
                 self._folder.retire_final(self._earlier_final)
             self._earlier_final = None
-            self._folder.prune(self._settings.keep_checkpoints)
+            self._folder.prune(self.settings.keep_checkpoints)
 
-    def _state(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         self._add_up()
         return {"sums": self._sums, "logged": self._logged, "saved": self._saved}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def restore_state(self, state: dict[str, Any]) -> None:
         self._sums, self._logged, self._saved = dict(state["sums"]), state["logged"], state["saved"]
 
-    def _close(self) -> None:
+    def close(self) -> None:
         for resource in (self._metrics, self._folder):
             if resource is not None:
                 resource.close()

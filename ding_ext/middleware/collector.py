@@ -11,8 +11,9 @@ from ding.framework import task
 from ding.framework.task import Role
 
 from ding_ext.algorithms.acting import actor_of
+from ding_ext.algorithms.adapter import adapter_of, builder_of
 from ding_ext.algorithms.registry import algorithm_of
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError, SettingError, warn
 from ding_ext.feeds.base import Feed
 from ding_ext.middleware.base import Middleware
@@ -40,7 +41,7 @@ class OnlineCollector(Middleware):
     Reads `ctx.train_iter`. Writes `ctx.env_step` and `ctx.env_episode`, the steps and the finished episodes so far.
     """
 
-    _role, _kind = Role.COLLECTOR, "collector"
+    _role, kind = Role.COLLECTOR, "collector"
 
     def __init__(self, cfg: Config, policy: PolicyLike, env: Any) -> None:
         if SOLE not in by_module(policy, "policy"):
@@ -48,7 +49,9 @@ class OnlineCollector(Middleware):
         if not lookup(cfg, "exp_name"):
             raise SettingError("Set cfg.exp_name to the folder for the run. The steps are stored there.")
         self._algorithm = algorithm = algorithm_of(policy)
-        algorithm._require_online(algorithm.cfg, lookup(cfg, "policy.type", default=algorithm._name))
+        builder_of(type(algorithm)).require_online(
+            algorithm.cfg, lookup(cfg, "policy.type", default=adapter_of(algorithm).name)
+        )
         actor_of(algorithm)
         self._env = next((each for each in (env, settings_of(cfg).online_env) if each is not None), None)
         if not isinstance(self._env, str) and not callable(self._env) and not hasattr(self._env, "step"):
@@ -67,19 +70,19 @@ class OnlineCollector(Middleware):
         self._has_stored = self._is_open = self._shares_batches = self._is_warming_up = False
         super().__init__(cfg)
 
-    def _start(self, ctx: Context) -> None:
+    def on_start(self, ctx: Context) -> None:
         job, stages = self._pipeline.job, self._pipeline.stages
         self._serves = job is not None and not job.is_learner
         if self._serves:
             move_to_own_gpu(self._algorithm, job, self._pipeline.learners)
         elif sum(isinstance(each, OnlineCollector) for each in stages) > 1:
             raise SettingError("A task takes one OnlineCollector. For more environments: offline_job(collectors=N).")
-        elif sum(stage._draw_by(self._draw) for stage in stages) != 1:
+        elif sum(stage.draw_by(self._draw) for stage in stages) != 1:
             raise SettingError("OnlineCollector adds to the batches of one of ding_ext's fetchers. Use exactly one.")
-        self._pipeline.switch = self._settings.online_after
+        self._pipeline.switch = self.settings.online_after
         self._stay_idle_if_done(ctx.train_iter)
 
-    def _step(self, ctx: Context) -> None:
+    def on_step(self, ctx: Context) -> None:
         if self._serves:
             assert self._pipeline.job is not None
             serve(self._pipeline.job, self._algorithm, self._folder, self._player_for)
@@ -88,12 +91,12 @@ class OnlineCollector(Middleware):
 
     def _draw(self, ctx: Context, feed: Feed) -> Any:
         """The fetcher calls it for each batch, so the steps come at the same place whatever the order of `task.use`."""
-        settings, update = self._settings, ctx.train_iter + 1
+        settings, update = self.settings, ctx.train_iter + 1
         self._updates = update
         if not self._is_open:
             feed.fit()
             self._check(feed)
-            self._open(feed.scaler)
+            self._open(feed.processor)
         if self._began is None and ctx.train_iter < settings.online_after:
             return feed.next()
         self._began = ctx.train_iter if self._began is None else self._began
@@ -117,9 +120,9 @@ class OnlineCollector(Middleware):
 
     @property
     def _last_update(self) -> float:
-        if self._began is None or self._settings.online_steps is None:
+        if self._began is None or self.settings.online_steps is None:
             return math.inf
-        return self._began + online_updates(self._settings.online_steps, self._settings.online_updates)
+        return self._began + online_updates(self.settings.online_steps, self.settings.online_updates)
 
     def _check(self, feed: Feed) -> None:
         if self._batches.logged:
@@ -131,18 +134,18 @@ class OnlineCollector(Middleware):
 
     def _warn_of_unused(self, reason: str, *names: str) -> None:
         for name in names:
-            if getattr(self._settings, name) != getattr(Settings(), name):
+            if getattr(self.settings, name) != getattr(Settings(), name):
                 warn(f"This run {reason}, so offline.{name} has no effect.")
 
-    def _open(self, scaler: Scaler) -> None:
+    def _open(self, processor: Processor) -> None:
         """At the first update, so that a wrong environment shows before the offline ones are spent."""
         job, learners, buffer = self._pipeline.job, self._pipeline.learners, self._batches.buffer
         if not learners.rank:
-            self._store = store = Store(self._folder, scaler.meaning, self._settings.resume or self._has_stored)
+            self._store = store = Store(self._folder, processor.spec, self.settings.resume or self._has_stored)
             if job is not None and job.roster.collectors:
-                self._supply = Collectors(job, store, scaler, self._settings.online_steps)
+                self._supply = Collectors(job, store, processor, self.settings.online_steps)
             else:
-                self._supply = OwnPlay(store, self._player or self._player_for(scaler), self._advance)
+                self._supply = OwnPlay(store, self._player or self._player_for(processor), self._advance)
         stored = learners.from_rank(0, self._store and self._store.count)
         if stored < self._steps:
             if not stored:
@@ -159,8 +162,8 @@ class OnlineCollector(Middleware):
                 buffer.add(lacking)
             place += len(records)
 
-    def _player_for(self, scaler: Scaler) -> Player:
-        self._player = Player(self._cfg, self._algorithm, scaler, self._env, str(self._folder))
+    def _player_for(self, processor: Processor) -> Player:
+        self._player = Player(self._cfg, self._algorithm, processor, self._env, str(self._folder))
         return self._player
 
     def _next_steps(self, wanted: int) -> np.ndarray:
@@ -195,33 +198,33 @@ class OnlineCollector(Middleware):
         if train_iter >= self._last_update:
             self._pipeline.stay_idle(f"has taken its {self._steps:,} online steps. Ask for more")
 
-    def _state(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         if self._supply is not None:
             self._supply.sync()
         counts = {"began": self._began, "steps": self._steps, "episodes": self._episodes, "updates": self._updates}
-        return {**counts, "returns": dict(self._returns), **{name: getattr(self._settings, name) for name in _BINDING}}
+        return {**counts, "returns": dict(self._returns), **{name: getattr(self.settings, name) for name in _BINDING}}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def restore_state(self, state: dict[str, Any]) -> None:
         self._began, self._steps, self._episodes = state["began"], state["steps"], state["episodes"]
         self._returns = dict(state["returns"])
         for name in _BINDING if self._began is not None else ():
-            if (now := getattr(self._settings, name)) != state[name]:
+            if (now := getattr(self.settings, name)) != state[name]:
                 raise RunError(
                     f"The run has gone online with offline.{name}={state[name]}, and cannot change to {now}."
                 )
         self._updates = state["updates"]
         self._stay_idle_if_done(self._updates)
 
-    def _finish(self) -> None:
+    def on_finish(self) -> None:
         job = self._pipeline.job
         if isinstance(self._supply, Collectors):
             self._supply.finish()
         elif job is not None and job.is_learner and not self._pipeline.learners.rank:
             release(job)
         if self._is_open and self._began is None:
-            warn(f"The run ended before offline.online_after={self._settings.online_after}, and took no online step.")
+            warn(f"The run ended before offline.online_after={self.settings.online_after}, and took no online step.")
 
-    def _close(self) -> None:
+    def close(self) -> None:
         """An environment that the user has passed stays open, and its episode goes on in a later `task.run`."""
         if isinstance(self._supply, Collectors):
             self._supply.stop(storing=False)

@@ -11,7 +11,7 @@ from ding.framework.task import Role
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.sampling.iterated import Iterated, is_iterated
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.snapshots import WeightSender, answer_snapshot, next_snapshot
@@ -44,7 +44,7 @@ class OfflineEvaluator(Middleware):
     the update that the result belongs to: an earlier one, when evaluators run in other processes.
     """
 
-    _role, _kind = Role.EVALUATOR, "evaluator"
+    _role, kind = Role.EVALUATOR, "evaluator"
 
     def __init__(
         self,
@@ -57,16 +57,16 @@ class OfflineEvaluator(Middleware):
         reference: Predictor | PolicyLike | Mapping[str, Predictor | PolicyLike] | None = None,
         fit_on: OfflineDataset | Mapping[str, OfflineDataset] | None = None,
     ) -> None:
-        self._algorithms = algorithms_of(policy)
-        data = dict.fromkeys(self._algorithms) if held_out is None else by_module(held_out, "held-out data")
-        if SOLE in data and SOLE not in self._algorithms and is_iterated(held_out):
+        self.algorithms = algorithms_of(policy)
+        data = dict.fromkeys(self.algorithms) if held_out is None else by_module(held_out, "held-out data")
+        if SOLE in data and SOLE not in self.algorithms and is_iterated(held_out):
             data = {
                 module: Iterated(
                     held_out, batch_size_of(config_for(cfg, module)), settings_of(cfg).timeout, module=module
                 )
-                for module in self._algorithms
+                for module in self.algorithms
             }
-        require_known(data, self._algorithms, "held-out data", "policy")
+        require_known(data, self.algorithms, "held-out data", "policy")
         evaluations = {}
         for module in data:
             own = config_for(cfg, module)
@@ -75,11 +75,11 @@ class OfflineEvaluator(Middleware):
             )
             with blamed(module):
                 played = env or settings_of(own).env
-                evaluations[module] = Evaluation(own, self._algorithms[module], data[module], played, metrics, *others)
+                evaluations[module] = Evaluation(own, self.algorithms[module], data[module], played, metrics, *others)
         self._history = History(evaluations, settings_of(cfg))
         self._evaluated: int | None = None
         self._weights_number = 0
-        self._every = _eval_every(cfg, next(iter(self._algorithms.values())))
+        self._every = _eval_every(cfg, next(iter(self.algorithms.values())))
         self._has_run = False
         self._sender: WeightSender[Checkpoint] | None = None
         super().__init__(cfg)
@@ -91,7 +91,7 @@ class OfflineEvaluator(Middleware):
 
     def evaluate(self) -> dict[str, float]:
         """The metrics of the policy as it is now, worked out in this process."""
-        return self._history.add([self._history.run(self._scalers_now())], self._weights_number)
+        return self._history.add([self._history.run(self._processors_now())], self._weights_number)
 
     def state_dict(self, parts: Collection[str] = _PARTS) -> dict[str, Any]:
         """Any of `weights`, with their number, `counters`, and the `position` in the held-out data."""
@@ -99,7 +99,7 @@ class OfflineEvaluator(Middleware):
             raise SettingError(f"The evaluator's state has no part {min(unknown)!r}. It has: {', '.join(_PARTS)}.")
         state: dict[str, Any] = {"counters": self.counters, "position": self._history.position}
         if "weights" in parts:
-            modules = {module: capture(each.policy) for module, each in self._algorithms.items()}
+            modules = {module: capture(each.policy) for module, each in self.algorithms.items()}
             state["weights"] = {"number": self._weights_number, "modules": copy.deepcopy(modules)}
         return {name: state[name] for name in _listed(parts)}
 
@@ -107,23 +107,23 @@ class OfflineEvaluator(Middleware):
         """The parts that are there. Weights go into the policy, unless they are older than its own and not forced."""
         weights = state.get("weights")
         if weights is not None and (force or weights["number"] >= self._weights_number):
-            require_known(weights["modules"], self._algorithms, "weights", "policy")
+            require_known(weights["modules"], self.algorithms, "weights", "policy")
             for module, saved in weights["modules"].items():
-                restore(self._algorithms[module].policy, saved)
+                restore(self.algorithms[module].policy, saved)
             self._weights_number = weights["number"]
         self._history.counters.update(state.get("counters", {}))
         self._history.position = state.get("position", self._history.position)
 
-    def _scalers_now(self) -> dict[str, Scaler]:
-        return self._pipeline.scalers(self._algorithms)
+    def _processors_now(self) -> dict[str, Processor]:
+        return self._pipeline.processors(self.algorithms)
 
-    def _fingerprint(self) -> dict[str, str]:
-        return {**self._history.fingerprint(), **super()._fingerprint()}
+    def fingerprint(self) -> dict[str, str]:
+        return {**self._history.fingerprint(), **super().fingerprint()}
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         return {"held_out": {module: each.origin() for module, each in self._history.evaluations.items()}}
 
-    def _start(self, ctx: Context) -> None:
+    def on_start(self, ctx: Context) -> None:
         job = self._pipeline.job
         self._serves = job is not None and not job.is_learner
         self._leads = not self._serves and self._pipeline.learners.rank == 0
@@ -131,7 +131,7 @@ class OfflineEvaluator(Middleware):
             if sum(isinstance(stage, OfflineEvaluator) for stage in self._pipeline.stages) > 1:
                 raise JobError("A job with evaluator processes takes one OfflineEvaluator.")
             if self._serves:
-                for algorithm in self._algorithms.values():
+                for algorithm in self.algorithms.values():
                     move_to_own_gpu(algorithm, job, self._pipeline.learners)
             elif self._leads:
                 self._sender = WeightSender(job, lambda each: {**each[OURS], "position": self._history.position})
@@ -139,12 +139,12 @@ class OfflineEvaluator(Middleware):
         if self._history.out_of_patience:
             raise RunError("The last task.run stopped early, and so would this one. Raise offline.patience.")
 
-    def _step(self, ctx: Context) -> None:
+    def on_step(self, ctx: Context) -> None:
         if self._serves:
             return self._serve(ctx)
         self._has_run = True
         if not self._checked:  # not before the first batch, as a stream's scaling is fitted on it
-            self._history.check(self._scalers_now())
+            self._history.check(self._processors_now())
             self._checked = True
         self._weights_number = ctx.train_iter
         if self._leads:
@@ -156,21 +156,21 @@ class OfflineEvaluator(Middleware):
             if self._history.out_of_patience:
                 task.finish = True
 
-    def _after_step(self, ctx: Context, last: bool) -> None:
+    def after_step(self, ctx: Context, last: bool) -> None:
         if last and self._leads and self._has_run:
             self._evaluate(ctx)
-            self._finish()
+            self.on_finish()
             self._collect(ctx)
 
     def _evaluate(self, ctx: Context) -> None:
         if ctx.train_iter == self._evaluated:
             return
-        self._evaluated, scalers = ctx.train_iter, self._scalers_now()
-        weights = copy.deepcopy(snapshot(self._cfg, self._algorithms, scalers, ctx.train_iter))
+        self._evaluated, processors = ctx.train_iter, self._processors_now()
+        weights = copy.deepcopy(snapshot(self._cfg, self.algorithms, processors, ctx.train_iter))
         if self._sender is not None:
             self._sender.offer(weights)
         else:
-            self._report(ctx, weights, [self._history.run(scalers, advance=self._advance)])
+            self._report(ctx, weights, [self._history.run(processors, advance=self._advance)])
 
     def _collect(self, ctx: Context) -> None:
         for weights, shares in [] if self._sender is None else self._sender.collect():
@@ -185,7 +185,7 @@ class OfflineEvaluator(Middleware):
 
     def _write(self, ctx: Context, train_iter: int, shares: list[Share]) -> None:
         ctx.eval_output = self._history.add(shares, train_iter)
-        ctx.eval_value = ctx.last_eval_value = value_of(ctx.eval_output, self._settings.best_by)
+        ctx.eval_value = ctx.last_eval_value = value_of(ctx.eval_output, self.settings.best_by)
         ctx.last_eval_iter = train_iter
 
     def _serve(self, ctx: Context) -> None:
@@ -200,11 +200,11 @@ class OfflineEvaluator(Middleware):
         self._pipeline.finish()
 
     def _answer(self, ctx: Context, job: Job, weights: dict[str, Any]) -> None:
-        restore_all(self._algorithms, weights)
+        restore_all(self.algorithms, weights)
         evaluators, series = job.roster.evaluators, self._history
         series.position = max(series.position, weights["position"])
-        scalers = {module: Scaler(**saved["scaler"]) for module, saved in modules_in(weights).items()}
-        share = series.run(scalers, (evaluators.index(job.me.node), len(evaluators)), self._advance)
+        processors = {module: Processor(**saved["scaler"]) for module, saved in modules_in(weights).items()}
+        share = series.run(processors, (evaluators.index(job.me.node), len(evaluators)), self._advance)
         answer_snapshot(job, share)
         ctx.train_iter = self._weights_number = weights["train_iter"]
         if len(evaluators) == 1:
@@ -214,20 +214,20 @@ class OfflineEvaluator(Middleware):
         if self._pipeline.job is not None:
             self._pipeline.job.advance()
 
-    def _state(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         return {"evaluated": self._evaluated, **self._history.state()}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def restore_state(self, state: dict[str, Any]) -> None:
         self._evaluated = state["evaluated"]
         self._history.restore(state)
         if self._pipeline.learners.any(self._leads and self._history.out_of_patience)[0]:
             self._pipeline.stay_idle("stopped early. Raise offline.patience")
 
-    def _finish(self) -> None:
+    def on_finish(self) -> None:
         if self._sender is not None:
             self._sender.finish()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._history.close()
         if self._sender is not None:
             self._sender.stop()

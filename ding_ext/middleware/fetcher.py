@@ -9,7 +9,7 @@ from ding.framework import task
 from ding.framework.task import Role
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.sampling.iterated import SharedPasses, is_iterated
 from ding_ext.data.sampling.training_data import Minibatches, TrainingData
 from ding_ext.data.stream.files import FileStream
@@ -32,7 +32,7 @@ Streamed = Iterable[Any] | TrainingData
 
 
 class _Fetcher(Middleware):
-    _role, _kind = Role.FETCHER, "fetcher"
+    _role, kind = Role.FETCHER, "fetcher"
 
     def __init__(self, cfg: Config, data: Any) -> None:
         self._feeds: dict[str, Feed] = {}
@@ -63,35 +63,35 @@ class _Fetcher(Middleware):
     def _parts(self) -> list[Feed]:
         return [part for feed in self._feeds.values() for part in feed.parts]
 
-    def _draw_by(self, draw: Callable[[Context, Feed], Any]) -> bool:
+    def draw_by(self, draw: Callable[[Context, Feed], Any]) -> bool:
         self._draw = draw
         return self._sole is not None
 
-    def _scalers(self) -> dict[str, Any]:
-        return {module: feed.scaler for module, feed in self._feeds.items()}
+    def processors(self) -> dict[str, Any]:
+        return {module: feed.processor for module, feed in self._feeds.items()}
 
-    def _adopt(self, module: str, scaler: Scaler) -> None:
+    def adopt(self, module: str, processor: Processor) -> None:
         with blamed(module):
-            self._feeds[module].adopt(scaler)
+            self._feeds[module].adopt(processor)
 
-    def _fingerprint(self) -> dict[str, str]:
+    def fingerprint(self) -> dict[str, str]:
         found = (prefixed(module, feed.fingerprint()) for module, feed in self._feeds.items())
-        return {**{f"training_data.{k}": v for each in found for k, v in each.items()}, **super()._fingerprint()}
+        return {**{f"training_data.{k}": v for each in found for k, v in each.items()}, **super().fingerprint()}
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         return {"training": {module: feed.describe() for module, feed in self._feeds.items()}}
 
-    def _start(self, ctx: Context) -> None:
+    def on_start(self, ctx: Context) -> None:
         job = self._pipeline.job
         self._serves = job is not None and not job.is_learner
-        if self._draw is not None and not any(stage._kind == "collector" for stage in self._pipeline.stages):
+        if self._draw is not None and not any(stage.kind == "collector" for stage in self._pipeline.stages):
             raise RunError("This fetcher has served an OnlineCollector. To train without it, build another.")
         for feed in self._feeds.values():
             feed.start(RankInfo(job, self._pipeline.learners, self._parts.index(feed.parts[0])))
         if any(feed.ended for feed in self._feeds.values()):
             raise RunError("The data ended in the last task.run, so there is nothing to train on. Ask for more epochs.")
 
-    def _step(self, ctx: Context) -> None:
+    def on_step(self, ctx: Context) -> None:
         if self._serves:
             return self._serve()
         try:
@@ -101,7 +101,7 @@ class _Fetcher(Middleware):
             else:
                 ended = self._step_all(ctx)
         except BaseException:
-            self._close()  # a caller that goes on gets a fresh start from the same position
+            self.close()  # a caller that goes on gets a fresh start from the same position
             raise
         ctx.keep("train_epoch")
         if ended:
@@ -122,10 +122,10 @@ class _Fetcher(Middleware):
         task.finish = True
         self._pipeline.finish()
 
-    def _state(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         return {module: feed.state() for module, feed in self._feeds.items()}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def restore_state(self, state: dict[str, Any]) -> None:
         for module, feed in self._feeds.items():
             if len(state[module].get("sources", ())) != len(feed.parts) * isinstance(feed, MixFeed):
                 raise RunError("Cannot resume with a change in the number of sources. Start anew, with init_from.")
@@ -133,12 +133,12 @@ class _Fetcher(Middleware):
             if feed.ended:
                 self._pipeline.stay_idle("has come to the end of its data. Ask for more epochs")
 
-    def _finish(self) -> None:
+    def on_finish(self) -> None:
         job = self._pipeline.job
         if job is not None and job.is_learner and job.roster.fetchers:
             release_fetchers(job, [feed.remote for feed in self._parts])
 
-    def _close(self) -> None:
+    def close(self) -> None:
         for feed in self._feeds.values():
             feed.close()
 
@@ -171,7 +171,7 @@ class OfflineStreamFetcher(_Fetcher):
     def __init__(self, cfg: Config, stream: Streamed | Mapping[str, Streamed]) -> None:
         super().__init__(cfg, stream)
 
-    def _meet(self, modules: Collection[str]) -> None:
+    def on_modules(self, modules: Collection[str]) -> None:
         """One source of batches for several policies holds the columns of each."""
         modules = modules or sorted(self._cfg.get("modules") or ())
         if isinstance(sole := self._sole, IteratorFeed) and modules and SOLE not in modules:

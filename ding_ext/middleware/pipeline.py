@@ -20,7 +20,7 @@ from typing import Any, ClassVar
 
 from ding.framework import task
 
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners, refuse_lone_ranks
 from ding_ext.errors import Interrupted, JobError, RunError
@@ -107,7 +107,7 @@ class Pipeline:
         if not self._running:
             self._begin(stage, ctx)
         elif stage not in self.stages:
-            if self.job is not None or stage._settings.resume:
+            if self.job is not None or stage.settings.resume:
                 raise RunError(f"Build {type(stage).__name__} inside `with task.start(...)`, and pass it to task.use.")
             self._start(ctx, [stage])
         if self.job is not None:
@@ -146,19 +146,19 @@ class Pipeline:
         stages = sorted(stages, key=_order)
         self.stages = sorted([*self.stages, *stages], key=_order)
         for stage in stages:
-            stage._meet(sorted({module for each in self.stages for module in each._algorithms}))
+            stage.on_modules(sorted({module for each in self.stages for module in each.algorithms}))
         if self.job is not None:
-            self.job.watchdog.patience = max(stage._settings.timeout for stage in self.stages)
+            self.job.watchdog.patience = max(stage.settings.timeout for stage in self.stages)
             if not set(self.job.me.roles) <= {role.value for role in task.roles} <= self.job.granted:
                 raise JobError("Call task.add_role before entering offline_job, not inside it.")
             self.job.agree(self.fingerprint())
-        self._ends_steps = self.job.is_learner if self.job else any(stage._kind != "fetcher" for stage in self.stages)
+        self._ends_steps = self.job.is_learner if self.job else any(stage.kind != "fetcher" for stage in self.stages)
         if self._ends_steps and self.in_task and task.async_mode:
             raise RunError("async_mode runs a step's middleware at once, but each needs the one before. Turn it off.")
         if (self.job is not None or self._saves) and self.in_task and self._signals is None:
             self._signals = StopSignals(self._note_signal)
         for stage in stages:
-            stage._start(ctx)
+            stage.on_start(ctx)
 
     def _end_step(self, ctx: Context) -> Generator[None, None, None]:
         yield  # the task comes back here after all other middleware
@@ -169,7 +169,7 @@ class Pipeline:
         self.interrupted = stopping and not last
         if not self.idle:
             for stage in self.stages:
-                stage._after_step(ctx, last)
+                stage.after_step(ctx, last)
         self.evaluations.clear()
         self.online_metrics.clear()
         if self.interrupted:
@@ -195,7 +195,7 @@ class Pipeline:
         """End cleanly: let the other roles go, and wait for them."""
         if self._running:
             for stage in self.stages:
-                stage._finish()
+                stage.on_finish()
         if self.job is not None:
             self.job.leave()
         self._close(Phase.FINISHED)
@@ -211,7 +211,7 @@ class Pipeline:
             self._signals.restore()
             self._signals = None
         for stage in self.built:
-            stage._close()
+            stage.close()
 
     def _release(self) -> None:
         self.in_task = False
@@ -236,18 +236,18 @@ class Pipeline:
         if self.in_task:
             task.finish = True
 
-    def scalers(self, modules: Iterable[str]) -> dict[str, Scaler]:
+    def processors(self, modules: Iterable[str]) -> dict[str, Processor]:
         """Return the fetcher's. Any other fetcher serves the log as it is, so the policy knows raw units."""
         stages = reversed(self.stages or self.built)
-        fitted = {module: scaler for stage in stages for module, scaler in stage._scalers().items()}
-        return {module: fitted.get(module, Scaler()) for module in modules}
+        fitted = {module: processor for stage in stages for module, processor in stage.processors().items()}
+        return {module: fitted.get(module, Processor()) for module in modules}
 
     def fingerprint(self) -> dict[str, str]:
-        return {name: value for stage in self.stages for name, value in stage._fingerprint().items()}
+        return {name: value for stage in self.stages for name, value in stage.fingerprint().items()}
 
     @property
     def _saves(self) -> bool:
-        return any(stage._kind == "checkpointer" for stage in self.stages)
+        return any(stage.kind == "checkpointer" for stage in self.stages)
 
     def _join_by_roles(self) -> None:
         """For a script with no offline_job. All that ditask tells a process is the size of its own command."""
@@ -264,4 +264,4 @@ class Pipeline:
 
 
 def _order(stage: Stage) -> int:
-    return KINDS.index(stage._kind)
+    return KINDS.index(stage.kind)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.data.schema import from_json
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError
 from ding_ext.middleware.pipeline import Pipeline
 from ding_ext.middleware.stage import Stage
 from ding_ext.modules import within_module
 from ding_ext.protocols import Context
 from ding_ext.run.checkpoint import modules_in, restore_all
+from ding_ext.spec.spec import from_json
 from ding_ext.training.randomness import global_state, set_global_state
 from ding_ext.training.state import plain
 
@@ -43,7 +43,7 @@ def progress_of(
     """Every learner calls this, as it gathers from all."""
     own = {
         "random": global_state(_device(algorithms)),
-        "middleware": {name: stage._state() for name, stage in _named(pipeline).items()},
+        "middleware": {name: stage.saved_state() for name, stage in _named(pipeline).items()},
     }
     return {
         "total_step": ctx.total_step,
@@ -73,7 +73,7 @@ def resume(
     restore_all(algorithms, saved)
     for stage in pipeline.stages:  # a later release may fit the same data otherwise
         for module, own in modules_in(saved).items():
-            stage._adopt(module, Scaler(**own["scaler"]))
+            stage.adopt(module, Processor(**own["scaler"]))
     for name, value in progress["counters"].items():
         setattr(ctx, name, value)
     pipeline.resume_at(ctx, progress["total_step"] + 1)
@@ -83,15 +83,15 @@ def resume(
         set_global_state(own["random"], _device(algorithms))
     for name, stage in _named(pipeline).items():
         if name in own["middleware"]:
-            stage._restore(own["middleware"][name])
+            stage.restore_state(own["middleware"][name])
 
 
 def _named(pipeline: Pipeline) -> dict[str, Stage]:
     seen: Counter[str] = Counter()
     named = {}
     for stage in pipeline.stages:
-        named[f"{stage._kind}.{seen[stage._kind]}"] = stage
-        seen[stage._kind] += 1
+        named[f"{stage.kind}.{seen[stage.kind]}"] = stage
+        seen[stage.kind] += 1
     return named
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ding.framework.task import Role
 
+from ding_ext.algorithms.adapter import adapter_of, builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.config.checks import refuse_loading
 from ding_ext.data.order import derived_seed
@@ -36,13 +37,13 @@ class OfflineTrainer(Middleware):
     a batch for each, and writes `id/name` for each module's outputs and `name` for their mean.
     """
 
-    _role, _kind = Role.LEARNER, "trainer"
+    _role, kind = Role.LEARNER, "trainer"
 
     def __init__(self, cfg: Config, policy: Policies) -> None:
-        self._algorithms = algorithms_of(policy)
-        if SOLE not in self._algorithms:
-            require_known(cfg.get("modules") or {}, self._algorithms, "a config", "policy")
-        for module in self._algorithms:
+        self.algorithms = algorithms_of(policy)
+        if SOLE not in self.algorithms:
+            require_known(cfg.get("modules") or {}, self.algorithms, "a config", "policy")
+        for module in self.algorithms:
             refuse_loading(config_for(cfg, module))
         self._updates: dict[str, Update] = {}
         self._noise: OwnNoise | None = None
@@ -50,18 +51,20 @@ class OfflineTrainer(Middleware):
         self._unchecked: list[tuple[int, Any]] = []
         super().__init__(cfg)
 
-    def _fingerprint(self) -> dict[str, str]:
-        return {"module_ids": ", ".join(self._algorithms), **super()._fingerprint()}
+    def fingerprint(self) -> dict[str, str]:
+        return {"module_ids": ", ".join(self.algorithms), **super().fingerprint()}
 
-    def _start(self, ctx: Context) -> None:
+    def on_start(self, ctx: Context) -> None:
         learners, job = self._pipeline.learners, self._pipeline.job
-        if fed := [module for stage in self._pipeline.stages for module in stage._scalers()]:
-            require_known(fed, self._algorithms, "data", "policy")
-            require_known(self._algorithms, fed, "a policy", "data")
-        for module, algorithm in self._algorithms.items():
+        if fed := [module for stage in self._pipeline.stages for module in stage.processors()]:
+            require_known(fed, self.algorithms, "data", "policy")
+            require_known(self.algorithms, fed, "a policy", "data")
+        for module, algorithm in self.algorithms.items():
             policy = algorithm.policy
             move_to_own_gpu(algorithm, job, learners)
-            algorithm._require_rewards(self._pipeline.scalers([module])[module].meaning, algorithm._name)
+            builder_of(type(algorithm)).require_rewards(
+                self._pipeline.processors([module])[module].spec, adapter_of(algorithm).name
+            )
             self._start_from_weights(module, algorithm)
             if learners.count > 1:
                 if algorithm.device.type == "cuda" and job is not None and not job.has_nccl and not learners.rank:
@@ -77,21 +80,21 @@ class OfflineTrainer(Middleware):
     def _start_from_weights(self, module: str, algorithm: Algorithm) -> None:
         cfg = config_for(self._cfg, module)
         source = settings_of(cfg).init_from
-        resumes = self._settings.resume and layout.checkpoint_names(Path(str(self._cfg.get("exp_name"))).expanduser())
+        resumes = self.settings.resume and layout.checkpoint_names(Path(str(self._cfg.get("exp_name"))).expanduser())
         if source is not None and not resumes and module not in self._updates:
             saved = modules_in(read(locate(*source_of(source)))[OURS])
             take_weights(algorithm, saved[module_in(saved, module if len(saved) > 1 else None)])
-        if algorithm._scaler is not None:
+        if adapter_of(algorithm).processor is not None:
             for stage in self._pipeline.stages:
-                stage._adopt(module, algorithm._scaler)
+                stage.adopt(module, adapter_of(algorithm).processor)
 
-    def _step(self, ctx: Context) -> None:
+    def on_step(self, ctx: Context) -> None:
         if ctx.train_data is None:
             return
         with self._noise or nullcontext():
             output = self._updates[SOLE](ctx.train_data) if SOLE in self._updates else self._update_all(ctx.train_data)
         self._unchecked.append((ctx.train_iter + 1, output))
-        if not is_waiting(output) or not (ctx.train_iter + 1) % self._settings.log_every:
+        if not is_waiting(output) or not (ctx.train_iter + 1) % self.settings.log_every:
             self._check_losses()
         ctx.train_output = output
         ctx.train_iter += 1
@@ -114,28 +117,28 @@ class OfflineTrainer(Middleware):
         require_known(self._updates, batches, "a policy", "batch")
         return joined({module: update(batches[module]) for module, update in self._updates.items()})
 
-    def _after_step(self, ctx: Context, last: bool) -> None:
+    def after_step(self, ctx: Context, last: bool) -> None:
         """Before any checkpoint too, so that none holds the weights of learners that have drifted apart."""
-        learners, settings = self._pipeline.learners, self._settings
+        learners, settings = self._pipeline.learners, self.settings
         if last or self._pipeline.evaluations:
             self._check_losses()
         due = last or not ctx.train_iter % settings.compare_every or not ctx.train_iter % settings.checkpoint_every
         if learners.count > 1 and due:
-            digests = learners.from_all([digest(each.policy) for each in self._algorithms.values()])
+            digests = learners.from_all([digest(each.policy) for each in self.algorithms.values()])
             if differing := [str(rank) for rank, each in enumerate(digests) if each != digests[0]]:
                 raise JobError(
                     f"After update {ctx.train_iter} the weights of learner {', '.join(differing)} differ from "
                     "learner 0's. Something other than an optimiser changes them, or the hosts round differently."
                 )
 
-    def _state(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         self._check_losses()
         return {"rank": self._pipeline.learners.rank, "noise": None if self._noise is None else self._noise.state}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def restore_state(self, state: dict[str, Any]) -> None:
         if self._noise is not None and state["rank"] == self._pipeline.learners.rank:
             self._noise.load(state["noise"])
 
-    def _close(self) -> None:
+    def close(self) -> None:
         for update in self._updates.values():
             update.close()

@@ -9,7 +9,6 @@ import torch
 from ding_ext.algorithms.batches import PULL, treetensor
 from ding_ext.data.order import derived_seed
 from ding_ext.data.table import rows_in
-from ding_ext.data.upload import send
 from ding_ext.errors import DataError, SettingError
 from ding_ext.feeds.base import Feed
 from ding_ext.feeds.mix import in_turn
@@ -17,6 +16,7 @@ from ding_ext.online.buffer import ReplayBuffer
 from ding_ext.protocols import Config
 from ding_ext.settings import batch_size_of, discount_of, seed_of, settings_of
 from ding_ext.training.batches import BatchBuilder
+from ding_ext.upload import send
 
 
 class OnlineBatches:
@@ -43,7 +43,7 @@ class OnlineBatches:
                 )
             if "weight" in logged:
                 own["weight"] = torch.ones(self._own, *logged["weight"].shape[1:])
-        batch = self._build(in_turn(parts, list(own), 1, device), feed.scaler)
+        batch = self._build(in_turn(parts, list(own), 1, device), feed.processor)
         assert isinstance(batch, dict)
         faded = min(self.buffer.added / settings.online_fade, 1)
         batch[PULL] = send(torch.full((rows_in(batch),), 1 + faded * (settings.online_pull - 1)), device)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ding_ext.data import images
 from ding_ext.data.dataset.views import PLAIN, Batch, ViewSpec
 from ding_ext.data.episodes.columns import Stored
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.formats import journal
 from ding_ext.data.order import draws
-from ding_ext.data.tree import map_tree
+from ding_ext.spec import images
+from ding_ext.tree import map_tree
 
 _USUAL_STEPS, _USUAL_BYTES = 1_000_000, 2 << 30
 _NONE = -1

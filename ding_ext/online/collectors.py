@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.formats import journal
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.messages import STEPS
@@ -32,12 +32,12 @@ _AT_A_TIME, _SECONDS = 32, 0.5
 class Collectors:
     """The learner's side."""
 
-    def __init__(self, job: Job, store: Store, scaler: Scaler, total: int | None) -> None:
+    def __init__(self, job: Job, store: Store, processor: Processor, total: int | None) -> None:
         self._job, self._store, self._total = job, store, total or math.inf
         nodes, messages = job.roster.collectors, job.messages
         with job.waiting():
             for node in nodes:
-                messages.send(node, STEPS, {"run": store.id, "scaler": scaler.state()})
+                messages.send(node, STEPS, {"run": store.id, "scaler": processor.state()})
             unsent = [each for node in nodes for each in messages.receive(node, STEPS)]
         for records in unsent:
             store.recover(from_wire(records))
@@ -122,7 +122,7 @@ class Collectors:
             self._error = self._error or error
 
 
-def serve(job: Job, algorithm: Algorithm, folder: Path, player_for: Callable[[Scaler], Player]) -> None:
+def serve(job: Job, algorithm: Algorithm, folder: Path, player_for: Callable[[Processor], Player]) -> None:
     """A collector's side, until the job's end."""
     learner = job.roster.learners[0]
 
@@ -134,7 +134,7 @@ def serve(job: Job, algorithm: Algorithm, folder: Path, player_for: Callable[[Sc
     with job.waiting():
         if (start := job.messages.receive(learner, STEPS)) is None:
             return
-    player, path = player_for(Scaler(**start["scaler"])), folder / journal.UNSENT.format(start["run"], job.me.node)
+    player, path = player_for(Processor(**start["scaler"])), folder / journal.UNSENT.format(start["run"], job.me.node)
     answer: Any = [to_wire(each) for each in unsent_in(folder, start["run"])]
     number = 0
     while (request := exchange(answer)) is not None:

@@ -13,28 +13,28 @@ import gymnasium
 import numpy as np
 import torch
 
-from ding_ext.algorithms.acting import action_count, actor_of, acts_without_change
-from ding_ext.algorithms.base import Algorithm
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.data.formats import journal
-from ding_ext.data.order import derived_seed
-from ding_ext.data.schema import MASK, NEXT_MASK
-from ding_ext.data.tree import Tree, leaves, map_tree, slice_rows, stack_rows
-from ding_ext.deadline import Deadline
-from ding_ext.errors import DataError, Interrupted, OfflineError, RunError, describe
-from ding_ext.evaluation.environments import as_gymnasium, check_spaces, make_env
-from ding_ext.evaluation.inputs import (
+from ding_ext.acting.environments import as_gymnasium, check_spaces, make_env
+from ding_ext.acting.inputs import (
     FILL_IT_IN,
     has_own_mask,
     observations_and_mask,
     refuse_empty_rows,
     refuse_strange_values,
 )
+from ding_ext.algorithms.acting import action_count, actor_of, acts_without_change
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.data.dataset.scaling import Processor
+from ding_ext.data.formats import journal
+from ding_ext.data.order import derived_seed
+from ding_ext.deadline import Deadline
+from ding_ext.errors import DataError, Interrupted, OfflineError, RunError, describe
 from ding_ext.protocols import Config
 from ding_ext.settings import seed_of, settings_of
+from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.training.dry_run import dry_run
 from ding_ext.training.parts import modules_of
 from ding_ext.training.randomness import OwnGlobals, OwnNoise
+from ding_ext.tree import Tree, leaves, map_tree, slice_rows, stack_rows
 
 #: Evaluation has the seeds below the first.
 _FIRST_SEED, _LAST_SEED = 2**20, 2**31
@@ -52,9 +52,9 @@ class _Seen:
 
 
 class Player:
-    def __init__(self, cfg: Config, algorithm: Algorithm, scaler: Scaler, env: Any, store: str) -> None:
+    def __init__(self, cfg: Config, algorithm: Algorithm, processor: Processor, env: Any, store: str) -> None:
         """`env` is an environment, its name, or a function that makes one. `store` says where the steps go."""
-        self._algorithm, self._actor, self._scaler, self._store = algorithm, actor_of(algorithm), scaler, store
+        self._algorithm, self._actor, self._processor, self._store = algorithm, actor_of(algorithm), processor, store
         self._settings, self._seed = settings_of(cfg), seed_of(cfg)
         self._deadline = Deadline(self._settings.timeout, "it gave no answer")
         self._globals, self._modules = OwnGlobals(self._seed), list(modules_of(algorithm.policy))
@@ -67,8 +67,8 @@ class Player:
             else:
                 made = self._deadline(env) if self.owns_env and callable(env) else env
                 self._env = self._deadline(as_gymnasium, made, "env")
-            check_spaces(self._env, self._name, scaler)
-        self._frames: deque[Tree] = deque(maxlen=scaler.frames)
+            check_spaces(self._env, self._name, processor)
+        self._frames: deque[Tree] = deque(maxlen=processor.frames)
         self._now: _Seen | None = None
         self._kind: np.dtype | None = None
         self._types: Tree = None
@@ -112,7 +112,7 @@ class Player:
                 self._episode = self._next_number()
                 return None
             for stored in np.split(records, len(records)):
-                self._plan = stored["chunk"][0] if self._scaler.chunk else None
+                self._plan = stored["chunk"][0] if self._processor.chunk else None
                 again = self._take(stored["action"][0], int(stored["weights"][0]))
                 advance()
                 if again.tobytes() != stored.tobytes():
@@ -157,15 +157,15 @@ class Player:
         self._now = self._seen(obs, info, None)
 
     def _next_action(self, seen: _Seen) -> np.ndarray:
-        if not self._scaler.chunk:
+        if not self._processor.chunk:
             return self._explored(seen)
-        place = self._timestep % (self._settings.chunk_steps or self._scaler.chunk)
+        place = self._timestep % (self._settings.chunk_steps or self._processor.chunk)
         self._plan = self._plan if place and self._plan is not None else self._explored(seen)
         return self._plan[place]
 
     def _explored(self, seen: _Seen) -> np.ndarray:
         """The action as it is stored: an index, or continuous in the log's units."""
-        algorithm, settings, scaler = self._algorithm, self._settings, self._scaler
+        algorithm, settings, processor = self._algorithm, self._settings, self._processor
         noise = settings.online_noise or algorithm.exploration_noise
         seed = derived_seed(self._seed, _OF_EXPLORATION, self._episode, self._timestep)
         with OwnNoise(seed, algorithm.device), self._acting(seed):
@@ -176,7 +176,7 @@ class Player:
             return action.numpy().reshape(())
         if not action.isfinite().all():
             raise RunError("The policy's action is not a number, so it is not played. Try a lower learning rate.")
-        values, space = scaler.to_env(action)[0].numpy(), self._env.action_space
+        values, space = processor.to_env(action)[0].numpy(), self._env.action_space
         if isinstance(space, gymnasium.spaces.Box):
             values = values.reshape(-1, *space.shape).clip(space.low, space.high).reshape(values.shape)
         return values.astype(np.float32)
@@ -198,9 +198,9 @@ class Player:
                 vars(module)["training"] = True
 
     def _take(self, action: np.ndarray, weights: int) -> np.ndarray:
-        now, scaler, space = self._now, self._scaler, self._env.action_space
+        now, processor, space = self._now, self._processor, self._env.action_space
         assert now is not None
-        given = np.array(scaler.meaning.choices[int(action)] if scaler.meaning.choices else action)
+        given = np.array(processor.spec.choices[int(action)] if processor.spec.choices else action)
         with self._globals:
             result = self._deadline(self._env.step, given.reshape(space.shape) if space.shape else given.item())
         obs, reward, terminated, truncated, info = result
@@ -223,35 +223,35 @@ class Player:
         return journal.record_of(step, self._kind)
 
     def _seen(self, given: Any, info: Mapping[str, Any], last_mask: np.ndarray | None) -> _Seen:
-        scaler, count = self._scaler, action_count(self._algorithm)
-        batch: Any = {name: [cell] for name, cell in given.items()} if _is_row(given, scaler) else None
+        processor, count = self._processor, action_count(self._algorithm)
+        batch: Any = {name: [cell] for name, cell in given.items()} if _is_row(given, processor) else None
         batch = stack_rows([given], np.stack) if batch is None else batch
-        last_mask = None if _is_row(given, scaler) and has_own_mask(given, scaler.meaning) else last_mask
-        mask = info.get(MASK, last_mask) if scaler.has_mask_column else None
+        last_mask = None if _is_row(given, processor) and has_own_mask(given, processor.spec) else last_mask
+        mask = info.get(MASK, last_mask) if processor.has_mask_column else None
         if mask is not None:
             batch = {"obs": batch, MASK: [mask]}
-        obs, flags = observations_and_mask(batch, scaler.meaning, count)
+        obs, flags = observations_and_mask(batch, processor.spec, count)
         if self._types is None:
             self._types = self._stored_types(obs)
         with np.errstate(over="ignore", invalid="ignore"):
             obs = map_tree(_stored, self._types, obs)
-        self._frames.extend([obs] * (1 if self._frames else scaler.frames))
-        stacked = stack_rows(list(self._frames), np.stack) if scaler.frames > 1 else obs
-        raw = scaler.raw_observations(slice_rows(stacked, None))
-        refuse_strange_values(raw, scaler.meaning)
-        if scaler.has_mask_column and flags is None:
+        self._frames.extend([obs] * (1 if self._frames else processor.frames))
+        stacked = stack_rows(list(self._frames), np.stack) if processor.frames > 1 else obs
+        raw = processor.raw_observations(slice_rows(stacked, None))
+        refuse_strange_values(raw, processor.spec)
+        if processor.has_mask_column and flags is None:
             flags = np.ones((1, count), bool)
-        allowed = scaler.mask_in(raw) if flags is None else torch.from_numpy(flags)
-        return _Seen(obs, None if flags is None else flags[0], scaler.observations(raw), allowed)
+        allowed = processor.mask_in(raw) if flags is None else torch.from_numpy(flags)
+        return _Seen(obs, None if flags is None else flags[0], processor.observations(raw), allowed)
 
     def _stored_types(self, obs: Tree) -> Tree:
         """A first observation may happen to be whole numbers. So they stay whole only if the space says so."""
         kinds = map_tree(lambda part: np.asarray(part).dtype, obs)
-        if self._scaler.meaning.table:
+        if self._processor.spec.table:
             kinds = map_tree(lambda kind: np.dtype(float) if kind.kind in "biu" else kind, kinds)
         elif leaves(declared := self._env.observation_space.sample()).keys() == leaves(obs).keys():
             kinds = map_tree(lambda kind, part: np.promote_types(kind, np.asarray(part).dtype), kinds, declared)
-        return map_tree(lambda kind: _stored_type(kind, self._scaler), kinds)
+        return map_tree(lambda kind: _stored_type(kind, self._processor), kinds)
 
 
 def _stored(kind: np.dtype, batch: Any) -> np.ndarray:
@@ -261,12 +261,12 @@ def _stored(kind: np.dtype, batch: Any) -> np.ndarray:
     return values
 
 
-def _is_row(obs: Any, scaler: Scaler) -> bool:
-    return scaler.meaning.table and isinstance(obs, Mapping)
+def _is_row(obs: Any, processor: Processor) -> bool:
+    return processor.spec.table and isinstance(obs, Mapping)
 
 
-def _stored_type(kind: np.dtype, scaler: Scaler) -> np.dtype:
+def _stored_type(kind: np.dtype, processor: Processor) -> np.dtype:
     if kind.kind not in "biuf":
         raise DataError("its observation is not made of numbers.")
-    wide = scaler.meaning.precise or any(offset.dtype == torch.float64 for offset, _ in scaler.obs_scales.values())
+    wide = processor.spec.precise or any(offset.dtype == torch.float64 for offset, _ in processor.obs_scales.values())
     return np.dtype(np.float64 if wide else np.float32) if kind.kind == "f" else kind

@@ -16,9 +16,9 @@ from ding_ext.atomic import atomically
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.formats import journal
 from ding_ext.data.formats.folder import MANIFEST
-from ding_ext.data.schema import Schema
 from ding_ext.errors import RunError, warn
 from ding_ext.run.layout import DamagedFile, require_shape
+from ding_ext.spec.spec import Spec
 
 _SECONDS_BETWEEN_SYNCS = 1.0
 
@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_SYNCS = 1.0
 class Store:
     """It is the folder's one writer until it is closed."""
 
-    def __init__(self, folder: Path, schema: Schema, goes_on: bool) -> None:
+    def __init__(self, folder: Path, schema: Spec, goes_on: bool) -> None:
         self.folder, self._synced = folder, time.monotonic()
         folder.mkdir(parents=True, exist_ok=True)
         self._file, self._lock = journal.Appender(folder / journal.STEPS), (folder / ".lock").open("a")
@@ -42,7 +42,7 @@ class Store:
                 raise RunError(f"Another job is writing to {folder}.") from None
             raise
 
-    def _open(self, schema: Schema, goes_on: bool) -> None:
+    def _open(self, schema: Spec, goes_on: bool) -> None:
         path, used = self.folder / MANIFEST, any(self.folder.glob("*.bin"))
         if used and not goes_on:
             raise RunError(

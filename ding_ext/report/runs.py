@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.evaluation.estimates import Estimate
+from ding_ext.estimates import Estimate
 from ding_ext.run.assessment import Assessed
 from ding_ext.run.choice import PLAYED, Ranking
 from ding_ext.settings import lookup

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ding_ext.evaluation.estimates import Estimate
+from ding_ext.estimates import Estimate
 from ding_ext.run.assessment import Assessed
 
 NAMES = {

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.acting import action_count, can_act
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler, action_range
+from ding_ext.data.dataset.scaling import Processor, action_range
 from ding_ext.errors import DataError, RunError, warn
-from ding_ext.evaluation.agent import Agent
-from ding_ext.evaluation.estimates import Estimate, estimators_of, logged_return, why_no_estimates
-from ding_ext.evaluation.estimates.comparison import METHOD, Comparison, Stages, in_episodes, quietly
-from ding_ext.evaluation.estimates.objective import Objective, logged_returns
-from ding_ext.evaluation.estimates.result import Result
+from ding_ext.estimates import Estimate, estimators_of, logged_return, why_no_estimates
+from ding_ext.estimates.comparison import METHOD, Comparison, Stages, in_episodes, quietly
+from ding_ext.estimates.objective import Objective, logged_returns
+from ding_ext.estimates.result import Result
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import metrics_of
 from ding_ext.protocols import Config
@@ -117,20 +117,20 @@ class Assessor:
         whole = in_episodes(evidence.fit_on or evidence.data, settings.horizon)
         discount = lookup(self._overrides, "offline.discount", "policy.discount_factor", default=settings.discount)
         own = Objective.of(whole, settings.horizon, discount, discount_of(cfg))
-        objective = self._objectives.setdefault(checksum := whole._checksum(), own)
+        objective = self._objectives.setdefault(checksum := whole.checksum(), own)
         chosen = settings.model_dump(exclude={"horizon", "discount"}), saved["config"]["seed"], objective
-        inputs = version("ding-ext"), METHOD, digest(algorithm.policy), chosen, evidence.data._checksum(), checksum
+        inputs = version("ding-ext"), METHOD, digest(algorithm.policy), chosen, evidence.data.checksum(), checksum
         key, kept = hashlib.sha256(repr((inputs, discount_of(cfg))).encode()).hexdigest()[:16], {}
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             kept = dict(json.loads((run / layout.ASSESSED).read_bytes()))
             return replace(_STORED.validate_python(kept[key]), names=names)
         data = whole if evidence.fit_on is None else evidence.data
-        scaler = Scaler(**saved["scaler"])
-        metrics = _metrics(cfg, algorithm, scaler, evidence.data)
+        processor = Processor(**saved["scaler"])
+        metrics = _metrics(cfg, algorithm, processor, evidence.data)
         with dry_run(algorithm.policy), torch.no_grad():
-            estimates, result = self._estimates(run, algorithm, scaler, settings, data, whole, objective)
+            estimates, result = self._estimates(run, algorithm, processor, settings, data, whole, objective)
         logged = logged_return(data, objective, 0)
-        found = Assessed(names, saved["train_iter"], metrics, estimates, logged, result, data._log.schema.cost)
+        found = Assessed(names, saved["train_iter"], metrics, estimates, logged, result, data.log.schema.cost)
         with contextlib.suppress(OSError), atomically(run / layout.ASSESSED) as draft:  # a run may be read-only
             draft.write_text(json.dumps({**kept, key: _STORED.dump_python(found)}))
         return found
@@ -139,7 +139,7 @@ class Assessor:
         self,
         run: Path,
         algorithm: Algorithm,
-        scaler: Scaler,
+        processor: Processor,
         settings: Settings,
         data: OfflineDataset,
         whole: OfflineDataset,
@@ -147,30 +147,32 @@ class Assessor:
     ) -> tuple[dict[str, Estimate], Result]:
         names, reason, estimators = settings.estimators or ESTIMATORS, why_no_estimates(algorithm, data, settings), None
         held_out = None if data is whole else data
-        if whole._log.schema.rewarded and can_act(algorithm) and not settings.estimators:
-            key = whole._checksum(), settings.fqe_steps, settings.model_steps
+        if whole.log.schema.rewarded and can_act(algorithm) and not settings.estimators:
+            key = whole.checksum(), settings.fqe_steps, settings.model_steps
             if key not in self._comparisons:
                 self._comparisons[key] = Comparison(
                     whole, settings, algorithm.device, self._stages, layout.models_path(run)
                 )
-            result, estimators = self._comparisons[key].judge(Agent(algorithm, scaler, settings), objective, held_out)
+            result, estimators = self._comparisons[key].judge(
+                Agent(algorithm, processor, settings), objective, held_out
+            )
         else:
             returns = logged_returns(whole, objective)
             result = Result.unknown(objective, returns, reason or _NOT_ASKED)
             if reason is None:
                 advance = self._stages("Estimating", settings.fqe_steps)
-                given = scaler, settings, objective.discount, 0, advance, objective.horizon
+                given = processor, settings, objective.discount, 0, advance, objective.horizon
                 estimators = estimators_of(algorithm, data, held_out and whole, *given)
         if estimators is None:
             return dict.fromkeys(names, Estimate(warnings=[str(reason)])), result
         return {name: estimators.estimate(name) for name in names}, result
 
 
-def _metrics(cfg: Config, algorithm: Algorithm, scaler: Scaler, data: OfflineDataset) -> dict[str, float]:
-    data = data._in(scaler.meaning if scaler.schema else None).stack_frames(scaler.frames)
-    scaler.check(data)
-    if scaler.discrete and 0 < action_count(algorithm) <= (highest := action_range(data)[1].max()):
+def _metrics(cfg: Config, algorithm: Algorithm, processor: Processor, data: OfflineDataset) -> dict[str, float]:
+    data = data.recoded(processor.spec if processor.schema else None).stack_frames(processor.frames)
+    processor.check(data)
+    if processor.discrete and 0 < action_count(algorithm) <= (highest := action_range(data)[1].max()):
         raise DataError(f"The log has action {highest}, but the policy knows only {action_count(algorithm)} actions.")
     evaluation = Evaluation(merged(cfg, {"offline": {"estimators": [], "best_by": None}}), algorithm, data)
-    metrics = metrics_of(means for *_, means in evaluation.run(scaler, 0))
+    metrics = metrics_of(means for *_, means in evaluation.run(processor, 0))
     return {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -15,7 +15,7 @@ import torch
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
 from ding_ext.config.plain import encode
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError, describe
 from ding_ext.limits import check_declared
 from ding_ext.modules import SOLE, config_for, require_known
@@ -38,24 +38,24 @@ _MODULE = {
 
 
 def snapshot(
-    cfg: Config, algorithms: Mapping[str, Algorithm], scalers: Mapping[str, Scaler], train_iter: int
+    cfg: Config, algorithms: Mapping[str, Algorithm], processors: Mapping[str, Processor], train_iter: int
 ) -> Checkpoint:
     """Return all that it takes to act as the policies do now. It shares their tensors: save it or copy it at once."""
     head = {"version": VERSION, "train_iter": train_iter}
     stock = {module: stock_state(each) for module, each in algorithms.items()}
-    ours = {module: _whole(config_for(cfg, module), each, scalers[module]) for module, each in algorithms.items()}
+    ours = {module: _whole(config_for(cfg, module), each, processors[module]) for module, each in algorithms.items()}
     if SOLE in algorithms:
         return {**stock[SOLE], OURS: {**head, **ours[SOLE]}}
     return {"modules": stock, OURS: {**head, "modules": ours}}
 
 
-def _whole(cfg: Config, algorithm: Algorithm, scaler: Scaler) -> dict[str, Any]:
+def _whole(cfg: Config, algorithm: Algorithm, processor: Processor) -> dict[str, Any]:
     policy = algorithm.policy
     return {
         "policy_class": [library_of(type(policy).__module__), type(policy).__name__],
         "model_class": type(algorithm.model).__qualname__,
         "config": encode({"seed": seed_of(cfg), "policy": algorithm.cfg, "offline": cfg.get("offline") or {}}),
-        "scaler": scaler.state(),
+        "scaler": processor.state(),
         "state": capture(policy),
     }
 

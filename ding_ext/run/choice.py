@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ding_ext.errors import SettingError
-from ding_ext.evaluation.estimates import Estimate
+from ding_ext.estimates import Estimate
 from ding_ext.evaluation.ranking import ranking
 from ding_ext.modules import prefixed
 from ding_ext.run import layout

@@ -56,9 +56,11 @@ class HeldOutSets:
         if origin.get("episodes") is None:
             return Evidence(log)
         episodes = np.array(origin["episodes"])
-        cut = whole(log._log.in_stretches(origin["stretch"])) if origin.get("stretch") else log
-        data = replace(cut, _episodes=episodes)
-        if not (len(episodes) and np.isin(episodes, cut._episodes).all()) or data._checksum() != origin.get("checksum"):
+        cut = whole(log.log.in_stretches(origin["stretch"])) if origin.get("stretch") else log
+        data = replace(cut, episode_numbers=episodes)
+        if not (len(episodes) and np.isin(episodes, cut.episode_numbers).all()) or data.checksum() != origin.get(
+            "checksum"
+        ):
             path = ", ".join(origin["load"]["path"][:1])
             raise DataError(f"{path} has changed since training. To score on it anyway, pass --data.")
         return Evidence(data, cut)

@@ -17,15 +17,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.acting import acts_as_declared, acts_on_history, masked_values, stacked
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.atomic import atomically
 from ding_ext.data.episodes.recoding import places_in
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import RunError, describe
-from ding_ext.evaluation.agent import Agent
 from ding_ext.run import export_history
 from ding_ext.run.export_inputs import by_name, described, finish_onnx
 from ding_ext.training.parts import find
+from ding_ext.tree import Tree, leaves, map_tree
 
 _CHECKED_SIZES = (1, 37)
 #: torch 2.6 writes no ONNX of ours, and no program of BCQ.
@@ -36,42 +37,44 @@ Run = Callable[..., np.ndarray]
 class _Greedy(nn.Module):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self._algorithm, self._scaler = agent._algorithm, agent._scaler
+        self._algorithm, self._processor = agent._algorithm, agent._processor
         self.model = agent._algorithm.model
 
     def forward(self, obs: Tree, action_mask: torch.Tensor | None = None) -> torch.Tensor:
-        mask = self._scaler.mask_in(obs) if action_mask is None else action_mask
-        seen = self._scaler.observations(map_tree(torch.clone, obs))
+        mask = self._processor.mask_in(obs) if action_mask is None else action_mask
+        seen = self._processor.observations(map_tree(torch.clone, obs))
         values = None if mask is None else masked_values(self._algorithm, seen, mask)
-        return self._scaler.to_env(stacked(self._algorithm.act(seen)) if values is None else values.argmax(1))
+        return self._processor.to_env(stacked(self._algorithm.act(seen)) if values is None else values.argmax(1))
 
 
 class _FromNoise(nn.Module):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self._algorithm, self._scaler = agent._algorithm, agent._scaler
+        self._algorithm, self._processor = agent._algorithm, agent._processor
         self.networks = nn.ModuleList(find(agent._algorithm.policy, nn.Module).values())
 
     def forward(self, obs: Tree, noise: torch.Tensor) -> torch.Tensor:
-        seen = self._scaler.observations(map_tree(torch.clone, obs))
-        return self._scaler.to_env(self._algorithm._act_with(seen, noise))
+        seen = self._processor.observations(map_tree(torch.clone, obs))
+        return self._processor.to_env(adapter_of(self._algorithm).act_with_noise(seen, noise))
 
 
 def export(agent: Agent, target: Path) -> dict[str, Any]:
     """Return the description of its inputs and output. The file is run, and kept only if it acts as the agent does."""
-    algorithm, scaler = agent._algorithm, agent._scaler
-    refusal = f"{algorithm._name} cannot be exported:"
+    algorithm, processor = agent._algorithm, agent._processor
+    refusal = f"{adapter_of(algorithm).name} cannot be exported:"
     if not acts_as_declared(algorithm) and not acts_on_history(algorithm):
         raise RunError(f"{refusal} its own _forward_eval takes observations one by one, which fixes the batch size.")
-    if not scaler.obs_shapes:
+    if not processor.obs_shapes:
         raise RunError(f"{refusal} it was trained on a dataset whose observations' shapes were not recorded.")
     onnx = target.suffix == ".onnx"
-    description = described(scaler, len(agent.actions), onnx, _takes_columns(agent))
+    description = described(processor, len(agent.actions), onnx, _takes_columns(agent))
     description = export_history.with_steps(description, agent) if acts_on_history(algorithm) else description
-    if algorithm._noise_size:
-        description["inputs"].append({"name": "noise", "type": "float32", "shape": [algorithm._noise_size]})
-    if scaler.chunk:
-        description["output"].update(shape=[scaler.chunk, *(scaler.action_shape or [])], chunk_steps=agent.chunk_steps)
+    if adapter_of(algorithm).noise_size:
+        description["inputs"].append({"name": "noise", "type": "float32", "shape": [adapter_of(algorithm).noise_size]})
+    if processor.chunk:
+        description["output"].update(
+            shape=[processor.chunk, *(processor.action_shape or [])], chunk_steps=agent.chunk_steps
+        )
     with atomically(target) as draft:
         try:
             with _quietly():
@@ -86,7 +89,7 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
             raise RunError(f"{refusal} torch cannot trace its model. {cause}") from error
         for found, wanted in results:
             # A near tie between two actions may fall the other way in one row.
-            close = np.equal if scaler.discrete else partial(np.isclose, rtol=1e-3, atol=1e-3)
+            close = np.equal if processor.discrete else partial(np.isclose, rtol=1e-3, atol=1e-3)
             same = found.shape == wanted.shape and close(found, wanted).reshape(len(found), -1).all(1)
             if np.mean(same) < 0.9:
                 raise RunError(
@@ -97,7 +100,7 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
 
 def _takes_columns(agent: Agent) -> bool:
     """Whether an ONNX file has an input for each of a table's columns."""
-    return by_name(agent._scaler.meaning) and agent._scaler.frames == 1 and not acts_on_history(agent._algorithm)
+    return by_name(agent._processor.spec) and agent._processor.frames == 1 and not acts_on_history(agent._algorithm)
 
 
 def _example(agent: Agent, size: int) -> tuple[tuple[Tree, ...], np.ndarray]:
@@ -105,18 +108,20 @@ def _example(agent: Agent, size: int) -> tuple[tuple[Tree, ...], np.ndarray]:
     if acts_on_history(agent._algorithm):
         return export_history.example(agent, lambda seed: _inputs(agent, size, seed))
     obs, *mask = inputs = _inputs(agent, size, size)
-    seen = agent._scaler.observations(map_tree(torch.clone, obs))
-    if agent._algorithm._noise_size:
-        noise = torch.randn(size, agent._algorithm._noise_size, generator=torch.Generator().manual_seed(size))
-        return (obs, noise), agent._scaler.to_env(agent._actor.from_noise(seen, noise)).numpy()
-    actions = agent._actor(seen, None, mask[0] if mask else agent._scaler.mask_in(obs))
-    return inputs, agent._scaler.to_env(actions).numpy()
+    seen = agent._processor.observations(map_tree(torch.clone, obs))
+    if adapter_of(agent._algorithm).noise_size:
+        noise = torch.randn(
+            size, adapter_of(agent._algorithm).noise_size, generator=torch.Generator().manual_seed(size)
+        )
+        return (obs, noise), agent._processor.to_env(agent._actor.from_noise(seen, noise)).numpy()
+    actions = agent._actor(seen, None, mask[0] if mask else agent._processor.mask_in(obs))
+    return inputs, agent._processor.to_env(actions).numpy()
 
 
 def _traced(agent: Agent) -> torch.export.ExportedProgram:
     # The agent acts first, so whatever a model builds on its first call is no part of the trace.
     (inputs, _), batch = _example(agent, 3), torch.export.Dim("batch")
-    single = _FromNoise if agent._algorithm._noise_size else _Greedy
+    single = _FromNoise if adapter_of(agent._algorithm).noise_size else _Greedy
     module = (export_history.AfterSteps if acts_on_history(agent._algorithm) else single)(agent)
     shapes = map_tree(lambda _: {0: batch}, inputs)
     return torch.export.export(module.eval().requires_grad_(False), inputs, dynamic_shapes=shapes, strict=False)
@@ -133,12 +138,12 @@ def _write_program(program: torch.export.ExportedProgram, path: Path, _: Agent, 
 def _write_onnx(program: torch.export.ExportedProgram, path: Path, agent: Agent, description: dict[str, Any]) -> Run:
     import onnxruntime
 
-    scaler, schema = agent._scaler, agent._scaler.meaning
+    processor, schema = agent._processor, agent._processor.spec
     names = [each["name"] for each in description["inputs"]]
     if _takes_columns(agent):
-        names = [*scaler.obs_shapes, *names[len(schema.features) :]]
+        names = [*processor.obs_shapes, *names[len(schema.features) :]]
     torch.onnx.export(program, (), path, input_names=names, output_names=["action"], dynamo=True, external_data=False)
-    finish_onnx(path, scaler, description, _takes_columns(agent))
+    finish_onnx(path, processor, description, _takes_columns(agent))
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(*inputs: Tree) -> np.ndarray:
@@ -154,10 +159,10 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, agent: Agent,
 
 def _inputs(agent: Agent, size: int, seed: int) -> tuple[Tree, ...]:
     """Observations like the log's, nested as its were; and a mask, if it has a column of them."""
-    scaler, generator, nested = agent._scaler, torch.Generator().manual_seed(seed), dict[str, Any]()
-    schema = scaler.meaning
-    for name, shape in scaler.obs_shapes.items():
-        offset, std = scaler.obs_scales.get(name, (torch.zeros(()), torch.ones(())))
+    processor, generator, nested = agent._processor, torch.Generator().manual_seed(seed), dict[str, Any]()
+    schema = processor.spec
+    for name, shape in processor.obs_shapes.items():
+        offset, std = processor.obs_scales.get(name, (torch.zeros(()), torch.ones(())))
         values = torch.randn(size, *shape, generator=generator) * std.nan_to_num(posinf=0) + offset
         values = values.double() if schema.precise else values.float()
         for feature, span in schema.spans():
@@ -170,7 +175,7 @@ def _inputs(agent: Agent, size: int, seed: int) -> tuple[Tree, ...]:
         for part in path:
             place = place.setdefault(part, {})
         place[last] = _flags(values.shape, generator).float() if name.endswith("mask") else values
-    mask = [_flags((size, len(agent.actions)), generator)] if scaler.has_mask_column else []
+    mask = [_flags((size, len(agent.actions)), generator)] if processor.has_mask_column else []
     return _with_tuples(nested["obs"]), *mask
 
 

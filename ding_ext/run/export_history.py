@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.acting import usable
-from ding_ext.data.tree import Tree, map_tree
-from ding_ext.evaluation.agent import Agent
+from ding_ext.tree import Tree, map_tree
 
 
 class AfterSteps(nn.Module):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         self._actor: Any = agent._actor
-        self._scaler, self.model = agent._scaler, agent._algorithm.model
+        self._processor, self.model = agent._processor, agent._algorithm.model
 
     def forward(
         self,
@@ -29,25 +29,25 @@ class AfterSteps(nn.Module):
         length: Tensor,
         action_mask: Tensor | None = None,
     ) -> Tensor:
-        scaler = self._scaler
-        if action_mask is None and (masks := scaler.mask_in(obs)) is not None:
+        processor = self._processor
+        if action_mask is None and (masks := processor.mask_in(obs)) is not None:
             action_mask = masks.gather(1, (length - 1)[:, None, None].expand(-1, 1, masks.shape[2]))[:, 0]
-        action = past_action if scaler.discrete else scaler.to_policy(past_action.clone())
-        steps = {"obs": scaler.observations(map_tree(torch.clone, obs), 2), "timestep": timestep}
+        action = past_action if processor.discrete else processor.to_policy(past_action.clone())
+        steps = {"obs": processor.observations(map_tree(torch.clone, obs), 2), "timestep": timestep}
         steps.update(action=action.reshape(*timestep.shape, -1), return_to_go=return_to_go)
         outputs = self._actor.after(steps, length)
         if action_mask is not None:
             outputs = outputs.masked_fill(~usable(action_mask), -torch.inf)
-        return scaler.to_env(outputs.argmax(1) if scaler.discrete else outputs)
+        return processor.to_env(outputs.argmax(1) if processor.discrete else outputs)
 
 
 def with_steps(description: dict[str, Any], agent: Agent) -> dict[str, Any]:
     """From the description of one observation's inputs."""
-    scaler, settings, actor = agent._scaler, agent._settings, agent._actor
-    (window, target), count = actor.aim(), len(scaler.obs_shapes)  # type: ignore[attr-defined]
+    processor, settings, actor = agent._processor, agent._settings, agent._actor
+    (window, target), count = actor.aim(), len(processor.obs_shapes)  # type: ignore[attr-defined]
     action = {"type": "int64", "shape": [window], "labels": agent.actions}
-    if not scaler.discrete:
-        action = {"type": "float32", "shape": [window, *(scaler.action_shape or [])]}
+    if not processor.discrete:
+        action = {"type": "float32", "shape": [window, *(processor.action_shape or [])]}
     steps = [
         *({**each, "shape": [window, *each["shape"]]} for each in description["inputs"][:count]),
         {"name": "past_action", **action},
@@ -65,16 +65,16 @@ def with_steps(description: dict[str, Any], agent: Agent) -> dict[str, Any]:
 
 def example(agent: Agent, one_step: Callable[[int], tuple[Tree, ...]]) -> tuple[tuple[Tree, ...], np.ndarray]:
     """Return the inputs for episodes of every length up to the window's, and what the agent does after them."""
-    scaler, (window, target) = agent._scaler, agent._actor.aim()  # type: ignore[attr-defined]
+    processor, (window, target) = agent._processor, agent._actor.aim()  # type: ignore[attr-defined]
     steps, taken, to_go = [one_step(seed) for seed in range(window)], list[Tensor](), [float(target)]
     for index, (obs, *mask) in enumerate(steps):
-        seen = scaler.observations(map_tree(torch.clone, obs))
+        seen = processor.observations(map_tree(torch.clone, obs))
         earned = torch.full((len(seen),), target / window / 2) if index else None
-        taken.append(agent._actor(seen, earned, mask[0] if mask else scaler.mask_in(obs)))
+        taken.append(agent._actor(seen, earned, mask[0] if mask else processor.mask_in(obs)))
         to_go.append(to_go[-1] - target / window / 2)
     rows = torch.arange(len(taken[0]))
-    last, logged = (window - 1 - rows) % window, torch.stack([scaler.to_env(each) for each in taken], 1)
+    last, logged = (window - 1 - rows) % window, torch.stack([processor.to_env(each) for each in taken], 1)
     obs, *masks = (map_tree(lambda *parts: torch.stack(parts, 1), *each) for each in zip(*steps, strict=True))
-    past = torch.stack(taken, 1) if scaler.discrete else logged
+    past = torch.stack(taken, 1) if processor.discrete else logged
     times = torch.tensor(to_go[:-1]).repeat(len(rows), 1), torch.arange(window).repeat(len(rows), 1)
     return (obs, past, *times, last + 1, *(each[rows, last] for each in masks)), logged[rows, last].numpy()

@@ -8,28 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.data.schema import MASK, UNSEEN, Feature, Schema
+from ding_ext.data.dataset.scaling import Processor
+from ding_ext.spec.spec import MASK, UNSEEN, Feature, Spec
 
 
-def by_name(schema: Schema) -> bool:
+def by_name(schema: Spec) -> bool:
     """A table of plain numbers keeps its one input, `obs`."""
     return schema.table and (schema.has_text_or_gaps or schema.has_text_choices or schema.precise)
 
 
-def described(scaler: Scaler, actions: int, onnx: bool, columns: bool) -> dict[str, Any]:
+def described(processor: Processor, actions: int, onnx: bool, columns: bool) -> dict[str, Any]:
     """Shapes leave out the batch's axis."""
-    schema, number = scaler.meaning, "float64" if scaler.meaning.precise else "float32"
-    inputs = [{"name": name, "type": number, "shape": shape} for name, shape in scaler.obs_shapes.items()]
+    schema, number = processor.spec, "float64" if processor.spec.precise else "float32"
+    inputs = [{"name": name, "type": number, "shape": shape} for name, shape in processor.obs_shapes.items()]
     if onnx and columns:
         inputs = [{**_feature(each), "type": "string" if each.is_text else number} for each in schema.features]
     elif schema.table:
         inputs[0]["columns"] = list(map(_feature, schema.features))
     labels = list(schema.choices or range(actions))
-    if scaler.has_mask_column:
+    if processor.has_mask_column:
         inputs.append({"name": MASK, "type": "bool", "shape": [len(labels)], "actions": labels})
     is_index = schema.has_text_choices and not onnx
-    kind = "string" if schema.has_text_choices and onnx else "int64" if scaler.discrete else "float32"
+    kind = "string" if schema.has_text_choices and onnx else "int64" if processor.discrete else "float32"
     output = {"name": "action", "type": kind, **({"labels" if is_index else "actions": labels} if labels else {})}
     return {"version": 1, "inputs": inputs, "output": output}
 
@@ -39,14 +39,14 @@ def _feature(feature: Feature) -> dict[str, Any]:
     return {"name": feature.name, "shape": list(feature.shape), **known}
 
 
-def finish_onnx(path: Path, scaler: Scaler, description: dict[str, Any], columns: bool) -> None:
+def finish_onnx(path: Path, processor: Processor, description: dict[str, Any], columns: bool) -> None:
     """Add what torch cannot trace, as it has no text."""
     import onnx
     from onnx import TensorProto, helper
 
-    model, schema = onnx.load(path), scaler.meaning
+    model, schema = onnx.load(path), processor.spec
     if columns:
-        model = _with_columns(model, scaler)
+        model = _with_columns(model, processor)
     if schema.has_text_choices:
         graph, (index,) = model.graph, model.graph.output
         for node in graph.node:
@@ -58,11 +58,11 @@ def finish_onnx(path: Path, scaler: Scaler, description: dict[str, Any], columns
     onnx.save(model, path)
 
 
-def _with_columns(model: Any, scaler: Scaler) -> Any:
+def _with_columns(model: Any, processor: Processor) -> Any:
     import onnx
     from onnx import TensorProto, helper
 
-    schema, model = scaler.meaning, onnx.compose.add_prefix(model, "policy/")
+    schema, model = processor.spec, onnx.compose.add_prefix(model, "policy/")
     graph, number = model.graph, TensorProto.DOUBLE if schema.precise else TensorProto.FLOAT
     inputs, nodes, parts = [], [], []
 
@@ -83,7 +83,7 @@ def _with_columns(model: Any, scaler: Scaler) -> Any:
         reshape(values, [feature.size], own)
         parts.append(own)
     nodes.append(helper.make_node("Concat", parts, ["columns/all"], axis=1))
-    reshape("columns/all", scaler.obs_shapes["obs"], "policy/obs")
+    reshape("columns/all", processor.obs_shapes["obs"], "policy/obs")
     for other in graph.input[1:]:  # the mask or the noise
         name, tensor = other.name.removeprefix("policy/"), other.type.tensor_type
         inputs.append(helper.make_tensor_value_info(name, tensor.elem_type, ["batch", tensor.shape.dim[1].dim_value]))

@@ -11,13 +11,14 @@ import torch
 from easydict import EasyDict
 from torch import nn
 
+from ding_ext.acting.agent import Agent
+from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import algorithm_class_of, algorithm_of, policy_classes
 from ding_ext.algorithms.settings import as_stored
 from ding_ext.config.plain import decode
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError
-from ding_ext.evaluation.agent import Agent
 from ding_ext.modules import SOLE
 from ding_ext.protocols import PolicyLike
 from ding_ext.run import layout
@@ -48,7 +49,7 @@ def load_policy(
     Of a run with several policies, `module` names one.
     """
     saved, algorithm = restored(locate(Path(run).expanduser(), checkpoint), module, model, policy)
-    return Agent(algorithm, Scaler(**saved["scaler"]), settings_of(saved["config"]))
+    return Agent(algorithm, Processor(**saved["scaler"]), settings_of(saved["config"]))
 
 
 def restored(
@@ -103,12 +104,12 @@ def _rebuild(saved: dict[str, Any], model: nn.Module | None, cuda: bool) -> Poli
     stored["model"] = {key: value for key, value in stored.get("model", {}).items() if key != "import_names"}
     own_model = f"The run's model is a {saved['model_class']}. Pass a new one as load_policy(run, model=...)."
     algorithm = algorithm_class_of(policy_class)
-    is_usual = getattr(algorithm._model_class(stored), "__qualname__", None) == saved["model_class"]
+    is_usual = getattr(builder_of(algorithm).model_class(stored), "__qualname__", None) == saved["model_class"]
     if model is None and "type" not in stored["model"] and not is_usual:
         raise RunError(own_model)
     try:
         with seeded(0, torch.device("cuda" if cuda else "cpu")):  # new weights draw from the caller's generator
-            policy = algorithm._build(policy_class, EasyDict(decode(stored, "policy")), model)
+            policy = builder_of(algorithm).build(policy_class, EasyDict(decode(stored, "policy")), model)
     except (RunError, KeyError, TypeError) as error:
         raise RunError(f"{policy_class.__name__} cannot be rebuilt from the run alone: {error} {_BUILD_IT}") from error
     if model is None and type(policy._model).__qualname__ != saved["model_class"]:

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.config.plain import encode, flatten
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.training.state import State, capture, restore
 
 
 def take_weights(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     """The networks and the scaling alone. Optimisers and schedules start afresh."""
     restore(algorithm.policy, {"weights": saved["state"]["weights"], "gradients": {}, "objects": {}})
-    algorithm._scaler = Scaler(**saved["scaler"])
+    adapter_of(algorithm).processor = Processor(**saved["scaler"])
 
 
 def take_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
@@ -29,7 +30,7 @@ def take_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     restore(
         algorithm.policy, {**state, "objects": _kept(state["objects"], capture(algorithm.policy)["objects"], changed)}
     )
-    algorithm._scaler = Scaler(**saved["scaler"])
+    adapter_of(algorithm).processor = Processor(**saved["scaler"])
     if (schema := saved["config"]["policy"].get("schema")) or "schema" in algorithm.cfg:
         algorithm.cfg["schema"] = schema
 

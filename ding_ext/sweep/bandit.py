@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ding_ext.evaluation.estimates import Estimate
+from ding_ext.estimates import Estimate
 
 #: Standard errors of optimism, as in Unifloral (Jackson and others, 2025).
 _OPTIMISM = 2.0

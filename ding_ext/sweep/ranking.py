@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ding_ext.evaluation.estimates import Estimate
-from ding_ext.evaluation.play import steps_of
+from ding_ext.acting.play import steps_of
+from ding_ext.estimates import Estimate
 from ding_ext.run.assessment import Assessed
 from ding_ext.run.trained import load_policy
 from ding_ext.sweep.bandit import beliefs, next_to_play
@@ -66,7 +66,7 @@ def play_budget(plan: Plan, entrants: Sequence[Entrant]) -> Iterator[None]:
         entrant = entrants[index := next_to_play([each.estimate for each in entrants], returns)]
         agent, objective = load_policy(entrant.run, entrant.shown.names[0]), entrant.shown.result.objective
         steps = steps_of(
-            agent._act, plan.env, [len(returns[index])], agent._scaler.frames, agent._scaler.has_mask_column
+            agent._act, plan.env, [len(returns[index])], agent._processor.frames, agent._processor.has_mask_column
         )
         earned = sum(weight * step["reward"] for weight, (_, step) in zip(objective.weights, steps, strict=False))
         plan.played[entrant.key] = [*returns[index], float(earned)]

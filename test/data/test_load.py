@@ -48,7 +48,7 @@ def test_a_format_is_known_by_its_content(name, wrapping):
     if wrapping == "zip":
         with zipfile.ZipFile("packed", "w") as archive:
             archive.write(path, "logs/log.bin")
-            archive.writestr("__MACOSX/._log.bin", b"\0\5")
+            archive.writestr("__MACOSX/.log.bin", b"\0\5")
         path = Path("packed")
     loaded = load(path)
     assert loaded.format == name
@@ -61,7 +61,7 @@ def test_the_other_public_logs(public_data):
     assert (len(clicks), clicks.episode_terminated.sum()) == (10_000, 10_000)
     assert clicks.episode_returns.mean() == pytest.approx(0.0069)
     pushes = load_dataset(public_data / "pusht/pusht_human.npz")
-    assert (len(pushes.episode_returns), pushes._log.starts[-1], pushes.episode_terminated.sum()) == (206, 25_650, 0)
+    assert (len(pushes.episode_returns), pushes.log.starts[-1], pushes.episode_terminated.sum()) == (206, 25_650, 0)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_the_best_episodes(log, tenths):
 
 @given(logs())
 def test_columns_that_are_moved_to_a_device_give_the_same_batches(log):
-    on_host = log[0]._log
+    on_host = log[0].log
     moved = on_host.to(torch.device("cpu"))
     for view in (lambda d: d, lambda d: d.stack_frames(2).n_step(3, 0.9), lambda d: d.windows(3)):
         torch.testing.assert_close(view(whole(moved))[:], view(whole(on_host))[:], rtol=0, atol=0)

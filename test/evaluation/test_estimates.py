@@ -11,13 +11,13 @@ import torch
 
 from ding_ext import OfflineDataset
 from ding_ext.algorithms.registry import algorithm_of
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.evaluation.estimates import estimate, logged_return
-from ding_ext.evaluation.estimates.estimators import Estimators
-from ding_ext.evaluation.estimates.intervals import interval
-from ding_ext.evaluation.estimates.objective import Objective
-from ding_ext.evaluation.estimates.transitions import Transitions
-from ding_ext.evaluation.estimates.weighting import Weighted
+from ding_ext.data.dataset.scaling import Processor
+from ding_ext.estimates import estimate, logged_return
+from ding_ext.estimates.estimators import Estimators
+from ding_ext.estimates.intervals import interval
+from ding_ext.estimates.objective import Objective
+from ding_ext.estimates.transitions import Transitions
+from ding_ext.estimates.weighting import Weighted
 from ding_ext.settings import ESTIMATORS, Settings
 
 GAMMA, STATES = 0.9, 5
@@ -164,7 +164,7 @@ def test_a_probability_of_02_over_one_of_05_is_a_weight_of_04(column):
     last = [module for module in policy._model.modules() if isinstance(module, torch.nn.Linear)][-1]
     last.weight.data.zero_(), last.bias.data.copy_(torch.tensor([0.8, 0.2]).log())
     settings = Settings(eval_mode="exploration")
-    found = estimate(["is"], algorithm_of(policy), load_dataset("log.npz"), None, Scaler(), settings, 1.0, 0)["is"]
+    found = estimate(["is"], algorithm_of(policy), load_dataset("log.npz"), None, Processor(), settings, 1.0, 0)["is"]
     assert found.value == pytest.approx(0.4) and found.behaviour == "logged"
 
 
@@ -176,6 +176,6 @@ def test_the_logs_own_return():
 
 def test_fqe_refuses_decision_transformer_in_words():
     found = estimate(
-        ["fqe"], algorithm_of(pipelines.set_up("dt")[1]), samples.dataset(), None, Scaler(), Settings(), 0.9, 0
+        ["fqe"], algorithm_of(pipelines.set_up("dt")[1]), samples.dataset(), None, Processor(), Settings(), 0.9, 0
     )["fqe"]
     assert found.value is None and "history" in found.warnings[0]

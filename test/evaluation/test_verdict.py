@@ -12,12 +12,12 @@ from commands import succeed
 from forks import capped
 
 from ding_ext import OfflineDataset, OfflineError, estimate_return, load_dataset, load_policy
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.evaluation.estimates.comparison import Comparison, in_episodes
-from ding_ext.evaluation.estimates.dynamics import MEMBERS
-from ding_ext.evaluation.estimates.objective import Objective, logged_returns
-from ding_ext.evaluation.estimates.rollouts import Simulator
-from ding_ext.evaluation.estimates.verdict import Check, Gain, checked, combined, verdict_of
+from ding_ext.data.dataset.scaling import Processor
+from ding_ext.estimates.comparison import Comparison, in_episodes
+from ding_ext.estimates.dynamics import MEMBERS
+from ding_ext.estimates.objective import Objective, logged_returns
+from ding_ext.estimates.rollouts import Simulator
+from ding_ext.estimates.verdict import Check, Gain, checked, combined, verdict_of
 from ding_ext.settings import Settings
 from dizoo_examples import fares
 
@@ -221,7 +221,7 @@ def test_steps_in_doubt_count_as_the_logs_worst_episodes_until_the_models_agree_
         ends, obs = np.arange(50) % 10 == 9, np.random.default_rng(0).normal(size=(51, 1))
         columns = dict(obs=obs[:-1], next_obs=obs[1:], action=np.arange(50) % 2, reward=np.full(50, 0.25))
         log = OfflineDataset.from_arrays(**columns, terminated=ends & terminal, truncated=ends & ~terminal)
-        simulator = Simulator(log, Scaler.fit(log, Settings()), 2, torch.device("cpu"))
+        simulator = Simulator(log, Processor.fit(log, Settings()), 2, torch.device("cpu"))
         simulator.dynamics = Scripted()
         return simulator.play(None, np.arange(MEMBERS), np.ones(10), 10, lambda: None)
 

@@ -28,9 +28,9 @@ from ding_ext import (
     load_policy,
     make_policy,
 )
+from ding_ext.acting.environments import as_gymnasium
 from ding_ext.data.dataset.views import View, ViewSpec
 from ding_ext.data.formats import journal
-from ding_ext.evaluation.environments import as_gymnasium
 from ding_ext.online.buffer import ReplayBuffer
 
 QUICK = dict(online_after=4, online_steps=60, online_warm_up=5, online_fade=40, checkpoint_every=20)
@@ -116,7 +116,7 @@ def test_the_buffer_gives_the_rows_that_a_dataset_would(view):
         buffer.add(journal.record_of(step, journal.record_type(step)))
     batch = buffer.draw(300, 0, 0)
     rows = (batch["action"][:, None, 0] == torch.tensor(columns["action"][:, 0])).int().argmax(1)
-    expected = samples.dataset(lengths=(9, 4, 1, 12, 7))._viewed(ViewSpec(view))[rows]
+    expected = samples.dataset(lengths=(9, 4, 1, 12, 7)).viewed(ViewSpec(view))[rows]
     pipelines.assert_same_bits(batch, {name: values for name, values in expected.items() if name != "row"})
     assert len(rows.unique()) == 33
 
@@ -135,7 +135,7 @@ def test_a_terminal_state_keeps_its_worth_under_centred_rewards():
     log, seen = type(samples.dataset()).from_arrays(**{**columns, "terminated": 0 * columns["terminated"]}), []
     train("discrete_iql", Drift(True), lambda ctx: seen.append(ctx.train_data.json()), data=log)
     values = torch.cat([batch["reward"][batch["done"] == 1] for batch in seen])
-    meaning, rows = load_policy("run")._scaler.meaning, stored()[:]
+    meaning, rows = load_policy("run")._processor.spec, stored()[:]
     misses = meaning.logged_value(values, 0.99)[:, None] - rows["reward"][rows["done"]]
     assert len(values) and misses.abs().amin(1).max() < 1e-3
 
@@ -147,9 +147,7 @@ def test_with_no_pull_left_the_losses_are_those_with_no_penalty(name):
     for settings, share in ((None, 0), (without.get(name, {"policy.learn.min_q_weight": 0}), 1)):
         cfg, policy, training, _ = pipelines.set_up(name, settings)
         algorithm = OfflineTrainer(cfg, policy)._algorithms[""]
-        batch = algorithm._batch(
-            {**training._with_view(next_action=True)[:16], "online_pull": torch.full((16,), share)}
-        )
+        batch = algorithm._batch({**training.with_view(next_action=True)[:16], "online_pull": torch.full((16,), share)})
         found.append(algorithm.losses(batch)["total_loss"].item())
     cloning = (algorithm.act(batch["obs"]) - batch["action"]).square().mean().item() if name == "td3_bc" else 0
     assert found[0] == pytest.approx(found[1] - cloning, abs=1e-4)

@@ -24,7 +24,7 @@ from ding_ext import (
     load_policy,
     make_policy,
 )
-from ding_ext.evaluation.play import steps_of
+from ding_ext.acting.play import steps_of
 
 
 def test_a_chunk_stays_in_its_episode_and_has_the_matching_target():

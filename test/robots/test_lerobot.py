@@ -45,7 +45,7 @@ def test_frames_are_matched_by_their_timestamps_in_any_order():
     write_version_2("robot")
     data, rows = load_dataset("robot"), np.random.default_rng(0).permutation(28)
     assert data.episode_lengths.tolist() == [12, 7, 9]
-    for source, shape in ((data, (32, 48, 3)), (data._shrunk(16), (16, 24, 3))):
+    for source, shape in ((data, (32, 48, 3)), (data.shrunk(16), (16, 24, 3))):
         obs = source[rows]["obs"]
         assert obs[CAMERA].shape[1:] == shape and obs["observation.state"][:, 0].tolist() == rows.tolist()
         np.testing.assert_allclose(obs[CAMERA].float().mean((1, 2, 3)), 5 * rows, atol=2)

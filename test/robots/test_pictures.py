@@ -12,7 +12,7 @@ from torch import nn
 
 from ding_ext import load_policy
 from ding_ext.algorithms.encoders import shifted
-from ding_ext.data import images
+from ding_ext.spec import images
 
 
 @pytest.mark.parametrize("name", ["bc", "iql", "rebrac", "flow_bc", "fql"])

@@ -279,7 +279,7 @@ def test_init_from_keeps_the_weights_and_the_schema_and_takes_new_settings():
     assert not code and "first:final" in out and err.count("route has 'harbour', which the policy has never seen") == 1
     before, after = (load_policy(run)._algorithm for run in ("first", "second"))
     torch.testing.assert_close(after.model.state_dict(), before.model.state_dict())
-    torch.testing.assert_close(*(load_policy(run)._scaler.obs_scales for run in ("first", "second")), rtol=0, atol=0)
+    torch.testing.assert_close(*(load_policy(run)._processor.obs_scales for run in ("first", "second")), rtol=0, atol=0)
     assert after.cfg.schema == before.cfg.schema and after.updates == 2
     Path("first").rename("gone")
     assert "update 3" in succeed("train", "--resume", "--out=second", "--steps=3")
@@ -311,8 +311,8 @@ def test_a_stream_has_the_schema_that_memory_has():
     succeed(*common, "--out=memory")
     succeed(*common, "--out=stream", "--stream", "--set=offline.stream_workers=0")
     memory, stream = (load_policy(run) for run in ("memory", "stream"))
-    assert memory._scaler.meaning == stream._scaler.meaning
-    torch.testing.assert_close(stream._scaler.obs_scales, memory._scaler.obs_scales)
+    assert memory._processor.spec == stream._processor.spec
+    torch.testing.assert_close(stream._processor.obs_scales, memory._processor.obs_scales)
     assert (stream.predict(LOG) == memory.predict(LOG)).mean() > 0.9
 
 
@@ -355,7 +355,7 @@ def test_a_later_log_may_lack_an_action_and_have_gaps_but_not_turn_a_cost_into_a
     table = table[table.action != labels[1]].assign(obs=[np.nan, 1, 2, 3, 4, 5])
     later = load_dataset(table, columns={"cost": "bill"})
     policy = trained("discrete_iql", later, init_from="run0")
-    assert policy.actions == labels and later._in(policy._scaler.meaning)[:]["action_mask"].all()
+    assert policy.actions == labels and later.recoded(policy._processor.spec)[:]["action_mask"].all()
     assert trained("discrete_iql", later).actions == labels[::2]
     with pytest.raises(OfflineError, match="has bill as a reward, and the policy was trained on a cost"):
         trained("discrete_iql", load_dataset(table, columns={"reward": "bill"}), init_from="run0")

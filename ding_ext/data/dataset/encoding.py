@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from ding_ext.data.schema import Schema, from_json
-from ding_ext.data.upload import send
+from ding_ext.spec.spec import Spec, from_json
+from ding_ext.upload import send
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ def encodings(schema: str, single: bool) -> dict[str, Encoding]:
     if meaning.table:
         needed = any(each.categories or each.gaps for each in meaning.features)
         return {"obs": _encoding(meaning, single)} if needed else {}
-    return {each.name: _encoding(Schema((each,)), True) for each in meaning.features if each.categories}
+    return {each.name: _encoding(Spec((each,)), True) for each in meaning.features if each.categories}
 
 
-def _encoding(schema: Schema, single: bool) -> Encoding:
+def _encoding(schema: Spec, single: bool) -> Encoding:
     numbers, gaps, categories, codes = (list[int]() for _ in range(4))
     for feature, span in schema.spans():
         numbers += [] if feature.categories else range(span.start, span.stop)

@@ -12,16 +12,16 @@ import numpy as np
 from ding_ext.data.episodes.columns import Column, blocks
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.episodes.recoding import distinct_actions
-from ding_ext.data.schema import MASK, MOST_CATEGORIES, MOST_CHOICES, Feature, Schema
-from ding_ext.data.tree import leaves
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import MASK, MOST_CATEGORIES, MOST_CHOICES, Feature, Spec
+from ding_ext.tree import leaves
 
 #: A policy that takes either kind of action takes this many whole numbers as choices, though they are stored as floats.
 _FEW_CHOICES = 16
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def with_features(log: Log, find_categories: bool) -> Schema:
+def with_features(log: Log, find_categories: bool) -> Spec:
     """With `find_categories`, an observation or a part of one that is a single whole number is the id of a state."""
     schema, parts = log.schema, leaves(log.columns["obs"], "obs")
     features = list(schema.features) or [Feature(name, shape=column.shape[1:]) for name, column in parts.items()]
@@ -81,7 +81,7 @@ def action_counts(log: Log) -> dict[Any, int]:
     return {log.schema.choices[label] if log.schema.choices else label: counts[label] for label in sorted(counts)}
 
 
-def with_choices(schema: Schema, log: Log, heads: Any) -> Schema:
+def with_choices(schema: Spec, log: Log, heads: Any) -> Spec:
     """The policy chooses among the actions that the log takes; a vector, such as a MultiDiscrete one, is one choice.
 
     `heads` is the model's number of outputs if the user has set it, or True for a model of their own. Actions that
@@ -102,7 +102,7 @@ def with_choices(schema: Schema, log: Log, heads: Any) -> Schema:
     return replace(schema, choices=tuple(labels))
 
 
-def with_reward_scale(schema: Schema, log: Log, how: Literal["scale", "standardise"]) -> Schema:
+def with_reward_scale(schema: Spec, log: Log, how: Literal["scale", "standardise"]) -> Spec:
     """Bring rewards to a size of one. A shift changes no ranking of policies only where all episodes are as long."""
     rewards = log.rewards.astype(np.float64)
     bandit = bool(log.terminated.all()) and len(log.sizes) == len(rewards)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_ext.data import images
 from ding_ext.data.dataset.views import PLAIN, Batch, View, ViewSpec
 from ding_ext.data.episodes.boundaries import cut
 from ding_ext.data.episodes.collector import Collector
@@ -21,11 +20,12 @@ from ding_ext.data.episodes.log import Log, rows_of
 from ding_ext.data.episodes.pieces import RESERVED
 from ding_ext.data.episodes.recoding import chained, recoded
 from ding_ext.data.order import permutation
-from ding_ext.data.schema import NEXT_MASK, NO_REWARDS, Schema
 from ding_ext.data.table import Table, rows_in
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError, SettingError, warn
 from ding_ext.settings import whole_number
+from ding_ext.spec import images
+from ding_ext.spec.spec import NEXT_MASK, NO_REWARDS, Spec
+from ding_ext.tree import Tree, leaves, map_tree
 
 #: An endless log is cut into about this many stretches, of a length within these bounds.
 _STRETCHES, _SHORTEST_STRETCH, _LONGEST_STRETCH = 200, 100, 1000
@@ -39,9 +39,9 @@ class OfflineDataset:
     The methods that return a dataset share this one's observations and actions; none copies them.
     """
 
-    _log: Log
-    _episodes: np.ndarray
-    _view: View = PLAIN
+    log: Log
+    episode_numbers: np.ndarray
+    view: View = PLAIN
 
     @classmethod
     def from_arrays(
@@ -75,11 +75,11 @@ class OfflineDataset:
         """The episodes of each dataset in turn. They must have the same columns and views."""
         if not datasets:
             raise DataError("There are no datasets to join.")
-        if any(dataset._view != datasets[0]._view for dataset in datasets):
+        if any(dataset.view != datasets[0].view for dataset in datasets):
             raise DataError("The datasets have different n-step, stack or window views. Join first, then take a view.")
-        offsets = np.cumsum([0, *(len(dataset._log.sizes) for dataset in datasets[:-1])])
-        episodes = [dataset._episodes + offset for dataset, offset in zip(datasets, offsets, strict=True)]
-        return cls(chained([dataset._log for dataset in datasets]), np.concatenate(episodes), datasets[0]._view)
+        offsets = np.cumsum([0, *(len(dataset.log.sizes) for dataset in datasets[:-1])])
+        episodes = [dataset.episode_numbers + offset for dataset, offset in zip(datasets, offsets, strict=True)]
+        return cls(chained([dataset.log for dataset in datasets]), np.concatenate(episodes), datasets[0].view)
 
     def __len__(self) -> int:
         return self._size
@@ -94,26 +94,26 @@ class OfflineDataset:
         if index.size and not -len(self) <= index.min() <= index.max() < len(self):
             worst = index.max() if index.max() >= len(self) else index.min()
             raise IndexError(f"Row {worst} is out of range for {len(self)} transitions.")
-        batch = self._gather(index.reshape(-1).astype(np.int64) % len(self))
+        batch = self.gather(index.reshape(-1).astype(np.int64) % len(self))
         return batch if index.ndim else map_tree(lambda values: values[0], batch)
 
     def __repr__(self) -> str:
-        return f"OfflineDataset({len(self):,} transitions in {len(self._episodes):,} episodes)"
+        return f"OfflineDataset({len(self):,} transitions in {len(self.episode_numbers):,} episodes)"
 
     @property
     def episode_returns(self) -> np.ndarray:
         """The sum of each episode's logged rewards."""
-        return self._log.returns[self._episodes]
+        return self.log.returns[self.episode_numbers]
 
     @property
     def episode_lengths(self) -> np.ndarray:
         """The number of transitions in each episode."""
-        return self._log.sizes[self._episodes]
+        return self.log.sizes[self.episode_numbers]
 
     @property
     def episode_terminated(self) -> np.ndarray:
         """Whether each episode reached a terminal state; the others were truncated."""
-        return self._log.terminated[self._episodes]
+        return self.log.terminated[self.episode_numbers]
 
     def split(self, fraction: float, seed: int = 0) -> tuple[OfflineDataset, OfflineDataset]:
         """`(train, held_out)`, with `fraction` of the episodes held out and at least one on each side.
@@ -121,69 +121,71 @@ class OfflineDataset:
         A log of one episode, or a table of a few endless ones, is first cut into stretches of time. The copies of
         an episode that was joined several times stay on one side.
         """
-        return (self._in_stretches() if self._may_be_endless else self)._split(fraction, seed)
+        return (self.in_stretches() if self.may_be_endless else self)._split(fraction, seed)
 
     @property
-    def _may_be_endless(self) -> bool:
-        return len(self._originals()) == 1 or self._log.schema.timed or not self._log.schema.is_plain
+    def may_be_endless(self) -> bool:
+        return len(self.original_episodes()) == 1 or self.log.schema.timed or not self.log.schema.is_plain
 
     @property
-    def _is_long(self) -> bool:
+    def has_long_episodes(self) -> bool:
         """Whether its episodes are longer than those of any usual environment."""
-        return len(self) > 2000 * len(self._episodes)
+        return len(self) > 2000 * len(self.episode_numbers)
 
-    def _originals(self) -> np.ndarray:
+    def original_episodes(self) -> np.ndarray:
         """The places among its episodes of those that are no copy of an earlier one."""
-        if self._log.copy_of is None:
-            return np.arange(len(self._episodes))
-        return np.sort(np.unique(self._log.copy_of[self._episodes], return_index=True)[1])
+        if self.log.copy_of is None:
+            return np.arange(len(self.episode_numbers))
+        return np.sort(np.unique(self.log.copy_of[self.episode_numbers], return_index=True)[1])
 
-    def _in_stretches(self, at_least: int = 0) -> OfflineDataset:
+    def in_stretches(self, at_least: int = 0) -> OfflineDataset:
         """Cut episodes that are too few and too long to hold out whole, and that go on past the log's end."""
-        length, episodes = min(max(len(self) // _STRETCHES, _SHORTEST_STRETCH), _LONGEST_STRETCH), self._episodes
+        length, episodes = min(max(len(self) // _STRETCHES, _SHORTEST_STRETCH), _LONGEST_STRETCH), self.episode_numbers
         long = len(self) >= _FEWEST_CUTS * length * len(episodes) or (len(episodes) == 1 and len(self) >= 2 * length)
-        if not long or self._log.stretch or 2 * self.episode_terminated.sum() > len(episodes) > 1:
+        if not long or self.log.stretch or 2 * self.episode_terminated.sum() > len(episodes) > 1:
             return self
-        log = self._log.in_stretches(max(length, at_least))
+        log = self.log.in_stretches(max(length, at_least))
         return replace(
-            self, _log=log, _episodes=np.flatnonzero(np.isin(self._log.episode_of(log.starts[:-1]), episodes))
+            self, log=log, episode_numbers=np.flatnonzero(np.isin(self.log.episode_of(log.starts[:-1]), episodes))
         )
 
     def _split(self, fraction: float, seed: int) -> tuple[OfflineDataset, OfflineDataset]:
         if not 0 < fraction < 1:
             raise SettingError(f"The held-out fraction must lie between 0 and 1, not {fraction!r}.")
-        usable = (originals := self._originals())[self.episode_lengths[originals] > 0]
+        usable = (originals := self.original_episodes())[self.episode_lengths[originals] > 0]
         if len(usable) < 2:
             raise DataError(
                 "The log has one episode, and a split needs two. Cut it with time_limit (--time-limit), "
                 "or hold nothing out (--set offline.held_out=0)."
             )
         count = min(max(1, round(fraction * len(usable))), len(usable) - 1)
-        held = np.zeros(len(self._episodes), bool)
+        held = np.zeros(len(self.episode_numbers), bool)
         held[usable[permutation(len(usable), whole_number("seed", seed, least=0), "split")[:count]]] = True
-        if (copy_of := self._log.copy_of) is not None:
-            held = np.isin(copy_of[self._episodes], copy_of[self._episodes[held]])
-        return replace(self, _episodes=self._episodes[~held]), replace(self, _episodes=self._episodes[held])
+        if (copy_of := self.log.copy_of) is not None:
+            held = np.isin(copy_of[self.episode_numbers], copy_of[self.episode_numbers[held]])
+        return replace(self, episode_numbers=self.episode_numbers[~held]), replace(
+            self, episode_numbers=self.episode_numbers[held]
+        )
 
     def best_episodes(self, fraction: float) -> OfflineDataset:
         """The `fraction` of episodes with the highest returns, rounded up, in their logged order."""
         if not 0 < fraction <= 1:
             raise SettingError(f"The fraction of episodes to keep must be above 0 and at most 1, not {fraction!r}.")
-        if not self._log.schema.rewarded:
+        if not self.log.schema.rewarded:
             raise DataError(f"Episodes are ranked by their returns. {NO_REWARDS}")
-        usable = self._episodes[self.episode_lengths > 0]
+        usable = self.episode_numbers[self.episode_lengths > 0]
         count = max(1, math.ceil(round(fraction * len(usable), 9)))
-        best = np.argsort(-self._log.returns[usable], kind="stable")[:count]
-        return replace(self, _episodes=usable[np.sort(best)])
+        best = np.argsort(-self.log.returns[usable], kind="stable")[:count]
+        return replace(self, episode_numbers=usable[np.sort(best)])
 
     def scale_rewards(self, scale: float, shift: float = 0.0) -> OfflineDataset:
         """Every reward becomes `reward * scale + shift`."""
         if not math.isfinite(scale + shift):
             raise SettingError(f"The reward's scale and shift must be finite, not {scale!r} and {shift!r}.")
-        rewards = Stored(self._log.rewards * np.float32(scale) + np.float32(shift))
-        schema = replace(self._log.schema, rewarded=self._log.schema.rewarded or shift != 0)
-        columns = {**self._log.columns, "reward": rewards}
-        return replace(self, _log=replace(self._log, columns=columns, origin=None, schema=schema))
+        rewards = Stored(self.log.rewards * np.float32(scale) + np.float32(shift))
+        schema = replace(self.log.schema, rewarded=self.log.schema.rewarded or shift != 0)
+        columns = {**self.log.columns, "reward": rewards}
+        return replace(self, log=replace(self.log, columns=columns, origin=None, schema=schema))
 
     def n_step(self, n: int, gamma: float) -> OfflineDataset:
         """`reward` is the discounted sum over up to `n` steps, and `next_obs` and `done` are those of the last.
@@ -192,21 +194,21 @@ class OfflineDataset:
         """
         if not 0 <= gamma <= 1:
             raise SettingError(f"gamma must lie between 0 and 1, not {gamma!r}.")
-        return self._with_view(n_step=whole_number("n", n), gamma=float(gamma))
+        return self.with_view(n_step=whole_number("n", n), gamma=float(gamma))
 
     def stack_frames(self, frames: int) -> OfflineDataset:
         """Observations become `(B, frames, ...)`, oldest first; an episode's first stands in for those before it."""
-        return self._with_view(frames=whole_number("frames", frames))
+        return self.with_view(frames=whole_number("frames", frames))
 
     def windows(self, length: int) -> OfflineDataset:
         """Each row becomes the `length` steps from it on, with `mask`, `timestep` and `return_to_go` beside them."""
-        if taken := sorted({"mask", "timestep"} & set(self._log.columns)):
+        if taken := sorted({"mask", "timestep"} & set(self.log.columns)):
             raise DataError(f"Windows have a {taken[0]} of their own; give the log's column another name.")
-        return self._with_view(window=whole_number("length", length))
+        return self.with_view(window=whole_number("length", length))
 
-    def _viewed(self, wanted: ViewSpec) -> OfflineDataset:
+    def viewed(self, wanted: ViewSpec) -> OfflineDataset:
         """With what a config asks for. A view that the user has taken already stands."""
-        dataset, taken, view = self._in(wanted.schema), self._view, wanted.view
+        dataset, taken, view = self.recoded(wanted.schema), self.view, wanted.view
         if (wanted.reward_scale, wanted.reward_shift) != (1, 0):
             dataset = dataset.scale_rewards(wanted.reward_scale, wanted.reward_shift)
         if view.frames > 1 and taken.frames == 1:
@@ -216,26 +218,26 @@ class OfflineDataset:
         if view.chunks:
             if taken.gamma is not None and not taken.chunks:
                 raise SettingError("offline.action_chunk sets the steps of a target. Take no n_step view beside it.")
-            dataset = dataset._with_view(chunks=True)
+            dataset = dataset.with_view(chunks=True)
         if wanted.image_size is not None:
-            dataset = dataset._shrunk(wanted.image_size)._with_view(without_next=view.without_next)
+            dataset = dataset.shrunk(wanted.image_size).with_view(without_next=view.without_next)
         if view.gamma is not None and taken.gamma is None and taken.window is None:
             dataset = dataset.n_step(view.n_step, view.gamma)
-        return dataset._with_view(next_action=True) if view.next_action else dataset
+        return dataset.with_view(next_action=True) if view.next_action else dataset
 
-    def _shrunk(self, size: int) -> OfflineDataset:
+    def shrunk(self, size: int) -> OfflineDataset:
         def smaller(column: Column) -> Column:
             is_picture = images.is_picture(column.shape[1:], column.dtype)
             return column.shrunk(images.factor_for(column.shape[1:], size)) if is_picture else column
 
-        seen = {name: map_tree(smaller, self._log.columns[name]) for name in ("obs", "next_obs")}
-        return replace(self, _log=replace(self._log, columns={**self._log.columns, **seen}))
+        seen = {name: map_tree(smaller, self.log.columns[name]) for name in ("obs", "next_obs")}
+        return replace(self, log=replace(self.log, columns={**self.log.columns, **seen}))
 
-    def _in(self, schema: Schema | None) -> OfflineDataset:
+    def recoded(self, schema: Spec | None) -> OfflineDataset:
         """With categories and actions in that schema's codes."""
-        return self if schema is None or schema == self._log.schema else replace(self, _log=recoded(self._log, schema))
+        return self if schema is None or schema == self.log.schema else replace(self, log=recoded(self.log, schema))
 
-    def _with_rows(self, table: Table) -> OfflineDataset:
+    def with_rows(self, table: Table) -> OfflineDataset:
         """The same episodes, with other values for their transitions."""
         if rows_in(table) != len(self) or not {"obs", "action", "reward", "next_obs"} <= set(table):
             raise SettingError(
@@ -245,15 +247,15 @@ class OfflineDataset:
         sizes = self.episode_lengths[self.episode_lengths > 0]
         columns = map_tree(Stored, {name: values for name, values in table.items() if name != "done"})
         ends = self.episode_terminated[self.episode_lengths > 0]
-        terminals = np.flatnonzero(np.isin(self._log_rows(np.arange(len(self))), self._log.terminal_rows))
+        terminals = np.flatnonzero(np.isin(self.log_rows(np.arange(len(self))), self.log.terminal_rows))
         log = Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends, terminals)
-        return whole(replace(log, schema=self._log.schema))
+        return whole(replace(log, schema=self.log.schema))
 
-    def _with_view(self, **changes: Any) -> OfflineDataset:
-        view = replace(self._view, **changes)
+    def with_view(self, **changes: Any) -> OfflineDataset:
+        view = replace(self.view, **changes)
         if view.window is not None and view.gamma is not None:
             raise SettingError("A dataset gives either n-step transitions or windows, not both.")
-        return replace(self, _view=view)
+        return replace(self, view=view)
 
     @cached_property
     def _size(self) -> int:
@@ -262,31 +264,34 @@ class OfflineDataset:
     @cached_property
     def _rows(self) -> np.ndarray | None:
         """The log's row for each transition, or None where the two are the same."""
-        if self._size == self._log.starts[-1]:
+        if self._size == self.log.starts[-1]:
             return None
-        return rows_of(self._log.starts[self._episodes], self.episode_lengths)
+        return rows_of(self.log.starts[self.episode_numbers], self.episode_lengths)
 
-    def _log_rows(self, transitions: np.ndarray) -> np.ndarray:
+    def log_rows(self, transitions: np.ndarray) -> np.ndarray:
         rows = transitions if self._rows is None else self._rows.take(transitions)
         return rows.astype(np.int64, copy=False)
 
-    def _gather(self, transitions: np.ndarray) -> Batch:
-        return self._view.gather(self._log, self._log_rows(transitions))
+    def gather(self, transitions: np.ndarray) -> Batch:
+        return self.view.gather(self.log, self.log_rows(transitions))
 
-    def _fingerprint(self) -> dict[str, str]:
+    def fingerprint(self) -> dict[str, str]:
         """What must be equal for two processes, or a run and its resumption, to see the same batches."""
-        bounds = np.stack([self._log.starts[self._episodes], self.episode_lengths, self.episode_terminated])
-        found = {"transitions": str(len(self)), "episodes": f"{len(self._episodes)} #{zlib.crc32(bounds.data):08x}"}
-        for name, column in leaves(self._log.columns).items():
+        bounds = np.stack([self.log.starts[self.episode_numbers], self.episode_lengths, self.episode_terminated])
+        found = {
+            "transitions": str(len(self)),
+            "episodes": f"{len(self.episode_numbers)} #{zlib.crc32(bounds.data):08x}",
+        }
+        for name, column in leaves(self.log.columns).items():
             if name not in ("done", NEXT_MASK):
                 found[f"column {name}"] = f"{column.dtype}{list(column.shape)} #{column.checksum():08x}"
         # Stored checksums cover these four, so a later option of the view counts only where it is set.
-        view = {name: str(getattr(self._view, name)) for name in ("frames", "n_step", "gamma", "window")}
-        return {**found, **view, **{name: "True" for name in ("next_action", "chunks") if getattr(self._view, name)}}
+        view = {name: str(getattr(self.view, name)) for name in ("frames", "n_step", "gamma", "window")}
+        return {**found, **view, **{name: "True" for name in ("next_action", "chunks") if getattr(self.view, name)}}
 
-    def _checksum(self) -> str:
+    def checksum(self) -> str:
         """Of the episodes and their content, whatever the view."""
-        return f"{zlib.crc32(repr(replace(self, _view=PLAIN)._fingerprint()).encode()):08x}"
+        return f"{zlib.crc32(repr(replace(self, view=PLAIN).fingerprint()).encode()):08x}"
 
 
 def whole(log: Log) -> OfflineDataset:

@@ -10,26 +10,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_ext.data import images
 from ding_ext.data.dataset.encoding import Encoding, encodings
 from ding_ext.data.dataset.fitting import mask_of
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.dataset.views import Batch
 from ding_ext.data.episodes.columns import Column, Stored, blocks
 from ding_ext.data.episodes.log import Log
-from ding_ext.data.schema import MASK, NEXT_MASK, Schema, from_json
 from ding_ext.data.table import Table, as_given
-from ding_ext.data.tree import Tree, leaves, map_named, map_tree, slice_rows
-from ding_ext.data.upload import send
 from ding_ext.errors import DataError
 from ding_ext.settings import Settings
+from ding_ext.spec import images
+from ding_ext.spec.spec import MASK, NEXT_MASK, Spec, from_json
+from ding_ext.tree import Tree, leaves, map_named, map_tree, slice_rows
+from ding_ext.upload import send
 
 #: No feature is standardised to further than this from its mean, however rare its other values.
 _FURTHEST = 20
 
 
 @dataclass(frozen=True)
-class Scaler:
+class Processor:
     """With no arguments it only converts observations to float32."""
 
     #: The shape of one observation, stacked frames included, for each leaf.
@@ -43,7 +43,7 @@ class Scaler:
     discrete: bool = False
     #: (centre, half-range) of continuous actions, where they are scaled to [-1, 1].
     action_scale: tuple[torch.Tensor, torch.Tensor] | None = None
-    #: The log's Schema, as JSON.
+    #: The log's Spec, as JSON.
     schema: str | None = None
     #: The actions that the policy gives at a time, if it gives chunks.
     chunk: int | None = None
@@ -51,11 +51,11 @@ class Scaler:
     pictures: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def fit(cls, dataset: OfflineDataset, settings: Settings) -> Scaler:
+    def fit(cls, dataset: OfflineDataset, settings: Settings) -> Processor:
         """Fit on the transitions of `dataset` alone, not on the rest of the log that it was split from."""
-        columns, frames = dataset._log.columns, dataset._view.frames
+        columns, frames = dataset.log.columns, dataset.view.frames
         obs, action = leaves(columns["obs"], "obs"), columns["action"]
-        schema = replace(dataset._log.schema, mask=mask_of(dataset._log))
+        schema = replace(dataset.log.schema, mask=mask_of(dataset.log))
         coded = encodings(schema.to_json(), len(next(iter(obs.values())).shape) == 1)
         scales = {
             name: _obs_scale(name, column, dataset, coded.get(name), settings.normalize_obs)
@@ -83,7 +83,7 @@ class Scaler:
         )
 
     @classmethod
-    def fit_table(cls, table: Table, settings: Settings, schema: Schema | None = None) -> Scaler:
+    def fit_table(cls, table: Table, settings: Settings, schema: Spec | None = None) -> Processor:
         """Fit on rows that are already stacked or in windows, if the settings ask for that."""
         if "obs" not in table or not isinstance(table.get("action"), np.ndarray):
             return cls()
@@ -96,23 +96,23 @@ class Scaler:
             columns["obs"] = slice_rows(columns["obs"], np.s_[:, -1])
         columns["action"] = _usual_actions(columns["action"])
         rows = np.array([len(columns["action"])])
-        log = Log(map_tree(Stored, columns), np.append(0, rows), rows, np.zeros(1, bool), schema=schema or Schema())
+        log = Log(map_tree(Stored, columns), np.append(0, rows), rows, np.zeros(1, bool), schema=schema or Spec())
         fitted = cls.fit(whole(log).stack_frames(settings.frame_stack), settings)
         for offset, std in fitted.obs_scales.values():  # what is constant in a sample need not stay so
             std.copy_(std.where(std.isfinite(), offset.abs().where(offset != 0, 1)))
         return fitted
 
     @property
-    def meaning(self) -> Schema:
-        return Schema() if self.schema is None else from_json(self.schema)
+    def spec(self) -> Spec:
+        return Spec() if self.schema is None else from_json(self.schema)
 
     @property
     def has_mask_column(self) -> bool:
-        return self.meaning.mask not in (None, f"obs/{MASK}")
+        return self.spec.mask not in (None, f"obs/{MASK}")
 
     def mask_in(self, obs: Tree) -> torch.Tensor | None:
         """(..., actions) flags, from raw observations that hold their own mask."""
-        if self.meaning.mask != f"obs/{MASK}":
+        if self.spec.mask != f"obs/{MASK}":
             return None
         return (obs[MASK][..., -1, :] if self.frames > 1 else obs[MASK]) != 0
 
@@ -169,7 +169,7 @@ class Scaler:
         """Refuse a log that is not of the kind that this was fitted on."""
         row = dataset[[0]]
         self.raw_observations(row["obs"])
-        if self.meaning.mask is not None and mask_of(dataset._log) is None:
+        if self.spec.mask is not None and mask_of(dataset.log) is None:
             raise DataError(f"The policy was trained with a mask, and this log has none: --column {MASK}=NAME.")
         found = (not row["action"].is_floating_point(), row["action"].numel())
         if self.action_shape is not None and found != (self.discrete, math.prod(self.action_shape)):
@@ -181,8 +181,8 @@ class Scaler:
 
     def to_env(self, actions: torch.Tensor) -> torch.Tensor:
         """(B, ...) actions of the policy, in the log's units and shape. Labels that are text stay indices."""
-        if self.meaning.choices and not self.meaning.has_text_choices:
-            return send(torch.tensor(self.meaning.choices), actions.device)[actions.reshape(-1)]
+        if self.spec.choices and not self.spec.has_text_choices:
+            return send(torch.tensor(self.spec.choices), actions.device)[actions.reshape(-1)]
         if self.action_shape is not None:
             shape = [self.chunk, *self.action_shape] if self.chunk else self.action_shape
             actions = actions.reshape(actions.shape[0], *shape)  # len() would fix an export's batch
@@ -193,7 +193,7 @@ class Scaler:
 
     def as_logged(self, actions: torch.Tensor) -> np.ndarray:
         values = self.to_env(actions).cpu().numpy()
-        return np.array(self.meaning.choices)[values] if self.meaning.has_text_choices else values
+        return np.array(self.spec.choices)[values] if self.spec.has_text_choices else values
 
     def to_policy(self, actions: torch.Tensor) -> torch.Tensor:
         """Scale logged actions in place."""
@@ -210,7 +210,7 @@ class Scaler:
         if self.schema is None or name in self.pictures:
             return values
         encoding = encodings(self.schema, len(next(iter(self.obs_shapes.values()))) == (self.frames > 1)).get(name)
-        if encoding is None and self.meaning.table and not all(each.shape for each in self.meaning.features):
+        if encoding is None and self.spec.table and not all(each.shape for each in self.spec.features):
             return values.masked_fill(values.isnan(), 0)  # a later log may have gaps where this had none
         return values if encoding is None else encoding(values)
 
@@ -263,7 +263,7 @@ def _usual_actions(actions: np.ndarray) -> np.ndarray:
 
 
 def action_range(dataset: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
-    extremes = [(block.min(0), block.max(0)) for block in _blocks_of(dataset._log.columns["action"], dataset)]
+    extremes = [(block.min(0), block.max(0)) for block in _blocks_of(dataset.log.columns["action"], dataset)]
     return np.min([low for low, _ in extremes], axis=0), np.max([high for _, high in extremes], axis=0)
 
 
@@ -273,7 +273,7 @@ def _tensor(values: Any) -> torch.Tensor:
 
 def _blocks_of(column: Column, dataset: OfflineDataset) -> Iterator[np.ndarray]:
     for block in blocks(len(dataset), 32 * column.row_bytes):
-        yield column.take(dataset._log_rows(np.arange(block.start, block.stop))).numpy()
+        yield column.take(dataset.log_rows(np.arange(block.start, block.stop))).numpy()
 
 
 def _obs_scale(

@@ -12,9 +12,9 @@ from ding_ext.data.dataset.fitting import action_counts, has_choices, mask_colum
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import Column, blocks
 from ding_ext.data.episodes.log import Log
-from ding_ext.data.schema import NEXT_MASK
-from ding_ext.data.tree import leaves
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import NEXT_MASK
+from ding_ext.tree import leaves
 
 _BINS = 10
 _MOST_COUNTED_ACTIONS = 10_000
@@ -22,7 +22,7 @@ _MOST_COUNTED_ACTIONS = 10_000
 
 def summarise(dataset: OfflineDataset) -> dict[str, Any]:
     """Plain data, for a whole dataset as it was loaded."""
-    log, lengths, cost = dataset._log, dataset.episode_lengths, dataset._log.schema.cost
+    log, lengths, cost = dataset.log, dataset.episode_lengths, dataset.log.schema.cost
     returns = -dataset.episode_returns if cost else dataset.episode_returns
     columns = {
         name: column
@@ -82,14 +82,14 @@ def _actions(log: Log, low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
 
 
 def doubts_for_training(dataset: OfflineDataset, uses_rewards: bool) -> list[str]:
-    log = dataset._log
+    log = dataset.log
     columns = leaves({name: log.columns[name] for name in ("obs", "action", *["reward"] * uses_rewards)})
     ranges = {name: _range(column) for name, column in columns.items()}
     return _of_values(dataset, columns, ranges, _actions(log, *ranges["action"]))
 
 
 def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:
-    doubts, log = [], dataset._log
+    doubts, log = [], dataset.log
     for name, (low, high) in ranges.items() if len(dataset) >= 10 else ():
         constant = np.flatnonzero(low == high)
         if name == "reward" and log.schema.rewarded and len(constant) and not (low[0] and len(log.terminal_rows)):
@@ -115,7 +115,7 @@ def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict
 
 def _doubts(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:
     doubts = _of_values(dataset, columns, ranges, actions)
-    if len(dataset.episode_returns) == 1 and not dataset._log.schema.timed:
+    if len(dataset.episode_returns) == 1 and not dataset.log.schema.timed:
         doubts.insert(0, "There is one episode. Are the end flags or episode ids missing?")
     if unused := [action for action, count in enumerate(actions.get("counts", [])) if not count]:
         doubts.append(f"Action {_listed(unused)} is never taken.")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ding_ext.data.schema import NEXT_MASK, Schema
 from ding_ext.data.table import Table
-from ding_ext.data.tree import Tree, map_tree
 from ding_ext.errors import SettingError
+from ding_ext.spec.spec import NEXT_MASK, Spec
+from ding_ext.tree import Tree, map_tree
 
 if TYPE_CHECKING:
     import torch
@@ -132,7 +132,7 @@ class ViewSpec:
     reward_scale: float = 1.0
     reward_shift: float = 0.0
     #: The codes that the policy knows.
-    schema: Schema | None = None
+    schema: Spec | None = None
     #: What pictures are shrunk to, if they are.
     image_size: int | None = None
 
@@ -153,7 +153,7 @@ class ViewSpec:
         if self.schema is not None and self.schema.choices and "action" in table:
             from ding_ext.data.episodes.recoding import indices_of
 
-            table = {**table, "action": indices_of(table["action"], Schema(), self.schema)}
+            table = {**table, "action": indices_of(table["action"], Spec(), self.schema)}
         if view.next_action and "next_action_known" not in table:
             table = {**table, "next_action_known": np.ones(len(table["next_action"]), np.float32)}
         if (self.reward_scale, self.reward_shift) == (1, 0) or "reward" not in table:
@@ -174,7 +174,7 @@ def _next_action(log: Log, rows: np.ndarray) -> Batch:
 def _tensor(values: np.ndarray, device: torch.device) -> torch.Tensor:
     import torch
 
-    from ding_ext.data.upload import send
+    from ding_ext.upload import send
 
     return send(torch.from_numpy(values), device)
 

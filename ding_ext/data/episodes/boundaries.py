@@ -15,9 +15,9 @@ from ding_ext.data.episodes.collector import Steps
 from ding_ext.data.episodes.columns import Column, Following, Reordered, Stored, blocks
 from ding_ext.data.episodes.log import Log, breaks, rows_of
 from ding_ext.data.episodes.pieces import EPISODE, FIRST, NO_ACTION, STEP
-from ding_ext.data.schema import MASK, NEXT_MASK, Schema
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import MASK, NEXT_MASK, Spec
+from ding_ext.tree import Tree, leaves, map_tree
 
 _SAMPLE = 2048
 
@@ -125,7 +125,7 @@ def _note_unfinished(steps: Steps, ends: np.ndarray, notes: list[str]) -> None:
 
 
 def _ordered(
-    steps: Steps, schema: Schema, ids: np.ndarray, counter: np.ndarray | None, sortable: bool
+    steps: Steps, schema: Spec, ids: np.ndarray, counter: np.ndarray | None, sortable: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a number for each row's episode, and the order of the rows, or None if they are in it already.
 

@@ -12,10 +12,10 @@ import numpy as np
 from ding_ext.data.episodes.columns import Column, Stored, blocks, spooled
 from ding_ext.data.episodes.ids import EpisodeNumbers
 from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, FLAGS, NO_ACTION, PADDED, Piece, clean, usual_actions
-from ding_ext.data.schema import Schema
 from ding_ext.data.table import layout, require_same_layout
-from ding_ext.data.tree import Tree, leaves, map_named
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import Spec
+from ding_ext.tree import Tree, leaves, map_named
 
 _USUAL = ("obs", "action", "reward", "next_obs", "final_obs", EPISODE)
 _GOES_ON = "goes on"
@@ -38,7 +38,7 @@ class Steps:
     #: The id of each episode number, as the reader gave it; and the place of those ids in natural order.
     id_labels: list[Any]
     id_ranks: np.ndarray | None = None
-    schema: Schema = field(default_factory=Schema)
+    schema: Spec = field(default_factory=Spec)
     rewarded: bool = True
 
     @property

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ding_ext.data import images
-from ding_ext.data.upload import send
+from ding_ext.spec import images
+from ding_ext.upload import send
 
 BLOCK_BYTES = 8 << 20
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ding_ext.data.episodes.pieces import EPISODE, Piece
-from ding_ext.data.tree import Tree, leaves
 from ding_ext.errors import DataError
+from ding_ext.tree import Tree, leaves
 
 
 @dataclass

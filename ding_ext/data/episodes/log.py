@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from ding_ext.data.episodes.columns import Chained, Column, Following, Stored, blocks
-from ding_ext.data.schema import MASK, NEXT_MASK, Schema
 from ding_ext.data.table import layout, require_same_layout
-from ding_ext.data.tree import Tree, leaves, map_tree
+from ding_ext.spec.spec import MASK, NEXT_MASK, Spec
+from ding_ext.tree import Tree, leaves, map_tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Log:
     terminated: np.ndarray
     #: The arguments of load_dataset that give this log again, if there are any.
     origin: dict[str, Any] | None = None
-    schema: Schema = field(default_factory=Schema)
+    schema: Spec = field(default_factory=Spec)
     #: The length that its episodes were cut to, if they were.
     stretch: int | None = None
     #: (E,) if a log was joined more than once: a number that the copies of an episode share.

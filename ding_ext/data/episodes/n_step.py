@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
+from ding_ext.tree import Tree, leaves, map_tree
 
 
 def is_n_step(arrays: dict[str, Tree]) -> bool:

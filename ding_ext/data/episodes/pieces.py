@@ -26,8 +26,8 @@ import numpy as np
 import torch
 
 from ding_ext.data.episodes.n_step import is_n_step, one_step_rows
-from ding_ext.data.tree import Tree, leaves, map_named, slice_rows
 from ding_ext.errors import DataError
+from ding_ext.tree import Tree, leaves, map_named, slice_rows
 
 Piece = dict[str, Tree]
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from ding_ext.data.episodes.columns import Mapped
 from ding_ext.data.episodes.log import Log
-from ding_ext.data.schema import MASK, NEXT_MASK, UNSEEN, Feature, Schema, folded, tidy
-from ding_ext.data.tree import Tree, leaves
 from ding_ext.errors import DataError, OfflineWarning
+from ding_ext.spec.spec import MASK, NEXT_MASK, UNSEEN, Feature, Spec, folded, tidy
+from ding_ext.tree import Tree, leaves
 
 
-def recoded(log: Log, target: Schema) -> Log:
+def recoded(log: Log, target: Spec) -> Log:
     source, columns = log.schema, dict(log.columns)
     if source.table and source.rewarded and target.rewarded and source.cost != target.cost:
         has, needs = ("cost", "reward") if source.cost else ("reward", "cost")
@@ -45,7 +45,7 @@ def chained(logs: Sequence[Log]) -> Log:
     return replace(Log.chain([recoded(log, shared) for log in logs]), schema=shared)
 
 
-def shared_schema(schemas: Sequence[Schema]) -> Schema:
+def shared_schema(schemas: Sequence[Spec]) -> Spec:
     shared = replace(schemas[0], rewarded=all(each.rewarded for each in schemas))
     for other in schemas[1:]:
         if shared.cost != other.cost:
@@ -72,7 +72,7 @@ def distinct_actions(actions: np.ndarray) -> tuple[list[Any], np.ndarray]:
     return [tuple(each) if isinstance(each, list) else each for each in values.tolist()], inverse.reshape(-1)
 
 
-def indices_of(actions: np.ndarray, source: Schema, target: Schema) -> np.ndarray:
+def indices_of(actions: np.ndarray, source: Spec, target: Spec) -> np.ndarray:
     """(N,) for actions as `source` holds them."""
     if not len(actions):
         return np.zeros(0, np.int64)
@@ -90,7 +90,7 @@ def indices_of(actions: np.ndarray, source: Schema, target: Schema) -> np.ndarra
     return places[inverse]
 
 
-def _warn_of_new_states(obs: Tree, target: Schema) -> None:
+def _warn_of_new_states(obs: Tree, target: Spec) -> None:
     """The ids of states are logged as they are, so only the values show a new one."""
     parts = leaves(obs, "obs")
     for feature, column in zip(target.features, parts.values(), strict=False):
@@ -116,7 +116,7 @@ def _union(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(labels[key] for key in sorted(labels))
 
 
-def _matched(source: Schema, target: Schema) -> list[tuple[Feature, slice]]:
+def _matched(source: Spec, target: Spec) -> list[tuple[Feature, slice]]:
     """For each of the target's features, the source's: by name, or in turn if they have no name in common."""
     distinct = all(len({tidy(each.name) for each in side.features}) == len(side.features) for side in (source, target))
     key = tidy if distinct else str  # `load` beside `load %`
@@ -135,7 +135,7 @@ def _matched(source: Schema, target: Schema) -> list[tuple[Feature, slice]]:
     return [own[name] for name in names]
 
 
-def observation_converter(source: Schema, target: Schema) -> Callable[[np.ndarray], np.ndarray] | None:
+def observation_converter(source: Spec, target: Spec) -> Callable[[np.ndarray], np.ndarray] | None:
     """Return what converts a block of observations, or None if they need nothing."""
     by_name = {tidy(each.name) for each in source.features} == {tidy(each.name) for each in target.features}
     if not (source.has_text_or_gaps or target.has_text_or_gaps or (by_name and source.table and target.table)):

@@ -18,10 +18,10 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import Column, Following, Stored, blocks
 from ding_ext.data.episodes.log import Log, breaks, rows_of
 from ding_ext.data.formats import journal
-from ding_ext.data.schema import Schema, from_json
 from ding_ext.data.table import layout, require_same_layout
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import Spec, from_json
+from ding_ext.tree import Tree, leaves, map_tree
 
 NAME, VERSION, MANIFEST = "ding_ext dataset", 2, "ding_ext.json"
 
@@ -32,7 +32,7 @@ def is_ours(path: Path) -> bool:
 
 def write(dataset: OfflineDataset, target: Path, notes: list[str]) -> None:
     """Into a new folder, a block at a time. Next observations are kept only where the observations do not give them."""
-    log, episodes = dataset._log, dataset._episodes
+    log, episodes = dataset.log, dataset.episode_numbers
     lengths = np.diff(log.starts)[episodes]
     rows = rows_of(log.starts[episodes], lengths)
     columns = {name: tree for name, tree in log.columns.items() if name != "done" or len(log.inner_terminals)}
@@ -95,7 +95,7 @@ def read(path: Path, notes: list[str]) -> Log:
     if (final := columns.pop("final_obs", None)) is not None:
         require_same_layout(layout(columns["obs"]), layout(final), "obs", "final_obs")
         columns["next_obs"] = map_tree(lambda obs, last: Following(obs, last, starts), columns["obs"], final)
-    schema = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Schema()  # version 1 has none
+    schema = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Spec()  # version 1 has none
     terminals = np.flatnonzero(columns.pop("done").span(slice(None))) if "done" in columns else None
     return replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), schema=schema)
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from ding_ext.data.episodes.columns import Stored
 from ding_ext.data.episodes.log import Log
-from ding_ext.data.schema import MASK, NEXT_MASK, Schema, from_json
 from ding_ext.data.table import layout, require_same_layout
-from ding_ext.data.tree import Tree, map_tree
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import MASK, NEXT_MASK, Spec, from_json
+from ding_ext.tree import Tree, map_tree
 
 NAME, VERSION, STEPS = "ding_ext steps", 1, "steps.bin"
 #: What a collector has played and may not have handed over.
@@ -154,7 +154,7 @@ def read(path: Path, manifest: dict[str, Any], notes: list[str]) -> Log:
     return replace(log, schema=_as_read(schema))
 
 
-def _as_read(schema: Schema) -> Schema:
+def _as_read(schema: Spec) -> Spec:
     """Without what was fitted for one policy."""
     features = [
         each if each.is_text or not each.categories else replace(each, kind="number", categories=())

@@ -23,10 +23,10 @@ from ding_ext.data.formats.readers import READERS, frame
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.table import Findings
 from ding_ext.data.formats.sniff import HDF5, seems_to_be
-from ding_ext.data.schema import MASK
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, warn
 from ding_ext.settings import whole_number
+from ding_ext.spec.spec import MASK
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -71,7 +71,7 @@ def load_dataset(
         return loaded.dataset
     mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
     origin = dict(path=absolute(path), columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset)
-    return whole(replace(loaded.dataset._log, origin={**origin, **({"bandit": True} if bandit else {})}))
+    return whole(replace(loaded.dataset.log, origin={**origin, **({"bandit": True} if bandit else {})}))
 
 
 def load(

@@ -15,8 +15,8 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range
 from ding_ext.data.episodes.columns import Column
 from ding_ext.data.formats.folder import follows_on
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError, SettingError, warn
+from ding_ext.tree import Tree, leaves, map_tree
 
 #: What Minari's layout takes for each episode, beside its values.
 _BYTES_AN_EPISODE = 32 << 10
@@ -31,7 +31,7 @@ def write(dataset: OfflineDataset, target: Path, dataset_id: str) -> None:
     import minari
     from minari.dataset.minari_storage import MinariStorage
 
-    log = dataset._log
+    log = dataset.log
     if not log.schema.is_plain:
         raise DataError("Minari has no place for this table's labels, gaps or costs. Convert it to our own format.")
     if not log.schema.rewarded:

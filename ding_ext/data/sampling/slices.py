@@ -11,8 +11,8 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.table import Table, joined, rows_in, table_of
-from ding_ext.data.tree import slice_rows
 from ding_ext.errors import DataError
+from ding_ext.tree import slice_rows
 
 LOOKBACK = "lookback"
 _FLAGS = ("terminated", "truncated")
@@ -72,6 +72,6 @@ def _with_lookback(episode: Table) -> tuple[Table, int]:
 def transitions_in(episodes: Sequence[Table], wanted: ViewSpec) -> Table:
     """A row for each step. Frame stacks reach into the look-back, whose own steps belong to another shard."""
     wholes, before = zip(*map(_with_lookback, episodes), strict=True)
-    dataset = OfflineDataset.from_arrays(**joined(wholes))._viewed(wanted)
+    dataset = OfflineDataset.from_arrays(**joined(wholes)).viewed(wanted)
     lengths = np.array([rows_in(episode) for episode in episodes])
     return table_of(dataset[rows_of((lengths + before).cumsum() - lengths, lengths)])

@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import default_collate
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
 from ding_ext.protocols import MapStyleDataset
+from ding_ext.tree import Tree, leaves, map_tree
 
 #: Large enough to spread Python's cost over many batches, and small beside any dataset.
 _CHUNK_BYTES = 2 << 20
@@ -45,22 +45,22 @@ class ColumnSource:
         self._dataset = self._on_host = dataset
         self.size = len(dataset)
         row_bytes = sum(values.nbytes for values in leaves(dataset[[0]]).values())
-        self.slow = any(column.on_disk for column in leaves(dataset._log.columns["obs"]).values())
+        self.slow = any(column.on_disk for column in leaves(dataset.log.columns["obs"]).values())
         chunk_bytes = min(_CHUNK_BYTES, max(self.size * row_bytes // 16, _CHUNK_BYTES // 4))
         self.steps = min(max(chunk_bytes // (row_bytes * batch_size), 1), _MOST_STEPS)
 
     def gather(self, rows: np.ndarray) -> Tree:
-        return self._dataset._gather(rows)
+        return self._dataset.gather(rows)
 
     def settle(self, device: torch.device) -> bool:
-        log = self._on_host._log
+        log = self._on_host.log
         if device.type == "cuda" and log.nbytes > _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
             return False
-        self._dataset = replace(self._on_host, _log=log.to(device))
+        self._dataset = replace(self._on_host, log=log.to(device))
         return True
 
     def fingerprint(self) -> dict[str, str]:
-        return self._on_host._fingerprint()
+        return self._on_host.fingerprint()
 
 
 class RowSource:

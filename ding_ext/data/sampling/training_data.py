@@ -17,9 +17,9 @@ from ding_ext.data.sampling.iterated import Iterated
 from ding_ext.data.sampling.references import is_reference, resolved
 from ding_ext.data.sampling.slices import cut_evenly, episode_of, transitions_in
 from ding_ext.data.table import Table, joined, rows_in, table_of, taken
-from ding_ext.data.tree import slice_rows
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import whole_number
+from ding_ext.tree import slice_rows
 
 SEQ_LENS = "seq_lens"
 

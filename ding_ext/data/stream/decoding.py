@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ding_ext.data.table import Table, table_of
-from ding_ext.data.tree import map_tree
 from ding_ext.errors import OfflineWarning, SettingError, describe
+from ding_ext.tree import map_tree
 
 if TYPE_CHECKING:
     from ding_ext.data.dataset.views import ViewSpec
@@ -74,16 +74,16 @@ class Decoder:
 
     def _table(self, transform: Callable[[Any], Any], found: Any) -> Table:
         wanted = self.wanted
-        if hasattr(found, "_viewed"):  # an OfflineDataset, which knows its episodes
+        if hasattr(found, "viewed"):  # an OfflineDataset, which knows its episodes
             if wanted is not None:
-                if wanted.schema is None and (found._log.schema.has_text_or_gaps or found._log.schema.choices):
+                if wanted.schema is None and (found.log.schema.has_text_or_gaps or found.log.schema.choices):
                     raise SettingError("A stream of tables with text or gaps needs a schema: use make_policy's cfg.")
-                found, wanted = found._in(wanted.schema), replace(wanted, schema=None)
+                found, wanted = found.recoded(wanted.schema), replace(wanted, schema=None)
             if self.make_transform is None:
-                return _table_of((found if wanted is None else found._viewed(wanted))[:])
+                return _table_of((found if wanted is None else found.viewed(wanted))[:])
             table = table_of(transform(map_tree(np.asarray, found[:])))
             if wanted is not None and wanted.needs_episodes:
-                return table_of(found._with_rows(table)._viewed(wanted)[:])
+                return table_of(found.with_rows(table).viewed(wanted)[:])
         else:
             table = table_of(transform(found))
         return table if wanted is None else wanted.of_table(table)

@@ -15,8 +15,8 @@ from ding_ext.data.order import derived_seed, permutation
 from ding_ext.data.stream.decoding import Decoded
 from ding_ext.data.stream.sequence import FileSequence
 from ding_ext.data.table import Table, joined, layout, require_same_layout, rows_in
-from ding_ext.data.tree import map_tree, slice_rows
 from ding_ext.errors import DataError, warn
+from ding_ext.tree import map_tree, slice_rows
 
 _MOST_NOTES = 5
 

@@ -14,9 +14,9 @@ from ding_ext.data.stream.decoding import Decoded, Decoder, FileTask
 from ding_ext.data.stream.sequence import FileSequence
 from ding_ext.data.stream.workers import Workers
 from ding_ext.data.table import Table, joined, layout, rows_in, taken
-from ding_ext.data.tree import leaves, slice_rows
 from ding_ext.deadline import Deadline, slices
 from ding_ext.errors import RunError
+from ding_ext.tree import leaves, slice_rows
 
 #: Scaling is fitted on about this much, from this many files.
 _SAMPLE_BYTES, _SAMPLE_FILES = 8 << 20, 32

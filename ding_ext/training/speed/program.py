@@ -14,12 +14,12 @@ import torch
 from torch import Tag, Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ding_ext.data.upload import send
 from ding_ext.training.speed import native
 from ding_ext.training.speed.fusion import fused
 from ding_ext.training.speed.graphs import Graphs, Kernel, Place
 from ding_ext.training.speed.optimizers import place_of
 from ding_ext.training.speed.recording import Call, Recording, Region, regions_in
+from ding_ext.upload import send
 
 #: Buffers for intermediate values, by device and size. The programs of one policy share them.
 Pool = dict[tuple[torch.device, int], list[Tensor]]

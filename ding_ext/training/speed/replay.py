@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 
 from ding_ext.algorithms.base import Algorithm, Outputs
 from ding_ext.data.dataset.views import Batch
-from ding_ext.data.tree import leaves, map_tree
 from ding_ext.errors import warn
 from ding_ext.training.parts import containers, find, modules_of, named_buffers, named_parameters, walk
 from ding_ext.training.speed.graphs import Graphs
@@ -27,6 +26,7 @@ from ding_ext.training.speed.program import Pool, Program
 from ding_ext.training.speed.recorder import Average, Recorder
 from ding_ext.training.speed.recording import Recording
 from ding_ext.training.state import GENERATORS, generator_state
+from ding_ext.tree import leaves, map_tree
 
 #: Batches of further shapes run unrecorded.
 _MOST_PROGRAMS = 8

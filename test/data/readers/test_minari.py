@@ -12,7 +12,7 @@ from minari.data_collector import EpisodeBuffer
 
 from ding_ext import OfflineError, load_dataset
 from ding_ext.data.formats.convert import convert
-from ding_ext.data.tree import leaves, map_tree, stack_rows
+from ding_ext.tree import leaves, map_tree, stack_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SPACES = {

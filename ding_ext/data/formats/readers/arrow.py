@@ -13,9 +13,9 @@ from ding_ext.data.episodes.pieces import NO_ACTION, Piece
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.data.formats.readers.block import Block
 from ding_ext.data.formats.readers.names import Plan
-from ding_ext.data.schema import tidy
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import tidy
+from ding_ext.tree import Tree, leaves, map_tree
 
 
 def piece(plan: Plan, columns: Mapping[str, Any], options: Options, first_row: int, untyped: bool = False) -> Piece:

@@ -15,9 +15,9 @@ from ding_ext.data.formats.readers.names import Plan
 from ding_ext.data.formats.readers.safe_pickle import PACKED, unpack
 from ding_ext.data.formats.readers.values import numbers_or_gaps, plain, values
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
-from ding_ext.data.schema import MASK, MOST_CATEGORIES, MOST_CHOICES
-from ding_ext.data.tree import Tree, stack_rows
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import MASK, MOST_CATEGORIES, MOST_CHOICES
+from ding_ext.tree import Tree, stack_rows
 
 FLAG_ROLES = ("terminated", "truncated", "done", "is_first", "is_last")
 

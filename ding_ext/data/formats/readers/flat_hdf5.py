@@ -12,7 +12,7 @@ from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers import hdf5
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.names import plan_for
-from ding_ext.data.tree import leaves, slice_rows
+from ding_ext.tree import leaves, slice_rows
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:

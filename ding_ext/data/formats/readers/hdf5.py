@@ -11,8 +11,8 @@ import h5py
 
 from ding_ext.data.formats.readers.base import LogFile, Options
 from ding_ext.data.formats.readers.hdf5_checks import check_file
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError, suggestion
+from ding_ext.tree import Tree, leaves, map_tree
 
 
 @contextmanager

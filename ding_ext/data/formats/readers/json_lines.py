@@ -17,9 +17,9 @@ from ding_ext.data.formats.readers.block import FLAG_ROLES
 from ding_ext.data.formats.readers.names import Plan, plan_for
 from ding_ext.data.formats.readers.records import are_steps, as_episode, json_records, starts_like_json
 from ding_ext.data.formats.sniff import text_of
-from ding_ext.data.schema import tidy
 from ding_ext.errors import DataError
 from ding_ext.limits import SPARSE_KEYS
+from ding_ext.spec.spec import tidy
 
 _RECORDS_A_BLOCK = 2048
 #: With the number of its line.

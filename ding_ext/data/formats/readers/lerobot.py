@@ -19,9 +19,9 @@ from ding_ext.data.episodes.columns import Column, Following, Stored
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.video import Clip, Frames, Stills, Video, decoder
-from ding_ext.data.schema import Feature, Schema
-from ding_ext.data.tree import map_tree
 from ding_ext.errors import DataError, SettingError, suggestion
+from ding_ext.spec.spec import Feature, Spec
+from ding_ext.tree import map_tree
 
 _INFO, _TASK = "meta/info.json", "task_index"
 _OF_ROWS = ("episode_index", "frame_index", "timestamp", _TASK)
@@ -76,7 +76,7 @@ def _read(source: LogFile, options: Options) -> Log:
     described = (
         Feature(f"obs/{key}" if keys[1:] else "obs", shape=parts[key].shape[1:], names=names[key]) for key in keys
     )
-    schema = Schema(tuple(described), action_names=_names(features[action]), rewarded=reward in rows)
+    schema = Spec(tuple(described), action_names=_names(features[action]), rewarded=reward in rows)
     obs = parts if keys[1:] else parts[keys[0]]
     columns = {
         "obs": obs,

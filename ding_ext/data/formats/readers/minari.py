@@ -19,8 +19,8 @@ from ding_ext.data.episodes.pieces import Piece, whole_episode
 from ding_ext.data.formats.readers import hdf5, parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.values import values as values_of
-from ding_ext.data.tree import Tree, leaves, slice_rows
 from ding_ext.errors import DataError, SettingError
+from ding_ext.tree import Tree, leaves, slice_rows
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _PER_STEP = ("actions", "rewards", "terminations")

@@ -11,10 +11,10 @@ import numpy as np
 
 from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, PADDED, RESERVED, STEP, Piece
 from ding_ext.data.formats.readers.base import Options
-from ding_ext.data.schema import MASK, NO_REWARDS, tidy
-from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError, SettingError, suggestion
 from ding_ext.limits import COLUMNS
+from ding_ext.spec.spec import MASK, NO_REWARDS, tidy
+from ding_ext.tree import Tree
 
 USUAL = {
     "obs": ("obs", "observation", "observations", "state", "states"),

@@ -17,9 +17,9 @@ from ding_ext.data.formats.readers import arrow, imitation
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.names import Plan, plan_for, recognises
 from ding_ext.data.formats.readers.safe_pickle import unpickle
-from ding_ext.data.tree import Tree, slice_rows, stack_rows
 from ding_ext.errors import DataError
 from ding_ext.limits import check_declared
+from ding_ext.tree import Tree, slice_rows, stack_rows
 
 
 class _Member:

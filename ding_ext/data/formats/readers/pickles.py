@@ -17,9 +17,9 @@ from ding_ext.data.formats.readers import imitation, records, sb3, tuples
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.names import plan_for
 from ding_ext.data.formats.readers.safe_pickle import load_torch, unpickle
-from ding_ext.data.tree import Tree, leaves, stack_rows
 from ding_ext.errors import DataError, SettingError
 from ding_ext.limits import check_depth
+from ding_ext.tree import Tree, leaves, stack_rows
 
 
 def matches(source: LogFile) -> bool:

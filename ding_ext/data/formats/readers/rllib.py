@@ -17,8 +17,8 @@ from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.names import plan_for
 from ding_ext.data.formats.readers.records import json_records
 from ding_ext.data.formats.readers.safe_pickle import unpack
-from ding_ext.data.tree import Tree, leaves, slice_rows, stack_rows
 from ding_ext.errors import SettingError
+from ding_ext.tree import Tree, leaves, slice_rows, stack_rows
 
 NORMALISED = (
     "By default RLlib records continuous actions as its policy gave them, normalised to about [-1, 1], and not in the "

@@ -17,9 +17,9 @@ from ding_ext.data.formats.readers import parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.rllib import NORMALISED
 from ding_ext.data.formats.readers.safe_pickle import unpickle
-from ding_ext.data.tree import Tree, leaves, map_tree, slice_rows, stack_rows
 from ding_ext.errors import DataError
 from ding_ext.limits import check_depth
+from ding_ext.tree import Tree, leaves, map_tree, slice_rows, stack_rows
 
 #: An episode's chunks by their first step, each with whether it terminated.
 Chunks = dict[int, tuple[Piece, bool]]

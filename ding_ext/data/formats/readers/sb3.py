@@ -9,8 +9,8 @@ import numpy as np
 
 from ding_ext.data.episodes.pieces import EPISODE, Piece
 from ding_ext.data.formats.readers.base import Options
-from ding_ext.data.tree import slice_rows
 from ding_ext.errors import SettingError
+from ding_ext.tree import slice_rows
 
 
 def is_buffer(content: Any) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data import masks
 from ding_ext.data.episodes.collector import Steps
 from ding_ext.data.episodes.columns import Column, Mapped, Stored
 from ding_ext.data.episodes.pieces import NO_ACTION
@@ -18,8 +17,9 @@ from ding_ext.data.episodes.recoding import distinct_actions, places_in
 from ding_ext.data.formats.paths import natural
 from ding_ext.data.formats.readers.times import Dates
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
-from ding_ext.data.schema import MASK, Feature, Schema, folded
 from ding_ext.errors import DataError
+from ding_ext.spec import masks
+from ding_ext.spec.spec import MASK, Feature, Spec, folded
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Findings:
         if self.name("action") in self.texts:
             choices, places = self.texts[self.name("action")].labels(self.name("action"), notes)
             columns["action"] = Stored(places[columns["action"].span(slice(None)).reshape(-1).astype(np.int64)])
-        schema = Schema(
+        schema = Spec(
             tuple(features),
             table=bool(features),
             precise=bool(features) and columns["obs"].dtype == np.float64,
@@ -88,7 +88,7 @@ class Findings:
         ranks = {label: rank for rank, label in enumerate(ordered)}
         return np.array([ranks[label] for label in labels])
 
-    def _with_mask(self, schema: Schema, columns: dict[str, Any], notes: list[str]) -> Schema:
+    def _with_mask(self, schema: Spec, columns: dict[str, Any], notes: list[str]) -> Spec:
         """Give the mask a flag for each choice, in their order, and the actions their indices there."""
         name, actions, mask = self.name(MASK), columns["action"].span(slice(None)), columns[MASK].span(slice(None))
         source, choices = self.sources[MASK], schema.choices

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ding_ext.data.episodes.pieces import Piece
-from ding_ext.data.tree import Tree, leaves, stack_rows
 from ding_ext.errors import DataError
+from ding_ext.tree import Tree, leaves, stack_rows
 
 _SAMPLE = 1000
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ding_ext.data.formats.readers import cells
-from ding_ext.data.tree import Tree
 from ding_ext.errors import DataError
 from ding_ext.limits import check_depth
+from ding_ext.tree import Tree
 
 
 def values(name: str, array: Any, first_row: int = 0, decimal_comma: bool = False, keep_text: bool = False) -> Tree:

@@ -20,9 +20,9 @@ import pyarrow.parquet as parquet
 import torch
 
 from ding_ext.atomic import atomically
-from ding_ext.data import images
 from ding_ext.data.episodes.columns import Column
 from ding_ext.errors import DataError, OfflineError, describe
+from ding_ext.spec import images
 
 #: To a frame that lies further ahead than this, seeking is quicker than decoding on.
 _SEEK_SECONDS = 0.5

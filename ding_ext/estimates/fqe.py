@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ding_ext.data.upload import send
-from ding_ext.evaluation.estimates.transitions import Transitions
+from ding_ext.estimates.transitions import Transitions
 from ding_ext.training.speed.optimizers import fused_step
+from ding_ext.upload import send
 
 _MEMBERS, _WIDTH, _BATCH, _RATE = 4, 64, 256, 3e-3
 #: The 97.5% point, for the spread of that many members.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.schema import folded, tidy
 from ding_ext.errors import DataError
+from ding_ext.spec.spec import folded, tidy
 
 _FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
 

@@ -66,7 +66,7 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Schema:
+class Spec:
     features: tuple[Feature, ...] = ()
     #: Whether the features are a table's columns, which lie side by side in `obs`.
     table: bool = False
@@ -128,11 +128,11 @@ class Schema:
 
 
 @lru_cache(maxsize=32)
-def from_json(text: str) -> Schema:
+def from_json(text: str) -> Spec:
     try:
         fields = {name: _frozen(value) for name, value in json.loads(text).items()}
         features = (Feature(**{name: _frozen(value) for name, value in each.items()}) for each in fields["features"])
-        return Schema(**{**fields, "features": tuple(features)})
+        return Spec(**{**fields, "features": tuple(features)})
     except (ValueError, TypeError, KeyError, AttributeError):
         raise SettingError("The schema is damaged. It is written from the log, and is not for editing.") from None
 

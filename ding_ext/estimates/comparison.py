@@ -14,23 +14,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_ext.acting.agent import Agent
 from ding_ext.data.dataset import fitting
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler, action_range
+from ding_ext.data.dataset.scaling import Processor, action_range
 from ding_ext.data.dataset.views import PLAIN
 from ding_ext.data.order import permutation
-from ding_ext.data.tree import Tree
-from ding_ext.evaluation.agent import Agent
-from ding_ext.evaluation.estimates import estimators_of, model_file, why_no_estimates
-from ding_ext.evaluation.estimates.candidates import Candidate, Function, Trained
-from ding_ext.evaluation.estimates.departures import departures
-from ding_ext.evaluation.estimates.dynamics import MEMBERS, clone_updates
-from ding_ext.evaluation.estimates.estimators import Estimators
-from ding_ext.evaluation.estimates.intervals import interval
-from ding_ext.evaluation.estimates.objective import Objective, logged_returns, reach_of
-from ding_ext.evaluation.estimates.result import Result
-from ding_ext.evaluation.estimates.rollouts import Rollouts, Simulator
-from ding_ext.evaluation.estimates.transitions import (
+from ding_ext.estimates import estimators_of, model_file, why_no_estimates
+from ding_ext.estimates.candidates import Candidate, Function, Trained
+from ding_ext.estimates.departures import departures
+from ding_ext.estimates.dynamics import MEMBERS, clone_updates
+from ding_ext.estimates.estimators import Estimators
+from ding_ext.estimates.intervals import interval
+from ding_ext.estimates.objective import Objective, logged_returns, reach_of
+from ding_ext.estimates.result import Result
+from ding_ext.estimates.rollouts import Rollouts, Simulator
+from ding_ext.estimates.transitions import (
     MOST_FEATURES,
     Features,
     Target,
@@ -38,7 +37,7 @@ from ding_ext.evaluation.estimates.transitions import (
     greedy_choice,
     transitions_of,
 )
-from ding_ext.evaluation.estimates.verdict import (
+from ding_ext.estimates.verdict import (
     MORE_EPISODES,
     Check,
     Gain,
@@ -48,6 +47,7 @@ from ding_ext.evaluation.estimates.verdict import (
 )
 from ding_ext.settings import Settings
 from ding_ext.training.randomness import seeded
+from ding_ext.tree import Tree
 
 #: Raised whenever the same log would give other models or results, so that no kept ones are taken for them.
 METHOD = 1
@@ -65,8 +65,8 @@ def quietly(label: str, steps: int) -> Callable[[], None]:
 
 def in_episodes(data: OfflineDataset, horizon: int | None) -> OfflineDataset:
     """A log of a few endless episodes has its starts all along them."""
-    endless = data._may_be_endless or data._is_long
-    return replace(data._in_stretches(horizon or 0) if endless else data, _view=PLAIN)
+    endless = data.may_be_endless or data.has_long_episodes
+    return replace(data.in_stretches(horizon or 0) if endless else data, view=PLAIN)
 
 
 class Comparison:
@@ -80,15 +80,15 @@ class Comparison:
     ) -> None:
         """The learned models are stored at `kept`, and taken from there if they are this log's."""
         self._given, self._settings, self._device, self._stages, self._kept = data, settings, device, stages, kept
-        log = data._log
+        log = data.log
         schema = fitting.with_features(log, find_categories=True)
         discrete = log.columns["action"].dtype.kind != "f"
-        self._data = bounded(data._in(fitting.with_choices(schema, log, None) if discrete else schema), 0)
-        self._scaler = Scaler.fit(self._data, Settings(normalize_obs=True, scale_actions=True))
-        mask, self._labels = fitting.mask_column(self._data._log), list[Any]()
+        self._data = bounded(data.recoded(fitting.with_choices(schema, log, None) if discrete else schema), 0)
+        self._processor = Processor.fit(self._data, Settings(normalize_obs=True, scale_actions=True))
+        mask, self._labels = fitting.mask_column(self._data.log), list[Any]()
         if discrete:
             count = int(action_range(self._data)[1].max()) + 1 if mask is None else mask.shape[1]
-            self._labels = list(self._scaler.meaning.choices or range(count))
+            self._labels = list(self._processor.spec.choices or range(count))
         self._is_bandit = bool((data.episode_lengths == 1).all() and data.episode_terminated.all())
         self._known: dict[Any, Any] = {}
         self._has_second_clone = False
@@ -97,7 +97,7 @@ class Comparison:
         self, policy: Any, objective: Objective, held_out: OfflineDataset | None = None
     ) -> tuple[Result, Estimators | None]:
         """Also return the policy's other estimators, which average over the `held_out` episodes."""
-        candidate, estimators, scaler = self._prepared(policy, objective, held_out)
+        candidate, estimators, processor = self._prepared(policy, objective, held_out)
         returns = logged_returns(self._data, objective)
         logged, outside = float(returns.mean()), None if estimators is None else estimators.share_outside
         gains, checks = dict[str, Gain](), dict[str, float]()
@@ -115,7 +115,7 @@ class Comparison:
         gain = combined(main, next(iter(others), None), outside or 0).doubting(*self._doubts(candidate, gains))
         shown = None
         if estimators is not None:
-            shown = departures(self._data, self._scaler.meaning, estimators.fit_on, scaler)
+            shown = departures(self._data, self._processor.spec, estimators.fit_on, processor)
         # A check against the log already allows for the chance in the log's own mean.
         noise = 0 if checks or estimators is None else self._one_step_noise(estimators, main, returns)
         by_estimator = {name: each.widened(noise).estimate(logged) for name, each in gains.items()}
@@ -124,23 +124,25 @@ class Comparison:
 
     def _prepared(
         self, policy: Any, objective: Objective, held_out: OfflineDataset | None
-    ) -> tuple[Candidate, Estimators | None, Scaler]:
+    ) -> tuple[Candidate, Estimators | None, Processor]:
         advance = self._stages("Fitted Q evaluation", self._settings.fqe_steps)
         if not isinstance(policy, Agent):
-            candidate = Function(policy, self._scaler, self._labels)
+            candidate = Function(policy, self._processor, self._labels)
             found = self._estimators(
                 lambda obs, mask, logged: self._choice(candidate, obs, mask, logged), objective, advance
             )
-            return candidate, found, self._scaler
-        algorithm, scaler, estimators = policy._algorithm, policy._scaler, None
-        scaler.check(self._given._in(scaler.meaning if scaler.schema else None).stack_frames(scaler.frames))
+            return candidate, found, self._processor
+        algorithm, processor, estimators = policy._algorithm, policy._processor, None
+        processor.check(
+            self._given.recoded(processor.spec if processor.schema else None).stack_frames(processor.frames)
+        )
         if why_no_estimates(algorithm, self._given, policy._settings) is None:
             data, fit_on = (self._given, None) if held_out is None else (held_out, self._given)
             settings = policy._settings.model_copy(update={"fqe_steps": self._settings.fqe_steps})
             estimators = estimators_of(
-                algorithm, data, fit_on, scaler, settings, objective.discount, 0, advance, objective.horizon
+                algorithm, data, fit_on, processor, settings, objective.discount, 0, advance, objective.horizon
             )
-        return Trained(policy, self._scaler, self._labels), estimators, scaler
+        return Trained(policy, self._processor, self._labels), estimators, processor
 
     def _choice(
         self, candidate: Candidate, obs: Tree, mask: Tensor | None, logged: Tensor
@@ -154,8 +156,8 @@ class Comparison:
 
     def _estimators(self, target: Target, objective: Objective, advance: Callable[[], None]) -> Estimators:
         with seeded(0, torch.device("cpu")):
-            features = Features(self._data, self._scaler)
-        found = transitions_of(self._data, self._scaler, features, target, lambda: None)
+            features = Features(self._data, self._processor)
+        found = transitions_of(self._data, self._processor, features, target, lambda: None)
         given = (
             objective.discount,
             self._settings.fqe_steps,
@@ -263,13 +265,13 @@ class Comparison:
 
     @cached_property
     def _simulator(self) -> Simulator | None:
-        if sum(map(math.prod, self._scaler.obs_shapes.values())) > MOST_FEATURES:
+        if sum(map(math.prod, self._processor.obs_shapes.values())) > MOST_FEATURES:
             return None
-        simulator = Simulator(self._data, self._scaler, len(self._labels), self._device)
+        simulator = Simulator(self._data, self._processor, len(self._labels), self._device)
         if simulator.is_too_wide:
             return None
         updates, tensors = self._settings.model_steps or simulator.updates, simulator.dynamics.tensors()
-        key = hashlib.sha256(repr((METHOD, self._data._checksum(), updates)).encode()).hexdigest()
+        key = hashlib.sha256(repr((METHOD, self._data.checksum(), updates)).encode()).hexdigest()
         with model_file.locked(self._kept):
             if not model_file.load(self._kept, key, tensors):
                 simulator.fit(updates, self._stages("Learning models of the log", updates))

@@ -11,16 +11,17 @@ import numpy as np
 from ding.utils import MODEL_REGISTRY, import_module
 from easydict import EasyDict
 
+from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry, named_algorithms
 from ding_ext.algorithms.settings import LogInfo, check_values
-from ding_ext.data import images
 from ding_ext.data.dataset.fitting import mask_column
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler, action_range
-from ding_ext.data.tree import leaves
+from ding_ext.data.dataset.scaling import Processor, action_range
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings, lookup
+from ding_ext.spec import images
+from ding_ext.tree import leaves
 
 #: DI-engine's convolutional encoder needs images at least this large.
 _SMALLEST_IMAGE = 36
@@ -34,8 +35,8 @@ def require_fit(name: str, entry: Entry, dataset: OfflineDataset, discrete: bool
             f"The data has {kind} actions, which {name} cannot learn. These can: {', '.join(fitting)}. "
             "If the actions' stored type misleads, pass --discrete or --continuous."
         )
-    entry.algorithm._require_rewards(dataset._log.schema, name)
-    if missing := [column for column in spec.columns if column not in dataset._log.columns]:
+    builder_of(entry.algorithm).require_rewards(dataset.log.schema, name)
+    if missing := [column for column in spec.columns if column not in dataset.log.columns]:
         raise SettingError(f"{name} needs batches with {', '.join(missing)}, which this log does not have.")
 
 
@@ -43,11 +44,11 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
     """With no `settings`, the observations are not looked at."""
     obs_shape, pictures = ([], []) if settings is None else _seen(dataset, settings)
     chunk = settings and settings.action_chunk
-    high, rewards = action_range(dataset)[1], dataset._log.rewards
-    discrete, mask = high.dtype.kind != "f", mask_column(dataset._log)
+    high, rewards = action_range(dataset)[1], dataset.log.rewards
+    discrete, mask = high.dtype.kind != "f", mask_column(dataset.log)
     if chunk and discrete:
         raise SettingError("offline.action_chunk is for continuous actions, and the log's are discrete.")
-    count = len(dataset._log.schema.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
+    count = len(dataset.log.schema.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
     return LogInfo(
         obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
         action_shape=count if discrete else high.size * (chunk or 1),
@@ -61,7 +62,7 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
 
 def model_arguments(policy_cfg: Config, entry: Entry) -> list[str] | None:
     """Return the names that the model's constructor takes; None if it takes any."""
-    if (model := entry.algorithm._model_class(policy_cfg)) is None:
+    if (model := builder_of(entry.algorithm).model_class(policy_cfg)) is None:
         name, modules = policy_cfg["model"].get("type"), policy_cfg["model"].get("import_names", [])
         try:
             if name is None:
@@ -82,7 +83,7 @@ def model_arguments(policy_cfg: Config, entry: Entry) -> list[str] | None:
 
 def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool, takes_pictures: bool) -> str:
     """DI-engine's models take one vector, or one image with its channels first. Some of ours take both together."""
-    obs = dataset._log.columns["obs"]
+    obs = dataset.log.columns["obs"]
     has_pictures = any(images.is_picture(each.shape[1:], each.dtype) for each in leaves(obs).values())
     if takes_pictures and has_pictures and (isinstance(obs, dict | tuple) or not takes_images):
         return "state_and_images"
@@ -97,13 +98,13 @@ def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool, 
 def _seen(dataset: OfflineDataset, settings: Settings) -> tuple[list[int], list[Any]]:
     """The shape of what the policy sees, but for its pictures; and theirs."""
     stacked = dataset.stack_frames(settings.frame_stack)
-    scaler = Scaler.fit(stacked, settings.model_copy(update={"normalize_obs": False, "scale_actions": False}))
-    seen = scaler.observations(stacked[[0]]["obs"])
+    processor = Processor.fit(stacked, settings.model_copy(update={"normalize_obs": False, "scale_actions": False}))
+    seen = processor.observations(stacked[[0]]["obs"])
     if settings.obs_layout != "state_and_images":
         return [] if isinstance(seen, dict | tuple) else list(seen.shape[1:]), []
-    if not scaler.pictures:
+    if not processor.pictures:
         raise SettingError("offline.obs_layout is state_and_images, and no part of an observation is a uint8 picture.")
-    names = [name.removeprefix("obs/") for name in scaler.pictures]
+    names = [name.removeprefix("obs/") for name in processor.pictures]
     shapes = [[name, list(seen[f"image_{index}"].shape[1:])] for index, name in enumerate(names)]
     return [seen["state"].shape[1] if "state" in seen else 0], shapes
 

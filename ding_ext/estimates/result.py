@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.evaluation.estimates.estimators import Estimate
-from ding_ext.evaluation.estimates.objective import Objective
-from ding_ext.evaluation.estimates.verdict import (
+from ding_ext.estimates.estimators import Estimate
+from ding_ext.estimates.objective import Objective
+from ding_ext.estimates.verdict import (
     TOO_CLOSE,
     verdict_of,
 )

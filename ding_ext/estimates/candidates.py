@@ -11,22 +11,22 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.acting import acts_on_history, usable
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.episodes.recoding import distinct_actions, observation_converter, places_in
-from ding_ext.data.schema import MASK, UNSEEN, Schema, tidy
-from ding_ext.data.tree import Tree, leaves, map_tree
 from ding_ext.errors import DataError, SettingError
-from ding_ext.evaluation.agent import Agent
+from ding_ext.spec.spec import MASK, UNSEEN, Spec, tidy
+from ding_ext.tree import Tree, leaves, map_tree
 
 
 class Candidate(ABC):
     #: Whether it costs so much to act that it gets fewer rollouts.
     is_slow = False
 
-    def __init__(self, scaler: Scaler, labels: list[Any]) -> None:
+    def __init__(self, processor: Processor, labels: list[Any]) -> None:
         """The log's scaling, and its discrete actions if it has any."""
-        self._log_scaler, self._labels = scaler, labels
+        self._log_processor, self._labels = processor, labels
         #: An action that it has taken and the log never has.
         self.unknown: Any = None
         #: For each batch of the log's states, the share in which it took an action that was not allowed.
@@ -34,7 +34,7 @@ class Candidate(ABC):
 
     def __call__(self, obs: Tree, mask: Tensor | None, reward: Tensor | None) -> Tensor:
         """`reward` is what the last actions earned; None starts new episodes."""
-        count, shape = len(next(iter(leaves(obs).values()))), self._log_scaler.action_shape or []
+        count, shape = len(next(iter(leaves(obs).values()))), self._log_processor.action_shape or []
         actions = self._as_logged(obs, mask, reward)
         actions = np.asarray(actions.detach().cpu() if isinstance(actions, Tensor) else actions)
         if not actions.ndim or len(actions) != count:
@@ -44,7 +44,7 @@ class Candidate(ABC):
         if actions.dtype.kind not in "biuf" or actions.size != count * np.prod(shape) or not np.isfinite(actions).all():
             raise DataError(f"The log's actions are numbers of shape {shape}, and the policy gave {actions[0]!r:.60}.")
         values = torch.tensor(actions, dtype=torch.float32).reshape(count, *shape)
-        return self._log_scaler.to_policy(values).reshape(count, -1)
+        return self._log_processor.to_policy(values).reshape(count, -1)
 
     def _indices(self, actions: np.ndarray) -> Tensor:
         taken, inverse = distinct_actions(actions.astype(str) if actions.dtype == object else actions)
@@ -60,28 +60,32 @@ class Candidate(ABC):
 
 
 class Trained(Candidate):
-    def __init__(self, agent: Agent, scaler: Scaler, labels: list[Any]) -> None:
-        super().__init__(scaler, labels)
-        self._agent = Agent(agent._algorithm, agent._scaler, agent._settings)  # the caller's keeps its noise and plan
+    def __init__(self, agent: Agent, processor: Processor, labels: list[Any]) -> None:
+        super().__init__(processor, labels)
+        self._agent = Agent(
+            agent._algorithm, agent._processor, agent._settings
+        )  # the caller's keeps its noise and plan
         self.is_slow = acts_on_history(agent._algorithm)
-        self._convert = observation_converter(scaler.meaning, agent._scaler.meaning) if agent._scaler.schema else None
+        self._convert = (
+            observation_converter(processor.spec, agent._processor.spec) if agent._processor.schema else None
+        )
         self._places = torch.from_numpy(places_in(labels, agent.actions))
         self._stack: Tree = None
 
     def _as_logged(self, obs: Tree, mask: Tensor | None, reward: Tensor | None) -> np.ndarray:
-        agent, scaler, settings = self._agent, self._agent._scaler, self._agent._settings
+        agent, processor, settings = self._agent, self._agent._processor, self._agent._settings
         obs = obs if self._convert is None else torch.from_numpy(self._convert(obs.numpy()))
-        if scaler.frames > 1:
+        if processor.frames > 1:
             earlier = (
-                map_tree(lambda now: torch.stack([now] * scaler.frames, 1), obs) if reward is None else self._stack
+                map_tree(lambda now: torch.stack([now] * processor.frames, 1), obs) if reward is None else self._stack
             )
             obs = self._stack = map_tree(lambda stack, now: torch.cat([stack[:, 1:], now[:, None]], 1), earlier, obs)
-        if mask is not None and scaler.has_mask_column:
+        if mask is not None and processor.has_mask_column:
             mask = mask[:, self._places] & (self._places != UNSEEN)
         else:
-            mask = scaler.mask_in(obs)
+            mask = processor.mask_in(obs)
         given = (
-            scaler.observations(map_tree(torch.clone, obs)),
+            processor.observations(map_tree(torch.clone, obs)),
             agent._earned(None if reward is None else reward.numpy()),
             mask,
         )
@@ -89,8 +93,8 @@ class Trained(Candidate):
         def decide() -> np.ndarray:
             if settings.eval_mode == "exploration":
                 bounded = settings.scale_actions is not False
-                return scaler.as_logged(agent._actor.explore(*given, settings.eval_noise, bounded)[0])
-            return scaler.as_logged(agent._actor(*given))
+                return processor.as_logged(agent._actor.explore(*given, settings.eval_noise, bounded)[0])
+            return processor.as_logged(agent._actor(*given))
 
         return agent._one_step(decide, starts=reward is None)
 
@@ -98,14 +102,14 @@ class Trained(Candidate):
 class Function(Candidate):
     """It gets arrays; or for a table with named columns a DataFrame of them, with the mask as the table had it."""
 
-    def __init__(self, function: Callable[[Any], Any], scaler: Scaler, labels: list[Any]) -> None:
+    def __init__(self, function: Callable[[Any], Any], processor: Processor, labels: list[Any]) -> None:
         if not callable(function):
             raise SettingError(f"A policy is what load_policy gives, or a function, not a {type(function).__name__}.")
-        super().__init__(scaler, labels)
+        super().__init__(processor, labels)
         self._function = function
 
     def _as_logged(self, obs: Tree, mask: Tensor | None, reward: Tensor | None) -> Any:
-        schema = self._log_scaler.meaning
+        schema = self._log_processor.spec
         if not _has_named_columns(schema):
             return self._function(map_tree(lambda part: part.numpy().copy(), obs))
         values, columns = obs.numpy().reshape(len(obs), -1), dict[str, Any]()
@@ -119,7 +123,7 @@ class Function(Candidate):
             columns.update(self._mask_columns(usable(mask).numpy(), schema))
         return self._function(pd.DataFrame(columns))
 
-    def _mask_columns(self, flags: np.ndarray, schema: Schema) -> dict[str, Any]:
+    def _mask_columns(self, flags: np.ndarray, schema: Spec) -> dict[str, Any]:
         if schema.mask_lists:
             patterns, inverse = np.unique(flags, axis=0, return_inverse=True)
             texts = ["|".join(str(self._labels[place]) for place in np.flatnonzero(each)) for each in patterns]
@@ -132,7 +136,7 @@ class Function(Candidate):
         return {schema.mask or MASK: list(logged)}
 
 
-def _has_named_columns(schema: Schema) -> bool:
+def _has_named_columns(schema: Spec) -> bool:
     """One vector, or the numbered parts of one such as obs_0 and obs_1, is an array."""
     stems = {tidy(feature.name).rstrip("0123456789") for feature in schema.features}
     return schema.table and (len(stems) > 1 or schema.has_text_or_gaps)

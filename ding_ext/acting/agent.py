@@ -13,18 +13,24 @@ import torch
 from ding.model.wrapper.model_wrappers import IModelWrapper
 from numpy.typing import ArrayLike
 
+from ding_ext.acting.inputs import observations_and_mask, refuse_empty_rows, refuse_strange_values
 from ding_ext.algorithms.acting import action_count, actor_of
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.data.tree import Tree, leaves
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import DataError
-from ding_ext.evaluation.inputs import observations_and_mask, refuse_empty_rows, refuse_strange_values
 from ding_ext.settings import Settings
+from ding_ext.tree import Tree, leaves
 
 
 class Agent:
-    def __init__(self, algorithm: Algorithm, scaler: Scaler, settings: Settings) -> None:
-        self._algorithm, self._actor, self._scaler, self._settings = algorithm, actor_of(algorithm), scaler, settings
+    def __init__(self, algorithm: Algorithm, processor: Processor, settings: Settings) -> None:
+        self._algorithm, self._actor, self._processor, self._settings = (
+            algorithm,
+            actor_of(algorithm),
+            processor,
+            settings,
+        )
         self._actor.generator = torch.Generator().manual_seed(0)
         #: What is still to be played of the last chunks, as (steps, B, ...).
         self._plan = np.zeros(0)
@@ -58,11 +64,13 @@ class Agent:
         """
         seen, mask = self._seen(obs)
         if noise is not None:
-            rows, size = len(next(iter(leaves(seen).values()))), self._algorithm._noise_size
+            rows, size = len(next(iter(leaves(seen).values()))), adapter_of(self._algorithm).noise_size
             if (given := torch.tensor(np.array(noise), dtype=torch.float32)).numel() != rows * size or not size:
-                raise DataError(f"{self._algorithm._name} takes {size} numbers of noise for each of {rows} rows.")
-            return self._scaler.as_logged(self._actor.from_noise(seen, given.reshape(rows, size)))
-        return self._scaler.as_logged(self._actor(seen, self._earned(reward), mask, target_return))
+                raise DataError(
+                    f"{adapter_of(self._algorithm).name} takes {size} numbers of noise for each of {rows} rows."
+                )
+            return self._processor.as_logged(self._actor.from_noise(seen, given.reshape(rows, size)))
+        return self._processor.as_logged(self._actor(seen, self._earned(reward), mask, target_return))
 
     def action_values(self, obs: Tree) -> np.ndarray:
         """Return (B, actions) scores, in the order of `actions`. `predict` takes the highest; masked ones are -inf.
@@ -70,17 +78,17 @@ class Agent:
         They are discounted returns in the log's unit, a cost's being negative; or from cloning, log probabilities.
         """
         values = self._actor.values(*self._seen(obs))
-        return self._scaler.meaning.logged_value(values, self._algorithm._gamma).numpy()
+        return self._processor.spec.logged_value(values, adapter_of(self._algorithm).gamma).numpy()
 
     @property
     def actions(self) -> list[Any]:
         """The discrete actions as the log has them, in the order of `action_values` and of a mask of flags."""
-        return list(self._scaler.meaning.choices or range(action_count(self._algorithm) * self._scaler.discrete))
+        return list(self._processor.spec.choices or range(action_count(self._algorithm) * self._processor.discrete))
 
     @property
     def chunk_steps(self) -> int | None:
         """How many actions of each chunk to play before the next `predict`; None for a policy of single actions."""
-        return self._scaler.chunk and (self._settings.chunk_steps or self._scaler.chunk)
+        return self._processor.chunk and (self._settings.chunk_steps or self._processor.chunk)
 
     def _act(self, obs: Any, reward: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Return one step's greedy actions and their log probabilities, which continuous ones do not have."""
@@ -93,15 +101,15 @@ class Agent:
         def drawn() -> tuple[np.ndarray, np.ndarray]:
             (seen, mask), bounded = self._seen(obs), self._settings.scale_actions is not False
             actions, log_prob = self._actor.explore(seen, self._earned(reward), mask, noise, bounded)
-            return self._scaler.as_logged(actions), (log_prob - self._scaler.log_volume).numpy()
+            return self._processor.as_logged(actions), (log_prob - self._processor.log_volume).numpy()
 
-        if self._scaler.chunk or self._algorithm._noise_size:
+        if self._processor.chunk or adapter_of(self._algorithm).noise_size:
             return self._one_step(lambda: drawn()[0], starts=reward is None), None
         return drawn()
 
     def _one_step(self, decide: Callable[[], np.ndarray], starts: bool) -> np.ndarray:
         """For episodes that began together. With chunks, `decide` is called only when the last are used up."""
-        if not self._scaler.chunk:
+        if not self._processor.chunk:
             return decide()
         if starts or not len(self._plan):
             self._plan = decide().swapaxes(0, 1)[: self.chunk_steps]
@@ -109,14 +117,14 @@ class Agent:
         return actions
 
     def _seen(self, given: Any) -> tuple[Tree, torch.Tensor | None]:
-        scaler = self._scaler
-        obs, flags = observations_and_mask(given, scaler.meaning, action_count(self._algorithm))
-        raw = scaler.raw_observations(obs)
-        refuse_strange_values(raw, scaler.meaning)
-        mask = scaler.mask_in(raw) if flags is None else torch.from_numpy(flags)
+        processor = self._processor
+        obs, flags = observations_and_mask(given, processor.spec, action_count(self._algorithm))
+        raw = processor.raw_observations(obs)
+        refuse_strange_values(raw, processor.spec)
+        mask = processor.mask_in(raw) if flags is None else torch.from_numpy(flags)
         if flags is not None:
             refuse_empty_rows(flags, len(next(iter(leaves(raw).values()))), self.actions)
-        return scaler.observations(raw), mask
+        return processor.observations(raw), mask
 
     def _earned(self, reward: Any) -> torch.Tensor | None:
         if reward is None:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_ext.data.schema import Schema
-from ding_ext.data.tree import Tree, leaves, map_tree
+from ding_ext.spec.spec import Spec
+from ding_ext.tree import Tree, leaves, map_tree
 
 #: A number that takes no more values than this, each in ten rows or more on average, is predicted as one of them.
 _MOST_LEVELS = 32
@@ -37,7 +37,7 @@ class StateCoding:
     The mask's flags come last.
     """
 
-    def __init__(self, values: np.ndarray, like: Tree, schema: Schema) -> None:
+    def __init__(self, values: np.ndarray, like: Tree, schema: Spec) -> None:
         """`values` are flattened observations and masks, and `like` is a batch of the observations."""
         self._like, self._width = map_tree(lambda part: part[:0], like), values.shape[1]
         texts = {span.start for feature, span in schema.spans() if feature.categories}

@@ -11,13 +11,13 @@ import gymnasium
 import h5py
 import numpy as np
 
+from ding_ext.acting.environments import make_env
+from ding_ext.acting.play import Act, steps_of
 from ding_ext.atomic import atomically, require_new
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.formats import folder
-from ding_ext.data.tree import leaves, map_tree, stack_rows
 from ding_ext.errors import SettingError
-from ding_ext.evaluation.environments import make_env
-from ding_ext.evaluation.play import Act, steps_of
+from ding_ext.tree import leaves, map_tree, stack_rows
 
 _SIDE_BY_SIDE = 20
 _D4RL = {

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ding_ext.data import masks
 from ding_ext.data.episodes.recoding import places_in
 from ding_ext.data.formats.readers import cells, frame
 from ding_ext.data.formats.readers.arrow import array_of
 from ding_ext.data.formats.readers.values import numbers_or_gaps, plain, values
-from ding_ext.data.schema import MASK, UNSEEN, Feature, Schema, tidy
-from ding_ext.data.tree import Tree, leaves, stack_rows
 from ding_ext.errors import DataError, suggestion, warn
+from ding_ext.spec import masks
+from ding_ext.spec.spec import MASK, UNSEEN, Feature, Spec, tidy
+from ding_ext.tree import Tree, leaves, stack_rows
 
 FILL_IT_IN = "Fill it in."
 
 
-def observations_and_mask(given: Any, schema: Schema, actions: int) -> tuple[Tree, np.ndarray | None]:
+def observations_and_mask(given: Any, schema: Spec, actions: int) -> tuple[Tree, np.ndarray | None]:
     """`actions` is the number of discrete ones. A mask inside the observation is left there."""
     given = given.to_pydict() if isinstance(given, pa.Table | pa.RecordBatch) else given
     is_records = (
@@ -49,12 +49,12 @@ def observations_and_mask(given: Any, schema: Schema, actions: int) -> tuple[Tre
     return obs, _mask(columns, schema, list(schema.choices or range(actions))) if has_mask else None
 
 
-def has_own_mask(row: Mapping[str, Any], schema: Schema) -> bool:
+def has_own_mask(row: Mapping[str, Any], schema: Spec) -> bool:
     names = {tidy(str(name)) for name in row}
     return any(tidy(str(name)) in names for name in (schema.mask, MASK, *schema.mask_columns))
 
 
-def refuse_strange_values(obs: Tree, schema: Schema) -> None:
+def refuse_strange_values(obs: Tree, schema: Spec) -> None:
     """Refuse NaN where training had none, and infinity anywhere. Warn of the id of a state that it never had."""
     by_name = {feature.name: feature for feature in schema.features}
     for name, tensor in leaves(obs, "obs").items():
@@ -84,7 +84,7 @@ def refuse_empty_rows(mask: np.ndarray, rows: int, actions: list[Any]) -> None:
         raise DataError(f"Row {empty.argmax()} allows none of the policy's actions: {', '.join(map(str, actions))}.")
 
 
-def _named_like(names: Any, schema: Schema) -> bool:
+def _named_like(names: Any, schema: Spec) -> bool:
     """A frame is taken as an array only if it has no names, or the policy has one vector and none for its parts."""
     if len(schema.features) == 1 and schema.features[0].shape:
         return tidy(schema.features[0].name) in (tidy(str(name)) for name in names)
@@ -92,7 +92,7 @@ def _named_like(names: Any, schema: Schema) -> bool:
 
 
 class _Columns:
-    def __init__(self, given: Mapping[Any, Any], schema: Schema) -> None:
+    def __init__(self, given: Mapping[Any, Any], schema: Spec) -> None:
         exact = {feature.name for feature in schema.features}
         self._given = {**{tidy(str(name)): cells for name, cells in given.items() if name not in exact}, **given}
         self._taken, self.names = exact, list(map(str, given))
@@ -122,7 +122,7 @@ def _depth(cell: Any) -> int:
     return 1 + _depth(next(iter(cell), None))
 
 
-def _features(columns: _Columns, schema: Schema) -> np.ndarray:
+def _features(columns: _Columns, schema: Spec) -> np.ndarray:
     parts = [_feature(feature, columns[feature.name]) for feature in schema.features]
     if len(lengths := {len(part) for part in parts}) > 1:
         raise DataError(f"The columns differ in length: {sorted(lengths)}.")
@@ -150,7 +150,7 @@ def _feature(feature: Feature, column: Any) -> np.ndarray:
     return values(feature.name, array) if feature.shape else numbers_or_gaps(feature.name, array)
 
 
-def _mask(columns: _Columns, schema: Schema, choices: list[Any]) -> np.ndarray:
+def _mask(columns: _Columns, schema: Spec, choices: list[Any]) -> np.ndarray:
     name = str(schema.mask)
     if name not in columns and MASK not in columns and schema.mask_columns:
         numbers = np.stack([_feature(Feature(each), columns[each]) for each in schema.mask_columns], 1)

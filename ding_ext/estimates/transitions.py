@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
-from ding_ext.data.schema import MASK, NEXT_MASK
-from ding_ext.data.tree import Tree, leaves
+from ding_ext.spec.spec import MASK, NEXT_MASK
+from ding_ext.tree import Tree, leaves
 
 #: Larger logs are sampled by whole episodes, to bound time and memory.
 MOST_ROWS, _MOST_PADDED = 200_000, 10_000_000
@@ -90,9 +90,9 @@ class Transitions:
 class Features:
     """Observations as standardised vectors."""
 
-    def __init__(self, dataset: OfflineDataset, scaler: Scaler) -> None:
+    def __init__(self, dataset: OfflineDataset, processor: Processor) -> None:
         self._projection: Tensor | None = None
-        sample = _flat(scaler.batch(dataset[permutation(len(dataset), 0, "features")[:1024]])["obs"])
+        sample = _flat(processor.batch(dataset[permutation(len(dataset), 0, "features")[:1024]])["obs"])
         self.width = sample.shape[1]
         if self.width > MOST_FEATURES:
             self._projection = torch.randn(self.width, MOST_FEATURES) / math.sqrt(self.width)
@@ -117,29 +117,29 @@ def greedy_choice(actions: Tensor, logged: Tensor) -> tuple[Tensor, Tensor | Non
 
 
 def bounded(dataset: OfflineDataset, seed: int) -> OfflineDataset:
-    episodes = dataset._episodes[dataset._originals()]
-    episodes = episodes[dataset._log.sizes[episodes] > 0]
+    episodes = dataset.episode_numbers[dataset.original_episodes()]
+    episodes = episodes[dataset.log.sizes[episodes] > 0]
     order = permutation(len(episodes), seed, "estimates")
-    lengths = dataset._log.sizes[episodes[order]]
+    lengths = dataset.log.sizes[episodes[order]]
     padded = np.maximum.accumulate(lengths) * np.arange(1, len(lengths) + 1)
     count = max(int(((lengths.cumsum() <= MOST_ROWS) & (padded <= _MOST_PADDED)).sum()), 1)
-    return replace(dataset, _episodes=episodes[np.sort(order[:count])])
+    return replace(dataset, episode_numbers=episodes[np.sort(order[:count])])
 
 
 def transitions_of(
-    dataset: OfflineDataset, scaler: Scaler, features: Features, target: Target, advance: Callable[[], None]
+    dataset: OfflineDataset, processor: Processor, features: Features, target: Target, advance: Callable[[], None]
 ) -> Transitions:
     parts: dict[str, list[Tensor]] = {}
     for block in blocks(len(dataset), max(4 * features.width, 4096)):
-        raw, batch = dataset[block], scaler.batch(dataset[block])
-        mask, next_mask = (batch.get(name) if scaler.meaning.mask else None for name in (MASK, NEXT_MASK))
+        raw, batch = dataset[block], processor.batch(dataset[block])
+        mask, next_mask = (batch.get(name) if processor.spec.mask else None for name in (MASK, NEXT_MASK))
         choice, log_prob = target(raw["obs"], mask, batch["action"])
         found = {name: batch[name] for name in ("action", "reward", "done")}
         found.update({name: features(batch[name]) for name in ("obs", "next_obs")})
         next_choice = target(raw["next_obs"], next_mask, batch["action"])[0]
         found.update(choice=choice, next_choice=next_choice, log_prob=log_prob)
         if "action_logp" in batch:
-            found["logged_log_prob"] = batch["action_logp"] + scaler.log_volume
+            found["logged_log_prob"] = batch["action_logp"] + processor.log_volume
         for name, values in found.items():
             if values is not None:
                 parts.setdefault(name, []).append(values)

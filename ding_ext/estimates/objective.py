@@ -33,7 +33,7 @@ class Objective:
         if whole_number("horizon", horizon) > _LONGEST:
             raise SettingError(f"The horizon may be at most {_LONGEST:,} steps, not {horizon:,}.")
         if discount is None:
-            hidden = trained_with == USUAL_DISCOUNT and horizon > 300 and not data._log.stretch
+            hidden = trained_with == USUAL_DISCOUNT and horizon > 300 and not data.log.stretch
             discount = 1.0 if hidden else trained_with
         if isinstance(discount, bool) or not isinstance(discount, Real) or not 0 <= float(discount) <= 1:
             raise SettingError(f"The discount must lie between 0 and 1, not {discount!r}.")
@@ -52,8 +52,8 @@ class Objective:
 
 def _steps_counted(data: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
     """For each episode, its rewards up to the first terminal state, and whether it has one."""
-    log = data._log
-    first, last = log.starts[data._episodes], log.starts[data._episodes + 1] - 1
+    log = data.log
+    first, last = log.starts[data.episode_numbers], log.starts[data.episode_numbers + 1] - 1
     last = log.until_terminal(first, last)
     return last - first + 1, np.isin(last, log.terminal_rows)
 
@@ -76,8 +76,8 @@ def logged_returns(data: OfflineDataset, objective: Objective) -> np.ndarray:
     lengths, terminated = _steps_counted(data)
     terminated, lengths = terminated & (lengths <= objective.horizon), np.minimum(lengths, objective.horizon)
     steps = rows_of(np.zeros_like(lengths), lengths)
-    rewards = data._log.rewards[
-        rows_of(data._log.starts[data._episodes], lengths)
+    rewards = data.log.rewards[
+        rows_of(data.log.starts[data.episode_numbers], lengths)
     ] * objective.discount ** steps.astype(float)
     returns, counts = np.add.reduceat(rewards, lengths.cumsum() - lengths), np.bincount(steps)
     earned, ending = (

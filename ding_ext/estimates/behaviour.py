@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ding_ext.data.upload import send
-from ding_ext.evaluation.estimates.transitions import Transitions
+from ding_ext.estimates.transitions import Transitions
+from ding_ext.upload import send
 
 _STEPS, _BATCH, _RATE, _WIDTH = 1500, 256, 3e-3, 64
 _PROBES, _POOL, _NEIGHBOURS, _BLOCK = 500, 20_000, 30, 4096

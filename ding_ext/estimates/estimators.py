@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ding_ext.data.order import derived_seed
-from ding_ext.evaluation.estimates.behaviour import fitted_log_prob, share_outside
-from ding_ext.evaluation.estimates.fqe import STUDENTS_T, FittedQ
-from ding_ext.evaluation.estimates.intervals import interval
-from ding_ext.evaluation.estimates.transitions import MOST_FEATURES, Transitions
-from ding_ext.evaluation.estimates.weighting import Weighted
+from ding_ext.estimates.behaviour import fitted_log_prob, share_outside
+from ding_ext.estimates.fqe import STUDENTS_T, FittedQ
+from ding_ext.estimates.intervals import interval
+from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
+from ding_ext.estimates.weighting import Weighted
 from ding_ext.training.randomness import seeded
 
 _FEWEST_EFFECTIVE, _FEWEST_EPISODES = 10, 5

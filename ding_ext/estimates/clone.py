@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ding_ext.evaluation.estimates.networks import Ensemble, bounded_log_std, fit
+from ding_ext.estimates.networks import Ensemble, bounded_log_std, fit
 
 _COMPONENTS = 4
 

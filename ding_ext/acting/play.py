@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ding_ext.data.schema import MASK
-from ding_ext.data.tree import slice_rows, stack_rows
-from ding_ext.evaluation.environments import make_env
+from ding_ext.acting.environments import make_env
+from ding_ext.spec.spec import MASK
+from ding_ext.tree import slice_rows, stack_rows
 
 #: From raw observations and the last rewards, which are None at the start, to actions and their log probabilities.
 Act = Callable[[Any, Any], tuple[np.ndarray, np.ndarray | None]]

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.order import permutation
-from ding_ext.data.schema import Schema
-from ding_ext.evaluation.estimates.states import flattened
-from ding_ext.evaluation.estimates.transitions import MOST_FEATURES, Transitions
+from ding_ext.estimates.states import flattened
+from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
+from ding_ext.spec.spec import Spec
 
 _SAMPLE, _MOST_ACTIONS, _FEATURES, _BINS, _MOST_GROUPS, _GRID = 20_000, 6, 3, 6, 24, 20
 
 
-def departures(data: OfflineDataset, schema: Schema, found: Transitions, scaler: Scaler) -> dict[str, Any]:
-    """`found` are the transitions of `data`, with actions in the codes and units of `scaler`."""
+def departures(data: OfflineDataset, schema: Spec, found: Transitions, processor: Processor) -> dict[str, Any]:
+    """`found` are the transitions of `data`, with actions in the codes and units of `processor`."""
     rows = permutation(len(data), 0, "departures")[:_SAMPLE].astype(np.int64)
     index, pairs = torch.from_numpy(rows), list[Any]()
     if found.actions:
@@ -28,7 +28,7 @@ def departures(data: OfflineDataset, schema: Schema, found: Transitions, scaler:
         taken = np.bincount(found.action[index], minlength=found.actions) + chances.sum(0)
         kept = np.sort(np.argsort(-taken, kind="stable")[: min(_MOST_ACTIONS, np.count_nonzero(taken))])
         logged, own = (found.action[index].numpy()[:, None] == kept) * 1.0, chances[:, kept]
-        names = [str(scaler.meaning.choices[place] if scaler.meaning.choices else place) for place in kept]
+        names = [str(processor.spec.choices[place] if processor.spec.choices else place) for place in kept]
         if np.count_nonzero(taken) > len(kept):
             logged, own = (np.column_stack([each, 1 - each.sum(1)]) for each in (logged, own))
             names.append("(others)")
@@ -36,7 +36,7 @@ def departures(data: OfflineDataset, schema: Schema, found: Transitions, scaler:
         more = {"changed": float(1 - chances[np.arange(len(rows)), found.action[index]].mean())}
     else:
         scaled = found.action[index], found.choice[index, 0]
-        logged, own = (scaler.to_env(each).reshape(len(rows), -1).numpy()[:, :_MOST_ACTIONS] for each in scaled)
+        logged, own = (processor.to_env(each).reshape(len(rows), -1).numpy()[:, :_MOST_ACTIONS] for each in scaled)
         names = [
             f"{schema.action}[{place}]" if logged.shape[1] > 1 else schema.action for place in range(logged.shape[1])
         ]
@@ -51,7 +51,7 @@ def departures(data: OfflineDataset, schema: Schema, found: Transitions, scaler:
     return {"discrete": bool(found.actions), "actions": names, "pairs": pairs, "features": features, **more}
 
 
-def _grouped(values: np.ndarray, schema: Schema) -> Iterator[tuple[str, list[str], np.ndarray]]:
+def _grouped(values: np.ndarray, schema: Spec) -> Iterator[tuple[str, list[str], np.ndarray]]:
     """Each feature's name, the names of its values or ranges, and each row's place among them; or -1."""
     for feature, span in schema.spans():
         for place, column in enumerate(values.T[span]):

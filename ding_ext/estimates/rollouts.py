@@ -11,12 +11,12 @@ import torch
 
 from ding_ext.algorithms.acting import usable
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.data.schema import MASK, NEXT_MASK
-from ding_ext.evaluation.estimates.candidates import Candidate
-from ding_ext.evaluation.estimates.dynamics import BATCH, MEMBERS, Dynamics, Steps
-from ding_ext.evaluation.estimates.states import StateCoding, flattened
-from ding_ext.evaluation.estimates.transitions import MOST_FEATURES
+from ding_ext.data.dataset.scaling import Processor
+from ding_ext.estimates.candidates import Candidate
+from ding_ext.estimates.dynamics import BATCH, MEMBERS, Dynamics, Steps
+from ding_ext.estimates.states import StateCoding, flattened
+from ding_ext.estimates.transitions import MOST_FEATURES
+from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.training.randomness import seeded
 
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 25, 300, 9000
@@ -50,14 +50,14 @@ class Rollouts:
 
 
 class Simulator:
-    def __init__(self, data: OfflineDataset, scaler: Scaler, actions: int, device: torch.device) -> None:
-        """`data` is in the codes of `scaler`, and has that many discrete actions."""
-        batch, self._scaler = data[:], scaler
-        masks = (batch[name] if scaler.has_mask_column else None for name in (MASK, NEXT_MASK))
+    def __init__(self, data: OfflineDataset, processor: Processor, actions: int, device: torch.device) -> None:
+        """`data` is in the codes of `processor`, and has that many discrete actions."""
+        batch, self._processor = data[:], processor
+        masks = (batch[name] if processor.has_mask_column else None for name in (MASK, NEXT_MASK))
         now, following = map(flattened, (batch["obs"], batch["next_obs"]), masks)
         going = ~batch["done"].numpy()
-        self._coding = StateCoding(np.concatenate([now, following[going]]), batch["obs"], scaler.meaning)
-        action = batch["action"] if actions else scaler.to_policy(batch["action"]).reshape(len(now), -1)
+        self._coding = StateCoding(np.concatenate([now, following[going]]), batch["obs"], processor.spec)
+        action = batch["action"] if actions else processor.to_policy(batch["action"]).reshape(len(now), -1)
         following = np.where(going[:, None], following, now)
         before, after = self._coding.encode(now, following, data.episode_lengths)
         self._steps = Steps(before, action, batch["reward"], after, batch["done"].float())
@@ -106,7 +106,7 @@ class Simulator:
         returns, in_doubt, beyond, doubted, played = torch.zeros(5, len(episodes), dtype=torch.float64)
         for step, weight in enumerate(weights.tolist()):
             obs, mask = self._coding.decode(state)
-            mask = self._scaler.mask_in(obs) if mask is None else mask
+            mask = self._processor.mask_in(obs) if mask is None else mask
             mask = None if mask is None else usable(mask)
             action = self.dynamics.behave(state, mask, choices, told) if policy is None else policy(obs, mask, reward)
             found = self.dynamics.step(state, action, noise, step < _COMPARE_EVERY or not step % _COMPARE_EVERY)

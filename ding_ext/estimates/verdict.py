@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ding_ext.evaluation.estimates.dynamics import MEMBERS
-from ding_ext.evaluation.estimates.estimators import Estimate
-from ding_ext.evaluation.estimates.rollouts import Rollouts
+from ding_ext.estimates.dynamics import MEMBERS
+from ding_ext.estimates.estimators import Estimate
+from ding_ext.estimates.rollouts import Rollouts
 
 _Z = 1.96
 #: The members share errors that their spread does not show. This share of the improvement is allowed for them.

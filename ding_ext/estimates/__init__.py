@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from ding_ext.algorithms.acting import action_count, acts_on_history, can_act, exploring, greedy
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.distributions import Discrete
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Scaler, action_range
+from ding_ext.data.dataset.scaling import Processor, action_range
 from ding_ext.data.dataset.views import View
-from ding_ext.data.schema import NO_REWARDS, from_json
-from ding_ext.data.tree import Tree, map_tree
 from ding_ext.errors import SettingError
-from ding_ext.evaluation.estimates.estimators import Estimate, Estimators
-from ding_ext.evaluation.estimates.intervals import interval
-from ding_ext.evaluation.estimates.objective import Objective, logged_returns
-from ding_ext.evaluation.estimates.transitions import (
+from ding_ext.estimates.estimators import Estimate, Estimators
+from ding_ext.estimates.intervals import interval
+from ding_ext.estimates.objective import Objective, logged_returns
+from ding_ext.estimates.transitions import (
     MOST_PROBABILITIES,
     Features,
     Target,
@@ -29,7 +28,9 @@ from ding_ext.evaluation.estimates.transitions import (
     transitions_of,
 )
 from ding_ext.settings import Settings
+from ding_ext.spec.spec import NO_REWARDS, from_json
 from ding_ext.training.randomness import seeded
+from ding_ext.tree import Tree, map_tree
 
 __all__ = ["Estimate", "estimate", "estimators_of", "logged_return", "why_no_estimates"]
 #: Actions drawn at each state from a continuous policy that explores.
@@ -39,15 +40,15 @@ _DRAWS = 4
 def why_no_estimates(algorithm: Algorithm, data: object, settings: Settings) -> str | None:
     if not isinstance(data, OfflineDataset):
         return "Estimates need whole episodes, as an OfflineDataset has them."
-    if not data._log.schema.rewarded:
+    if not data.log.schema.rewarded:
         return f"With no rewards to go by, the policy cannot be judged. {NO_REWARDS.partition('. ')[2]}"
     if settings.action_chunk:
         return "The policy plays chunks of actions, which only learned models can play out."
     if acts_on_history(algorithm):
-        return f"{algorithm._name} acts on a history and a target return, which only learned models can play out."
+        return f"{adapter_of(algorithm).name} acts on a history, which only learned models can play out."
     if not can_act(algorithm):
         return "The policy cannot act. Build it with enable_field=['learn', 'eval']."
-    action, schema = data._log.columns["action"], algorithm.cfg.get("schema")
+    action, schema = data.log.columns["action"], algorithm.cfg.get("schema")
     several = action.dtype.kind != "f" and action.shape[1:] and not (schema and from_json(schema).choices)
     return "The estimators take one discrete action a step." if several else None
 
@@ -57,7 +58,7 @@ def estimate(
     algorithm: Algorithm,
     data: OfflineDataset,
     fit_on: OfflineDataset | None,
-    scaler: Scaler,
+    processor: Processor,
     settings: Settings,
     gamma: float,
     seed: int,
@@ -66,7 +67,7 @@ def estimate(
     """With no horizon, as during training. Call it with the policy's dropout off."""
     if (reason := why_no_estimates(algorithm, data, settings)) is not None:
         return dict.fromkeys(names, Estimate(warnings=[reason]))
-    estimators = estimators_of(algorithm, data, fit_on, scaler, settings, gamma, seed, advance)
+    estimators = estimators_of(algorithm, data, fit_on, processor, settings, gamma, seed, advance)
     return {name: estimators.estimate(name) for name in names}
 
 
@@ -74,38 +75,40 @@ def estimators_of(
     algorithm: Algorithm,
     data: OfflineDataset,
     fit_on: OfflineDataset | None,
-    scaler: Scaler,
+    processor: Processor,
     settings: Settings,
     gamma: float,
     seed: int,
     advance: Callable[[], None],
     horizon: int | None = None,
 ) -> Estimators:
-    view = View(frames=max(scaler.frames, data._view.frames))
-    schema = scaler.meaning if scaler.schema else None
-    parts = [bounded(replace(each._in(schema), _view=view), seed) for each in (data, fit_on) if each is not None]
+    view = View(frames=max(processor.frames, data.view.frames))
+    schema = processor.spec if processor.schema else None
+    parts = [bounded(replace(each.recoded(schema), view=view), seed) for each in (data, fit_on) if each is not None]
     count = max(action_count(algorithm), *(int(action_range(each)[1].max()) + 1 for each in parts))
     with seeded(seed, algorithm.device):
-        features, target = Features(parts[-1], scaler), _target(algorithm, scaler, settings, count)
-        found = [transitions_of(each, scaler, features, target, advance) for each in parts]
+        features, target = Features(parts[-1], processor), _target(algorithm, processor, settings, count)
+        found = [transitions_of(each, processor, features, target, advance) for each in parts]
     given = gamma, settings.fqe_steps, seed, advance, algorithm.device, horizon, features.width
     return Estimators(found[0], found[-1], *given)
 
 
-def _target(algorithm: Algorithm, scaler: Scaler, settings: Settings, count: int) -> Target:
+def _target(algorithm: Algorithm, processor: Processor, settings: Settings, count: int) -> Target:
     device = algorithm.device
 
     def target(obs: Tree, mask: Tensor | None, logged: Tensor) -> tuple[Tensor, Tensor | None]:
-        obs = map_tree(lambda values: values.to(device), scaler.observations(obs))
+        obs = map_tree(lambda values: values.to(device), processor.observations(obs))
         mask = None if mask is None else mask.to(device)
         if (actions := greedy(algorithm, obs, mask)) is None:
-            raise SettingError(f"The eval mode of {algorithm._name} gives no 'action' to estimate the return of.")
+            raise SettingError(
+                f"The eval mode of {adapter_of(algorithm).name} gives no 'action' to estimate the return of."
+            )
         actions, logged = actions.reshape(logged.shape), logged.to(device)
         if settings.eval_mode != "exploration":
             return greedy_choice(actions.cpu(), logged.cpu())
-        if algorithm._noise_size:
+        if adapter_of(algorithm).noise_size:
             raise SettingError(
-                f"{algorithm._name} draws its actions anyway. Estimate it with offline.eval_mode=inference."
+                f"{adapter_of(algorithm).name} draws its actions anyway. Estimate it with offline.eval_mode=inference."
             )
         choice = exploring(algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False, mask)
         if isinstance(choice, Discrete):

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
+from ding_ext.acting.agent import Agent
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.schema import NO_REWARDS
 from ding_ext.errors import DataError
-from ding_ext.evaluation.agent import Agent
-from ding_ext.evaluation.estimates.comparison import Comparison, in_episodes
-from ding_ext.evaluation.estimates.estimators import Estimate
-from ding_ext.evaluation.estimates.objective import Objective
-from ding_ext.evaluation.estimates.result import Result
+from ding_ext.estimates.comparison import Comparison, in_episodes
+from ding_ext.estimates.estimators import Estimate
+from ding_ext.estimates.objective import Objective
+from ding_ext.estimates.result import Result
 from ding_ext.settings import USUAL_DISCOUNT, Settings
+from ding_ext.spec.spec import NO_REWARDS
 from ding_ext.training.dry_run import dry_run
 
 _COMPARISONS: weakref.WeakKeyDictionary[OfflineDataset, dict[Any, Comparison]] = weakref.WeakKeyDictionary()
@@ -34,7 +35,7 @@ def estimate_return(
     The first call on a dataset fits models of it, which later calls use again.
     """
     found = compare(policy, dataset, horizon, discount).policy
-    return found.as_cost() if dataset._log.schema.cost else found
+    return found.as_cost() if dataset.log.schema.cost else found
 
 
 def compare(policy: Any, dataset: OfflineDataset, horizon: int | None = None, discount: float | None = None) -> Result:
@@ -42,16 +43,18 @@ def compare(policy: Any, dataset: OfflineDataset, horizon: int | None = None, di
         raise DataError(
             f"estimate_return takes an OfflineDataset, as load_dataset returns, not a {type(dataset).__name__}."
         )
-    if not dataset._log.schema.rewarded:
+    if not dataset.log.schema.rewarded:
         raise DataError(NO_REWARDS)
     policy = getattr(policy, "__self__", None) if isinstance(getattr(policy, "__self__", None), Agent) else policy
     agent = policy if isinstance(policy, Agent) else None
     data = in_episodes(dataset, None if horizon is None else Objective.of(dataset, horizon, 1, 1).horizon)
-    objective = Objective.of(data, horizon, discount, USUAL_DISCOUNT if agent is None else agent._algorithm._gamma)
+    objective = Objective.of(
+        data, horizon, discount, USUAL_DISCOUNT if agent is None else adapter_of(agent._algorithm).gamma
+    )
     known = _COMPARISONS.setdefault(dataset, {})
-    if data._log.stretch not in known:
-        known[data._log.stretch] = Comparison(
+    if data.log.stretch not in known:
+        known[data.log.stretch] = Comparison(
             data, Settings(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
         )
     with contextlib.nullcontext() if agent is None else dry_run(agent._algorithm.policy), torch.no_grad():
-        return known[data._log.stretch].judge(policy, objective)[0]
+        return known[data.log.stretch].judge(policy, objective)[0]

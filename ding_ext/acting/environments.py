@@ -12,9 +12,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ding_ext.data.dataset.scaling import Scaler
-from ding_ext.data.tree import stack_rows
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import DataError, SettingError, describe
+from ding_ext.tree import stack_rows
 
 #: For an environment with no time limit of its own, so that a good policy does not play for ever.
 _MOST_STEPS = 10_000
@@ -55,26 +55,26 @@ def _factory(env_id: str) -> Callable[[], Any] | None:
     return found
 
 
-def check_env(env_id: str, scaler: Scaler) -> None:
+def check_env(env_id: str, processor: Processor) -> None:
     """Refuse an environment that is not the log's, before any training is spent."""
     with make_env(env_id) as env:
-        check_spaces(env, env_id, scaler)
+        check_spaces(env, env_id, processor)
 
 
-def check_spaces(env: gymnasium.Env, name: str, scaler: Scaler) -> None:
+def check_spaces(env: gymnasium.Env, name: str, processor: Processor) -> None:
     """A table's columns by name are checked only as they come."""
-    if not (scaler.meaning.table and isinstance(env.observation_space, spaces.Dict)):
+    if not (processor.spec.table and isinstance(env.observation_space, spaces.Dict)):
         obs = env.observation_space.sample()
-        obs = stack_rows([obs] * scaler.frames, np.stack) if scaler.frames > 1 else obs
+        obs = stack_rows([obs] * processor.frames, np.stack) if processor.frames > 1 else obs
         try:
-            scaler.raw_observations(stack_rows([obs], np.stack))
+            processor.raw_observations(stack_rows([obs], np.stack))
         except DataError as error:
             raise SettingError(f"{name} does not match the data. {error}") from None
-    space, choices = env.action_space, scaler.meaning.choices
-    logged = list(np.shape(choices[0])) if choices else scaler.action_shape
+    space, choices = env.action_space, processor.spec.choices
+    logged = list(np.shape(choices[0])) if choices else processor.action_shape
     continuous = isinstance(space, spaces.Box)
-    if logged is not None and (continuous == scaler.discrete or np.prod(space.shape or ()) != np.prod(logged)):
-        kind = "discrete" if scaler.discrete else "continuous"
+    if logged is not None and (continuous == processor.discrete or np.prod(space.shape or ()) != np.prod(logged)):
+        kind = "discrete" if processor.discrete else "continuous"
         raise SettingError(f"{name} takes actions from {space}, but the data's are {kind}, of shape {logged}.")
 
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ding_ext.data.upload import send
-from ding_ext.evaluation.estimates.clone import Clone
-from ding_ext.evaluation.estimates.networks import Ensemble, bounded_log_std, fit
-from ding_ext.evaluation.estimates.states import State, StateCoding
+from ding_ext.estimates.clone import Clone
+from ding_ext.estimates.networks import Ensemble, bounded_log_std, fit
+from ding_ext.estimates.states import State, StateCoding
+from ding_ext.upload import send
 
 MEMBERS, BATCH = 4, 512
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 4000

@@ -1,0 +1,1 @@
+"""What a log means, and the one processor that applies that meaning."""
