@@ -25,8 +25,8 @@ def read(path: str) -> d3rlpy.dataset.MDPDataset:
 
 def configure(algorithm: str, largest_return: float) -> d3rlpy.base.LearnableConfig:
     """d3rlpy's defaults, with the scaling that ours apply, BCQ's ten samples from the paper and our size of DT."""
-    obs = {"observation_processor": d3rlpy.preprocessing.StandardObservationScaler()}
-    both = {**obs, "action_processor": d3rlpy.preprocessing.MinMaxActionScaler()}
+    obs = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()}
+    both = {**obs, "action_scaler": d3rlpy.preprocessing.MinMaxActionScaler()}
     return {
         "td3_bc": d3rlpy.algos.TD3PlusBCConfig(**both),
         "iql": d3rlpy.algos.IQLConfig(**both),
@@ -42,7 +42,7 @@ def configure(algorithm: str, largest_return: float) -> d3rlpy.base.LearnableCon
                 clip_grad_norm=0.25,
                 lr_scheduler_factory=d3rlpy.optimizers.WarmupSchedulerFactory(1000),
             ),
-            reward_processor=d3rlpy.preprocessing.MultiplyRewardScaler(1 / largest_return),
+            reward_scaler=d3rlpy.preprocessing.MultiplyRewardScaler(1 / largest_return),
             **both,
         ),
     }[algorithm]

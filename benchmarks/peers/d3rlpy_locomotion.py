@@ -17,7 +17,7 @@ from d3rlpy_learning import read
 
 def configure(algorithm: str) -> d3rlpy.base.LearnableConfig:
     """Observations are standardised, as ours are. TD3+BC's and IQL's defaults are the same as ours."""
-    scaled = {"observation_processor": d3rlpy.preprocessing.StandardObservationScaler()}
+    scaled = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()}
     if algorithm != "rebrac":
         return {"td3_bc": d3rlpy.algos.TD3PlusBCConfig, "iql": d3rlpy.algos.IQLConfig}[algorithm](**scaled)
     # Its own defaults have no layer norm, and the betas of one D4RL log. It gets ours.
