@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ _NOISE = 0.1
 
 
 def can_act(algorithm: Algorithm) -> bool:
-    return "eval" in getattr(algorithm.policy, "_enable_field", ())
+    return adapter_of(algorithm).can_act
 
 
 def acts_on_history(algorithm: Algorithm) -> bool:
@@ -31,38 +31,7 @@ def acts_on_history(algorithm: Algorithm) -> bool:
 
 def acts_as_declared(algorithm: Algorithm) -> bool:
     """Say whether `act` gives the policy's actions. If not, they come from its eval mode."""
-    if type(algorithm).act is Algorithm.act or "_forward_eval" in vars(algorithm.policy):
-        return False
-    return not adapter_of(algorithm).overrides("_forward_eval") or _only_calls_super(algorithm)
-
-
-def _only_calls_super(algorithm: Algorithm) -> bool:
-    """The overrides must name nothing else, and hand an opaque argument and an opaque answer on untouched."""
-    own_class: Any = type(algorithm.policy)
-    for kind in set(own_class.__mro__) - set(algorithm.policy_class.__mro__):
-        if "_forward_eval" in vars(kind):
-            code = getattr(vars(kind)["_forward_eval"], "__code__", None)
-            allowed = {"super", "_forward_eval", "__class__", kind.__name__}
-            if code is None or not {*code.co_names, *code.co_freevars} <= allowed:
-                return False
-    try:
-        stand_in = object.__new__(_with_opaque_parent(own_class, algorithm.policy_class))
-        vars(stand_in).update(vars(algorithm.policy))
-        return stand_in._forward_eval(_ARGUMENT) is _ANSWER
-    except Exception:  # it has looked into one of the two
-        return False
-
-
-_ARGUMENT, _ANSWER = object(), object()
-
-
-@cache
-def _with_opaque_parent(policy_class: type, parent: type) -> Any:
-    def answer(_: object, data: object) -> object:
-        return _ANSWER if data is _ARGUMENT else None
-
-    opaque = type("_OpaqueParent", (parent,), {"_forward_eval": answer})
-    return type("_StandIn", (policy_class, opaque), {})
+    return adapter_of(algorithm).acts_as_declared
 
 
 def acts_plainly(algorithm: Algorithm) -> bool:
@@ -99,7 +68,7 @@ def greedy(algorithm: Algorithm, obs: Tree, mask: Tensor | None = None) -> Tenso
 def _eval_mode(algorithm: Algorithm, obs: Tree) -> dict[str, Tensor]:
     """DI-engine's contract for any policy: a dict from environment id to one observation."""
     rows = range(len(next(iter(leaves(obs).values()))))
-    output = algorithm.policy.eval_mode.forward({row: map_tree(lambda values: values[row], obs) for row in rows})  # noqa: B023
+    output = adapter_of(algorithm).own_eval_forward({row: map_tree(itemgetter(row), obs) for row in rows})
     first = output[0] if output else {}
     names = [
         name for name in ("action", "logit") if name in first and (name == "action" or torch.is_tensor(first[name]))
@@ -221,6 +190,55 @@ class Actor:
 
     def _note(self, actions: Tensor) -> None:
         """Hear which actions were really taken."""
+
+
+class HistoryActor(Actor):  # FORWARD
+    """Keeps the last steps of a batch of episodes."""
+
+    _steps: dict[str, Tensor] = {}
+
+    def _greedy(self, obs: Tensor, reward: Tensor | None, mask: Tensor | None, target_return: float | None) -> Tensor:
+        adapter, count = adapter_of(self._algorithm), len(obs)
+        size = action_count(self._algorithm)
+        action = obs.new_zeros(count, 1, dtype=torch.long) if adapter.discrete else obs.new_zeros(count, size)
+        if reward is None:
+            timestep = obs.new_zeros(count, dtype=torch.long)
+            to_go = obs.new_full((count,), self.aim()[1] if target_return is None else target_return)
+            self._steps = {}
+        elif not self._steps or len(self._steps["obs"]) != count:
+            raise SettingError("A reward continues the episodes of the last call. Start new ones without it.")
+        else:
+            timestep = self._steps["timestep"][:, -1] + 1
+            to_go = self._steps["return_to_go"][:, -1] - reward.to(obs)
+        self._steps = {
+            name: torch.cat([self._steps[name], now[:, None]], 1)[:, -adapter.window :] if self._steps else now[:, None]
+            for name, now in dict(timestep=timestep, obs=obs, action=action, return_to_go=to_go).items()
+        }
+        chosen = self.after(self._steps, torch.full_like(timestep, self._steps["obs"].shape[1]))
+        if adapter.discrete:
+            chosen = (chosen if mask is None else chosen.masked_fill(~usable(mask), -torch.inf)).argmax(1)
+        self._note(chosen)
+        return chosen
+
+    def _note(self, actions: Tensor) -> None:
+        self._steps["action"][:, -1] = actions.reshape(len(actions), -1)
+
+    def aim(self) -> tuple[int, Any]:
+        return adapter_of(self._algorithm).window, adapter_of(self._algorithm).target_return
+
+    def after(self, steps: dict[str, Tensor], length: Tensor) -> Tensor:
+        return adapter_of(self._algorithm).act_on_windows({**steps, "length": length})
+
+    def on_windows(self, data: Any) -> tuple[Tensor, Tensor]:
+        """Return the policy's actions and the logged ones, at every real step of a batch."""
+        adapter: Any = adapter_of(self._algorithm)
+        batch = adapter.batch(data)
+        logged = batch["action"][batch["mask"]]
+        chosen = adapter.actions_in(batch)[batch["mask"]]
+        return chosen, logged if logged.is_floating_point() else logged.reshape(-1)
+
+    def count_steps(self, data: Any) -> int:
+        return int(adapter_of(self._algorithm).batch(data)["mask"].sum())
 
 
 def actor_of(algorithm: Algorithm) -> Actor:

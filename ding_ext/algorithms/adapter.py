@@ -1,24 +1,330 @@
-"""What the other packages ask of an algorithm, beyond what its author declares."""
+"""Joins an Algorithm to its DI-engine policy. The other packages ask the Adapter for all that an author need not know.
 
-from typing import Any
+DI-engine keeps a policy's state in private attributes. Outside `di_engine/`, only this file reads them.
+"""
 
-_RENAMED = {"act_with_noise": "_act_with", "processor": "_scaler", "batch_spec_for": "_spec"}
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from ding_ext.algorithms import batches
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.builder import builder_of as builder_of
+from ding_ext.algorithms.engine import Engine
+from ding_ext.algorithms.windows import WindowOutput, act_on_last_steps, window_output
+from ding_ext.data.dataset.views import Batch
+from ding_ext.errors import DataError, SettingError
+from ding_ext.patches import Patches
+from ding_ext.settings import discount_of, lookup
+from ding_ext.spec.spec import MASK
+from ding_ext.tree import Tree, map_tree
+from ding_ext.upload import send
+
+#: What an update returns: its losses and other metrics, by name.
+Outputs = dict[str, Any]
+#: DI-engine's `eval_mode.forward`: from each environment's id and observation to its id and a dict with "action".
+EvalForward = Callable[[dict[int, Any]], dict[int, Any]]
 
 
-class _Public:
-    def __init__(self, owner: Any) -> None:
-        vars(self)["owner"] = owner
+@dataclass(frozen=True)
+class InstalledForward:
+    """Stands in for a policy's `_forward_eval`, and keeps the one that it replaced."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.owner, _RENAMED.get(name, f"_{name}"))
+    forward: EvalForward
+    replaced: EvalForward
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.owner, _RENAMED.get(name, f"_{name}"), value)
-
-
-def adapter_of(algorithm: Any) -> Any:
-    return _Public(algorithm)
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[int, Any]:
+        return self.forward(*args, **kwargs)
 
 
-def builder_of(algorithm_class: Any) -> Any:
-    return _Public(algorithm_class)
+class Adapter:
+    """The defaults suit any Algorithm. A built-in one that differs has a subclass, marked with `adapts`.
+
+    The "declared" update is `Algorithm.update`, and the "stock" update is the policy's own `_forward_learn`.
+    Nothing on an adapter is saved in checkpoints.
+    """
+
+    #: A policy subclass that overrides any of these has an update of its own.
+    update_methods: ClassVar[tuple[str, ...]] = ("_forward_learn",)
+    history: ClassVar[Any] = None  # FORWARD
+
+    def __init__(self, policy: Any, algorithm_class: type[Algorithm]) -> None:
+        self.policy = policy
+        self.builder = builder_of(algorithm_class)
+        self.engine = Engine()
+        #: The processor that loaded weights were trained with.
+        self.processor: Any = None
+        self.algorithm = algorithm_class(self)
+        self.set_up()
+        self.algorithm.set_up()
+        #: Loading puts every network in eval mode. These go back to training; those that began in eval mode stay so.
+        self._in_training = [name for name, part in vars(self.algorithm).items() if getattr(part, "training", False)]
+
+    def set_up(self) -> None:
+        """Mend or refuse the policy, once."""
+
+    # The policy. An object that is only a `learn_mode` has none of these attributes.
+
+    @property
+    def name(self) -> str:
+        return type(self.policy).__name__
+
+    @property
+    def model(self) -> Any:
+        return getattr(self.policy, "_model", None)
+
+    @property
+    def cfg(self) -> Any:
+        return getattr(self.policy, "_cfg", {})
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(getattr(self.policy, "_device", "cpu"))
+
+    @device.setter
+    def device(self, device: torch.device) -> None:
+        self.policy._device = str(device)
+
+    @property
+    def update_count(self) -> int:
+        return getattr(self.policy, "_forward_learn_cnt", 0)
+
+    @property
+    def gamma(self) -> float:
+        gamma = getattr(self.policy, "_gamma", None)
+        return discount_of({"policy": self.cfg}) if gamma is None else gamma
+
+    @property
+    def discrete(self) -> bool | None:
+        """Whether the policy is set up for discrete actions; None if that is not known."""
+        return None if self.algorithm.actions == "both" else self.algorithm.actions == "discrete"
+
+    def overrides(self, method: str) -> bool:
+        """Say whether the user has replaced this method of the algorithm's policy class, in a subclass or by hand."""
+        if getattr(type(self.policy), method, None) is not getattr(self.algorithm.policy_class, method, None):
+            return True
+        own = getattr(self.policy, "__dict__", {}).get(method)
+        if isinstance(own, InstalledForward):
+            return getattr(own.replaced, "__func__", None) is not getattr(type(self.policy), method)
+        return own is not None
+
+    # Acting
+
+    @property
+    def can_act(self) -> bool:
+        return "eval" in getattr(self.policy, "_enable_field", ())
+
+    @property
+    def acts_as_declared(self) -> bool:
+        """Whether the algorithm's `act` gives the policy's actions. If not, they come from `own_eval_forward`."""
+        return type(self.algorithm).act is not Algorithm.act and not self.overrides("_forward_eval")
+
+    @property
+    def own_eval_forward(self) -> EvalForward:
+        """The policy's `eval_mode.forward` as it is without `install_eval_mode`. It works in the policy's units."""
+        forward = self.policy.eval_mode.forward
+        return forward.replaced if isinstance(forward, InstalledForward) else forward
+
+    def install_eval_mode(self, forward: EvalForward) -> None:
+        """Make this one policy's `eval_mode.forward` call `forward`, in place of any that was installed before."""
+        self.policy._forward_eval = InstalledForward(forward, self.own_eval_forward)
+
+    @property
+    def noise_size(self) -> int:
+        """How many standard normal numbers `act_with_noise` makes an action from; 0 if acting draws no noise."""
+        return 0
+
+    def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def window(self) -> int:
+        """How many of an episode's last steps `act_on_windows` looks at; 0 if the policy acts on one observation."""
+        return 0 if self._window_output is None else self.algorithm.batch_spec.window or 0
+
+    @cached_property
+    def _window_output(self) -> WindowOutput | None:
+        window = self.algorithm.batch_spec.window
+        return window_output(self.algorithm, window) if window and self.acts_as_declared else None
+
+    @property
+    def target_return(self) -> float | None:
+        """The return that a return-conditioned policy is prompted with, in the rewards of training; or None."""
+        return None
+
+    def act_on_windows(self, steps: Batch) -> Tensor:
+        """Act at the last real step of each window. It keeps no state, and can be exported.
+
+        For B episodes and any T from 1 to `window`, oldest step first, `steps` holds:
+
+        - `length`, (B,) int64: the number of real steps, from 1 to T. The last of them is the step to act at.
+          Padding comes after them, and may hold any finite observations and valid actions and timesteps.
+        - `obs`, (B, T, ...): processed observations.
+        - `action`: the actions taken, (B, T, size) in [-1, 1] or (B, T) int64. The last real step's is not read.
+        - `return_to_go`, (B, T): the target return less the rewards before each step, in the rewards of training.
+        - `timestep`, (B, T) int64: each step's number in its episode, from 0.
+
+        Return (B, size) continuous actions, or (B, actions) scores whose highest is the greedy discrete action.
+        """
+        if self._window_output is None:
+            raise SettingError(f"{self.name} acts on one observation, not on a window.")
+        return act_on_last_steps(self.algorithm, self._window_output, self.window, steps["obs"], steps["length"])
+
+    def actions_in(self, batch: Batch) -> Tensor | None:
+        """Return the (B, T, ...) greedy actions at every step of a `batch` of training windows, if they are known."""
+        return None
+
+    # The declared update
+
+    def declares_update(self) -> bool:
+        """Say whether the declared update does what the stock one would, with these settings."""
+        if type(self.algorithm).update is Algorithm.update or self.cfg.get("priority_IS_weight"):
+            return False
+        return not any(map(self.overrides, self.update_methods))
+
+    def columns(self, data: Any) -> Batch:
+        """Return any fetcher's batch as a dict, checked."""
+        if isinstance(data, list) and isinstance(data[0], Tensor):
+            raise DataError(f"{self.name} needs rows that are dicts of obs, action and so on, not tuples.")
+        spec = self.builder.batch_spec_for(self.cfg)
+        batch = {name: values for name, values in batches.as_dict(data).items() if values is not None}
+        batch = map_tree(batches.aligned, batch)
+        batches.require_columns(spec, batch, self.name)
+        action = batch.get("action")
+        if torch.is_tensor(action) and action.is_floating_point() == self.discrete:
+            needs, has = ("discrete", "continuous") if self.discrete else ("continuous", "discrete")
+            raise DataError(
+                f"{self.name} is set up for {needs} actions, but the data's are {has}. "
+                "`ding-ext settings` lists the kind of action that each algorithm takes."
+            )
+        if spec.flat_actions:
+            batch["action"] = batches.flat(batch["action"])
+        if "weight" in batch and spec.window is None:
+            batch["weight"] = batch["weight"].reshape(-1).float()
+        return batch
+
+    def inputs(self, data: Any) -> Batch:
+        """Return any fetcher's batch as checked columns on the policy's device."""
+        batch = self.columns(data)
+        device = self.device
+        if device.type == "cpu":
+            return batch
+        return map_tree(lambda values: send(values, device) if torch.is_tensor(values) else values, batch)
+
+    def completed(self, batch: Batch) -> Batch:
+        """Add to `inputs` what follows from them. It is work on tensors alone, and is recorded with the update."""
+        spec = self.algorithm.batch_spec
+        if spec.window is not None:
+            return batch
+        for name in ("action", "next_action"):
+            if name in batch and batch[name].ndim == 1 and batch[name].is_floating_point() and not spec.flat_actions:
+                batch[name] = batch[name][:, None]
+        if "next_action" in batch and "next_action_known" not in batch:
+            batch["next_action_known"] = torch.ones(len(batch["next_action"]), device=self.device)
+        if "done" in spec.columns:
+            if lookup(self.cfg, "learn.ignore_done"):
+                batch["done"] = torch.zeros_like(batch["done"])
+            batch["reward"], batch["discount"] = batches.reward_and_discount(batch, self.gamma)
+        return batch
+
+    def batch(self, data: Any) -> Batch:
+        """Return any fetcher's batch as the algorithm's `losses` and `update` take it."""
+        return self.completed(self.inputs(data))
+
+    def learn(self, batch: Batch, update: Callable[[Batch], Outputs]) -> Outputs:
+        """Make one declared update. `update` is the algorithm's method, or a recording of it."""
+        own = map(vars(self.algorithm).get, self._in_training)
+        networks: list[Any] = [self.model, getattr(self.policy, "_target_model", None), *own]
+        for network in networks:
+            if getattr(network, "training", True) is False:
+                network.train()
+        self.algorithm.schedule()
+        outputs = update(batch)
+        self.policy._forward_learn_cnt = self.update_count + 1
+        return self.after_update(outputs)
+
+    def after_update(self, outputs: Outputs) -> Outputs:
+        """Do what cannot be recorded, and add the outputs that DI-engine's policy gives beside its losses."""
+        return outputs
+
+    # The stock update
+
+    def stock_update(self, batch: Any) -> Any:
+        """Run the policy's own update on a `stock_batch`."""
+        forward = getattr(self.policy, "learn_mode", self.policy).forward
+        try:
+            return forward(batch)
+        except KeyError as error:
+            if not getattr(forward, "__module__", "").startswith("ding."):
+                raise
+            raise DataError(
+                f"{self.name} reads {error} in its update, and a log's batches have no such thing. It was written "
+                "for the data of DI-engine's own collectors. `ding-ext settings` lists the offline algorithms."
+            ) from error
+
+    def stock_batch(self, data: Any) -> Any:
+        """Return any fetcher's batch as the stock update takes it."""
+        batch = self.columns(data)
+        if self.cfg.get("priority_IS_weight") and "action" in batch and not {"IS", "priority_IS"} & set(batch):
+            batch["IS"] = batch.get("weight", torch.ones(len(batch["action"])))  # rows are drawn uniformly
+        return batches.treetensor(self.stock_columns(batch))
+
+    def stock_columns(self, batch: Batch) -> Batch:
+        return batch
+
+    def unread_by_stock_update(self, data: Any) -> set[str]:
+        """Return the batch's columns that DI-engine's updates leave out of some losses, or of all."""
+        unread = {"weight", batches.PULL, MASK} if self.discrete else {"weight", batches.PULL}
+        return unread & set(self.columns(data))
+
+    def patch_stock_update(self, patches: Patches) -> None:
+        """Add what makes the stock update agree with the declared one."""
+
+    def expect_every_loss(self, patches: Patches) -> None:
+        """Make the next stock update give all of its losses, also those that come only every few updates."""
+        patches.add(self.algorithm, "every", lambda period: True)
+
+
+A = TypeVar("A", bound=type[Adapter])
+_ADAPTERS: dict[type, type[Adapter]] = {Algorithm: Adapter}
+
+
+def adapts(algorithm: type[Algorithm]) -> Callable[[A], A]:
+    """Make the decorated class the Adapter of this algorithm and of its subclasses."""
+
+    def register(adapter: A) -> A:
+        _ADAPTERS[algorithm] = adapter
+        return adapter
+
+    return register
+
+
+def new_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorithm:
+    """Set an algorithm up on a policy, with its adapter."""
+    adapter_class = next(_ADAPTERS[base] for base in algorithm_class.__mro__ if base in _ADAPTERS)
+    return adapter_class(policy, algorithm_class).algorithm
+
+
+def attached_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorithm:
+    """Return the algorithm that the policy holds. The first call checks the settings, and sets it up."""
+    if getattr(vars(policy).get("_algorithm"), "policy", None) is not policy:  # a copy shares the original's
+        builder_of(algorithm_class).check(policy._cfg)
+        policy._algorithm = new_algorithm(algorithm_class, policy)
+    return policy._algorithm
+
+
+def adapter_of(algorithm: Algorithm) -> Adapter:
+    adapter: Any = algorithm._adapter
+    return adapter
+
+
+def as_listed(outputs: Outputs) -> Outputs:
+    """DI-engine's policies give the rows' priorities as a list."""
+    priority = outputs.get("priority")
+    return {**outputs, "priority": priority.tolist()} if isinstance(priority, Tensor) else outputs

@@ -18,10 +18,11 @@ from torch.distributions import Categorical
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import PULL, allowed, of_action
-from ding_ext.algorithms.families import TD_SETTINGS, with_total
+from ding_ext.algorithms.builder import Builder, builds
+from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import keep_average, mlp
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TD_SETTINGS, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 
 #: In standardised rewards: what an action loses for each factor of e by which it is rarer than `least_share`.
@@ -64,7 +65,6 @@ class DiscreteIQL(Algorithm):
         "learn.average_rate": Setting(0.002, "how far the averaged weights, which act, move", above=0, at_most=1),
         "model.hidden_sizes": Setting([128, 128], "layer widths of each network"),
     }
-    _reward_scaling = "standardise"
 
     def set_up(self) -> None:
         learn = self.cfg.learn
@@ -121,6 +121,11 @@ class DiscreteIQL(Algorithm):
 
     def q_values(self, obs: Tensor, action: Tensor) -> Tensor:
         return of_action(self.averaged.q_table(obs), action)
+
+
+@builds(DiscreteIQL)
+class DiscreteIQLBuilder(Builder):
+    reward_scaling = "standardise"
 
 
 DiscreteIQLPolicy = DiscreteIQL.policy_class

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_ext.algorithms.batches import BatchSpec
+from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, features, with_encoder
 from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise
 from ding_ext.algorithms.networks import keep_average
@@ -47,7 +48,6 @@ class FlowBC(FromNoise):
         "model.blocks": Setting(2, "the flow's residual blocks, of two layers each", at_least=1),
         **IMAGE_SETTINGS,
     }
-    _offline_defaults = {"steps": 50_000}
 
     def set_up(self) -> None:
         learn = self.cfg.learn
@@ -68,8 +68,14 @@ class FlowBC(FromNoise):
         keep_average(self.averaged, self.model, self.age[0], self.cfg.learn.average_rate)
         return losses
 
-    def _act_with(self, obs: Tree, noise: Tensor) -> Tensor:
+    def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
         return self.averaged.flow.sample(features(self.averaged, obs), noise, self.cfg.learn.flow_steps)
+
+
+@builds(FlowBC)
+class FlowBCBuilder(Builder):
+    takes_pictures = True
+    offline_defaults = {"steps": 50_000}
 
 
 FlowBCPolicy = FlowBC.policy_class

@@ -7,6 +7,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ding_ext.algorithms.adapter import (
+    Adapter,
+    adapts,
+)
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.settings import Setting
 from ding_ext.tree import Tree, leaves
@@ -57,12 +61,21 @@ class Flow(nn.Module):
 class FromNoise(Algorithm):
     """Its action is a function of the observation and of standard normal noise of the action's size."""
 
-    _takes_pictures = True
-
     def act(self, obs: Tree) -> Tensor:
         first = next(iter(leaves(obs).values()))
-        return self._act_with(obs, torch.randn(first.shape[0], self._noise_size, device=first.device))
+        return self.act_with_noise(obs, torch.randn(first.shape[0], self.cfg.model.action_shape, device=first.device))
+
+    def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@adapts(FromNoise)
+class FromNoiseAdapter(Adapter):
+    algorithm: FromNoise
 
     @property
-    def _noise_size(self) -> int:
+    def noise_size(self) -> int:
         return self.cfg.model.action_shape
+
+    def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
+        return self.algorithm.act_with_noise(obs, noise)

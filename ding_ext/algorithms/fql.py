@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features, with_encoder
-from ding_ext.algorithms.families import TD_SETTINGS, with_total
 from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise
+from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import TARGET_RATE, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
@@ -57,7 +58,6 @@ class FQL(FromNoise):
         "model.hidden_sizes": Setting([256, 256], "layer widths of each network; the paper has four of 512"),
         **IMAGE_SETTINGS,
     }
-    _offline_defaults = {"steps": 30_000}
 
     def set_up(self) -> None:
         model, rate = self.model, self.cfg.learn.learning_rate
@@ -85,7 +85,7 @@ class FQL(FromNoise):
         action = model.one_step(obs, noise)
         first, second = model.critic(obs, action.clamp(-1, 1))
         distance = self.mean(self.pull((action - cloned).square(), batch), batch)
-        return self.cfg.learn.alpha * distance - self._normalised_mean((first + second) / 2, batch)
+        return self.cfg.learn.alpha * distance - normalised_mean((first + second) / 2, batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         batch = encoded(self.model, batch)
@@ -102,8 +102,14 @@ class FQL(FromNoise):
     def q_values(self, obs: Tree, action: Tensor) -> Tensor:
         return torch.stack(self.model.critic(features(self.model, obs), action))
 
-    def _act_with(self, obs: Tree, noise: Tensor) -> Tensor:
+    def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
         return self.model.one_step(features(self.model, obs), noise).clamp(-1, 1)
+
+
+@builds(FQL)
+class FQLBuilder(Builder):
+    takes_pictures = True
+    offline_defaults = {"steps": 30_000}
 
 
 FQLPolicy = FQL.policy_class

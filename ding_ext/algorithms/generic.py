@@ -8,15 +8,27 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from treevalue import TreeValue
 
+from ding_ext.algorithms.adapter import (
+    Adapter,
+    adapts,
+)
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, aligned, treetensor
+from ding_ext.algorithms.builder import Builder, builds
 
 
 class Generic(Algorithm):
     policy_class = object
     actions = "both"
     batch_spec = BatchSpec(columns=())
-    _takes_images = True
 
-    def _stock_batch(self, data: Any) -> Any:
+
+@builds(Generic)
+class GenericBuilder(Builder):
+    takes_images = True
+
+
+@adapts(Generic)
+class GenericAdapter(Adapter):
+    def stock_batch(self, data: Any) -> Any:
         return treetensor(tree_map_only(Tensor, aligned, data.json())) if isinstance(data, TreeValue) else data

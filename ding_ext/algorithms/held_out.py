@@ -7,19 +7,23 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ding_ext.algorithms.adapter import (
+    adapter_of,
+)
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.patches import Patches
 
 
 def held_out_outputs(algorithm: Algorithm, data: Any) -> Any:
     """Call it inside a dry run, which keeps the optimisers from stepping and restores what an update changes."""
-    if algorithm._declares_update():
-        return algorithm.losses(algorithm._batch(data))
+    adapter = adapter_of(algorithm)
+    if adapter.declares_update():
+        return algorithm.losses(adapter.batch(data))
     patches = Patches()
-    algorithm._patch_stock_update(patches)
-    algorithm._expect_every_loss(patches)
+    adapter.patch_stock_update(patches)
+    adapter.expect_every_loss(patches)
     with patches, _NoBackward(), torch.enable_grad():
-        return algorithm._stock_update(data)
+        return adapter.stock_update(adapter.stock_batch(data))
 
 
 class _NoBackward(TorchFunctionMode):

@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from ding.model import model_wrap
 from ding.utils import squeeze
 from torch import Tensor, nn
 from torch.distributions import Normal
 
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features
-from ding_ext.algorithms.families import TD_SETTINGS, ActorCritic, with_total
+from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.algorithms.registry import default_config, describes
-from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TD_SETTINGS, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
@@ -56,32 +57,17 @@ class IQLModel(SeesPictures):
 
 
 class IQLPolicy(DeclaredPolicy):
-    """For continuous actions in [-1, 1]. Checkpoints know its optimiser and its target by these attributes."""
-
-    def _init_learn(self) -> None:
-        learn, model = self._cfg.learn, self._model
-        self._gamma = learn.discount_factor
-        critics = [*model.critic.parameters(), *model.value.parameters()]
-        actor = [parameter for parameter in model.parameters() if all(parameter is not other for other in critics)]
-        self._optimizer = torch.optim.Adam(
-            [{"params": actor, "lr": learn.learning_rate_actor}, {"params": critics, "lr": learn.learning_rate_critic}]
-        )
-        momentum = dict(update_type="momentum", update_kwargs={"theta": learn.target_theta})
-        self._target_critic = model_wrap(copy.deepcopy(model.critic), wrapper_name="target", **momentum)
-        super()._init_learn()
-
-    def _stateful(self) -> dict[str, Any]:
-        return {"model": self._model, "optimizer": self._optimizer, "target_critic": self._target_critic}
+    """For continuous actions in [-1, 1]."""
 
     def _monitor_vars_learn(self) -> list[str]:
         return ["total_loss", "critic_loss", "value_loss", "actor_loss", "q_value"]
 
 
 @describes(IQLPolicy, "iql")
-class IQL(ActorCritic):
+class IQL(Algorithm):
     """The three losses are taken at the same weights, and stepped together."""
 
-    _nothing_fades = True
+    _nothing_fades = True  # FORWARD
     networks = IQLModel
     settings = {
         "learn.batch_size": batch_size(256),
@@ -97,21 +83,27 @@ class IQL(ActorCritic):
         "model.hidden_sizes": Setting([256, 256], "layer widths of each network"),
         **IMAGE_SETTINGS,
     }
-    _takes_pictures = True
+
+    def set_up(self) -> None:
+        learn, model = self.cfg.learn, self.model
+        critics = [*model.critic.parameters(), *model.value.parameters()]
+        actor = [parameter for parameter in model.parameters() if all(parameter is not other for other in critics)]
+        self.optimizer = torch.optim.Adam(
+            [{"params": actor, "lr": learn.learning_rate_actor}, {"params": critics, "lr": learn.learning_rate_critic}]
+        )
+        self.target_critic = copy.deepcopy(model.critic)
 
     def schedule(self) -> None:
         learn = self.cfg.learn
         if learn.actor_decay_steps:
             done = min(self.updates / learn.actor_decay_steps, 1)
-            self.policy._optimizer.param_groups[0]["lr"] = (
-                learn.learning_rate_actor * (1 + math.cos(math.pi * done)) / 2
-            )
+            self.optimizer.param_groups[0]["lr"] = learn.learning_rate_actor * (1 + math.cos(math.pi * done)) / 2
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         learn, model, batch = self.cfg.learn, self.model, encoded(self.model, batch)
         obs, action = batch["obs"], batch["action"].flatten(1)
         with torch.no_grad():
-            logged_value = torch.minimum(*self.policy._target_critic.forward(obs, action))
+            logged_value = torch.minimum(*self.target_critic(obs, action))
             target = batch["reward"] + batch["discount"] * model.compute_value(batch["next_obs"])["value"]
 
         advantage = logged_value - model.compute_value(obs)["value"]
@@ -132,9 +124,9 @@ class IQL(ActorCritic):
         return with_total({**losses, "q_value": logged_value.mean()})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        policy, losses = self.policy, self.losses(batch)
-        self.step(policy._optimizer, losses["total_loss"])
-        self.follow(policy._target_critic, self.model.critic, policy._target_critic._update_kwargs["theta"])
+        losses = self.losses(batch)
+        self.step(self.optimizer, losses["total_loss"])
+        self.follow(self.target_critic, self.model.critic, self.cfg.learn.target_theta)
         return losses
 
     def act(self, obs: Tree) -> Tensor:
@@ -145,10 +137,14 @@ class IQL(ActorCritic):
         return Normal(actor["action"], actor["log_std"].exp())
 
     def q_values(self, obs: Tree, action: Tensor) -> Tensor:
-        return super().q_values(features(self.model, obs), action)
+        values = self.model.compute_critic({"obs": features(self.model, obs), "action": action.flatten(1)})["q_value"]
+        return torch.stack(list(values))
 
-    def _stock_columns(self, batch: Batch) -> Batch:
-        return batch
+
+@builds(IQL)
+class IQLBuilder(Builder):
+    takes_pictures = True
+    anneals_regularisation = False
 
 
 IQLPolicy.config = {**default_config(IQL), "type": "iql"}

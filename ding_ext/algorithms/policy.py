@@ -11,7 +11,13 @@ from ding.utils.data import default_collate, default_decollate
 from torch import nn
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.base import Algorithm, as_listed
+from ding_ext.algorithms.adapter import (
+    adapter_of,
+    as_listed,
+    new_algorithm,
+)
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.builder import builder_of
 from ding_ext.algorithms.engine import Engine, parameters_of
 from ding_ext.algorithms.settings import check_values
 from ding_ext.patches import Patches
@@ -20,14 +26,19 @@ from ding_ext.tree import map_tree
 
 class DeclaredPolicy(Policy):
     config: dict[str, Any] = {}
-    #: Set by register_algorithm.
     _algorithm_class: ClassVar[type[Algorithm]]
     _model_type: ClassVar[str]
 
     def __init__(self, cfg: Any, model: nn.Module | None = None, enable_field: list[str] | None = None) -> None:
-        self._algorithm_class._check(cfg)
+        builder_of(self._algorithm_class).check(cfg)
         self._forward_learn_cnt = 0
         super().__init__(cfg, model, enable_field)
+
+    @classmethod
+    def declare(cls, algorithm_class: type[Algorithm], model_type: str) -> None:
+        """Say which algorithm this class runs, and the name of its networks in DI-engine's MODEL_REGISTRY."""
+        cls._algorithm_class = algorithm_class
+        cls._model_type = model_type
 
     def default_model(self) -> tuple[str, list[str]]:
         return self._model_type, []
@@ -42,14 +53,15 @@ class DeclaredPolicy(Policy):
 
     def _init_learn(self) -> None:
         self._learn_model = model_wrap(self._model, wrapper_name="base")
-        self._algorithm = self._algorithm_class(self)
+        self._algorithm = new_algorithm(self._algorithm_class, self)
 
     def _forward_learn(self, data: Any) -> dict[str, Any]:
-        algorithm, patches = self._algorithm, Patches()
+        adapter = adapter_of(self._algorithm)
+        patches = Patches()
         if self._cfg.multi_gpu:
-            patches.add(algorithm, "_engine", Engine(self._average))
+            patches.add(adapter, "engine", Engine(self._average))
         with patches:
-            outputs = algorithm._learn(algorithm._batch(data), algorithm.update)
+            outputs = adapter.learn(adapter.batch(data), self._algorithm.update)
         return {name: _plain(value) for name, value in as_listed(outputs).items()}
 
     def _average(self, optimizer: Optimizer) -> None:
@@ -74,7 +86,7 @@ class DeclaredPolicy(Policy):
     def _init_eval(self) -> None:
         self._eval_model = model_wrap(self._model, wrapper_name="base")
         if "learn" not in self._enable_field:
-            self._algorithm = self._algorithm_class(self)
+            self._algorithm = new_algorithm(self._algorithm_class, self)
 
     @torch.no_grad()
     def _forward_eval(self, data: dict[int, Any]) -> dict[int, Any]:

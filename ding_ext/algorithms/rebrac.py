@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec
+from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features, with_encoder
-from ding_ext.algorithms.families import TD_SETTINGS, with_total
+from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import TARGET_RATE, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
@@ -62,8 +63,6 @@ class ReBRAC(Algorithm):
         "model.hidden_sizes": Setting([256, 256], "layer widths of the actor and of each critic"),
         **IMAGE_SETTINGS,
     }
-    _takes_pictures = True
-    _offline_defaults = {"steps": 30_000}
 
     def set_up(self) -> None:
         learn, model = self.cfg.learn, self.model
@@ -90,7 +89,7 @@ class ReBRAC(Algorithm):
         action = self.model.actor(obs := batch["obs"].detach())  # an encoder learns from the critics alone
         value = torch.minimum(*self.model.critic(obs, action))
         penalty = self.pull((action - batch["action"]).square().sum(1), batch)
-        return self.cfg.learn.actor_beta * self.mean(penalty, batch) - self._normalised_mean(value, batch)
+        return self.cfg.learn.actor_beta * self.mean(penalty, batch) - normalised_mean(value, batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         batch = encoded(self.model, batch)
@@ -111,10 +110,16 @@ class ReBRAC(Algorithm):
     def q_values(self, obs: Tree, action: Tensor) -> Tensor:
         return torch.stack(self.model.critic(features(self.model, obs), action))
 
-    @classmethod
-    def _spec(cls, cfg: Config) -> BatchSpec:
-        """With no penalty in the target, rows need not know their episodes."""
-        return cls.batch_spec if lookup(cfg, "learn.critic_beta") != 0 else replace(cls.batch_spec, next_action=False)
+
+@builds(ReBRAC)
+class ReBRACBuilder(Builder):
+    takes_pictures = True
+    offline_defaults = {"steps": 30_000}
+
+    def batch_spec_for(self, cfg: Config) -> BatchSpec:
+        """`next_action` is needed only when `critic_beta` is not 0."""
+        spec = self.algorithm.batch_spec
+        return replace(spec, next_action=False) if lookup(cfg, "learn.critic_beta") == 0 else spec
 
 
 ReBRACPolicy = ReBRAC.policy_class

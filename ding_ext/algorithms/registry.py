@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +13,12 @@ from ding.policy import Policy
 from ding.utils import MODEL_REGISTRY, POLICY_REGISTRY
 from torch import nn
 
+from ding_ext import algorithms
 from ding_ext.algorithms import BUILT_IN
+from ding_ext.algorithms.adapter import (
+    attached_algorithm,
+    new_algorithm,
+)
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.policy import DeclaredPolicy
@@ -80,9 +86,9 @@ def describes(policy_class: type, name: str | None = None, builds: type | None =
             if not taken or not issubclass(policy_class, POLICY_REGISTRY[name]):
                 POLICY_REGISTRY[_OURS + name if taken else name] = policy_class
             if issubclass(policy_class, DeclaredPolicy):
-                policy_class._algorithm_class = algorithm
-                policy_class._model_type = _OURS + name if name in MODEL_REGISTRY and not replaced else name
-                MODEL_REGISTRY[policy_class._model_type] = algorithm.networks
+                model_type = _OURS + name if name in MODEL_REGISTRY and not replaced else name
+                MODEL_REGISTRY[model_type] = algorithm.networks
+                policy_class.declare(algorithm, model_type)
         return algorithm
 
     return register
@@ -115,8 +121,9 @@ def default_config(algorithm: type[Algorithm], log: LogInfo | None = None) -> di
 
 @cache
 def load_built_in() -> None:
-    for name in (*BUILT_IN, "others"):
-        importlib.import_module(f"{__package__}.{name}")
+    """Import every file of this package, each of which registers what it holds."""
+    for module in pkgutil.walk_packages(algorithms.__path__, f"{algorithms.__name__}."):
+        importlib.import_module(module.name)
 
 
 def named_algorithms() -> dict[str, type[Algorithm]]:
@@ -146,11 +153,8 @@ def algorithm_of(given: PolicyLike, learns: bool = True) -> Algorithm:
             raise SettingError("The policy has no learn mode. Build it with enable_field=['learn', 'eval'].")
         algorithm_class = Generic
     if algorithm_class is Generic:
-        return Generic(policy)
-    if getattr(vars(policy).get("_algorithm"), "policy", None) is not policy:  # a copy shares the original's
-        algorithm_class._check(policy._cfg)
-        policy._algorithm = algorithm_class(policy)
-    return policy._algorithm
+        return new_algorithm(Generic, policy)
+    return attached_algorithm(algorithm_class, policy)
 
 
 def entry_named(name: str, prefer_stock: bool = False) -> Entry:

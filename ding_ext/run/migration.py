@@ -1,14 +1,21 @@
-"""Reads what earlier releases stored. Nothing else knows an older format."""
+"""Turns what earlier releases stored into today's formats. Nothing else knows an older format.
+
+A new format is one more step in CHECKPOINT_STEPS or CONFIG_STEPS. Each step changes its argument in place.
+"""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+from ding_ext.config.files import read_yaml
+from ding_ext.run import layout
 from ding_ext.settings import lookup
 
-#: Checkpoint format 1 numbered the middleware, and keyed its fingerprint by phrases.
-_KINDS = ("fetcher", "trainer", "evaluator", "checkpointer")
-_PHRASES = {"the training data's ": "training_data.", "the held-out data's ": "held_out.", "the modules": "module_ids"}
+Stored = dict[str, Any]
+Steps = dict[int, list[Callable[[Stored], object]]]
 
 
 def library_of(module: str) -> str:
@@ -17,22 +24,43 @@ def library_of(module: str) -> str:
     return package if package in ("ding", "ding_ext") else module
 
 
-def upgraded(ours: dict[str, Any]) -> dict[str, Any]:
-    """Return our part of a checkpoint in the present format, changing it in place."""
-    if ours["version"] > 1:
-        return ours
-    for module in (ours.get("modules") or {"": ours}).values():
-        module["policy_class"] = [library_of(module["policy_class"][0]), module["policy_class"][1].rpartition(".")[2]]
-        without_our_paths(module["config"])
-    if (progress := ours.get("progress")) is not None:
-        progress["fingerprint"] = {_key(name): value for name, value in progress.pop("facts").items()}
-        for learner in progress["learners"]:
-            parts = learner.pop("parts")
-            learner["middleware"] = {f"{_KINDS[int(name[0])]}{name[1:]}": state for name, state in parts.items()}
-    return ours
+def upgraded(ours: Stored) -> Stored:
+    """Return our part of a checkpoint in today's format, changing it in place."""
+    for module in _modules(ours):
+        _apply(CONFIG_STEPS, ours["version"], module["config"])
+    return _apply(CHECKPOINT_STEPS, ours["version"], ours)
 
 
-def without_our_paths(cfg: dict[str, Any]) -> dict[str, Any]:
+def stored_config(run: Path) -> Stored:
+    """Return the config in a run's folder, in today's format."""
+    layout.described(run)  # it refuses a damaged folder, or a newer format
+    version = json.loads((run / layout.MARKER).read_bytes())["version"]
+    return _apply(CONFIG_STEPS, int(version), read_yaml(run / layout.CONFIG))
+
+
+def _apply(table: Steps, version: int, stored: Stored) -> Stored:
+    for start, steps in table.items():
+        for step in steps if start >= version else ():
+            step(stored)
+    return stored
+
+
+def _modules(ours: Stored) -> list[Stored]:
+    return list(ours["modules"].values()) if ours.get("modules") else [ours]
+
+
+def _source_states(ours: Stored) -> Iterator[Stored]:
+    """Yield the state of every source of every fetcher, those in a mix too."""
+    for learner in lookup(ours, "progress.learners", default=[]):
+        for name, state in learner["middleware"].items():
+            for source in state.values() if name.startswith("fetcher.") else ():
+                yield from source.get("sources", [source])
+
+
+# Configs
+
+
+def without_our_paths(cfg: Stored) -> Stored:
     """Configs of the first release name modules of ours that have moved. Importing ding_ext is all that it takes."""
     for section in (lookup(cfg, "policy"), lookup(cfg, "policy.model")):
         if isinstance(section, dict) and isinstance(names := section.get("import_names"), list):
@@ -40,8 +68,109 @@ def without_our_paths(cfg: dict[str, Any]) -> dict[str, Any]:
     return cfg
 
 
-def _key(phrase: str) -> str:
-    for old, new in _PHRASES.items():
-        if phrase.startswith(old):
-            return new + phrase.removeprefix(old)
-    return phrase
+def _add_empty_schema(cfg: Stored) -> None:
+    cfg["policy"].setdefault("schema", None)
+
+
+def _add_first_release_settings(cfg: Stored) -> None:
+    """Write down what the first release did, where a newer setting has another default.
+
+    Its runs have a schema of None, also after the second release has resumed them.
+    """
+    policy = cfg["policy"]
+    if policy.get("schema", "") is not None:
+        return
+    if policy.get("type") == "td3_bc":
+        policy["learn"] = {"target_update_freq": 1, "grad_clip": 1.0, **policy["learn"]}
+    if policy.get("type") == "bcq" and isinstance(size := lookup(policy, "model.action_shape"), int):
+        policy["learn"].setdefault("kl_weight", _summed_kl_weight(latents=2 * size))
+
+
+def _summed_kl_weight(latents: int) -> float:
+    """The first release weighed BCQ's KL by 0.5 and added it up over the latents. Today's weight is of their mean."""
+    return 0.5 * latents
+
+
+# Checkpoints, from format 1
+
+#: Format 1 numbered the middleware, and keyed its fingerprint by phrases.
+_KINDS = ("fetcher", "trainer", "evaluator", "checkpointer")
+_PHRASES = {"the training data's ": "training_data.", "the held-out data's ": "held_out.", "the modules": "module_ids"}
+
+
+def _shorten_policy_class(ours: Stored) -> None:
+    for module in _modules(ours):
+        path, name = module["policy_class"]
+        module["policy_class"] = [library_of(path), name.rpartition(".")[2]]
+
+
+def _name_progress_keys(ours: Stored) -> None:
+    if (progress := ours.get("progress")) is None:
+        return
+    progress["fingerprint"] = _renamed(progress.pop("facts"), _PHRASES)
+    for learner in progress["learners"]:
+        parts = learner.pop("parts")
+        learner["middleware"] = {f"{_KINDS[int(name[0])]}{name[1:]}": state for name, state in parts.items()}
+
+
+def _reset_refused_settings(ours: Stored) -> None:
+    """The first release checked no bounds. No action depends on a learning setting, so the policy still opens."""
+    from ding_ext.algorithms.registry import algorithm_class_for  # it imports DI-engine, which a config does not need
+
+    for module in _modules(ours):
+        policy = module["config"]["policy"]
+        settings = algorithm_class_for(policy).settings
+        for name, value in lookup(policy, "learn", default={}).items():
+            setting = settings.get(f"learn.{name}")
+            if setting is not None and not setting.accepts(value) and not callable(setting.default):
+                policy["learn"][name] = setting.default
+
+
+# Checkpoints, from format 2
+
+
+def _add_missing_keys(ours: Stored) -> None:
+    if "eval_value" in ours:
+        ours.setdefault("eval_metric", None)
+    for source in _source_states(ours):
+        if "last" in source:  # an iterator's
+            source.setdefault("used", 0)
+    for owner in (*_modules(ours), *_source_states(ours)):
+        if owner.get("scaler") is not None:
+            owner["scaler"] = {"schema": None, "chunk": None, "pictures": {}, **owner["scaler"]}
+
+
+def _rename_algorithm_state(ours: Stored) -> None:
+    for module in _modules(ours):
+        state = module["state"]
+        policy = state["objects"].get("", {})
+        algorithm = state["objects"].setdefault("_algorithm", {})
+        algorithm.pop("_in_training", None)
+        if {"latent_dim", "lmbda"} <= policy.keys():  # BCQ
+            summed = not algorithm.pop("_began_with_mean", False) and policy["_forward_learn_cnt"] > 0
+            algorithm.setdefault("default_kl_weight", _summed_kl_weight(policy["latent_dim"] if summed else 1))
+        learn = lookup(module, "config.policy.learn", default={})
+        if {"expectile", "actor_decay_steps"} <= learn.keys() and "_target_critic" in state["objects"]:  # IQL
+            policy.pop("_gamma", None)
+            moved = {"_target_critic._model._model": "_algorithm.target_critic"}
+            state["weights"] = _renamed(state["weights"], moved)
+            state["objects"]["_algorithm.optimizer"] = state["objects"].pop("_optimizer")
+
+
+def _renamed(stored: Stored, prefixes: dict[str, str]) -> Stored:
+    def key(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+
+    return {key(name): value for name, value in stored.items()}
+
+
+#: What turns a config of format n into n + 1. A run's folder and its checkpoints count their formats alike.
+CONFIG_STEPS: Steps = {
+    1: [without_our_paths, _add_empty_schema],
+    2: [_add_first_release_settings],
+}
+#: What turns the rest of a checkpoint of format n into n + 1.
+CHECKPOINT_STEPS: Steps = {
+    1: [_shorten_policy_class, _name_progress_keys, _reset_refused_settings],
+    2: [_add_missing_keys, _rename_algorithm_state],
+}

@@ -15,7 +15,6 @@ from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import algorithm_class_of, algorithm_of, policy_classes
-from ding_ext.algorithms.settings import as_stored
 from ding_ext.config.plain import decode
 from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError
@@ -63,8 +62,7 @@ def restored(
     ours = read(path)[OURS]
     saved = {**modules_in(ours)[module_in(modules_in(ours), module)], "train_iter": ours["train_iter"]}
     with in_use(path):
-        with as_stored():
-            algorithm = algorithm_of(_rebuild(saved, model, cuda) if policy is None else policy)
+        algorithm = algorithm_of(_rebuild(saved, model, cuda) if policy is None else policy)
         if policy is None:
             restore(algorithm.policy, saved["state"])
         else:
@@ -112,7 +110,7 @@ def _rebuild(saved: dict[str, Any], model: nn.Module | None, cuda: bool) -> Poli
             policy = builder_of(algorithm).build(policy_class, EasyDict(decode(stored, "policy")), model)
     except (RunError, KeyError, TypeError) as error:
         raise RunError(f"{policy_class.__name__} cannot be rebuilt from the run alone: {error} {_BUILD_IT}") from error
-    if model is None and type(policy._model).__qualname__ != saved["model_class"]:
+    if model is None and type(algorithm_of(policy).model).__qualname__ != saved["model_class"]:
         raise RunError(own_model)
     return policy
 

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ding_ext.algorithms.adapter import (
+    adapter_of,
+)
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners
@@ -46,4 +49,4 @@ def move_to_own_gpu(algorithm: Algorithm, job: Job | None, learners: Learners) -
     for tensor in (*find(policy, torch.Tensor).values(), *named_parameters(policy).values(), *moments):
         if tensor.is_cuda and tensor.device != device:
             tensor.data, tensor.grad = tensor.data.to(device), None
-    policy._device = str(device)
+    adapter_of(algorithm).device = device

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_ext.algorithms.base import as_listed
+from ding_ext.algorithms.adapter import as_listed
 from ding_ext.modules import prefixed
 
 

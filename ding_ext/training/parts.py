@@ -14,12 +14,13 @@ from ding.utils import EasyTimer
 from torch import nn
 from torch.optim import Optimizer
 
+from ding_ext.algorithms.adapter import Adapter, InstalledForward
 from ding_ext.algorithms.engine import parameters_of
 
 T = TypeVar("T")
 
 #: Attributes that say where a policy runs, not what it has learned.
-_PLACEMENT = {"_cfg", "_cuda", "_device", "_rank", "_enable_field", "_bp_update_sync", "_engine", "_scaler"}
+_PLACEMENT = {"_cfg", "_cuda", "_device", "_rank", "_enable_field", "_bp_update_sync"}
 _FOREIGN = {*sys.stdlib_module_names, "tensorboardX", "tensorboard", "wandb", "gym", "gymnasium"} - {"__main__", "test"}
 _MODULE_MACHINERY = set(vars(nn.Module()))
 
@@ -32,7 +33,7 @@ def fields(value: Any) -> dict[Any, Any] | None:
         return {key: value[key] for key in sorted((key for key in value if isinstance(key, str | int)), key=str)}
     if isinstance(value, nn.Module):
         return _own_attributes(value)
-    opaque = (type, types.ModuleType, torch.Tensor, Optimizer, EasyTimer, logging.Logger)
+    opaque = (type, types.ModuleType, torch.Tensor, Optimizer, EasyTimer, logging.Logger, Adapter, InstalledForward)
     package = type(value).__module__
     if isinstance(value, opaque) or package.startswith("ding_ext.data"):
         return None

@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.base import Algorithm, as_listed
+from ding_ext.algorithms.adapter import (
+    adapter_of,
+    as_listed,
+)
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.policy import DeclaredPolicy
@@ -30,9 +34,11 @@ class Update:
     """Runs the algorithm's declared update, or else the policy's own `_forward_learn`."""
 
     def __init__(self, algorithm: Algorithm, settings: Settings, learners: Learners) -> None:
-        self._algorithm, self._learners, self._patches = algorithm, learners, Patches()
-        self._declared = algorithm._declares_update()
-        self._checks_weights = not isinstance(algorithm, Generic) and not isinstance(algorithm.policy, DeclaredPolicy)
+        self._adapter = adapter_of(algorithm)
+        self._learners = learners
+        self._patches = Patches()
+        self._declared = self._adapter.declares_update()
+        self._checks_columns = not isinstance(algorithm, Generic) and not isinstance(algorithm.policy, DeclaredPolicy)
         policy, replayed = algorithm.policy, self._declared and settings.accelerate
         optimizers = list(find(policy, Optimizer).values())
         self._groups = {optimizer: group for group, optimizer in enumerate(optimizers)}
@@ -53,12 +59,12 @@ class Update:
         if settings.accelerate:
             patch_for_training(algorithm, settings.precision, replayed, self._patches)
         if self._engine is None:
-            algorithm._patch_stock_update(self._patches)
+            self._adapter.patch_stock_update(self._patches)
         else:
-            self._patches.add(algorithm, "_engine", self._engine)
+            self._patches.add(self._adapter, "engine", self._engine)
 
     def __call__(self, data: Any) -> Any:
-        device = self._algorithm.device
+        device = self._adapter.device
         on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
         with on_device, self._patches, self._averager or nullcontext():
             output = self._learn(data)
@@ -70,22 +76,20 @@ class Update:
             self._averager.close()
 
     def _learn(self, data: Any) -> Any:
-        algorithm = self._algorithm
+        adapter = self._adapter
         if self._engine is not None:
-            outputs = self._engine.learn(algorithm._inputs(data))
-            return Deferred(outputs) if algorithm.device.type == "cuda" else detached(as_listed(outputs))
-        if self._checks_weights and (
-            algorithm._has_weights(data)
-            or (self._declared and (algorithm._has_mask(data) or algorithm._is_online(data)))
-        ):
-            if self._declared:  # DI-engine's updates read no mask, and leave the weights out of some losses or all
-                return detached(as_listed(algorithm._learn(algorithm._batch(data), algorithm.update)))
+            outputs = self._engine.learn(adapter.inputs(data))
+            return Deferred(outputs) if adapter.device.type == "cuda" else detached(as_listed(outputs))
+        unread = adapter.unread_by_stock_update(data) if self._checks_columns else set()
+        if unread and self._declared:
+            return detached(as_listed(adapter.learn(adapter.batch(data), adapter.algorithm.update)))
+        if "weight" in unread:
             warn(
-                f"{algorithm._name} runs its own _forward_learn, so the weight column counts only where that uses it. "
+                f"{adapter.name} runs its own _forward_learn, so the weight column counts only where that uses it. "
                 "DI-engine's updates weigh the critics' errors at most."
             )
-        self._checks_weights &= self._declared  # one warning is enough
-        return detached(algorithm._stock_update(data))
+        self._checks_columns &= self._declared  # one warning is enough
+        return detached(adapter.stock_update(adapter.stock_batch(data)))
 
     def _average(self, optimizer: Optimizer, as_before: bool = False) -> None:
         if self._averager is not None:

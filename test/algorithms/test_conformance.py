@@ -12,6 +12,9 @@ from ding.framework import OfflineRLContext
 from pipelines import POLICIES, assert_same_bits, crash_at, metrics, weights
 
 from ding_ext import OfflineDataset, OfflineMemoryDataFetcher, OfflineTrainer, load_policy
+from ding_ext.algorithms.adapter import (
+    adapter_of,
+)
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.training.parts import find, named_parameters
@@ -136,7 +139,7 @@ def test_it_trains_and_predicts_with_one_action_dimension_and_one_row(name):
     data = samples.dataset(discrete=discrete, action_size=size)
     pipelines.train(name, 2, {key: size}, data=data, save=True)
     agent, obs = load_policy("run", model=pipelines.OwnModel() if name == "own" else None), data[:40]["obs"].numpy()
-    noise = np.linspace(-2, 2, 40) if agent._algorithm._noise_size else None
+    noise = np.linspace(-2, 2, 40) if adapter_of(agent._algorithm).noise_size else None
     actions = agent.predict(obs, noise=noise)
     assert (actions.shape, actions.dtype) == (((40,), np.int64) if discrete else ((40, size), np.float32))
     np.testing.assert_allclose(

@@ -28,11 +28,12 @@ def log(**options):
 
 
 def test_no_file_outside_algorithms_names_a_policy_class_or_type():
-    """But for the package's list of public names."""
+    """But for the package's list of public names, and what reads older runs."""
     types = {*BUILT_IN, *POLICY_REGISTRY}
     classes = {each.__name__ for each in POLICY_REGISTRY.values()} | {"DecisionTransformer"}
     package, found = ROOT / "ding_ext", []
-    for path in set(package.rglob("*.py")) - set(package.glob("algorithms/*.py")) - {package / "__init__.py"}:
+    exempt = {package / "__init__.py", package / "run/migration.py"}
+    for path in set(package.rglob("*.py")) - set(package.glob("algorithms/**/*.py")) - exempt:
         for node in ast.walk(ast.parse(path.read_text())):
             names = {getattr(node, field, None) for field in ("id", "attr", "name")}
             text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""

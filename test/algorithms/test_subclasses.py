@@ -24,10 +24,6 @@ def passing_through(parent):
         def _forward_learn(self, data):
             return {**super()._forward_learn(data), "mine": 1.0}
 
-        def _forward_eval(self, *args, **kwargs):
-            output = super()._forward_eval(*args, **kwargs)
-            return output
-
     return Passing
 
 

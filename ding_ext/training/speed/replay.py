@@ -15,7 +15,11 @@ from ding.model.wrapper.model_wrappers import IModelWrapper
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.base import Algorithm, Outputs
+from ding_ext.algorithms.adapter import (
+    Outputs,
+    adapter_of,
+)
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import warn
 from ding_ext.training.parts import containers, find, modules_of, named_buffers, named_parameters, walk
@@ -38,7 +42,9 @@ _LIBRARIES = ("torch.", "ding.", "ding_ext.")
 class ReplayEngine(Recorder):
     def __init__(self, algorithm: Algorithm, fused: Mapping[Optimizer, FusedStep], average: Average | None) -> None:
         super().__init__(fused, average)
-        self._algorithm, self._graphs = algorithm, Graphs()
+        self._algorithm = algorithm
+        self._adapter = adapter_of(algorithm)
+        self._graphs = Graphs()
         self._programs: dict[Any, Program] = {}
         self._pool: Pool = {}
         #: Those that the update has asked `every` about.
@@ -50,8 +56,8 @@ class ReplayEngine(Recorder):
         self.obstacle = _foreign_code(algorithm)
 
     def learn(self, batch: Batch) -> Outputs:
-        """`batch` is as `Algorithm._inputs` gives it."""
-        outputs = self._algorithm._learn(batch, self._update)
+        """`batch` is as `Adapter.inputs` gives it."""
+        outputs = self._adapter.learn(batch, self._update)
         if self._assumptions is not None:
             self._assumptions.renew()  # counters have moved on, which no update may read
         return outputs
@@ -67,7 +73,7 @@ class ReplayEngine(Recorder):
         if self.obstacle or _autocast() or not all(map(torch.is_tensor, inputs.values())):
             return self._run(batch)
         if self._assumptions is None or not self._assumptions.hold() or self._of_steps != self._steps_assume():
-            self._programs, self._pool, self._assumptions = {}, {}, _Assumptions(self._algorithm.policy)
+            self._programs, self._pool, self._assumptions = {}, {}, _Assumptions(self._algorithm)
             self._of_steps, self._wasted = self._steps_assume(), self._wasted + 1
         if (program := self._programs.get(self._key(inputs))) is not None:
             self._wasted = 0
@@ -79,14 +85,14 @@ class ReplayEngine(Recorder):
         return self._record(batch, self._assumptions)
 
     def _run(self, batch: Batch) -> Outputs:
-        return self._algorithm.update(self._algorithm._completed(batch))
+        return self._algorithm.update(self._adapter.completed(batch))
 
     def _steps_assume(self) -> list[Any]:
         return [step.assumptions() for step in self.fused.values()]
 
     def _key(self, inputs: dict[str, Tensor]) -> Any:
         """Updates with the same key run the same kernels."""
-        due = [(self._algorithm._count + 1) % period == 0 for period in self._periods]
+        due = [(self._adapter.update_count + 1) % period == 0 for period in self._periods]
         return *due, *((name, each.shape, each.stride(), each.dtype) for name, each in inputs.items())
 
     def _record(self, batch: Batch, assumptions: _Assumptions) -> Outputs:
@@ -154,7 +160,8 @@ class _Contents:
 class _Assumptions:
     """What a recording takes as fixed: every attribute of the policy and its layers, and where its tensors lie."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, algorithm: Algorithm) -> None:
+        policy = algorithm.policy
         self._modules, named = modules_of(policy), {**named_parameters(policy), **named_buffers(policy)}
         self._tensors = [*named.values(), *find(policy, Tensor).values()]
         self._arrays = list(find(policy, np.ndarray).values())
@@ -163,7 +170,7 @@ class _Assumptions:
         for part in self._modules:
             layers += [part._parameters, part._buffers, part._modules, part._forward_hooks, part._forward_pre_hooks]
             layers += [part._backward_hooks, part._backward_pre_hooks]
-        fixed = [*layers, *containers(policy._cfg), *groups, *(group["params"] for each in groups for group in each)]
+        fixed = [*layers, *containers(algorithm.cfg), *groups, *(group["params"] for each in groups for group in each)]
         known = set(map(id, fixed))
         self._fixed, self._counting = _Contents(fixed), _Contents([c for c in containers(policy) if id(c) not in known])
         self._places = self._tensor_places()

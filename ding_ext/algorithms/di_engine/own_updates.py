@@ -11,9 +11,14 @@ from ding.policy.qgpo import QGPOPolicy
 from ding.utils import STOCHASTIC_OPTIMIZER_REGISTRY
 from easydict import EasyDict
 
+from ding_ext.algorithms.adapter import (
+    Adapter,
+    adapts,
+)
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import TRANSITION, BatchSpec
-from ding_ext.algorithms.families import DDPG, DQN
+from ding_ext.algorithms.di_engine.actor_critic import DDPG, DDPGAdapter
+from ding_ext.algorithms.di_engine.dqn import DQN
 from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.registry import describes
 from ding_ext.data.dataset.views import Batch
@@ -35,7 +40,12 @@ class ImplicitBC(Algorithm):
 
 @describes(D4PGPolicy)
 class D4PG(DDPG):
-    def _stock_columns(self, batch: Batch) -> Batch:
+    pass
+
+
+@adapts(D4PG)
+class D4PGAdapter(DDPGAdapter):
+    def stock_columns(self, batch: Batch) -> Batch:
         """Unlike DDPG it takes n-step rewards."""
         return batch
 
@@ -44,7 +54,10 @@ class D4PG(DDPG):
 class DiscreteSAC(Algorithm):
     actions = "discrete"
 
-    def _stock_columns(self, batch: Batch) -> Batch:
+
+@adapts(DiscreteSAC)
+class DiscreteSACAdapter(Adapter):
+    def stock_columns(self, batch: Batch) -> Batch:
         """It reads the logging policy's logits, and uses them in no loss."""
         return {"logit": torch.zeros(len(batch["action"]), self.cfg.model.action_shape), **batch}
 
@@ -58,13 +71,14 @@ class DQfD(DQN):
 class PlanDiffuser(Generic):
     batch_spec = BatchSpec(columns=("trajectories", "condition_id", "condition_val"))
 
-    def _stock_batch(self, data: Any) -> Any:
-        return self._columns(data)
-
 
 @describes(QGPOPolicy)
 class QGPO(Generic):
     batch_spec = BatchSpec(columns=("s", "a", "r", "s_", "d", "fake_a", "fake_a_"))
 
-    def _stock_batch(self, data: Any) -> Any:
-        return self._columns(data)
+
+@adapts(PlanDiffuser)
+@adapts(QGPO)
+class PlainDictAdapter(Adapter):
+    def stock_batch(self, data: Any) -> Any:
+        return self.columns(data)

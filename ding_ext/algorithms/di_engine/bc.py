@@ -9,8 +9,14 @@ from ding.policy import BehaviourCloningPolicy
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from ding_ext.algorithms.base import Algorithm, Outputs
+from ding_ext.algorithms.adapter import (
+    Adapter,
+    Outputs,
+    adapts,
+)
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, allowed
+from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures
 from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import describes
@@ -59,11 +65,10 @@ class BC(Algorithm):
         "model.dueling": Setting(False, "a dueling head, for discrete actions"),
         **IMAGE_SETTINGS,
     }
-    _takes_images = _takes_pictures = True
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         output, action = self.policy._learn_model.forward(batch["obs"]), batch["action"]
-        if self._discrete:
+        if not self.cfg.continuous:
             errors = nn.functional.cross_entropy(allowed(output["logit"], batch), action.squeeze(), reduction="none")
         else:
             difference = output["action"].reshape(action.shape) - action
@@ -80,52 +85,58 @@ class BC(Algorithm):
 
     def action_values(self, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
         """Log probabilities."""
-        logits = self.model(obs)["logit"] if self._discrete else None
+        logits = None if self.cfg.continuous else self.model(obs)["logit"]
         if not isinstance(logits, Tensor):
             return None
         return (logits if mask is None else logits.masked_fill(~mask, -1e9)).log_softmax(1)
 
     def distribution(self, obs: Tree) -> Categorical | None:
-        return Categorical(self.model(obs)["logit"].softmax(1)) if self._discrete else None
+        return None if self.cfg.continuous else Categorical(self.model(obs)["logit"].softmax(1))
 
-    @classmethod
-    def _needs(cls, log: LogInfo) -> dict[str, Any]:
-        needs = {**super()._needs(log), "continuous": not log.discrete}
+
+@builds(BC)
+class BCBuilder(Builder):
+    takes_images = True
+    takes_pictures = True
+
+    def needs(self, log: LogInfo) -> dict[str, Any]:
+        needs = {**super().needs(log), "continuous": not log.discrete}
         if not log.discrete:
             needs["loss_type"] = "mse_loss"
             needs["model"]["action_space"] = "regression"
         return needs
 
-    @classmethod
-    def _model_class(cls, cfg: Config) -> type[nn.Module] | None:
+    def model_class(self, cfg: Config) -> type[nn.Module] | None:
         return PictureBCModel if lookup(cfg, "model.images") else None
 
-    @classmethod
-    def _build(cls, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
+    def build(self, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
         if cfg.learn.optimizer == "SGD" and cfg.learn.weight_decay is None:  # only its Adam takes None
             cfg.learn.weight_decay = 0.0
-        return super()._build(policy_class, cfg, model)
+        return super().build(policy_class, cfg, model)
 
+
+@adapts(BC)
+class BCAdapter(Adapter):
     @property
-    def _discrete(self) -> bool:
+    def discrete(self) -> bool:
         return not self.cfg.continuous
 
-    def _declares_update(self) -> bool:
-        if not super()._declares_update() or self.cfg.learn.tanh_mask or self.cfg.learn.show_accuracy:
+    def declares_update(self) -> bool:
+        if not super().declares_update() or self.cfg.learn.tanh_mask or self.cfg.learn.show_accuracy:
             return False
         loss = self.policy._loss  # a subclass may have set another, or given this one options
         return type(loss) in (nn.MSELoss, nn.L1Loss, nn.CrossEntropyLoss) and vars(loss) == vars(type(loss)())
 
-    def _columns(self, data: Any) -> Batch:
-        """It squeezes every axis of the actions. A row twice has the same mean loss, and keeps the batch's axis."""
-        batch = super()._columns(data)
+    def columns(self, data: Any) -> Batch:
+        """Give a single row twice, which has the same mean loss. The stock update would squeeze its batch axis."""
+        batch = super().columns(data)
         if len(batch["action"]) > 1:
             return batch
         return map_tree(lambda values: torch.cat([values, values]) if torch.is_tensor(values) else values, batch)
 
-    def _stock_batch(self, data: Any) -> Batch:
-        return self._columns(data)
+    def stock_batch(self, data: Any) -> Batch:
+        return self.columns(data)
 
-    def _after_update(self, outputs: Outputs) -> Outputs:
+    def after_update(self, outputs: Outputs) -> Outputs:
         rates = [group["lr"] for group in self.policy._optimizer.param_groups]
         return {"cur_lr": sum(rates) / len(rates), **outputs}

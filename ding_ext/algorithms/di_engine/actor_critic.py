@@ -1,4 +1,4 @@
-"""How DI-engine's DDPG, SAC and DQN act, and value actions. Several algorithms derive from each."""
+"""How DI-engine's DDPG and SAC act, and value actions. Several algorithms derive from each."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import math
 from typing import Any
 
 import torch
-from ding.policy import DDPGPolicy, DQNPolicy, SACPolicy
+from ding.policy import DDPGPolicy, SACPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.base import Algorithm, Outputs
-from ding_ext.algorithms.batches import BatchSpec, of_action, reward_and_discount
+from ding_ext.algorithms.adapter import (
+    Adapter,
+    Outputs,
+    adapts,
+)
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.batches import BatchSpec, reward_and_discount
+from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.distributions import SquashedGaussian
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import (
-    DISCOUNT,
-    N_STEP,
-    TARGET_RATE,
+    TD_SETTINGS,
     LogInfo,
     ModelDefault,
     Setting,
@@ -35,7 +39,6 @@ HEAD_SETTINGS = {
     "model.critic_head_hidden_size": width(256, "each critic"),
     "model.actor_head_layer_num": ModelDefault(1, "the actor's hidden layers after its first", at_least=0),
 }
-TD_SETTINGS = {"learn.discount_factor": DISCOUNT, "learn.target_theta": TARGET_RATE, "nstep": N_STEP}
 SAC_SETTINGS = {
     "learn.batch_size": batch_size(256),
     "learn.learning_rate_q": learning_rate(3e-4, "the critics"),
@@ -58,20 +61,27 @@ class ActorCritic(Algorithm):
         values = model.forward({**batch, "action": action}, mode="compute_critic")["q_value"]
         return (torch.stack(values) if isinstance(values, list) else values).reshape(-1, len(action))
 
-    def _declares_update(self) -> bool:
-        moves = getattr(getattr(self.policy, "_target_model", None), "_update_type", "momentum")
-        return super()._declares_update() and moves == "momentum"
+    def _move_targets(self) -> None:
+        target = self.policy._target_model
+        self.follow(target, self.model, target._update_kwargs["theta"])
 
-    def _stock_columns(self, batch: Batch) -> Batch:
+
+@adapts(ActorCritic)
+class ActorCriticAdapter(Adapter):
+    def declares_update(self) -> bool:
+        moves = getattr(getattr(self.policy, "_target_model", None), "_update_type", "momentum")
+        return super().declares_update() and moves == "momentum"
+
+    def stock_columns(self, batch: Batch) -> Batch:
         """These updates know nothing of n steps, and discount by gamma * (1 - done): `done` can carry the rest."""
-        if (batch["reward"][0].numel() == 1 and "value_gamma" not in batch) or not self._gamma:
+        if (batch["reward"][0].numel() == 1 and "value_gamma" not in batch) or not self.gamma:
             return batch
         if self.cfg.learn.get("ignore_done"):
             raise SettingError(
                 "policy.nstep needs policy.learn.ignore_done=False. Time limits are bootstrapped anyway."
             )
-        batch["reward"], discount = reward_and_discount(batch, self._gamma)
-        batch["done"] = 1 - discount / self._gamma
+        batch["reward"], discount = reward_and_discount(batch, self.gamma)
+        batch["done"] = 1 - discount / self.gamma
         batch.pop("value_gamma", None)
         return batch
 
@@ -84,11 +94,16 @@ class DDPG(ActorCritic):
     def act(self, obs: Tree) -> Tensor:
         return self.policy._eval_model.forward(obs, mode="compute_actor")["action"]
 
-    @classmethod
-    def _needs(cls, log: LogInfo) -> dict[str, Any]:
-        return {"model": {**super()._needs(log)["model"], "action_space": "regression"}}
 
-    def _expect_every_loss(self, patches: Patches) -> None:
+@builds(DDPG)
+class DDPGBuilder(Builder):
+    def needs(self, log: LogInfo) -> dict[str, Any]:
+        return {"model": {**super().needs(log)["model"], "action_space": "regression"}}
+
+
+@adapts(DDPG)
+class DDPGAdapter(ActorCriticAdapter):
+    def expect_every_loss(self, patches: Patches) -> None:
         patches.add(self.policy, "_forward_learn_cnt", self.policy._actor_update_freq - 1)
 
 
@@ -132,36 +147,16 @@ class SAC(ActorCritic):
         if policy._auto_alpha:
             self.step(policy._alpha_optim, losses["alpha_loss"])
             policy._alpha.copy_(policy._log_alpha.detach().exp())
-        self.follow(policy._target_model, self.model, policy._target_model._update_kwargs["theta"])
+        self._move_targets()
         return losses
 
-    def _declares_update(self) -> bool:
-        return super()._declares_update() and (not self.policy._auto_alpha or self.policy._log_space)
 
-    def _after_update(self, outputs: Outputs) -> Outputs:
+@adapts(SAC)
+class SACAdapter(ActorCriticAdapter):
+    def declares_update(self) -> bool:
+        return super().declares_update() and (not self.policy._auto_alpha or self.policy._log_space)
+
+    def after_update(self, outputs: Outputs) -> Outputs:
         policy = self.policy
         rates = {"cur_lr_q": policy._optimizer_q.defaults["lr"], "cur_lr_p": policy._optimizer_policy.defaults["lr"]}
         return {**rates, **outputs, "alpha": policy._alpha.detach().clone()}
-
-
-@describes(DQNPolicy)
-class DQN(Algorithm):
-    actions = "discrete"
-    _takes_images = True
-
-    def act(self, obs: Tree) -> Tensor:
-        return self.policy._eval_model.forward(obs)["action"]
-
-    def action_values(self, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
-        values = self.model(obs)["logit"]
-        return None if isinstance(values, list) else values
-
-    def q_values(self, obs: Tree, action: Tensor) -> Tensor | None:
-        values = self.action_values(obs)
-        return None if values is None else of_action(values, action)
-
-
-def with_total(metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Add `total_loss`, the sum of those with "loss" in their names."""
-    losses = [value for name, value in metrics.items() if "loss" in name]
-    return {**metrics, "total_loss": sum(losses[1:], losses[0])}

@@ -7,9 +7,14 @@ from ding.policy import DiscreteCQLPolicy
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from ding_ext.algorithms.base import Outputs
+from ding_ext.algorithms.adapter import (
+    Adapter,
+    Outputs,
+    adapts,
+)
 from ding_ext.algorithms.batches import allowed
-from ding_ext.algorithms.families import DQN
+from ding_ext.algorithms.builder import builds
+from ding_ext.algorithms.di_engine.dqn import DQN, DQNBuilder
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size
 from ding_ext.data.dataset.views import Batch
@@ -46,7 +51,6 @@ class DiscreteCQL(DQN):
         "model.encoder_hidden_size_list": ENCODER,
         "model.num_quantiles": ModelDefault(32, "quantiles of each action's value", at_least=1),
     }
-    _reward_scaling = "standardise"
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, action = self.policy, batch["action"].reshape(-1)
@@ -72,7 +76,15 @@ class DiscreteCQL(DQN):
         self.step(self.policy._optimizer, losses["total_loss"])
         return losses
 
-    def _after_update(self, outputs: Outputs) -> Outputs:
+
+@builds(DiscreteCQL)
+class DiscreteCQLBuilder(DQNBuilder):
+    reward_scaling = "standardise"
+
+
+@adapts(DiscreteCQL)
+class DiscreteCQLAdapter(Adapter):
+    def after_update(self, outputs: Outputs) -> Outputs:
         policy = self.policy
         policy._target_model.update(self.model.state_dict())  # it counts the updates between its copies
         return {"cur_lr": policy._optimizer.defaults["lr"], **outputs}

@@ -6,7 +6,9 @@ import torch
 from ding.policy import EDACPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.families import SAC, SAC_SETTINGS, with_total
+from ding_ext.algorithms.builder import Builder, builds
+from ding_ext.algorithms.di_engine.actor_critic import SAC, SAC_SETTINGS
+from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import Setting
 from ding_ext.data.dataset.views import Batch
@@ -17,7 +19,7 @@ from ding_ext.settings import lookup
 
 @describes(EDACPolicy, "edac")
 class EDAC(SAC):
-    _nothing_fades = True
+    _nothing_fades = True  # FORWARD
     settings = {
         **SAC_SETTINGS,
         "learn.eta": Setting(1.0, "the weight of the diversity loss; 0 or less turns it off"),
@@ -63,8 +65,12 @@ class EDAC(SAC):
         self.step(self.policy._optimizer_q, metrics["critic_loss"])
         return with_total({**metrics, **self._update_actor(batch)})
 
-    @classmethod
-    def _check(cls, cfg: Config) -> None:
-        super()._check(cfg)
+
+@builds(EDAC)
+class EDACBuilder(Builder):
+    anneals_regularisation = False
+
+    def check(self, cfg: Config) -> None:
+        super().check(cfg)
         if lookup(cfg, "learn.eta", default=0) > 0 and lookup(cfg, "model.ensemble_num") == 1:
             raise SettingError("policy.learn.eta compares critics, so policy.model.ensemble_num must be 2 or more.")

@@ -6,15 +6,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from ding.model.template.decision_transformer import DecisionTransformer
 from ding.policy import DTPolicy
 from torch import Tensor, nn
 from treevalue import TreeValue
 
-from ding_ext.algorithms.acting import Actor, usable
-from ding_ext.algorithms.base import Algorithm, Outputs
+from ding_ext.algorithms.acting import HistoryActor
+from ding_ext.algorithms.adapter import (
+    Adapter,
+    Outputs,
+    adapts,
+)
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, aligned, as_dict
+from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import LogInfo, Setting, learning_rate, width
 from ding_ext.data.dataset.views import Batch
@@ -28,67 +33,6 @@ _PARTS = ("timestep", "obs", "action", "return_to_go", "mask")
 #: That list has no place for weights, so its mask holds them. This stands for a real step whose weight is 0.
 _WEIGHTLESS = 1e-30
 _STOCK_TIMESTEPS = 4096
-
-
-class HistoryActor(Actor):
-    """Keeps the last steps of a batch of episodes."""
-
-    _algorithm: DT
-    _steps: Batch = {}
-
-    def _greedy(self, obs: Tensor, reward: Tensor | None, mask: Tensor | None, target_return: float | None) -> Tensor:
-        policy, count = self._algorithm.policy, len(obs)
-        action = (
-            obs.new_zeros(count, 1, dtype=torch.long)
-            if self._algorithm._discrete
-            else obs.new_zeros(count, policy.act_dim)
-        )
-        if reward is None:
-            timestep = obs.new_zeros(count, dtype=torch.long)
-            to_go = obs.new_full(
-                (count,), (policy.rtg_target if target_return is None else target_return) / policy.rtg_scale
-            )
-            self._steps = {}
-        elif not self._steps or len(self._steps["obs"]) != count:
-            raise SettingError("A reward continues the episodes of the last call. Start new ones without it.")
-        else:
-            timestep = self._steps["timestep"][:, -1] + 1
-            to_go = self._steps["return_to_go"][:, -1] - reward.to(obs) / policy.rtg_scale
-        self._steps = {
-            name: torch.cat([self._steps[name], now[:, None]], 1)[:, -policy.context_len :]
-            if self._steps
-            else now[:, None]
-            for name, now in zip(_PARTS, (timestep, obs, action, to_go), strict=False)
-        }
-        chosen = self._algorithm._predict(self._steps)[:, -1]
-        if self._algorithm._discrete:
-            chosen = (chosen if mask is None else chosen.masked_fill(~usable(mask), -torch.inf)).argmax(1)
-        self._note(chosen)
-        return chosen
-
-    def _note(self, actions: Tensor) -> None:
-        self._steps["action"][:, -1] = actions.reshape(len(actions), -1)
-
-    def aim(self) -> tuple[int, float]:
-        """Return the steps that it looks at, and the return that it aims at, in the units of training."""
-        return self._algorithm.policy.context_len, self._algorithm.policy.rtg_target
-
-    def after(self, steps: Batch, length: Tensor) -> Tensor:
-        """Return the outputs at step `length` of each window. The model is causal, so what follows has no effect."""
-        outputs = self._algorithm._predict(
-            {**steps, "return_to_go": steps["return_to_go"] / self._algorithm.policy.rtg_scale}
-        )
-        return outputs.gather(1, (length - 1)[:, None, None].expand(-1, 1, outputs.shape[2]))[:, 0]
-
-    def on_windows(self, data: Any) -> tuple[Tensor, Tensor]:
-        """Return the policy's actions and the logged ones, at every real step of a batch."""
-        batch = self._algorithm._batch(data)
-        logged = batch["action"][batch["mask"]]
-        chosen = self._algorithm.window_actions(batch)[batch["mask"]]
-        return chosen, logged if logged.is_floating_point() else logged.reshape(-1)
-
-    def count_steps(self, data: Any) -> int:
-        return int(self._algorithm._batch(data)["mask"].sum())
 
 
 @describes(DTPolicy, "dt")
@@ -120,11 +64,10 @@ class DT(Algorithm):
             at_least=1,
         ),
     }
-    _history = HistoryActor
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        predicted, action = self._predict(batch), batch["action"]
-        if self._discrete:
+        predicted, action = self.predict(batch), batch["action"]
+        if not self.cfg.model.continuous:
             errors = nn.functional.cross_entropy(predicted.flatten(0, 1), action.flatten().long(), reduction="none")
         else:
             errors = (predicted - action).square().mean(2)
@@ -136,24 +79,25 @@ class DT(Algorithm):
         self.step(self.policy._optimizer, losses["total_loss"], self.policy.clip_grad_norm_p)
         return losses
 
-    def window_actions(self, batch: Batch) -> Tensor:
-        """(B, T, ...) the greedy action at each step."""
-        return self._predict(batch).argmax(-1) if self._discrete else self._predict(batch)
-
-    def _predict(self, batch: Batch) -> Tensor:
-        timestep, action = self._known(batch["timestep"]), batch["action"]
-        action = action.long().reshape(timestep.shape) if self._discrete else action
+    def predict(self, batch: Batch) -> Tensor:
+        """(B, T, size) the action at each step, or (B, T, actions) its logits."""
+        timestep = self.clamp_timestep(batch["timestep"])
+        action = batch["action"] if self.cfg.model.continuous else batch["action"].long().reshape(timestep.shape)
         return self.model.forward(timestep, batch["obs"], action, batch["return_to_go"].reshape(*timestep.shape, 1))[1]
 
-    def _known(self, timestep: Tensor) -> Tensor:
+    def clamp_timestep(self, timestep: Tensor) -> Tensor:
         """Steps beyond the last embedding share it. A stream, or play, may have longer episodes than were foreseen."""
         table = getattr(self.model, "embed_timestep", None)
         if self.policy._atari_env or not isinstance(table, nn.Embedding):
             return timestep
         return timestep.clamp(max=table.num_embeddings - 1)
 
-    @classmethod
-    def _needs(cls, log: LogInfo) -> dict[str, Any]:
+
+@builds(DT)
+class DTBuilder(Builder):
+    reads_returns = True
+
+    def needs(self, log: LogInfo) -> dict[str, Any]:
         model: dict[str, Any] = {
             "state_dim": log.obs_shape,
             "act_dim": log.action_shape,
@@ -161,7 +105,7 @@ class DT(Algorithm):
         }
         model.update(n_blocks=3, h_dim=128, context_len=20, n_heads=1, drop_p=0.1)
         return {
-            "model": {**model, "max_timestep": cls.settings["model.max_timestep"].default(log)},
+            "model": {**model, "max_timestep": self.algorithm.settings["model.max_timestep"].default(log)},
             "rtg_target": float(log.returns.max()),
             "evaluator_env_num": 1,
             "clip_grad_norm_p": 0.25,
@@ -169,55 +113,74 @@ class DT(Algorithm):
             "state_std": 1.0,
         }
 
-    @classmethod
-    def _check(cls, cfg: Config) -> None:
-        super()._check(cfg)
+    def check(self, cfg: Config) -> None:
+        super().check(cfg)
         size, heads = lookup(cfg, "model.h_dim", default=0), lookup(cfg, "model.n_heads", default=1)
         if isinstance(size, int) and isinstance(heads, int) and heads and size % heads:
             raise SettingError(f"policy.model.n_heads is {heads}, which does not divide policy.model.h_dim, {size}.")
 
-    @classmethod
-    def _model_class(cls, cfg: Config) -> Callable[..., nn.Module] | None:
+    def model_class(self, cfg: Config) -> Callable[..., nn.Module] | None:
         """Its default model names a module that does not exist."""
         return None if "type" in cfg["model"] else DecisionTransformer
 
-    @classmethod
-    def _build(cls, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
+    def build(self, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
         """Its eval mode cannot start on the None that dizoo's configs hold. The fetcher normalises anyway."""
         cfg.update({name: value for name, value in (("state_mean", 0.0), ("state_std", 1.0)) if name in cfg})
-        return super()._build(policy_class, cfg, model)
+        return super().build(policy_class, cfg, model)
 
-    @classmethod
-    def _spec(cls, cfg: Config) -> BatchSpec:
+    def batch_spec_for(self, cfg: Config) -> BatchSpec:
         return BatchSpec(columns=("obs", "action"), window=lookup(cfg, "model.context_len", "context_len"))
 
-    @classmethod
-    def _served(cls, cfg: Config, batch: Batch) -> Batch | list[Tensor]:
+    def served(self, cfg: Config, batch: Batch) -> Batch | list[Tensor]:
         return _as_list(batch, lookup(cfg, "rtg_scale", default=1)) if "return_to_go" in batch else batch
 
+
+@adapts(DT)
+class DTAdapter(Adapter):
+    algorithm: DT
+    history = HistoryActor  # FORWARD
+
     @property
-    def _discrete(self) -> bool:
+    def discrete(self) -> bool:
         return not self.cfg.model.continuous
 
-    def _declares_update(self) -> bool:
-        return super()._declares_update() and not self.policy._atari_env
+    @property
+    def window(self) -> int:
+        return self.policy.context_len
 
-    def _stock_batch(self, data: Any) -> list[Tensor]:
+    @property
+    def target_return(self) -> float:
+        return self.policy.rtg_target
+
+    def act_on_windows(self, steps: Batch) -> Tensor:
+        """The model is causal, so the padding has no effect."""
+        outputs = self.algorithm.predict({**steps, "return_to_go": steps["return_to_go"] / self.policy.rtg_scale})
+        last = (steps["length"] - 1)[:, None, None]
+        return outputs.gather(1, last.expand(-1, 1, outputs.shape[2]))[:, 0]
+
+    def actions_in(self, batch: Batch) -> Tensor:
+        outputs = self.algorithm.predict(batch)
+        return outputs.argmax(-1) if self.discrete else outputs
+
+    def declares_update(self) -> bool:
+        return super().declares_update() and not self.policy._atari_env
+
+    def stock_batch(self, data: Any) -> list[Tensor]:
         data = _as_list(as_dict(data), self.policy.rtg_scale) if isinstance(data, TreeValue | Mapping) else data
         timestep, *rest = (aligned(send(part, self.device)) for part in data)
-        return [self._known(timestep), *rest]
+        return [self.algorithm.clamp_timestep(timestep), *rest]
 
-    def _inputs(self, data: Any) -> Batch:
-        return dict(zip(_PARTS, self._stock_batch(data), strict=True))
+    def inputs(self, data: Any) -> Batch:
+        return dict(zip(_PARTS, self.stock_batch(data), strict=True))
 
-    def _completed(self, batch: Batch) -> Batch:
+    def completed(self, batch: Batch) -> Batch:
         weight = batch["mask"].float().reshape(batch["timestep"].shape)
         return {**batch, "mask": weight > 0, "weight": weight * (weight > 2 * _WEIGHTLESS)}
 
-    def _has_weights(self, data: Any) -> bool:
-        return self._stock_batch(data)[-1].is_floating_point()
+    def unread_by_stock_update(self, data: Any) -> set[str]:
+        return {"weight"} if self.stock_batch(data)[-1].is_floating_point() else set()
 
-    def _after_update(self, outputs: Outputs) -> Outputs:
+    def after_update(self, outputs: Outputs) -> Outputs:
         self.policy._scheduler.step()
         return {"cur_lr": self.policy._optimizer.param_groups[0]["lr"], **outputs}
 

@@ -9,10 +9,14 @@ from ding.model.wrapper.model_wrappers import TargetNetworkWrapper
 from ding.policy import TD3BCPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.base import Outputs
-from ding_ext.algorithms.families import DDPG, HEAD_SETTINGS, TD_SETTINGS, with_total
+from ding_ext.algorithms.adapter import (
+    Outputs,
+    adapts,
+)
+from ding_ext.algorithms.di_engine.actor_critic import DDPG, HEAD_SETTINGS, DDPGAdapter
+from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import ModelDefault, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TD_SETTINGS, ModelDefault, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.patches import Patches
 
@@ -34,12 +38,6 @@ class TD3BC(DDPG):
         **HEAD_SETTINGS,
         "model.critic_head_layer_num": ModelDefault(1, "each critic's hidden layers after its first", at_least=0),
     }
-
-    def set_up(self) -> None:
-        if "grad_clip" in self.cfg.learn:
-            for optimizer in (self.policy._optimizer_actor, self.policy._optimizer_critic):
-                optimizer._clip_value = self.cfg.learn.grad_clip
-                optimizer._grad_clip_type = None if self.cfg.learn.grad_clip is None else "clip_norm"
 
     def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, reward = self.policy, batch["reward"]
@@ -63,7 +61,7 @@ class TD3BC(DDPG):
         values = model.forward({"obs": batch["obs"], "action": action}, mode="compute_critic")["q_value"]
         value = (values[0] if self.policy._twin_critic else values).reshape(-1)
         cloning = (action.reshape(batch["action"].shape) - batch["action"]).square()
-        return self.mean(self.pull(cloning, batch), batch) - self.policy._alpha * self._normalised_mean(value, batch)
+        return self.mean(self.pull(cloning, batch), batch) - self.policy._alpha * normalised_mean(value, batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         return with_total({**self.critic_losses(batch), "actor_loss": self.actor_loss(batch)})
@@ -74,31 +72,43 @@ class TD3BC(DDPG):
         if self.every(policy._actor_update_freq):
             metrics["actor_loss"] = self.actor_loss(batch)
             self.step(policy._optimizer_actor, metrics["actor_loss"])
-        if self.every(self._target_period):
-            self.follow(policy._target_model, self.model, policy._target_model._update_kwargs["theta"])
+        if self.every(self.target_period):
+            self._move_targets()
         return with_total(metrics)
 
     @property
-    def _target_period(self) -> int:
+    def target_period(self) -> int:
         return self.cfg.learn.get("target_update_freq", 1)
 
-    def _declares_update(self) -> bool:
-        return super()._declares_update() and self.cfg.action_space != "hybrid"
 
-    def _patch_stock_update(self, patches: Patches) -> None:
+@adapts(TD3BC)
+class TD3BCAdapter(DDPGAdapter):
+    algorithm: TD3BC
+
+    def set_up(self) -> None:
+        if "grad_clip" in self.cfg.learn:
+            for optimizer in (self.policy._optimizer_actor, self.policy._optimizer_critic):
+                optimizer._clip_value = self.cfg.learn.grad_clip
+                optimizer._grad_clip_type = None if self.cfg.learn.grad_clip is None else "clip_norm"
+
+    def declares_update(self) -> bool:
+        return super().declares_update() and self.cfg.action_space != "hybrid"
+
+    def patch_stock_update(self, patches: Patches) -> None:
         target = self.policy._target_model
         while not isinstance(target, TargetNetworkWrapper) and hasattr(target, "_model"):
             target = target._model
-        if self._target_period > 1:
+        period = self.algorithm.target_period
+        if period > 1:
             move = patches.latest(target, "update")
 
             def move_when_due(state_dict: dict[str, Any], direct: bool = False) -> None:
-                if direct or self._count % self._target_period == 0:  # the stock update has counted itself by now
+                if direct or self.update_count % period == 0:  # the stock update has counted itself by now
                     move(state_dict, direct)
 
             patches.add(target, "update", move_when_due)
 
-    def _after_update(self, outputs: Outputs) -> Outputs:
+    def after_update(self, outputs: Outputs) -> Outputs:
         actor, critic = self.policy._optimizer_actor, self.policy._optimizer_critic
         rates = {"cur_lr_actor": actor.defaults["lr"], "cur_lr_critic": critic.defaults["lr"]}
         return {**rates, **outputs}

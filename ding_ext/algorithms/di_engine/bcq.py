@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from functools import cache
 from typing import Any
 
@@ -11,9 +10,13 @@ from ding.model.wrapper.model_wrappers import IModelWrapper
 from ding.policy import BCQPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.families import TD_SETTINGS, ActorCritic
+from ding_ext.algorithms.adapter import (
+    adapts,
+)
+from ding_ext.algorithms.builder import Builder, builds
+from ding_ext.algorithms.di_engine.actor_critic import ActorCritic, ActorCriticAdapter
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TD_SETTINGS, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.patches import Patches
 
@@ -24,7 +27,7 @@ _KL_WEIGHT = 0.5
 
 @describes(BCQPolicy, "bcq")
 class BCQ(ActorCritic):
-    _nothing_fades = True
+    _nothing_fades = True  # FORWARD
     settings = {
         "learn.batch_size": batch_size(100),
         "learn.lmbda": Setting(0.75, "the lower critic's share of the target", at_least=0, at_most=1),
@@ -39,12 +42,20 @@ class BCQ(ActorCritic):
         "model.vae_hidden_dims": Setting([256, 256], "the VAE's two layer widths"),
     }
 
+    def set_up(self) -> None:
+        #: For a config with no `kl_weight`. It is saved, so that a run keeps the weight that it began with.
+        self.default_kl_weight = _KL_WEIGHT
+
+    @property
+    def kl_weight(self) -> float:
+        return self.cfg.learn.get("kl_weight", self.default_kl_weight)
+
     def vae_losses(self, batch: Batch) -> dict[str, Tensor]:
         output = self.model.forward(batch, mode="compute_vae")
         mean, log_var = output["mu"], output["log_var"]
         reconstruction = self.mean((output["recons_action"] - batch["action"]).square(), batch)
         kl = self.mean((mean.square() + log_var.exp() - 1 - log_var) / 2, batch)
-        return {"recons_loss": reconstruction, "kld_loss": kl, "vae_loss": reconstruction + self._kl_weight * kl}
+        return {"recons_loss": reconstruction, "kld_loss": kl, "vae_loss": reconstruction + self.kl_weight * kl}
 
     def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
         policy = self.policy
@@ -74,7 +85,7 @@ class BCQ(ActorCritic):
         self.step(policy._optimizer_q, metrics["critic_loss"] + metrics["twin_critic_loss"])
         metrics["actor_loss"] = self.actor_loss(batch)
         self.step(policy._optimizer_policy, metrics["actor_loss"])
-        self.follow(policy._target_model, self.model, policy._target_model._update_kwargs["theta"])
+        self._move_targets()
         return metrics
 
     def act(self, obs: Tensor) -> Tensor:
@@ -99,38 +110,62 @@ class BCQ(ActorCritic):
     def _first_critic(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.model.forward({"obs": obs, "action": action}, mode="compute_critic")["q_value"][0].reshape(-1)
 
-    @property
-    def _kl_weight(self) -> float:
-        """A run that began with DI-engine's sum over the latents is resumed with it."""
-        began_with_sum = self._count > 0 and not self._began_with_mean
-        return self.cfg.learn.get("kl_weight", _KL_WEIGHT * (self.policy.latent_dim if began_with_sum else 1))
 
-    def _columns(self, data: Any) -> Batch:
-        self._began_with_mean |= self._count == 0
-        return super()._columns(data)
+@builds(BCQ)
+class BCQBuilder(Builder):
+    anneals_regularisation = False
 
+
+@adapts(BCQ)
+class BCQAdapter(ActorCriticAdapter):
     def set_up(self) -> None:
-        self._began_with_mean = False
-        if not isinstance(self.policy._learn_model, _ColumnValues):
+        """Mend the TD error under DI-engine's own trainer too, unless a subclass may expect the usual shapes."""
+        if not self.overrides("_forward_learn") and not isinstance(self.policy._learn_model, _ColumnValues):
             self.policy._learn_model = _ColumnValues(self.policy._learn_model)
 
-    def _stock_columns(self, batch: Batch) -> Batch:
+    def stock_columns(self, batch: Batch) -> Batch:
         weight = {"weight": batch["weight"][:, None]} if "weight" in batch else {}
-        return {**super()._stock_columns(batch), **weight}
+        return {**super().stock_columns(batch), **weight}
 
-    def _patch_stock_update(self, patches: Patches) -> None:
-        """DI-engine adds up the KL over the latents, where the authors take the mean. Its VAE then ignores them."""
-        forward = self.model.forward
+    def stock_update(self, batch: Any) -> Any:
+        own_class: Any = type(self.policy)
+        self.policy.__class__ = _with_mended_update(own_class)
+        try:
+            return super().stock_update(batch)
+        finally:
+            self.policy.__class__ = own_class
 
-        def as_the_authors(*args: Any, **kwargs: Any) -> dict[str, Any]:
+
+class _MendedUpdate(BCQPolicy):
+    """DI-engine's update, with a TD error for each row, and the KL averaged over the latents as the authors have it.
+
+    DI-engine adds the KL up, and its VAE then ignores the latents.
+    """
+
+    def _forward_learn(self, data: Any) -> dict[str, Any]:
+        forward = self._model.forward
+        scale = self._algorithm.kl_weight / _KL_WEIGHT
+
+        def with_mean_kl(*args: Any, **kwargs: Any) -> dict[str, Any]:
             output = forward(*args, **kwargs)
-            if "log_var" in output and _called_by_stock_update():
-                scale = self._kl_weight / _KL_WEIGHT
+            if "log_var" in output:
                 for name in ("mu", "log_var"):  # a row for each latent, and a gradient for the weight that is set
                     output[name] = output[name].detach().lerp(output[name], scale).reshape(-1, 1)
             return output
 
-        patches.add(self.model, "forward", as_the_authors)
+        patches = Patches()
+        patches.add(self._model, "forward", with_mean_kl)
+        patches.add(self, "_learn_model", _ColumnValues(self._learn_model))
+        with patches:
+            return super()._forward_learn(data)
+
+
+@cache
+def _with_mended_update(policy_class: type) -> type:
+    """Put the mends between a subclass and DI-engine's class: its `super()` gets them, and its own code does not."""
+    if policy_class is BCQPolicy:
+        return _MendedUpdate
+    return type(f"Mended{policy_class.__name__}", (policy_class, _MendedUpdate), {})
 
 
 class _ColumnValues(IModelWrapper):
@@ -138,14 +173,9 @@ class _ColumnValues(IModelWrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         output = self._model.forward(*args, **kwargs)
-        if "q_value" in output and _called_by_stock_update():
+        if "q_value" in output:
             output["q_value"] = [value.reshape(-1, 1) for value in output["q_value"]]
         return output
-
-
-def _called_by_stock_update() -> bool:
-    """A subclass may call the stock update, or have one of its own that expects the model's usual shapes."""
-    return sys._getframe(2).f_code is BCQPolicy._forward_learn.__code__
 
 
 @cache
