@@ -1,6 +1,6 @@
 """Joins an Algorithm to its DI-engine policy. The other packages ask the Adapter for all that an author need not know.
 
-DI-engine keeps a policy's state in private attributes. Outside `di_engine/`, only this file reads them.
+DI-engine keeps a policy's state in private attributes. In this package, only this file and `di_engine/` read them.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.builder import builder_of as builder_of
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.windows import WindowOutput, act_on_last_steps, window_output
+from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
 from ding_ext.patches import Patches
@@ -59,7 +60,7 @@ class Adapter:
         self.builder = builder_of(algorithm_class)
         self.engine = Engine()
         #: The processor that loaded weights were trained with.
-        self.processor: Any = None
+        self.processor: Processor | None = None
         self.algorithm = algorithm_class(self)
         self.set_up()
         self.algorithm.set_up()
@@ -317,6 +318,14 @@ def attached_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorit
         builder_of(algorithm_class).check(policy._cfg)
         policy._algorithm = new_algorithm(algorithm_class, policy)
     return policy._algorithm
+
+
+def generic_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorithm:
+    """The same for a policy that no Algorithm describes. Any object may be one, and may have its own `_algorithm`."""
+    attributes = getattr(policy, "__dict__", {})
+    if getattr(attributes.get("_ding_ext_adapter"), "policy", None) is not policy:
+        attributes["_ding_ext_adapter"] = adapter_of(new_algorithm(algorithm_class, policy))
+    return attributes["_ding_ext_adapter"].algorithm
 
 
 def adapter_of(algorithm: Algorithm) -> Adapter:

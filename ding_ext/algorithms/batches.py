@@ -18,7 +18,7 @@ from ding_ext.errors import DataError
 from ding_ext.spec.spec import MASK, NEXT_MASK
 
 TRANSITION = ("obs", "action", "reward", "next_obs", "done")
-#: An online batch has this column: the share of each row's pull towards the data that is left.
+#: An online batch has this column: the share of each row's behaviour regularisation that annealing has left.
 PULL = "online_pull"
 
 
@@ -77,25 +77,25 @@ def flat(actions: Any) -> Any:
 
 
 def of_action(values: Tensor, action: Tensor) -> Tensor:
-    """(B,) from (B, actions)."""
+    """Return the (B,) values of the given actions, from the (B, actions) values of all."""
     return values.gather(1, action.reshape(-1, 1)).squeeze(1)
 
 
-def allowed(values: Tensor, batch: Batch, following: bool = False) -> Tensor:
-    """(B, actions) values or logits, with those that the mask forbids at `obs`, or at `next_obs`, out of reach.
+def mask_forbidden(values: Tensor, batch: Batch, at_next_obs: bool = False) -> Tensor:
+    """Return (B, actions) values or logits, with -1e9 for the actions that the mask forbids.
 
     The logged action always counts as allowed. A row that allows nothing stays finite.
     """
-    if (mask := batch.get(NEXT_MASK if following else MASK)) is None:
+    if (mask := batch.get(NEXT_MASK if at_next_obs else MASK)) is None:
         return values
     if mask.shape != values.shape:
         raise DataError(f"The mask has shape {list(mask.shape)}, and the policy's values {list(values.shape)}.")
-    forbidden = mask == 0 if following else (mask == 0).scatter(1, batch["action"].reshape(-1, 1), False)
+    forbidden = mask == 0 if at_next_obs else (mask == 0).scatter(1, batch["action"].reshape(-1, 1), False)
     return values.masked_fill(forbidden, -1e9)
 
 
 def aligned(values: Any) -> Any:
-    """BLAS can round differently at another alignment, and a batch's place in its chunk changes on resuming."""
+    """Copy a tensor that is not on a 64-byte boundary. BLAS may round otherwise there, and resuming would differ."""
     return values.clone() if isinstance(values, Tensor) and values.data_ptr() % 64 else values
 
 

@@ -17,16 +17,16 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.batches import PULL, allowed, of_action
+from ding_ext.algorithms.batches import PULL, mask_forbidden, of_action
 from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.losses import with_total
-from ding_ext.algorithms.networks import keep_average, mlp
+from ding_ext.algorithms.networks import mlp, update_average
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.settings import TD_SETTINGS, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 
 #: In standardised rewards: what an action loses for each factor of e by which it is rarer than `least_share`.
-_OFF_THE_LOG = 10.0
+_RARE_ACTION_PENALTY = 10.0
 
 
 class DiscreteIQLModel(nn.Module):
@@ -78,12 +78,14 @@ class DiscreteIQL(Algorithm):
         self.caution = nn.ParameterList([nn.Parameter(torch.ones((), device=self.device), requires_grad=False)])
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        model, obs, action, expectile = self.model, batch["obs"], batch["action"], self.cfg.learn.expectile
+        model = self.model
+        expectile = self.cfg.learn.expectile
+        obs, action = batch["obs"], batch["action"]
         with torch.no_grad():
             logged_value = of_action(self.target_model.q_table(obs), action)
             next_value = model.value(batch["next_obs"]).squeeze(1)
             if PULL in batch:  # online any action can be tried, so the target moves towards double Q-learning's
-                choice = allowed(model.q_table(batch["next_obs"]), batch, following=True).argmax(1)
+                choice = mask_forbidden(model.q_table(batch["next_obs"]), batch, at_next_obs=True).argmax(1)
                 best = of_action(self.target_model.q_table(batch["next_obs"]), choice)
                 next_value = best + self.pull(next_value - best, batch)
             target = batch["reward"] + batch["discount"] * next_value
@@ -91,7 +93,7 @@ class DiscreteIQL(Algorithm):
         by_row = {
             "value_loss": torch.where(advantage > 0, expectile, 1 - expectile) * advantage.square(),
             "critic_loss": (of_action(model.q_table(obs), action) - target).square(),
-            "behaviour_loss": -of_action(allowed(model.behaviour(obs), batch).log_softmax(1), action),
+            "behaviour_loss": -of_action(mask_forbidden(model.behaviour(obs), batch).log_softmax(1), action),
         }
         losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
         return with_total({**losses, "q_value": logged_value.mean()})
@@ -100,17 +102,18 @@ class DiscreteIQL(Algorithm):
         losses = self.losses(batch)
         self.step(self.optimizer, losses["total_loss"])
         self.follow(self.target_model.critic, self.model.critic, self.cfg.learn.target_theta)
-        keep_average(self.averaged, self.model, self.age[0], self.cfg.learn.average_rate)
+        update_average(self.averaged, self.model, self.age[0], self.cfg.learn.average_rate)
         self.caution[0].copy_(self.pull(torch.ones_like(batch["reward"]), batch).amax())
         return losses
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
         """Each action's value, less a penalty that grows as the log takes it less often, and fades online."""
-        learn, logits = self.cfg.learn, self.averaged.behaviour(obs)
+        learn = self.cfg.learn
+        logits = self.averaged.behaviour(obs)
         usual = logits if mask is None else logits.masked_fill(~mask, -math.inf)
         rarity = (usual.amax(1, keepdim=True) - logits).clamp(min=0)
-        off_the_log = (rarity + math.log(learn.least_share)).clamp(min=0)
-        penalty = rarity / learn.inverse_temperature + _OFF_THE_LOG * off_the_log
+        excess_rarity = (rarity + math.log(learn.least_share)).clamp(min=0)
+        penalty = rarity / learn.inverse_temperature + _RARE_ACTION_PENALTY * excess_rarity
         return self.averaged.q_table(obs) - self.caution[0] * penalty
 
     def act(self, obs: Tensor) -> Tensor:

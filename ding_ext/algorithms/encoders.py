@@ -50,7 +50,8 @@ class Encoder(nn.Module):
                 f"There is no encoder {encoder!r}. Import the module that registers it (--import MODULE)."
             )
         kind = Keypoints if encoder is None else MODEL_REGISTRY[encoder]
-        self.parts, self.shift = nn.ModuleList(kind(key, tuple(shape)) for key, shape in images), shift
+        self.parts = nn.ModuleList(kind(key, tuple(shape)) for key, shape in images)
+        self.shift = shift
         with torch.no_grad():
             blank = {f"image_{index}": torch.zeros(1, *shape) for index, (_, shape) in enumerate(images)}
             self.size = state_size + self.eval()(blank).shape[1]
@@ -65,7 +66,7 @@ class Encoder(nn.Module):
 
 
 def shifted(pictures: Tensor, most: int) -> Tensor:
-    """Each of (B, C, H, W) is moved on its own, and its edge fills the gap (Kostrikov and others, 2021)."""
+    """Shift each of (B, C, H, W) pictures at random, repeating its edge (Kostrikov and others, 2021)."""
     for axis in (2, 3):
         side, device = pictures.shape[axis], pictures.device
         places = torch.arange(side, device=device) + torch.randint(-most, most + 1, (len(pictures), 1), device=device)
@@ -74,7 +75,7 @@ def shifted(pictures: Tensor, most: int) -> Tensor:
     return pictures
 
 
-class SeesPictures(nn.Module):
+class EncodingModel(nn.Module):
     """A model whose networks take `obs_size` features: the observation itself, or its state and encoded pictures."""
 
     def __init__(self, obs_shape: Any, images: Images | None, encoder: str | None, shift: int | None) -> None:
@@ -88,7 +89,7 @@ class SeesPictures(nn.Module):
 
 
 def encoder_of(model: nn.Module) -> Encoder | None:
-    return getattr(model, "image_encoder", None) if isinstance(model, SeesPictures) else None
+    return getattr(model, "image_encoder", None) if isinstance(model, EncodingModel) else None
 
 
 def features(model: nn.Module, obs: Tree) -> Tensor:
@@ -96,7 +97,7 @@ def features(model: nn.Module, obs: Tree) -> Tensor:
 
 
 def encoded(model: nn.Module, batch: Batch) -> Batch:
-    """With features for its observations. Only those of `obs` pass gradients."""
+    """Return the batch with its observations encoded. Only `obs` passes gradients to the encoder."""
     if (encoder := encoder_of(model)) is None:
         return batch
     with torch.no_grad():

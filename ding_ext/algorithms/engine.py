@@ -1,4 +1,4 @@
-"""Carries out the steps that an update asks for. The trainer has a faster engine with the same results."""
+"""Carries out an update's optimiser steps. The trainer has an engine that records them, with the same results."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ding_ext.torch_internals import norms
+
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -15,7 +17,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def clip(gradients: list[Tensor], max_norm: float) -> None:
     """As torch's clip_grad_norm_, on the gradients themselves."""
-    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    norm = norms(gradients).norm()
     torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
 
 
@@ -42,4 +44,4 @@ class Engine:
         optimizer.step()
 
     def read_count(self, period: int | None) -> None:
-        """Hear that the update depends on the number of updates: on its remainder by `period`, or on all of it."""
+        """Called when an update reads the update count: its remainder by `period`, or with None the count itself."""

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from ding_ext.algorithms.batches import BatchSpec
 from ding_ext.algorithms.builder import Builder, builds
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, features, with_encoder
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, features, with_encoder
 from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise
-from ding_ext.algorithms.networks import keep_average
+from ding_ext.algorithms.networks import update_average
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.settings import Setting, batch_size, learning_rate, width
 from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
 
-class FlowBCModel(SeesPictures):
+class FlowBCModel(EncodingModel):
     def __init__(
         self,
         obs_shape: Any,
@@ -65,7 +65,7 @@ class FlowBC(FromNoise):
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)
         self.step(self.optimizer, losses["total_loss"])
-        keep_average(self.averaged, self.model, self.age[0], self.cfg.learn.average_rate)
+        update_average(self.averaged, self.model, self.age[0], self.cfg.learn.average_rate)
         return losses
 
     def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ding_ext.algorithms.builder import Builder, builds
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features, with_encoder
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features, with_encoder
 from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise
 from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
@@ -25,7 +25,7 @@ from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
 
-class FQLModel(SeesPictures):
+class FQLModel(EncodingModel):
     def __init__(
         self,
         obs_shape: Any,
@@ -50,7 +50,7 @@ class FQL(FromNoise):
     exploration_noise = 0.05
     settings = {
         "learn.batch_size": batch_size(256),
-        "learn.alpha": Setting(0.3, "the pull towards the flow's action, against a Q of size one", at_least=0),
+        "learn.alpha": Setting(0.3, "the penalty for leaving the flow's action, against a normalised Q", at_least=0),
         "learn.learning_rate": learning_rate(1e-3, "every network"),
         "learn.flow_steps": FLOW_STEPS,
         **TD_SETTINGS,
@@ -65,7 +65,7 @@ class FQL(FromNoise):
         self.optimizer = torch.optim.Adam(with_encoder(model, model.critic, model.flow), rate)
         self.optimizer_actor = torch.optim.Adam(model.actor.parameters(), rate)
 
-    def fitting_losses(self, batch: Batch) -> dict[str, Tensor]:
+    def critic_and_flow_losses(self, batch: Batch) -> dict[str, Tensor]:
         model, obs, action = self.model, batch["obs"], batch["action"]
         with torch.no_grad():
             following = model.one_step(batch["next_obs"], torch.randn_like(action)).clamp(-1, 1)
@@ -79,7 +79,9 @@ class FQL(FromNoise):
         }
 
     def actor_loss(self, batch: Batch) -> Tensor:
-        model, obs, noise = self.model, batch["obs"].detach(), torch.randn_like(batch["action"])
+        model = self.model
+        obs = batch["obs"].detach()  # an encoder learns from the critics and the flow alone
+        noise = torch.randn_like(batch["action"])
         with torch.no_grad():
             cloned = model.flow.sample(obs, noise, self.cfg.learn.flow_steps)
         action = model.one_step(obs, noise)
@@ -89,10 +91,11 @@ class FQL(FromNoise):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         batch = encoded(self.model, batch)
-        return with_total({**self.fitting_losses(batch), "actor_loss": self.actor_loss(batch)})
+        return with_total({**self.critic_and_flow_losses(batch), "actor_loss": self.actor_loss(batch)})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        metrics = self.fitting_losses(batch := encoded(self.model, batch))
+        batch = encoded(self.model, batch)
+        metrics = self.critic_and_flow_losses(batch)
         self.step(self.optimizer, metrics["critic_loss"] + metrics["flow_loss"])
         metrics["actor_loss"] = self.actor_loss(batch)
         self.step(self.optimizer_actor, metrics["actor_loss"])

@@ -1,4 +1,4 @@
-"""A policy that nobody has declared. It gets the fetcher's batch as it is, and runs its own update."""
+"""For a policy that no Algorithm describes. It gets the fetcher's batch as it is, and runs its own update."""
 
 from __future__ import annotations
 

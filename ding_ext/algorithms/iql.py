@@ -14,7 +14,7 @@ from torch.distributions import Normal
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.builder import Builder, builds
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.policy import DeclaredPolicy
@@ -24,7 +24,7 @@ from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
 
-class IQLModel(SeesPictures):
+class IQLModel(EncodingModel):
     """A Gaussian actor with a squashed mean and one deviation for all states, twin critics and a state value."""
 
     def __init__(
@@ -100,7 +100,8 @@ class IQL(Algorithm):
             self.optimizer.param_groups[0]["lr"] = learn.learning_rate_actor * (1 + math.cos(math.pi * done)) / 2
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        learn, model, batch = self.cfg.learn, self.model, encoded(self.model, batch)
+        learn, model = self.cfg.learn, self.model
+        batch = encoded(model, batch)
         obs, action = batch["obs"], batch["action"].flatten(1)
         with torch.no_grad():
             logged_value = torch.minimum(*self.target_critic(obs, action))

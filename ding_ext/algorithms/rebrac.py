@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec
 from ding_ext.algorithms.builder import Builder, builds
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures, encoded, features, with_encoder
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features, with_encoder
 from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
@@ -25,7 +25,7 @@ from ding_ext.settings import lookup
 from ding_ext.tree import Tree
 
 
-class ReBRACModel(SeesPictures):
+class ReBRACModel(EncodingModel):
     def __init__(
         self,
         obs_shape: Any,
@@ -48,7 +48,7 @@ class ReBRAC(Algorithm):
     exploration_noise = 0.1
     settings = {
         "learn.batch_size": batch_size(256),
-        "learn.actor_beta": Setting(0.03, "the actor's pull towards the logged action, beta 1", at_least=0),
+        "learn.actor_beta": Setting(0.03, "the actor's penalty for leaving the logged action, beta 1", at_least=0),
         "learn.critic_beta": Setting(
             0.01, "the target's penalty for leaving the next logged action, beta 2", at_least=0
         ),
@@ -86,7 +86,8 @@ class ReBRAC(Algorithm):
         return {"critic_loss": self.mean(errors, batch), "q_value": torch.minimum(first, second).mean()}
 
     def actor_loss(self, batch: Batch) -> Tensor:
-        action = self.model.actor(obs := batch["obs"].detach())  # an encoder learns from the critics alone
+        obs = batch["obs"].detach()  # an encoder learns from the critics alone
+        action = self.model.actor(obs)
         value = torch.minimum(*self.model.critic(obs, action))
         penalty = self.pull((action - batch["action"]).square().sum(1), batch)
         return self.cfg.learn.actor_beta * self.mean(penalty, batch) - normalised_mean(value, batch)
@@ -96,7 +97,8 @@ class ReBRAC(Algorithm):
         return with_total({**self.critic_losses(batch), "actor_loss": self.actor_loss(batch)})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        metrics = self.critic_losses(batch := encoded(self.model, batch))
+        batch = encoded(self.model, batch)
+        metrics = self.critic_losses(batch)
         self.step(self.optimizer_critic, metrics["critic_loss"])
         if self.every(self.cfg.learn.actor_update_freq):
             metrics["actor_loss"] = self.actor_loss(batch)

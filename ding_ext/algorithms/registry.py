@@ -17,7 +17,7 @@ from ding_ext import algorithms
 from ding_ext.algorithms import BUILT_IN
 from ding_ext.algorithms.adapter import (
     attached_algorithm,
-    new_algorithm,
+    generic_algorithm,
 )
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.generic import Generic
@@ -75,13 +75,15 @@ def _refuse_replacing(name: str, algorithm: type[Algorithm]) -> None:
         )
 
 
-def describes(policy_class: type, name: str | None = None, builds: type | None = None) -> Callable[[A], A]:
-    """Declare the Algorithm of a policy class and its subclasses. For `name`, the command builds `builds`."""
+def describes(policy_class: type, name: str | None = None, subclass: type | None = None) -> Callable[[A], A]:
+    """Declare the Algorithm of a policy class and its subclasses. For `name`, the command builds `subclass`."""
 
     def register(algorithm: A) -> A:
-        algorithm.policy_class, _by_class[policy_class] = policy_class, algorithm
+        algorithm.policy_class = policy_class
+        _by_class[policy_class] = algorithm
         if name is not None:
-            replaced, _by_name[name] = _by_name.get(name), Entry(algorithm, builds or policy_class, True, name)
+            replaced = _by_name.get(name)
+            _by_name[name] = Entry(algorithm, subclass or policy_class, True, name)
             taken = name in POLICY_REGISTRY and (replaced is None or POLICY_REGISTRY[name] is not replaced.policy_class)
             if not taken or not issubclass(policy_class, POLICY_REGISTRY[name]):
                 POLICY_REGISTRY[_OURS + name if taken else name] = policy_class
@@ -153,7 +155,7 @@ def algorithm_of(given: PolicyLike, learns: bool = True) -> Algorithm:
             raise SettingError("The policy has no learn mode. Build it with enable_field=['learn', 'eval'].")
         algorithm_class = Generic
     if algorithm_class is Generic:
-        return new_algorithm(Generic, policy)
+        return generic_algorithm(Generic, policy)
     return attached_algorithm(algorithm_class, policy)
 
 

@@ -106,7 +106,7 @@ class Setting:
 
 
 class ModelDefault(Setting):
-    """One whose default is the stock model's own. It is left out of configs, so that another model keeps its own."""
+    """A setting whose default is the model's own. It is left out of configs, so that a user's model keeps its own."""
 
 
 def _is_valid(annotation: Any, value: Any) -> bool:

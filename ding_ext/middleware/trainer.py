@@ -9,7 +9,7 @@ from typing import Any
 
 from ding.framework.task import Role
 
-from ding_ext.algorithms.adapter import adapter_of, builder_of
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.config.checks import refuse_loading
 from ding_ext.data.order import derived_seed
@@ -60,22 +60,23 @@ class OfflineTrainer(Middleware):
             require_known(fed, self.algorithms, "data", "policy")
             require_known(self.algorithms, fed, "a policy", "data")
         for module, algorithm in self.algorithms.items():
-            policy = algorithm.policy
+            adapter = adapter_of(algorithm)
             move_to_own_gpu(algorithm, job, learners)
-            builder_of(type(algorithm)).require_rewards(
-                self._pipeline.processors([module])[module].spec, adapter_of(algorithm).name
-            )
+            adapter.builder.require_rewards(self._pipeline.processors([module])[module].spec, adapter.name)
             self._start_from_weights(module, algorithm)
             if learners.count > 1:
-                if algorithm.device.type == "cuda" and job is not None and not job.has_nccl and not learners.rank:
-                    warn("Some learners share a GPU, so gradients travel by gloo, which is slower than NCCL.")
-                first = learners.from_rank(0, capture(policy))
-                if learners.rank:
-                    restore(policy, first)
-                    self._noise = self._noise or OwnNoise(
-                        derived_seed(seed_of(self._cfg), learners.rank), algorithm.device
-                    )
+                self._join_learners(algorithm)
             self._updates[module] = Update(algorithm, settings_of(config_for(self._cfg, module)), learners)
+
+    def _join_learners(self, algorithm: Algorithm) -> None:
+        """Every learner starts from the first one's state, and the others draw noise of their own."""
+        learners, job = self._pipeline.learners, self._pipeline.job
+        if algorithm.device.type == "cuda" and job is not None and not job.has_nccl and not learners.rank:
+            warn("Some learners share a GPU, so gradients travel by gloo, which is slower than NCCL.")
+        first = learners.from_rank(0, capture(algorithm.policy))
+        if learners.rank:
+            restore(algorithm.policy, first)
+            self._noise = self._noise or OwnNoise(derived_seed(seed_of(self._cfg), learners.rank), algorithm.device)
 
     def _start_from_weights(self, module: str, algorithm: Algorithm) -> None:
         cfg = config_for(self._cfg, module)
@@ -84,9 +85,10 @@ class OfflineTrainer(Middleware):
         if source is not None and not resumes and module not in self._updates:
             saved = modules_in(read(locate(*source_of(source)))[OURS])
             take_weights(algorithm, saved[module_in(saved, module if len(saved) > 1 else None)])
-        if adapter_of(algorithm).processor is not None:
+        processor = adapter_of(algorithm).processor
+        if processor is not None:
             for stage in self._pipeline.stages:
-                stage.adopt(module, adapter_of(algorithm).processor)
+                stage.adopt(module, processor)
 
     def on_step(self, ctx: Context) -> None:
         if ctx.train_data is None:
@@ -100,7 +102,7 @@ class OfflineTrainer(Middleware):
         ctx.train_iter += 1
 
     def _check_losses(self) -> None:
-        """Looking waits for a GPU, so there it is done for each line of the log, and before anything is saved."""
+        """Stop at a loss that is not finite. That waits for a GPU, so there it is done only to log or to save."""
         unchecked, self._unchecked = self._unchecked, []
         fetch(output for _, output in unchecked)
         for update, output in unchecked:
@@ -118,7 +120,7 @@ class OfflineTrainer(Middleware):
         return joined({module: update(batches[module]) for module, update in self._updates.items()})
 
     def after_step(self, ctx: Context, last: bool) -> None:
-        """Before any checkpoint too, so that none holds the weights of learners that have drifted apart."""
+        """Check that the learners' weights agree: every so often, and before each checkpoint."""
         learners, settings = self._pipeline.learners, self.settings
         if last or self._pipeline.evaluations:
             self._check_losses()

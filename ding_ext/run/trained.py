@@ -1,4 +1,4 @@
-"""A trained policy, back from its run."""
+"""Loads a trained policy from its run."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ from ding_ext.run.checkpoint import OURS, in_use, modules_in, read
 from ding_ext.run.migration import library_of
 from ding_ext.run.transfer import take_state
 from ding_ext.settings import settings_of
-from ding_ext.training.parts import find
 from ding_ext.training.randomness import seeded
 from ding_ext.training.state import restore
+from ding_ext.training.traversal import find
 
 _BUILD_IT = "Build the policy as for training, and pass it as load_policy(run, policy=...)."
 

@@ -15,32 +15,34 @@ from ding_ext.training.state import State, capture, restore
 
 
 def take_weights(algorithm: Algorithm, saved: dict[str, Any]) -> None:
-    """The networks and the scaling alone. Optimisers and schedules start afresh."""
+    """Load the networks and the processor alone. Optimisers and schedules start afresh."""
     restore(algorithm.policy, {"weights": saved["state"]["weights"], "gradients": {}, "objects": {}})
     adapter_of(algorithm).processor = Processor(**saved["scaler"])
 
 
 def take_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
-    """The whole state, but for the rates, and the attributes that hold a learning setting which now differs."""
+    """Load the whole state, except learning rates and the attributes that hold a setting which now differs."""
     then, now = (
         flatten({"learn": cfg.get("learn") or {}}) for cfg in (saved["config"]["policy"], encode(algorithm.cfg))
     )
     changed = [(then[name], now[name]) for name in then.keys() & now.keys() if then[name] != now[name]]
     state: State = saved["state"]
     restore(
-        algorithm.policy, {**state, "objects": _kept(state["objects"], capture(algorithm.policy)["objects"], changed)}
+        algorithm.policy,
+        {**state, "objects": _keeping_own_settings(state["objects"], capture(algorithm.policy)["objects"], changed)},
     )
     adapter_of(algorithm).processor = Processor(**saved["scaler"])
     if (schema := saved["config"]["policy"].get("schema")) or "schema" in algorithm.cfg:
         algorithm.cfg["schema"] = schema
 
 
-def _kept(saved: Any, own: Any, changed: Collection[tuple[Any, Any]]) -> Any:
+def _keeping_own_settings(saved: Any, own: Any, changed: Collection[tuple[Any, Any]]) -> Any:
+    """Return the saved state, with the policy's own value wherever the two are a (saved, own) pair in `changed`."""
     if isinstance(saved, dict) and isinstance(own, dict):
         if saved.keys() == {"moments", "groups"} or "base_lrs" in saved:  # an optimiser, or its scheduler
             return {**saved, **{name: own[name] for name in ("groups", "base_lrs") if name in own}}
-        return {key: _kept(value, own.get(key), changed) for key, value in saved.items()}
+        return {key: _keeping_own_settings(value, own.get(key), changed) for key, value in saved.items()}
     if isinstance(saved, tuple) and isinstance(own, tuple) and len(saved) == len(own):
-        return tuple(_kept(*pair, changed) for pair in zip(saved, own, strict=True))
+        return tuple(_keeping_own_settings(*pair, changed) for pair in zip(saved, own, strict=True))
     plain = not isinstance(saved, torch.Tensor) and not isinstance(own, torch.Tensor)
     return own if plain and (saved, own) in changed else saved

@@ -15,7 +15,7 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners
 from ding_ext.errors import warn
-from ding_ext.training.parts import find, named_parameters
+from ding_ext.training.traversal import find, named_parameters
 
 
 def device_for(wants_cuda: bool, job: Job | None, learners: Learners) -> torch.device:

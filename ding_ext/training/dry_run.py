@@ -11,7 +11,9 @@ import torch
 from torch.optim import Optimizer
 
 from ding_ext.patches import Patches, do_nothing
-from ding_ext.training.parts import (
+from ding_ext.training.speed.optimizers import in_place_of_step
+from ding_ext.training.state import GENERATORS, generator_state, set_generator_state
+from ding_ext.training.traversal import (
     containers,
     fields,
     find,
@@ -21,8 +23,6 @@ from ding_ext.training.parts import (
     slots_of,
     walk,
 )
-from ding_ext.training.speed.optimizers import in_place_of_step
-from ding_ext.training.state import GENERATORS, generator_state, set_generator_state
 
 
 @contextmanager
@@ -53,7 +53,8 @@ def _remember(policy: object) -> Callable[[], None]:
     parameters = list(named_parameters(policy).values())
     gradients = [parameter.grad for parameter in parameters]
     tensors = {*parameters, *named_buffers(policy).values(), *(grad for grad in gradients if grad is not None)}
-    holders, arrays, generators, slots = containers(policy), [], [], []
+    holders = containers(policy)
+    arrays, generators, slots = [], [], []
     for _, value in walk(policy):
         if isinstance(value, torch.Tensor) and value.is_leaf and value.is_contiguous():
             tensors.add(value)

@@ -34,14 +34,14 @@ class Deferred(dict[str, Any]):
         # Copies, as the next replay writes over its outputs.
         dict.update(self, {name: value.clone() for name, value in single.items() if name not in self._names})
         #: The single numbers, until they are fetched.
-        self._on_gpu = [torch.cat([single[name].view(1) for name in self._names])] if self._names else []
+        self.on_gpu = [torch.cat([single[name].view(1) for name in self._names])] if self._names else []
         self._settled = False
 
-    def _take(self, numbers: Iterator[float]) -> None:
+    def take_numbers(self, numbers: Iterator[float]) -> None:
         dict.update(self, zip(self._names, numbers, strict=False))
-        self._on_gpu = []
+        self.on_gpu = []
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         if not self._settled:
             fetch([self])
             self._settled = True
@@ -58,13 +58,13 @@ class _DeferredModules(Deferred):
     def __init__(self, outputs: Mapping[str, Any]) -> None:
         super().__init__(_named(outputs, lambda output: dict.fromkeys(output.keys())))
         self._outputs, self._waiting = outputs, list(filter(is_waiting, outputs.values()))
-        self._on_gpu = [numbers for each in self._waiting for numbers in each._on_gpu]
+        self.on_gpu = [numbers for each in self._waiting for numbers in each.on_gpu]
 
-    def _take(self, numbers: Iterator[float]) -> None:
+    def take_numbers(self, numbers: Iterator[float]) -> None:
         for each in self._waiting:
-            each._take(numbers)
+            each.take_numbers(numbers)
         dict.update(self, _named(self._outputs, scalars), **scalars(list(self._outputs.values())))
-        self._on_gpu = []
+        self.on_gpu = []
 
     def _finished(self) -> dict[str, Any]:
         return _named(self._outputs, dict)
@@ -88,7 +88,7 @@ def _settling(name: str) -> Callable[..., Any]:
     def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
         for each in (self, *args):
             if isinstance(each, Deferred):
-                each._settle()
+                each.settle()
         return getattr(dict, name)(self, *args, **kwargs)
 
     return method
@@ -104,15 +104,15 @@ def _is_single(value: Any) -> bool:
 
 
 def is_waiting(output: Any) -> bool:
-    return isinstance(output, Deferred) and bool(output._on_gpu)
+    return isinstance(output, Deferred) and bool(output.on_gpu)
 
 
 def fetch(outputs: Iterable[Any]) -> None:
     """Bring the single numbers of many updates to the host, with one wait for them all."""
     if waiting := list({id(each): each for each in outputs if is_waiting(each)}.values()):
-        numbers = iter(torch.cat([part for each in waiting for part in each._on_gpu]).tolist())
+        numbers = iter(torch.cat([part for each in waiting for part in each.on_gpu]).tolist())
         for each in waiting:
-            each._take(numbers)
+            each.take_numbers(numbers)
 
 
 def scalars(output: Any) -> dict[str, float]:

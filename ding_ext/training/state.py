@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.errors import RunError
-from ding_ext.training.parts import fields, named_buffers, named_parameters, walk
+from ding_ext.training.traversal import fields, named_buffers, named_parameters, walk
 
 State = dict[str, Any]
 _PLAIN = bool | int | float | str | None

@@ -24,10 +24,10 @@ from ding_ext.errors import warn
 from ding_ext.patches import Patches, do_nothing
 from ding_ext.settings import Settings
 from ding_ext.training.outputs import Deferred, detached
-from ding_ext.training.parts import find, named_buffers, named_parameters
 from ding_ext.training.speed.layers import patch_for_training
 from ding_ext.training.speed.optimizers import fused_step, in_place_of_step
 from ding_ext.training.speed.replay import ReplayEngine
+from ding_ext.training.traversal import find, named_buffers, named_parameters
 
 
 class Update:
@@ -38,8 +38,10 @@ class Update:
         self._learners = learners
         self._patches = Patches()
         self._declared = self._adapter.declares_update()
-        self._checks_columns = not isinstance(algorithm, Generic) and not isinstance(algorithm.policy, DeclaredPolicy)
-        policy, replayed = algorithm.policy, self._declared and settings.accelerate
+        policy = algorithm.policy
+        #: Whether a batch may have columns that the policy's own update would pass over.
+        self._checks_columns = not isinstance(algorithm, Generic) and not isinstance(policy, DeclaredPolicy)
+        replayed = self._declared and settings.accelerate
         optimizers = list(find(policy, Optimizer).values())
         self._groups = {optimizer: group for group, optimizer in enumerate(optimizers)}
         self._averager: GradientAverager | None = None
@@ -47,6 +49,7 @@ class Update:
         if learners.count > 1:
             self._averager = GradientAverager(_groups(policy, optimizers), learners, after_backward=not replayed)
             self._buffers = buckets(named_buffers(policy).values())
+
         fused = {each: step for each in optimizers if settings.accelerate and (step := fused_step(each))}
         average = None if self._averager is None else self._average
         self._engine = ReplayEngine(algorithm, fused, average) if replayed else None

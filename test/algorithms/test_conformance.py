@@ -17,9 +17,9 @@ from ding_ext.algorithms.adapter import (
 )
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.registry import algorithm_of
-from ding_ext.training.parts import find, named_parameters
 from ding_ext.training.speed import layers, matmul, native, replay
 from ding_ext.training.state import capture, stock_state
+from ding_ext.training.traversal import find, named_parameters
 
 pytestmark = pytest.mark.parametrize("name", POLICIES)
 

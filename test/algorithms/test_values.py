@@ -23,7 +23,7 @@ from ding_ext import (
 )
 from ding_ext.config.files import read_yaml
 from ding_ext.config.plain import flatten
-from ding_ext.training.parts import find
+from ding_ext.training.traversal import find
 
 GAMMA = 0.5
 

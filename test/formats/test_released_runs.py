@@ -17,6 +17,7 @@ from commands import succeed
 from ding.framework import OfflineRLContext
 
 import ding_ext
+from ding_ext.run.migration import stored_config
 
 STORED = Path(__file__).with_name("241dce1")
 HEADS = {"model.actor_head_hidden_size": 4, "model.critic_head_hidden_size": 4}
@@ -105,6 +106,20 @@ def test_a_released_run_with_a_setting_that_is_now_out_of_bounds_opens(expected)
     np.testing.assert_allclose(
         ding_ext.load_policy("odd.pth.tar").predict(OBS), expected["iql"]["at 3"]["actions"], atol=1e-4
     )
+
+
+def test_a_released_config_is_given_the_settings_that_the_release_had_built_in():
+    learn = {name: stored_config(STORED / name)["policy"]["learn"] for name in ("td3_bc", "bcq")}
+    assert (learn["td3_bc"]["target_update_freq"], learn["td3_bc"]["grad_clip"]) == (1, 1.0)
+    assert learn["bcq"]["kl_weight"] == 0.5 * 4  # a half for each latent
+
+
+def test_a_released_bcq_run_keeps_its_kl_weight_through_two_resumes(expected):
+    for folder in ("bcq", "continuous"):
+        shutil.copytree(STORED / folder, folder)
+    for steps in (4, 6):
+        succeed("train", "--resume", "--out", "bcq", "--steps", steps)
+    np.testing.assert_allclose(outcome("bcq")["weights"], expected["bcq"]["at 6"]["weights"], atol=2e-5)
 
 
 def test_the_order_of_a_long_epoch_is_the_released_one(expected):

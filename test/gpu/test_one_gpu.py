@@ -16,7 +16,7 @@ from pipelines import POLICIES, assert_same_bits, crash_at, metrics, saved
 from simulated_gpu import host
 
 import ding_ext
-from ding_ext.training.parts import named_parameters
+from ding_ext.training.traversal import named_parameters
 
 DECLARED = [name for name in POLICIES if name != "own"]
 CPU = {"policy.cuda": False}

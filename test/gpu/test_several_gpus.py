@@ -15,7 +15,7 @@ from pipelines import assert_same_bits
 
 from ding_ext import OfflineError
 from ding_ext.distributed.roster import Member, Roster
-from ding_ext.training.parts import named_parameters
+from ding_ext.training.traversal import named_parameters
 
 NCCL = "cpu:gloo,cuda:nccl"
 

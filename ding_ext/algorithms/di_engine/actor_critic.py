@@ -142,7 +142,8 @@ class SAC(ActorCritic):
 
     def _update_actor(self, batch: Batch) -> dict[str, Tensor]:
         """Step the actor and the temperature, and move the targets."""
-        policy, losses = self.policy, self._actor_losses(batch)
+        policy = self.policy
+        losses = self._actor_losses(batch)
         self.step(policy._optimizer_policy, losses["policy_loss"])
         if policy._auto_alpha:
             self.step(policy._alpha_optim, losses["alpha_loss"])

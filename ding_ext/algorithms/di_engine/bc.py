@@ -15,9 +15,9 @@ from ding_ext.algorithms.adapter import (
     adapts,
 )
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.batches import BatchSpec, allowed
+from ding_ext.algorithms.batches import BatchSpec, mask_forbidden
 from ding_ext.algorithms.builder import Builder, builds
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Images, SeesPictures
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images
 from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import ENCODER, LogInfo, Setting, batch_size, learning_rate, width
@@ -27,7 +27,7 @@ from ding_ext.settings import lookup
 from ding_ext.tree import Tree, map_tree
 
 
-class PictureBCModel(SeesPictures):
+class PictureBCModel(EncodingModel):
     """It gives what DI-engine's own models for cloning do."""
 
     def __init__(
@@ -69,7 +69,9 @@ class BC(Algorithm):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         output, action = self.policy._learn_model.forward(batch["obs"]), batch["action"]
         if not self.cfg.continuous:
-            errors = nn.functional.cross_entropy(allowed(output["logit"], batch), action.squeeze(), reduction="none")
+            errors = nn.functional.cross_entropy(
+                mask_forbidden(output["logit"], batch), action.squeeze(), reduction="none"
+            )
         else:
             difference = output["action"].reshape(action.shape) - action
             errors = difference.abs() if isinstance(self.policy._loss, nn.L1Loss) else difference.square()

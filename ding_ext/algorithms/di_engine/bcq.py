@@ -62,7 +62,7 @@ class BCQ(ActorCritic):
         values = self._critics(policy._learn_model, batch, batch["action"])
         with torch.no_grad():
             next_obs = batch["next_obs"].repeat_interleave(_TARGET_CANDIDATES, 0)
-            candidates = self._propose(policy._target_model, next_obs, self._draw(len(next_obs)))
+            candidates = self._propose(policy._target_model, next_obs, self._draw_latents(len(next_obs)))
             low, high = self._critics(policy._target_model, {"obs": next_obs}, candidates).aminmax(dim=0)
             next_value = (policy.lmbda * low + (1 - policy.lmbda) * high).view(-1, _TARGET_CANDIDATES).amax(1)
         errors = (values - (batch["reward"] + batch["discount"] * next_value)).square()
@@ -73,13 +73,14 @@ class BCQ(ActorCritic):
 
     def actor_loss(self, batch: Batch) -> Tensor:
         obs = batch["obs"]
-        return -self.mean(self._first_critic(obs, self._propose(self.model, obs, self._draw(len(obs)))), batch)
+        return -self.mean(self._first_critic(obs, self._propose(self.model, obs, self._draw_latents(len(obs)))), batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         return {**self.vae_losses(batch), **self.critic_losses(batch), "actor_loss": self.actor_loss(batch)}
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        policy, metrics = self.policy, self.vae_losses(batch)
+        policy = self.policy
+        metrics = self.vae_losses(batch)
         self.step(policy._optimizer_vae, metrics["vae_loss"])
         metrics.update(self.critic_losses(batch))
         self.step(policy._optimizer_q, metrics["critic_loss"] + metrics["twin_critic_loss"])
@@ -90,7 +91,8 @@ class BCQ(ActorCritic):
 
     def act(self, obs: Tensor) -> Tensor:
         """The stock model draws new latents at each call, and fails on one row. Fixed ones make actions repeatable."""
-        latents, chosen = _fixed_latents(self.policy.latent_dim).to(obs.device), []
+        latents = _fixed_latents(self.policy.latent_dim).to(obs.device)
+        chosen = []
         for block in [obs] if torch.compiler.is_compiling() else obs.split(32):  # an export takes any number of rows
             repeated = block.repeat_interleave(_CANDIDATES, 0)
             actions = self._propose(self.model, repeated, latents.repeat(block.shape[0], 1))
@@ -99,7 +101,7 @@ class BCQ(ActorCritic):
             chosen.append(actions.view(-1, _CANDIDATES, size).gather(1, best.expand(-1, 1, size))[:, 0])
         return torch.cat(chosen)
 
-    def _draw(self, rows: int) -> Tensor:
+    def _draw_latents(self, rows: int) -> Tensor:
         return torch.randn(rows, self.policy.latent_dim, device=self.device).clamp(-0.5, 0.5)
 
     def _propose(self, model: Any, obs: Tensor, latents: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Conservative Q-learning (Kumar, Zhou, Tucker and Levine, 2020): SAC, with low values for actions off the log."""
+"""Conservative Q-learning (Kumar, Zhou, Tucker and Levine, 2020): SAC, with low values for unlogged actions."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class CQLPolicy(StockCQLPolicy):
         super()._init_learn()
 
 
-@describes(StockCQLPolicy, "cql", builds=CQLPolicy)
+@describes(StockCQLPolicy, "cql", subclass=CQLPolicy)
 class CQL(SAC):
     settings = {
         **SAC_SETTINGS,
@@ -82,7 +82,8 @@ class CQL(SAC):
         return with_total({**self.critic_losses(batch)[0], **self._actor_losses(batch)})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        policy, (metrics, penalties) = self.policy, self.critic_losses(batch)
+        policy = self.policy
+        metrics, penalties = self.critic_losses(batch)
         self.step(policy._optimizer_q, metrics["critic_loss"] + metrics["twin_critic_loss"])
         if policy._with_lagrange:
             self.step(policy.alpha_prime_optimizer, -self._multiplier() * penalties.mean())

@@ -12,7 +12,7 @@ from ding_ext.algorithms.adapter import (
     Outputs,
     adapts,
 )
-from ding_ext.algorithms.batches import allowed
+from ding_ext.algorithms.batches import mask_forbidden
 from ding_ext.algorithms.builder import builds
 from ding_ext.algorithms.di_engine.dqn import DQN, DQNBuilder
 from ding_ext.algorithms.registry import describes
@@ -60,14 +60,16 @@ class DiscreteCQL(DQN):
             next_quantiles = policy._target_model.forward(batch["next_obs"])["q"]
             following = policy._learn_model.forward(batch["next_obs"])
             masked = NEXT_MASK in batch
-            next_action = allowed(following["logit"], batch, True).argmax(1) if masked else following["action"]
-            target = batch["reward"][:, None] + batch["discount"][:, None] * _of(next_quantiles, next_action)
+            next_action = (
+                mask_forbidden(following["logit"], batch, at_next_obs=True).argmax(1) if masked else following["action"]
+            )
+            target = batch["reward"][:, None] + batch["discount"][:, None] * _quantiles_of(next_quantiles, next_action)
 
-        logged = _of(quantiles, action)
+        logged = _quantiles_of(quantiles, action)
         predicted, target = torch.broadcast_tensors(logged[:, :, None], target[:, None])  # (B, N, N)
         side = (output["tau"] - (target <= predicted).float()).abs()
         errors = (smooth_l1_loss(predicted, target, reduction="none") * side).sum(2).mean(1)
-        penalty = allowed(quantiles.mean(2), batch).logsumexp(1) - logged.mean(1)
+        penalty = mask_forbidden(quantiles.mean(2), batch).logsumexp(1) - logged.mean(1)
         loss = self.mean(errors + policy._min_q_weight * self.pull(penalty, batch), batch)
         return {"total_loss": loss, "priority": errors, "q_target": next_quantiles.mean(), "q_value": quantiles.mean()}
 
@@ -90,6 +92,6 @@ class DiscreteCQLAdapter(Adapter):
         return {"cur_lr": policy._optimizer.defaults["lr"], **outputs}
 
 
-def _of(quantiles: Tensor, action: Tensor) -> Tensor:
-    """(B, N) for one action of each row."""
+def _quantiles_of(quantiles: Tensor, action: Tensor) -> Tensor:
+    """Return the (B, N) quantiles of each row's action, from (B, actions, N)."""
     return quantiles.gather(1, action.view(-1, 1, 1).expand(-1, 1, quantiles.shape[2]))[:, 0]

@@ -120,11 +120,11 @@ class DTBuilder(Builder):
             raise SettingError(f"policy.model.n_heads is {heads}, which does not divide policy.model.h_dim, {size}.")
 
     def model_class(self, cfg: Config) -> Callable[..., nn.Module] | None:
-        """Its default model names a module that does not exist."""
+        """DI-engine's default model names a module that does not exist."""
         return None if "type" in cfg["model"] else DecisionTransformer
 
     def build(self, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
-        """Its eval mode cannot start on the None that dizoo's configs hold. The fetcher normalises anyway."""
+        """The eval mode cannot start on the None that dizoo's configs hold. The fetcher normalises anyway."""
         cfg.update({name: value for name, value in (("state_mean", 0.0), ("state_std", 1.0)) if name in cfg})
         return super().build(policy_class, cfg, model)
 
@@ -188,7 +188,8 @@ class DTAdapter(Adapter):
 def _as_list(batch: Batch, return_scale: float) -> list[Tensor]:
     if "return_to_go" not in batch:
         raise DataError("Decision Transformer needs windows. Set policy.type to 'dt', or pass dataset.windows(length).")
-    actions, mask = batch["action"] if batch["action"].ndim > 2 else batch["action"][..., None], batch["mask"].long()
+    actions = batch["action"] if batch["action"].ndim > 2 else batch["action"][..., None]
+    mask = batch["mask"].long()
     if "weight" in batch:
         mask = mask * batch["weight"].reshape(mask.shape).float().clamp(min=_WEIGHTLESS)
     return [batch["timestep"], batch["obs"], actions, batch["return_to_go"] / return_scale, mask]

@@ -1,4 +1,4 @@
-"""EDAC (An, Moon, Kim and Song, 2021): SAC with the least of many critics, whose slopes are kept apart."""
+"""EDAC (An, Moon, Kim and Song, 2021): SAC with the least of many critics, whose gradients are kept diverse."""
 
 from __future__ import annotations
 

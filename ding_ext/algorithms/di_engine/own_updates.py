@@ -1,4 +1,4 @@
-"""DI-engine's policies that run their own updates, and need something of the batch."""
+"""DI-engine's policies that have no declared update, and need their batches or configs adapted."""
 
 from __future__ import annotations
 

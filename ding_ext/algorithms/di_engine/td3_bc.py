@@ -1,4 +1,4 @@
-"""TD3+BC (Fujimoto and Gu, 2021): TD3, with an actor that is also pulled towards the logged action."""
+"""TD3+BC (Fujimoto and Gu, 2021): TD3, with a behaviour cloning term in the actor's loss."""
 
 from __future__ import annotations
 
@@ -67,7 +67,8 @@ class TD3BC(DDPG):
         return with_total({**self.critic_losses(batch), "actor_loss": self.actor_loss(batch)})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        policy, metrics = self.policy, self.critic_losses(batch)
+        policy = self.policy
+        metrics = self.critic_losses(batch)
         self.step(policy._optimizer_critic, with_total(metrics)["total_loss"])
         if self.every(policy._actor_update_freq):
             metrics["actor_loss"] = self.actor_loss(batch)

@@ -11,14 +11,16 @@ from ding.model.common.head import EnsembleHead, RegressionHead
 from ding.model.wrapper.model_wrappers import TargetNetworkWrapper
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules import module as torch_module
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.errors import warn
 from ding_ext.patches import Patches
-from ding_ext.training.parts import find, modules_of
+from ding_ext.torch_internals import (
+    has_hooks,
+)
 from ding_ext.training.speed import native_layers
 from ding_ext.training.speed.matmul import WIDE, Linear, best_linear, bf16_linear, emulates_bf16
+from ding_ext.training.traversal import find, modules_of
 
 #: Rows that go through all layers together when evaluating, so that their values stay in the processor's cache.
 _TILE_ROWS = 256
@@ -33,10 +35,10 @@ def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, pat
     wide = bf16_linear if precision == "bf16" else best
     for module in modules_of(algorithm.policy):
         if wide is not functional.linear and _is_wide(module):
-            patches.add(module, "forward", _with(wide, module))
-        elif compiled and _is(module, nn.Linear):
-            patches.add(module, "forward", _with(best, module))
-        elif compiled and _is(module, nn.LayerNorm):
+            patches.add(module, "forward", _forward_by(wide, module))
+        elif compiled and _is_unmodified(module, nn.Linear):
+            patches.add(module, "forward", _forward_by(best, module))
+        elif compiled and _is_unmodified(module, nn.LayerNorm):
             patches.add(module, "forward", partial(native_layers.layer_norm, module))
         _patch_ensemble(module, patches)
     for target in find(algorithm.policy, TargetNetworkWrapper).values():
@@ -44,39 +46,39 @@ def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, pat
 
 
 def patches_for_evaluating(algorithm: Algorithm) -> Patches:
-    patches, linear = Patches(), best_linear()
+    patches = Patches()
+    linear = best_linear()
     for module in modules_of(algorithm.policy):
         _patch_ensemble(module, patches)
-        if algorithm.device.type == "cpu" and _is(module, nn.Sequential):
+        if algorithm.device.type == "cpu" and _is_unmodified(module, nn.Sequential):
             layers = list(_flatten(module))
-            if layers and all(_works_row_by_row(layer) for layer in layers[:-1]) and _is(layers[0], nn.Linear):
+            if (
+                layers
+                and all(_works_row_by_row(layer) for layer in layers[:-1])
+                and _is_unmodified(layers[0], nn.Linear)
+            ):
                 patches.add(module, "forward", _tiled(module.forward, layers, linear))
     return patches
 
 
-def has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks or torch_module._global_forward_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
-
-
-def _is(module: Any, *kinds: type) -> bool:
-    """Exactly one of these classes, and nobody is listening to its calls."""
+def _is_unmodified(module: Any, *kinds: type) -> bool:
+    """Say whether it is exactly one of these classes, with no hook and no `forward` of its own."""
     return type(module) in kinds and "forward" not in vars(module) and not has_hooks(module)
 
 
 def _is_wide(layer: Any) -> bool:
-    return _is(layer, nn.Linear) and layer.weight.dtype == torch.float32 and min(layer.weight.shape) >= WIDE
+    return _is_unmodified(layer, nn.Linear) and layer.weight.dtype == torch.float32 and min(layer.weight.shape) >= WIDE
 
 
-def _with(linear: Linear, layer: Any) -> Callable[[Tensor], Tensor]:
+def _forward_by(linear: Linear, layer: Any) -> Callable[[Tensor], Tensor]:
     return lambda input: linear(input, layer.weight, layer.bias)
 
 
 def _flatten(module: Any) -> Iterator[Any]:
-    if _is(module, nn.Sequential):
+    if _is_unmodified(module, nn.Sequential):
         for child in module:
             yield from _flatten(child)
-    elif _is(module, RegressionHead):
+    elif _is_unmodified(module, RegressionHead):
         yield from _flatten(module.main)
         yield module.last
         yield partial(_prediction, module.final_tanh)
@@ -89,14 +91,20 @@ def _prediction(tanh: bool, values: Tensor) -> dict[str, Tensor]:
 
 
 def _works_row_by_row(layer: Any) -> bool:
-    return _is(layer, nn.Linear, nn.ReLU, nn.Tanh) or (_is(layer, nn.LayerNorm) and len(layer.normalized_shape) == 1)
+    return _is_unmodified(layer, nn.Linear, nn.ReLU, nn.Tanh) or (
+        _is_unmodified(layer, nn.LayerNorm) and len(layer.normalized_shape) == 1
+    )
 
 
 def _tiled(stock: Callable[[Any], Any], layers: list[Any], linear: Linear) -> Callable[[Any], Any]:
     """All layers but the last must work row by row. The first is linear, so ReLU may overwrite its input."""
     last = None if _works_row_by_row(layers[-1]) else layers.pop()
     calls = [
-        _with(linear, layer) if _is_wide(layer) else torch.relu_ if _is(layer, nn.ReLU) else layer.forward
+        _forward_by(linear, layer)
+        if _is_wide(layer)
+        else torch.relu_
+        if _is_unmodified(layer, nn.ReLU)
+        else layer.forward
         for layer in layers
     ]
 
@@ -116,8 +124,8 @@ def _tiled(stock: Callable[[Any], Any], layers: list[Any], linear: Linear) -> Ca
 
 def _patch_ensemble(head: Any, patches: Patches) -> None:
     """DI-engine's ensemble is grouped convolutions of length one, which is a slow way to write batched matmuls."""
-    layers = list(_flatten(head.pred)) if _is(head, EnsembleHead) else []
-    if not layers or not all(_is(layer, nn.Conv1d, nn.ReLU) for layer in layers):
+    layers = list(_flatten(head.pred)) if _is_unmodified(head, EnsembleHead) else []
+    if not layers or not all(_is_unmodified(layer, nn.Conv1d, nn.ReLU) for layer in layers):
         return
     count = layers[0].groups
 
@@ -138,7 +146,8 @@ def _patch_target(target: Any, patches: Patches) -> None:
     """DI-engine's wrapper makes new tensors at every move."""
     if type(target) is not TargetNetworkWrapper or target._update_type != "momentum":
         return
-    stock, named = target.update, dict(target._model.named_parameters())
+    stock = target.update
+    named = dict(target._model.named_parameters())
     names, parameters = list(named), list(named.values())
 
     def update(state_dict: dict[str, Tensor], direct: bool = False) -> None:

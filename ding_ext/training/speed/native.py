@@ -17,6 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ding_ext.torch_internals import (
+    inside_torch_func,
+)
+
 _SOURCES = Path(__file__).with_name("c")
 #: The build for each of torch's names for a processor's instructions.
 _BUILDS = {"AVX2": "avx2", "AVX512": "avx512f"}
@@ -37,7 +41,7 @@ def library() -> Any:
 
 def suits(*tensors: Tensor | None) -> bool:
     """Say whether the kernels can read these: plain fp32 in the CPU's memory, outside autocast and torch.func."""
-    if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+    if torch.is_autocast_enabled("cpu") or inside_torch_func():
         return False
     return all(each is None or _is_plain(each) for each in tensors)
 

@@ -14,6 +14,11 @@ import torch
 from torch import Tag, Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ding_ext.torch_internals import (
+    TO_COPY,
+    arguments_of,
+    is_operator,
+)
 from ding_ext.training.speed import native
 from ding_ext.training.speed.fusion import fused
 from ding_ext.training.speed.graphs import Graphs, Kernel, Place
@@ -54,7 +59,7 @@ class Program:
         calls = [call for call in recording.calls if not {each.block for each in regions_in(call.result)} & constants]
         calls = fused(_needed(calls, made, set(returned)), returned)
         # Gradients and outputs outlast the update, and so keep buffers of their own.
-        lasting = regions_in([outputs, *(call.args for call in calls if not _is_operator(call))])
+        lasting = regions_in([outputs, *(call.args for call in calls if not is_operator(call.function))])
         used = {region.block for region in regions_in([outputs, *((call.args, call.kwargs) for call in calls)])}
         blocks = {block: _bytes(storage) for block, storage in recording.blocks.items()}
         shared = _share_buffers(calls, made - {region.block for region in lasting}, blocks, pool)
@@ -78,14 +83,10 @@ class Program:
         }
 
 
-def _is_operator(call: Call) -> bool:
-    return isinstance(call.function, torch._ops.OpOverload)
-
-
 def _constants(calls: list[Call], returned: set[int]) -> set[int]:
     """Return the blocks that come out the same in every update, and so still hold their values from the recording."""
     changed = returned | {block for call in calls for block in call.changes}
-    changed.update(region.block for call in calls if not _is_operator(call) for region in regions_in(call.args))
+    changed.update(region.block for call in calls if not is_operator(call.function) for region in regions_in(call.args))
     constants: set[int] = set()
     for call in calls:
         read = {region.block for region in regions_in((call.args, call.kwargs))}
@@ -156,7 +157,7 @@ def _tensor(blocks: dict[int, Tensor], region: Region) -> Tensor:
 def _kernels(
     call: Call, constants: set[int], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
 ) -> list[Kernel]:
-    if not _is_operator(call):
+    if not is_operator(call.function):
         return call.function(*args)
     if call.function in native.BINDERS:
         return [Kernel(native.BINDERS[call.function](*args, *tree_leaves(result), **kwargs))]
@@ -184,7 +185,7 @@ def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
         ):
             args = (args[0], torch.as_tensor(args[1], dtype=getattr(args[1], "dtype", torch.float32)), *args[2:])
         return partial(_BINDINGS[function], *args, **kwargs, out=result)
-    if function in (aten.clone.default, aten._to_copy.default):
+    if function in (aten.clone.default, TO_COPY):
         return partial(_copy, result, args[0])
     writer, names = _out_form(function)
     if len(names) == len(targets) and all(target is not None for target in targets):
@@ -205,19 +206,19 @@ def _copy(target: Tensor, source: Tensor) -> None:
 
 
 def _names(operator: Any) -> list[str]:
-    return [each.name for each in operator._schema.arguments]
+    return [each.name for each in arguments_of(operator)]
 
 
 @cache
 def _out_form(operator: Any) -> tuple[Any, list[str]]:
     """Return the overload that takes the same arguments and writes into given tensors, and its names for those."""
-    wanted = [(each.name, str(each.type)) for each in operator._schema.arguments]
+    wanted = [(each.name, str(each.type)) for each in arguments_of(operator)]
     if "pin_memory" in _names(operator):  # it makes a new tensor, and the given one says of which kind
         wanted = [each for each in wanted if each[0] not in ("dtype", "layout", "device", "pin_memory")]
     for name in operator.overloadpacket.overloads():
         overload = getattr(operator.overloadpacket, name)
-        outs = [each for each in overload._schema.arguments if each.is_out]
-        taken = [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+        outs = [each for each in arguments_of(overload) if each.is_out]
+        taken = [(each.name, str(each.type)) for each in arguments_of(overload) if not each.is_out]
         if outs and taken == wanted and all(str(each.type) == "Tensor" for each in outs):
             return overload, [each.name for each in outs]
     return None, []

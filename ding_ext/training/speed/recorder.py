@@ -40,10 +40,10 @@ class Recorder(Engine):
 
     def apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
         if self.recording is None:
-            return self._apply(optimizer, max_norm)
+            return self.apply_unrecorded(optimizer, max_norm)
         step = _Step(self, optimizer, max_norm)
         with self.recording.as_one_call(step, *(parameter.grad for parameter in parameters_of(optimizer))):
-            self._apply(optimizer, max_norm)
+            self.apply_unrecorded(optimizer, max_norm)
         step.means = [parameter.grad for parameter in parameters_of(optimizer)]
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -54,7 +54,7 @@ class Recorder(Engine):
             if self.recording is not None:
                 self.recording.refuse(OWN_STEP)
 
-    def _apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
+    def apply_unrecorded(self, optimizer: Optimizer, max_norm: float | None) -> None:
         self._applying = True
         try:
             super().apply(optimizer, max_norm)
@@ -78,7 +78,7 @@ class _Step:
         stepped = grads if engine.average is None else self.means or []
         fused = engine.fused[optimizer].kernels(stepped) if optimizer in engine.fused else None
         if fused is None:
-            return [Kernel(hand_over), Kernel(partial(engine._apply, optimizer, self.max_norm))]
+            return [Kernel(hand_over), Kernel(partial(engine.apply_unrecorded, optimizer, self.max_norm))]
         kernels = [Kernel(hand_over, Place.AHEAD)]
         if engine.average is not None:
             kernels.append(Kernel(partial(engine.average, optimizer, as_before=True)))

@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tag, Tensor, nn
+from torch import Tag, Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ding_ext.torch_internals import (
+    arguments_of,
+    is_dense,
+    storage_id,
+)
 
 #: These hand a tensor's values to Python without running a kernel.
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
@@ -82,11 +88,13 @@ class Recording(TorchDispatchMode):
         return tree_map_only(Tensor, self._region, tree)
 
     def _region(self, tensor: Tensor) -> Region | None:
-        if tensor.layout != torch.strided or type(tensor) not in (Tensor, nn.Parameter) or tensor._is_zerotensor():
-            return self.refuse("it uses a tensor that is not a plain dense one")  # type: ignore[func-returns-value]
+        if not is_dense(tensor):
+            self.refuse("it uses a tensor that is not a plain dense one")
+            return None
         storage = tensor.untyped_storage()
-        self.blocks[storage._cdata] = storage
-        return Region(storage._cdata, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        block = storage_id(storage)
+        self.blocks[block] = storage
+        return Region(block, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -103,8 +111,8 @@ class Recording(TorchDispatchMode):
         return result
 
     def _note(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        named = {**dict(zip((each.name for each in operator._schema.arguments), args, strict=False)), **kwargs}
-        written = [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+        named = {**dict(zip((each.name for each in arguments_of(operator)), args, strict=False)), **kwargs}
+        written = [each.name for each in arguments_of(operator) if each.alias_info and each.alias_info.is_write]
         changes = tuple(region.block for name in written for region in regions_in(named.get(name)))
         given = {region.block for region in regions_in((args, kwargs))}
         made = tree_map_only(Region, lambda region: None if region.block in given else region, result)

@@ -22,20 +22,24 @@ from ding_ext.algorithms.adapter import (
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import warn
-from ding_ext.training.parts import containers, find, modules_of, named_buffers, named_parameters, walk
+from ding_ext.torch_internals import (
+    has_gradient_hooks,
+    has_hooks,
+    member_tables,
+)
 from ding_ext.training.speed.graphs import Graphs
-from ding_ext.training.speed.layers import has_hooks
 from ding_ext.training.speed.optimizers import FusedStep
 from ding_ext.training.speed.program import Pool, Program
 from ding_ext.training.speed.recorder import Average, Recorder
 from ding_ext.training.speed.recording import Recording
 from ding_ext.training.state import GENERATORS, generator_state
+from ding_ext.training.traversal import containers, find, modules_of, named_buffers, named_parameters, walk
 from ding_ext.tree import leaves, map_tree
 
 #: Batches of further shapes run unrecorded.
 _MOST_PROGRAMS = 8
 #: A policy that is changed this often in a row, with no replay between, is recorded no more.
-_MOST_WASTED = 8
+_MOST_UNUSED_RECORDINGS = 8
 _LIBRARIES = ("torch.", "ding.", "ding_ext.")
 
 
@@ -50,8 +54,8 @@ class ReplayEngine(Recorder):
         #: Those that the update has asked `every` about.
         self._periods: list[int] = []
         self._assumptions: _Assumptions | None = None
-        self._of_steps: list[Any] = []
-        self._wasted = 0
+        self._step_assumptions: list[Any] = []
+        self._unused_recordings = 0
         #: Why updates are not replayed, if they are not.
         self.obstacle = _foreign_code(algorithm)
 
@@ -72,13 +76,17 @@ class ReplayEngine(Recorder):
         inputs = leaves(batch)
         if self.obstacle or _autocast() or not all(map(torch.is_tensor, inputs.values())):
             return self._run(batch)
-        if self._assumptions is None or not self._assumptions.hold() or self._of_steps != self._steps_assume():
+        if (
+            self._assumptions is None
+            or not self._assumptions.hold()
+            or self._step_assumptions != self._assumed_by_steps()
+        ):
             self._programs, self._pool, self._assumptions = {}, {}, _Assumptions(self._algorithm)
-            self._of_steps, self._wasted = self._steps_assume(), self._wasted + 1
+            self._step_assumptions, self._unused_recordings = self._assumed_by_steps(), self._unused_recordings + 1
         if (program := self._programs.get(self._key(inputs))) is not None:
-            self._wasted = 0
+            self._unused_recordings = 0
             return program(list(inputs.values()))
-        if self._wasted > _MOST_WASTED:
+        if self._unused_recordings > _MOST_UNUSED_RECORDINGS:
             self._give_up("something changes the policy's attributes before every update")
         if self.obstacle or len(self._programs) >= _MOST_PROGRAMS:
             return self._run(batch)
@@ -87,7 +95,7 @@ class ReplayEngine(Recorder):
     def _run(self, batch: Batch) -> Outputs:
         return self._algorithm.update(self._adapter.completed(batch))
 
-    def _steps_assume(self) -> list[Any]:
+    def _assumed_by_steps(self) -> list[Any]:
         return [step.assumptions() for step in self.fused.values()]
 
     def _key(self, inputs: dict[str, Tensor]) -> Any:
@@ -101,7 +109,7 @@ class ReplayEngine(Recorder):
         if assumptions.hooked():
             recording.refuse("a layer or a parameter has a hook")
         outputs = self.record(recording, partial(self._run, own))
-        self._of_steps = self._steps_assume()  # an optimiser's first step makes its state
+        self._step_assumptions = self._assumed_by_steps()  # an optimiser's first step makes its state
         if not assumptions.hold():
             recording.refuse("it sets an attribute; do that in schedule, or change a tensor in place")
         if drawn != self._python_generators():
@@ -166,10 +174,7 @@ class _Assumptions:
         self._tensors = [*named.values(), *find(policy, Tensor).values()]
         self._arrays = list(find(policy, np.ndarray).values())
         groups = [optimizer.param_groups for optimizer in find(policy, Optimizer).values()]
-        layers = [vars(part) for part in self._modules]
-        for part in self._modules:
-            layers += [part._parameters, part._buffers, part._modules, part._forward_hooks, part._forward_pre_hooks]
-            layers += [part._backward_hooks, part._backward_pre_hooks]
+        layers = [table for layer in self._modules for table in (vars(layer), *member_tables(layer))]
         fixed = [*layers, *containers(algorithm.cfg), *groups, *(group["params"] for each in groups for group in each)]
         known = set(map(id, fixed))
         self._fixed, self._counting = _Contents(fixed), _Contents([c for c in containers(policy) if id(c) not in known])
@@ -183,12 +188,8 @@ class _Assumptions:
         return self._fixed.hold() and self._counting.hold() and self._places == self._tensor_places()
 
     def hooked(self) -> bool:
-        return any(map(_is_hooked, self._tensors)) or any(map(has_hooks, self._modules))
+        return any(map(has_gradient_hooks, self._tensors)) or any(map(has_hooks, self._modules))
 
     def _tensor_places(self) -> list[Any]:
-        places = [(tensor.data_ptr(), tensor.requires_grad, _is_hooked(tensor)) for tensor in self._tensors]
+        places = [(tensor.data_ptr(), tensor.requires_grad, has_gradient_hooks(tensor)) for tensor in self._tensors]
         return [*places, *(array.tobytes() for array in self._arrays)]
-
-
-def _is_hooked(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
