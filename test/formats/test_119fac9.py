@@ -24,6 +24,8 @@ STORED = Path(__file__).with_name("119fac9")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 RUNS = EXPECTED["runs"]
 TRANSFORMERS = ("dt", "discrete_dt")
+#: A softmax cancels these biases, so their gradient is rounding error, which Adam scales up.
+NOISE = ("attention.k_net.bias", "maps.bias")
 QUICK_ESTIMATES = ("--set=offline.fqe_steps=2", "--set=offline.model_steps=2")
 #: The release prompted with raw returns, though it trained on scaled ones. The expected actions are for scaled prompts.
 SCALED_PROMPTS = pytest.mark.xfail(reason="Decision Transformer is prompted with raw returns", strict=False)
@@ -82,7 +84,8 @@ def assert_weights(run, expected, tolerance=1e-4):
     assert model.keys() == expected.keys()
     for key, tensor in model.items():
         sample = tensor.flatten()[:: -(-tensor.numel() // 8)]
-        np.testing.assert_allclose(sample, expected[key], atol=tolerance, err_msg=key)
+        if not key.endswith(NOISE):
+            np.testing.assert_allclose(sample, expected[key], atol=tolerance, err_msg=key)
 
 
 def assert_transitions(path, expected, tolerance):
