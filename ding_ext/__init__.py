@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from ding_ext.config.build import make_policy as make_policy
     from ding_ext.data.dataset.offline import OfflineDataset as OfflineDataset
     from ding_ext.data.formats.load import load_dataset as load_dataset
-    from ding_ext.data.sampling.training_data import TrainingData as TrainingData
-    from ding_ext.data.stream.files import FileStream as FileStream
+    from ding_ext.data.sources.file_stream import FileStream as FileStream
+    from ding_ext.data.sources.training_data import TrainingData as TrainingData
     from ding_ext.errors import OfflineError as OfflineError
     from ding_ext.estimates.returns import estimate_return as estimate_return
     from ding_ext.middleware.checkpointer import OfflineCheckpointer as OfflineCheckpointer
@@ -34,7 +34,7 @@ _HOMES = {
     "CQLPolicy": "algorithms.cql",
     "DiscreteIQLPolicy": "algorithms.discrete_iql",
     "FQLPolicy": "algorithms.fql",
-    "FileStream": "data.stream.files",
+    "FileStream": "data.sources.file_stream",
     "FlowBCPolicy": "algorithms.flow_bc",
     "IQLPolicy": "algorithms.iql",
     "OfflineCheckpointer": "middleware.checkpointer",
@@ -46,7 +46,7 @@ _HOMES = {
     "OfflineTrainer": "middleware.trainer",
     "OnlineCollector": "middleware.collector",
     "ReBRACPolicy": "algorithms.rebrac",
-    "TrainingData": "data.sampling.training_data",
+    "TrainingData": "data.sources.training_data",
     "estimate_return": "estimates.returns",
     "load_dataset": "data.formats.load",
     "load_policy": "run.trained",

@@ -17,12 +17,17 @@ def send(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     return values.to(device)
 
 
+def send_all(batch: Any, device: torch.device) -> Any:
+    """Send each tensor of a batch that was made on the host."""
+    return batch if device.type == "cpu" else tree_map_only(torch.Tensor, partial(send, device=device), batch)
+
+
 def start_uploads(chunks: Iterator[Any], device: torch.device) -> Iterator[InFlight]:
     """For the background thread: pin each chunk and start its copy on a side stream."""
     stream = torch.cuda.Stream(device)
     for chunk in chunks:
         with torch.cuda.stream(stream):
-            sent = tree_map_only(torch.Tensor, partial(send, device=device), chunk)
+            sent = send_all(chunk, device)
             copied = stream.record_event()
         yield sent, copied
 

@@ -16,7 +16,7 @@ TUPLES = "tuple"
 
 
 def table_of(columns: Any) -> Table:
-    """Checked, with keys such as `obs/arm` nested again, and tensors as arrays."""
+    """Check a user's batch and turn it into a table. Keys such as `obs/arm` are nested, and tensors become arrays."""
     columns = columns.json() if hasattr(columns, "json") else columns  # a treetensor
     if isinstance(columns, list | tuple | Iterator):
         columns = _columns_of(list(columns))
@@ -30,6 +30,7 @@ def table_of(columns: Any) -> Table:
 
 
 def as_given(table: Table) -> Any:
+    """A table of tuple rows as a list of columns, and any other as it is."""
     return list(table[TUPLES]) if table.keys() == {TUPLES} else table
 
 
@@ -85,10 +86,16 @@ def rows_in(table: Tree) -> int:
     return len(table)
 
 
+def bytes_in(table: Tree) -> int:
+    return sum(values.nbytes for values in leaves(table).values())
+
+
 def joined(tables: Sequence[Table]) -> Table:
+    if len(tables) == 1:
+        return tables[0]
     for index, table in enumerate(tables):
         require_same_layout(layout(tables[0]), layout(table), "batch 0", f"batch {index}")
-    return tables[0] if len(tables) == 1 else stack_rows(list(tables), np.concatenate)
+    return stack_rows(list(tables), np.concatenate)
 
 
 def taken(table: Table, rows: np.ndarray) -> Table:

@@ -1,4 +1,4 @@
-"""Dedicated fetchers. A learner asks for the chunk at a position, so it gets what it would have gathered itself."""
+"""Dedicated fetchers. A learner asks for the chunk at a position, so it gets what it would have read itself."""
 
 from __future__ import annotations
 
@@ -8,84 +8,95 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ding_ext.data.sampling.prefetch import Prefetch
+from ding_ext.data.sources.base import Source
+from ding_ext.data.sources.prefetch import Prefetch
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.messages import batches_tag
 
 
-def serve_chunks(job: Job, gathers: Sequence[Callable[..., Any]]) -> None:
-    """Answer requests with `gathers[channel](position, learner's rank, *shape)` until every learner has finished."""
-    active = set(itertools.product(job.roster.learners, range(len(gathers))))
-    requests: queue.SimpleQueue[tuple[int, int, Any]] = queue.SimpleQueue()
+class Fetchers:
+    """Both ends of the exchange. Each source has a channel, its index, which keeps its messages apart."""
 
-    def listen(node: int, channel: int) -> None:
-        """A thread for each learner: gloo's receive from any source does not notice that its peers are gone."""
-        try:
-            while (position := job.messages.receive(node, batches_tag(channel))) is not None:
-                requests.put((node, channel, position))
-            requests.put((node, channel, None))
-        except Exception as error:
-            requests.put((node, channel, error))
+    def __init__(self, job: Job, sources: Sequence[Source]) -> None:
+        self._job = job
+        self._sources = sources
+        self.count = len(job.roster.fetchers)
+        #: On a learner, for each channel in use: the chunks that are coming from each fetcher.
+        self._incoming: dict[int, list[Prefetch[Any]]] = {}
 
-    for asker in active:
-        threading.Thread(target=listen, args=asker, name="ding_ext-requests", daemon=True).start()
-    while active:
-        with job.waiting():
-            node, channel, position = requests.get()
-            if isinstance(position, Exception):
-                raise position
-        if position is None:
-            active.remove((node, channel))
-            continue
-        chunk = gathers[channel](position[0], job.roster.learners.index(node), *position[1:])
-        with job.waiting():
-            job.messages.send(node, batches_tag(channel), chunk)
+    def serve(self) -> None:
+        """On a fetcher: answer requests until every learner has finished."""
+        job = self._job
+        active = set(itertools.product(job.roster.learners, range(len(self._sources))))
+        requests: queue.SimpleQueue[tuple[int, int, Any]] = queue.SimpleQueue()
 
+        def listen(node: int, channel: int) -> None:
+            """A thread for each learner: gloo's receive from any source does not notice that its peers are gone."""
+            try:
+                while (request := job.messages.receive(node, batches_tag(channel))) is not None:
+                    requests.put((node, channel, request))
+                requests.put((node, channel, None))
+            except Exception as error:
+                requests.put((node, channel, error))
 
-class RemoteChunks:
-    """A learner's side: the chunks at position, position + stride, ..., from each fetcher in turn."""
+        for asker in active:
+            threading.Thread(target=listen, args=asker, name="ding_ext-requests", daemon=True).start()
+        while active:
+            with job.waiting():
+                node, channel, request = requests.get()
+                if isinstance(request, Exception):
+                    raise request
+            if request is None:
+                active.remove((node, channel))
+                continue
+            position, *shape = request
+            chunk = self._sources[channel].serve(position, job.roster.learners.index(node), *shape)
+            with job.waiting():
+                job.messages.send(node, batches_tag(channel), chunk)
 
-    def __init__(
+    def chunks(
         self,
-        job: Job,
-        channel: int,
+        source: Source,
         position: int,
         stride: int,
-        depth: int,
-        stage: Callable[[Iterator[Any]], Any],
+        depth: int = 1,
+        stage: Callable[[Iterator[Any]], Iterator[Any]] = iter,
         shape: tuple[int, ...] = (),
-    ) -> None:
-        self._job = job
-        fetchers = job.roster.fetchers
-        self._queues: list[Prefetch[Any]] = []
-        for turn in range(len(fetchers)):
-            node = fetchers[(job.learners.rank + turn) % len(fetchers)]
-            positions = ((at, *shape) for at in itertools.count(position + turn * stride, len(fetchers) * stride))
-            self._queues.append(Prefetch(stage(_requests(job, node, channel, positions)), depth, timeout=None))
-        self._turns = itertools.cycle(self._queues)
+    ) -> Iterator[Any]:
+        """On a learner: the chunks at position, position + stride, ..., from each fetcher in turn."""
+        job = self._job
+        channel = self._sources.index(source)
+        self._drain(channel)
+        incoming = self._incoming[channel] = []
+        for turn in range(self.count):
+            node = job.roster.fetchers[(job.learners.rank + turn) % self.count]
+            requests = ((at, *shape) for at in itertools.count(position + turn * stride, self.count * stride))
+            incoming.append(Prefetch(stage(_ask(job, node, channel, requests)), depth, timeout=None))
+        for prefetch in itertools.cycle(incoming):
+            with job.waiting():
+                chunk = next(prefetch)
+            yield chunk
 
-    def __iter__(self) -> RemoteChunks:
-        return self
-
-    def __next__(self) -> Any:
+    def release(self) -> None:
+        """On a learner: tell the fetchers that it has finished."""
+        for channel in range(len(self._sources)):
+            self._drain(channel)
         with self._job.waiting():
-            return next(next(self._turns))
+            for node, channel in itertools.product(self._job.roster.fetchers, range(len(self._sources))):
+                self._job.messages.send(node, batches_tag(channel), None)
 
-    def close(self) -> None:
+    def _drain(self, channel: int) -> None:
+        """Stop asking, and wait for the answers that are on their way."""
         with self._job.waiting():
-            for prefetch in self._queues:
+            for prefetch in self._incoming.pop(channel, []):
                 prefetch.close(patience=None)
 
-
-def release_fetchers(job: Job, channels: Sequence[RemoteChunks | None]) -> None:
-    for chunks in filter(None, channels):
-        chunks.close()
-    with job.waiting():
-        for node, channel in itertools.product(job.roster.fetchers, range(len(channels))):
-            job.messages.send(node, batches_tag(channel), None)
+    def close(self) -> None:
+        """A Prefetch stops its thread once nothing refers to it."""
+        self._incoming.clear()
 
 
-def _requests(job: Job, node: int, channel: int, positions: Iterator[tuple[int, ...]]) -> Iterator[Any]:
-    for position in positions:
-        job.messages.send(node, batches_tag(channel), position)
+def _ask(job: Job, node: int, channel: int, requests: Iterator[tuple[int, ...]]) -> Iterator[Any]:
+    for request in requests:
+        job.messages.send(node, batches_tag(channel), request)
         yield job.messages.receive(node, batches_tag(channel))

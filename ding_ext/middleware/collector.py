@@ -6,7 +6,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ding.framework import task
 from ding.framework.task import Role
 
@@ -15,20 +14,21 @@ from ding_ext.algorithms.adapter import adapter_of, builder_of
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError, SettingError, warn
-from ding_ext.feeds.base import Feed
 from ding_ext.middleware.base import Middleware
 from ding_ext.modules import SOLE, by_module
 from ding_ext.online.batches import OnlineBatches
-from ding_ext.online.collectors import Collectors, from_wire, release, serve, to_wire
+from ding_ext.online.collectors import Collectors, release, serve
+from ding_ext.online.experience import Experience
 from ding_ext.online.player import Player
 from ding_ext.online.store import Store
 from ding_ext.online.supply import OwnPlay, Supply
 from ding_ext.protocols import Config, Context, PolicyLike
 from ding_ext.run import layout
 from ding_ext.settings import Settings, lookup, settings_of
+from ding_ext.training.batches import Loader
 from ding_ext.training.devices import move_to_own_gpu
 
-#: A run that has gone online keeps these.
+#: Settings that a run cannot change once it has gone online.
 _BINDING = ("online_after", "online_updates")
 
 
@@ -53,21 +53,19 @@ class OnlineCollector(Middleware):
             algorithm.cfg, lookup(cfg, "policy.type", default=adapter_of(algorithm).name)
         )
         actor_of(algorithm)
-        self._env = next((each for each in (env, settings_of(cfg).online_env) if each is not None), None)
+        self._env = settings_of(cfg).online_env if env is None else env
         if not isinstance(self._env, str) and not callable(self._env) and not hasattr(self._env, "step"):
             raise SettingError(f"env must be an environment, its id or a function that makes one, not {env!r:.40}.")
-        self._folder, self._batches = Path(cfg["exp_name"]).expanduser() / layout.ONLINE, OnlineBatches(cfg)
+        self._folder = Path(cfg["exp_name"]).expanduser() / layout.ONLINE
+        self._batches = OnlineBatches(cfg)
+        self._experience = Experience(self._batches.buffer, self._folder)
         self._store: Store | None = None
         self._supply: Supply | None = None
         self._player: Player | None = None
         #: The updates before the first online one, once that has come.
         self._began: int | None = None
-        #: The steps that the learner has taken, and the episodes that they finish.
-        self._steps = self._episodes = 0
         self._updates = 0
-        #: The return so far of each unfinished episode.
-        self._returns: dict[int, float] = {}
-        self._has_stored = self._is_open = self._shares_batches = self._is_warming_up = False
+        self._has_stored = self._is_open = self._is_online = self._is_warming_up = False
         super().__init__(cfg)
 
     def on_start(self, ctx: Context) -> None:
@@ -89,34 +87,35 @@ class OnlineCollector(Middleware):
             task.finish = True
             self._pipeline.finish()
 
-    def _draw(self, ctx: Context, feed: Feed) -> Any:
+    def _draw(self, ctx: Context, loader: Loader) -> Any:
         """The fetcher calls it for each batch, so the steps come at the same place whatever the order of `task.use`."""
-        settings, update = self.settings, ctx.train_iter + 1
-        self._updates = update
+        settings, pipeline, experience = self.settings, self._pipeline, self._experience
+        self._updates = update = ctx.train_iter + 1
         if not self._is_open:
-            feed.fit()
-            self._check(feed)
-            self._open(feed.processor)
-        if self._began is None and ctx.train_iter < settings.online_after:
-            return feed.next()
-        self._began = ctx.train_iter if self._began is None else self._began
-        first = not self._shares_batches
-        if first and self._batches.logged:
-            feed.resize(self._batches.logged)
-        self._shares_batches = True
-        if self._supply is not None and (first or self._player or not ctx.train_iter % settings.online_sync_every):
+            loader.source.fit()
+            self._check(loader)
+            self._open(loader.source.scaling.processor)
+        if self._began is None:
+            if ctx.train_iter < settings.online_after:
+                return loader.next()
+            self._began = ctx.train_iter
+        self._is_warming_up = not self._is_online
+        if not self._is_online and self._batches.logged_rows:
+            loader.source.resize(self._batches.logged_rows)
+        self._is_online = True
+        weights_are_due = self._is_warming_up or self._player or not ctx.train_iter % settings.online_sync_every
+        if self._supply is not None and weights_are_due:
             self._supply.offer(self._algorithm, ctx.train_iter)
-        due = math.ceil(round((update - self._began) / settings.online_updates, 6))
-        wanted = min(max(due, settings.online_warm_up), settings.online_steps or math.inf)
-        self._is_warming_up = first
-        while self._steps < wanted:
-            self._note(self._next_steps(int(wanted)))
-        ctx.env_step, ctx.env_episode = self._steps, self._episodes
+        due = max(math.ceil(round((update - self._began) / settings.online_updates, 6)), settings.online_warm_up)
+        total = min(due, settings.online_steps or due)
+        experience.extend(total, self._supply, pipeline.learners, pipeline.online_metrics.append)
+        ctx.env_step = experience.steps
+        ctx.env_episode = experience.episodes
         if update >= self._last_update:
-            self._pipeline.end_with_this_step(ctx)
+            pipeline.end_with_this_step(ctx)
         if update in (self._began + 1, self._last_update) or not update % settings.log_every:
-            self._pipeline.online_metrics.append({"env_steps": self._steps})
-        return self._batches.next(feed, update, self._pipeline.learners.rank)
+            pipeline.online_metrics.append({"env_steps": experience.steps})
+        return self._batches.next(loader.source, update)
 
     @property
     def _last_update(self) -> float:
@@ -124,9 +123,9 @@ class OnlineCollector(Middleware):
             return math.inf
         return self._began + online_updates(self.settings.online_steps, self.settings.online_updates)
 
-    def _check(self, feed: Feed) -> None:
-        if self._batches.logged:
-            feed.check_size(self._batches.logged)
+    def _check(self, loader: Loader) -> None:
+        if self._batches.logged_rows:
+            loader.source.check_resize(self._batches.logged_rows)
         if vars(type(self._algorithm)).get("_nothing_fades"):  # a subclass may have a pull of its own
             self._warn_of_unused("has no pull towards the data that fades", "online_pull", "online_fade")
         if self._pipeline.job is None or not self._pipeline.job.roster.collectors:
@@ -139,53 +138,19 @@ class OnlineCollector(Middleware):
 
     def _open(self, processor: Processor) -> None:
         """At the first update, so that a wrong environment shows before the offline ones are spent."""
-        job, learners, buffer = self._pipeline.job, self._pipeline.learners, self._batches.buffer
+        job, learners = self._pipeline.job, self._pipeline.learners
         if not learners.rank:
             self._store = store = Store(self._folder, processor.spec, self.settings.resume or self._has_stored)
             if job is not None and job.roster.collectors:
                 self._supply = Collectors(job, store, processor, self.settings.online_steps)
             else:
                 self._supply = OwnPlay(store, self._player or self._player_for(processor), self._advance)
-        stored = learners.from_rank(0, self._store and self._store.count)
-        if stored < self._steps:
-            if not stored:
-                raise RunError(f"The run has learned from {self._steps:,} steps, and {self._folder} has none of them.")
-            warn(
-                f"The run has learned from {self._steps:,} steps, and {self._folder} has {stored:,}. It plays the rest."
-            )
-            self._steps = stored
+        self._experience.reload(self._store, learners)
         self._is_open = self._has_stored = True
-        place = 0
-        while place < self._steps:
-            records = self._shared(self._store and self._store.take(self._steps - place))
-            if len(lacking := records[max(buffer.added - place, 0) :]):
-                buffer.add(lacking)
-            place += len(records)
 
     def _player_for(self, processor: Processor) -> Player:
         self._player = Player(self._cfg, self._algorithm, processor, self._env, str(self._folder))
         return self._player
-
-    def _next_steps(self, wanted: int) -> np.ndarray:
-        return self._shared(self._supply and self._supply.take(wanted - self._steps, wanted))
-
-    def _shared(self, records: Any) -> np.ndarray:
-        """The first learner's, on all."""
-        if (learners := self._pipeline.learners).count == 1:
-            return records
-        return from_wire(learners.from_rank(0, None if learners.rank else to_wire(records)))
-
-    def _note(self, records: np.ndarray) -> None:
-        self._batches.buffer.add(records)
-        fields = (records[name].tolist() for name in ("episode", "timestep", "reward", "terminated", "truncated"))
-        for episode, timestep, reward, *ends in zip(*fields, strict=True):
-            self._steps, earned = self._steps + 1, self._returns.pop(episode, 0.0) + reward
-            if any(ends):
-                self._episodes += 1
-                metrics = {"env_steps": self._steps, "episode_return": earned, "episode_length": timestep + 1}
-                self._pipeline.online_metrics.append(metrics)
-            else:
-                self._returns[episode] = earned
 
     def _advance(self, catching_up: bool) -> None:
         """A signal cuts long play short. Its steps are stored, and the unsaved updates follow from them."""
@@ -196,17 +161,25 @@ class OnlineCollector(Middleware):
 
     def _stay_idle_if_done(self, train_iter: int) -> None:
         if train_iter >= self._last_update:
-            self._pipeline.stay_idle(f"has taken its {self._steps:,} online steps. Ask for more")
+            self._pipeline.stay_idle(f"has taken its {self._experience.steps:,} online steps. Ask for more")
 
     def saved_state(self) -> dict[str, Any]:
         if self._supply is not None:
             self._supply.sync()
-        counts = {"began": self._began, "steps": self._steps, "episodes": self._episodes, "updates": self._updates}
-        return {**counts, "returns": dict(self._returns), **{name: getattr(self.settings, name) for name in _BINDING}}
+        return {
+            "began": self._began,
+            "updates": self._updates,
+            "steps": self._experience.steps,
+            "episodes": self._experience.episodes,
+            "returns": dict(self._experience.returns),
+            **{name: getattr(self.settings, name) for name in _BINDING},
+        }
 
     def restore_state(self, state: dict[str, Any]) -> None:
-        self._began, self._steps, self._episodes = state["began"], state["steps"], state["episodes"]
-        self._returns = dict(state["returns"])
+        self._began = state["began"]
+        self._experience.steps = state["steps"]
+        self._experience.episodes = state["episodes"]
+        self._experience.returns = dict(state["returns"])
         for name in _BINDING if self._began is not None else ():
             if (now := getattr(self.settings, name)) != state[name]:
                 raise RunError(
@@ -230,8 +203,9 @@ class OnlineCollector(Middleware):
             self._supply.stop(storing=False)
         if self._store is not None:
             self._store.close()
-        player, self._store, self._supply, self._is_open = self._player, None, None, False
-        if player is not None:
+        self._store = self._supply = None
+        self._is_open = False
+        if (player := self._player) is not None:
             self._player = None if player.owns_env else player
             player.close()
 

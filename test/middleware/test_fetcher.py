@@ -185,7 +185,7 @@ def test_with_no_gpu_it_says_so_once():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("share", [0.5, 0], ids=["resident", "uploaded"])
 def test_a_gpu_gets_the_cpus_batches(share, monkeypatch):
-    monkeypatch.setattr("ding_ext.data.sampling.sources._GPU_SHARE", share)
+    monkeypatch.setattr("ding_ext.data.sources.dataset._GPU_SHARE", share)
     cfg = config(8)
     expected = draw(cfg, samples.dataset(), 200)
     cfg.policy.cuda = True

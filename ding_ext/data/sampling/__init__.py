@@ -1,1 +1,1 @@
-"""Batches from datasets, shards and iterators."""
+# FORWARD

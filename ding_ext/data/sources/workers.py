@@ -2,6 +2,9 @@
 
 They are fresh interpreters. A forked one would keep the job's sockets and its folder's lock alive after a kill, and
 multiprocessing's spawn would import the user's script, and so DI-engine, in each. A worker ends when its socket does.
+
+loky would not do: its workers outlive a parent that is killed, and one worker's death fails every pending file alike,
+so that the file to blame is not known.
 """
 
 from __future__ import annotations
@@ -26,10 +29,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ding_ext.data.stream.decoding import Decoded, Decoder, FileTask
+from ding_ext.data.sources.decoding import Decoded, Decoder, FileTask
 from ding_ext.errors import RunError, SettingError, describe
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from ding_ext.data.stream.workers import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from ding_ext.data.sources.workers import serve; serve()"
 #: Without these, glibc hands each file's memory back, and the next file waits for fresh pages.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
@@ -45,7 +48,8 @@ def _send(link: socket.socket, value: Any) -> None:
 
 def _receive(link: socket.socket) -> Any:
     def exactly(size: int) -> np.ndarray:
-        filled, buffer = 0, np.empty(size, np.uint8)
+        buffer = np.empty(size, np.uint8)
+        filled = 0
         while filled < size:
             if not (count := link.recv_into(buffer[filled:].data, 0, socket.MSG_WAITALL)):
                 raise EOFError
@@ -79,14 +83,15 @@ class _Unpickler(pickle.Unpickler):
 def serve() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # a terminal or scheduler signals all, and the task must save first
         signal.signal(number, signal.SIG_IGN)
-    link, decoder = socket.socket(fileno=int(sys.argv[1])), None
+    link = socket.socket(fileno=int(sys.argv[1]))
+    decoder = None
     with contextlib.suppress(EOFError, OSError):
         packed = _receive(link)
         while True:
             task = _receive(link)
             try:
                 decoder = decoder or _Unpickler(*packed).load()
-                answer = decoder(task, alone=True)
+                answer = decoder(task, in_worker=True)
             except Exception as error:
                 answer = describe(error)
             _send(link, answer)
@@ -136,7 +141,7 @@ class _Worker:
 
 
 class Workers:
-    """Each has two threads here: one takes its answer while the other gives it its next file."""
+    """A pool. Each worker has two threads here: one receives its answer while the other sends it the next file."""
 
     def __init__(self, decoder: Decoder, count: int) -> None:
         try:

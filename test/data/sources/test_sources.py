@@ -15,7 +15,7 @@ from pipelines import assert_same_bits, metrics, saved
 
 import ding_ext
 from ding_ext import FileStream, OfflineEvaluator, OfflineMemoryDataFetcher, OfflineStreamFetcher, TrainingData
-from ding_ext.feeds.stream import handovers
+from ding_ext.data.sources.stream import handovers
 
 
 def config(batch_size, **offline):

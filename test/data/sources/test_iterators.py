@@ -26,7 +26,7 @@ from ding_ext import (
     TrainingData,
     load_dataset,
 )
-from ding_ext.data.stream import reading
+from ding_ext.data.sources import file_stream
 
 
 def batches(source, steps, **offline):
@@ -173,18 +173,18 @@ def test_a_job_that_is_suspended_during_a_read_goes_on():
     def job():
         Path("job").write_text(str(os.getpid()))
         stream = FileStream(numbered_files(3), suspending, workers=1, epochs=1)
-        stream_reading = reading.Reading(stream)
-        stream_reading._submit(stream._task(0)._replace(path=Path("0.txt"))).result()  # the worker has started
-        stream_reading._timeout = 4
-        return [len(stream_reading(place, 1).table["x"]) for place in range(3)]
+        reader = file_stream.FileReader(stream)
+        reader._submit(reader.task(0)._replace(path=Path("0.txt"))).result()  # the worker has started
+        reader.timeout = 4
+        return [len(reader.decode(place).table["x"]) for place in range(3)]
 
     assert in_forks(job) == [[4, 4, 4]] and Path("suspended").exists()
 
 
 @pytest.mark.parametrize(("read", "started"), [(None, 0), (lambda path: load_dataset(path), 1)])
 def test_evaluations_of_a_stream_start_its_workers_once_at_most(read, started, monkeypatch):
-    starts, workers = [], reading.Workers
-    monkeypatch.setattr(reading, "Workers", lambda *arguments: starts.append(1) or workers(*arguments))
+    starts, workers = [], file_stream.Workers
+    monkeypatch.setattr(file_stream, "Workers", lambda *arguments: starts.append(1) or workers(*arguments))
     cfg, policy, training, _ = pipelines.set_up("bc", {"offline.eval_every": 1})
     stream = FileStream(samples.write_d4rl("log.h5", samples.steps()), read, workers=1)
     fetcher = pipelines.OfflineMemoryDataFetcher

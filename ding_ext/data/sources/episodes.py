@@ -19,11 +19,12 @@ _FLAGS = ("terminated", "truncated")
 
 
 def episode_of(given: Any) -> Table:
-    """With a row for each step in every column, `next_obs` and both flags among them."""
+    """Check an episode, and give it `next_obs`, `terminated` and `truncated`, with a row for each step."""
     if not isinstance(given, Mapping) or not {"obs", "action", "reward"} <= set(given):
         raise DataError(f"An episode is a mapping with obs, action and reward, not {given!r:.60}.")
     steps = {name: value for name, value in given.items() if name not in ("obs", "done", LOOKBACK, *_FLAGS)}
-    episode, obs = table_of(steps), table_of({"obs": given["obs"]})["obs"]
+    episode = table_of(steps)
+    obs = table_of({"obs": given["obs"]})["obs"]
     length = rows_in(episode)
     ended = bool(np.any(given.get("terminated", given.get("done", False))))
     if "next_obs" not in episode:
@@ -39,22 +40,22 @@ def episode_of(given: Any) -> Table:
 
 
 def cut_evenly(episodes: Sequence[Table], sizes: Sequence[int], lookback: int) -> list[list[Table]]:
-    """Shares with these numbers of steps."""
-    shares: list[list[Table]] = []
+    """Deal the episodes out, in order, into shards of these numbers of steps, cutting episodes where needed."""
+    shards: list[list[Table]] = []
     index = start = 0
     for size in sizes:
-        shares.append([])
+        shards.append([])
         while size:
             length = rows_in(episodes[index])
             stop = min(start + size, length)
-            shares[-1].append(_piece(episodes[index], start, stop, lookback))
+            shards[-1].append(_piece(episodes[index], start, stop, lookback))
             size -= stop - start
             index, start = (index + 1, 0) if stop == length else (index, stop)
-    return shares
+    return shards
 
 
 def _piece(episode: Table, start: int, stop: int, lookback: int) -> Table:
-    """One that is cut short counts as truncated, so that values bootstrap there."""
+    """A piece that is cut short counts as truncated, so that values bootstrap there."""
     if (start, stop) == (0, rows_in(episode)):
         return episode
     whole, before = _with_lookback(episode)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +15,26 @@ import numpy as np
 from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.order import RowOrder
-from ding_ext.data.sampling.iterated import Iterated
-from ding_ext.data.sampling.references import is_reference, resolved
-from ding_ext.data.sampling.slices import cut_evenly, episode_of, transitions_in
+from ding_ext.data.sources.episodes import cut_evenly, episode_of, transitions_in
+from ding_ext.data.sources.iterables import BatchIterable
 from ding_ext.data.table import Table, joined, rows_in, table_of, taken
-from ding_ext.errors import DataError, SettingError
+from ding_ext.deadline import slices
+from ding_ext.errors import DataError, SettingError, describe, warn
 from ding_ext.settings import whole_number
-from ding_ext.tree import slice_rows
+from ding_ext.tree import map_tree, slice_rows
 
 SEQ_LENS = "seq_lens"
+#: Seconds to wait for a reference before it counts as lost.
+_REFERENCE_TIMEOUT = 300
 
 
 def even_sizes(total: int, parts: int) -> list[int]:
     return [total // parts + (index < total % parts) for index in range(parts)]
+
+
+def _even_slices(total: int, parts: int) -> list[slice]:
+    bounds = itertools.accumulate(even_sizes(total, parts), initial=0)
+    return [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
 class TrainingData:
@@ -53,50 +62,55 @@ class TrainingData:
             raise DataError(
                 f"TrainingData takes exactly one of {', '.join(kinds)}; not {' and '.join(given) or 'none'}."
             )
-        self._kind, content = given[0], kinds[given[0]]
+        #: The name of the argument that was given.
+        self.kind = given[0]
+        content = kinds[self.kind]
         if batch is None and not isinstance(content, list | tuple):
-            raise DataError(f"{self._kind} must be a list, not a {type(content).__name__}.")
+            raise DataError(f"{self.kind} must be a list, not a {type(content).__name__}.")
         for each in (*(batch_refs or ()), *(episode_refs or ())):
-            if not is_reference(each):
-                raise DataError(f"{self._kind} holds Ray object refs or futures, not a {type(each).__name__}.")
+            if not _is_reference(each):
+                raise DataError(f"{self.kind} holds Ray object refs or futures, not a {type(each).__name__}.")
         for each in iterators or ():
-            Iterated(each, 1)
+            BatchIterable(each, 1)  # it refuses what cannot be iterated
         self.batch = None if batch is None else _batch_of(batch)
         self.batches = None if batches is None else [_batch_of(each) for each in batches]
         self.episodes = None if episodes is None else [each for each in map(episode_of, episodes) if rows_in(each)]
         self.batch_refs, self.episode_refs, self.iterators = (
             None if each is None else list(each) for each in (batch_refs, episode_refs, iterators)
         )
-        self._faults: list[str] = []
-        #: All the shards, if this is one.
-        self._shards = [self]
+        #: Why each lost reference was lost.
+        self.faults: list[str] = []
+        #: If this is a shard, all the shards of the same data.
+        self.siblings = [self]
 
     def __repr__(self) -> str:
-        return f"TrainingData({self._kind})"
+        return f"TrainingData({self.kind})"
 
     @property
     def lost(self) -> int:
         """References that could not be resolved, the last time that they were needed."""
-        return len(self._faults)
+        return len(self.faults)
 
     def shard(self, n: int, lookback: int = 1) -> list[TrainingData]:
         """`n` parts whose sizes differ by at most one: in rows, sequences, batches, references or steps.
 
         An episode that is cut goes on in the next shard, with its `lookback` earlier steps under that key.
         """
-        n, lookback = whole_number("n", n), whole_number("lookback", lookback, least=0)
-        content, parts = getattr(self, self._kind), list[Any]()
+        n = whole_number("n", n)
+        lookback = whole_number("lookback", lookback, least=0)
         if self.iterators is not None and len(self.iterators) != n:
             raise DataError(f"There are {len(self.iterators)} iterators for {n} shards. Give one for each.")
+        parts: list[Any] = []
         if self.episodes is not None:
             parts += cut_evenly(self.episodes, even_sizes(sum(map(rows_in, self.episodes)), n), lookback)
+        elif self.batch is not None:
+            parts += [_sequences(self.batch, part) for part in _even_slices(len(_lengths(self.batch)), n)]
         else:
-            count = len(content) if self.batch is None else len(_lengths(self.batch))
-            bounds = itertools.pairwise(np.cumsum([0, *even_sizes(count, n)]))
-            parts += [content[a:b] if self.batch is None else _sequences(self.batch, a, b) for a, b in bounds]
-        shards = [TrainingData(**{self._kind: part}) for part in parts]
+            items = self.batches or self.batch_refs or self.episode_refs or self.iterators or []
+            parts += [items[part] for part in _even_slices(len(items), n)]
+        shards = [TrainingData(**{self.kind: part}) for part in parts]
         for shard in shards:
-            shard._shards = shards
+            shard.siblings = shards
         return shards
 
     def minibatches(
@@ -116,27 +130,60 @@ class TrainingData:
         )
         return Minibatches(self, size, epochs or 1, total, whole_number("seed", seed, least=0))
 
-    def _own_rows(self, wanted: ViewSpec) -> Table | None:
-        episodes, batches = self.episodes, [self.batch] if self.batch is not None else self.batches
+    def own_table(self, wanted: ViewSpec) -> Table | None:
+        """All its rows, with references resolved; None if it has none."""
+        episodes = self.episodes
+        batches = self.batches if self.batch is None else [self.batch]
         if self.episode_refs is not None:
-            found, self._faults = resolved(self.episode_refs)
+            found, self.faults = _resolve(self.episode_refs)
             episodes = [each for each in map(episode_of, found) if rows_in(each)]
         elif self.batch_refs is not None:
-            found, self._faults = resolved(self.batch_refs)
+            found, self.faults = _resolve(self.batch_refs)
             batches = [_batch_of(each) for each in found]
         if episodes:
             return transitions_in(episodes, wanted)
         batches = [each for each in batches or () if len(_lengths(each))]
         return wanted.of_table(joined(batches)) if batches else None
 
-    def _rows(self, wanted: ViewSpec) -> Table:
-        """A shard with nothing borrows another's rows, so that its learner does not leave the others waiting."""
-        for shard in (self, *(other for other in self._shards if other is not self)):
-            if (table := shard._own_rows(wanted)) is not None:
+    def table(self, wanted: ViewSpec) -> Table:
+        """An empty shard borrows another's rows, so that its learner does not leave the others waiting."""
+        for shard in (self, *(other for other in self.siblings if other is not self)):
+            if (table := shard.own_table(wanted)) is not None:
                 return table
-        if faults := [fault for shard in self._shards for fault in shard._faults]:
+        if faults := [fault for shard in self.siblings for fault in shard.faults]:
             raise DataError(f"All {len(faults)} references with any rows are lost. The first: {faults[0]}")
         raise DataError("The TrainingData has no rows.")
+
+    def shard_table(self, rank: int, count: int, wanted: ViewSpec) -> Table:
+        """One learner's rows. Views that look ahead are taken before sharding, which would cut them short."""
+        if self.episodes and wanted.view.looks_ahead:
+            return TrainingData(batch=self.table(wanted)).shard_table(rank, count, ViewSpec())
+        shard = self.shard(count, lookback=wanted.view.frames - 1)[rank]
+        table = shard.table(wanted)
+        self.faults = shard.faults
+        return table
+
+
+def _is_reference(value: Any) -> bool:
+    ray = sys.modules.get("ray")  # whoever holds a ref has imported it
+    return isinstance(value, futures.Future) or (ray is not None and isinstance(value, ray.ObjectRef))
+
+
+def _resolve(references: list[Any]) -> tuple[list[Any], list[str]]:
+    """The values, with lists flattened, and why each lost reference was lost."""
+    values, faults = [], []
+    for reference in references:
+        future = reference if isinstance(reference, futures.Future) else reference.future()
+        try:
+            any(futures.wait([future], wait).done for wait in slices(_REFERENCE_TIMEOUT))
+            value = future.result(0)
+        except Exception as error:
+            faults.append(describe(error).strip().rpartition("\n")[2])
+        else:
+            values += value if isinstance(value, list) else [value]
+    if faults:
+        warn(f"{len(faults)} of {len(references)} references are lost, and are skipped. The first: {faults[0]}")
+    return values, faults
 
 
 def _batch_of(given: Any) -> Table:
@@ -153,31 +200,30 @@ def _lengths(batch: Table) -> np.ndarray:
     return batch[SEQ_LENS] if SEQ_LENS in batch else np.broadcast_to(1, rows_in(batch))
 
 
-def _sequences(batch: Table, first: int, stop: int) -> Table:
+def _sequences(batch: Table, part: slice) -> Table:
     lengths = _lengths(batch)
-    part = slice_rows(batch, slice(lengths[:first].sum(), lengths[:stop].sum()))
-    return {**part, SEQ_LENS: lengths[first:stop]} if SEQ_LENS in batch else part
+    rows = slice_rows(batch, slice(lengths[: part.start].sum(), lengths[: part.stop].sum()))
+    return {**rows, SEQ_LENS: lengths[part]} if SEQ_LENS in batch else rows
 
 
-class Cycle:
-    """Endless minibatches of a table. The place in it is one integer: the rows or sequences drawn so far."""
+class ShuffledTable:
+    """Endless minibatches of a table. A position is the number of rows, or of sequences, drawn so far."""
 
-    def __init__(self, table: Table, size: int | None, seed: int) -> None:
-        self.table, self._size, self._lengths = table, size, _lengths(table)
-        self._order = RowOrder(len(self._lengths), seed)
+    def __init__(self, table: Table, seed: int) -> None:
+        self.table = table
+        self._lengths = _lengths(table)
+        self.epoch_length = len(self._lengths)
+        self._order = RowOrder(self.epoch_length, seed)
         self._starts = self._lengths.cumsum() - self._lengths if SEQ_LENS in table else None
 
-    def epoch(self, position: int) -> int:
-        return position // len(self._lengths)
-
-    def at(self, position: int) -> tuple[Table, int]:
-        """A minibatch, and the position after it. Of sequences it takes the fewest that give `size` rows."""
-        if self._size is None:
-            return slice_rows(self.table, np.s_[:]), position + len(self._lengths)
-        drawn = self._order.rows(position, self._size)
+    def minibatch(self, position: int, size: int | None) -> tuple[Table, int]:
+        """A copy of `size` rows, and the next position. Of sequences it takes the fewest that have that many rows."""
+        if size is None:
+            return map_tree(np.copy, self.table), position + self.epoch_length
+        drawn = self._order.rows(position, size)
         if self._starts is None:
-            return taken(self.table, drawn), position + self._size
-        drawn = drawn[: self._lengths[drawn].cumsum().searchsorted(self._size) + 1]
+            return taken(self.table, drawn), position + size
+        drawn = drawn[: self._lengths[drawn].cumsum().searchsorted(size) + 1]
         columns = {name: values for name, values in self.table.items() if name != SEQ_LENS}
         batch = taken(columns, rows_of(self._starts[drawn], self._lengths[drawn]))
         return {**batch, SEQ_LENS: self._lengths[drawn]}, position + len(drawn)
@@ -187,26 +233,27 @@ class Cycle:
 class Minibatches:
     """Iterate over it, as often as you like, or give it to a fetcher or to the evaluator."""
 
-    _data: TrainingData
-    _size: int | None
-    _epochs: int
-    _total: int | None
-    _seed: int
+    data: TrainingData
+    size: int | None
+    epochs: int
+    total: int | None
+    seed: int
 
     def __len__(self) -> int:
-        if self._total is not None or self._size is None:
-            return self._total or self._epochs
-        return self._count(max(rows_in(shard._rows(ViewSpec())) for shard in self._data._shards))
+        if self.total is not None or self.size is None:  # no reference need be resolved
+            return self.count_for(0)
+        return self.count_for(max(rows_in(shard.table(ViewSpec())) for shard in self.data.siblings))
 
     def __iter__(self) -> Iterator[Table]:
-        return self._tables(ViewSpec())
+        return self.tables(ViewSpec())
 
-    def _tables(self, wanted: ViewSpec) -> Iterator[Table]:
-        cycle, position = Cycle(self._data._rows(wanted), self._size, self._seed), 0
+    def tables(self, wanted: ViewSpec) -> Iterator[Table]:
+        shuffled = ShuffledTable(self.data.table(wanted), self.seed)
+        position = 0
         for _ in range(len(self)):
-            batch, position = cycle.at(position)
+            batch, position = shuffled.minibatch(position, self.size)
             yield batch
 
-    def _count(self, most_rows: int) -> int:
-        """Enough for the largest shard's epochs."""
-        return self._total or (self._epochs if self._size is None else math.ceil(self._epochs * most_rows / self._size))
+    def count_for(self, most_rows: int) -> int:
+        """The number of minibatches that every shard gives, if the largest has that many rows."""
+        return self.total or (self.epochs if self.size is None else math.ceil(self.epochs * most_rows / self.size))

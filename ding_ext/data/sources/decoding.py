@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class FileTask(NamedTuple):
-    path: Any
+    path: Path
     augmented: bool
     seed: int
 
@@ -30,6 +31,7 @@ class Decoded(NamedTuple):
     table: Table | None
     #: Why the file is bad, if it is.
     fault: str | None
+    #: The warnings that reading it gave.
     notes: list[str]
 
 
@@ -51,11 +53,12 @@ class Decoder:
                 f"make_transform takes no arguments and builds the transform. {describe(error)}"
             ) from error
 
-    def __call__(self, task: FileTask, alone: bool) -> Decoded:
-        """A process that does nothing else is `alone`, and seeds its generators for each file."""
-        transform, read = self._transform, self.read_augmented if task.augmented else self.read
+    def __call__(self, task: FileTask, in_worker: bool) -> Decoded:
+        """A worker seeds its global generators for each file. The training process leaves its own alone."""
+        transform = self._transform
+        read = self.read_augmented if task.augmented else self.read
         torch = sys.modules.get("torch")
-        if alone:
+        if in_worker:
             random.seed(task.seed)
             np.random.seed(task.seed)
             if torch is not None:
@@ -68,8 +71,8 @@ class Decoder:
                 raise
             except Exception as error:
                 return Decoded(None, describe(error), [])
-        if alone and torch is None and "torch" in sys.modules and (read or self.make_transform):
-            return self(task, alone)  # the user's code imported torch just now, and may have drawn from it unseeded
+        if in_worker and torch is None and "torch" in sys.modules and (read or self.make_transform):
+            return self(task, in_worker)  # the user's code imported torch just now, and may have drawn from it unseeded
         return Decoded(table, None, [str(each.message) for each in caught if issubclass(each.category, UserWarning)])
 
     def _table(self, transform: Callable[[Any], Any], found: Any) -> Table:
@@ -78,7 +81,8 @@ class Decoder:
             if wanted is not None:
                 if wanted.schema is None and (found.log.schema.has_text_or_gaps or found.log.schema.choices):
                     raise SettingError("A stream of tables with text or gaps needs a schema: use make_policy's cfg.")
-                found, wanted = found.recoded(wanted.schema), replace(wanted, schema=None)
+                found = found.recoded(wanted.schema)
+                wanted = replace(wanted, schema=None)
             if self.make_transform is None:
                 return _table_of((found if wanted is None else found.viewed(wanted))[:])
             table = table_of(transform(map_tree(np.asarray, found[:])))

@@ -19,8 +19,7 @@ from hypothesis import strategies as st
 
 from ding_ext import FileStream, OfflineError
 from ding_ext.data.dataset.views import ViewSpec
-from ding_ext.data.stream.mixing import Mixer
-from ding_ext.data.stream.reading import Reading
+from ding_ext.data.sources.file_stream import FileReader, ShuffleBuffer
 
 sizes = st.lists(st.integers(0, 12), min_size=1, max_size=9).filter(any)
 options = st.fixed_dictionaries(
@@ -49,10 +48,12 @@ def ids(tables):
 
 
 def mixer(stream, rank, learners, state=None, reads=None):
-    reading = Reading(stream)
-    return Mixer(
-        stream, lambda at: ([] if reads is None else reads).append(at) or reading(at, learners), rank, learners, state
-    )
+    def decode(place):
+        ([] if reads is None else reads).append(place)
+        return reader.decode(place, learners)
+
+    reader = FileReader(stream)
+    return ShuffleBuffer(reader, decode, rank, learners, state)
 
 
 def rest(mixer):
@@ -90,7 +91,7 @@ def test_resuming_is_exact_and_reads_two_groups_at_most(lengths, options, learne
     if used := first.fill(used):
         first.take(used)
     first.fill(1)
-    again = mixer(stream, learners - 1, learners, first.state, reads)
+    again = mixer(stream, learners - 1, learners, first.position, reads)
     again.fill(1)
     assert len(reads) <= 2 * options["group"] and ids(rest(again)) == ids(rest(first))
 
@@ -133,10 +134,9 @@ def test_workers_import_torch_only_for_a_reader_that_does_and_then_seed_it():
 
         return {"noise": torch.rand(1)}
 
-    def first(reader):
-        reading = Reading(stream := FileStream(files([1]), reader, workers=1), ViewSpec())
-        with closing(reading):
-            return reading(0, 1).table, stream._task(0).seed
+    def first(read):
+        with closing(FileReader(FileStream(files([1]), read, workers=1), ViewSpec())) as reader:
+            return reader.decode(0).table, reader.task(0).seed
 
     assert first(plain)[0]["has_torch"].tolist() == [False]
     table, seed = first(drawing)
@@ -144,7 +144,7 @@ def test_workers_import_torch_only_for_a_reader_that_does_and_then_seed_it():
 
 
 def workers_alive():
-    return [child for child in psutil.Process().children() if "stream.workers" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if "sources.workers" in " ".join(child.cmdline())]
 
 
 @pytest.mark.parametrize("first", [False, True])

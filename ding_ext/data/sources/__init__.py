@@ -1,0 +1,1 @@
+"""Sources of training batches. This file imports nothing, so that a stream's workers start without torch."""

@@ -1,1 +1,0 @@
-"""A feed gives one learner the batches of one module, from one kind of source."""
