@@ -189,7 +189,7 @@ def test_the_distributed_pipeline_runs_under_ditask():
     Path("entry.py").write_text(source_of(fragment))
     (words,) = (words for words in commands_of("distributed.md") if "ipc" in words)
     with Command(BIN / "ditask", *words[words.index("ditask") + 1 :]) as command:
-        assert command.wait() == 0, command.output
+        assert command.wait(550) == 0, command.output
     assert ding_ext.load_policy("runs/entry").predict([[1.0, 0.0, 0.0]]).shape == (1, 1)
 
 
