@@ -68,8 +68,16 @@ def without_our_paths(cfg: Stored) -> Stored:
     return cfg
 
 
+def _policy_sections(cfg: Stored) -> list[Stored]:
+    """A script's config may have a `policy` for each module, or none at all."""
+    modules = cfg.get("modules")
+    sections = [lookup(each, "policy") for each in (cfg, *(modules.values() if isinstance(modules, dict) else ()))]
+    return [section for section in sections if isinstance(section, dict)]
+
+
 def _add_empty_schema(cfg: Stored) -> None:
-    cfg["policy"].setdefault("schema", None)
+    for policy in _policy_sections(cfg):
+        policy.setdefault("schema", None)
 
 
 def _add_first_release_settings(cfg: Stored) -> None:
@@ -77,13 +85,15 @@ def _add_first_release_settings(cfg: Stored) -> None:
 
     Its runs have a schema of None, also after the second release has resumed them.
     """
-    policy = cfg["policy"]
-    if policy.get("schema", "") is not None:
-        return
-    if policy.get("type") == "td3_bc":
-        policy["learn"] = {"target_update_freq": 1, "grad_clip": 1.0, **policy["learn"]}
-    if policy.get("type") == "bcq" and isinstance(size := lookup(policy, "model.action_shape"), int):
-        policy["learn"].setdefault("kl_weight", _summed_kl_weight(latents=2 * size))
+    for policy in _policy_sections(cfg):
+        learn = policy.get("learn")
+        if policy.get("schema", "") is not None or not isinstance(learn, dict):
+            continue
+        if policy.get("type") == "td3_bc":
+            learn.setdefault("target_update_freq", 1)
+            learn.setdefault("grad_clip", 1.0)
+        if policy.get("type") == "bcq" and isinstance(size := lookup(policy, "model.action_shape"), int):
+            learn.setdefault("kl_weight", _summed_kl_weight(latents=2 * size))
 
 
 def _summed_kl_weight(latents: int) -> float:

@@ -114,6 +114,12 @@ def test_a_released_config_is_given_the_settings_that_the_release_had_built_in()
     assert learn["bcq"]["kl_weight"] == 0.5 * 4  # a half for each latent
 
 
+def test_a_released_config_with_no_policy_of_its_own_is_read():
+    shutil.copytree(STORED / "td3_bc", "run")
+    Path("run/config.yaml").write_text(json.dumps({"modules": {"a": {"policy": {"type": "td3_bc", "learn": {}}}}}))
+    assert stored_config(Path("run"))["modules"]["a"]["policy"]["learn"]["target_update_freq"] == 1
+
+
 def test_a_released_bcq_run_keeps_its_kl_weight_through_two_resumes(expected):
     for folder in ("bcq", "continuous"):
         shutil.copytree(STORED / folder, folder)
