@@ -1,8 +1,6 @@
 """Off-policy estimates of a policy's return. docs/evaluation.md says how far to trust them."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,17 +14,11 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Processor, action_range
 from ding_ext.data.dataset.views import View
 from ding_ext.errors import SettingError
-from ding_ext.estimates.estimators import Estimate, Estimators
-from ding_ext.estimates.intervals import interval
+from ding_ext.estimates.estimators import Estimators
 from ding_ext.estimates.objective import Objective, logged_returns
-from ding_ext.estimates.transitions import (
-    MOST_PROBABILITIES,
-    Features,
-    Target,
-    bounded,
-    greedy_choice,
-    transitions_of,
-)
+from ding_ext.estimates.results import Estimate, bootstrap_mean
+from ding_ext.estimates.transitions import MOST_PROBABILITIES, Target, bounded, greedy_choice, transitions_of
+from ding_ext.models.fitting import Advance
 from ding_ext.settings import Settings
 from ding_ext.spec.spec import NO_REWARDS, from_json
 from ding_ext.training.randomness import seeded
@@ -62,9 +54,9 @@ def estimate(
     settings: Settings,
     gamma: float,
     seed: int,
-    advance: Callable[[], None] = lambda: None,
+    advance: Advance = lambda: None,
 ) -> dict[str, Estimate]:
-    """With no horizon, as during training. Call it with the policy's dropout off."""
+    """The named estimates with no horizon, as training asks for them. Turn the policy's dropout off first."""
     if (reason := why_no_estimates(algorithm, data, settings)) is not None:
         return dict.fromkeys(names, Estimate(warnings=[reason]))
     estimators = estimators_of(algorithm, data, fit_on, processor, settings, gamma, seed, advance)
@@ -79,18 +71,17 @@ def estimators_of(
     settings: Settings,
     gamma: float,
     seed: int,
-    advance: Callable[[], None],
+    advance: Advance,
     horizon: int | None = None,
 ) -> Estimators:
+    """Estimators of the algorithm's return over `data`, whose models are fitted on `fit_on` or else on `data`."""
     view = View(frames=max(processor.frames, data.view.frames))
     schema = processor.spec if processor.schema else None
     parts = [bounded(replace(each.recoded(schema), view=view), seed) for each in (data, fit_on) if each is not None]
     count = max(action_count(algorithm), *(int(action_range(each)[1].max()) + 1 for each in parts))
     with seeded(seed, algorithm.device):
-        features, target = Features(parts[-1], processor), _target(algorithm, processor, settings, count)
-        found = [transitions_of(each, processor, features, target, advance) for each in parts]
-    given = gamma, settings.fqe_steps, seed, advance, algorithm.device, horizon, features.width
-    return Estimators(found[0], found[-1], *given)
+        found = transitions_of(parts, processor, _target(algorithm, processor, settings, count), advance)
+    return Estimators(found[0], found[-1], gamma, settings.fqe_steps, seed, advance, algorithm.device, horizon)
 
 
 def _target(algorithm: Algorithm, processor: Processor, settings: Settings, count: int) -> Target:
@@ -125,4 +116,4 @@ def logged_return(data: OfflineDataset, objective: Objective, seed: int) -> Esti
     returns = logged_returns(data, objective)
     if len(returns) == 1:  # resampling it would give an interval of no width
         return Estimate(float(returns[0]))
-    return Estimate(*interval(torch.from_numpy(returns), seed))
+    return bootstrap_mean(torch.from_numpy(returns), seed)

@@ -1,9 +1,6 @@
-"""Each estimator with its interval, and the reasons not to believe it."""
-
-from __future__ import annotations
+"""FQE and the importance sampling estimators, each with its interval and the reasons not to trust it."""
 
 import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,39 +9,25 @@ import torch
 from torch import Tensor
 
 from ding_ext.data.order import derived_seed
-from ding_ext.estimates.behaviour import fitted_log_prob, share_outside
+from ding_ext.estimates.divergence import share_out_of_distribution
 from ding_ext.estimates.fqe import STUDENTS_T, FittedQ
-from ding_ext.estimates.intervals import interval
+from ding_ext.estimates.results import Estimate, bootstrap_mean
 from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
 from ding_ext.estimates.weighting import Weighted
+from ding_ext.models.behaviour import BehaviourPolicy, Labels, Numbers
+from ding_ext.models.fitting import BATCH, Advance, fit_rows
 from ding_ext.training.randomness import seeded
+from ding_ext.upload import send
 
-_FEWEST_EFFECTIVE, _FEWEST_EPISODES = 10, 5
+FEWEST_EPISODES, _FEWEST_EFFECTIVE = 5, 10
 _MOST_OUTSIDE = 0.25
 #: As shares of the range of possible values.
 _MOST_DRIFT, _MOST_SPREAD = 0.05, 0.1
+_BEHAVIOUR_EPOCHS, _BEHAVIOUR_WIDTH, _MOST_BEHAVIOUR_STEPS, _BLOCK = 10, 64, 600, 4096
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A return and its 95% interval. With no value, the warnings say why there is none."""
-
-    value: float | None = None
-    low: float | None = None
-    high: float | None = None
-    warnings: list[str] = field(default_factory=list)
-    leaves_out: str = ""
-    effective_episodes: float | None = None
-    #: Where the logging policy's probabilities come from: "logged" or "fitted".
-    behaviour: str | None = None
-
-    @property
-    def trusted(self) -> bool:
-        return self.value is not None and not self.warnings
-
-    def as_cost(self) -> Estimate:
-        value, low, high = (None if each is None else -each for each in (self.value, self.high, self.low))
-        return replace(self, value=value, low=low, high=high)
+def out_of_distribution(share: float) -> str:
+    return f"In {share:.0%} of states the policy takes an action that the log never takes in states like them."
 
 
 @dataclass(frozen=True)
@@ -56,13 +39,11 @@ class Estimators:
     gamma: float
     fqe_steps: int
     seed: int
-    advance: Callable[[], None] = lambda: None
+    advance: Advance = lambda: None
     #: Where the models are fitted. Their random numbers are drawn on the CPU, and so are the same on any device.
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     #: With none, fitted values go on past a time limit.
     horizon: int | None = None
-    #: The values in an observation, before any projection.
-    width: int = 0
 
     def estimate(self, name: str) -> Estimate:
         if name in ("fqe", "dr", "wdr") and self.gamma >= 1 and self.horizon is None and not self.fit_on.done.any():
@@ -71,9 +52,9 @@ class Estimators:
             why = "A greedy continuous action has no probability to weigh by. Set offline.eval_mode=exploration."
             return Estimate(warnings=[why])
         found = self._fqe() if name == "fqe" else self._weighted_estimate(name)
-        if self.width > MOST_FEATURES and (name == "fqe" or found.behaviour == "fitted"):
-            blurred = f"The fit sees only {MOST_FEATURES} random mixtures of an observation's {self.width} values."
-            found.warnings.append(blurred)
+        if (width := self.data.width) > MOST_FEATURES and (name == "fqe" or found.behaviour == "fitted"):
+            why = f"The fit sees only {MOST_FEATURES} random mixtures of an observation's {width} values."
+            found = found.with_warnings(why)
         if all(each is not None and math.isfinite(each) for each in (found.value, found.low, found.high)):
             return found
         return Estimate(warnings=["The estimate is not a finite number.", *found.warnings])
@@ -84,28 +65,29 @@ class Estimators:
     @cached_property
     def _q(self) -> FittedQ:
         with self._seeded(0):
-            return FittedQ(
-                self.fit_on, self.gamma, self.horizon, self.fqe_steps, self.advance, self.device, self.data.actions
-            )
+            q = FittedQ(self.fit_on, self.gamma, self.horizon, self._actions).to(self.device)
+            q.fit(self.fit_on, self.fqe_steps, self.advance)
+        return q
+
+    @property
+    def _actions(self) -> int:
+        return max(self.data.actions, self.fit_on.actions)
 
     @cached_property
     def share_outside(self) -> float:
         with self._seeded(1):
-            return share_outside(self.fit_on)
+            return share_out_of_distribution(self.fit_on)
 
     @property
     def _outside(self) -> list[str]:
-        share = self.share_outside
-        why = f"In {share:.0%} of states the policy takes an action that the log never takes in states like them."
-        return [why] if share > _MOST_OUTSIDE else []
+        return [out_of_distribution(self.share_outside)] if self.share_outside > _MOST_OUTSIDE else []
 
     @cached_property
     def start_values(self) -> Tensor:
-        """(members, E) by FQE, for the episodes that it was fitted on."""
-        return self._q.of_states(self.fit_on.obs[self.fit_on.starts], self.fit_on.choice[self.fit_on.starts]).double()
+        """(members, episodes) FQE's values for the start states of `fit_on`."""
+        return self._q.values(self.fit_on.obs[self.fit_on.starts], self.fit_on.choice[self.fit_on.starts]).double()
 
-    @cached_property
-    def fit_warnings(self) -> list[str]:
+    def _fit_warnings(self) -> list[str]:
         q, values, data = self._q, self.start_values.mean(1), self.fit_on
         if not q.span:
             return []
@@ -113,8 +95,8 @@ class Estimators:
         episodes = torch.repeat_interleave(data.lengths)
         sizes = data.reward.abs() * self.gamma**data.timesteps * data.counted(self.horizon)
         earned = float(torch.zeros(len(data.lengths)).index_add_(0, episodes, sizes).max())
-        span, value = min(q.span, 2 * max(earned, float(values.abs().max()))), float(values.mean())
-        if abs(value - q.earlier) > _MOST_DRIFT * span or self.fqe_steps < 3 * q.horizon:
+        span = min(q.span, 2 * max(earned, float(values.abs().max())))
+        if abs(float(values.mean()) - q.earlier) > _MOST_DRIFT * span or self.fqe_steps < 3 * q.horizon:
             return ["The fit had not settled when it ended: it diverges, or needs more offline.fqe_steps."]
         if values.std() > _MOST_SPREAD * span:
             return [f"Fits to resampled episodes disagree, from {values.min():.4g} to {values.max():.4g}."]
@@ -122,40 +104,52 @@ class Estimators:
 
     def _fqe(self) -> Estimate:
         data, episodes = self.data, len(self.data.lengths)
-        values = self._q.of_states(data.obs[data.starts], data.choice[data.starts]).double()
-        needs = f"It needs {_FEWEST_EPISODES} episodes to start from, and has {episodes}."
-        few = [needs] if episodes < _FEWEST_EPISODES else []
-        value, low, high = interval(values.mean(0), self.seed, STUDENTS_T * float(values.mean(1).std()))
+        values = self._q.values(data.obs[data.starts], data.choice[data.starts]).double()
+        needs = f"It needs {FEWEST_EPISODES} episodes to start from, and has {episodes}."
+        few = [needs] if episodes < FEWEST_EPISODES else []
+        found = bootstrap_mean(values.mean(0), self.seed).widened(STUDENTS_T * float(values.mean(1).std()))
+        value, below, above = found.margins
         return Estimate(
             value,
-            min(max(low, self._q.low), value),
-            max(min(high, self._q.high), value),
-            warnings=[*self.fit_warnings, *self._outside, *few],
-            leaves_out="the error that all the fitted networks share, which grows as the policy departs from the log",
+            min(max(value - below, self._q.low), value),
+            max(min(value + above, self._q.high), value),
+            warnings=[*self._fit_warnings(), *self._outside, *few],
+            leaves_out="the error that all the fitted networks share, which grows as the policy diverges from the log",
         )
 
     @cached_property
     def _weighted(self) -> Weighted:
-        data, behaviour = self.data, self.data.logged_log_prob
-        if behaviour is None:
-            with self._seeded(2):
-                behaviour = fitted_log_prob(self.fit_on.to(self.device), data.to(self.device)).cpu()
+        data = self.data
+        behaviour = self._fitted_log_prob() if data.logged_log_prob is None else data.logged_log_prob
         assert data.log_prob is not None
         return Weighted(self._padded(data.log_prob - behaviour), self._padded(data.reward), self.gamma)
+
+    def _fitted_log_prob(self) -> Tensor:
+        """(N,) of the logged actions, under a model of the logging policy."""
+        obs, action = self.fit_on.obs, self.fit_on.action
+        actions = Labels(self._actions) if self._actions else Numbers(action)
+        steps = min(_MOST_BEHAVIOUR_STEPS, 50 + _BEHAVIOUR_EPOCHS * len(obs) // BATCH)
+        with self._seeded(2):
+            behaviour = BehaviourPolicy(obs.shape[1], actions, _BEHAVIOUR_WIDTH).to(self.device)
+            fit_rows(behaviour, [obs, action], steps, lambda: None)
+        blocks = (send(each, self.device).split(_BLOCK) for each in (self.data.obs, self.data.action))
+        return torch.cat(list(map(behaviour.log_prob, *blocks))).cpu()
 
     def _padded(self, values: Tensor) -> Tensor:
         return self.data.padded(values.where(self.data.counted(self.horizon), 0))
 
     def doubly_robust_gains(self) -> Tensor:
-        """(E,) the self-normalised estimate less the log's own reward, for a log of one-step episodes."""
+        """(episodes,) the self-normalised estimate less the logged reward, for a log of one-step episodes."""
         return self._weighted.doubly_robust(*self._model_values, True) - self.data.reward
 
     @cached_property
     def _model_values(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Q(s, a), V(s) and V(s') by FQE, for the doubly robust estimators."""
         data, q = self.data, self._q
         steps = data.timesteps
-        logged, now = q.of_actions(data.obs, data.action, steps), q.of_states(data.obs, data.choice, steps)
-        following = q.of_states(data.next_obs, data.next_choice, steps + 1) * (1 - data.done)
+        logged = q.values(data.obs, data.action[:, None], steps)
+        now = q.values(data.obs, data.choice, steps)
+        following = q.values(data.next_obs, data.next_choice, steps + 1) * (1 - data.done)
         return self._padded(logged.mean(0)), self._padded(now.mean(0)), self._padded(following.mean(0))
 
     def _weighted_estimate(self, name: str) -> Estimate:
@@ -184,8 +178,8 @@ class Estimators:
             warnings.append(
                 f"The episodes' weights average {mean_weight:.2g}, not 1: the log does not cover the policy."
             )
-        return Estimate(
-            *interval(values, self.seed),
+        return replace(
+            bootstrap_mean(values, self.seed),
             warnings=[*warnings, *self._outside],
             leaves_out="; ".join(left_out),
             effective_episodes=effective,

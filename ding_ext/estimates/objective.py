@@ -1,4 +1,4 @@
-"""What a return adds up: how many steps, and at what discount. The log and every estimate are held to the same."""
+"""What a return adds up: how many steps, and at what discount. The log and every estimate use the same."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Objective:
         The usual 0.99 would hide most of an episode of over 300 steps, so those are not discounted.
         """
         if horizon is None:
-            horizon = int(min(_steps_counted(data)[0].max(), reach_of(data), _LONGEST))
+            horizon = int(min(_steps_counted(data)[0].max(), covered_steps(data), _LONGEST))
         if whole_number("horizon", horizon) > _LONGEST:
             raise SettingError(f"The horizon may be at most {_LONGEST:,} steps, not {horizon:,}.")
         if discount is None:
@@ -51,17 +51,17 @@ class Objective:
 
 
 def _steps_counted(data: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
-    """For each episode, its rewards up to the first terminal state, and whether it has one."""
+    """For each episode, the number of steps up to its first terminal state, and whether it has one."""
     log = data.log
     first, last = log.starts[data.episode_numbers], log.starts[data.episode_numbers + 1] - 1
     last = log.until_terminal(first, last)
     return last - first + 1, np.isin(last, log.terminal_rows)
 
 
-def reach_of(data: OfflineDataset) -> float:
-    """The steps for which the log follows at least half of the episodes that go on so long.
+def covered_steps(data: OfflineDataset) -> float:
+    """How many steps the log covers: the first length at which over half of the episodes still running are cut off.
 
-    A few that were cut off early, as the last of a file is, do not shorten it.
+    A few episodes that were cut off early, as the last of a file is, do not shorten it.
     """
     lengths, terminated = _steps_counted(data)
     cut, ended = np.sort(lengths[~terminated]), np.sort(lengths[terminated])
@@ -72,18 +72,17 @@ def reach_of(data: OfflineDataset) -> float:
 
 
 def logged_returns(data: OfflineDataset, objective: Objective) -> np.ndarray:
-    """(E,) An episode that was cut off early gets what the others went on to earn from that step."""
+    """Each episode's return. One that was cut off early gets the mean of what the others earned from that step on."""
     lengths, terminated = _steps_counted(data)
-    terminated, lengths = terminated & (lengths <= objective.horizon), np.minimum(lengths, objective.horizon)
+    terminated &= lengths <= objective.horizon
+    lengths = np.minimum(lengths, objective.horizon)
     steps = rows_of(np.zeros_like(lengths), lengths)
-    rewards = data.log.rewards[
-        rows_of(data.log.starts[data.episode_numbers], lengths)
-    ] * objective.discount ** steps.astype(float)
-    returns, counts = np.add.reduceat(rewards, lengths.cumsum() - lengths), np.bincount(steps)
-    earned, ending = (
-        np.bincount(steps, rewards) / counts,
-        np.bincount(lengths[terminated] - 1, minlength=len(counts)) / counts,
-    )
+    rows = rows_of(data.log.starts[data.episode_numbers], lengths)
+    rewards = data.log.rewards[rows] * objective.discount ** steps.astype(float)
+    returns = np.add.reduceat(rewards, lengths.cumsum() - lengths)
+    counts = np.bincount(steps)
+    earned = np.bincount(steps, rewards) / counts
+    ending = np.bincount(lengths[terminated] - 1, minlength=len(counts)) / counts
     rest = np.zeros(len(counts) + 1)
     for step in reversed(range(len(counts))):
         rest[step] = earned[step] + (1 - ending[step]) * rest[step + 1]

@@ -1,6 +1,4 @@
-"""`estimate_return`."""
-
-from __future__ import annotations
+"""`estimate_return`: the return of any policy, from a log alone."""
 
 import contextlib
 import weakref
@@ -13,9 +11,8 @@ from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError
 from ding_ext.estimates.comparison import Comparison, in_episodes
-from ding_ext.estimates.estimators import Estimate
 from ding_ext.estimates.objective import Objective
-from ding_ext.estimates.result import Result
+from ding_ext.estimates.results import Estimate, Improvement
 from ding_ext.settings import USUAL_DISCOUNT, Settings
 from ding_ext.spec.spec import NO_REWARDS
 from ding_ext.training.dry_run import dry_run
@@ -38,7 +35,9 @@ def estimate_return(
     return found.as_cost() if dataset.log.schema.cost else found
 
 
-def compare(policy: Any, dataset: OfflineDataset, horizon: int | None = None, discount: float | None = None) -> Result:
+def compare(
+    policy: Any, dataset: OfflineDataset, horizon: int | None = None, discount: float | None = None
+) -> Improvement:
     if not isinstance(dataset, OfflineDataset):
         raise DataError(
             f"estimate_return takes an OfflineDataset, as load_dataset returns, not a {type(dataset).__name__}."

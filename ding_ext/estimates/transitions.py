@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,8 +14,10 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
+from ding_ext.models.fitting import Advance
+from ding_ext.models.outliers import standardiser
 from ding_ext.spec.spec import MASK, NEXT_MASK
-from ding_ext.tree import Tree, leaves
+from ding_ext.tree import Tree, leaves, map_tree, stack_rows
 
 #: Larger logs are sampled by whole episodes, to bound time and memory.
 MOST_ROWS, _MOST_PADDED = 200_000, 10_000_000
@@ -23,8 +25,8 @@ MOST_ROWS, _MOST_PADDED = 200_000, 10_000_000
 MOST_FEATURES = 512
 #: With more discrete actions than this, a policy's choice is kept as draws and not as a probability for each.
 MOST_PROBABILITIES = 32
-#: From observations as the log has them, masks, and logged actions in the policy's units: a `choice`, and the log
-#: probability of those actions.
+#: The policy to evaluate. From raw observations, masks, and logged actions in the policy's units, it gives a
+#: `Transitions.choice` and its log probability of those actions.
 Target = Callable[[Tree, Tensor | None, Tensor], tuple[Tensor, Tensor | None]]
 
 
@@ -38,14 +40,16 @@ class Transitions:
     #: (N,) in the log's units.
     reward: Tensor
     done: Tensor
-    #: (E,) the rows are in whole episodes of these lengths.
+    #: (episodes,) the lengths of the episodes, whose rows lie one after another.
     lengths: Tensor
     #: What the policy does at obs and at next_obs: (N, actions) probabilities, or (N, draws, ...) actions.
     choice: Tensor
     next_choice: Tensor
-    #: (N,) of the logged action, in the policy's units: by the policy, and by whoever made the log.
+    #: (N,) of the logged action, in the policy's units: under the policy, and under the logging policy.
     log_prob: Tensor | None = None
     logged_log_prob: Tensor | None = None
+    #: The values in an observation, before any projection.
+    width: int = 0
 
     @property
     def starts(self) -> Tensor:
@@ -57,7 +61,7 @@ class Transitions:
 
     @property
     def actions(self) -> int:
-        """The number of discrete ones, or 0."""
+        """The number of discrete actions, or 0."""
         if self.action.is_floating_point():
             return 0
         if self.choice.is_floating_point():
@@ -68,9 +72,16 @@ class Transitions:
         """(rows, actions) how likely the policy is to take each discrete action."""
         if (choice := self.choice[rows]).is_floating_point():
             return choice
-        return torch.zeros(len(choice), self.actions).scatter_add_(
-            1, choice, torch.full(choice.shape, 1 / choice.shape[1])
-        )
+        draws = torch.full(choice.shape, 1 / choice.shape[1])
+        return torch.zeros(len(choice), self.actions).scatter_add_(1, choice, draws)
+
+    def chance_of_logged(self) -> Tensor:
+        """(N,) how likely the policy is to take the logged action; 1 for a continuous one."""
+        if self.action.is_floating_point():
+            return torch.ones(len(self.action))
+        if self.choice.is_floating_point():
+            return self.choice.gather(1, self.action[:, None])[:, 0]
+        return (self.choice == self.action[:, None]).float().mean(1)
 
     def counted(self, horizon: int | None) -> Tensor:
         """(N,) whether a row lies within the horizon, with no terminal state before it in its episode."""
@@ -79,32 +90,12 @@ class Transitions:
         return alive if horizon is None else alive & (self.timesteps < horizon)
 
     def to(self, device: torch.device) -> Transitions:
-        return Transitions(**{name: each.to(device) for name, each in vars(self).items() if each is not None})
+        return Transitions(**map_tree(lambda each: each.to(device) if torch.is_tensor(each) else each, vars(self)))
 
     def padded(self, values: Tensor) -> Tensor:
-        """(N,) as (E, T) in float64, with zeros after each episode's end."""
+        """(N,) as (episodes, steps) in float64, with zeros after each episode's end."""
         inside = torch.arange(int(self.lengths.max())) < self.lengths[:, None]
         return torch.zeros(inside.shape, dtype=torch.float64).masked_scatter_(inside, values.double())
-
-
-class Features:
-    """Observations as standardised vectors."""
-
-    def __init__(self, dataset: OfflineDataset, processor: Processor) -> None:
-        self._projection: Tensor | None = None
-        sample = _flat(processor.batch(dataset[permutation(len(dataset), 0, "features")[:1024]])["obs"])
-        self.width = sample.shape[1]
-        if self.width > MOST_FEATURES:
-            self._projection = torch.randn(self.width, MOST_FEATURES) / math.sqrt(self.width)
-            sample = sample @ self._projection
-        spread = sample.std(0, correction=0)
-        # A rare flag would be blown up by its own small spread.
-        self._mean = sample.mean(0)
-        self._std = torch.where(spread > 0, torch.maximum(spread, (sample.amax(0) - sample.amin(0)) / 8), 1)
-
-    def __call__(self, obs: Tree) -> Tensor:
-        flat = _flat(obs) if self._projection is None else _flat(obs) @ self._projection
-        return (flat - self._mean) / self._std
 
 
 def _flat(obs: Tree) -> Tensor:
@@ -117,6 +108,7 @@ def greedy_choice(actions: Tensor, logged: Tensor) -> tuple[Tensor, Tensor | Non
 
 
 def bounded(dataset: OfflineDataset, seed: int) -> OfflineDataset:
+    """A random sample of whole episodes within the limits on rows, with no copies among them."""
     episodes = dataset.episode_numbers[dataset.original_episodes()]
     episodes = episodes[dataset.log.sizes[episodes] > 0]
     order = permutation(len(episodes), seed, "estimates")
@@ -127,22 +119,31 @@ def bounded(dataset: OfflineDataset, seed: int) -> OfflineDataset:
 
 
 def transitions_of(
-    dataset: OfflineDataset, processor: Processor, features: Features, target: Target, advance: Callable[[], None]
-) -> Transitions:
-    parts: dict[str, list[Tensor]] = {}
-    for block in blocks(len(dataset), max(4 * features.width, 4096)):
+    datasets: Sequence[OfflineDataset], processor: Processor, target: Target, advance: Advance
+) -> list[Transitions]:
+    """All are standardised by a sample of the last. It draws from torch's global generator."""
+    last = datasets[-1]
+    sample = _flat(processor.batch(last[permutation(len(last), 0, "features")[:1024]])["obs"])
+    width = sample.shape[1]
+    projection = torch.randn(width, MOST_FEATURES) / math.sqrt(width) if width > MOST_FEATURES else None
+    standardised = standardiser(sample if projection is None else sample @ projection)
+
+    def columns(dataset: OfflineDataset, block: slice) -> dict[str, Tensor]:
         raw, batch = dataset[block], processor.batch(dataset[block])
         mask, next_mask = (batch.get(name) if processor.spec.mask else None for name in (MASK, NEXT_MASK))
-        choice, log_prob = target(raw["obs"], mask, batch["action"])
         found = {name: batch[name] for name in ("action", "reward", "done")}
-        found.update({name: features(batch[name]) for name in ("obs", "next_obs")})
-        next_choice = target(raw["next_obs"], next_mask, batch["action"])[0]
-        found.update(choice=choice, next_choice=next_choice, log_prob=log_prob)
+        for name in ("obs", "next_obs"):
+            found[name] = standardised(_flat(batch[name]) if projection is None else _flat(batch[name]) @ projection)
+        found["choice"], found["log_prob"] = target(raw["obs"], mask, batch["action"])
+        found["next_choice"] = target(raw["next_obs"], next_mask, batch["action"])[0]
         if "action_logp" in batch:
             found["logged_log_prob"] = batch["action_logp"] + processor.log_volume
-        for name, values in found.items():
-            if values is not None:
-                parts.setdefault(name, []).append(values)
         advance()
-    lengths = torch.tensor(dataset.episode_lengths, dtype=torch.int64)
-    return Transitions(lengths=lengths, **{name: torch.cat(each) for name, each in parts.items()})
+        return {name: values for name, values in found.items() if values is not None}
+
+    def transitions(dataset: OfflineDataset) -> Transitions:
+        parts = [columns(dataset, block) for block in blocks(len(dataset), max(4 * width, 4096))]
+        lengths = torch.tensor(dataset.episode_lengths, dtype=torch.int64)
+        return Transitions(lengths=lengths, width=width, **stack_rows(parts, torch.cat))
+
+    return list(map(transitions, datasets))

@@ -3,8 +3,6 @@
 Each estimator gives a number for each episode. Their mean is the estimate, and their spread its uncertainty.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +17,7 @@ _SHARE_OF_REWARD = 0.9
 class Weighted:
     """All in float64, and zero after an episode's end, so that an episode that is over keeps its last weight."""
 
-    #: (E, T) log pi(a|s) - log mu(a|s).
+    #: (episodes, steps) log pi(a|s) - log mu(a|s).
     log_ratios: Tensor
     rewards: Tensor
     gamma: float
@@ -59,5 +57,5 @@ def _weighted_sum(log_weights: Tensor, values: Tensor, normalised: bool) -> Tens
         return (values.sign() * (log_weights + values.abs().log()).exp()).sum(1)
     shares = log_weights.softmax(0).nan_to_num(0)  # a step with no weight left adds nothing
     means = (shares * values).sum(0)
-    # A ratio is no mean over episodes. This is its value, plus each episode's influence on it.
+    # A ratio is not a mean over episodes, so each episode gets the ratio plus its own influence on it.
     return means.sum() + len(values) * (shares * (values - means)).sum(1)

@@ -14,8 +14,8 @@ from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.data.dataset.scaling import Processor
 from ding_ext.estimates import estimate, logged_return
 from ding_ext.estimates.estimators import Estimators
-from ding_ext.estimates.intervals import interval
 from ding_ext.estimates.objective import Objective
+from ding_ext.estimates.results import bootstrap_mean
 from ding_ext.estimates.transitions import Transitions
 from ding_ext.estimates.weighting import Weighted
 from ding_ext.settings import ESTIMATORS, Settings
@@ -96,7 +96,7 @@ def test_intervals_cover_the_true_value():
                 weighted.doubly_robust(*values, normalised),
             )
         ]
-        covered += [low <= true_value(TARGET) <= high for _, low, high in (interval(one, trial) for one in each)]
+        covered += [one.low <= true_value(TARGET) <= one.high for one in (bootstrap_mean(one, trial) for one in each)]
     print("covered of 200 (is, pdis, dr, wis, wpdis, wdr):", covered)
     assert (covered >= 180).all() and (covered < 200).all()
 

@@ -1,7 +1,5 @@
 """Verdicts and `estimate_return` against problems whose returns are known exactly."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
 import pipelines
@@ -12,12 +10,10 @@ from commands import succeed
 from forks import capped
 
 from ding_ext import OfflineDataset, OfflineError, estimate_return, load_dataset, load_policy
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.estimates.comparison import Comparison, in_episodes
-from ding_ext.estimates.dynamics import MEMBERS
 from ding_ext.estimates.objective import Objective, logged_returns
-from ding_ext.estimates.rollouts import Simulator
-from ding_ext.estimates.verdict import Check, Gain, checked, combined, verdict_of
+from ding_ext.estimates.results import Diagnostic, Estimate
+from ding_ext.estimates.verdict import combined, corrected
 from ding_ext.settings import Settings
 from dizoo_examples import fares
 
@@ -31,15 +27,19 @@ def judge(dataset, policy, objective=None, **settings):
         return comparison.judge(policy, objective or Objective.of(dataset, None, None, 0.99))[0]
 
 
-def drift(episodes, length, seed=0, actions=(-1, 1)):
-    """x' = x / 2 + a and r = x, from x = 0. The log's actions are uniform."""
-    action, obs = np.random.default_rng(seed).uniform(*actions, (episodes, length)), np.zeros((episodes, length + 1))
+def drift(episodes, length, actions=(-1, 1), obs_unit=1, reward_unit=1, wild=None):
+    """x' = x / 2 + a and r = x, from x = 0. The log's actions are uniform. Eight readings of x may be `wild`."""
+    random = np.random.default_rng(0)
+    action, obs = random.uniform(*actions, (episodes, length)), np.zeros((episodes, length + 1))
     for step in range(length):
         obs[:, step + 1] = obs[:, step] / 2 + action[:, step]
+    reward, obs = obs[:, :-1].ravel() * reward_unit, obs * obs_unit
+    if wild is not None:
+        obs[random.integers(episodes, size=8), random.integers(length, size=8)] = wild
     flat = dict(obs=obs[:, :-1], next_obs=obs[:, 1:], action=action)
     flat = {name: values.reshape(-1, 1).astype(np.float32) for name, values in flat.items()}
     ends = np.arange(1, episodes * length + 1) % length == 0
-    return OfflineDataset.from_arrays(**flat, reward=flat["obs"][:, 0], truncated=ends, terminated=0 * ends)
+    return OfflineDataset.from_arrays(**flat, reward=reward, truncated=ends, terminated=0 * ends)
 
 
 def test_rules_on_a_table_get_its_columns_and_the_right_verdicts():
@@ -54,11 +54,11 @@ def test_rules_on_a_table_get_its_columns_and_the_right_verdicts():
         with torch.no_grad():
             found = comparison.judge(rule, Objective(20, fares.DISCOUNT))[0]
         gain = fares.revenue(lambda rows, rule=rule: rule(rows)[:, None] == names) - logged
-        assert found.verdict == verdict and found.improvement.low < gain < found.improvement.high
-    assert found.departures["actions"] == sorted(names) and np.sum(found.departures["pairs"]) == pytest.approx(
+        assert found.verdict == verdict and found.low < gain < found.high
+    assert found.divergence["actions"] == sorted(names) and np.sum(found.divergence["pairs"]) == pytest.approx(
         1, abs=0.01
     )
-    assert found.departures["features"][0]["name"] == "days_left"
+    assert found.divergence["features"][0]["name"] == "days_left"
 
 
 @pytest.mark.slow
@@ -159,12 +159,35 @@ def test_copies_of_an_episode_stay_on_one_side_of_a_split():
             assert not training & held_out and (len(log), len(held_out)) == (720, 60)
 
 
-def test_a_failed_check_or_a_contradiction_makes_it_unclear():
-    members, good, bad = np.array([10.0, 10.5, 9.5, 10]), Check(0.1, 0.2, True), Check(3, 0.2, False)
-    assert verdict_of(checked(members, 0, good, "").estimate()) == "better"
-    assert verdict_of(checked(members, 0, bad, "").estimate()) == "unclear"
-    assert verdict_of(combined(Gain(10, 1, 1), Gain(-5, 1, 1), 0).estimate()) == "unclear"
-    assert combined(Gain(10, 1, 1), Gain(3, 1, 1), 0).below > 1
+def test_a_failed_diagnostic_or_a_contradiction_is_not_trusted():
+    members, good, bad = np.array([10.0, 10.5, 9.5, 10]), Diagnostic(0.1, 0.2, True), Diagnostic(3, 0.2, False)
+    assert corrected(members, 0, good, "").trusted and corrected(members, 0, good, "").low > 0
+    assert not corrected(members, 0, bad, "").trusted
+    assert "disagree" in combined(Estimate(10, 9, 11), Estimate(-5, -6, -4)).warnings[0]
+    assert combined(Estimate(10, 9, 11), Estimate(3, 2, 4)) == Estimate(10, 6.5, 11)
+    assert combined(Estimate(10, 9, 11), Estimate(17, 16, 18)) == Estimate(10, 9, 13.5)
+
+
+@pytest.mark.parametrize("reading", [1e6, -9999])
+def test_a_few_wild_readings_do_not_change_the_verdict(reading):
+    log = drift(200, 20, wild=reading)
+    found = judge(log, lambda obs: np.full(len(obs), 0.5), Objective(20, 1))
+    truth = (1 - 0.5 ** np.arange(20)).sum()
+    assert found.verdict == "better" and found.policy.low < truth < found.policy.high
+    assert [each.value for each in found.by_estimator.values()] == pytest.approx([truth] * 2, rel=0.15)
+
+
+def test_units_do_not_change_the_verdict():
+    def judged(obs_unit, reward_unit):
+        log = drift(100, 10, obs_unit=obs_unit, reward_unit=reward_unit)
+        found = judge(log, lambda obs: (0.5 - obs / obs_unit / 4).clip(-1, 1), fqe_steps=200, model_steps=150)
+        assert found.verdict == "better"
+        figures = found.value, found.low, found.high, found.by_estimator["fqe"].value
+        return [each / reward_unit for each in figures]
+
+    plain = judged(1, 1)
+    assert judged(1e-6, 1e5) == pytest.approx(plain, rel=0.05)
+    assert judged(3e5, 1e-7) == pytest.approx(plain, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -200,32 +223,3 @@ def test_a_thousand_actions_take_little_memory():
     )
     found = capped(lambda: succeed("evaluate", "run", "--json", "--horizon=2"), seconds=120)
     assert found["improvement"]["verdict"] == "unclear"
-
-
-def test_steps_in_doubt_count_as_the_logs_worst_episodes_until_the_models_agree_again():
-    """The models are replaced by one that pays 1 a step, and whose members are far apart on the third step alone."""
-
-    class Scripted:
-        steps = 0
-
-        def behave(self, state, mask, choices, returns):
-            return None
-
-        def step(self, state, action, noise, compare):
-            self.steps += 1
-            ones = torch.ones(MEMBERS)
-            apart = ones * 1e4 * (self.steps == 3)
-            return SimpleNamespace(following=state, reward=ones, ending=0 * ones, disagreement=apart)
-
-    def played(terminal):
-        ends, obs = np.arange(50) % 10 == 9, np.random.default_rng(0).normal(size=(51, 1))
-        columns = dict(obs=obs[:-1], next_obs=obs[1:], action=np.arange(50) % 2, reward=np.full(50, 0.25))
-        log = OfflineDataset.from_arrays(**columns, terminated=ends & terminal, truncated=ends & ~terminal)
-        simulator = Simulator(log, Processor.fit(log, Settings()), 2, torch.device("cpu"))
-        simulator.dynamics = Scripted()
-        return simulator.play(None, np.arange(MEMBERS), np.ones(10), 10, lambda: None)
-
-    endless, ending, doubt = played(np.False_), played(np.True_), (0.95 ** np.arange(8)).sum()
-    assert endless.returns.tolist() == ending.returns.tolist() == [10] * MEMBERS
-    assert endless.cautious == pytest.approx(10 - 0.75 * doubt) and endless.doubted == pytest.approx(doubt / 10)
-    assert ending.cautious == pytest.approx(2) and ending.doubted == pytest.approx(0.8)

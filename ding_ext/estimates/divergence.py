@@ -1,6 +1,4 @@
-"""Where a policy departs from the log, as plain data for a report."""
-
-from __future__ import annotations
+"""Policy divergence: how a policy's actions differ from the log's, and how often they are out of distribution."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -12,16 +10,46 @@ import torch
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.order import permutation
-from ding_ext.estimates.states import flattened
 from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
+from ding_ext.models.states import flattened
 from ding_ext.spec.spec import Spec
 
 _SAMPLE, _MOST_ACTIONS, _FEATURES, _BINS, _MOST_GROUPS, _GRID = 20_000, 6, 3, 6, 24, 20
+_PROBES, _NEIGHBOURS = 500, 30
+#: In the policy's units, where actions span 2: a difference this small is never out of distribution.
+_NEAR = 0.1
 
 
-def departures(data: OfflineDataset, schema: Spec, found: Transitions, processor: Processor) -> dict[str, Any]:
-    """`found` are the transitions of `data`, with actions in the codes and units of `processor`."""
-    rows = permutation(len(data), 0, "departures")[:_SAMPLE].astype(np.int64)
+def share_out_of_distribution(data: Transitions) -> float:
+    """The share of states in which the policy's action is unlike any that is logged in the nearest states.
+
+    The share of logged actions that fail the same test is subtracted, so a sparse log is not held against the policy.
+    """
+    pool = torch.randperm(len(data.obs))[:_SAMPLE]
+    probes = pool[:_PROBES]
+    if len(pool) < 2:
+        return 0.0
+    distances = torch.cdist(data.obs[probes], data.obs[pool]).fill_diagonal_(torch.inf)
+    nearby = data.action[pool[distances.topk(min(_NEIGHBOURS, len(pool) - 1), largest=False).indices]]
+    if data.actions:
+        chances = data.chances(probes)
+        unseen = torch.ones_like(chances).scatter_(1, nearby, 0)
+        own, logged = (unseen * chances).sum(1), unseen.gather(1, data.action[probes, None])
+        return max(float(own.mean() - logged.mean()), 0)
+    own, logged = (
+        (actions[:, None] - nearby).square().mean(2).sqrt().amin(1)
+        for actions in (data.choice[probes, 0], data.action[probes])
+    )
+    far = max(float(logged.quantile(0.95)), _NEAR)
+    return max(float((own > far).float().mean() - (logged > far).float().mean()), 0)
+
+
+def policy_divergence(data: OfflineDataset, schema: Spec, found: Transitions, processor: Processor) -> dict[str, Any]:
+    """Plain data for a report: the policy's actions against the log's, overall and by the features that explain most.
+
+    `found` are the transitions of `data`, with actions in the codes and units of `processor`.
+    """
+    rows = permutation(len(data), 0, "divergence")[:_SAMPLE].astype(np.int64)
     index, pairs = torch.from_numpy(rows), list[Any]()
     if found.actions:
         chances = found.chances(index).numpy()
@@ -33,7 +61,7 @@ def departures(data: OfflineDataset, schema: Spec, found: Transitions, processor
             logged, own = (np.column_stack([each, 1 - each.sum(1)]) for each in (logged, own))
             names.append("(others)")
         pairs = (logged.T @ own / len(rows)).round(4).tolist()
-        more = {"changed": float(1 - chances[np.arange(len(rows)), found.action[index]].mean())}
+        more = {"changed": float(1 - found.chance_of_logged()[index].mean())}
     else:
         scaled = found.action[index], found.choice[index, 0]
         logged, own = (processor.to_env(each).reshape(len(rows), -1).numpy()[:, :_MOST_ACTIONS] for each in scaled)
@@ -52,7 +80,7 @@ def departures(data: OfflineDataset, schema: Spec, found: Transitions, processor
 
 
 def _grouped(values: np.ndarray, schema: Spec) -> Iterator[tuple[str, list[str], np.ndarray]]:
-    """Each feature's name, the names of its values or ranges, and each row's place among them; or -1."""
+    """For each feature: its name, the names of its groups (values or ranges), and each row's group, or -1 for none."""
     for feature, span in schema.spans():
         for place, column in enumerate(values.T[span]):
             levels, groups = np.unique(column, return_inverse=True)
@@ -75,7 +103,7 @@ def _grouped(values: np.ndarray, schema: Spec) -> Iterator[tuple[str, list[str],
 def _by_feature(
     name: str, names: list[str], groups: np.ndarray, shifts: np.ndarray, logged: np.ndarray, own: np.ndarray
 ) -> dict[str, Any]:
-    """`explains` is the share of the variance of the policy's departures that lies between the feature's groups."""
+    """`explains` is the share of the variance in the policy's divergence that lies between the groups."""
     members = {label: rows for place, label in enumerate(names) if (rows := groups == place).any()}
     between = sum(rows.mean() * np.square(shifts[rows].mean(0) - shifts.mean(0)) for rows in members.values())
     return {

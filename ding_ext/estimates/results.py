@@ -1,0 +1,146 @@
+"""What the estimators find: an estimate, a diagnostic of the estimator, and a policy's improvement over the log."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ding_ext.estimates.objective import Objective
+
+_RESAMPLES, _AT_ONCE = 1000, 50
+#: The largest bias that passes a diagnostic, beyond chance, as a share of the size of the log's returns.
+_MOST_BIAS = 0.25
+_TOO_CLOSE = (
+    "The interval holds 0. More episodes, with more varied actions, would narrow it. "
+    "So would a few in a real environment: ding-ext sweep --env."
+)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval. With no value, the warnings say why there is none."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    leaves_out: str = ""
+    effective_episodes: float | None = None
+    #: Where the logging policy's probabilities come from: "logged" or "fitted".
+    behaviour: str | None = None
+
+    @property
+    def trusted(self) -> bool:
+        return self.value is not None and not self.warnings
+
+    @property
+    def margins(self) -> tuple[float, float, float]:
+        """The value, and how far the interval reaches below and above it."""
+        assert self.value is not None and self.low is not None and self.high is not None
+        return self.value, self.value - self.low, self.high - self.value
+
+    def with_margins(self, value: float, below: float, above: float) -> Estimate:
+        return replace(self, value=value, low=value - below, high=value + above)
+
+    def widened(self, error: float, shift: float = 0.0) -> Estimate:
+        """With an independent error of this half-width, and with `shift` added to the value."""
+        value, below, above = self.margins
+        return self.with_margins(value + shift, math.hypot(below, error), math.hypot(above, error))
+
+    def with_warnings(self, *warnings: str) -> Estimate:
+        return replace(self, warnings=[*self.warnings, *warnings])
+
+    def as_cost(self) -> Estimate:
+        value, low, high = (None if each is None else -each for each in (self.value, self.high, self.low))
+        return replace(self, value=value, low=low, high=high)
+
+
+def bootstrap_mean(values: Tensor, seed: int) -> Estimate:
+    """Each end of the interval is the farther of the percentile and the studentised bootstrap's.
+
+    Importance weights are so skewed that the percentile interval alone misses too often on the high side.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    std, mean = torch.std_mean(values, correction=0)
+    moments = [
+        torch.std_mean(values[torch.randint(len(values), (_AT_ONCE, len(values)), generator=generator)], 1, False)
+        for _ in range(_RESAMPLES // _AT_ONCE)
+    ]
+    stds, means = (torch.cat(each) for each in zip(*moments, strict=True))
+    studentised = torch.where(stds > 1e-6 * std, (mean - means) / stds * std, 0)
+    lows, highs = torch.stack([means - mean, studentised]).quantile(values.new_tensor([0.025, 0.975]), 1)
+    return Estimate().with_margins(float(mean), abs(float(lows.min())), abs(float(highs.max())))
+
+
+def sampling_error(values: np.ndarray) -> float:
+    """The half-width of a normal 95% interval for the mean."""
+    return 1.96 * float(values.std(ddof=1)) / math.sqrt(len(values))
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """How far an estimator is from the log's real return, when it is asked about the logging policy."""
+
+    bias: float
+    #: The half-width of the sampling error in the bias.
+    noise: float
+    passed: bool
+
+    @classmethod
+    def of(cls, estimated: np.ndarray, logged: np.ndarray) -> Diagnostic:
+        """(episodes,) each, from the same start states."""
+        errors = estimated - logged
+        size = float(np.sqrt(np.square(logged).mean()))
+        noise = sampling_error(errors) if len(errors) > 1 else size
+        return cls(float(errors.mean()), noise, bool(abs(errors.mean()) <= noise + _MOST_BIAS * size))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Improvement(Estimate):
+    """A policy's return less the log's, and the figures behind that. A cost is negative, so above 0 is always good."""
+
+    objective: Objective
+    episodes: int
+    #: The mean return of the log's episodes, and the policy's.
+    logged: float
+    policy: Estimate
+    #: Each estimator's own figure for the policy's return.
+    by_estimator: dict[str, Estimate] = field(default_factory=dict)
+    #: Each estimator's figure for the logging policy's return, to compare with `logged`.
+    checks: dict[str, float] = field(default_factory=dict)
+    #: The share of states in which the policy's action is out of distribution.
+    share_outside: float | None = None
+    #: What `policy_divergence` gives.
+    divergence: dict[str, Any] | None = None
+
+    improvement = property(lambda self: Estimate(self.value, self.low, self.high, self.warnings))  # FORWARD
+    departures = property(lambda self: self.divergence)  # FORWARD
+
+    @classmethod
+    def unknown(cls, objective: Objective, returns: np.ndarray, reason: str) -> Improvement:
+        logged, policy = float(returns.mean()), Estimate(warnings=[reason])
+        return cls(warnings=[reason], objective=objective, episodes=len(returns), logged=logged, policy=policy)
+
+    @property
+    def verdict(self) -> str:
+        if self.warnings or self.low is None or self.high is None:
+            return "unclear"
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "unclear"
+
+    @property
+    def advice(self) -> list[str]:
+        """Why the verdict is unclear, and what would help."""
+        return self.warnings or ([_TOO_CLOSE] if self.verdict == "unclear" else [])
+
+    def as_cost(self) -> Improvement:
+        """With the returns as costs. The improvement itself stays as it is: a saving."""
+        by_estimator = {name: each.as_cost() for name, each in self.by_estimator.items()}
+        checks = {name: -each for name, each in self.checks.items()}
+        return replace(
+            self, logged=-self.logged, policy=self.policy.as_cost(), by_estimator=by_estimator, checks=checks
+        )
