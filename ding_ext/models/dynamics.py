@@ -96,12 +96,8 @@ class Dynamics(nn.Module):
         total = (losses * self._is_ordinary(numbers, codes)).sum(2)
         if self.encoder.sizes:
             total = total - (self._log_probs(logits, codes) * self.encoder.one_hot(codes)).sum(2)
-        total = total * (1 - done) + self.rewards.loss(predicted_reward, reward)
-        if self._terminates:
-            total = total + functional.binary_cross_entropy_with_logits(
-                termination, done.expand_as(termination), reduction="none"
-            )
-        return total
+        ending = functional.binary_cross_entropy_with_logits(termination, done.expand_as(total), reduction="none")
+        return total * (1 - done) + self.rewards.loss(predicted_reward, reward) + ending * self._terminates
 
     @torch.no_grad()
     def sample(self, state: Tensor, action: Tensor, noise: torch.Generator, compare: bool) -> Prediction:

@@ -35,12 +35,12 @@ class RewardHead(nn.Module):
         values, logits = outputs.chunk(2, -1)
         targets = (reward[..., None] - self.mean) / self.std.where(self.std > 0, torch.inf)
         in_group = (reward[..., None] >= self.low) & (reward[..., None] <= self.high)
-        loss = (targets - values).where(in_group, 0).square().sum(-1)
+        loss = ((targets - values).where(in_group, 0).square() - logits.log_softmax(-1) * in_group).sum(-1)
         if len(self.mean) == 1:
             return loss
         # A rare large reward, such as a payout at an episode's end, must weigh as much here as it does in the return.
         error = ((logits.softmax(-1) * (values * self.std + self.mean)).sum(-1) - reward) / self._overall_std
-        return loss + error.square() - (logits.log_softmax(-1) * in_group).sum(-1)
+        return loss + error.square()
 
     def standardised(self, outputs: Tensor) -> Tensor:
         """What the members of an ensemble are compared on: each group's value, weighted by its probability."""
