@@ -73,7 +73,7 @@ class ModelBased:
             fit_rows(self._behaviour, [log.steps.state, log.steps.action], self._behaviour_updates, lambda: None)
 
         with seeded(0, _CPU):
-            self._dynamics = Dynamics(log.coding, log.actions, log.steps, self._width).to(device)
+            self._dynamics = Dynamics(log.coding, log.actions, log.rewards, log.steps, self._width).to(device)
             self._behaviour = self._new_behaviour(0)
             key = hashlib.sha256(repr((METHOD, data.checksum(), updates)).encode()).hexdigest()
             fit_once(nn.ModuleList([self._dynamics, self._behaviour]), cache, key, fit)

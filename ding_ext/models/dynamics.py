@@ -40,12 +40,12 @@ class Dynamics(nn.Module):
     before it, the mean reward, and the probability of a terminal state.
     """
 
-    def __init__(self, coding: StateCoding, actions: ActionKind, steps: Steps, width: int) -> None:
+    def __init__(self, coding: StateCoding, actions: ActionKind, rewards: RewardHead, steps: Steps, width: int) -> None:
         """`steps` set the scales."""
         super().__init__()
         self.encoder = StateEncoder(coding)
         self.actions = actions
-        self.rewards = RewardHead(steps.reward)
+        self.rewards = rewards
         self.irregular = nn.Buffer(torch.tensor(coding.irregular, dtype=torch.int64))
         self._terminates = bool(steps.done.any())
 

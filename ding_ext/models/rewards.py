@@ -5,6 +5,9 @@ from torch import Tensor, nn
 
 from ding_ext.models.outliers import outlier_bounds
 
+#: Large rewards that come more often than this for each episode are the task's payouts, and not outliers.
+_MOST_OUTLIERS = 0.1
+
 
 class RewardHead(nn.Module):
     """Rewards fall into up to three groups: low outliers, ordinary rewards and high outliers.
@@ -13,9 +16,11 @@ class RewardHead(nn.Module):
     mean reward, as a rare jackpot must, but do not flatten the differences between ordinary rewards.
     """
 
-    def __init__(self, rewards: Tensor) -> None:
+    def __init__(self, rewards: Tensor, episodes: int) -> None:
         super().__init__()
         low, high = outlier_bounds(rewards.numpy())
+        if ((rewards < low) | (rewards > high)).sum() > max(_MOST_OUTLIERS * episodes, 1):
+            low, high = -torch.inf, torch.inf
         selections = rewards < low, (rewards >= low) & (rewards <= high), rewards > high
         groups = [rewards[rows].double() for rows in selections if rows.any()]
         self.outputs = 2 * len(groups)
@@ -38,7 +43,7 @@ class RewardHead(nn.Module):
         loss = ((targets - values).where(in_group, 0).square() - logits.log_softmax(-1) * in_group).sum(-1)
         if len(self.mean) == 1:
             return loss
-        # A rare large reward, such as a payout at an episode's end, must weigh as much here as it does in the return.
+        # An outlier must weigh as much in the loss as it does in the return.
         error = ((logits.softmax(-1) * (values * self.std + self.mean)).sum(-1) - reward) / self._overall_std
         return loss + error.square()
 

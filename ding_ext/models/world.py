@@ -11,6 +11,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Processor
 from ding_ext.models.behaviour import Labels, Numbers
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Steps
+from ding_ext.models.rewards import RewardHead
 from ding_ext.models.states import StateCoding, flattened, unflattened
 from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.tree import Tree, map_tree
@@ -48,6 +49,7 @@ class EncodedLog:
         state, next_state = self.coding.encode(now, following, lengths)
         action = batch["action"] if labels else batch["action"].reshape(len(now), -1)
         self.actions = Labels(labels) if labels else Numbers(action)
+        self.rewards = RewardHead(batch["reward"], len(lengths))
         self.steps = Steps(state, action, batch["reward"], next_state, batch["done"].float())
         self.terminates = bool(done.any())
         #: (episodes,) each: the first row, and the undiscounted return.

@@ -13,6 +13,7 @@ from ding_ext.models.behaviour import BehaviourPolicy, Labels, Numbers
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Prediction
 from ding_ext.models.fitting import fit_once, fit_rows
 from ding_ext.models.outliers import outlier_bounds
+from ding_ext.models.rewards import RewardHead
 from ding_ext.models.states import StateCoding
 from ding_ext.models.world import EncodedLog, LearnedWorld
 from ding_ext.settings import Settings
@@ -32,7 +33,7 @@ def encoded(labels, length, terminal=False, **columns):
 
 
 def world_of(log, steps, rollouts=400):
-    dynamics = Dynamics(log.coding, log.actions, log.steps, 32)
+    dynamics = Dynamics(log.coding, log.actions, log.rewards, log.steps, 32)
     dynamics.fit(log.steps, 200, lambda: None)
     return LearnedWorld(log, dynamics, np.arange(rollouts), np.ones(steps), steps)
 
@@ -87,6 +88,12 @@ def test_a_rare_value_is_not_an_outlier_unless_it_dwarfs_the_others():
     rewards[:10], rewards[10] = 1, 99_999
     low, high = outlier_bounds(rewards)
     assert low < 0 and 1 < high < 99_999
+
+
+def test_a_payout_in_every_episode_sets_the_rewards_scale():
+    rewards = torch.rand(20_000) / 100
+    rewards[::200] = 100
+    assert RewardHead(rewards, episodes=100).std.tolist() == pytest.approx([float(rewards.std())], rel=1e-3)
 
 
 def test_states_keep_gaps_outliers_and_few_values():
