@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all, and locks that give a folder one writer."""
 
 import os
 import shutil
@@ -7,23 +7,38 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ding_ext.errors import SettingError
+from filelock import BaseFileLock, FileLock, Timeout
+
+from ding_ext.errors import RunError, SettingError
+
+LOCK = ".lock"
+#: A writer holds this lock in its draft's folder.
+_DRAFT_LOCK = ".ding_ext.lock"
 
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """Give a path to write a file or folder at; it is synced and takes the target's name if the block succeeds."""
-    with _made(target.parent), _named(target):
-        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial", dir=target.parent))
+    with _made(target.parent), _named(target), _draft_folder(target) as scratch:
         draft = scratch / target.name
-        try:
-            yield draft
-            for path in [*draft.rglob("*"), draft]:
-                _sync(path)
-            os.replace(draft, target)
-            _sync(target.parent)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        yield draft
+        for path in [*draft.rglob("*"), draft]:
+            _sync(path)
+        os.replace(draft, target)
+        _sync(target.parent)
+
+
+@contextmanager
+def _draft_folder(target: Path) -> Iterator[Path]:
+    remove_drafts(target.parent)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial-new", dir=target.parent))
+    try:
+        with FileLock(scratch / _DRAFT_LOCK):
+            # It gets the name that `remove_drafts` looks for only once it is locked.
+            scratch = scratch.rename(scratch.with_suffix(".partial"))
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
@@ -53,6 +68,7 @@ def _named(target: Path) -> Iterator[None]:
 def require_writable(folder: Path) -> None:
     """Fail now rather than after the work that is to be written there."""
     with _made(folder):
+        remove_drafts(folder)
         try:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
@@ -66,9 +82,31 @@ def require_new(target: Path) -> None:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Remove what killed writers left behind. The caller must be the folder's only writer."""
-    for scratch in folder.glob(".*.partial"):
-        shutil.rmtree(scratch, ignore_errors=True)
+    """Remove the drafts that killed writers left in a folder. A live writer holds its draft's lock."""
+    for scratch in folder.glob(".*.????????.partial"):
+        with suppress(OSError):  # which includes a lock that is held
+            if _is_draft(scratch):
+                with FileLock(scratch / _DRAFT_LOCK, timeout=0):
+                    pass
+                shutil.rmtree(scratch)
+
+
+def _is_draft(scratch: Path) -> bool:
+    """One with no lock file holds nothing but its target, and temporary folders."""
+    target = scratch.name[1:].rsplit(".", 2)[0]
+    names = os.listdir(scratch)
+    return _DRAFT_LOCK in names or all(name == target or name.startswith("tmp") for name in names)
+
+
+def lock_folder(folder: Path, writer: str = "job") -> BaseFileLock:
+    """Make this process the folder's one writer, until it releases the lock or ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RunError(f"Another {writer} is writing to {folder}.") from None
+    return lock
 
 
 def _sync(path: Path) -> None:

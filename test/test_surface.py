@@ -1,41 +1,88 @@
-"""What programs may rely on. Lines can be added to surface.txt, and none taken away."""
+"""The public surface is what the docs show: every name in them exists, and every public name is in them.
+
+A member of a class is public only if the docs show it. The others serve our own modules.
+"""
 
 import inspect
+import pkgutil
+import re
+import typing
 from pathlib import Path
 
+import pytest
+from ding.entry.cli_ditask import cli_ditask
+
 import ding_ext
-from ding_ext.acting.agent import Agent
 from ding_ext.cli.main import commands
 from ding_ext.settings import Settings
 
-
-def arguments(name, function):
-    yield name
-    for place, each in enumerate(inspect.signature(function).parameters.values()):
-        if not each.name.startswith("_") and each.name != "self":
-            default = "" if each.default is each.empty else f"={each.default!r}"
-            yield f"{name}({'*' if each.kind is each.KEYWORD_ONLY else place}: {each.name}{default})"
-
-
-def surface():
-    for name, value in {**{name: getattr(ding_ext, name) for name in ding_ext.__all__}, "load_policy()": Agent}.items():
-        is_ours = inspect.isclass(value) and not name.endswith(("Policy", "Error"))
-        if value is not Agent:
-            yield from (
-                arguments(name, value.__init__ if is_ours else value)
-                if is_ours or not inspect.isclass(value)
-                else [name]
-            )
-        for member, found in inspect.getmembers(value) if is_ours else ():
-            if not member.startswith("_"):
-                yield from arguments(f"{name}.{member}", found) if callable(found) else [f"{name}.{member}"]
-    yield from (f"offline.{name}" for name in Settings.model_fields)
-    yield from (
-        f"ding-ext {name} {each.opts[0]}" for name, command in commands.commands.items() for each in command.params
-    )
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page.read_text().replace("\\\n", "") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+#: The first describes our own modules, and the second the flags of the benchmarks' scripts.
+MANUAL = "\n".join(text for name, text in PAGES.items() if name not in ("architecture.md", "benchmarks.md"))
+CODE = "\n".join(re.findall(r"(?s)```.*?```|`[^`]+`", MANUAL))
+PUBLIC = {name: getattr(ding_ext, name) for name in ding_ext.__all__}
+#: What the docs call instances of our classes.
+INSTANCES = {"policy": typing.get_type_hints(ding_ext.load_policy)["return"], "evaluator": ding_ext.OfflineEvaluator}
 
 
-def test_the_surface_is_the_listed_one():
-    """An argument that was required may have gained a default. It is then listed both ways."""
-    found, listed = set(surface()), set(Path(__file__).with_name("surface.txt").read_text().splitlines())
-    assert found <= listed <= found | {f"{line.partition('=')[0]})" for line in found if "=" in line}
+def flags_of(command):
+    return {flag for each in command.params for flag in (*each.opts, *each.secondary_opts) if flag.startswith("--")}
+
+
+FLAGS = {flag for command in commands.commands.values() for flag in flags_of(command)}
+
+
+def shown(pattern, text=CODE):
+    found = set(re.findall(pattern, text))
+    assert found, pattern
+    return found
+
+
+def exists(dotted):
+    try:
+        pkgutil.resolve_name(dotted)
+    except (AttributeError, ImportError):
+        return False
+    return True
+
+
+def test_every_public_name_is_in_the_docs():
+    undocumented = {"FQLPolicy", "FlowBCPolicy"}  # FORWARD: name them in docs/policies.md
+    assert set(PUBLIC) - shown(r"\w+") - undocumented == set()
+
+
+def test_every_command_flag_and_setting_is_in_the_docs():
+    assert shown(r"ding-ext ([a-z]+)") == set(commands.commands)
+    assert FLAGS - shown(r"--[a-z-]+") == set()
+    assert set(Settings.model_fields) - shown(r"\w+") == set()
+
+
+def test_the_python_names_in_the_docs_exist():
+    imported = {name for names in shown(r"from ding_ext import (.*)") for name in names.split(", ")}
+    members = {name for name in shown(r"\b[A-Z]\w+(?:\.\w+)+") if name.partition(".")[0] in PUBLIC}
+    dotted = shown(r"\bding_ext\.(\w+(?:\.\w+)*)") - {"json"}  # ding_ext.json is a file
+    assert [name for name in imported | members | dotted if not exists(f"ding_ext.{name}")] == []
+    assert {name.partition(".")[0] for name in imported | dotted} - {*PUBLIC, "__all__"} == set()
+
+
+@pytest.mark.parametrize("instance", INSTANCES)
+def test_the_methods_in_the_docs_exist(instance):
+    assert [name for name in shown(rf"(?<![\w.]){instance}\.(\w+)\(") if not hasattr(INSTANCES[instance], name)] == []
+
+
+def test_the_keyword_arguments_in_the_docs_exist():
+    unknown = []
+    for name, arguments in shown(rf"\b({'|'.join(PUBLIC)})\(([^()]*)"):
+        function = PUBLIC[name].__init__ if inspect.isclass(PUBLIC[name]) else PUBLIC[name]
+        parameters = inspect.signature(function).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            unknown += [(name, keyword) for keyword in re.findall(r"(\w+)=", arguments) if keyword not in parameters]
+    assert unknown == []
+
+
+def test_the_flags_and_settings_in_the_docs_exist():
+    for name, line in shown(r"ding-ext ([a-z]+)([^`#|\n]*)"):
+        assert set(re.findall(r"--[a-z-]+", line)) <= flags_of(commands.commands[name]), f"ding-ext {name}{line}"
+    assert shown(r"`(--[a-z-]+)") - FLAGS - flags_of(cli_ditask) == set()
+    assert shown(r"\boffline\.(\w+)") - set(Settings.model_fields) == set()

@@ -84,7 +84,7 @@ def import_own(names: Sequence[str]) -> None:
         import_di_engine()
         from ding_ext.config.build import import_all
 
-        if os.getcwd() not in sys.path:
+        if os.getcwd() not in sys.path and not all(str(name).startswith("ding.") for name in names):
             sys.path.append(os.getcwd())
         import_all(names)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -24,7 +25,11 @@ from ding_ext.cli.console import (
     show_warnings,
 )
 from ding_ext.data.formats.paths import located
-from ding_ext.run.layout import SWEEP, described
+from ding_ext.errors import SettingError
+
+if TYPE_CHECKING:
+    from ding_ext.config.files import Config
+    from ding_ext.run.logs import RunLogs
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -54,6 +59,15 @@ def _shares(_: click.Context, __: click.Parameter, text: str | None) -> list[flo
 
 
 def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets `trust_pickle`, and as `reading` those of the other settings that the user has given."""
+
+    @functools.wraps(command)
+    def gathered(**flags: Any) -> None:
+        from ding_ext.settings import Reading
+
+        reading = {name: flags.pop(name, None) for name in Reading.model_fields}
+        command(reading={name: value for name, value in reading.items() if value not in (None, {})}, **flags)
+
     options = [
         click.option(
             "--column",
@@ -70,10 +84,19 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files."),
     ]
     for option in reversed(options):
-        command = option(command)
-    return command
+        option(gathered)
+    return gathered
 
 
+_PATH = click.Path(path_type=Path)
+_LOG = click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
+_OTHER_LOG = click.option(
+    "--data", metavar="PATH", multiple=True, help="A log to score on, read as the run's.  [default: held-out episodes]"
+)
+_IMPORTS = click.option(
+    "--import", "imports", multiple=True, metavar="MODULE", help="A Python module that the run may import."
+)
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _DEVICE = click.option(
     "--device",
     type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
@@ -84,10 +107,10 @@ _DEVICE = click.option(
 
 @commands.command()
 @click.argument("config", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
+@_LOG
 @click.option("--mix", metavar="A,B", callback=_shares, help="Each --data's share of every batch, such as 0.5,0.5.")
 @click.option("--policy", metavar="TYPE", help=f"{', '.join(BUILT_IN)}, or a registered one.")
-@click.option("--import", "imports", multiple=True, metavar="MODULE", help="A Python module that registers a policy.")
+@_IMPORTS
 @click.option("--env", metavar="ID", help="A Gymnasium id or module:function, to play episodes when evaluating.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
 @click.option("--online-steps", type=click.IntRange(1), metavar="N", help="Then learn from N steps taken in --env.")
@@ -117,23 +140,23 @@ def train(learners: int, evaluators: int, fetchers: int, collectors: int, **flag
 
 @commands.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_JSON
 @_reading_options
-def inspect(paths: tuple[str, ...], as_json: bool, **reading: Any) -> None:
+def inspect(paths: tuple[str, ...], as_json: bool, reading: dict[str, Any], trust_pickle: bool) -> None:
     """Say what a log holds, and what looks wrong in it."""
     located(paths)
     from ding_ext.cli.inspect import show
     from ding_ext.data.formats.load import load
 
-    show(load(paths, **reading), as_json)
+    show(load(paths, **reading, trust_pickle=trust_pickle), as_json)
 
 
 @commands.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.argument("target", type=click.Path(path_type=Path))
+@click.argument("target", type=_PATH)
 @click.option("--format", "kind", type=click.Choice(["ding_ext", "minari"]), default="ding_ext", show_default=True)
 @_reading_options
-def convert(sources: tuple[str, ...], target: Path, kind: str, **reading: Any) -> None:
+def convert(sources: tuple[str, ...], target: Path, kind: str, reading: dict[str, Any], trust_pickle: bool) -> None:
     """Write a log as a new folder.
 
     Our own format is memory-mapped: it opens at once, may be larger than memory, and processes share one copy.
@@ -142,7 +165,8 @@ def convert(sources: tuple[str, ...], target: Path, kind: str, **reading: Any) -
     from ding_ext.data.formats.convert import convert
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
-    print(printable(f"Wrote {convert(sources, target, kind == 'minari', **reading)} to {target}."))
+    written = convert(sources, target, kind == "minari", **reading, trust_pickle=trust_pickle)
+    print(printable(f"Wrote {written} to {target}."))
 
 
 _IMPORT = click.option(
@@ -170,20 +194,33 @@ def settings(policy: str | None) -> None:
     show(policy)
 
 
-def _open_runs(*runs: Path, data: tuple[str, ...], sweeps: bool = False) -> None:
-    """Refuse what is no run or no log at once, before the slow import."""
+def _scoring(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False) -> tuple[RunLogs, Config, bool]:
+    """Take the flags that say how to score runs. Return their logs, the settings to override, and whether to use a GPU.
+
+    Mistakes are refused before the slow imports.
+    """
+    from ding_ext.cli.request import evaluation_settings
+    from ding_ext.run import layout
+
+    overrides = evaluation_settings(flags.pop("assignments", ()), flags.pop("horizon"), flags.pop("discount"))
     for run in runs:
-        if not (sweeps and (run / SWEEP).exists()):
-            described(run)
+        if not (sweeps and (run / layout.SWEEP).exists()):
+            layout.described(run)
+    data, reading = flags.pop("data"), flags.pop("reading")
+    if reading and not data:
+        raise SettingError("The options for reading a log go with --data.")
     located(data)
     limit_threads(1)
     import_di_engine()
+    from ding_ext.cli.device import uses_cuda
+    from ding_ext.run.logs import RunLogs
+
+    return RunLogs(flags.pop("trust_pickle"), data, reading), overrides, uses_cuda(flags.pop("device"))
 
 
 _CHECKPOINT = click.option(
     "--checkpoint", metavar="NAME", default="final", help="Which checkpoint: final (the default), best, or iteration_N."
 )
-_PATH = click.Path(path_type=Path)
 
 
 def _objective_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -196,74 +233,45 @@ def _objective_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @commands.command()
 @click.argument("run", type=_PATH)
-@click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
+@_OTHER_LOG
 @_CHECKPOINT
 @click.option("--all", "every", is_flag=True, help="Rank all the run's checkpoints.")
 @click.option("--by", metavar="METRIC", help="What to rank them by, such as fqe or td_error.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_JSON
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Such as offline.eval_mode=exploration.")
 @_objective_options
 @_DEVICE
 @_run_options
 @_reading_options
-def evaluate(
-    run: Path,
-    data: tuple[str, ...],
-    checkpoint: str,
-    every: bool,
-    by: str | None,
-    as_json: bool,
-    assignments: tuple[str, ...],
-    horizon: int | None,
-    discount: float | None,
-    device: str,
-    module: str | None,
-    **reading: Any,
-) -> None:
+def evaluate(run: Path, **flags: Any) -> None:
     """Say whether a trained policy beats its log, with no environment."""
-    from ding_ext.cli.request import evaluation_settings
-
-    overrides = evaluation_settings(assignments, horizon, discount)
-    _open_runs(run, data=data)
-    from ding_ext.cli.device import uses_cuda
+    scoring = _scoring([run], flags)
     from ding_ext.cli.evaluate import evaluate
 
-    evaluate(run, data, None if every or by else checkpoint, by, module, overrides, as_json, reading, uses_cuda(device))
+    evaluate(run, *scoring, **flags)
 
 
 @commands.command()
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=_PATH)
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.html in the first RUN]")
-@click.option("--data", metavar="PATH", multiple=True, help="A log to score on.  [default: the held-out episodes]")
-@click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files.")
+@_OTHER_LOG
 @_objective_options
 @_DEVICE
 @_IMPORT
-def report(
-    runs: tuple[Path, ...],
-    out: Path | None,
-    data: tuple[str, ...],
-    trust_pickle: bool,
-    horizon: int | None,
-    discount: float | None,
-    device: str,
-) -> None:
+@_reading_options
+def report(runs: tuple[Path, ...], out: Path | None, **flags: Any) -> None:
     """Write one HTML page with the verdict, what the policy would do, and the curves.
 
     Several runs, or a sweep's folder, give a ranked table.
     """
-    from ding_ext.cli.request import evaluation_settings
+    scoring = _scoring(runs, flags, sweeps=True)
+    from ding_ext.cli.report import report
 
-    _open_runs(*runs, data=data, sweeps=True)
-    from ding_ext.cli.device import uses_cuda
-    from ding_ext.cli.evaluate import report
-
-    target = report(runs, data, out, evaluation_settings((), horizon, discount), trust_pickle, uses_cuda(device))
-    print(printable(f"Wrote {target}."))
+    report(runs, out, *scoring)
 
 
 @commands.command()
-@click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
+@_LOG
 @click.option("--policy", "policies", metavar="A,B", multiple=True, help="[default: a small grid for this kind of log]")
 @click.option("--grid", metavar="[POLICY:]KEY=A,B", multiple=True, help="Values to try, such as expectile=0.7,0.9.")
 @click.option("--seeds", type=click.IntRange(1), metavar="N", help="Runs of each, seeded 0 to N-1.  [default: 1]")
@@ -278,8 +286,8 @@ def report(
 @click.option("--out", metavar="FOLDER", type=_PATH, help="[default: runs/sweep-DATA]")
 @click.option("--resume", is_flag=True, help="Go on with the sweep in --out, without giving its flags again.")
 @click.option("--jobs", type=click.IntRange(1), metavar="N", help="Runs at a time.  [default: the cores or GPUs]")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.option("--import", "imports", multiple=True, metavar="MODULE", help="A Python module that registers a policy.")
+@_JSON
+@_IMPORTS
 @_DEVICE
 @_reading_options
 def sweep(**flags: Any) -> None:
@@ -309,6 +317,8 @@ def collect(**options: Any) -> None:
 
     TARGET is a new .hdf5 or .npz file, or else a new folder in our own format.
     """
+    from ding_ext.run.layout import described
+
     limit_threads(1)
     if options["run"] is not None and not options["run"].is_file():
         described(options["run"])

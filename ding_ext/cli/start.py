@@ -23,11 +23,11 @@ from ding_ext.cli.console import (
     import_own,
     limit_threads,
     message_of,
-    printable,
+    print_lines,
     say,
     show_warnings,
 )
-from ding_ext.cli.request import Request
+from ding_ext.cli.request import Given, Request
 from ding_ext.data.formats.paths import located
 from ding_ext.errors import SettingError, describe
 from ding_ext.settings import lookup
@@ -39,27 +39,26 @@ _GRACE = 8.0
 def start(request: Request, counts: dict[str, int]) -> None:
     size = sum(counts.values())
     limit_threads(size)
-    given = request.given()[0]  # most mistakes show here, before anything slow
-    if counts["collectors"] and not lookup(given, "offline.online_steps"):
+    given = request.given()  # most mistakes show here, before anything slow
+    if counts["collectors"] and not lookup(given.cfg, "offline.online_steps"):
         raise SettingError("--collectors take online steps. Add --online-steps N.")
-    located(lookup(given, "policy.collect.data_path"))
+    located(lookup(given.cfg, "policy.collect.data_path"))
     if request.device == "cpu" and size > 1:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or each process of a job would take up room on a GPU
-    print(printable(f"Loading DI-engine and the log, for the run in {given['exp_name']}."), flush=True)
+    print_lines([f"Loading DI-engine and the log, for the run in {given.cfg['exp_name']}."])
     if size > 1:
         sys.exit(_launch(request, counts, size))
-    _trainer(request)(request, counts)
+    _training(request, given, counts)()
 
 
-def _trainer(request: Request) -> Callable[[Request, dict[str, int]], None]:
-    """Users' modules come before our algorithms, so that the names which they register stay theirs."""
+def _training(request: Request, given: Given, counts: dict[str, int]) -> Callable[[], None]:
+    """Users' modules are imported before our algorithms, so that the names which they register stay theirs."""
     import_di_engine()
-    given = request.given()[0]
     for names in ("policy.import_names", "policy.model.import_names"):
-        import_own(lookup(given, names, default=[]))
+        import_own(lookup(given.cfg, names, default=[]))
     from ding_ext.cli.train import train
 
-    return train
+    return lambda: train(request, given, counts)
 
 
 def _launch(request: Request, counts: dict[str, int], size: int) -> int:
@@ -116,10 +115,10 @@ def _node(node: int, request: Request, counts: dict[str, int], sockets: str, out
     code = 0
     try:
         show_warnings(node == 0)
-        train = _trainer(request)
+        train = _training(request, request.given(), counts)
         from ding_ext.distributed.rendezvous import run_as_node
 
-        run_as_node(node, sum(counts.values()), sockets, lambda: train(request, counts))
+        run_as_node(node, sum(counts.values()), sockets, train)
     except BaseException as error:
         code, text = exit_code(error), message_of(error)
         if isinstance(error, KeyboardInterrupt):

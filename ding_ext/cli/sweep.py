@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
@@ -15,94 +14,109 @@ from typing import TYPE_CHECKING, Any
 
 from ding_ext.algorithms import grids
 from ding_ext.algorithms.grids import Grid
+from ding_ext.atomic import LOCK, lock_folder, remove_drafts
 from ding_ext.cli.bars import stages
-from ding_ext.cli.console import EXPECTED, aligned, cores, import_di_engine, import_own, message_of, print_lines, say
+from ding_ext.cli.console import aligned, cores, import_di_engine, import_own, print_lines, say
+from ding_ext.cli.request import log_name
 from ding_ext.config.files import assigned
 from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import RunError, SettingError
 from ding_ext.run import layout
-from ding_ext.settings import settings_of
-from ding_ext.sweep import plan as plans
-from ding_ext.sweep.plan import Plan
+from ding_ext.run.imports import require_trusted
+from ding_ext.settings import Reading, merged, settings_of, source_of
+from ding_ext.sweep.plan import Plan, trials_of
 from ding_ext.sweep.running import OUTPUT, run_all
 
 if TYPE_CHECKING:
-    from ding_ext.sweep.ranking import Entrant
-
-_OF_READING = ("columns", "time_limit", "discrete", "subset", "bandit", "trust_pickle")
+    from ding_ext.run.assessment import Assessment
 
 
-def sweep(out: Path | None, resume: bool, jobs: int | None, as_json: bool, device: str, **flags: Any) -> None:
+def sweep(
+    out: Path | None, resume: bool, jobs: int | None, as_json: bool, device: str, imports: Sequence[str], **flags: Any
+) -> None:
     if not flags["data"] and not (resume and out):
         raise SettingError("Name the log to train on: --data PATH.")
-    out = out or Path("runs", f"sweep-{Path(absolute(flags['data'])[0]).name.partition('.')[0].strip('*') or 'data'}")
-    if out.exists() and not (out / layout.SWEEP).exists() and any(each.name != ".lock" for each in out.iterdir()):
+    out = out or Path("runs", f"sweep-{log_name(flags['data'])}")
+    remove_drafts(out)
+    if (out / layout.SWEEP).exists():
+        Plan.at(out)  # it refuses another program's file
+    elif out.exists() and any(each.name != LOCK for each in out.iterdir()):
         raise SettingError(f"{out} exists, and holds no sweep. Name another folder.")
     if flags["episodes"] and not flags["env"] and flags["data"]:
         raise SettingError("--episodes are played in an environment. Name it: --env ID.")
     settings_of(assigned(flags["assignments"]))
-    plan = None if flags["data"] else _resumed(out, flags)
+    plan = None if flags["data"] else _resumed(out, imports, **flags)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not as_json:
         print_lines([f"Loading DI-engine and the log, for the sweep in {out}."])
     import_di_engine()
-    import_own(flags["imports"] if plan is None else plan.imports)
-    plan = plan or _planned(out, **flags)
-    out.mkdir(parents=True, exist_ok=True)
-    with (out / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RunError(f"Another sweep is running in {out}.") from None
+    import_own(imports)
+    plan = plan or _planned(out, imports, **flags)
+    lock = lock_folder(out, "sweep")
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the runs save
+    try:
         plan = plan.following(Plan.at(out)) if (out / layout.SWEEP).exists() else plan
         plan.save()
-        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the runs save
-        try:
-            _carry_out(plan, jobs, device, as_json)
-        finally:
-            signal.signal(signal.SIGTERM, before)
+        _carry_out(plan, jobs, device, as_json)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        lock.release()
 
 
-def _resumed(out: Path, flags: dict[str, Any]) -> Plan:
-    given = {
-        name: value
-        for name, value in flags.items()
-        if value or (name in ("discrete", "discount") and value is not None)
-    }
-    if others := sorted(set(given) - {"episodes"}):
-        raise SettingError(f"To change a sweep's {others[0]}, give its whole command again, with --data.")
+def _resumed(out: Path, imports: Sequence[str], trust_pickle: bool, episodes: int | None, **others: Any) -> Plan:
+    """Return the stored plan. It runs no code that the user has not allowed again."""
+    changes = {**others.pop("reading"), **{name: each for name, each in others.items() if each is not False}}
+    if given := [name for name, value in changes.items() if value not in (None, (), {})]:
+        raise SettingError(f"To change a sweep's {min(given)}, give its whole command again, with --data.")
     plan = Plan.at(out)
-    if given and plan.env is None:
+    if episodes and plan.env is None:
         raise SettingError("This sweep has no environment. Give its whole command again, with --env.")
-    return plan.model_copy(update=given)
+    own = {"policy": {"import_names": plan.imports}, "offline": {"env": plan.env}}
+    require_trusted([own, *map(plan.assignments, plan.trials)], imports, out / layout.SWEEP)
+    if plan.trusts_pickles and not trust_pickle:
+        raise SettingError(f"{out / layout.SWEEP} lets its log run code. If you trust that log, add: --trust-pickle")
+    return plan.model_copy(update={"episodes": episodes or plan.episodes})
 
 
-def _planned(out: Path, data: Sequence[str], policies: Sequence[str], grid: Sequence[str], **flags: Any) -> Plan:
+def _planned(out: Path, imports: Sequence[str], data: Sequence[str], reading: dict[str, Any], **flags: Any) -> Plan:
     from ding_ext.acting.environments import make_env
+    from ding_ext.run.logs import reading_like
 
-    reading = {name: flags[name] for name in _OF_READING}
-    shared = [f"--data={path}" for path in absolute(data)] + [f"--set={each}" for each in flags["assignments"]]
-    shared += [
-        f"--column={role}={each if isinstance(each, str) else ','.join(each)}"
-        for role, each in reading["columns"].items()
-    ]
-    shared += [f"--{name.replace('_', '-')}={flags[name]}" for name in ("steps", "time_limit", "subset") if flags[name]]
-    shared += [f"--{name.replace('_', '-')}" for name in ("bandit", "trust_pickle") if flags[name]]
-    shared += [] if flags["discrete"] is None else ["--discrete" if flags["discrete"] else "--continuous"]
+    settings = settings_of(merged(assigned(flags["assignments"]), {"offline": reading}))
     horizon = flags["horizon"]
     if flags["env"] is not None:
         with make_env(flags["env"]) as env:  # a mistake shows now, and not after the training
-            horizon = horizon or getattr(env.spec, "max_episode_steps", None)
-    names = [name.strip() for each in policies for name in each.split(",") if name.strip()]
+            horizon = horizon or settings.horizon or getattr(env.spec, "max_episode_steps", None)
+    as_runs_read = settings.model_dump(include=set(Reading.model_fields), exclude_unset=True)
+    if settings.init_from is not None:
+        as_runs_read = reading_like(source_of(settings.init_from)[0], data, as_runs_read)
+    names = [name.strip() for each in flags["policies"] for name in each.split(",") if name.strip()]
+    grid = _grid(names, flags["grid"], data, {**as_runs_read, "trust_pickle": flags["trust_pickle"]})
     return Plan(
         folder=out,
-        trials=plans.trials_of(_grid(names, grid, data, reading), flags["seeds"] or 1),
-        flags=shared,
-        imports=list(flags["imports"]),
+        trials=trials_of(grid, flags["seeds"] or 1),
+        flags=_train_flags(data, {**flags, **reading}),
+        imports=list(imports),
         horizon=horizon,
+        discount=flags["discount"],
         every_checkpoint=flags["every"],
-        **{name: flags[name] for name in ("discount", "env", "episodes")},
+        env=flags["env"],
+        episodes=flags["episodes"],
     )
+
+
+def _train_flags(data: Sequence[str], given: dict[str, Any]) -> list[str]:
+    """Their order is stored: the same command must give the same list to go on with a sweep."""
+    flags = [f"--data={path}" for path in absolute(data)]
+    flags += [f"--set={each}" for each in given["assignments"]]
+    for role, names in given.get("columns", {}).items():
+        flags.append(f"--column={role}={names if isinstance(names, str) else ','.join(names)}")
+    for name in ("steps", "time_limit", "subset", "bandit", "trust_pickle"):
+        if value := given.get(name):
+            flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    if "discrete" in given:
+        flags.append("--discrete" if given["discrete"] else "--continuous")
+    return flags
 
 
 def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading: dict[str, Any]) -> Grid:
@@ -112,18 +126,18 @@ def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading
     from ding_ext.data.formats.load import load
 
     dataset = load(data, **reading).dataset
-    discrete = has_choices(dataset.log, "both", reading["discrete"])
+    discrete = has_choices(dataset.log, "both", reading.get("discrete"))
     if not dataset.log.schema.rewarded:
         usual = grids.CLONING if discrete else grids.DEMONSTRATIONS
     elif discrete:
         usual = grids.BANDIT if dataset.episode_lengths.max() == 1 else grids.DISCRETE
     else:
         usual = grids.CONTINUOUS
-    parsed = [re.fullmatch(r"(?:(\w+):)?([\w.]+)=(.+)", axis.strip()) or axis for axis in axes]
-    matches = [each for each in parsed if not isinstance(each, str)]
-    if len(matches) < len(parsed):
-        wrong = next(each for each in parsed if isinstance(each, str))
-        raise SettingError(f"--grid takes KEY=A,B or POLICY:KEY=A,B, not {wrong!r}.")
+    matches = []
+    for axis in axes:
+        if not (match := re.fullmatch(r"(?:(\w+):)?([\w.]+)=(.+)", axis.strip())):
+            raise SettingError(f"--grid takes KEY=A,B or POLICY:KEY=A,B, not {axis!r}.")
+        matches.append(match)
     if not policies and not axes:
         return usual
     named = [each[1] for each in matches if each[1]]
@@ -149,67 +163,67 @@ def _slots(jobs: int | None, cuda: bool) -> list[str | None]:
 
 
 def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None:
+    from ding_ext.cli import report
     from ding_ext.cli.device import uses_cuda
-    from ding_ext.cli.evaluate import as_data, report
+    from ding_ext.cli.evaluate import as_data
     from ding_ext.run.assessment import Assessor
-    from ding_ext.run.evidence import HeldOutSets
-    from ding_ext.sweep.ranking import Entrant, budget_of, play_budget, ranked
+    from ding_ext.run.logs import RunLogs
+    from ding_ext.sweep.candidates import play, ranked
 
-    cuda, trust_pickle, failed = uses_cuda(device), "--trust-pickle" in plan.flags, dict[str, str]()
-    slots, entrants, tell = _slots(jobs, cuda), list[Entrant](), (lambda lines: None) if as_json else print_lines
-    tell([f"{len(plan.trials)} runs, {min(len(slots), len(plan.trials))} at a time. Each writes its own {OUTPUT}."])
-    with stages() as stage, closing(run_all(plan, slots, device)) as tasks:
-        advance = stage("Training and scoring", 2 * len(plan.trials))
-        for task, cause in tasks:
-            advance()
-            if cause is not None:
-                failed[task.trial.name] = cause
-                say("warning", f"{task.trial.name} failed. {cause}")
-            else:
-                tell([f"  {'trained' if task.command == 'train' else 'scored '}  {task.trial.name}"])
-        assessor, held_out = Assessor(plan.overrides, cuda, stage), HeldOutSets(trust_pickle)
-        for run in (plan.folder / trial.name for trial in plan.trials if trial.name not in failed):
-            try:
-                evidence = held_out.of(run, None)
-                found = (
-                    assessor.every(run, evidence, None)
-                    if plan.every_checkpoint
-                    else [assessor.one(run, "final", evidence, None)]
-                )
-                entrants += [Entrant(run, each.shown()) for each in found]
-            except EXPECTED as error:
-                failed[run.name] = message_of(error)
-        if not entrants:
+    page = (plan.folder / report.REPORT).absolute()
+    report.require_free(page)
+    cuda = uses_cuda(device)
+    failed = _train_and_score(plan, _slots(jobs, cuda), device, quiet=as_json)
+    with stages() as stage:
+        assessor, logs = Assessor(plan.overrides, cuda, stage), RunLogs(plan.trusts_pickles)
+        subjects = [each for run in plan.begun() for each in report.subjects_of(run, plan, logs, assessor)]
+        for each in subjects:
+            if isinstance(each.choice, str):
+                failed.setdefault(each.path.name, each.choice)
+        candidates = [found for each in subjects if each.path.name not in failed for found in each.checkpoints]
+        if not candidates:
             raise RunError(f"Every run failed. The first: {next(iter(failed.values()))}")
-        advance = stage("Playing", budget_of(plan, entrants))
-        for _ in play_budget(plan, entrants) if plan.env else ():
-            advance()
-    order = ranked(entrants, plan.played)
+        play(plan, candidates, stage)
+    order = ranked(candidates, [plan.played.get(each.key, []) for each in candidates])
     plan.chosen = order[0].key
     plan.save()
-    page = report([plan.folder], (), None, {}, trust_pickle, cuda)
+    report.write(subjects, page)
     if as_json:
-        rows = [
-            {"run": str(each.run), "played": plan.played.get(each.key, []), **as_data(each.shown)} for each in order
-        ]
+        rows = [{"run": str(each.run), "played": plan.played.get(each.key, []), **as_data(each)} for each in order]
         print(json.dumps({"chosen": rows[0], "ranking": rows, "failed": failed, "report": str(page)}))
     else:
         print_lines([*_lines(plan, order, failed), f"The report is {page}."])
 
 
-def _lines(plan: Plan, order: Sequence[Entrant], failed: dict[str, str]) -> Iterator[str]:
+def _train_and_score(plan: Plan, slots: Sequence[str | None], device: str, quiet: bool) -> dict[str, str]:
+    """Return the cause for each run that failed. The others' scores are then cached in their folders."""
+    count, failed = len(plan.trials), {}
+    if not quiet:
+        print_lines([f"{count} runs, {min(len(slots), count)} at a time. Each writes its own {OUTPUT}."])
+    with stages() as stage, closing(run_all(plan, slots, device)) as tasks:
+        advance = stage("Training and scoring", 2 * count)
+        for task, cause in tasks:
+            advance()
+            if cause is not None:
+                failed[task.trial.name] = cause
+                say("warning", f"{task.trial.name} failed. {cause}")
+            elif not quiet:
+                print_lines([f"  {'trained' if task.command == 'train' else 'scored '}  {task.trial.name}"])
+    return failed
+
+
+def _lines(plan: Plan, order: Sequence[Assessment], failed: dict[str, str]) -> Iterator[str]:
     from ding_ext.report import wording
 
-    best, rows = order[0], [["Run", "Checkpoint", "Estimate", "Verdict", "Played" if plan.env else ""]]
+    rows = [["Run", "Checkpoint", "Estimate", "Verdict", "Played" if plan.env else ""]]
     for each in order:
-        returns = plan.played.get(each.key, [])
-        mean = sum(returns) / max(len(returns), 1) * (-1 if each.shown.cost else 1)
-        played = f"{wording.number(mean)} in {len(returns)}" if returns else ""
-        result = each.shown.result
-        rows.append([each.run.name, each.shown.names[0], wording.with_interval(result.policy), result.verdict, played])
-    if best.estimate.value is not None:
-        yield from ["", f"{wording.basis(best.shown)}. The log's own is {wording.number(best.shown.result.logged)}."]
+        returns = [-value if each.cost else value for value in plan.played.get(each.key, [])]
+        played = f"{wording.number(sum(returns) / len(returns))} in {len(returns)}" if returns else ""
+        estimate = wording.with_interval(each.result.policy)
+        rows.append([each.run.name, each.names[0], estimate, each.result.verdict, played])
+    best = order[0]
+    if best.result.policy.value is not None:
+        yield from ["", f"{wording.basis(best)}. The log's own is {wording.number(best.result.logged)}."]
     yield from ["", *aligned(rows), *(f"{name}  failed: {cause}" for name, cause in failed.items()), ""]
-    yield f"Chosen: {best.run}, checkpoint {best.shown.names[0]}."
-    yield f"Verdict: {best.shown.result.verdict}. {wording.improvement(best.shown)}".rstrip()
-    yield from (f"  {each}" for each in best.shown.result.advice)
+    yield f"Chosen: {best.run}, checkpoint {best.names[0]}."
+    yield from wording.verdict(best)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from ding.framework import OfflineRLContext, task
 from ding.utils import set_pkg_seed
+from easydict import EasyDict
 
 from ding_ext import (
     OfflineCheckpointer,
@@ -18,46 +19,32 @@ from ding_ext import (
     offline_job,
 )
 from ding_ext.algorithms.adapter import builder_of
-from ding_ext.algorithms.registry import entry_named
+from ding_ext.algorithms.registry import Entry, entry_named
 from ding_ext.cli.console import printable
 from ding_ext.cli.device import uses_cuda
-from ding_ext.cli.logs import logs_of
+from ding_ext.cli.logs import Logs, logs_of
 from ding_ext.cli.progress import Progress
-from ding_ext.cli.request import Request
+from ding_ext.cli.request import Given, Request
 from ding_ext.config.build import build, resolve
-from ding_ext.config.schema import started_as
+from ding_ext.config.checks import offline_equivalents
 from ding_ext.data.dataset.summary import doubts_for_training
 from ding_ext.data.formats.readers.video import cache_folder
 from ding_ext.errors import SettingError, warn
 from ding_ext.middleware.collector import online_updates
 from ding_ext.protocols import Config
-from ding_ext.settings import lookup, seed_of, settings_of
+from ding_ext.settings import lookup, merged, seed_of, settings_of
 from ding_ext.tree import leaves
 
 
-def train(request: Request, counts: dict[str, int]) -> None:
-    given, origin = request.given()
+def train(request: Request, given: Given, counts: dict[str, int]) -> None:
     uses_cuda(request.device)
-    entry = entry_named(given["policy"]["type"], prefer_stock=origin == "DI-engine")
-    started = started_as(given)  # a run that has no schema was split by whole episodes, and must be again
-    reading = (
-        settings_of(given),
-        seed_of(given),
-        request.trust_pickle,
-        not started or bool(lookup(started, "policy.schema")),
-    )
-    logs = logs_of(given["policy"]["collect"]["data_path"], *reading)
-    cfg = resolve(given, origin, request.overrides, entry, logs.sample)
-    if lookup(cfg, "offline.online_steps"):
-        builder_of(entry.algorithm).require_online(cfg.policy, cfg.policy.type)
-        cfg.offline.online_after = _offline_updates(cfg, given, request.overrides)
+    cfg, logs, entry = _resolved(request, given)
     asked = settings_of(cfg)
     for doubt in doubts_for_training(logs.sample, "reward" in entry.algorithm.batch_spec.columns):
         warn(doubt)
 
-    if asked.obs_layout == "state_and_images" and any(
-        each.on_disk for each in leaves(logs.sample.log.columns).values()
-    ):
+    columns = leaves(logs.sample.log.columns).values()
+    if asked.obs_layout == "state_and_images" and any(each.on_disk for each in columns):
         if not task.router.node_id:
             print(printable(f"Decoding the frames that {cache_folder()} does not have yet."), flush=True)
         logs.sample.shrunk(asked.image_size)  # before the job begins, whose nodes may not keep each other waiting
@@ -79,6 +66,26 @@ def train(request: Request, counts: dict[str, int]) -> None:
         if not task.router.node_id:
             task.use(stack.enter_context(Progress(cfg, logs, steps, counts["learners"])))
         task.run(max_step=sys.maxsize if asked.online_steps else steps or sys.maxsize)
+
+
+def _resolved(request: Request, given: Given) -> tuple[EasyDict, Logs, Entry]:
+    """Read the log, and complete the config from it."""
+    asked, origin = given.cfg, given.origin
+    entry = entry_named(asked["policy"]["type"], prefer_stock=given.own_origin == "DI-engine")
+    if origin != given.own_origin:  # what the command now says by DI-engine's names also outranks the stored settings
+        for name, value in offline_equivalents(given.own).items():
+            asked = merged(asked, {"offline": {name: lookup(given.own, f"offline.{name}", default=value)}})
+    in_stretches = origin != "run" or bool(
+        lookup(asked, "policy.schema")
+    )  # a run with no schema held out whole episodes
+    paths = asked["policy"]["collect"]["data_path"]
+    logs = logs_of(paths, settings_of(asked), seed_of(asked), request.trust_pickle, in_stretches)
+    checked = given.own if given.own_origin == "ours" and entry.exact else request.overrides
+    cfg = resolve(asked, origin, checked, entry, logs.sample)
+    if lookup(cfg, "offline.online_steps"):
+        builder_of(entry.algorithm).require_online(cfg.policy, cfg.policy.type)
+        cfg.offline.online_after = _offline_updates(cfg, asked, request.overrides)
+    return cfg, logs, entry
 
 
 def _offline_updates(cfg: Config, given: Config, overrides: Config) -> int:

@@ -17,20 +17,15 @@ from ding_ext.middleware.stage import Stage
 from ding_ext.modules import within_module
 from ding_ext.protocols import Context
 from ding_ext.run.checkpoint import modules_in, restore_all
+from ding_ext.settings import Processing, Reading
 from ding_ext.spec.spec import from_json
 from ding_ext.training.randomness import global_state, set_global_state
 from ding_ext.training.state import plain
 
 _COUNTERS = ("train_iter", "train_epoch", "trained_env_step", "last_eval_iter", "last_eval_value")
 #: What a resumed run must share with its checkpoint. The rest, such as the batch size or a cadence, may change.
-_BINDING = (
-    "training_data.",
-    "seed",
-    "policy.",
-    *(f"offline.{name}" for name in ("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "reward_")),
-    *(f"offline.{name}" for name in ("action_chunk", "image_size")),
-    *(f"offline.{name}" for name in ("columns", "time_limit", "discrete", "subset", "bandit")),
-)
+_BINDING: tuple[str, ...] = ("training_data.", "seed", "policy.")
+_BINDING += tuple(f"offline.{name}" for name in (*Reading.model_fields, *Processing.model_fields))
 _FREE = (
     *("policy.batch_size", "policy.import_names", "policy.model.import_names"),
     *("policy.learn.batch_size", "policy.learn.train_epoch", "policy.learn.resume_training"),
@@ -61,17 +56,9 @@ def resume(
     fingerprint: dict[str, str],
 ) -> None:
     progress = saved["progress"]
-    for name, then in progress["fingerprint"].items():
-        setting = within_module(name)
-        if setting.startswith(_BINDING) and setting not in _FREE and (now := fingerprint.get(name, then)) != then:
-            if setting == "policy.schema":
-                texts = ast.literal_eval(now), ast.literal_eval(then)
-                if all(texts) and from_json(texts[0]) == from_json(texts[1]):  # a later release has more fields
-                    continue
-                raise RunError("Cannot resume with a change in the training data: its schema differs.")
-            raise RunError(f"Cannot resume with a change in {name}: it was {then}, and is now {now}.")
+    _require_unchanged(progress["fingerprint"], fingerprint)
     restore_all(algorithms, saved)
-    for stage in pipeline.stages:  # a later release may fit the same data otherwise
+    for stage in pipeline.stages:  # the weights go on with the scaling that they were trained with
         for module, own in modules_in(saved).items():
             stage.adopt(module, Processor(**own["scaler"]))
     for name, value in progress["counters"].items():
@@ -84,6 +71,18 @@ def resume(
     for name, stage in _named(pipeline).items():
         if name in own["middleware"]:
             stage.restore_state(own["middleware"][name])
+
+
+def _require_unchanged(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> None:
+    for name, then in saved.items():
+        setting, now = within_module(name), fingerprint.get(name, then)
+        if now == then or not setting.startswith(_BINDING) or setting in _FREE:
+            continue
+        if setting != "policy.schema":
+            raise RunError(f"Cannot resume with a change in {name}: it was {then}, and is now {now}.")
+        texts = ast.literal_eval(now), ast.literal_eval(then)
+        if not all(texts) or from_json(texts[0]) != from_json(texts[1]):  # one schema can be written in several ways
+            raise RunError("Cannot resume with a change in the training data: its schema differs.")
 
 
 def _named(pipeline: Pipeline) -> dict[str, Stage]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import time
 import uuid
@@ -11,35 +10,38 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from pydantic import BaseModel
 
-from ding_ext.atomic import atomically
+from ding_ext.atomic import atomically, lock_folder
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.formats import journal
 from ding_ext.data.formats.folder import MANIFEST
 from ding_ext.errors import RunError, warn
-from ding_ext.run.layout import DamagedFile, require_shape
+from ding_ext.run.layout import DamagedFile, read_versioned, validated
 from ding_ext.spec.spec import Spec
 
 _SECONDS_BETWEEN_SYNCS = 1.0
+
+
+class _Manifest(BaseModel):
+    id: uuid.UUID
 
 
 class Store:
     """It is the folder's one writer until it is closed."""
 
     def __init__(self, folder: Path, schema: Spec, goes_on: bool) -> None:
-        self.folder, self._synced = folder, time.monotonic()
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file, self._lock = journal.Appender(folder / journal.STEPS), (folder / ".lock").open("a")
+        self.folder = folder
+        self._synced = time.monotonic()
+        self._file = journal.Appender(folder / journal.STEPS)
+        self._lock = lock_folder(folder)
         #: The steps in the file, and one more than their highest episode.
         self.count = self.episodes = 0
         self._waiting: deque[np.ndarray] = deque()
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._open(schema, goes_on)
-        except BaseException as error:
+        except BaseException:
             self.close()
-            if isinstance(error, BlockingIOError):
-                raise RunError(f"Another job is writing to {folder}.") from None
             raise
 
     def _open(self, schema: Spec, goes_on: bool) -> None:
@@ -48,20 +50,16 @@ class Store:
             raise RunError(
                 f"{self.folder} holds a run's steps. Go on with it by offline.resume, or name another folder."
             )
+        if not used and path.exists() and journal.NAME.encode() not in path.read_bytes():
+            raise RunError(f"The run's steps would replace {path}. Move that folder, or name another for the run.")
         if not used and not (goes_on and path.exists()):
             manifest = {"format": journal.NAME, "version": journal.VERSION, "id": uuid.uuid4().hex}
             with atomically(path) as draft:
                 draft.write_text(json.dumps({**manifest, "schema": json.loads(schema.to_json())}, indent=1) + "\n")
-        try:
-            require_shape(found := json.loads(path.read_bytes()), {"version": int, "id": str}, path)
-            #: It tells this run's unsent steps from another's, on a collector's host.
-            self.id = uuid.UUID(found["id"]).hex
-        except (OSError, ValueError, RecursionError):
-            raise DamagedFile(f"{path} is missing or damaged.") from None
-        if found["version"] > journal.VERSION:
-            raise RunError(
-                f"{path} has steps format {found['version']}, and this ding_ext reads up to {journal.VERSION}."
-            )
+        if not path.is_file():
+            raise DamagedFile(f"{path} is missing or damaged.")
+        #: It tells this run's unsent steps from another's, on a collector's host.
+        self.id = validated(_Manifest, read_versioned(path, "steps", journal.VERSION), path).id.hex
         notes: list[str] = []
         if (records := journal.records_in(self.folder / journal.STEPS, notes)) is not None:
             self._note(records)
@@ -114,7 +112,7 @@ class Store:
     def close(self) -> None:
         self.sync()
         self._file.close()
-        self._lock.close()
+        self._lock.release()
 
     def _stored(self) -> np.ndarray | None:
         return journal.records_in(self.folder / journal.STEPS, [])

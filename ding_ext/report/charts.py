@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ding_ext.run.assessment import Assessed
+from ding_ext.run.assessment import Assessment
 
 #: Okabe and Ito's, which the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -104,7 +104,7 @@ def online_returns(runs: Sequence[tuple[str, Online]]) -> str:
     return chart.uri
 
 
-def estimates(colour: str, assessed: Sequence[Assessed]) -> str:
+def estimates(colour: str, assessed: Sequence[Assessment]) -> str:
     """Each checkpoint's estimate, hollow where it is in doubt, over a line for the log's own return."""
     chart = Chart(4.4, 2.3)
     with chart.axes("update") as axes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ding_ext.config.plain import flatten
 from ding_ext.estimates import Estimate
-from ding_ext.run.assessment import Assessed
-from ding_ext.run.choice import PLAYED, Ranking
+from ding_ext.evaluation.ranking import PLAYED
+from ding_ext.run.assessment import Assessment
+from ding_ext.run.choice import Choice
 from ding_ext.settings import lookup
+from ding_ext.sweep.candidates import ranked
 from ding_ext.sweep.plan import Plan
-from ding_ext.sweep.ranking import Entrant, ranked
 
 #: D4RL's returns of random and expert play (Fu and others, 2020).
 _RANGES = {"hopper": (-20.27, 3234.3), "halfcheetah": (-280.18, 12135.0), "walker2d": (1.63, 4592.3)}
@@ -24,40 +26,40 @@ _RANGE_STEPS = 1000
 _OF_A_SEED = ("policy.schema", "policy.cuda", "offline.resume", "policy.rtg_", "policy.model.max_timestep")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Subject:
-    """A run, or one module of it. Costs are as costs."""
+    """A run in a report, or one module of it."""
 
     path: Path
     module: str
     config: dict[str, Any]
-    #: Oldest first.
-    assessed: list[Assessed]
     #: Or the reason why its checkpoints could not be scored.
-    choice: Ranking | str
+    choice: Choice | str
     #: The sweep that it belongs to.
     plan: Plan | None = None
 
-    @cached_property
-    def best(self) -> Assessed:
-        assert isinstance(self.choice, Ranking)
-        chosen = (each for each in self.assessed if self.plan and Entrant(self.path, each).key == self.plan.chosen)
-        return next(chosen, self.choice.ranked[0][0])
+    @property
+    def checkpoints(self) -> list[Assessment]:
+        """Best first."""
+        return [] if isinstance(self.choice, str) else self.choice.ranked
 
     @property
-    def entrant(self) -> Entrant:
-        return Entrant(self.path, self.best)
+    def best(self) -> Assessment:
+        """A sweep's choice goes first, as it also knows the episodes that were played."""
+        return next((each for each in self.checkpoints if self.is_chosen(each)), self.checkpoints[0])
+
+    def is_chosen(self, checkpoint: Assessment) -> bool:
+        return self.plan is not None and self.plan.chosen == checkpoint.key
 
     @property
     def episodes_played(self) -> list[float]:
         """By a sweep, at the verdict's horizon and discount, and as rewards."""
-        return self.plan.played.get(self.entrant.key, []) if self.plan else []
+        return self.plan.played.get(self.best.key, []) if self.plan else []
 
     @property
     def played_in_training(self) -> float | None:
         """The mean return of whole episodes, undiscounted."""
-        assert isinstance(self.choice, Ranking)
-        return next(figures.get(PLAYED) for each, figures in self.choice.ranked if each.names == self.best.names)
+        return self.best.scores.get(PLAYED)
 
     @property
     def score_range(self) -> tuple[float, float] | None:
@@ -72,16 +74,8 @@ class Subject:
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        found = _flat({part: self.config.get(part) or {} for part in ("policy", "offline")})
-        return {key: value for key, value in found if not key.startswith(_OF_A_SEED)}
-
-
-def _flat(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from ((f"{key}.{inner}", text) for inner, text in _flat(value))
-        else:
-            yield key, str(value)
+        found = flatten({part: self.config.get(part) or {} for part in ("policy", "offline")})
+        return {key: str(value) for key, value in found.items() if not key.startswith(_OF_A_SEED)}
 
 
 @dataclass(frozen=True)
@@ -128,25 +122,19 @@ class Pool:
         return None if span is None or value is None else 100 * (value - span[0]) / (span[1] - span[0])
 
 
-def in_order(subjects: Sequence[Subject]) -> list[Subject]:
-    """Best first, for runs on one log."""
-    played = [each.played_in_training for each in subjects]
-    if None not in played and not any(each.plan for each in subjects):
-        return sorted(subjects, key=lambda each: -(each.played_in_training or 0))
-    entrants = [each.entrant for each in subjects]
-    order = ranked(entrants, {each.entrant.key: each.episodes_played for each in subjects})
-    places = {id(entrant): place for place, entrant in enumerate(order)}
-    found = sorted(zip(entrants, subjects, strict=True), key=lambda pair: places[id(pair[0])])
-    return sorted((each for _, each in found), key=lambda each: not each.plan or each.plan.chosen != each.entrant.key)
-
-
 def by_log(subjects: Sequence[Subject]) -> list[list[Subject]]:
     """The scored runs, in sets that can be compared, each best first."""
     logs: dict[Any, list[Subject]] = {}
-    for each in (each for each in subjects if isinstance(each.choice, Ranking)):
-        result = each.best.result
-        logs.setdefault((result.objective, result.episodes, f"{result.logged:.3g}"), []).append(each)
-    return [in_order(each) for each in logs.values()]
+    for each in subjects:
+        if each.checkpoints:
+            result = each.best.result
+            logs.setdefault((result.objective, result.episodes, f"{result.logged:.3g}"), []).append(each)
+    return [_best_first(each) for each in logs.values()]
+
+
+def _best_first(subjects: list[Subject]) -> list[Subject]:
+    order = ranked([each.best for each in subjects], [each.episodes_played for each in subjects])
+    return sorted(subjects, key=lambda each: (not each.is_chosen(each.best), order.index(each.best)))
 
 
 def pooled(ordered: Sequence[Subject]) -> list[Pool]:
@@ -161,5 +149,4 @@ def pooled(ordered: Sequence[Subject]) -> list[Pool]:
         apart = [key for key in own if any(other.get(key) != own[key] for other in alike)]
         parts = [policy, runs[0].module, *(f"{key.rpartition('.')[2]}={own[key]:.40}" for key in apart[:4])]
         pools.append(Pool(" ".join(filter(None, parts)), runs))
-    places = {id(each): place for place, each in enumerate(ordered)}
-    return sorted(pools, key=lambda pool: sum(places[id(each)] for each in pool.runs) / len(pool.runs))
+    return sorted(pools, key=lambda pool: sum(map(ordered.index, pool.runs)) / len(pool.runs))

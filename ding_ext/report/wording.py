@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ding_ext.estimates import Estimate
-from ding_ext.run.assessment import Assessed
+from ding_ext.run.assessment import Assessment
 
 NAMES = {
     "model": "Rollouts in learned models",
@@ -33,7 +33,13 @@ def with_interval(found: Estimate, sign: str = "") -> str:
     return f"{number(found.value, sign)} ({span(found, sign)})" if found.trusted else "not supported"
 
 
-def improvement(shown: Assessed) -> str:
+def verdict(shown: Assessment) -> list[str]:
+    """The verdict with its figure, and then a line for each piece of advice."""
+    headline = f"Verdict: {shown.result.verdict}. {improvement(shown)}".rstrip()
+    return [headline, *(f"  {each}" for each in shown.result.advice)]
+
+
+def improvement(shown: Assessment) -> str:
     """One sentence, or none if there is no figure."""
     result, gain = shown.result, shown.result.improvement
     if gain.value is None:
@@ -45,7 +51,16 @@ def improvement(shown: Assessed) -> str:
     return f"{what} over the log: {number(gain.value, '+')}{share} (95% interval {span(gain, '+')}).{doubt}"
 
 
-def basis(shown: Assessed) -> str:
+def doubts(shown: Assessment) -> list[tuple[str, str]]:
+    """Each reason not to trust a single estimate, after the estimators that it applies to."""
+    names: dict[str, list[str]] = {}
+    for name, found in shown.estimates.items():
+        if not found.trusted:
+            names.setdefault(" ".join(found.warnings), []).append(name)
+    return [(", ".join(each), reason) for reason, each in names.items()]
+
+
+def basis(shown: Assessment) -> str:
     result = shown.result
     starts = (
         f"the log's {result.episodes:,} rows"

@@ -6,8 +6,10 @@ import contextlib
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from pydantic import TypeAdapter
 from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.acting import action_count, can_act
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.atomic import atomically
+from ding_ext.atomic import atomically, remove_drafts
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Processor, action_range
 from ding_ext.errors import DataError, RunError, warn
@@ -27,11 +29,11 @@ from ding_ext.estimates.comparison import METHOD, Comparison, Stages, in_episode
 from ding_ext.estimates.objective import Objective, logged_returns
 from ding_ext.estimates.result import Result
 from ding_ext.evaluation.evaluation import Evaluation
-from ding_ext.evaluation.ranking import metrics_of
+from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, metrics_of
 from ding_ext.protocols import Config
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read
-from ding_ext.run.evidence import Evidence
+from ding_ext.run.logs import ScoringData
 from ding_ext.run.trained import locate, restored
 from ding_ext.settings import ESTIMATORS, Settings, discount_of, lookup, merged, settings_of
 from ding_ext.training.dry_run import dry_run
@@ -39,13 +41,19 @@ from ding_ext.training.state import digest
 
 #: What steered evaluation during training, and has no say afterwards.
 _OF_TRAINING: dict[str, Any] = {"eval_batches": None, "metrics": None, "estimators": [], "best_by": None}
+_CACHE_VERSION = 2
 _NOT_ASKED = "offline.estimators names the only estimates to make. Leave it out for a verdict."
 
 
-@dataclass(frozen=True)
-class Assessed:
+@dataclass(frozen=True, eq=False)
+class Assessment:
+    """One set of a run's weights, scored on a log. If the log has costs, its estimates are costs too."""
+
+    run: Path
     #: The checkpoints that hold these weights.
     names: list[str]
+    #: What the run's evaluator logged for them.
+    training_metrics: dict[str, float]
     train_iter: int
     metrics: dict[str, float]
     #: Over the held-out episodes, as is the log's own return.
@@ -53,22 +61,37 @@ class Assessed:
     logged: Estimate
     #: Over all the log's episodes.
     result: Result
-    #: Whether the log has costs, so that the estimates are their negatives.
-    cost: bool = False
+    cost: bool
 
-    def shown(self) -> Assessed:
-        """With the returns as costs, if that is what the user has. An improvement is positive either way."""
-        if not self.cost:
-            return self
-        estimates = {name: each.as_cost() for name, each in self.estimates.items()}
-        return replace(self, estimates=estimates, logged=self.logged.as_cost(), result=self.result.as_cost())
+    @property
+    def key(self) -> str:
+        """Its name in a sweep's plan."""
+        return f"{self.run.name}:{self.train_iter}"
+
+    @property
+    def every_estimate(self) -> dict[str, Estimate]:
+        return {ESTIMATE: self.result.policy, **self.estimates}
+
+    @property
+    def reward_estimate(self) -> Estimate:
+        """The verdict's estimate, signed so that higher is better."""
+        return self.result.policy.as_cost() if self.cost else self.result.policy
+
+    @cached_property
+    def scores(self) -> dict[str, float]:
+        """All that it can be ranked by: its metrics, and its trusted estimates as rewards."""
+        sign = -1 if self.cost else 1
+        estimates = {name: sign * (each.value or 0) for name, each in self.every_estimate.items() if each.trusted}
+        if (low := self.reward_estimate.low) is not None:
+            estimates[LOW_END] = low
+        return {**self.training_metrics, **self.metrics, **estimates}
 
 
-_STORED = TypeAdapter(Assessed)
+_STORED = TypeAdapter(Assessment)
 
 
 @contextlib.contextmanager
-def skipping(name: str) -> Iterator[None]:
+def _skipping(name: str) -> Iterator[None]:
     """Of several checkpoints, one may be damaged, or removed by the run as it goes on."""
     try:
         yield
@@ -82,10 +105,8 @@ def distinct_checkpoints(run: Path) -> list[list[str]]:
     """The names of each set of weights, oldest first."""
     found: dict[int, list[str]] = {}
     for name in layout.checkpoint_names(run):
-        with skipping(name):
+        with _skipping(name):
             found.setdefault(read(layout.checkpoint_path(run, name))[OURS]["train_iter"], []).append(name)
-    if not found:
-        raise RunError(f"{run} has no checkpoint that can be read yet.")
     return [found[train_iter] for train_iter in sorted(found)]
 
 
@@ -93,46 +114,65 @@ class Assessor:
     """All the checkpoints that it scores on one log share that log's models, horizon and discount."""
 
     def __init__(self, overrides: Mapping[str, Any], cuda: bool = False, stages: Stages = quietly) -> None:
-        self._overrides, self._cuda, self._stages = overrides, cuda, stages
+        self._overrides = overrides
+        self._cuda = cuda
+        self._stages = stages
         self._comparisons: dict[Any, Comparison] = {}
         self._objectives: dict[str, Objective] = {}
 
-    def one(self, run: Path, name: str, evidence: Evidence, module: str | None) -> Assessed:
-        return self._assessed(run, locate(run, name), [name], evidence, module)
-
-    def every(self, run: Path, evidence: Evidence, module: str | None) -> list[Assessed]:
+    def assess(self, run: Path, module: str, data: ScoringData, checkpoint: str | None) -> list[Assessment]:
+        """Score one checkpoint, or with None all that can be read, oldest first."""
+        for folder in (run, layout.models_path(run).parent):
+            remove_drafts(folder)
+        if checkpoint is not None:
+            return [self._assess(run, locate(run, checkpoint), [checkpoint], module, data)]
         found = []
         for names in distinct_checkpoints(run):
-            with skipping(names[0]):
-                found.append(self._assessed(run, layout.checkpoint_path(run, names[0]), names, evidence, module))
+            with _skipping(names[0]):
+                found.append(self._assess(run, layout.checkpoint_path(run, names[0]), names, module, data))
         if not found:
             raise RunError(f"{run} has no checkpoint that can be read yet.")
         return found
 
-    def _assessed(self, run: Path, path: Path, names: list[str], evidence: Evidence, module: str | None) -> Assessed:
-        """Results are kept in the run's folder, under a digest of all that they depend on."""
+    def _assess(self, run: Path, path: Path, names: list[str], module: str, scoring: ScoringData) -> Assessment:
+        """Results are cached in the run's folder, under a digest of all that they depend on."""
         saved, algorithm = restored(path, module, cuda=self._cuda)
         cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, self._overrides)
         settings = settings_of(cfg)
-        whole = in_episodes(evidence.fit_on or evidence.data, settings.horizon)
+        whole = in_episodes(scoring.whole or scoring.episodes, settings.horizon)
+        checksum = whole.checksum()
         discount = lookup(self._overrides, "offline.discount", "policy.discount_factor", default=settings.discount)
         own = Objective.of(whole, settings.horizon, discount, discount_of(cfg))
-        objective = self._objectives.setdefault(checksum := whole.checksum(), own)
-        chosen = settings.model_dump(exclude={"horizon", "discount"}), saved["config"]["seed"], objective
-        inputs = version("ding-ext"), METHOD, digest(algorithm.policy), chosen, evidence.data.checksum(), checksum
-        key, kept = hashlib.sha256(repr((inputs, discount_of(cfg))).encode()).hexdigest()[:16], {}
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            kept = dict(json.loads((run / layout.ASSESSED).read_bytes()))
-            return replace(_STORED.validate_python(kept[key]), names=names)
-        data = whole if evidence.fit_on is None else evidence.data
+        objective = self._objectives.setdefault(checksum, own)
+
+        code = version("ding-ext"), METHOD, _CACHE_VERSION
+        chosen = settings.model_dump(exclude={"horizon", "discount"}), saved["config"]["seed"], discount_of(cfg)
+        inputs = code, chosen, objective, digest(algorithm.policy), scoring.episodes.checksum(), checksum
+        key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+        cache, train_iter = _read_cache(run), saved["train_iter"]
+        uncached: dict[str, Any] = {
+            "run": run,
+            "names": names,
+            "training_metrics": _training_metrics(run, module, train_iter),
+        }
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            return _STORED.validate_python({**(cache or {})[key], **uncached, "train_iter": train_iter})
+
+        data = whole if scoring.whole is None else scoring.episodes
         processor = Processor(**saved["scaler"])
-        metrics = _metrics(cfg, algorithm, processor, evidence.data)
+        metrics = _metrics(cfg, algorithm, processor, scoring.episodes)
         with dry_run(algorithm.policy), torch.no_grad():
             estimates, result = self._estimates(run, algorithm, processor, settings, data, whole, objective)
-        logged = logged_return(data, objective, 0)
-        found = Assessed(names, saved["train_iter"], metrics, estimates, logged, result, data.log.schema.cost)
-        with contextlib.suppress(OSError), atomically(run / layout.ASSESSED) as draft:  # a run may be read-only
-            draft.write_text(json.dumps({**kept, key: _STORED.dump_python(found)}))
+        logged, cost = logged_return(data, objective, 0), data.log.schema.cost
+        if cost:
+            estimates = {name: each.as_cost() for name, each in estimates.items()}
+            logged, result = logged.as_cost(), result.as_cost()
+        found = Assessment(
+            run, names, uncached["training_metrics"], train_iter, metrics, estimates, logged, result, cost
+        )
+        if cache is not None:
+            with contextlib.suppress(OSError), atomically(run / layout.ASSESSED) as draft:  # a run may be read-only
+                draft.write_text(json.dumps({**cache, key: _STORED.dump_python(found, exclude=set(uncached))}))
         return found
 
     def _estimates(
@@ -166,6 +206,27 @@ class Assessor:
         if estimators is None:
             return dict.fromkeys(names, Estimate(warnings=[str(reason)])), result
         return {name: estimators.estimate(name) for name in names}, result
+
+
+def _read_cache(run: Path) -> dict[str, Any] | None:
+    """Return None for a file that is not ours, which is then left as it is."""
+    try:
+        cache = json.loads((run / layout.ASSESSED).read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError):
+        return None
+    return cache if isinstance(cache, dict) and all(re.fullmatch("[0-9a-f]{16}", key) for key in cache) else None
+
+
+def _training_metrics(run: Path, module: str, train_iter: int) -> dict[str, float]:
+    """Estimates are left out, as those of training are not checked."""
+    prefix = f"eval/{module}/" if module else "eval/"
+    records = (record for record in layout.records(run) if record["train_iter"] == train_iter)
+    logged = {
+        key.removeprefix(prefix): value for each in records for key, value in each.items() if key.startswith(prefix)
+    }
+    return {name: value for name, value in logged.items() if value is not None and name not in ("value", *ESTIMATORS)}
 
 
 def _metrics(cfg: Config, algorithm: Algorithm, processor: Processor, data: OfflineDataset) -> dict[str, float]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel, ConfigDict, Field
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
@@ -20,7 +21,7 @@ from ding_ext.errors import RunError, describe
 from ding_ext.limits import check_declared
 from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config
-from ding_ext.run.layout import DamagedFile, require_shape
+from ding_ext.run.layout import DamagedFile, validated
 from ding_ext.run.migration import library_of, upgraded
 from ding_ext.settings import seed_of
 from ding_ext.training.state import capture, restore, stock_state
@@ -28,13 +29,57 @@ from ding_ext.training.state import capture, restore, stock_state
 VERSION = 2
 OURS = "ding_ext"
 Checkpoint = dict[str, Any]
-_MODULE = {
-    "policy_class": list | tuple,
-    "model_class": str,
-    "config": {"policy": dict},
-    "scaler": {"obs_shapes": dict, "obs_scales": dict, "obs_layout": str, "frames": int, "discrete": bool},
-    "state": {"weights": dict, "gradients": dict, "objects": dict},
-}
+
+
+class _Stored(BaseModel):
+    """A part of a checkpoint that is checked and then used as it was read, so no type may be converted."""
+
+    model_config = ConfigDict(strict=True)
+
+
+class _Header(_Stored):
+    version: int
+    train_iter: int
+    eval_value: float | None = None
+    modules: dict[str, Any] | None = None
+
+
+class _Config(_Stored):
+    policy: dict
+
+
+class _Scaler(_Stored):
+    obs_shapes: dict
+    obs_scales: dict
+    obs_layout: str
+    frames: int
+    discrete: bool
+
+
+class _State(_Stored):
+    weights: dict
+    gradients: dict
+    objects: dict
+
+
+class _Module(_Stored):
+    policy_class: tuple[str, str] = Field(strict=False)
+    model_class: str
+    config: _Config
+    scaler: _Scaler
+    state: _State
+
+
+class _Learner(_Stored):
+    random: dict
+    middleware: dict[str, dict]
+
+
+class _Progress(_Stored):
+    total_step: int
+    counters: dict
+    fingerprint: dict
+    learners: list[_Learner] = Field(min_length=1)
 
 
 def snapshot(
@@ -43,13 +88,15 @@ def snapshot(
     """Return all that it takes to act as the policies do now. It shares their tensors: save it or copy it at once."""
     head = {"version": VERSION, "train_iter": train_iter}
     stock = {module: stock_state(each) for module, each in algorithms.items()}
-    ours = {module: _whole(config_for(cfg, module), each, processors[module]) for module, each in algorithms.items()}
+    ours = {
+        module: _module_state(config_for(cfg, module), each, processors[module]) for module, each in algorithms.items()
+    }
     if SOLE in algorithms:
         return {**stock[SOLE], OURS: {**head, **ours[SOLE]}}
     return {"modules": stock, OURS: {**head, "modules": ours}}
 
 
-def _whole(cfg: Config, algorithm: Algorithm, processor: Processor) -> dict[str, Any]:
+def _module_state(cfg: Config, algorithm: Algorithm, processor: Processor) -> dict[str, Any]:
     policy = algorithm.policy
     return {
         "policy_class": [library_of(type(policy).__module__), type(policy).__name__],
@@ -99,16 +146,22 @@ def read(path: Path) -> Checkpoint:
         raise DamagedFile(f"{path} is damaged ({describe(error)}).") from None
     if not isinstance(checkpoint, dict) or OURS not in checkpoint:
         raise RunError(f"{path} was not written by OfflineCheckpointer.")
-    require_shape(checkpoint[OURS], {"version": int}, path)
-    if (version := checkpoint[OURS]["version"]) > VERSION:
+    ours = checkpoint[OURS]
+    if isinstance(ours, dict) and isinstance(version := ours.get("version"), int) and version > VERSION:
         raise RunError(f"{path} has checkpoint format {version}, and this ding_ext reads up to {VERSION}. Upgrade it.")
-    require_shape(checkpoint[OURS], {"train_iter": int, "modules?": dict, "eval_value?": int | float}, path)
-    for module in modules_in(checkpoint[OURS]).values():
-        require_shape(module, _MODULE, path)
-        if len(module["policy_class"]) != 2:
-            raise DamagedFile(f"{path} is damaged: it does not name its policy's class.")
+    validated(_Header, ours, path)
+    for module in modules_in(ours).values():
+        validated(_Module, module, path)
     with in_use(path):
-        return {**checkpoint, OURS: upgraded(checkpoint[OURS])}
+        return {**checkpoint, OURS: upgraded(ours)}
+
+
+def read_resumable(path: Path) -> Checkpoint:
+    found = read(path)
+    if "progress" not in found[OURS]:
+        raise DamagedFile(f"{path} holds weights alone, as `best` does, and not how far the run had come.")
+    validated(_Progress, found[OURS]["progress"], path)
+    return found
 
 
 @contextmanager

@@ -1,81 +1,61 @@
-"""Which of a run's checkpoints to ship, and why."""
+"""Which of a run's checkpoints to deploy, and why, in words."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from ding_ext.errors import SettingError
-from ding_ext.estimates import Estimate
-from ding_ext.evaluation.ranking import ranking
-from ding_ext.modules import prefixed
-from ding_ext.run import layout
-from ding_ext.run.assessment import Assessed
-from ding_ext.settings import ESTIMATORS
-
-PLAYED, ESTIMATE = "episode_return", "estimate"
+from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, PLAYED, best_first
+from ding_ext.protocols import Config
+from ding_ext.run.assessment import Assessment
+from ding_ext.settings import ESTIMATORS, lookup
 
 
 @dataclass(frozen=True)
-class Ranking:
-    #: Best first, each with all its metrics: those of training too, but no estimate that is in doubt.
-    #: Each is as it is shown, with costs as costs.
-    ranked: list[tuple[Assessed, dict[str, float]]]
+class Choice:
+    #: Best first.
+    ranked: list[Assessment]
     metric: str
     why: str
 
 
-def estimates_of(assessed: Assessed) -> dict[str, Estimate]:
-    return {ESTIMATE: assessed.result.policy, **assessed.estimates}
+def best_by_of(cfg: Config) -> str | None:
+    """Return `offline.best_by` with its sign, and without the module that it may name."""
+    best_by = lookup(cfg, "offline.best_by")
+    return re.sub(r"^([+-]?).*/", r"\1", str(best_by)) if best_by else None
 
 
-def choose(run: Path, assessed: list[Assessed], by: str | None, module: str | None) -> Ranking:
-    """By `by`; or else by the first there is of played return, the verdict's estimate, FQE and likeness to the log."""
-    (prefix,) = prefixed(module or "", {"": None})
-    logged = {
-        record["train_iter"]: {
-            key.removeprefix(f"eval/{prefix}"): value for key, value in record.items() if value is not None
-        }
-        for record in layout.records(run)
-        if "eval/value" in record
-    }
-    rows = []
-    for each in assessed:
-        trained = {name: value for name, value in logged.get(each.train_iter, {}).items() if name not in ESTIMATORS}
-        trusted = {name: found.value for name, found in estimates_of(each).items() if found.trusted}
-        rows.append((each, {**trained, **each.metrics, **trusted}))
-    known, note = list({name: None for _, metrics in rows for name in metrics}), ""
-    if by is not None and by.lstrip("+-") in (*ESTIMATORS, ESTIMATE) and by.lstrip("+-") not in known:
-        by, note = None, f" The log supports no {by} estimate for any checkpoint."
-    if by is None and PLAYED not in known:
-        by = next((name for name in (ESTIMATE, "fqe") if name in known), None)
-    metric, sign = ranking(by, [name for name in known if name not in ("train_iter", "value")])
-    scored = [row for row in rows if metric in row[1]]
-    if not scored:
-        raise SettingError(f"No checkpoint has the metric {metric}.")
-    ranked = sorted(scored, key=lambda row: (-sign * row[1][metric], -row[0].train_iter))
-    why = _why(ranked, metric, sign) + note
-    if unscored := [row for row in rows if metric not in row[1]]:
-        why += f" {len(unscored)} with no {metric} to go by come last."
-    return Ranking([(each.shown(), metrics) for each, metrics in (*ranked, *unscored)], metric, why)
+def choose(checkpoints: Sequence[Assessment], by: str | None) -> Choice:
+    """Rank a run's checkpoints. Of equal ones, the latest goes first."""
+    latest_first = sorted(checkpoints, key=lambda each: -each.train_iter)
+    asked, note = (by or "").lstrip("+-"), ""
+    if asked in (*ESTIMATORS, ESTIMATE) and not any(asked in each.scores for each in checkpoints):
+        by, note = None, f" The log supports no {asked} estimate for any checkpoint."
+    order, metric, sign = best_first([each.scores for each in latest_first], by)
+    ranked = [latest_first[index] for index in order]
+    scored = [each for each in ranked if metric in each.scores]
+    if unscored := len(ranked) - len(scored):
+        note += f" {unscored} with no {metric} to go by come last."
+    return Choice(ranked, metric, _why(scored, metric, sign) + note)
 
 
-def _why(ranked: list[tuple[Assessed, dict[str, float]]], metric: str, sign: int) -> str:
-    (best, metrics), others = ranked[0], ranked[1:]
-    most = "highest" if sign > 0 else "lowest"
+def _why(ranked: list[Assessment], metric: str, sign: int) -> str:
+    best, *others = ranked
+    score, most = best.scores[metric], "highest" if sign > 0 else "lowest"
     if metric == PLAYED:
-        return f"It earned the {most} return in the environment, {metrics[metric]:.4g}."
-    if metric not in estimates_of(best):
-        imitates = (
-            " That favours imitation of the log, and says little of return."
-            if metric.startswith(("action_", "energy_"))
-            else ""
-        )
-        return f"It has the {most} {metric}, {metrics[metric]:.4g}.{imitates}"
-    own, kind = estimates_of(best)[metric], "cost" if best.cost else "return"
-    most, name = "highest" if (sign > 0) != best.cost else "lowest", "" if metric == ESTIMATE else f"{metric.upper()} "
-    why = f"It has the {most} {name}estimate of {kind}, {estimates_of(best.shown())[metric].value:.4g}."
-    spans = [(estimates_of(each)[metric].low or 0, estimates_of(each)[metric].high or 0) for each, _ in others]
-    if close := sum(high >= (own.low or 0) and low <= (own.high or 0) for low, high in spans):
+        return f"It earned the {most} return in the environment, {score:.4g}."
+    if metric == LOW_END:
+        end = "high end of the estimated cost" if best.cost else "low end of the estimated return"
+        return f"Going by the {end}, {-score if best.cost else score:.4g}, as an estimate in doubt is ranked."
+    if metric not in best.every_estimate:
+        why = f"It has the {most} {metric}, {score:.4g}."
+        imitates = metric.startswith(("action_", "energy_"))
+        return f"{why} That favours imitation of the log, and says little of return." if imitates else why
+    own, *rivals = (each.every_estimate[metric] for each in ranked)
+    most = "highest" if (sign > 0) != best.cost else "lowest"
+    name = "estimate" if metric == ESTIMATE else f"{metric.upper()} estimate"
+    why = f"It has the {most} {name} of {'cost' if best.cost else 'return'}, {own.value:.4g}."
+    if close := sum((each.high or 0) >= (own.low or 0) and (each.low or 0) <= (own.high or 0) for each in rivals):
         why += f" Its interval overlaps those of {close} of the other {len(others)}, so the lead is not certain."
     return why

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import math
 import re
@@ -13,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from ding_ext.atomic import atomically, remove_drafts
+from ding_ext.atomic import atomically, lock_folder, remove_drafts
 from ding_ext.config.plain import encode
 from ding_ext.errors import RunError, warn
 from ding_ext.protocols import Config
@@ -27,27 +26,21 @@ class RunFolder:
 
     def __init__(self, path: Path, resume: bool) -> None:
         self.path = path
+        self._final = layout.checkpoint_path(path, "final")
         try:
-            (path / layout.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-            self._lock = (path / ".lock").open("a")
+            layout.require_usable(path, resume)  # before the lock adds a file to a folder that is not ours
+            self._lock = lock_folder(path)
+            (path / layout.CHECKPOINTS).mkdir(exist_ok=True)
         except OSError as error:
             raise RunError(f"Cannot write the run to {path}: {error.strerror}.") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            layout.described(path) if resume and (path / layout.MARKER).exists() else layout.refuse_existing(path)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, BlockingIOError):
-                raise RunError(f"Another job is writing to {path}.") from None
-            raise
         remove_drafts(path)
         remove_drafts(path / layout.CHECKPOINTS)
 
     def close(self) -> None:
-        self._lock.close()
+        self._lock.release()
 
     def describe(self, cfg: Config, data: Mapping[str, Any]) -> None:
-        marker = json.dumps({"format": "ding_ext run", "version": layout.VERSION, **data}) + "\n"
+        marker = json.dumps({"format": layout.FORMAT, "version": layout.VERSION, **data}) + "\n"
         stored = encode(cfg)
         (stored.get("offline") or {}).pop("resume", None)  # it belongs to one start, not to the run
         config = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
@@ -66,16 +59,15 @@ class RunFolder:
 
     def keep_final(self, train_iter: int) -> None:
         """Copy the final weights, which are that update's, before new ones take their name."""
-        final, periodic = (layout.checkpoint_path(self.path, name) for name in ("final", f"iteration_{train_iter}"))
-        if final.exists() and not periodic.exists():
+        periodic = layout.checkpoint_path(self.path, f"iteration_{train_iter}")
+        if self._final.exists() and not periodic.exists():
             with atomically(periodic) as draft:
-                shutil.copyfile(final, draft)
+                shutil.copyfile(self._final, draft)
 
     def retire_final(self, train_iter: int) -> None:
         """Call it once a later checkpoint is on disk. The weights of that update are then final no longer."""
-        final, periodic = (layout.checkpoint_path(self.path, name) for name in ("final", f"iteration_{train_iter}"))
-        if final.exists():
-            final.replace(periodic)
+        if self._final.exists():
+            self._final.replace(layout.checkpoint_path(self.path, f"iteration_{train_iter}"))
 
     def newest(self) -> tuple[Path, Checkpoint] | None:
         """The newest checkpoint that a run can go on from, or None if there was never one. Others are set aside."""
@@ -85,8 +77,9 @@ class RunFolder:
         for name in ["final", *periodic] if "final" in names else periodic:
             if found and found[-1][1][OURS]["train_iter"] >= int(name.partition("_")[2]):
                 break  # a run that was killed as it trained on still has its earlier final weights
+            path = layout.checkpoint_path(self.path, name)
             try:
-                found.append((path := layout.checkpoint_path(self.path, name), _resumable(path)))
+                found.append((path, checkpoint.read_resumable(path)))
             except DamagedFile as error:
                 damaged[path] = error
         if damaged and not found:
@@ -99,7 +92,7 @@ class RunFolder:
         return found[-1] if found else None
 
     def best_so_far(self) -> tuple[float, str | None]:
-        """Its value, and the metric that is, if the checkpoint says."""
+        """Return the score of the checkpoint `best`, and the name of its metric if that is recorded."""
         path = layout.checkpoint_path(self.path, "best")
         try:
             with checkpoint.in_use(path):
@@ -115,16 +108,3 @@ class RunFolder:
         """Newest first."""
         names = [name for name in layout.checkpoint_names(self.path) if re.fullmatch(r"iteration_\d+", name)]
         return sorted(names, key=lambda name: -int(name.partition("_")[2]))
-
-
-def _resumable(path: Path) -> Checkpoint:
-    found = checkpoint.read(path)
-    if "progress" not in found[OURS]:
-        raise DamagedFile(f"{path} holds weights alone, as `best` does, and not how far the run had come.")
-    learner = {"random": dict, "middleware": {"*": dict}}
-    layout.require_shape(
-        found[OURS]["progress"], {"total_step": int, "counters": dict, "fingerprint": dict, "learners": [learner]}, path
-    )
-    if not found[OURS]["progress"]["learners"]:
-        raise DamagedFile(f"{path} is damaged: it has no learner's state.")
-    return found

@@ -41,13 +41,12 @@ class MetricsLog:
                 draft.write_bytes(kept)
         self._file = path.open("ab")
         # Events are written again from the lines that are kept, so that none is doubled.
-        stale = set(folder.glob(f"events.out.tfevents.*{_OUR_EVENTS}"))
+        for stale in folder.glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
+            stale.unlink()
         self._events = EventsWriter(str(folder.absolute() / "events"), _OUR_EVENTS)
         for record in records(folder):
             self._add_event(record)
         self._events.flush()
-        for each in stale - {folder / Path(self._events._file_name).name}:
-            each.unlink()
 
     def write(self, train_iter: int, section: str, metrics: Mapping[str, float]) -> None:
         named = {f"{section}/{name}": value if math.isfinite(value) else None for name, value in metrics.items()}

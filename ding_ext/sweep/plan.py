@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from ding_ext.algorithms.grids import Grid
 from ding_ext.atomic import atomically
-from ding_ext.errors import RunError, SettingError
+from ding_ext.config.files import Config, assigned
+from ding_ext.errors import SettingError
 from ding_ext.run import layout
 
 VERSION = 1
 _MOST_RUNS = 1000
+#: A plan may come from anyone, so it holds only flags whose effect we know.
+_FLAG = r"^--((data|set|column|steps|time-limit|subset)=|(bandit|trust-pickle|discrete|continuous)$)"
 
 
 class Trial(BaseModel):
@@ -31,7 +33,7 @@ class Plan(BaseModel):
     version: int = VERSION
     trials: list[Trial]
     #: The flags of `train` that all share.
-    flags: list[str]
+    flags: list[Annotated[str, Field(pattern=_FLAG)]]
     imports: list[str] = []
     horizon: int | None = None
     discount: float | None = None
@@ -48,15 +50,7 @@ class Plan(BaseModel):
         path = folder / layout.SWEEP
         if not path.is_file():
             raise SettingError(f"There is no sweep in {folder}.")
-        try:
-            content = json.loads(path.read_bytes())
-            if content["version"] > VERSION:
-                raise RunError(
-                    f"{folder} has sweep format {content['version']}, and this ding_ext reads up to {VERSION}."
-                )
-            return cls(**{**content, "folder": folder})
-        except (ValueError, KeyError, TypeError, ValidationError):
-            raise RunError(f"{path} is damaged.") from None
+        return layout.validated(cls, {**layout.read_versioned(path, "sweep", VERSION), "folder": folder}, path)
 
     def save(self) -> None:
         with atomically(self.folder / layout.SWEEP) as draft:
@@ -68,6 +62,15 @@ class Plan(BaseModel):
         return {
             "offline": {name: value for name in ("horizon", "discount") if (value := getattr(self, name)) is not None}
         }
+
+    @property
+    def trusts_pickles(self) -> bool:
+        return "--trust-pickle" in self.flags
+
+    def assignments(self, trial: Trial) -> Config:
+        """Return what `--set` gives one of its runs."""
+        shared = [flag.removeprefix("--set=") for flag in self.flags if flag.startswith("--set=")]
+        return assigned([*shared, *(f"{key}={value}" for key, value in trial.settings.items())])
 
     def begun(self) -> list[Path]:
         return [run for trial in self.trials if ((run := self.folder / trial.name) / layout.MARKER).exists()]
@@ -91,7 +94,8 @@ def trials_of(grid: Grid, seeds: int) -> list[Trial]:
             settings = dict(zip(axes, values, strict=True))
             parts = [policy, *(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items()), f"seed{seed}"]
             name = re.sub(r"[^\w.=+-]+", "_", "-".join(parts), flags=re.ASCII)[-200:]
-            if trials.setdefault(name, trial := Trial(name=name, policy=policy, settings=settings, seed=seed)) != trial:
+            trial = Trial(name=name, policy=policy, settings=settings, seed=seed)
+            if trials.setdefault(name, trial) != trial:
                 raise SettingError(f"Two runs would both be named {name}.")
             if len(trials) > _MOST_RUNS:
                 raise SettingError(f"The grid has over {_MOST_RUNS:,} runs. Try fewer values at a time.")

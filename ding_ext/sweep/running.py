@@ -29,18 +29,10 @@ def _arguments(plan: Plan, task: Task, device: str) -> list[str]:
     shared = [f"--device={device}", *(f"--import={name}" for name in plan.imports)]
     if task.command == "evaluate":
         shared += [f"--{name}={value}" for name, value in plan.overrides["offline"].items()]
-        return [
-            "evaluate",
-            str(run),
-            *shared,
-            *["--all"] * plan.every_checkpoint,
-            *{"--trust-pickle"} & set(plan.flags),
-        ]
-    own = [
-        f"--policy={trial.policy}",
-        f"--seed={trial.seed}",
-        *(f"--set={key}={value}" for key, value in trial.settings.items()),
-    ]
+        switches = {"--all": plan.every_checkpoint, "--trust-pickle": plan.trusts_pickles}
+        return ["evaluate", str(run), *shared, *(flag for flag, is_on in switches.items() if is_on)]
+    own = [f"--policy={trial.policy}", f"--seed={trial.seed}"]
+    own += [f"--set={key}={value}" for key, value in trial.settings.items()]
     resume = ["--resume"] if (run / layout.MARKER).exists() else []
     return ["train", f"--out={run}", "--set=offline.split_seed=0", *plan.flags, *own, *shared, *resume]
 
@@ -53,7 +45,7 @@ def run_all(plan: Plan, slots: Sequence[str | None], device: str) -> Generator[t
         while waiting or running:
             for slot in sorted(set(range(len(slots))) - set(running)):
                 # The first to be scored fits the log's models. Others would only wait for it, while they could train.
-                fitting = not layout.models_path(plan.folder / "run").exists()
+                fitting = not (plan.folder / layout.MODELS).exists()
                 scores = not (fitting and any(task.command == "evaluate" for task, _ in running.values()))
                 ready = sorted(waiting, key=lambda task: (task.command == "evaluate") != scores)
                 if ready:

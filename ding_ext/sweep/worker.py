@@ -1,12 +1,13 @@
 """Runs one `ding-ext` command for a sweep, on one run's folder: python -m ding_ext.sweep.worker RUN ARGUMENT..."""
 
-import fcntl
 import os
 import runpy
 import signal
 import sys
 import threading
 from pathlib import Path
+
+from filelock import FileLock
 
 
 def _stop_with_the_sweep() -> None:
@@ -17,6 +18,5 @@ def _stop_with_the_sweep() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    with (Path(sys.argv.pop(1)) / ".sweep.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # the worker of a sweep that was killed may still be saving
+    with FileLock(Path(sys.argv.pop(1), ".sweep.lock")):  # the worker of a sweep that was killed may still be saving
         runpy.run_module("ding_ext", run_name="__main__")

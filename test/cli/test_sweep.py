@@ -30,7 +30,7 @@ def test_a_sweep_outlives_a_kill_and_a_failed_run_and_spends_its_episodes():
         assert "Another sweep" in refuse(*flags)
         command.process.send_signal(signal.SIGKILL)
         command.wait()  # none of its runs is left
-    found = succeed("sweep", "--resume", "--out=sweep", "--jobs=2", "--json")
+    found = succeed("sweep", "--resume", "--out=sweep", "--import=carts", "--jobs=2", "--json")
     assert list(found["failed"]) == ["bc-learning_rate=-1-seed0"] and "learning_rate" in str(*found["failed"].values())
     assert len(found["ranking"]) == 2 and sum(len(each["played"]) for each in found["ranking"]) == 7
     chosen = found["chosen"]

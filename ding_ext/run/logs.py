@@ -1,0 +1,113 @@
+"""The logs of a stored run: the episodes that it held out, and other logs read as it read its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ding_ext.data.dataset.mixing import alike
+from ding_ext.data.dataset.offline import OfflineDataset, whole
+from ding_ext.data.formats import folder
+from ding_ext.data.formats.files import listed
+from ding_ext.data.formats.load import load_dataset
+from ding_ext.data.formats.readers import READERS
+from ding_ext.data.formats.readers.base import LogFile
+from ding_ext.errors import DataError, RunError
+from ding_ext.modules import SOLE, config_for
+from ding_ext.run import layout
+from ding_ext.run.migration import stored_config
+from ding_ext.settings import Reading, settings_of
+
+#: A log has one role of each pair, so mapping one replaces the run's mapping of the other.
+_ALTERNATIVE_ROLES = ({"reward", "cost"}, {"action_logp", "action_prob"})
+
+
+def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], module: str = SOLE) -> dict[str, Any]:
+    """Return the settings that read `paths` as the run read its own log, with only `changes` changed.
+
+    A setting is left out where the new log's format decides that itself, as a converted dataset decides all.
+    """
+    stored = settings_of(config_for(stored_config(run), module))
+    reading = stored.model_dump(include=set(Reading.model_fields), exclude_defaults=True)
+    if held_out := layout.described(run).held_out.get(module):  # a script passes them to load_dataset itself
+        reading = {**held_out.load.model_dump(exclude={"path"}, exclude_defaults=True), **reading}
+    taken = {name for path in paths if reading for name in _settings_taken_by(path)}
+    reading = {name: value for name, value in reading.items() if name in taken}
+    if "columns" in reading and changes.get("columns"):
+        replaced = {role for pair in _ALTERNATIVE_ROLES if pair & changes["columns"].keys() for role in pair}
+        kept = {role: name for role, name in reading["columns"].items() if role not in replaced}
+        changes = {**changes, "columns": {**kept, **changes["columns"]}}
+    return {**reading, **changes}
+
+
+def _settings_taken_by(path: str) -> set[str]:
+    """Return the reading settings that apply to a log's format, going by its first file."""
+    taken = set(Reading.model_fields)
+    files = listed(path)
+    if files and folder.is_ours(files[0]):
+        return set()
+    try:
+        reader = next(each for each in READERS if each.matches(LogFile(files[0], path)))
+    except Exception:  # an archive, or a damaged file: loading it says what is wrong
+        return taken
+    if reader.whole is not None:
+        return {"columns"}
+    if not reader.has_columns:
+        taken -= {"columns", "bandit"}
+    return taken if reader.has_subsets else taken - {"subset"}
+
+
+@dataclass(frozen=True)
+class ScoringData:
+    #: The episodes that metrics and single estimates are averaged over.
+    episodes: OfflineDataset
+    #: The log that those were held out of, which the estimators' models learn from. None if they are the whole log.
+    whole: OfflineDataset | None = None
+
+
+class RunLogs:
+    """Finds the data that runs are scored on: `paths`, or else what each held out. A shared log is read once."""
+
+    def __init__(self, trust_pickle: bool, paths: Sequence[str] = (), changes: Mapping[str, Any] | None = None) -> None:
+        self._trust_pickle = trust_pickle
+        self._paths = list(paths)
+        self._changes = changes or {}
+        self._loaded: dict[str, OfflineDataset] = {}
+
+    def of(self, run: Path, module: str) -> ScoringData:
+        if self._paths:
+            reading = reading_like(run, self._paths, self._changes, module)
+            return ScoringData(self._load({"path": self._paths, **reading}))
+        first = layout.described(run).held_out.get(module)
+        if first is None:
+            raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
+        parts = [self._held_out(each) for each in (first, *first.others)]
+        if len(parts) == 1:
+            return parts[0]
+        episodes = OfflineDataset.join(alike([each.episodes for each in parts]))
+        return ScoringData(episodes, OfflineDataset.join(alike([each.whole or each.episodes for each in parts])))
+
+    def _load(self, arguments: dict[str, Any]) -> OfflineDataset:
+        key = repr(arguments)
+        if key not in self._loaded:
+            self._loaded[key] = load_dataset(**arguments, trust_pickle=self._trust_pickle)
+        return self._loaded[key]
+
+    def _held_out(self, record: layout.HeldOut) -> ScoringData:
+        try:
+            log = self._load(record.load.model_dump())
+        except FileNotFoundError as error:
+            raise RunError(f"{error} The run was trained on it. Name a log to score on: --data PATH.") from None
+        if record.episodes is None:
+            return ScoringData(log)
+        if record.stretch:
+            log = whole(log.log.in_stretches(record.stretch))
+        episodes = replace(log, episode_numbers=np.array(record.episodes))
+        all_there = record.episodes and np.isin(record.episodes, log.episode_numbers).all()
+        if not all_there or episodes.checksum() != record.checksum:
+            raise DataError(f"{record.load.path[0]} has changed since training. To score on it anyway, pass --data.")
+        return ScoringData(episodes, log)
