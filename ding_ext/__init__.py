@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ding_ext.algorithms.base import Algorithm as Algorithm
-    from ding_ext.algorithms.cql import CQLPolicy as CQLPolicy
+    from ding_ext.algorithms.di_engine.cql import CQLPolicy as CQLPolicy
     from ding_ext.algorithms.discrete_iql import DiscreteIQLPolicy as DiscreteIQLPolicy
     from ding_ext.algorithms.flow_bc import FlowBCPolicy as FlowBCPolicy
     from ding_ext.algorithms.fql import FQLPolicy as FQLPolicy
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 # Imported on first use: DI-engine takes five seconds to import, and reading data does not need it.
 _HOMES = {
     "Algorithm": "algorithms.base",
-    "CQLPolicy": "algorithms.cql",
+    "CQLPolicy": "algorithms.di_engine.cql",
     "DiscreteIQLPolicy": "algorithms.discrete_iql",
     "FQLPolicy": "algorithms.fql",
     "FileStream": "data.sources.file_stream",

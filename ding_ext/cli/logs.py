@@ -39,10 +39,10 @@ def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_str
     """With `in_stretches`, any log of a few endless episodes is held out by stretches of time."""
     if settings.mix is not None:
         return _mixed(path if isinstance(path, list) else [path], settings, seed, trust_pickle)
-    return _one(path, settings, seed, trust_pickle, in_stretches, among_others=False)
+    return _source(path, settings, seed, trust_pickle, in_stretches, in_mix=False)
 
 
-def _one(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool, among_others: bool) -> Logs:
+def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool, in_mix: bool) -> Logs:
     split_seed = seed if settings.split_seed is None else settings.split_seed
     reading = {name: getattr(settings, name) for name in _READING}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
@@ -51,18 +51,19 @@ def _one(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretc
     if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
         raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
     dataset = read(path)
-    if not settings.held_out or (among_others and len(dataset.in_stretches().episode_lengths) == 1):
+    if not settings.held_out or (in_mix and len(dataset.in_stretches().episode_lengths) == 1):
         return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
-    training, held_out = (dataset.in_stretches() if in_stretches and dataset.has_long_episodes else dataset).split(
-        settings.held_out, split_seed
-    )
+    pieces = dataset.in_stretches() if in_stretches and dataset.has_long_episodes else dataset
+    training, held_out = pieces.split(settings.held_out, split_seed)
     return Logs(dataset, training, held_out, f"{len(training):,} transitions, with {len(held_out):,} held out")
 
 
 def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) -> Logs:
-    """With --stream, a source that is a single file is still loaded. One of a single episode holds nothing out."""
-    require_shares(shares := settings.mix or [], len(paths))
-    parts, own = [], settings.model_dump(exclude_unset=True, exclude={"mix"})
+    """With --stream, a source that is a single file is still loaded. A source of one episode holds nothing out."""
+    shares = settings.mix or []
+    require_shares(shares, len(paths))
+    parts = []
+    own = settings.model_dump(exclude_unset=True, exclude={"mix"})
     loaded = {name: value for name, value in own.items() if not name.startswith(("stream", "skip_"))}
     streams = [settings.stream and len(listed(path)) > 1 for path in paths]
     if settings.stream and not any(streams):
@@ -72,7 +73,7 @@ def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) 
         asked = own if streamed or not settings.stream else loaded
         if is_converted and not all(converted):  # the way to read is meant for the others
             asked = {name: value for name, value in asked.items() if name not in _READING}
-        parts.append(_one(path, Settings(**asked), seed, trust_pickle, in_stretches=True, among_others=True))
+        parts.append(_source(path, Settings(**asked), seed, trust_pickle, in_stretches=True, in_mix=True))
     lines = [
         f"  source {index}, {share / sum(shares):.0%} of each batch: {Path(path).name}, {part.extent}"
         for index, (path, share, part) in enumerate(zip(paths, shares, parts, strict=True))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ding_ext.data.sources.base import Source
+from ding_ext.data.sources.base import Shape, Source, Stage
 from ding_ext.data.sources.prefetch import Prefetch
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.messages import batches_tag
@@ -49,29 +49,21 @@ class Fetchers:
             if request is None:
                 active.remove((node, channel))
                 continue
-            position, *shape = request
-            chunk = self._sources[channel].serve(position, job.roster.learners.index(node), *shape)
+            position, shape = request
+            chunk = self._sources[channel].serve(position, job.roster.learners.index(node), shape)
             with job.waiting():
                 job.messages.send(node, batches_tag(channel), chunk)
 
-    def chunks(
-        self,
-        source: Source,
-        position: int,
-        stride: int,
-        depth: int = 1,
-        stage: Callable[[Iterator[Any]], Iterator[Any]] = iter,
-        shape: tuple[int, ...] = (),
-    ) -> Iterator[Any]:
-        """On a learner: the chunks at position, position + stride, ..., from each fetcher in turn."""
+    def chunks(self, source: Source, positions: range, shape: Shape, depth: int, stage: Stage) -> Iterator[Any]:
+        """On a learner: the chunks at those positions, from each fetcher in turn."""
         job = self._job
         channel = self._sources.index(source)
         self._drain(channel)
         incoming = self._incoming[channel] = []
         for turn in range(self.count):
             node = job.roster.fetchers[(job.learners.rank + turn) % self.count]
-            requests = ((at, *shape) for at in itertools.count(position + turn * stride, self.count * stride))
-            incoming.append(Prefetch(stage(_ask(job, node, channel, requests)), depth, timeout=None))
+            answers = _ask(job, node, channel, positions[turn :: self.count], shape)
+            incoming.append(Prefetch(stage(answers), depth, timeout=None))
         for prefetch in itertools.cycle(incoming):
             with job.waiting():
                 chunk = next(prefetch)
@@ -96,7 +88,7 @@ class Fetchers:
         self._incoming.clear()
 
 
-def _ask(job: Job, node: int, channel: int, requests: Iterator[tuple[int, ...]]) -> Iterator[Any]:
-    for request in requests:
-        job.messages.send(node, batches_tag(channel), request)
+def _ask(job: Job, node: int, channel: int, positions: range, shape: Shape) -> Iterator[Any]:
+    for position in positions:
+        job.messages.send(node, batches_tag(channel), (position, shape))
         yield job.messages.receive(node, batches_tag(channel))

@@ -1,4 +1,4 @@
-"""The newest steps, in a ring. Those of several episodes may come in turn, so each knows its neighbours."""
+"""A ring buffer of the newest steps. Episodes may be interleaved, so each step links to its neighbours."""
 
 from __future__ import annotations
 
@@ -13,19 +13,17 @@ from ding_ext.data.order import draws
 from ding_ext.spec import images
 from ding_ext.tree import map_tree
 
-_USUAL_STEPS, _USUAL_BYTES = 1_000_000, 2 << 30
+_DEFAULT_STEPS, _DEFAULT_BYTES = 1_000_000, 2 << 30
 _NONE = -1
 
 
-def capacity_for(records: np.ndarray, asked: int | None) -> int:
-    return asked or max(min(_USUAL_STEPS, _USUAL_BYTES // records.itemsize), 1)
-
-
 class ReplayBuffer:
-    """What it gives depends only on the steps that it holds, and not on how they came."""
+    """Its batches depend only on the steps that it holds, and not on how they were grouped when added."""
 
     def __init__(self, capacity: int | None, most_steps: int | None, wanted: ViewSpec, gamma: float) -> None:
-        self._capacity, self._most_steps, self._wanted = capacity, most_steps, wanted
+        self._capacity = capacity
+        self._most_steps = most_steps
+        self._wanted = wanted
         schema = wanted.schema
         #: Centred rewards were fitted to a log with no terminal state. One that comes now earns the shift for ever.
         self._after_terminal = 0.0
@@ -39,9 +37,11 @@ class ReplayBuffer:
 
     def add(self, records: np.ndarray) -> None:
         if self._records is None:
-            size = min(capacity_for(records, self._capacity), self._most_steps or np.iinfo(int).max)
-            self._records, (self._before, self._after) = np.empty(size, records.dtype), np.empty((2, size), np.int64)
-        size, ends = len(self._records), records["terminated"] | records["truncated"]
+            capacity = self._capacity or max(min(_DEFAULT_STEPS, _DEFAULT_BYTES // records.itemsize), 1)
+            self._records = np.empty(min(capacity, self._most_steps or capacity), records.dtype)
+            self._before, self._after = np.empty((2, len(self._records)), np.int64)
+        size = len(self._records)
+        ends = records["terminated"] | records["truncated"]
         for episode, timestep, ended in zip(
             records["episode"].tolist(), records["timestep"].tolist(), ends, strict=True
         ):
@@ -69,14 +69,17 @@ class ReplayBuffer:
         for _ in range(view.n_step - 1 + view.next_action * (view.n_step if view.chunks else 1)):
             steps.append(np.where(steps[-1] >= oldest, self._after[steps[-1] % size], _NONE))
         # Each row and its neighbours make a short episode of their own.
-        held = (around := np.stack(steps, 1)) >= oldest
-        columns, starts = self._columns(around[held]), np.append(0, held.sum(1).cumsum())
+        around = np.stack(steps, 1)
+        held = around >= oldest
+        columns = self._columns(around[held])
+        starts = np.append(0, held.sum(1).cumsum())
         log = Log(map_tree(Stored, columns), starts, np.diff(starts), columns["done"][starts[1:] - 1])
         return view.gather(log, starts[:-1] + held[:, : view.frames - 1].sum(1))
 
     def _columns(self, steps: np.ndarray) -> Batch:
         assert self._records is not None
-        columns, wanted = journal.columns_of(self._records.take(steps % len(self._records))), self._wanted
+        wanted = self._wanted
+        columns = journal.columns_of(self._records.take(steps % len(self._records)))
         for name in ("obs", "next_obs") if wanted.image_size else ():
             columns[name] = map_tree(lambda part: images.within(part, wanted.image_size or 0), columns[name])
         reward = columns["reward"] * np.float32(wanted.reward_scale) + np.float32(wanted.reward_shift)

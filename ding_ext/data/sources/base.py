@@ -19,6 +19,11 @@ from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings
 from ding_ext.upload import send_all
 
+#: The batches in a chunk and the rows in each, for a source whose chunks have a fixed size.
+Shape = tuple[int, ...]
+#: Work on chunks that is done in the background, as they arrive.
+Stage = Callable[[Iterator[Any]], Iterator[Any]]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -35,16 +40,8 @@ class Request:
 class DedicatedFetchers(Protocol):
     count: int
 
-    def chunks(
-        self,
-        source: Source,
-        position: int,
-        stride: int,
-        depth: int = 1,
-        stage: Callable[[Iterator[Any]], Iterator[Any]] = iter,
-        shape: tuple[int, ...] = (),
-    ) -> Iterator[Any]:
-        """What `source.serve` gives at position, position + stride, ...; `stage` runs in the background."""
+    def chunks(self, source: Source, positions: range, shape: Shape, depth: int, stage: Stage) -> Iterator[Any]:
+        """What `source.serve` gives at those positions, `depth` ahead."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +108,7 @@ class Source(ABC):
     def advance(self) -> None:  # noqa: B027
         """Count one batch as used. A source whose chunks are single batches may count in `read` instead."""
 
-    def serve(self, position: int, rank: int, *shape: int) -> Any:
+    def serve(self, position: int, rank: int, shape: Shape) -> Any:
         """On a dedicated fetcher, read the chunk that a learner has asked for."""
         raise NotImplementedError
 

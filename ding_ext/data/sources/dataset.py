@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ import torch
 
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.order import RowOrder
-from ding_ext.data.sources.base import Request, Source
+from ding_ext.data.sources.base import Request, Shape, Source
 from ding_ext.data.sources.prefetch import Prefetch
 from ding_ext.data.sources.scaling import SAMPLE_BYTES
 from ding_ext.data.table import Table, bytes_in
@@ -64,7 +64,7 @@ class IndexedSource(Source):
         self.epoch = self.drawn // self.size
         self.drawn += self.batch_size * self.learner.count
 
-    def serve(self, position: int, rank: int, *shape: int) -> Any:
+    def serve(self, position: int, rank: int, shape: Shape) -> Any:
         batches, batch_size = shape
         return self._gather(self.order.share(position, batches, batch_size, rank, self.learner.count))
 
@@ -72,16 +72,16 @@ class IndexedSource(Source):
         learner, settings = self.learner, self.request.settings
         uploads = learner.device.type == "cuda" and (learner.fetchers is not None or not self._move_to(learner.device))
         shape = (self.batches_per_chunk, self.batch_size)
-        stride = self.batches_per_chunk * self.batch_size * learner.count
+        positions = range(self.drawn, sys.maxsize, self.batches_per_chunk * self.batch_size * learner.count)
 
         def stage(chunks: Iterator[Any]) -> Iterator[Any]:
             chunks = self._prepared(chunks)
             return start_uploads(chunks, learner.device) if uploads else chunks
 
         if learner.fetchers is not None:
-            chunks = learner.fetchers.chunks(self, self.drawn, stride, settings.prefetch, stage, shape)
+            chunks = learner.fetchers.chunks(self, positions, shape, settings.prefetch, stage)
         else:
-            chunks = stage(self.serve(at, learner.rank, *shape) for at in itertools.count(self.drawn, stride))
+            chunks = stage(self.serve(position, learner.rank, shape) for position in positions)
             if uploads or self._is_slow:
                 chunks = self._prefetch = Prefetch(chunks, settings.prefetch, settings.timeout)
         return (finish_upload(chunk, learner.device) for chunk in chunks) if uploads else chunks

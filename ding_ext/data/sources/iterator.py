@@ -139,7 +139,7 @@ class IteratorSource(TableSource):
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         self._last = state["last"]
-        self._used = state.get("used", 0)
+        self._used = state["used"]
 
     def close(self) -> None:
         if isinstance(self._batches, Prefetch):

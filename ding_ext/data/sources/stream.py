@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from ding_ext.data.sources.base import Request, TableSource
+from ding_ext.data.sources.base import Request, Shape, TableSource
 from ding_ext.data.sources.decoding import Decoded
 from ding_ext.data.sources.file_stream import FileReader, FileStream, ShuffleBuffer
 from ding_ext.data.sources.training_data import even_sizes
@@ -59,11 +60,13 @@ class StreamSource(TableSource):
         if learner.fetchers is None:
             learner.heartbeat()
             return self._reader.decode(place, learner.count)
-        self._remote_files = self._remote_files or learner.fetchers.chunks(self, place, learner.count)
+        if self._remote_files is None:
+            places = range(place, sys.maxsize, learner.count)
+            self._remote_files = learner.fetchers.chunks(self, places, shape=(), depth=1, stage=iter)
         table, fault, notes = next(self._remote_files)
         return Decoded(table and map_tree(np.asarray, table), fault, notes)
 
-    def serve(self, position: int, rank: int, *shape: int) -> Any:
+    def serve(self, position: int, rank: int, shape: Shape) -> Any:
         assert self.learner.fetchers is not None
         if position >= self._reader.end:  # learners ask ahead
             return None, None, []
