@@ -65,7 +65,7 @@ def _ends(found: Estimate) -> dict[str, float | None]:
 def as_data(shown: Assessment) -> dict[str, Any]:
     result = shown.result
     return {
-        "improvement": {**_ends(result.improvement), "verdict": result.verdict, "warnings": result.advice},
+        "improvement": {**_ends(result), "verdict": result.verdict, "warnings": result.advice},
         "estimate": {
             **_ends(result.policy),
             "trusted": result.policy.trusted,

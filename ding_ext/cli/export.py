@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +20,8 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
     if not run.is_file():
         described(run)
     require_new(target)
+    # onnxruntime checks the file. Left alone, it stores a device id in the user's cache and reports to its makers.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import_di_engine()
     from ding_ext.run.export import export
     from ding_ext.run.trained import load_policy

@@ -116,7 +116,7 @@ def _node(node: int, request: Request, counts: dict[str, int], sockets: str, out
     try:
         show_warnings(node == 0)
         train = _training(request, request.given(), counts)
-        from ding_ext.distributed.rendezvous import run_as_node
+        from ding_ext.distributed.router import run_as_node
 
         run_as_node(node, sum(counts.values()), sockets, train)
     except BaseException as error:

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import ipaddress
-import logging
 import queue
 import select
 import socket
 import time
 import uuid
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ding.framework import Parallel
-
 from ding_ext.distributed.link import Link
 from ding_ext.distributed.roster import Member, Roster
+from ding_ext.distributed.router import attached_host, listening_host
 from ding_ext.errors import JobError
 
 _EVENT = "ding_ext.node_0"
@@ -54,14 +51,6 @@ def meet(router: Any, me: Member, size: int, timeout: float) -> Meeting:
         router.off(_EVENT)
 
 
-def _address_of(router: Any) -> str:
-    """The address that ditask was told to listen on, so that the job listens on no other."""
-    protocol, _, place = getattr(router._mq, "listen_to", "").partition("://")
-    if protocol == "ipc":
-        return "127.0.0.1"
-    return place.rpartition(":")[0] if protocol == "tcp" else socket.gethostname()
-
-
 def _check_command(router: Any, size: int) -> None:
     """Mistakes that show without waiting for anyone."""
     if not 0 <= router.node_id < size:
@@ -75,7 +64,7 @@ def _check_command(router: Any, size: int) -> None:
 
 
 def _host(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float) -> Meeting:
-    address, token = _address_of(router), uuid.uuid4().hex
+    address, token = listening_host(router), uuid.uuid4().hex
     members, links = {0: me}, dict[int, Link]()
     arrivals: list[Link] = []
     with socket.create_server((address, 0)) as listener:
@@ -141,12 +130,6 @@ def _hidden(name: str) -> str:
     )
 
 
-def _dialled(router: Any) -> str:
-    """The host that this node was told to attach to, which for a node 0 that listens on all addresses is the way."""
-    places = [place.removeprefix("tcp://").rpartition(":")[0] for place in getattr(router._mq, "attach_to", ())]
-    return places[0] if places else socket.gethostname()
-
-
 def _note_departure(link: Link, arrivals: list[Link], links: dict[int, Link]) -> None:
     arrivals.remove(link)
     link.close()
@@ -171,7 +154,7 @@ def _attend(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], t
     while True:
         try:
             token, host, port = heard.get(timeout=max(deadline - time.monotonic(), 0))
-            host = socket.gethostbyname(_dialled(router) if host == _ALL_ADDRESSES else host)
+            host = socket.gethostbyname(attached_host(router) if host == _ALL_ADDRESSES else host)
             host = "127.0.0.1" if host == _ALL_ADDRESSES else host  # as a worker beside node 0 is told
             link = Link(socket.create_connection((host, port), timeout=5))
             break
@@ -194,12 +177,3 @@ def _attend(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], t
             return Meeting(roster, {0: link}, host, own, messages[0]["store_port"])
     link.close()
     raise JobError("Node 0 died or froze while the job was gathering.")
-
-
-def run_as_node(node: int, size: int, sockets: str, main: Callable[[], None]) -> None:
-    """Run `main` as a ditask worker would, on a router whose sockets are files in a folder of our choice."""
-    first = f"ipc://{sockets}/0"
-    options = dict(node_id=node, local_id=node, n_parallel_workers=size, startup_interval=0)
-    places = dict(listen_to=f"ipc://{sockets}/{node}", attach_to=[first] if node else [])
-    logging.getLogger("pynng").setLevel(logging.CRITICAL)  # it logs an error when it dials first, then dials again
-    Parallel._subprocess_runner({**options, **places}, (main, (), {}))

@@ -1,4 +1,4 @@
-"""Evaluations one after another, of every module: their metrics, their counts, and when to give up."""
+"""A run's evaluations of all its modules: their metrics, their counts, and early stopping."""
 
 from __future__ import annotations
 
@@ -37,13 +37,11 @@ class History:
                     check_env(evaluation.env, processors[module])
 
     def fingerprint(self) -> dict[str, str]:
-        held = {
-            module: evaluation.held_out
-            for module, evaluation in self.evaluations.items()
-            if evaluation.held_out is not None
-        }
-        found = (prefixed(module, each.fingerprint()) for module, each in held.items())
-        return {f"held_out.{name}": value for each in found for name, value in each.items()}
+        found = {}
+        for module, evaluation in self.evaluations.items():
+            if evaluation.held_out is not None:
+                found.update(prefixed(module, evaluation.held_out.fingerprint()))
+        return {f"held_out.{name}": value for name, value in found.items()}
 
     def run(
         self,

@@ -84,8 +84,8 @@ class OfflineCheckpointer(Middleware):
         scored = ctx.eval_value is not None and math.isfinite(ctx.eval_value)
         if scored and not self._pipeline.evaluations and self._metrics is not None:
             metrics = {**scalars(ctx.eval_output), "value": float(ctx.eval_value)}
-            weights = self._snapshot(ctx)
-            self._keep_if_best(evaluation := EvaluationResult(ctx.train_iter, metrics["value"], metrics, weights))
+            evaluation = EvaluationResult(ctx.train_iter, metrics["value"], metrics, self._snapshot(ctx))
+            self._keep_if_best(evaluation)
             self._pipeline.evaluations.append(evaluation)
 
     def after_step(self, ctx: Context, last: bool) -> None:
@@ -131,11 +131,11 @@ class OfflineCheckpointer(Middleware):
             metric = ranking(self.settings.best_by, evaluation.metrics)[0]
         except OfflineError:  # another evaluator's result
             metric = "value"
-        best = self._best if self._best_by in (None, metric) or "value" in (self._best_by, metric) else -math.inf
-        if evaluation.value > best and self._folder is not None:
-            self._best, self._best_by, weights = evaluation.value, metric, evaluation.checkpoint
-            own = {**weights[OURS], "eval_value": evaluation.value, "eval_metric": metric}
-            self._folder.save("best", {**weights, OURS: own})
+        comparable = self._best_by in (None, metric) or "value" in (self._best_by, metric)
+        if evaluation.value > (self._best if comparable else -math.inf) and self._folder is not None:
+            self._best, self._best_by = evaluation.value, metric
+            ours = {**evaluation.checkpoint[OURS], "eval_value": evaluation.value, "eval_metric": metric}
+            self._folder.save("best", {**evaluation.checkpoint, OURS: ours})
 
     def _save(self, ctx: Context, names: list[str]) -> None:
         self._saved = ctx.train_iter

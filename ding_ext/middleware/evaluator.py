@@ -12,7 +12,7 @@ from ding.framework.task import Role
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Processor
-from ding_ext.data.sampling.iterated import Iterated, is_iterated
+from ding_ext.data.sources.iterables import BatchIterable, yields_batches
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.snapshots import WeightSender, answer_snapshot, next_snapshot
 from ding_ext.errors import JobError, RunError, SettingError
@@ -59,13 +59,10 @@ class OfflineEvaluator(Middleware):
     ) -> None:
         self.algorithms = algorithms_of(policy)
         data = dict.fromkeys(self.algorithms) if held_out is None else by_module(held_out, "held-out data")
-        if SOLE in data and SOLE not in self.algorithms and is_iterated(held_out):
-            data = {
-                module: Iterated(
-                    held_out, batch_size_of(config_for(cfg, module)), settings_of(cfg).timeout, module=module
-                )
-                for module in self.algorithms
-            }
+        if SOLE in data and SOLE not in self.algorithms and yields_batches(held_out):
+            timeout = settings_of(cfg).timeout
+            sizes = {module: batch_size_of(config_for(cfg, module)) for module in self.algorithms}
+            data = {module: BatchIterable(held_out, size, timeout, module=module) for module, size in sizes.items()}
         require_known(data, self.algorithms, "held-out data", "policy")
         evaluations = {}
         for module in data:
@@ -201,10 +198,10 @@ class OfflineEvaluator(Middleware):
 
     def _answer(self, ctx: Context, job: Job, weights: dict[str, Any]) -> None:
         restore_all(self.algorithms, weights)
-        evaluators, series = job.roster.evaluators, self._history
-        series.position = max(series.position, weights["position"])
+        evaluators = job.roster.evaluators
+        self._history.position = max(self._history.position, weights["position"])
         processors = {module: Processor(**saved["scaler"]) for module, saved in modules_in(weights).items()}
-        share = series.run(processors, (evaluators.index(job.me.node), len(evaluators)), self._advance)
+        share = self._history.run(processors, (evaluators.index(job.me.node), len(evaluators)), self._advance)
         answer_snapshot(job, share)
         ctx.train_iter = self._weights_number = weights["train_iter"]
         if len(evaluators) == 1:

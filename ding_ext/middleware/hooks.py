@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -26,7 +25,7 @@ def task_is_running() -> bool:
 
 def steps_left() -> float | None:
     """Return the steps that `task.run` has yet to make, or None outside it. Only its own frame knows."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     while frame is not None and frame.f_code is not type(task).run.__code__:
         frame = frame.f_back
     return None if frame is None else frame.f_locals["max_step"] - frame.f_locals["i"]

@@ -1,10 +1,10 @@
 """The life cycle that the middleware of one task share.
 
     add          each middleware, as it is built
-    begin        at the first call of a run: join the job, compare fingerprints, then `_start` on each
-    enter        at every call; the step's first also gets the end of the step, `_after_step` on each
-    finish       after the last step: `_finish` on each, leave the job, then `_close` on each
-    fail         instead, after an error or when the task stops: `_close` on each
+    begin        at the first call of a run: join the job, compare fingerprints, then `on_start` on each
+    enter        at every call; the step's first also gets the end of the step, `after_step` on each
+    finish       after the last step: `on_finish` on each, leave the job, then `close` on each
+    fail         instead, after an error or when the task stops: `close` on each
 
 "On each" goes in the order of `KINDS`, whatever the order of `task.use`. After `finish` another run may begin.
 """
@@ -16,7 +16,7 @@ import sys
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from ding.framework import task
 
@@ -74,7 +74,7 @@ class Pipeline:
         #: Whether anything is done at the end of a step. A fetcher alone spares itself that, but for the last.
         self._ends_steps = False
         self._planned_steps = self._last_total_step = math.inf
-        self._stop_reason: str | None = None
+        self._signal: str | None = None
         self._signals: StopSignals | None = None
 
     @classmethod
@@ -163,7 +163,7 @@ class Pipeline:
     def _end_step(self, ctx: Context) -> Generator[None, None, None]:
         yield  # the task comes back here after all other middleware
         self._phase = Phase.BETWEEN_STEPS
-        reason = self._stop_reason if self.job is None else self.job.watchdog.stop_reason
+        reason = self._stop_request
         flags = [self.in_task and task.finish, reason is not None]
         last, stopping = self.learners.any(*flags) if self._ends_steps else flags  # a fetcher alone waits for nobody
         self.interrupted = stopping and not last
@@ -174,22 +174,26 @@ class Pipeline:
         self.online_metrics.clear()
         if self.interrupted:
             reason = next(each for each in self.learners.from_all(reason) if each)  # it also waits for the save
-            error = Interrupted(reason, ctx.train_iter, self._saves)
-            if self.job is not None:
-                self.job.watchdog.declare(str(error))
-            raise error
+            self._interrupt(reason, ctx.train_iter)
         if last:
             task.finish = True
             self.finish()
 
     def stop_if_signalled(self, train_iter: int) -> None:
         """For long work inside a step, before which all is on disk."""
-        reason = self._stop_reason if self.job is None else self.job.watchdog.stop_reason
-        if reason is not None:
-            error = Interrupted(reason, train_iter, self._saves)
-            if self.job is not None:
-                self.job.watchdog.declare(str(error))
-            raise error
+        if self._stop_request is not None:
+            self._interrupt(self._stop_request, train_iter)
+
+    @property
+    def _stop_request(self) -> str | None:
+        """Why this process, or any node of its job, was asked to stop."""
+        return self._signal if self.job is None else self.job.watchdog.stop_reason
+
+    def _interrupt(self, reason: str, train_iter: int) -> NoReturn:
+        error = Interrupted(reason, train_iter, self._saves)
+        if self.job is not None:
+            self.job.watchdog.declare(str(error))
+        raise error
 
     def finish(self) -> None:
         """End cleanly: let the other roles go, and wait for them."""
@@ -206,7 +210,8 @@ class Pipeline:
         self._close(Phase.BUILDING)
 
     def _close(self, phase: Phase) -> None:
-        self._phase, self._stop_reason = phase, None
+        self._phase = phase
+        self._signal = None
         if self._signals is not None:
             self._signals.restore()
             self._signals = None
@@ -258,7 +263,7 @@ class Pipeline:
             self.join(size, sorted(role.value for role in task.roles), TIMEOUT)
 
     def _note_signal(self, name: str) -> None:
-        self._stop_reason = name
+        self._signal = name
         if self.job is not None and self.job.watchdog.stop_reason is None:
             self.job.watchdog.stop_reason = name
 

@@ -22,11 +22,9 @@ def number(value: float | None, sign: str = "") -> str:
 
 
 def span(found: Estimate, sign: str = "") -> str:
-    return (
-        "no interval from one episode"
-        if found.low is None
-        else f"{number(found.low, sign)} to {number(found.high, sign)}"
-    )
+    if found.low is None:
+        return "no interval from one episode"
+    return f"{number(found.low, sign)} to {number(found.high, sign)}"
 
 
 def with_interval(found: Estimate, sign: str = "") -> str:
@@ -41,11 +39,11 @@ def verdict(shown: Assessment) -> list[str]:
 
 def improvement(shown: Assessment) -> str:
     """One sentence, or none if there is no figure."""
-    result, gain = shown.result, shown.result.improvement
+    gain = shown.result
     if gain.value is None:
         return ""
     # A share means nothing of a return that is near 0 only because its rewards cancel.
-    share = f", or {gain.value / abs(result.logged):+.0%}" if abs(gain.value) < 10 * abs(result.logged) else ""
+    share = f", or {gain.value / abs(gain.logged):+.0%}" if abs(gain.value) < 10 * abs(gain.logged) else ""
     what = "Saving" if shown.cost else "Improvement"
     doubt = "" if gain.trusted else " This figure is in doubt."
     return f"{what} over the log: {number(gain.value, '+')}{share} (95% interval {span(gain, '+')}).{doubt}"
@@ -62,9 +60,5 @@ def doubts(shown: Assessment) -> list[tuple[str, str]]:
 
 def basis(shown: Assessment) -> str:
     result = shown.result
-    starts = (
-        f"the log's {result.episodes:,} rows"
-        if result.objective.horizon == 1
-        else f"the log's {result.episodes:,} start{'s' * (result.episodes != 1)}"
-    )
-    return f"{'Cost' if shown.cost else 'Return'} {result.objective}, from {starts}"
+    unit = "rows" if result.objective.horizon == 1 else "start" if result.episodes == 1 else "starts"
+    return f"{'Cost' if shown.cost else 'Return'} {result.objective}, from the log's {result.episodes:,} {unit}"

@@ -25,9 +25,10 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import Processor, action_range
 from ding_ext.errors import DataError, RunError, warn
 from ding_ext.estimates import Estimate, estimators_of, logged_return, why_no_estimates
-from ding_ext.estimates.comparison import METHOD, Comparison, Stages, in_episodes, quietly
+from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
+from ding_ext.estimates.model_based import METHOD, Stages
 from ding_ext.estimates.objective import Objective, logged_returns
-from ding_ext.estimates.result import Result
+from ding_ext.estimates.results import Improvement
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, metrics_of
 from ding_ext.protocols import Config
@@ -60,7 +61,7 @@ class Assessment:
     estimates: dict[str, Estimate]
     logged: Estimate
     #: Over all the log's episodes.
-    result: Result
+    result: Improvement
     cost: bool
 
     @property
@@ -184,21 +185,16 @@ class Assessor:
         data: OfflineDataset,
         whole: OfflineDataset,
         objective: Objective,
-    ) -> tuple[dict[str, Estimate], Result]:
-        names, reason, estimators = settings.estimators or ESTIMATORS, why_no_estimates(algorithm, data, settings), None
+    ) -> tuple[dict[str, Estimate], Improvement]:
+        names = settings.estimators or ESTIMATORS
+        reason = why_no_estimates(algorithm, data, settings)
         held_out = None if data is whole else data
+        estimators = None
         if whole.log.schema.rewarded and can_act(algorithm) and not settings.estimators:
-            key = whole.checksum(), settings.fqe_steps, settings.model_steps
-            if key not in self._comparisons:
-                self._comparisons[key] = Comparison(
-                    whole, settings, algorithm.device, self._stages, layout.models_path(run)
-                )
-            result, estimators = self._comparisons[key].judge(
-                Agent(algorithm, processor, settings), objective, held_out
-            )
+            agent = Agent(algorithm, processor, settings)
+            result, estimators = self._comparison(run, whole, settings, algorithm).judge(agent, objective, held_out)
         else:
-            returns = logged_returns(whole, objective)
-            result = Result.unknown(objective, returns, reason or _NOT_ASKED)
+            result = Improvement.unknown(objective, logged_returns(whole, objective), reason or _NOT_ASKED)
             if reason is None:
                 advance = self._stages("Estimating", settings.fqe_steps)
                 given = processor, settings, objective.discount, 0, advance, objective.horizon
@@ -206,6 +202,12 @@ class Assessor:
         if estimators is None:
             return dict.fromkeys(names, Estimate(warnings=[str(reason)])), result
         return {name: estimators.estimate(name) for name in names}, result
+
+    def _comparison(self, run: Path, log: OfflineDataset, settings: Settings, algorithm: Algorithm) -> Comparison:
+        key = log.checksum(), settings.fqe_steps, settings.model_steps
+        if key not in self._comparisons:
+            self._comparisons[key] = Comparison(log, settings, algorithm.device, self._stages, layout.models_path(run))
+        return self._comparisons[key]
 
 
 def _read_cache(run: Path) -> dict[str, Any] | None:
