@@ -23,7 +23,7 @@ FEWEST_EPISODES, _FEWEST_EFFECTIVE = 5, 10
 _MOST_OUTSIDE = 0.25
 #: As shares of the range of possible values.
 _MOST_DRIFT, _MOST_SPREAD = 0.05, 0.1
-_BEHAVIOUR_EPOCHS, _BEHAVIOUR_WIDTH, _MOST_BEHAVIOUR_STEPS, _BLOCK = 10, 64, 600, 4096
+_BEHAVIOUR_EPOCHS, _MOST_BEHAVIOUR_STEPS, _BLOCK = 10, 600, 4096
 
 
 def out_of_distribution(share: float) -> str:
@@ -129,8 +129,9 @@ class Estimators:
         obs, action = self.fit_on.obs, self.fit_on.action
         actions = Labels(self._actions) if self._actions else Numbers(action)
         steps = min(_MOST_BEHAVIOUR_STEPS, 50 + _BEHAVIOUR_EPOCHS * len(obs) // BATCH)
+        width = 64 if len(obs) > 10_000 else 32
         with self._seeded(2):
-            behaviour = BehaviourPolicy(obs.shape[1], actions, _BEHAVIOUR_WIDTH).to(self.device)
+            behaviour = BehaviourPolicy(obs.shape[1], actions, width).to(self.device)
             fit_rows(behaviour, [obs, action], steps, lambda: None)
         blocks = (send(each, self.device).split(_BLOCK) for each in (self.data.obs, self.data.action))
         return torch.cat(list(map(behaviour.log_prob, *blocks))).cpu()
