@@ -19,7 +19,6 @@ from ding_ext.estimates import estimators_of, why_no_estimates
 from ding_ext.estimates.candidates import Candidate, Function, Trained
 from ding_ext.estimates.divergence import policy_divergence
 from ding_ext.estimates.estimators import FEWEST_EPISODES, Estimators, out_of_distribution
-from ding_ext.estimates.model_based import METHOD as METHOD  # FORWARD
 from ding_ext.estimates.model_based import ModelBased, Stages
 from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
 from ding_ext.estimates.results import Diagnostic, Estimate, Improvement, bootstrap_mean

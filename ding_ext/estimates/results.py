@@ -119,7 +119,6 @@ class Improvement(Estimate):
     divergence: dict[str, Any] | None = None
 
     improvement = property(lambda self: Estimate(self.value, self.low, self.high, self.warnings))  # FORWARD
-    departures = property(lambda self: self.divergence)  # FORWARD
 
     @classmethod
     def unknown(cls, objective: Objective, returns: np.ndarray, reason: str) -> Improvement:

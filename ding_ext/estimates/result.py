@@ -1,3 +1,0 @@
-from ding_ext.estimates.results import Improvement as Result  # FORWARD
-
-__all__ = ["Result"]
