@@ -29,7 +29,13 @@ def folder(tmp_path_factory):
             dict(out="by-hand", job=ONE_EACH, on_node=by_hand),
             dict(out="no-job", on_node=by_hand),
             dict(out="unused", job={"learners": 1, "evaluators": 2}, used=2, survive=True),
-            dict(out="fetcher-raises", job=ONE_EACH, failing_dataset="raise", survive=True),
+            dict(
+                out="fetcher-raises",
+                job=ONE_EACH,
+                failing_dataset=None,
+                survive=True,
+                on_node={"2": {"failing_dataset": "raise"}},
+            ),
             dict(
                 out="evaluator-raises",
                 job=ONE_EACH,
