@@ -46,6 +46,11 @@ def warn(message: str) -> None:
     warnings.warn(message, OfflineWarning, stacklevel=3)
 
 
+def warn_once(message: str) -> None:
+    """From one place, so that Python shows it once though several parts of a job say it."""
+    warnings.warn(message, OfflineWarning, stacklevel=1)
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)

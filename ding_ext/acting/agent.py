@@ -17,7 +17,7 @@ from ding_ext.acting.inputs import observations_and_mask, refuse_empty_rows, ref
 from ding_ext.algorithms.acting import action_count, actor_of
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.data.dataset.scaling import Processor
+from ding_ext.spec.processor import Processor
 from ding_ext.errors import DataError
 from ding_ext.settings import Settings
 from ding_ext.tree import Tree, leaves
@@ -69,8 +69,8 @@ class Agent:
                 raise DataError(
                     f"{adapter_of(self._algorithm).name} takes {size} numbers of noise for each of {rows} rows."
                 )
-            return self._processor.as_logged(self._actor.from_noise(seen, given.reshape(rows, size)))
-        return self._processor.as_logged(self._actor(seen, self._earned(reward), mask, target_return))
+            return self._processor.actions.as_logged(self._actor.from_noise(seen, given.reshape(rows, size)))
+        return self._processor.actions.as_logged(self._actor(seen, self._earned(reward), mask, target_return))
 
     def action_values(self, obs: Tree) -> np.ndarray:
         """Return (B, actions) scores, in the order of `actions`. `predict` takes the highest; masked ones are -inf.
@@ -78,17 +78,17 @@ class Agent:
         They are discounted returns in the log's unit, a cost's being negative; or from cloning, log probabilities.
         """
         values = self._actor.values(*self._seen(obs))
-        return self._processor.spec.logged_value(values, adapter_of(self._algorithm).gamma).numpy()
+        return self._processor.spec.objective.logged_value(values, adapter_of(self._algorithm).gamma).numpy()
 
     @property
     def actions(self) -> list[Any]:
         """The discrete actions as the log has them, in the order of `action_values` and of a mask of flags."""
-        return list(self._processor.spec.choices or range(action_count(self._algorithm) * self._processor.discrete))
+        return list(self._processor.spec.action.choices or range(action_count(self._algorithm) * self._processor.actions.discrete))
 
     @property
     def chunk_steps(self) -> int | None:
         """How many actions of each chunk to play before the next `predict`; None for a policy of single actions."""
-        return self._processor.chunk and (self._settings.chunk_steps or self._processor.chunk)
+        return self._processor.actions.chunk and (self._settings.chunk_steps or self._processor.actions.chunk)
 
     def _act(self, obs: Any, reward: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Return one step's greedy actions and their log probabilities, which continuous ones do not have."""
@@ -101,15 +101,15 @@ class Agent:
         def drawn() -> tuple[np.ndarray, np.ndarray]:
             (seen, mask), bounded = self._seen(obs), self._settings.scale_actions is not False
             actions, log_prob = self._actor.explore(seen, self._earned(reward), mask, noise, bounded)
-            return self._processor.as_logged(actions), (log_prob - self._processor.log_volume).numpy()
+            return self._processor.actions.as_logged(actions), (log_prob - self._processor.actions.log_volume).numpy()
 
-        if self._processor.chunk or adapter_of(self._algorithm).noise_size:
+        if self._processor.actions.chunk or adapter_of(self._algorithm).noise_size:
             return self._one_step(lambda: drawn()[0], starts=reward is None), None
         return drawn()
 
     def _one_step(self, decide: Callable[[], np.ndarray], starts: bool) -> np.ndarray:
         """For episodes that began together. With chunks, `decide` is called only when the last are used up."""
-        if not self._processor.chunk:
+        if not self._processor.actions.chunk:
             return decide()
         if starts or not len(self._plan):
             self._plan = decide().swapaxes(0, 1)[: self.chunk_steps]
@@ -124,7 +124,7 @@ class Agent:
         mask = processor.mask_in(raw) if flags is None else torch.from_numpy(flags)
         if flags is not None:
             refuse_empty_rows(flags, len(next(iter(leaves(raw).values()))), self.actions)
-        return processor.observations(raw), mask
+        return processor(raw), mask
 
     def _earned(self, reward: Any) -> torch.Tensor | None:
         if reward is None:

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ding_ext.data.dataset.scaling import Processor
+from ding_ext.spec.processor import Processor
 from ding_ext.errors import DataError, SettingError, describe
 from ding_ext.tree import stack_rows
 
@@ -70,11 +70,11 @@ def check_spaces(env: gymnasium.Env, name: str, processor: Processor) -> None:
             processor.raw_observations(stack_rows([obs], np.stack))
         except DataError as error:
             raise SettingError(f"{name} does not match the data. {error}") from None
-    space, choices = env.action_space, processor.spec.choices
-    logged = list(np.shape(choices[0])) if choices else processor.action_shape
+    space, choices = env.action_space, processor.spec.action.choices
+    logged = list(np.shape(choices[0])) if choices else processor.actions.shape
     continuous = isinstance(space, spaces.Box)
-    if logged is not None and (continuous == processor.discrete or np.prod(space.shape or ()) != np.prod(logged)):
-        kind = "discrete" if processor.discrete else "continuous"
+    if logged is not None and (continuous == processor.actions.discrete or np.prod(space.shape or ()) != np.prod(logged)):
+        kind = "discrete" if processor.actions.discrete else "continuous"
         raise SettingError(f"{name} takes actions from {space}, but the data's are {kind}, of shape {logged}.")
 
 

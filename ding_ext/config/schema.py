@@ -40,10 +40,10 @@ def with_source(given: Config, log: Log) -> Config:
     for name in (*_OF_WEIGHTS, "reward_range"):
         if name in given["offline"] and given["offline"][name] != scaling.get(name):
             raise SettingError(f"offline.{name} belongs to the weights of {run}, and cannot change with init_from.")
-    schema = lookup(source, "policy.schema")
-    if schema and (meaning := from_json(schema)).reward_shift and len(log.terminal_rows) and not meaning.bandit:
+    spec = lookup(source, "policy.schema")
+    if spec and (meaning := from_json(spec)).reward_shift and len(log.terminal_rows) and not meaning.bandit:
         warn("This log has terminal states and the last had none, so rewards are no longer centred.")
-        schema = replace(meaning, reward_shift=0.0).to_json()
+        spec = replace(meaning, reward_shift=0.0).to_json()
     shared = {name: source["policy"][name] for name in ("model", "rtg_scale") if name in source["policy"]}
     inherited = {"policy": {**shared, "schema": schema}, "offline": {"scale_actions": None, **scaling}}
     return merged(inherited, given)
@@ -55,12 +55,12 @@ def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Spec:
     ours = origin == "ours" and entry.exact
     own_model = lookup(given, "policy.model.type") is not None or not entry.exact
     sized = lookup(given, "policy.model.obs_shape", "policy.model.state_dim") is not None
-    schema = fitting.with_features(log, find_categories=not own_model and not sized)
+    spec = fitting.with_features(log, find_categories=not own_model and not sized)
     takes = "continuous" if lookup(given, "policy.continuous", "policy.model.continuous") else algorithm.actions
     if fitting.has_choices(log, takes if ours or takes != "both" else "continuous", offline.get("discrete")):
         heads: Any = lookup(given, "policy.model.action_shape", "policy.model.act_dim", default=own_model or None)
-        schema = fitting.with_choices(schema, log, heads)
+        spec = fitting.with_choices(spec, log, heads)
     if ours and "reward" in algorithm.batch_spec.columns and not set(offline) & set(_OF_REWARDS):
         bounded = lookup(given, "policy.discount_factor", "policy.learn.discount_factor") != 1
-        schema = fitting.with_reward_scale(schema, log, builder_of(algorithm).reward_scaling if bounded else "scale")
-    return schema
+        spec = fitting.with_reward_scale(spec, log, builder_of(algorithm).reward_scaling if bounded else "scale")
+    return spec

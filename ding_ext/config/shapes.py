@@ -16,7 +16,9 @@ from ding_ext.algorithms.registry import Entry, named_algorithms
 from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.fitting import mask_column
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor, action_range
+from ding_ext.spec.processor import Processor
+from ding_ext.data.dataset.scaling import action_range
+from ding_ext.data.dataset.scaling import fit_processor
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings, lookup
@@ -35,7 +37,7 @@ def require_fit(name: str, entry: Entry, dataset: OfflineDataset, discrete: bool
             f"The data has {kind} actions, which {name} cannot learn. These can: {', '.join(fitting)}. "
             "If the actions' stored type misleads, pass --discrete or --continuous."
         )
-    builder_of(entry.algorithm).require_rewards(dataset.log.schema, name)
+    builder_of(entry.algorithm).require_rewards(dataset.log.spec, name)
     if missing := [column for column in spec.columns if column not in dataset.log.columns]:
         raise SettingError(f"{name} needs batches with {', '.join(missing)}, which this log does not have.")
 
@@ -48,7 +50,7 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
     discrete, mask = high.dtype.kind != "f", mask_column(dataset.log)
     if chunk and discrete:
         raise SettingError("offline.action_chunk is for continuous actions, and the log's are discrete.")
-    count = len(dataset.log.schema.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
+    count = len(dataset.log.spec.action.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
     return LogInfo(
         obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
         action_shape=count if discrete else high.size * (chunk or 1),
@@ -98,8 +100,8 @@ def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool, 
 def _seen(dataset: OfflineDataset, settings: Settings) -> tuple[list[int], list[Any]]:
     """The shape of what the policy sees, but for its pictures; and theirs."""
     stacked = dataset.stack_frames(settings.frame_stack)
-    processor = Processor.fit(stacked, settings.model_copy(update={"normalize_obs": False, "scale_actions": False}))
-    seen = processor.observations(stacked[[0]]["obs"])
+    processor = fit_processor(stacked, settings.model_copy(update={"normalize_obs": False, "scale_actions": False}))
+    seen = processor(stacked[[0]]["obs"])
     if settings.obs_layout != "state_and_images":
         return [] if isinstance(seen, dict | tuple) else list(seen.shape[1:]), []
     if not processor.pictures:

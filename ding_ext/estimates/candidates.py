@@ -13,10 +13,15 @@ from torch import Tensor
 
 from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.acting import acts_on_history, usable
-from ding_ext.data.dataset.scaling import Processor
-from ding_ext.data.episodes.recoding import distinct_actions, observation_converter, places_in
+from ding_ext.spec.processor import Processor
+from ding_ext.spec.matching import distinct_actions
+from ding_ext.data.episodes.recoding import observation_converter
+from ding_ext.spec.labels import places_in
 from ding_ext.errors import DataError, SettingError
-from ding_ext.spec.spec import MASK, UNSEEN, Spec, tidy
+from ding_ext.spec.spec import MASK
+from ding_ext.spec.labels import UNSEEN
+from ding_ext.spec.spec import Spec
+from ding_ext.spec.labels import tidy
 from ding_ext.tree import Tree, leaves, map_tree
 
 
@@ -34,7 +39,7 @@ class Candidate(ABC):
 
     def __call__(self, obs: Tree, mask: Tensor | None, reward: Tensor | None) -> Tensor:
         """`reward` is what the last actions earned; None starts new episodes."""
-        count, shape = len(next(iter(leaves(obs).values()))), self._log_processor.action_shape or []
+        count, shape = len(next(iter(leaves(obs).values()))), self._log_processor.actions.shape or []
         actions = self._as_logged(obs, mask, reward)
         actions = np.asarray(actions.detach().cpu() if isinstance(actions, Tensor) else actions)
         if not actions.ndim or len(actions) != count:
@@ -44,7 +49,7 @@ class Candidate(ABC):
         if actions.dtype.kind not in "biuf" or actions.size != count * np.prod(shape) or not np.isfinite(actions).all():
             raise DataError(f"The log's actions are numbers of shape {shape}, and the policy gave {actions[0]!r:.60}.")
         values = torch.tensor(actions, dtype=torch.float32).reshape(count, *shape)
-        return self._log_processor.to_policy(values).reshape(count, -1)
+        return self._log_processor.actions.encode(values).reshape(count, -1)
 
     def _indices(self, actions: np.ndarray) -> Tensor:
         taken, inverse = distinct_actions(actions.astype(str) if actions.dtype == object else actions)
@@ -67,7 +72,7 @@ class Trained(Candidate):
         )  # the caller's keeps its noise and plan
         self.is_slow = acts_on_history(agent._algorithm)
         self._convert = (
-            observation_converter(processor.spec, agent._processor.spec) if agent._processor.schema else None
+            observation_converter(processor.spec, agent._processor.spec) if agent._processor.has_spec else None
         )
         self._places = torch.from_numpy(places_in(labels, agent.actions))
         self._stack: Tree = None
@@ -80,12 +85,12 @@ class Trained(Candidate):
                 map_tree(lambda now: torch.stack([now] * processor.frames, 1), obs) if reward is None else self._stack
             )
             obs = self._stack = map_tree(lambda stack, now: torch.cat([stack[:, 1:], now[:, None]], 1), earlier, obs)
-        if mask is not None and processor.has_mask_column:
+        if mask is not None and processor.spec.has_mask_column:
             mask = mask[:, self._places] & (self._places != UNSEEN)
         else:
             mask = processor.mask_in(obs)
         given = (
-            processor.observations(map_tree(torch.clone, obs)),
+            processor(map_tree(torch.clone, obs)),
             agent._earned(None if reward is None else reward.numpy()),
             mask,
         )
@@ -93,8 +98,8 @@ class Trained(Candidate):
         def decide() -> np.ndarray:
             if settings.eval_mode == "exploration":
                 bounded = settings.scale_actions is not False
-                return processor.as_logged(agent._actor.explore(*given, settings.eval_noise, bounded)[0])
-            return processor.as_logged(agent._actor(*given))
+                return processor.actions.as_logged(agent._actor.explore(*given, settings.eval_noise, bounded)[0])
+            return processor.actions.as_logged(agent._actor(*given))
 
         return agent._one_step(decide, starts=reward is None)
 
@@ -109,34 +114,34 @@ class Function(Candidate):
         self._function = function
 
     def _as_logged(self, obs: Tree, mask: Tensor | None, reward: Tensor | None) -> Any:
-        schema = self._log_processor.spec
-        if not _has_named_columns(schema):
+        spec = self._log_processor.spec
+        if not _has_named_columns(spec):
             return self._function(map_tree(lambda part: part.numpy().copy(), obs))
         values, columns = obs.numpy().reshape(len(obs), -1), dict[str, Any]()
-        for feature, span in schema.spans():
+        for feature, span in spec.spans():
             cells = values[:, span].reshape(-1, *feature.shape).copy()
             columns[feature.name] = (
                 np.array(feature.categories, object)[cells.astype(int)] if feature.is_text else cells
             )
             columns[feature.name] = list(cells) if feature.shape else columns[feature.name]
         if mask is not None:
-            columns.update(self._mask_columns(usable(mask).numpy(), schema))
+            columns.update(self._mask_columns(usable(mask).numpy(), spec))
         return self._function(pd.DataFrame(columns))
 
-    def _mask_columns(self, flags: np.ndarray, schema: Spec) -> dict[str, Any]:
-        if schema.mask_lists:
+    def _mask_columns(self, flags: np.ndarray, spec: Spec) -> dict[str, Any]:
+        if spec.mask_lists:
             patterns, inverse = np.unique(flags, axis=0, return_inverse=True)
             texts = ["|".join(str(self._labels[place]) for place in np.flatnonzero(each)) for each in patterns]
-            return {str(schema.mask): np.array(texts, object)[inverse]}
-        order = list(schema.mask_order) if len(schema.mask_order) == flags.shape[1] else list(range(flags.shape[1]))
-        logged = np.zeros((len(flags), max(len(schema.mask_columns), max(order) + 1)), bool)
+            return {str(spec.mask): np.array(texts, object)[inverse]}
+        order = list(spec.mask_order) if len(spec.mask_order) == flags.shape[1] else list(range(flags.shape[1]))
+        logged = np.zeros((len(flags), max(len(spec.mask_columns), max(order) + 1)), bool)
         logged[:, order] = flags
-        if schema.mask_columns:
-            return dict(zip(schema.mask_columns, logged.T, strict=True))
-        return {schema.mask or MASK: list(logged)}
+        if spec.mask_columns:
+            return dict(zip(spec.mask_columns, logged.T, strict=True))
+        return {spec.mask or MASK: list(logged)}
 
 
-def _has_named_columns(schema: Spec) -> bool:
+def _has_named_columns(spec: Spec) -> bool:
     """One vector, or the numbered parts of one such as obs_0 and obs_1, is an array."""
-    stems = {tidy(feature.name).rstrip("0123456789") for feature in schema.features}
-    return schema.table and (len(stems) > 1 or schema.has_text_or_gaps)
+    stems = {tidy(feature.name).rstrip("0123456789") for feature in spec.features}
+    return spec.table and (len(stems) > 1 or spec.has_text_or_gaps)

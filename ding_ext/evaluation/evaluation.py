@@ -22,7 +22,7 @@ from ding_ext.algorithms.held_out import held_out_outputs
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
+from ding_ext.spec.processor import Processor
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import DataError, SettingError, suggestion, warn
 from ding_ext.estimates import estimate, why_no_estimates
@@ -65,7 +65,7 @@ class Evaluation:
         if are_sources(held_out) and all(isinstance(each, OfflineDataset | None) for each in held_out):
             same = alike([each for each in held_out if each is not None])
             self._data = OfflineDataset.join(same)
-            held_out = held_out if self._build.wanted.schema else [each and same.pop(0) for each in held_out]
+            held_out = held_out if self._build.wanted.spec else [each and same.pop(0) for each in held_out]
         settings = self._settings
         self._names = [_LOSSES, _SELF_SUPERVISED, *METRICS] if settings.metrics is None else settings.metrics
         asked = {*settings.estimators, (settings.best_by or "").lstrip("+-").rpartition("/")[2]}
@@ -169,7 +169,7 @@ class Evaluation:
         agent, settings = Agent(self._algorithm, processor, self._settings), self._settings
         agent._actor.generator = None  # this unit's own seed then holds
         act = partial(agent._explore, noise=settings.eval_noise) if settings.eval_mode == "exploration" else agent._act
-        returns = play(act, self.env, seeds, processor.frames, advance, processor.has_mask_column)
+        returns = play(act, self.env, seeds, processor.frames, advance, processor.spec.has_mask_column)
         return 0, {
             name: (float(each.mean()), len(seeds)) for name, each in (("episode_return", returns), (SQUARE, returns**2))
         }

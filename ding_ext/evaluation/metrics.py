@@ -14,8 +14,8 @@ from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act, e
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import reward_and_discount
-from ding_ext.data.dataset.scaling import Processor
-from ding_ext.data.episodes.recoding import places_in
+from ding_ext.spec.processor import Processor
+from ding_ext.spec.labels import places_in
 from ding_ext.errors import DataError
 from ding_ext.evaluation.held_out import HeldBatch
 from ding_ext.protocols import Predictor
@@ -67,7 +67,7 @@ class Rows:
         return None if actions is None else self._explored(obs, actions, mask)
 
     def in_logs_unit(self, values: Tensor) -> Tensor:
-        return self.processor.spec.logged_value(values, self.gamma)
+        return self.processor.spec.objective.logged_value(values, self.gamma)
 
     def _explored(self, obs: Tree, actions: Tensor, mask: Tensor | None = None) -> Tensor:
         settings = self.settings
@@ -121,7 +121,7 @@ def td_error(rows: Rows) -> Tensor | None:
     if not (rows.is_valued and rows.has("reward", "next_obs", "done")):
         return None
     reward, discount = reward_and_discount(rows.batch, rows.gamma)
-    return ((rows.logged_value - reward - discount * rows.next_value) / rows.processor.spec.reward_scale).square()
+    return ((rows.logged_value - reward - discount * rows.next_value) / rows.processor.spec.objective.scale).square()
 
 
 def mean_value(rows: Rows) -> Tensor | None:
@@ -137,7 +137,7 @@ def initial_value(rows: Rows) -> Tensor | None:
 
 
 def value_gap(rows: Rows) -> Tensor | None:
-    return (rows.own_value - rows.logged_value) / rows.processor.spec.reward_scale if rows.is_valued else None
+    return (rows.own_value - rows.logged_value) / rows.processor.spec.objective.scale if rows.is_valued else None
 
 
 def advantage_sum(rows: Rows) -> Tensor | None:
@@ -149,7 +149,7 @@ def advantage_sum(rows: Rows) -> Tensor | None:
         return None
     sums = rows.held.timesteps().double() + 1
     weight = sums if rows.gamma == 1 else (1 - rows.gamma**sums) / (1 - rows.gamma)
-    return (rows.logged_value - rows.own_value).cpu() * weight / rows.processor.spec.reward_scale
+    return (rows.logged_value - rows.own_value).cpu() * weight / rows.processor.spec.objective.scale
 
 
 def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
@@ -164,20 +164,20 @@ def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
 def action_error(rows: Rows) -> Tensor | None:
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None
-    return _distance(*map(rows.processor.to_env, rows.actions))
+    return _distance(*map(rows.processor.actions.decode, rows.actions))
 
 
 def energy_score(rows: Rows) -> Tensor | None:
     """For a policy that draws, or a log with no rewards: the distance to the logged action, less half that between two
     draws. It is least for the log's own distribution, where a squared error is least for the mean of its modes.
     """
-    if not (adapter_of(rows.algorithm).noise_size or not rows.processor.spec.rewarded) or not rows.has("obs", "action"):
+    if not (adapter_of(rows.algorithm).noise_size or not rows.processor.spec.objective.rewarded) or not rows.has("obs", "action"):
         return None
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None
-    first, logged = map(rows.processor.to_env, rows.actions)
+    first, logged = map(rows.processor.actions.decode, rows.actions)
     again = rows.act(rows.batch["obs"], None) if adapter_of(rows.algorithm).noise_size else None
-    second = first if again is None else rows.processor.to_env(again).reshape(first.shape)
+    second = first if again is None else rows.processor.actions.decode(again).reshape(first.shape)
     apart = [_distance(*pair).sqrt() for pair in ((first, logged), (second, logged), (first, second))]
     return (apart[0] + apart[1] - apart[2]) / 2
 
@@ -189,15 +189,15 @@ def action_match(rows: Rows) -> Tensor | None:
 def policy_distance(rows: Rows) -> Tensor | None:
     if rows.reference is None or rows.actions is None or not rows.has("obs"):
         return None
-    own = rows.processor.to_env(rows.actions[0]).cpu()
+    own = rows.processor.actions.decode(rows.actions[0]).cpu()
     if isinstance(rows.reference, Algorithm):
-        theirs = rows.processor.to_env(greedy(rows.reference, rows.batch["obs"], rows.mask(MASK))).cpu()  # type: ignore[arg-type]
+        theirs = rows.processor.actions.decode(greedy(rows.reference, rows.batch["obs"], rows.mask(MASK))).cpu()  # type: ignore[arg-type]
     else:
-        raw, schema = rows.held.raw(), rows.processor.spec
+        raw, spec = rows.held.raw(), rows.processor.spec
         chosen = rows.reference.predict(
-            {"obs": raw["obs"], MASK: raw[MASK]} if rows.processor.has_mask_column else raw["obs"]
+            {"obs": raw["obs"], MASK: raw[MASK]} if rows.processor.spec.has_mask_column else raw["obs"]
         )
-        theirs = torch.as_tensor(places_in(schema.choices, chosen) if schema.has_text_choices else chosen)
+        theirs = torch.as_tensor(places_in(spec.action.choices, chosen) if spec.action.is_text else chosen)
     if theirs.numel() != own.numel():
         raise DataError(f"The reference's actions have shape {list(theirs.shape)}, and the policy's {list(own.shape)}.")
     return _distance(own, theirs.reshape(own.shape))

@@ -23,7 +23,7 @@ from ding_ext.acting.inputs import (
 )
 from ding_ext.algorithms.acting import action_count, actor_of, acts_without_change
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.data.dataset.scaling import Processor
+from ding_ext.spec.processor import Processor
 from ding_ext.data.formats import journal
 from ding_ext.data.order import derived_seed
 from ding_ext.deadline import Deadline
@@ -112,7 +112,7 @@ class Player:
                 self._episode = self._next_number()
                 return None
             for stored in np.split(records, len(records)):
-                self._plan = stored["chunk"][0] if self._processor.chunk else None
+                self._plan = stored["chunk"][0] if self._processor.actions.chunk else None
                 again = self._take(stored["action"][0], int(stored["weights"][0]))
                 advance()
                 if again.tobytes() != stored.tobytes():
@@ -157,9 +157,9 @@ class Player:
         self._now = self._seen(obs, info, None)
 
     def _next_action(self, seen: _Seen) -> np.ndarray:
-        if not self._processor.chunk:
+        if not self._processor.actions.chunk:
             return self._explored(seen)
-        place = self._timestep % (self._settings.chunk_steps or self._processor.chunk)
+        place = self._timestep % (self._settings.chunk_steps or self._processor.actions.chunk)
         self._plan = self._plan if place and self._plan is not None else self._explored(seen)
         return self._plan[place]
 
@@ -176,7 +176,7 @@ class Player:
             return action.numpy().reshape(())
         if not action.isfinite().all():
             raise RunError("The policy's action is not a number, so it is not played. Try a lower learning rate.")
-        values, space = processor.to_env(action)[0].numpy(), self._env.action_space
+        values, space = processor.actions.decode(action)[0].numpy(), self._env.action_space
         if isinstance(space, gymnasium.spaces.Box):
             values = values.reshape(-1, *space.shape).clip(space.low, space.high).reshape(values.shape)
         return values.astype(np.float32)
@@ -200,7 +200,7 @@ class Player:
     def _take(self, action: np.ndarray, weights: int) -> np.ndarray:
         now, processor, space = self._now, self._processor, self._env.action_space
         assert now is not None
-        given = np.array(processor.spec.choices[int(action)] if processor.spec.choices else action)
+        given = np.array(processor.spec.action.choices[int(action)] if processor.spec.action.choices else action)
         with self._globals:
             result = self._deadline(self._env.step, given.reshape(space.shape) if space.shape else given.item())
         obs, reward, terminated, truncated, info = result
@@ -227,7 +227,7 @@ class Player:
         batch: Any = {name: [cell] for name, cell in given.items()} if _is_row(given, processor) else None
         batch = stack_rows([given], np.stack) if batch is None else batch
         last_mask = None if _is_row(given, processor) and has_own_mask(given, processor.spec) else last_mask
-        mask = info.get(MASK, last_mask) if processor.has_mask_column else None
+        mask = info.get(MASK, last_mask) if processor.spec.has_mask_column else None
         if mask is not None:
             batch = {"obs": batch, MASK: [mask]}
         obs, flags = observations_and_mask(batch, processor.spec, count)
@@ -239,10 +239,10 @@ class Player:
         stacked = stack_rows(list(self._frames), np.stack) if processor.frames > 1 else obs
         raw = processor.raw_observations(slice_rows(stacked, None))
         refuse_strange_values(raw, processor.spec)
-        if processor.has_mask_column and flags is None:
+        if processor.spec.has_mask_column and flags is None:
             flags = np.ones((1, count), bool)
         allowed = processor.mask_in(raw) if flags is None else torch.from_numpy(flags)
-        return _Seen(obs, None if flags is None else flags[0], processor.observations(raw), allowed)
+        return _Seen(obs, None if flags is None else flags[0], processor(raw), allowed)
 
     def _stored_types(self, obs: Tree) -> Tree:
         """A first observation may happen to be whole numbers. So they stay whole only if the space says so."""

@@ -21,7 +21,7 @@ from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.acting import acts_as_declared, acts_on_history, masked_values, stacked
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.atomic import atomically
-from ding_ext.data.episodes.recoding import places_in
+from ding_ext.spec.labels import places_in
 from ding_ext.errors import RunError, describe
 from ding_ext.run import export_history
 from ding_ext.run.export_inputs import by_name, described, finish_onnx
@@ -42,9 +42,9 @@ class _Greedy(nn.Module):
 
     def forward(self, obs: Tree, action_mask: torch.Tensor | None = None) -> torch.Tensor:
         mask = self._processor.mask_in(obs) if action_mask is None else action_mask
-        seen = self._processor.observations(map_tree(torch.clone, obs))
+        seen = self._processor(map_tree(torch.clone, obs))
         values = None if mask is None else masked_values(self._algorithm, seen, mask)
-        return self._processor.to_env(stacked(self._algorithm.act(seen)) if values is None else values.argmax(1))
+        return self._processor.actions.decode(stacked(self._algorithm.act(seen)) if values is None else values.argmax(1))
 
 
 class _FromNoise(nn.Module):
@@ -54,8 +54,8 @@ class _FromNoise(nn.Module):
         self.networks = nn.ModuleList(find(agent._algorithm.policy, nn.Module).values())
 
     def forward(self, obs: Tree, noise: torch.Tensor) -> torch.Tensor:
-        seen = self._processor.observations(map_tree(torch.clone, obs))
-        return self._processor.to_env(adapter_of(self._algorithm).act_with_noise(seen, noise))
+        seen = self._processor(map_tree(torch.clone, obs))
+        return self._processor.actions.decode(adapter_of(self._algorithm).act_with_noise(seen, noise))
 
 
 def export(agent: Agent, target: Path) -> dict[str, Any]:
@@ -71,9 +71,9 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
     description = export_history.with_steps(description, agent) if acts_on_history(algorithm) else description
     if adapter_of(algorithm).noise_size:
         description["inputs"].append({"name": "noise", "type": "float32", "shape": [adapter_of(algorithm).noise_size]})
-    if processor.chunk:
+    if processor.actions.chunk:
         description["output"].update(
-            shape=[processor.chunk, *(processor.action_shape or [])], chunk_steps=agent.chunk_steps
+            shape=[processor.actions.chunk, *(processor.actions.shape or [])], chunk_steps=agent.chunk_steps
         )
     with atomically(target) as draft:
         try:
@@ -89,7 +89,7 @@ def export(agent: Agent, target: Path) -> dict[str, Any]:
             raise RunError(f"{refusal} torch cannot trace its model. {cause}") from error
         for found, wanted in results:
             # A near tie between two actions may fall the other way in one row.
-            close = np.equal if processor.discrete else partial(np.isclose, rtol=1e-3, atol=1e-3)
+            close = np.equal if processor.actions.discrete else partial(np.isclose, rtol=1e-3, atol=1e-3)
             same = found.shape == wanted.shape and close(found, wanted).reshape(len(found), -1).all(1)
             if np.mean(same) < 0.9:
                 raise RunError(
@@ -108,14 +108,14 @@ def _example(agent: Agent, size: int) -> tuple[tuple[Tree, ...], np.ndarray]:
     if acts_on_history(agent._algorithm):
         return export_history.example(agent, lambda seed: _inputs(agent, size, seed))
     obs, *mask = inputs = _inputs(agent, size, size)
-    seen = agent._processor.observations(map_tree(torch.clone, obs))
+    seen = agent._processor(map_tree(torch.clone, obs))
     if adapter_of(agent._algorithm).noise_size:
         noise = torch.randn(
             size, adapter_of(agent._algorithm).noise_size, generator=torch.Generator().manual_seed(size)
         )
-        return (obs, noise), agent._processor.to_env(agent._actor.from_noise(seen, noise)).numpy()
+        return (obs, noise), agent._processor.actions.decode(agent._actor.from_noise(seen, noise)).numpy()
     actions = agent._actor(seen, None, mask[0] if mask else agent._processor.mask_in(obs))
-    return inputs, agent._processor.to_env(actions).numpy()
+    return inputs, agent._processor.actions.decode(actions).numpy()
 
 
 def _traced(agent: Agent) -> torch.export.ExportedProgram:
@@ -138,21 +138,21 @@ def _write_program(program: torch.export.ExportedProgram, path: Path, _: Agent, 
 def _write_onnx(program: torch.export.ExportedProgram, path: Path, agent: Agent, description: dict[str, Any]) -> Run:
     import onnxruntime
 
-    processor, schema = agent._processor, agent._processor.spec
+    processor, spec = agent._processor, agent._processor.spec
     names = [each["name"] for each in description["inputs"]]
     if _takes_columns(agent):
-        names = [*processor.obs_shapes, *names[len(schema.features) :]]
+        names = [*processor.obs_shapes, *names[len(spec.features) :]]
     torch.onnx.export(program, (), path, input_names=names, output_names=["action"], dynamo=True, external_data=False)
     finish_onnx(path, processor, description, _takes_columns(agent))
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(*inputs: Tree) -> np.ndarray:
         feed = dict(zip(names, (each.numpy() for each in leaves(inputs).values()), strict=True))
-        for feature, span in schema.spans() if _takes_columns(agent) else ():
+        for feature, span in spec.spans() if _takes_columns(agent) else ():
             values = inputs[0].reshape(len(inputs[0]), -1)[:, span].reshape(-1, *feature.shape).numpy()
             feed[feature.name] = np.array(feature.categories, object)[values.astype(int)] if feature.is_text else values
         actions = session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})[0]
-        return places_in(schema.choices, actions) if schema.has_text_choices else actions
+        return places_in(spec.action.choices, actions) if spec.action.is_text else actions
 
     return run
 
@@ -160,14 +160,14 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, agent: Agent,
 def _inputs(agent: Agent, size: int, seed: int) -> tuple[Tree, ...]:
     """Observations like the log's, nested as its were; and a mask, if it has a column of them."""
     processor, generator, nested = agent._processor, torch.Generator().manual_seed(seed), dict[str, Any]()
-    schema = processor.spec
+    spec = processor.spec
     for name, shape in processor.obs_shapes.items():
         offset, std = processor.obs_scales.get(name, (torch.zeros(()), torch.ones(())))
         values = torch.randn(size, *shape, generator=generator) * std.nan_to_num(posinf=0) + offset
-        values = values.double() if schema.precise else values.float()
-        for feature, span in schema.spans():
-            if (feature.categories or feature.gaps) and (schema.table or feature.name == name):
-                cells = values[..., span.start] if len(schema.features) > 1 and schema.table else values
+        values = values.double() if spec.precise else values.float()
+        for feature, span in spec.spans():
+            if (feature.categories or feature.gaps) and (spec.table or feature.name == name):
+                cells = values[..., span.start] if len(spec.features) > 1 and spec.table else values
                 codes = torch.tensor(feature.codes or [float(cells.mean()), math.nan])
                 cells.copy_(codes[torch.randint(len(codes), cells.shape, generator=generator)])
         *path, last = name.split("/")
@@ -175,7 +175,7 @@ def _inputs(agent: Agent, size: int, seed: int) -> tuple[Tree, ...]:
         for part in path:
             place = place.setdefault(part, {})
         place[last] = _flags(values.shape, generator).float() if name.endswith("mask") else values
-    mask = [_flags((size, len(agent.actions)), generator)] if processor.has_mask_column else []
+    mask = [_flags((size, len(agent.actions)), generator)] if processor.spec.has_mask_column else []
     return _with_tuples(nested["obs"]), *mask
 
 

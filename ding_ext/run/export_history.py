@@ -32,13 +32,13 @@ class AfterSteps(nn.Module):
         processor = self._processor
         if action_mask is None and (masks := processor.mask_in(obs)) is not None:
             action_mask = masks.gather(1, (length - 1)[:, None, None].expand(-1, 1, masks.shape[2]))[:, 0]
-        action = past_action if processor.discrete else processor.to_policy(past_action.clone())
-        steps = {"obs": processor.observations(map_tree(torch.clone, obs), 2), "timestep": timestep}
+        action = past_action if processor.actions.discrete else processor.actions.encode(past_action.clone())
+        steps = {"obs": processor(map_tree(torch.clone, obs), 2), "timestep": timestep}
         steps.update(action=action.reshape(*timestep.shape, -1), return_to_go=return_to_go)
         outputs = self._actor.after(steps, length)
         if action_mask is not None:
             outputs = outputs.masked_fill(~usable(action_mask), -torch.inf)
-        return processor.to_env(outputs.argmax(1) if processor.discrete else outputs)
+        return processor.actions.decode(outputs.argmax(1) if processor.actions.discrete else outputs)
 
 
 def with_steps(description: dict[str, Any], agent: Agent) -> dict[str, Any]:
@@ -46,8 +46,8 @@ def with_steps(description: dict[str, Any], agent: Agent) -> dict[str, Any]:
     processor, settings, actor = agent._processor, agent._settings, agent._actor
     (window, target), count = actor.aim(), len(processor.obs_shapes)  # type: ignore[attr-defined]
     action = {"type": "int64", "shape": [window], "labels": agent.actions}
-    if not processor.discrete:
-        action = {"type": "float32", "shape": [window, *(processor.action_shape or [])]}
+    if not processor.actions.discrete:
+        action = {"type": "float32", "shape": [window, *(processor.actions.shape or [])]}
     steps = [
         *({**each, "shape": [window, *each["shape"]]} for each in description["inputs"][:count]),
         {"name": "past_action", **action},
@@ -68,13 +68,13 @@ def example(agent: Agent, one_step: Callable[[int], tuple[Tree, ...]]) -> tuple[
     processor, (window, target) = agent._processor, agent._actor.aim()  # type: ignore[attr-defined]
     steps, taken, to_go = [one_step(seed) for seed in range(window)], list[Tensor](), [float(target)]
     for index, (obs, *mask) in enumerate(steps):
-        seen = processor.observations(map_tree(torch.clone, obs))
+        seen = processor(map_tree(torch.clone, obs))
         earned = torch.full((len(seen),), target / window / 2) if index else None
         taken.append(agent._actor(seen, earned, mask[0] if mask else processor.mask_in(obs)))
         to_go.append(to_go[-1] - target / window / 2)
     rows = torch.arange(len(taken[0]))
-    last, logged = (window - 1 - rows) % window, torch.stack([processor.to_env(each) for each in taken], 1)
+    last, logged = (window - 1 - rows) % window, torch.stack([processor.actions.decode(each) for each in taken], 1)
     obs, *masks = (map_tree(lambda *parts: torch.stack(parts, 1), *each) for each in zip(*steps, strict=True))
-    past = torch.stack(taken, 1) if processor.discrete else logged
+    past = torch.stack(taken, 1) if processor.actions.discrete else logged
     times = torch.tensor(to_go[:-1]).repeat(len(rows), 1), torch.arange(window).repeat(len(rows), 1)
     return (obs, past, *times, last + 1, *(each[rows, last] for each in masks)), logged[rows, last].numpy()

@@ -8,28 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.dataset.scaling import Processor
-from ding_ext.spec.spec import MASK, UNSEEN, Feature, Spec
+from ding_ext.spec.processor import Processor
+from ding_ext.spec.spec import MASK
+from ding_ext.spec.labels import UNSEEN
+from ding_ext.spec.features import Feature
+from ding_ext.spec.spec import Spec
 
 
-def by_name(schema: Spec) -> bool:
+def by_name(spec: Spec) -> bool:
     """A table of plain numbers keeps its one input, `obs`."""
-    return schema.table and (schema.has_text_or_gaps or schema.has_text_choices or schema.precise)
+    return spec.table and (spec.has_text_or_gaps or spec.action.is_text or spec.precise)
 
 
 def described(processor: Processor, actions: int, onnx: bool, columns: bool) -> dict[str, Any]:
     """Shapes leave out the batch's axis."""
-    schema, number = processor.spec, "float64" if processor.spec.precise else "float32"
+    spec, number = processor.spec, "float64" if processor.spec.precise else "float32"
     inputs = [{"name": name, "type": number, "shape": shape} for name, shape in processor.obs_shapes.items()]
     if onnx and columns:
-        inputs = [{**_feature(each), "type": "string" if each.is_text else number} for each in schema.features]
-    elif schema.table:
-        inputs[0]["columns"] = list(map(_feature, schema.features))
-    labels = list(schema.choices or range(actions))
-    if processor.has_mask_column:
+        inputs = [{**_feature(each), "type": "string" if each.is_text else number} for each in spec.features]
+    elif spec.table:
+        inputs[0]["columns"] = list(map(_feature, spec.features))
+    labels = list(spec.action.choices or range(actions))
+    if processor.spec.has_mask_column:
         inputs.append({"name": MASK, "type": "bool", "shape": [len(labels)], "actions": labels})
-    is_index = schema.has_text_choices and not onnx
-    kind = "string" if schema.has_text_choices and onnx else "int64" if processor.discrete else "float32"
+    is_index = spec.action.is_text and not onnx
+    kind = "string" if spec.action.is_text and onnx else "int64" if processor.actions.discrete else "float32"
     output = {"name": "action", "type": kind, **({"labels" if is_index else "actions": labels} if labels else {})}
     return {"version": 1, "inputs": inputs, "output": output}
 
@@ -44,14 +47,14 @@ def finish_onnx(path: Path, processor: Processor, description: dict[str, Any], c
     import onnx
     from onnx import TensorProto, helper
 
-    model, schema = onnx.load(path), processor.spec
+    model, spec = onnx.load(path), processor.spec
     if columns:
         model = _with_columns(model, processor)
-    if schema.has_text_choices:
+    if spec.action.is_text:
         graph, (index,) = model.graph, model.graph.output
         for node in graph.node:
             node.output[:] = ["policy/index" if name == index.name else name for name in node.output]
-        graph.initializer.append(onnx.numpy_helper.from_array(np.array(schema.choices, object), "policy/labels"))
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(spec.action.choices, object), "policy/labels"))
         graph.node.append(helper.make_node("Gather", ["policy/labels", "policy/index"], ["action"]))
         index.CopyFrom(helper.make_tensor_value_info("action", TensorProto.STRING, ["batch"]))
     helper.set_model_props(model, {"ding_ext": json.dumps(description, ensure_ascii=False)})
@@ -62,15 +65,15 @@ def _with_columns(model: Any, processor: Processor) -> Any:
     import onnx
     from onnx import TensorProto, helper
 
-    schema, model = processor.spec, onnx.compose.add_prefix(model, "policy/")
-    graph, number = model.graph, TensorProto.DOUBLE if schema.precise else TensorProto.FLOAT
+    spec, model = processor.spec, onnx.compose.add_prefix(model, "policy/")
+    graph, number = model.graph, TensorProto.DOUBLE if spec.precise else TensorProto.FLOAT
     inputs, nodes, parts = [], [], []
 
     def reshape(values: str, shape: list[int], into: str) -> None:
         graph.initializer.append(onnx.numpy_helper.from_array(np.array([-1, *shape], np.int64), f"{into}/shape"))
         nodes.append(helper.make_node("Reshape", [values, f"{into}/shape"], [into]))
 
-    for place, feature in enumerate(schema.features):
+    for place, feature in enumerate(spec.features):
         values, own = feature.name, f"columns/{place}"
         kind = TensorProto.STRING if feature.is_text else number
         inputs.append(helper.make_tensor_value_info(feature.name, kind, ["batch", *feature.shape]))

@@ -16,6 +16,11 @@ def sides_of(shape: Sequence[int]) -> tuple[int, int]:
     return (-3, -2) if len(shape) == 3 and shape[-1] < shape[-3] else (-2, -1)
 
 
+def is_grid(shape: Sequence[int], kind: Any) -> bool:
+    """Whether it is bytes on two axes or more: a picture, or a board. All its cells share one scale."""
+    return kind == np.uint8 and len(shape) > 1
+
+
 def is_picture(shape: Sequence[int], kind: Any = np.uint8) -> bool:
     return kind == np.uint8 and len(shape) in (2, 3) and min(shape[axis] for axis in sides_of(shape)) >= _SHORTEST_SIDE
 

@@ -4,14 +4,56 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ding_ext.errors import DataError
-from ding_ext.spec.spec import folded, tidy
+from ding_ext.spec.labels import folded, tidy
 
 _FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+
+
+@dataclass(frozen=True)
+class Mask:
+    """How a log gives its mask. Everywhere else a mask is (N, actions) flags, in the order of the policy's actions."""
+
+    #: Its column, or `obs/action_mask`.
+    name: str
+    #: Whether a cell lists the labels of the allowed actions.
+    lists: bool = False
+    #: Its columns, if it has one for each action.
+    columns: tuple[str, ...] = ()
+    #: For each action, the place of its flag in the log.
+    order: tuple[int, ...] = ()
+
+    def read(self, cells: Sequence[Any], choices: Sequence[Any], as_logged: bool) -> np.ndarray:
+        """From a list of labels or of flags in each cell. Flags are in the log's order if `as_logged`."""
+        rows = [items_of(cell, choices) for cell in cells]
+        listed, unknown = as_labels(rows, choices)
+        flags = as_flags(rows)
+        repeats = any(len(set(row)) < len(row) for row in rows)
+        if flags is None or (self.lists and not unknown and not repeats):  # 0|1 may be two labels
+            return listed
+        return self.ordered(flags, len(choices), as_logged and not self.lists)
+
+    def ordered(self, flags: np.ndarray, actions: int, as_logged: bool) -> np.ndarray:
+        order = list(self.order) if as_logged else []
+        if flags.shape[1] <= max(order, default=0) or (not order and flags.shape[1] != actions):
+            raise DataError(f"The mask has {flags.shape[1]} flags, and the policy has {actions} actions.")
+        return flags[:, order] if order else flags
+
+    def cells_of(self, flags: np.ndarray, choices: Sequence[Any]) -> dict[str, Any]:
+        """The column, or the columns, as the log has them."""
+        if self.lists:
+            patterns, inverse = np.unique(flags, axis=0, return_inverse=True)
+            texts = ["|".join(str(choices[place]) for place in np.flatnonzero(each)) for each in patterns]
+            return {self.name: np.array(texts, object)[inverse]}
+        order = list(self.order if len(self.order) == flags.shape[1] else range(flags.shape[1]))
+        logged = np.zeros((len(flags), max(len(self.columns), max(order) + 1)), bool)
+        logged[:, order] = flags
+        return dict(zip(self.columns, logged.T, strict=True)) if self.columns else {self.name: list(logged)}
 
 
 def items_of(cell: Any, choices: Sequence[Any]) -> list[str]:

@@ -1,56 +1,67 @@
-"""Completes a log's schema for a policy. It looks at the whole log, so that both parts of a split fit one model."""
+"""Completes a log's spec for a policy. It looks at the whole log, so that both parts of a split fit one model."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
+from ding_ext.data.dataset import outliers
+from ding_ext.data.dataset.offline import whole
 from ding_ext.data.episodes.columns import Column, blocks
 from ding_ext.data.episodes.log import Log
-from ding_ext.data.episodes.recoding import distinct_actions
 from ding_ext.errors import DataError
-from ding_ext.spec.spec import MASK, MOST_CATEGORIES, MOST_CHOICES, Feature, Spec
+from ding_ext.spec import images
+from ding_ext.spec.features import Category, Feature, Flag, Image, Ordinal
+from ding_ext.spec.features.category import MOST_CATEGORIES
+from ding_ext.spec.masks import Mask
+from ding_ext.spec.matching import distinct_actions
+from ding_ext.spec.spec import MASK, MOST_CHOICES, Spec
 from ding_ext.tree import leaves
 
 #: A policy that takes either kind of action takes this many whole numbers as choices, though they are stored as floats.
 _FEW_CHOICES = 16
+_FEW_LEVELS = 32
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def with_features(log: Log, find_categories: bool) -> Spec:
-    """With `find_categories`, an observation or a part of one that is a single whole number is the id of a state."""
-    schema, parts = log.schema, leaves(log.columns["obs"], "obs")
-    features = list(schema.features) or [Feature(name, shape=column.shape[1:]) for name, column in parts.items()]
-    for index, column in enumerate(parts.values() if len(features) == len(parts) else ()):
-        if features[index].kind != "number":
+def with_features(log: Log, find_levels: bool) -> Spec:
+    """With `find_levels`, an observation or a part of one that is a single number with few values is an Ordinal."""
+    spec, parts = log.spec, leaves(log.columns["obs"], "obs")
+    features = list(spec.features) or [Feature(name, column.shape[1:]) for name, column in parts.items()]
+    following = leaves(log.columns["next_obs"], "obs")
+    for index, (name, column) in enumerate(parts.items() if len(features) == len(parts) else ()):
+        feature = features[index]
+        if type(feature) is not Feature:
             continue
         if column.dtype == bool:
-            features[index] = replace(features[index], kind="flag")
-        elif column.dtype == np.uint8 and len(column.shape) > 2:
-            features[index] = replace(features[index], kind="image")
-        elif find_categories and len(column.shape) == 1 and (schema.table or column.dtype.kind != "f"):
-            following = list(leaves(log.columns["next_obs"]).values())[index]
-            if 2 < len(ids := _whole_values(column, following)) <= MOST_CATEGORIES:
-                features[index] = replace(features[index], kind="category", categories=tuple(ids))
-    return replace(schema, features=tuple(features), mask=mask_of(log))
+            features[index] = Flag(**vars(feature))
+        elif images.is_grid(column.shape[1:], column.dtype):
+            features[index] = Image(**vars(feature))
+        elif find_levels and len(column.shape) == 1 and (spec.table or column.dtype.kind != "f"):
+            kind = Category if feature.names else Ordinal  # a task's id has no order
+            levels = _levels(column, following[name])
+            features[index] = replace(kind(**vars(feature)), categories=levels) if levels else feature
+    return replace(spec, features=tuple(features), mask=mask_of(log))
 
 
-def mask_of(log: Log) -> str | None:
+def mask_of(log: Log) -> Mask | None:
     obs, actions = log.columns["obs"], log.columns["action"]
     if actions.dtype.kind == "f" or len(actions.shape) > 1:
         return None
     if len(getattr(log.columns.get(MASK), "shape", ())) == 2:
-        return log.schema.mask or MASK
-    return f"obs/{MASK}" if isinstance(obs, dict) and len(getattr(obs.get(MASK), "shape", ())) == 2 else None
+        return log.spec.mask or Mask(MASK)
+    is_inside = isinstance(obs, dict) and len(getattr(obs.get(MASK), "shape", ())) == 2
+    return Mask(f"obs/{MASK}") if is_inside else None
 
 
 def mask_column(log: Log) -> Column | None:
-    name = mask_of(log)
-    return None if name is None else log.columns["obs"][MASK] if name == f"obs/{MASK}" else log.columns[MASK]
+    if (mask := mask_of(log)) is None:
+        return None
+    return log.columns["obs"][MASK] if mask.name == f"obs/{MASK}" else log.columns[MASK]
 
 
 def has_choices(log: Log, takes: str, discrete: bool | None) -> bool:
@@ -63,7 +74,7 @@ def has_choices(log: Log, takes: str, discrete: bool | None) -> bool:
     if takes == "discrete":
         return True
     if actions.row_bytes == actions.dtype.itemsize:
-        return 1 < len(_whole_values(actions)) <= _FEW_CHOICES
+        return len(_distinct([actions], _FEW_CHOICES)) > 1
     rows = (span.reshape(len(span), -1) for span in _spans(actions))
     return all((each >= 0).all() and (each.sum(1) == 1).all() for each in rows)  # one-hot
 
@@ -78,39 +89,50 @@ def action_counts(log: Log) -> dict[Any, int]:
             raise DataError(
                 f"The log has over {MOST_CHOICES:,} different actions. If they are amounts, pass --continuous."
             )
-    return {log.schema.choices[label] if log.schema.choices else label: counts[label] for label in sorted(counts)}
+    return {
+        log.spec.action.choices[label] if log.spec.action.choices else label: counts[label] for label in sorted(counts)
+    }
 
 
-def with_choices(schema: Spec, log: Log, heads: Any) -> Spec:
+def with_choices(spec: Spec, log: Log, heads: Any) -> Spec:
     """The policy chooses among the actions that the log takes; a vector, such as a MultiDiscrete one, is one choice.
 
     `heads` is the model's number of outputs if the user has set it, or True for a model of their own. Actions that
     can index those stay as they are.
     """
-    if schema.choices:  # a mask may allow more than the log takes
-        return replace(schema, choices=tuple(action_counts(log)))
+    if spec.action.choices:  # a mask may allow more than the log takes
+        return spec.with_choices(action_counts(log))
     actions, mask = log.columns["action"], mask_column(log)
     if actions.dtype.kind != "f" and actions.shape[1:] and (heads is True or isinstance(heads, list | tuple)):
-        return schema
+        return spec
     labels = list(action_counts(log))
     if actions.dtype.kind != "f" and not actions.shape[1:] and labels[0] >= 0:
         room = mask.shape[1] if mask is not None else MOST_CHOICES if heads is True else heads
         if labels[-1] < (room if isinstance(room, int) else len(labels)):
-            return schema
+            return spec
     if mask is not None and mask.shape[1] != len(labels):
         raise DataError(f"The mask has {mask.shape[1]} flags, and the log's actions are {labels[:12]}.")
-    return replace(schema, choices=tuple(labels))
+    return spec.with_choices(labels)
 
 
-def with_reward_scale(schema: Spec, log: Log, how: Literal["scale", "standardise"]) -> Spec:
+def with_reward_outliers(spec: Spec, log: Log) -> Spec:
+    found = outliers.of_rewards(whole(log))
+    if not found.has_outliers:
+        return spec.with_objective(outliers=())
+    below, above = found.fences
+    return spec.with_objective(outliers=tuple(map(float, (below, found.inliers.low, found.inliers.high, above))))
+
+
+def with_reward_scale(spec: Spec, log: Log, how: Literal["scale", "standardise"]) -> Spec:
     """Bring rewards to a size of one. A shift changes no ranking of policies only where all episodes are as long."""
-    rewards = log.rewards.astype(np.float64)
+    spec = with_reward_outliers(spec, log)
+    rewards = spec.objective.without_outliers(log.rewards).astype(np.float64)
     bandit = bool(log.terminated.all()) and len(log.sizes) == len(rewards)
     mean = rewards.mean() if how == "standardise" and (bandit or not len(log.terminal_rows)) else 0.0
     size = float(np.sqrt(np.mean(np.square(rewards - mean))))
     if size <= 1e-6 * abs(mean) or not size:
-        return replace(schema, bandit=bandit)
-    return replace(schema, bandit=bandit, reward_scale=1 / size, reward_shift=-float(mean) / size + 0.0)
+        return spec.with_objective(bandit=bandit)
+    return spec.with_objective(bandit=bandit, scale=1 / size, shift=-float(mean) / size + 0.0)
 
 
 def _spans(column: Column) -> Iterator[np.ndarray]:
@@ -121,11 +143,21 @@ def _is_whole(values: np.ndarray) -> bool:
     return bool((np.abs(values) < _EXACT_IN_FLOAT32).all() and (values == values.round()).all())
 
 
-def _whole_values(*columns: Column) -> list[int]:
-    """Their distinct values, or none if any is not whole. It stops once there are too many."""
-    found: set[int] = set()
+def _distinct(columns: Sequence[Column], most: int) -> np.ndarray:
+    """Their values in order, or none if there are more than `most`."""
+    found = np.zeros(0)
     for span in (span for column in columns for span in _spans(column)):
-        if not _is_whole(span) or len(found) > MOST_CATEGORIES:
-            return []
-        found.update(np.unique(span).astype(np.int64).tolist())
-    return sorted(found)
+        found = np.union1d(found, span)
+        if len(found) > most:
+            return found[:0]
+    return found
+
+
+def _levels(now: Column, following: Column) -> tuple[float, ...]:
+    """Whole numbers may be codes, and so may be many. Other values must be few, and each must recur."""
+    found = _distinct([now, following], MOST_CATEGORIES)
+    if len(found) <= 2 or np.isnan(found).any():
+        return ()
+    if _is_whole(found):
+        return tuple(found.astype(np.int64).tolist())
+    return tuple(found.tolist()) if len(found) <= min(_FEW_LEVELS, len(now) // 4) else ()

@@ -8,10 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.episodes.recoding import recoded, shared_schema
-from ding_ext.data.table import layout, require_same_layout
-from ding_ext.errors import DataError, SettingError
-from ding_ext.spec.spec import MASK, NEXT_MASK, Spec, tidy
+from ding_ext.data.episodes.recoding import in_shared_codes
+from ding_ext.errors import SettingError
+from ding_ext.spec.spec import MASK, NEXT_MASK
 
 #: Any other column that only some sources have is left out. Without these an update would mean something else.
 _NEVER_LEFT_OUT = ("obs", "action", "reward", "next_obs", "done", "weight", MASK, NEXT_MASK)
@@ -28,28 +27,8 @@ def alike(datasets: Sequence[OfflineDataset]) -> list[OfflineDataset]:
         replace(each.log, columns={name: each.log.columns[name] for name in names})
         for each, names in zip(datasets, kept_columns([each.log.columns for each in datasets]), strict=True)
     ]
-    schemas = [log.schema for log in logs]
-    if all(map(_has_names, schemas)) or not all(each.is_plain for each in schemas):
-        for index, schema in enumerate(schemas):
-            try:
-                _require_same_names(schemas[0], schema)
-                shared_schema([schemas[0], schema])
-            except DataError as error:
-                raise DataError(f"Source {index} cannot be mixed with source 0. {error}") from None
-        logs = [recoded(log, shared_schema(schemas)) for log in logs]
-    for index, log in enumerate(logs):
-        require_same_layout(layout(logs[0].columns), layout(log.columns), "source 0", f"source {index}")
+    logs = in_shared_codes(logs, [f"source {index}" for index in range(len(logs))])
     return [replace(dataset, log=log) for dataset, log in zip(datasets, logs, strict=True)]
-
-
-def _has_names(schema: Spec) -> bool:
-    return schema.table and len(schema.features) > 1
-
-
-def _require_same_names(first: Spec, other: Spec) -> None:
-    names = [{tidy(feature.name): feature.name for feature in each.features} for each in (first, other)]
-    if _has_names(first) and _has_names(other) and (odd := sorted(names[0].keys() ^ names[1].keys())):
-        raise DataError(f"Only one of them has the column {({**names[0], **names[1]})[odd[0]]}.")
 
 
 def require_shares(shares: Sequence[float], sources: int) -> None:

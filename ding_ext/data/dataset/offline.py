@@ -79,7 +79,8 @@ class OfflineDataset:
             raise DataError("The datasets have different n-step, stack or window views. Join first, then take a view.")
         offsets = np.cumsum([0, *(len(dataset.log.sizes) for dataset in datasets[:-1])])
         episodes = [dataset.episode_numbers + offset for dataset, offset in zip(datasets, offsets, strict=True)]
-        return cls(chained([dataset.log for dataset in datasets]), np.concatenate(episodes), datasets[0].view)
+        log = chained([dataset.log for dataset in datasets], [f"dataset {index}" for index in range(len(datasets))])
+        return cls(log, np.concatenate(episodes), datasets[0].view)
 
     def __len__(self) -> int:
         return self._size
@@ -125,7 +126,7 @@ class OfflineDataset:
 
     @property
     def may_be_endless(self) -> bool:
-        return len(self.original_episodes()) == 1 or self.log.schema.timed or not self.log.schema.is_plain
+        return len(self.original_episodes()) == 1 or self.log.spec.timed or not self.log.spec.is_plain
 
     @property
     def has_long_episodes(self) -> bool:
@@ -171,7 +172,7 @@ class OfflineDataset:
         """The `fraction` of episodes with the highest returns, rounded up, in their logged order."""
         if not 0 < fraction <= 1:
             raise SettingError(f"The fraction of episodes to keep must be above 0 and at most 1, not {fraction!r}.")
-        if not self.log.schema.rewarded:
+        if not self.log.spec.objective.rewarded:
             raise DataError(f"Episodes are ranked by their returns. {NO_REWARDS}")
         usable = self.episode_numbers[self.episode_lengths > 0]
         count = max(1, math.ceil(round(fraction * len(usable), 9)))
@@ -182,10 +183,13 @@ class OfflineDataset:
         """Every reward becomes `reward * scale + shift`."""
         if not math.isfinite(scale + shift):
             raise SettingError(f"The reward's scale and shift must be finite, not {scale!r} and {shift!r}.")
-        rewards = Stored(self.log.rewards * np.float32(scale) + np.float32(shift))
-        schema = replace(self.log.schema, rewarded=self.log.schema.rewarded or shift != 0)
-        columns = {**self.log.columns, "reward": rewards}
-        return replace(self, log=replace(self.log, columns=columns, origin=None, schema=schema))
+        return self.with_rewards(self.log.rewards * np.float32(scale) + np.float32(shift), given=shift != 0)
+
+    def with_rewards(self, rewards: np.ndarray, given: bool = False) -> OfflineDataset:
+        """`given` says that a log with no rewards now has some."""
+        spec = self.log.spec.with_objective(rewarded=self.log.spec.objective.rewarded or given)
+        columns = {**self.log.columns, "reward": Stored(rewards)}
+        return replace(self, log=replace(self.log, columns=columns, origin=None, spec=spec))
 
     def n_step(self, n: int, gamma: float) -> OfflineDataset:
         """`reward` is the discounted sum over up to `n` steps, and `next_obs` and `done` are those of the last.
@@ -208,9 +212,9 @@ class OfflineDataset:
 
     def viewed(self, wanted: ViewSpec) -> OfflineDataset:
         """With what a config asks for. A view that the user has taken already stands."""
-        dataset, taken, view = self.recoded(wanted.schema), self.view, wanted.view
-        if (wanted.reward_scale, wanted.reward_shift) != (1, 0):
-            dataset = dataset.scale_rewards(wanted.reward_scale, wanted.reward_shift)
+        dataset, taken, view = self.recoded(wanted.spec), self.view, wanted.view
+        if wanted.changes_rewards:
+            dataset = dataset.with_rewards(wanted.rewards(dataset.log.rewards), given=wanted.reward_shift != 0)
         if view.frames > 1 and taken.frames == 1:
             dataset = dataset.stack_frames(view.frames)
         if view.window and taken.window is None:
@@ -233,9 +237,9 @@ class OfflineDataset:
         seen = {name: map_tree(smaller, self.log.columns[name]) for name in ("obs", "next_obs")}
         return replace(self, log=replace(self.log, columns={**self.log.columns, **seen}))
 
-    def recoded(self, schema: Spec | None) -> OfflineDataset:
-        """With categories and actions in that schema's codes."""
-        return self if schema is None or schema == self.log.schema else replace(self, log=recoded(self.log, schema))
+    def recoded(self, spec: Spec | None) -> OfflineDataset:
+        """With categories and actions in that spec's codes."""
+        return self if spec is None or spec == self.log.spec else replace(self, log=recoded(self.log, spec))
 
     def with_rows(self, table: Table) -> OfflineDataset:
         """The same episodes, with other values for their transitions."""
@@ -249,7 +253,7 @@ class OfflineDataset:
         ends = self.episode_terminated[self.episode_lengths > 0]
         terminals = np.flatnonzero(np.isin(self.log_rows(np.arange(len(self))), self.log.terminal_rows))
         log = Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends, terminals)
-        return whole(replace(log, schema=self.log.schema))
+        return whole(replace(log, spec=self.log.spec))
 
     def with_view(self, **changes: Any) -> OfflineDataset:
         view = replace(self.view, **changes)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ding_ext.data.dataset import outliers
 from ding_ext.data.dataset.fitting import action_counts, has_choices, mask_column, with_features
 from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import is_measured
 from ding_ext.data.episodes.columns import Column, blocks
 from ding_ext.data.episodes.log import Log
 from ding_ext.errors import DataError
+from ding_ext.spec.images import is_grid
 from ding_ext.spec.spec import NEXT_MASK
 from ding_ext.tree import leaves
 
@@ -22,7 +26,7 @@ _MOST_COUNTED_ACTIONS = 10_000
 
 def summarise(dataset: OfflineDataset) -> dict[str, Any]:
     """Plain data, for a whole dataset as it was loaded."""
-    log, lengths, cost = dataset.log, dataset.episode_lengths, dataset.log.schema.cost
+    log, lengths, cost = dataset.log, dataset.episode_lengths, dataset.log.spec.objective.cost
     returns = -dataset.episode_returns if cost else dataset.episode_returns
     columns = {
         name: column
@@ -36,8 +40,8 @@ def summarise(dataset: OfflineDataset) -> dict[str, Any]:
     actions = _actions(log, *ranges["action"])
     return {
         "episodes": len(returns),
-        "objective": "cost" if cost else "reward" if log.schema.rewarded else None,
-        "schema": json.loads(with_features(log, find_categories=True).to_json()),
+        "objective": "cost" if cost else "reward" if log.spec.objective.rewarded else None,
+        "schema": json.loads(with_features(log, find_levels=True).to_json()),
         "transitions": len(dataset),
         "rows": int(log.starts[-1]),
         "terminated": terminated,
@@ -92,17 +96,23 @@ def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict
     doubts, log = [], dataset.log
     for name, (low, high) in ranges.items() if len(dataset) >= 10 else ():
         constant = np.flatnonzero(low == high)
-        if name == "reward" and log.schema.rewarded and len(constant) and not (low[0] and len(log.terminal_rows)):
-            value = abs(low[0]) if log.schema.cost else low[0]
-            kind = "cost" if log.schema.cost else "reward"
+        if (
+            name == "reward"
+            and log.spec.objective.rewarded
+            and len(constant)
+            and not (low[0] and len(log.terminal_rows))
+        ):
+            value = abs(low[0]) if log.spec.objective.cost else low[0]
+            kind = "cost" if log.spec.objective.cost else "reward"
             doubts.append(f"Every {kind} is {value:g}, so only behaviour cloning can learn from this log.")
-        elif name == "obs" and len(constant) and len(log.schema.features) == len(low) > 1:
-            doubts.append(f"Column {_listed([log.schema.features[place].name for place in constant])} never changes.")
+        elif name == "obs" and len(constant) and len(log.spec.features) == len(low) > 1:
+            doubts.append(f"Column {_listed([log.spec.features[place].name for place in constant])} never changes.")
         elif name.startswith(("obs", "action/")) or name == "action":
             if len(constant) == len(low) and not columns[name].on_disk:
                 doubts.append(f"{name} never changes.")
             elif len(constant) and len(columns[name].shape) == 2:
                 doubts.append(f"{name} never changes at index {_listed(constant)}.")
+    doubts += _outliers(dataset, columns)
     counts = dict(zip(actions.get("labels", []), actions.get("label_counts", []), strict=True))
     if rare := [label for label, count in counts.items() if count < 10 and 50 * count * len(counts) <= len(dataset)]:
         doubts.append(f"Action {_listed(rare)} is taken fewer than 10 times, and may be a mistake in the log.")
@@ -113,9 +123,40 @@ def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict
     return doubts
 
 
+def _outliers(dataset: OfflineDataset, columns: dict[str, Column]) -> Iterator[str]:
+    spec = dataset.log.spec
+    for name, column in columns.items():
+        if name.split("/")[0] == "obs" and is_measured(name, column) and not is_grid(column.shape[1:], column.dtype):
+            found = outliers.of_features(column, dataset)
+            names = [each.name for each in spec.features for _ in range(each.size)] if spec.table else []
+            skipped = [span.start for each, span in spec.spans() if spec.table and not each.standardised]
+        elif name == "action" and column.dtype.kind == "f":
+            found = outliers.of_actions(dataset)
+            names, skipped = list(spec.action.parts or [spec.action.name]), []
+        else:
+            continue
+        for place in np.setdiff1d(np.flatnonzero(found.has_outliers), skipped)[:8]:
+            label = names[place] if len(set(names)) == found.has_outliers.size else f"{name}[{place}]"
+            yield f"Column {label} has {found.describe(place)}. Scaling goes by the rest."
+    if "reward" in columns and (rewards := reward_outliers(dataset)) is not None:
+        yield rewards
+
+
+def reward_outliers(dataset: OfflineDataset) -> str | None:
+    """What to tell the user, if training cuts any reward back."""
+    objective, found = dataset.log.spec.objective, outliers.of_rewards(dataset)
+    if not found.has_outliers:
+        return None
+    cut = found.whole.count * (found.whole.mean - found.inliers.mean) * (-1 if objective.cost else 1)
+    return (
+        f"Column {objective.name} has {found.describe(0, negated=objective.cost)}. Training cuts such values back to "
+        f"that range, which leaves out about {cut:.6g} in all. If they are real, set offline.reward_scale."
+    )
+
+
 def _doubts(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:
     doubts = _of_values(dataset, columns, ranges, actions)
-    if len(dataset.episode_returns) == 1 and not dataset.log.schema.timed:
+    if len(dataset.episode_returns) == 1 and not dataset.log.spec.timed:
         doubts.insert(0, "There is one episode. Are the end flags or episode ids missing?")
     if unused := [action for action, count in enumerate(actions.get("counts", [])) if not count]:
         doubts.append(f"Action {_listed(unused)} is never taken.")

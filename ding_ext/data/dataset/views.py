@@ -12,7 +12,8 @@ import numpy as np
 
 from ding_ext.data.table import Table
 from ding_ext.errors import SettingError
-from ding_ext.spec.spec import NEXT_MASK, Spec
+from ding_ext.spec.matching import action_converter
+from ding_ext.spec.spec import NEXT_MASK, ActionSpace, Spec
 from ding_ext.tree import Tree, map_tree
 
 if TYPE_CHECKING:
@@ -132,13 +133,22 @@ class ViewSpec:
     reward_scale: float = 1.0
     reward_shift: float = 0.0
     #: The codes that the policy knows.
-    schema: Spec | None = None
+    spec: Spec | None = None
     #: What pictures are shrunk to, if they are.
     image_size: int | None = None
 
     @property
     def needs_episodes(self) -> bool:
         return replace(self.view, without_next=False) != PLAIN
+
+    @property
+    def changes_rewards(self) -> bool:
+        return (self.reward_scale, self.reward_shift) != (1, 0) or bool(self.spec and self.spec.objective.outliers)
+
+    def rewards(self, logged: np.ndarray) -> np.ndarray:
+        """As the policy learns from them."""
+        logged = logged if self.spec is None else self.spec.objective.without_outliers(logged)
+        return logged * np.float32(self.reward_scale) + np.float32(self.reward_shift)
 
     def of_table(self, table: Table) -> Table:
         """For rows that do not know their episodes. Those that have a view's columns already are taken as they are."""
@@ -150,15 +160,14 @@ class ViewSpec:
                 "Frame stacks, n-step returns, chunks, windows and next actions need episodes, and these rows come "
                 "as plain columns. Give episodes, or let `read` return an OfflineDataset."
             )
-        if self.schema is not None and self.schema.choices and "action" in table:
-            from ding_ext.data.episodes.recoding import indices_of
-
-            table = {**table, "action": indices_of(table["action"], Spec(), self.schema)}
+        to_indices = self.spec and action_converter(ActionSpace(), self.spec.action)
+        if to_indices and "action" in table:
+            table = {**table, "action": to_indices(table["action"])}
         if view.next_action and "next_action_known" not in table:
             table = {**table, "next_action_known": np.ones(len(table["next_action"]), np.float32)}
-        if (self.reward_scale, self.reward_shift) == (1, 0) or "reward" not in table:
+        if not self.changes_rewards or "reward" not in table:
             return table
-        return {**table, "reward": table["reward"] * np.float32(self.reward_scale) + np.float32(self.reward_shift)}
+        return {**table, "reward": self.rewards(table["reward"])}
 
 
 def _next_action(log: Log, rows: np.ndarray) -> Batch:

@@ -24,7 +24,7 @@ _SAMPLE = 2048
 
 def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapped: bool = False) -> Log:
     """Cut steps into episodes, and add to `notes` whatever had to be assumed."""
-    columns, schema = dict(steps.columns), replace(steps.schema, rewarded=steps.rewarded)
+    columns, spec = dict(steps.columns), steps.spec.with_objective(rewarded=steps.rewarded)
     final = columns.pop("final_obs", None)
     ids, counter, no_action, first = (
         columns.pop(name).span(slice(None)) if name in columns else None for name in (EPISODE, STEP, NO_ACTION, FIRST)
@@ -32,11 +32,11 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapp
     terminal, marked, ends = steps.terminated, steps.marked, steps.ends  # a row with both flags is terminal
     file_rows = np.diff(steps.file_ends, prepend=0)
     files = np.repeat(np.arange(len(file_rows), dtype=np.min_scalar_type(len(file_rows))), file_rows)
-    if counter is not None and step_mapped and not schema.timed:
-        schema = replace(schema, timed=not ordering.counts_steps(files if ids is None else ids, counter))
-    if ids is None and first is None and not schema.timed:
+    if counter is not None and step_mapped and not spec.timed:
+        spec = replace(spec, timed=not ordering.counts_steps(files if ids is None else ids, counter))
+    if ids is None and first is None and not spec.timed:
         _note_unfinished(steps, ends if no_action is None else ends | no_action, notes)
-    episodes, order = _ordered(steps, schema, files if ids is None else ids, counter, ids is not None or step_mapped)
+    episodes, order = _ordered(steps, spec, files if ids is None else ids, counter, ids is not None or step_mapped)
     if order is not None:
         columns = map_tree(lambda column: _reorder(column, order), columns)
         episodes, terminal, marked, ends = episodes[order], terminal[order], marked[order], ends[order]
@@ -51,7 +51,7 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapp
         )
         ends = marked
     if counter is not None:
-        apart |= (_gaps if schema.timed else _jumps)(counter, ends | apart, notes)
+        apart |= (_gaps if spec.timed else _jumps)(counter, ends | apart, notes)
     ends = ends | apart
     last_seen = None
     if no_action is not None:
@@ -96,7 +96,7 @@ def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapp
             "There are no transitions: every episode is one truncated step with no next observation. "
             "If each row is a decision of its own, pass bandit=True (--bandit)."
         )
-    return replace(Log.of(columns, starts, sizes, terminated, np.flatnonzero(terminal & ~ends)), schema=schema)
+    return replace(Log.of(columns, starts, sizes, terminated, np.flatnonzero(terminal & ~ends)), spec=spec)
 
 
 def _flags_stay_set(columns: dict[str, Tree], ends: np.ndarray, marked: np.ndarray) -> bool:
@@ -125,7 +125,7 @@ def _note_unfinished(steps: Steps, ends: np.ndarray, notes: list[str]) -> None:
 
 
 def _ordered(
-    steps: Steps, schema: Spec, ids: np.ndarray, counter: np.ndarray | None, sortable: bool
+    steps: Steps, spec: Spec, ids: np.ndarray, counter: np.ndarray | None, sortable: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a number for each row's episode, and the order of the rows, or None if they are in it already.
 
@@ -133,13 +133,13 @@ def _ordered(
     keep the order in which they first appear, which stored runs rely on.
     """
     ends = steps.ends
-    if schema.timed and counter is not None:
+    if spec.timed and counter is not None:
         # A site's rows may be spread over the files in any way, unless its times start again in each.
         shared = np.zeros_like(ids) if steps.id_ranks is None else steps.id_ranks[ids]
         ids = ids if ordering.has_repeats(shared, counter) else shared
         order = counter.argsort(kind="stable") if ends.all() else ordering.by_time(ids, counter, ends)
     else:
-        if steps.id_ranks is not None and not schema.is_plain:
+        if steps.id_ranks is not None and not spec.is_plain:
             ids = steps.id_ranks.argsort(kind="stable").argsort()[ids]
         counter = counter if sortable else None
         if counter is None and (ids[1:] >= ids[:-1]).all():  # sorting would take 24 bytes a row

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -38,12 +38,21 @@ class Steps:
     #: The id of each episode number, as the reader gave it; and the place of those ids in natural order.
     id_labels: list[Any]
     id_ranks: np.ndarray | None = None
-    schema: Spec = field(default_factory=Spec)
+    spec: Spec = field(default_factory=Spec)
     rewarded: bool = True
 
     @property
     def ends(self) -> np.ndarray:
         return self.marked | (self.terminated & ~self.goes_on)
+
+
+class Found(Protocol):
+    """What a reader has found out about the features so far."""
+
+    #: Those with missing values.
+    gaps: set[str]
+    #: Whether any needs float64, whatever its values.
+    precise: bool
 
 
 class Collector:
@@ -64,11 +73,13 @@ class Collector:
         self._marks_time_limits = True
         self._file_ends = [0]
 
-    def add_file(self, name: str, pieces: Iterable[Mapping[str, Tree]], gaps: Sized = ()) -> int:
-        """Return its rows. `gaps` are the features in which the reader has found missing values so far."""
+    def add_file(self, name: str, pieces: Iterable[Mapping[str, Tree]], found: Found | None = None) -> int:
+        """Return its rows. `found` changes as the reader yields the pieces."""
         rows = 0
         for raw in pieces:
-            piece = clean(raw, rows, self._discrete, self._template, bool(len(gaps)))
+            piece = clean(
+                raw, rows, self._discrete, self._template, bool(found and found.gaps), bool(found and found.precise)
+            )
             count = len(piece["action"])
             if not count:
                 continue

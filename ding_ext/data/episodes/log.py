@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from ding_ext.data.episodes.columns import Chained, Column, Following, Stored, blocks
-from ding_ext.data.table import layout, require_same_layout
 from ding_ext.spec.spec import MASK, NEXT_MASK, Spec
 from ding_ext.tree import Tree, leaves, map_tree
 
@@ -29,7 +28,7 @@ class Log:
     terminated: np.ndarray
     #: The arguments of load_dataset that give this log again, if there are any.
     origin: dict[str, Any] | None = None
-    schema: Spec = field(default_factory=Spec)
+    spec: Spec = field(default_factory=Spec)
     #: The length that its episodes were cut to, if they were.
     stretch: int | None = None
     #: (E,) if a log was joined more than once: a number that the copies of an episode share.
@@ -57,8 +56,6 @@ class Log:
 
     @classmethod
     def chain(cls, logs: Sequence[Log]) -> Log:
-        for index, log in enumerate(logs):
-            require_same_layout(layout(logs[0].columns), layout(log.columns), "dataset 0", f"dataset {index}")
         lengths = np.concatenate([np.diff(log.starts) for log in logs])
         return cls(
             map_tree(lambda *parts: Chained(parts), *(log.columns for log in logs)),

@@ -40,11 +40,17 @@ RESERVED = ("done", "value_gamma", "return_to_go")
 
 
 def clean(
-    piece: Mapping[str, Tree], first_row: int, discrete: bool | None, like: Piece | None = None, gaps: bool = False
+    piece: Mapping[str, Tree],
+    first_row: int,
+    discrete: bool | None,
+    like: Piece | None = None,
+    gaps: bool = False,
+    wide: bool = False,
 ) -> Piece:
     """Check a piece and give its columns their usual types. `first_row` places it in its file, for messages.
 
-    `like` is an earlier piece, whose precision it takes. With `gaps`, observations may have NaN.
+    `like` is an earlier piece, whose precision it takes. With `gaps`, observations may have NaN, and
+    with `wide` they are float64.
     """
     arrays = map_named(_array, {name: value for name, value in piece.items() if value is not None})
     for name in ("obs", "action"):
@@ -65,7 +71,7 @@ def clean(
         arrays[name] = np.nan_to_num(arrays[name]) if padded.all() else arrays[name][_stand_ins(padded)]
     before = leaves(like["obs"], "") if like else {}
     precise = {
-        name: before[name].dtype == np.float64 if name in before else _needs_precision(array)
+        name: before[name].dtype == np.float64 if name in before else wide or _needs_precision(array)
         for name, array in leaves(arrays["obs"], "").items()
     }
     cleaned = map_named(

@@ -56,7 +56,7 @@ def write(dataset: OfflineDataset, target: Path, notes: list[str]) -> None:
         described["final_obs"] = _describe(next_obs, lambda column: save(column, log.starts[episodes + 1] - 1))
     np.save(target / "episodes.npy", np.stack([lengths, dataset.episode_lengths, dataset.episode_terminated], axis=1))
     manifest = {"format": NAME, "version": VERSION, "columns": described, "notes": notes}
-    manifest["schema"] = json.loads(log.schema.to_json())
+    manifest["schema"] = json.loads(log.spec.to_json())
     (target / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
@@ -95,9 +95,9 @@ def read(path: Path, notes: list[str]) -> Log:
     if (final := columns.pop("final_obs", None)) is not None:
         require_same_layout(layout(columns["obs"]), layout(final), "obs", "final_obs")
         columns["next_obs"] = map_tree(lambda obs, last: Following(obs, last, starts), columns["obs"], final)
-    schema = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Spec()  # version 1 has none
+    spec = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Spec()  # version 1 has none
     terminals = np.flatnonzero(columns.pop("done").span(slice(None))) if "done" in columns else None
-    return replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), schema=schema)
+    return replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), spec=spec)
 
 
 def _open(path: Path, described: dict[str, Any]) -> Tree:

@@ -145,25 +145,23 @@ def read(path: Path, manifest: dict[str, Any], notes: list[str]) -> Log:
         raise DataError("It has no steps yet.")
     records = np.concatenate(parts) if len(parts) > 1 else parts[0]
     places, order = np.unique(_places(records), return_index=True)
-    columns, schema = columns_of(records[order]), from_json(json.dumps(manifest["schema"]))
+    columns, spec = columns_of(records[order]), from_json(json.dumps(manifest["schema"]))
     done = columns.pop("done")
-    if schema.choices and not schema.has_text_choices:
-        columns["action"] = np.array(schema.choices)[columns["action"]]
+    if spec.action.choices and not spec.action.is_text:
+        columns["action"] = np.array(spec.action.choices)[columns["action"]]
     starts = np.concatenate([[0], np.flatnonzero(np.diff(places) != 1) + 1, [len(places)]])
     log = Log.of(map_tree(Stored, columns), starts, np.diff(starts), done[starts[1:] - 1])
-    return replace(log, schema=_as_read(schema))
+    return replace(log, spec=_as_read(spec))
 
 
-def _as_read(schema: Spec) -> Spec:
+def _as_read(spec: Spec) -> Spec:
     """Without what was fitted for one policy."""
     features = [
-        each if each.is_text or not each.categories else replace(each, kind="number", categories=())
-        for each in schema.features
+        Feature(each.name, each.shape) if each.categories and not each.is_text else each for each in spec.features
     ]
-    own: dict[str, Any] = dict(
-        features=tuple(features) * schema.table, choices=schema.choices * schema.has_text_choices
-    )
-    return replace(schema, **own, reward_scale=1.0, reward_shift=0.0, bandit=False, rewarded=True)
+    objective = Objective(spec.objective.name, spec.objective.cost)
+    read = replace(spec, features=tuple(features) if spec.table else (), objective=objective)
+    return read if spec.action.is_text else read.with_choices(())
 
 
 def _names(records: np.ndarray) -> tuple[str, ...]:

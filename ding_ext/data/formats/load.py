@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ding_ext.cells.arrays import is_frame
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.episodes.boundaries import cut
 from ding_ext.data.episodes.collector import Collector, Steps
@@ -23,7 +24,6 @@ from ding_ext.data.formats.readers import READERS, frame
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.table import Findings
 from ding_ext.data.formats.sniff import HDF5, seems_to_be
-from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, warn
 from ding_ext.settings import whole_number
 from ding_ext.spec.spec import MASK
@@ -67,7 +67,7 @@ def load_dataset(
     loaded = load(path, columns, time_limit, discrete, subset, trust_pickle, bandit=bandit)
     for note in loaded.notes:
         warn(note)
-    if frame.is_frame(path):
+    if is_frame(path):
         return loaded.dataset
     mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
     origin = dict(path=absolute(path), columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset)
@@ -89,12 +89,12 @@ def load(
     if bandit and time_limit is not None:
         raise SettingError("In a bandit log each row is a decision of its own, so it has no time limit.")
     options = Options(columns or {}, trust_pickle, subset, in_blocks=spool is not None, bandit=bool(bandit))
-    if frame.is_frame(path):
+    if is_frame(path):
         if subset is not None:
             raise SettingError("A subset is chosen from robomimic and RLlib JSON files, not from a DataFrame.")
         collector = Collector(options.notes, discrete)
         with _blaming("The DataFrame", "a table"):
-            collector.add_file("The DataFrame", frame.read(path, options), options.findings.gaps)
+            collector.add_file("The DataFrame", frame.read(path, options), options.findings)
             log = _cut(collector.steps(), options, time_limit)
         return Loaded(whole(log), frame.NAME, list(dict.fromkeys(options.notes)))
     if len(set(given := [each.resolve() for each in located(path)])) < len(given):  # so that a split knows the copies
@@ -131,9 +131,7 @@ def load(
         raise SettingError("A converted dataset has its columns, time limit and kind of action fixed already.")
     if columns and not maps_columns:
         raise SettingError(f"The format {formats[0]} says itself what its columns are. Leave out columns= (--column).")
-    for name, log in logs if all(log.schema.is_plain for _, log in logs) else ():
-        require_same_layout(layout(logs[0][1].columns), layout(log.columns), logs[0][0], name)
-    dataset = whole(logs[0][1] if len(logs) == 1 else chained([log for _, log in logs]))
+    dataset = whole(logs[0][1] if len(logs) == 1 else chained([log for _, log in logs], [name for name, _ in logs]))
     return Loaded(dataset, ", ".join(dict.fromkeys(formats)), list(dict.fromkeys(options.notes)))
 
 
@@ -155,7 +153,7 @@ def _collected(
     for source in sources:
         names.append(source.name)
         with _blaming(source.name, reader.name):
-            rows = collector.add_file(source.name, reader.read(source, options), options.findings.gaps)
+            rows = collector.add_file(source.name, reader.read(source, options), options.findings)
         if not rows and not options.carried:
             options.notes.append(f"{source.name} has no rows.")
     name = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]

@@ -32,9 +32,9 @@ def write(dataset: OfflineDataset, target: Path, dataset_id: str) -> None:
     from minari.dataset.minari_storage import MinariStorage
 
     log = dataset.log
-    if not log.schema.is_plain:
+    if not log.spec.is_plain:
         raise DataError("Minari has no place for this table's labels, gaps or costs. Convert it to our own format.")
-    if not log.schema.rewarded:
+    if not log.spec.objective.rewarded:
         warn("Minari needs rewards, and this log has none. They are written as 0.")
     if not follows_on(log):
         raise DataError("Minari stores each observation once, but here next_obs is not always the following row's obs.")

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ding_ext.data.episodes.pieces import NO_ACTION, Piece
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.data.formats.readers.block import Block
 from ding_ext.data.formats.readers.names import Plan
 from ding_ext.errors import DataError
-from ding_ext.spec.spec import tidy
+from ding_ext.spec.labels import tidy
 from ding_ext.tree import Tree, leaves, map_tree
 
 
@@ -30,15 +28,6 @@ def piece(plan: Plan, columns: Mapping[str, Any], options: Options, first_row: i
         found.update({name: _as(np.float64, found[name]) for name in ("obs", "next_obs", "action") if name in found})
         further = _as(np.float64, further)
     return {**further, **found, **({NO_ACTION: block.no_action} if block.no_action.any() else {})}
-
-
-def array_of(cells: Any) -> pa.Array:
-    """From a list or a pandas Series. Values of mixed types, such as 0 beside false, are read as their text."""
-    try:
-        return pa.array(cells)
-    except (pa.ArrowException, OverflowError):
-        plain = (cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell for cell in cells)
-        return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell, default=str) for cell in plain])
 
 
 def further_columns(names: Sequence[str], column: Callable[[str], Tree], options: Options) -> Piece:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ding_ext.cells.arrays import array_of
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers import arrow
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
@@ -19,7 +20,7 @@ from ding_ext.data.formats.readers.records import are_steps, as_episode, json_re
 from ding_ext.data.formats.sniff import text_of
 from ding_ext.errors import DataError
 from ding_ext.limits import SPARSE_KEYS
-from ding_ext.spec.spec import tidy
+from ding_ext.spec.labels import tidy
 
 _RECORDS_A_BLOCK = 2048
 #: With the number of its line.
@@ -44,7 +45,7 @@ def pieces_of(records: Iterator[Record], options: Options, further: bool = True)
         if any(_is_episode(record, plan) for _, record in block):
             yield from (as_episode(_episode(line, record, plan, options)) for line, record in block)
         else:
-            columns = {name: arrow.array_of(_cells(name, block, plan)) for name in [*plan.used, *plan.further]}
+            columns = {name: array_of(_cells(name, block, plan)) for name in [*plan.used, *plan.further]}
             yield arrow.piece(plan, columns, options, first_row, untyped=True)
             first_row += len(block)
 
@@ -86,7 +87,7 @@ def _episode(line: int, record: dict[str, Any], plan: Plan, options: Options) ->
         if isinstance(value, bool):  # how the episode ended
             values[name] = [False] * (steps - 1) + [value]
     # The line is the episode, so that an id or any other single value has nothing to add.
-    columns = {name: arrow.array_of(value) for name, value in values.items() if isinstance(value, list)}
+    columns = {name: array_of(value) for name, value in values.items() if isinstance(value, list)}
     kept = {role: names for role, names in plan.sources.items() if isinstance(names, list) or names in columns}
     return arrow.piece(Plan(kept, []), columns, options, 0, untyped=True)
 

@@ -20,7 +20,8 @@ from ding_ext.data.episodes.log import Log
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.video import Clip, Frames, Stills, Video, decoder
 from ding_ext.errors import DataError, SettingError, suggestion
-from ding_ext.spec.spec import Feature, Spec
+from ding_ext.spec.features import Feature
+from ding_ext.spec.spec import ActionSpace, Objective, Spec
 from ding_ext.tree import map_tree
 
 _INFO, _TASK = "meta/info.json", "task_index"
@@ -76,7 +77,7 @@ def _read(source: LogFile, options: Options) -> Log:
     described = (
         Feature(f"obs/{key}" if keys[1:] else "obs", shape=parts[key].shape[1:], names=names[key]) for key in keys
     )
-    schema = Spec(tuple(described), action_names=_names(features[action]), rewarded=reward in rows)
+    spec = Spec(tuple(described), ActionSpace(names=_names(features[action])), Objective(rewarded=reward in rows))
     obs = parts if keys[1:] else parts[keys[0]]
     columns = {
         "obs": obs,
@@ -89,7 +90,7 @@ def _read(source: LogFile, options: Options) -> Log:
     terminated = _terminated(rows, starts, notes if reward in rows else [])
     # A last row has no next observation. Cloning needs none, and so keeps it.
     return replace(
-        Log.of(columns, starts, np.diff(starts) - (~terminated & schema.rewarded), terminated), schema=schema
+        Log.of(columns, starts, np.diff(starts) - (~terminated & spec.objective.rewarded), terminated), spec=spec
     )
 
 

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ding_ext.cells.arrays import values as values_of
 from ding_ext.data.episodes.pieces import Piece, whole_episode
 from ding_ext.data.formats.readers import hdf5, parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
-from ding_ext.data.formats.readers.values import values as values_of
 from ding_ext.errors import DataError, SettingError
 from ding_ext.tree import Tree, leaves, slice_rows
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,8 @@ from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, PADDED, RESERVED,
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.errors import DataError, SettingError, suggestion
 from ding_ext.limits import COLUMNS
-from ding_ext.spec.spec import MASK, NO_REWARDS, tidy
+from ding_ext.spec.labels import order_by_name, tidy
+from ding_ext.spec.spec import MASK, NO_REWARDS
 from ding_ext.tree import Tree
 
 USUAL = {
@@ -45,14 +46,20 @@ _OF_BANDITS = {"action_prob": ("propensity_score", "pscore"), "obs": ("context",
 _OF_EPISODES = ("episode", "next_obs", "terminated", "truncated", "done", "is_first", "is_last")
 _VECTORS = ("obs", "next_obs", "action")
 _NEEDED = ("obs", "action")
+#: Not a role of its own: it names features whose cells are labels, though they look like numbers or dates.
+CATEGORY = "category"
+
+Sources = dict[str, str | list[str]]
 
 
 @dataclass(frozen=True)
 class Plan:
     #: For each of our names, one source column, or a list of them to put side by side.
-    sources: dict[str, str | list[str]]
+    sources: Sources
     #: The source columns that are none of ours.
     further: list[str]
+    #: For each column of the observation, its feature's name: the first file's name for that column.
+    features: dict[str, str] = field(default_factory=dict)
 
     @property
     def used(self) -> list[str]:
@@ -75,7 +82,8 @@ class Plan:
 
     def feature_of(self, name: str, role: str) -> str:
         """A column of the next observation shares its categories with its twin."""
-        return self._twins.get(name, name) if role == "next_obs" else name
+        name = self._twins.get(name, name) if role == "next_obs" else name
+        return self.features.get(name, name)
 
     @cached_property
     def _twins(self) -> dict[str, str]:
@@ -100,8 +108,8 @@ class Plan:
             together = isinstance(source, list) and role != "episode"
             piece[role] = _side_by_side(parts) if together else next(iter(parts.values()))
             if role == "obs" and isinstance(piece[role], np.ndarray):
-                found.shapes = {name: np.shape(part)[1:] for name, part in parts.items()}
-        found.sources = self.sources
+                found.shapes = found.shapes or {name: np.shape(part)[1:] for name, part in parts.items()}
+        found.sources = found.sources or self.sources
         if "cost" in piece:
             piece["reward"] = -np.asarray(piece.pop("cost"), np.float64)
         if "episode" in piece:
@@ -128,6 +136,7 @@ class Plan:
 def plan_for(names: Sequence[str], options: Options) -> Plan:
     COLUMNS.check(len(names), "It has more than {} columns.")
     sources = {role: _mapped(role, wanted, names) for role, wanted in options.columns.items()}
+    categories = sources.pop(CATEGORY, [])
     if "cost" in sources and "reward" in sources:
         raise SettingError("Map a reward or a cost, not both. To weigh one against the other, make them one column.")
     if options.bandit and (sequential := sorted(set(sources) & set(_OF_EPISODES))):
@@ -149,10 +158,31 @@ def plan_for(names: Sequence[str], options: Options) -> Plan:
         )
     if not {"reward", "cost"} & set(sources):
         options.notes.append(f"{NO_REWARDS} Without them it serves for cloning alone.")
+    sources = _in_order_of(options.findings.sources, sources)
     if "next_obs" not in sources and not options.bandit and (twins := _twins(sources["obs"], free, options.notes)):
         sources["next_obs"] = twins
     used, taken = set(Plan(sources, []).used), {"", *USUAL, *RESERVED} - {"cost"}
-    return Plan(sources, [name for name in names if name not in used and tidy(name) not in taken])
+    own, first = (Plan(each, []).names("obs") for each in (sources, options.findings.sources or sources))
+    features = dict(zip(own, first if len(first) == len(own) else own, strict=True))
+    for name in [categories] if isinstance(categories, str) else categories:
+        if name not in features:
+            raise SettingError(f"{name} is to be a category, but is none of the features: {', '.join(own)}.")
+        options.findings.kinds[features[name]] = "text"
+    return Plan(sources, [name for name in names if name not in used and tidy(name) not in taken], features)
+
+
+def _in_order_of(first: Sources, sources: Sources) -> Sources:
+    """A later file's columns, matched by name to the first file's."""
+    payoffs = [next((role for role in ("reward", "cost") if role in each), None) for each in (sources, first)]
+    if all(payoffs) and payoffs[0] != payoffs[1]:
+        raise DataError(f"It has a {payoffs[0]}, and the files before it have a {payoffs[1]}. Give all files the same.")
+    ordered = dict(sources)
+    for role in ("obs", "action", MASK):
+        own, wanted = sources.get(role), first.get(role)
+        if isinstance(own, list) and isinstance(wanted, list):
+            order = order_by_name(own, wanted, "column") or range(len(own))
+            ordered[role] = [own[place] for place in order]
+    return ordered
 
 
 def _twins(obs: str | list[str], names: Sequence[str], notes: list[str]) -> str | list[str] | None:
@@ -199,8 +229,10 @@ def _parts(stem: str, names: Sequence[str]) -> list[str]:
 
 
 def _mapped(role: str, wanted: str | Sequence[str], names: Sequence[str]) -> str | list[str]:
-    if role not in USUAL:
-        raise SettingError(f"A column cannot be mapped to {role!r}.{suggestion(role, USUAL)} Use: {', '.join(USUAL)}.")
+    if role not in (*USUAL, CATEGORY):
+        raise SettingError(
+            f"A column cannot be mapped to {role!r}.{suggestion(role, USUAL)} Use: {', '.join(USUAL)}, {CATEGORY}."
+        )
     found: list[str] = []
     for each in [wanted] if isinstance(wanted, str) else wanted:
         if each.strip().startswith(("-", "\N{MINUS SIGN}")) and each not in names:
@@ -213,7 +245,7 @@ def _mapped(role: str, wanted: str | Sequence[str], names: Sequence[str]) -> str
         if not (matches := exact or _parts(tidy(each), names) or prefixed):
             raise DataError(f"It has no column {each!r} for the {role}.{suggestion(each, names)}")
         found += matches
-    if len(found) > 1 and role not in (*_VECTORS, "episode", MASK):
+    if len(found) > 1 and role not in (*_VECTORS, "episode", MASK, CATEGORY):
         raise SettingError(f"The {role} is one column, not {', '.join(found)}.")
     return found[0] if len(found) == 1 and (isinstance(wanted, str) or role not in _VECTORS) else found
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from ding_ext.cells.arrays import array_of
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers import arrow, imitation
@@ -85,7 +86,7 @@ def _pieces(source: LogFile, options: Options, plan: Plan) -> Iterator[Piece]:
             if any(
                 members[name].dtype.kind == "U" for name in plan.used if name != plan.sources.get("episode")
             ):  # text is read as a table's is
-                columns = {name: arrow.array_of(values.tolist()) for name, values in block.items()}
+                columns = {name: array_of(values.tolist()) for name, values in block.items()}
                 yield arrow.piece(Plan(plan.sources, further), columns, options, rows.start or 0)
                 continue
             yield {

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ding_ext.cells.arrays import plain, values
 from ding_ext.data.episodes.columns import BLOCK_BYTES
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats import sniff
@@ -17,7 +18,6 @@ from ding_ext.data.formats.readers import arrow, imitation
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.names import Plan, plan_for
 from ding_ext.data.formats.readers.records import are_steps, as_episode
-from ding_ext.data.formats.readers.values import plain, values
 from ding_ext.limits import COLUMNS, check_declared
 
 

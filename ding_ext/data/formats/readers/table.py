@@ -1,4 +1,4 @@
-"""What reading the blocks of a table finds out about its columns, and the schema that follows at the end."""
+"""What reading the blocks of a table finds out about its columns, and the spec that follows at the end."""
 
 from __future__ import annotations
 
@@ -10,29 +10,34 @@ from typing import Any
 
 import numpy as np
 
+from ding_ext.cells.times import Dates
 from ding_ext.data.episodes.collector import Steps
 from ding_ext.data.episodes.columns import Column, Mapped, Stored
 from ding_ext.data.episodes.pieces import NO_ACTION
-from ding_ext.data.episodes.recoding import distinct_actions, places_in
 from ding_ext.data.formats.paths import natural
-from ding_ext.data.formats.readers.times import Dates
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
 from ding_ext.errors import DataError
 from ding_ext.spec import masks
-from ding_ext.spec.spec import MASK, Feature, Spec, folded
+from ding_ext.spec.features import Category, Feature, Flag
+from ding_ext.spec.labels import folded, places_in
+from ding_ext.spec.matching import distinct_actions
+from ding_ext.spec.spec import MASK, ActionSpace, Objective, Spec
 
 
 @dataclass
 class Findings:
     """Texts are numbered as they come. `finish` sorts them, so that their codes do not follow the order of rows."""
 
-    #: For each of our names, the source column or columns, as the last block had them.
+    #: For each of our names, the source column or columns, as the first file had them.
     sources: dict[str, str | list[str]] = field(default_factory=dict)
     #: The shape of each feature's cell, if they are arrays that lie side by side.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     #: By column name: number, flag or text, as the first block with any value had it.
     kinds: dict[str, str] = field(default_factory=dict)
     texts: dict[str, Vocabulary] = field(default_factory=dict)
+    #: The columns that a kind of feature has recognised, and reads itself.
+    claimed: dict[str, Feature] = field(default_factory=dict)
+    precise: bool = False
     gaps: set[str] = field(default_factory=set)
     ids: Vocabulary = field(default_factory=Vocabulary)
     mask_cells: Vocabulary = field(default_factory=Vocabulary)
@@ -49,11 +54,12 @@ class Findings:
     def finish(self, steps: Steps, notes: list[str]) -> Steps:
         columns, features, lookups = dict(steps.columns), list[Feature](), {}
         for name, shape in self.shapes.items():
-            labels: tuple[str, ...] = ()
             if name in self.texts:
                 labels, lookups[sum(each.size for each in features)] = self.texts[name].labels(name, notes)
-            kind = "category" if labels else self.kinds.get(name, "number")
-            features.append(Feature(name, kind, shape, labels, gaps=name in self.gaps and not labels))
+                features.append(Category(name, shape, labels))
+            else:
+                plain = (Flag if self.kinds.get(name) == "flag" else Feature)(name, shape)
+                features.append(replace(self.claimed.get(name, plain), gaps=name in self.gaps))
             if name in self.gaps and name not in self.kinds:
                 raise DataError(f"Column {name} has no value in any row.")
         for name in {"obs", "next_obs"} & set(columns) if lookups else ():
@@ -62,19 +68,17 @@ class Findings:
         if self.name("action") in self.texts:
             choices, places = self.texts[self.name("action")].labels(self.name("action"), notes)
             columns["action"] = Stored(places[columns["action"].span(slice(None)).reshape(-1).astype(np.int64)])
-        schema = Spec(
+        spec = Spec(
             tuple(features),
+            ActionSpace(self.name("action"), choices=choices),
+            Objective(self.name("cost" if "cost" in self.sources else "reward"), cost="cost" in self.sources),
             table=bool(features),
             precise=bool(features) and columns["obs"].dtype == np.float64,
-            action=self.name("action"),
-            choices=choices,
-            payoff=self.name("cost" if "cost" in self.sources else "reward"),
-            cost="cost" in self.sources,
             timed=self.timed,
         )
         if MASK in self.sources:
-            schema = self._with_mask(schema, columns, notes)
-        return replace(steps, columns=columns, schema=schema, id_ranks=self._id_ranks(steps, notes))
+            spec = self._with_mask(spec, columns, notes)
+        return replace(steps, columns=columns, spec=spec, id_ranks=self._id_ranks(steps, notes))
 
     def _id_ranks(self, steps: Steps, notes: list[str]) -> np.ndarray | None:
         """For each episode's number, its id's place in natural order."""
@@ -88,11 +92,11 @@ class Findings:
         ranks = {label: rank for rank, label in enumerate(ordered)}
         return np.array([ranks[label] for label in labels])
 
-    def _with_mask(self, schema: Spec, columns: dict[str, Any], notes: list[str]) -> Spec:
+    def _with_mask(self, spec: Spec, columns: dict[str, Any], notes: list[str]) -> Spec:
         """Give the mask a flag for each choice, in their order, and the actions their indices there."""
         name, actions, mask = self.name(MASK), columns["action"].span(slice(None)), columns[MASK].span(slice(None))
-        source, choices = self.sources[MASK], schema.choices
-        schema = replace(schema, mask=name, mask_columns=tuple(source) if isinstance(source, list) else ())
+        source, choices = self.sources[MASK], spec.action.choices
+        form = masks.Mask(name, columns=tuple(source) if isinstance(source, list) else ())
         if actions.dtype.kind == "f" and actions.ndim == 1 and (actions % 1 == 0).all():
             actions = actions.astype(np.int64)
         if actions.dtype.kind == "f" or actions.ndim > 1:
@@ -112,7 +116,7 @@ class Findings:
                 more = unknown if choices else {int(each) for each in unknown if re.fullmatch(r"-?\d+", each)}
                 taken_labels, labels = labels, sorted([*labels, *more], key=folded if choices else None)
                 indices, listed = places_in(labels, taken_labels)[indices], masks.as_labels(rows, labels)[0]
-            schema = replace(schema, mask_lists=flags is None)
+            form = replace(form, lists=flags is None)
             order, mask = (list(range(len(labels))), listed[mask]) if flags is None else (None, flags[mask])
         else:
             order = None
@@ -123,13 +127,13 @@ class Findings:
         if order is None and in_order and labels[-1] < mask.shape[1]:
             columns[MASK] = Stored(mask.astype(self.mask_type or mask.dtype, copy=False))
             columns["action"] = Stored(actions)
-            return schema
+            return replace(spec, mask=form)
         if order is None and not choices and len(labels) == mask.shape[1]:
             order = list(range(len(labels)))
         order = order or masks.columns_by_use(name, mask[taken] != 0, indices[taken], labels)
         columns[MASK], columns["action"] = Stored(np.ascontiguousarray(mask[:, order] != 0)), Stored(indices)
-        numbered = labels == list(range(len(labels))) and not schema.mask_lists
-        return replace(schema, choices=() if numbered else tuple(labels), mask_order=tuple(order))
+        numbered = labels == list(range(len(labels))) and not form.lists
+        return replace(spec, mask=replace(form, order=tuple(order))).with_choices(() if numbered else labels)
 
 
 def _changed(column: Column, change: Callable[[np.ndarray], np.ndarray]) -> Column:

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from ding_ext.spec.spec import folded
+from ding_ext.spec.labels import folded
 
 
 class Vocabulary:

@@ -1,14 +1,15 @@
-"""An Arrow column of numbers, lists or structs, as arrays."""
+"""From lists and DataFrames to Arrow columns, and from those to numpy arrays."""
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ding_ext.data.formats.readers import cells
+from ding_ext.cells import spelling
 from ding_ext.errors import DataError
 from ding_ext.limits import check_depth
 from ding_ext.tree import Tree
@@ -30,8 +31,8 @@ def values(name: str, array: Any, first_row: int = 0, decimal_comma: bool = Fals
         if pa.types.is_struct(array.type):
             parts = zip(array.type, array.flatten(), strict=True)
             return {field.name: convert(part, shape, depth + 1) for field, part in parts}
-        if cells.is_text(array.type) and not keep_text:
-            array = cells.parse(array, decimal_comma, lambda index: f"Column {name}, at row {row_of(index)},")
+        if spelling.is_text(array.type) and not keep_text:
+            array = spelling.parse(array, decimal_comma, lambda index: f"Column {name}, at row {row_of(index)},")
             return convert(array, shape, depth + 1)
         if hasattr(array.type, "value_type"):
             lengths = pc.list_value_length(array).to_numpy()
@@ -51,7 +52,7 @@ def values(name: str, array: Any, first_row: int = 0, decimal_comma: bool = Fals
 
 def numbers_or_gaps(name: str, array: pa.Array, first_row: int = 0, decimal_comma: bool = False) -> np.ndarray:
     """A column of single numbers, with NaN for the missing ones."""
-    gaps = cells.is_gap(array)
+    gaps = spelling.is_gap(array)
     if gaps.all():
         return np.full(len(array), np.nan)
     if not gaps.any():
@@ -67,3 +68,23 @@ def plain(array: Any) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         return array.dictionary_decode()
     return array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
+
+
+def array_of(cells: Any) -> pa.Array:
+    """From a list or a pandas Series. Values of mixed types, such as 0 beside false, are read as their text."""
+    try:
+        return pa.array(cells)
+    except (pa.ArrowException, OverflowError):
+        items = (cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell for cell in cells)
+        return pa.array([cell if isinstance(cell, str | None) else json.dumps(cell, default=str) for cell in items])
+
+
+def is_frame(data: object) -> bool:
+    """Whether it is a pandas DataFrame. pandas is not imported for that, as it is slow to load."""
+    return any(kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas") for kind in type(data).__mro__)
+
+
+def columns_of(frame: Any) -> dict[str, Any]:
+    """A DataFrame's columns. An index with a name, such as a timestamp, counts as one."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return {str(name): column for name, column in (frame.reset_index(named) if named else frame).items()}

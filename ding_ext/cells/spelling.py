@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 
 from ding_ext.errors import DataError
 
+#: What is trimmed from both ends of a cell. A spreadsheet marks text with a leading apostrophe.
+PADDING = " \0\t\r\n\xa0\ufeff\u200b'"
 _TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 #: A comma that cannot be a thousands separator, as that follows 1 to 3 digits and comes before exactly 3.
 _DECIMAL_COMMA = r"^[-+−]?((0|\d{4,})?,\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([. ]\d{3})+,\d+|\d+,\d+[eE][-+]?\d+)$"  # noqa: RUF001
@@ -32,7 +34,12 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def trimmed(texts: pa.Array) -> pa.Array:
-    return pc.utf8_trim(texts, " \0\t\r\n\xa0\ufeff\u200b'")
+    return pc.utf8_trim(texts, PADDING)
+
+
+def as_labels(array: pa.Array) -> pa.Array:
+    """Any column as trimmed text, in which a missing cell is the empty label."""
+    return trimmed(array.cast(pa.string()).fill_null(""))
 
 
 def shows_decimal_comma(texts: pa.Array) -> bool:

@@ -31,8 +31,8 @@ def are_compact_dates(numbers: np.ndarray) -> bool:
 class Dates:
     """Reads one column. Once a block has shown whether the day comes first, that holds for the rest."""
 
-    def __init__(self) -> None:
-        self._day_first: bool | None = None
+    def __init__(self, day_first: bool | None = None) -> None:
+        self.day_first = day_first
 
     def seconds(self, name: str, texts: pa.Array) -> np.ndarray:
         encoded = texts.dictionary_encode()
@@ -52,10 +52,10 @@ class Dates:
                 raise DataError(f"Column {name} has times of day that may cross midnight. Give their dates too.")
             return found
         if pc.all(pc.match_substring_regex(texts, r"^\d{4}\D")).as_py():
-            self._day_first = False
+            self.day_first = False
         elif pc.all(pc.match_substring_regex(texts, r"^\d\d?\.\d\d?\.")).as_py():  # nobody writes 12.31.2025
-            self._day_first = True
-        orders = (False, True) if self._day_first is None else (self._day_first,)
+            self.day_first = True
+        orders = (False, True) if self.day_first is None else (self.day_first,)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # pandas says so when a date can be read in the other order alone
             guessed = {order: guess_datetime_format(cells[0], dayfirst=order) or "mixed" for order in orders}
@@ -72,7 +72,7 @@ class Dates:
                 "Write dates as 2025-12-31."
             )
         if len(whole) == 1:
-            (self._day_first,) = whole
+            (self.day_first,) = whole
         return next(iter(whole.values()))
 
 

@@ -1,0 +1,217 @@
+"""From what a user or an environment passes to a policy, to observations as the log stored them, and their mask."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from ding_ext.cells.arrays import array_of, columns_of, is_frame, plain
+from ding_ext.errors import DataError, suggestion, warn
+from ding_ext.spec.features import Feature
+from ding_ext.spec.labels import tidy
+from ding_ext.spec.masks import Mask
+from ding_ext.spec.processor import Processor
+from ding_ext.spec.spec import MASK, Spec
+from ding_ext.tree import Tree, leaves, map_named, stack_rows
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A batch of observations, as tensors of the values that a log stores."""
+
+    obs: Tree
+    #: (B, actions) flags, for a policy that has a mask.
+    mask: Tensor | None = None
+    #: The axes after the batch's, if the caller passed a history: steps of a window, stacked frames, or both.
+    history: tuple[int, ...] = ()
+    #: Whether it came as a table's columns.
+    by_name: bool = False
+
+
+def read(given: Any, processor: Processor, actions: Sequence[Any], window: int = 0) -> Observation:
+    """`actions` are the policy's discrete ones, and `window` the most steps that a row may hold.
+
+    It refuses what no policy acts on, as an export does.
+    """
+    spec = processor.spec
+    given, mask, by_name = _as_columns(given, spec), None, False
+    if isinstance(given, Mapping) and (spec.table or (spec.has_mask_column and "obs" in given)):
+        if spec.table and isinstance(given.get("obs"), Mapping) and given.keys() == {"obs", MASK}:
+            given = {**given["obs"], MASK: given[MASK]}  # an environment's columns, and the mask of its info
+        columns = _Columns(given, spec)
+        by_name = "obs" not in given or (spec.table and any(each.name in columns for each in spec.features))
+        given = _side_by_side(columns, processor) if by_name else given["obs"]
+        if spec.mask is not None and spec.has_mask_column:
+            mask = torch.from_numpy(_flags(columns, spec.mask, actions))
+    elif spec.mask is not None and spec.has_mask_column:
+        if spec.mask.name != MASK:
+            raise DataError(
+                f"The policy needs its mask, {spec.mask.name}. Pass a DataFrame or a dict with that column."
+            )
+        warn(f"With no mask every action counts as allowed. Pass {{'obs': observations, '{MASK}': flags}}.")
+    obs = map_named(
+        _tensor, tuple(given) if isinstance(given, list) and "obs/0" in processor.obs_shapes else given, "obs"
+    )
+    history = _history(obs, processor, window)
+    _check_values(obs, processor)
+    if (own := processor.mask_in(obs, stacked=False)) is not None:
+        mask = own[(slice(None), *[-1] * len(history))]
+    if mask is not None:
+        _check_mask(mask, rows_in(obs), actions)
+    return Observation(obs, mask, history, by_name)
+
+
+def rows_in(obs: Tree) -> int:
+    return len(next(iter(leaves(obs).values())))
+
+
+def has_own_mask(row: Mapping[str, Any], mask: Mask) -> bool:
+    names = {tidy(str(name)) for name in row}
+    return any(tidy(name) in names for name in (mask.name, MASK, *mask.columns))
+
+
+def require_shapes(obs: Tree, shapes: Mapping[str, list[int]]) -> None:
+    found = {name: list(values.shape) for name, values in leaves(obs, "obs").items()}
+    if shapes and {name: shape[1:] for name, shape in found.items() if shape} != shapes:
+        wanted = ", ".join(f"{name} {['B', *shape]}".replace("'", "") for name, shape in shapes.items())
+        given = ", ".join(f"{name} {shape}" for name, shape in found.items())
+        raise DataError(f"The policy was trained on batches of {wanted}, but is given {given}.")
+
+
+def _tensor(name: str, values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu().clone()
+    if (array := np.array(values)).dtype.kind not in "biuf":
+        raise DataError(f"{name} is not made of numbers.")
+    return torch.from_numpy(array)
+
+
+def _history(obs: Tree, processor: Processor, window: int) -> tuple[int, ...]:
+    parts, frames = leaves(obs, "obs"), (processor.frames,) if processor.frames > 1 else ()
+    if parts.keys() == processor.frame_shapes.keys():
+        name, shape = next(iter(processor.frame_shapes.items()))
+        history = tuple(parts[name].shape[1 : max(parts[name].ndim - len(shape), 1)])
+        if history in ((), frames) or (history[1:] == frames and 0 < history[0] <= window):
+            shapes = {name: [*history, *shape] for name, shape in processor.frame_shapes.items()}
+            if all(part.ndim and list(part.shape[1:]) == shapes[name] for name, part in parts.items()):
+                return history
+    require_shapes(obs, processor.obs_shapes)
+    return frames
+
+
+def _check_values(obs: Tree, processor: Processor) -> None:
+    spec = processor.spec
+    for name, part in leaves(obs, "obs").items():
+        if part.is_floating_point() and not part.sum().isfinite() and (wrong := processor.unreadable(name, part)).any():
+            culprit = next((feature.name for feature, flags in spec.values_of(name, wrong) if flags.any()), name)
+            raise DataError(
+                f"{culprit} has {part[wrong][0]} in row {wrong.nonzero()[0, 0]}, which no policy can act on."
+            )
+        for feature, values in spec.values_of(name, part.numpy()):
+            feature.warn_of_new_values(values)
+
+
+def _check_mask(mask: Tensor, rows: int, actions: Sequence[Any]) -> None:
+    if len(mask) != rows:
+        raise DataError(f"The mask has {len(mask)} rows, and the observations have {rows}.")
+    if (empty := ~mask.any(1)).any():
+        row = empty.nonzero()[0, 0]
+        raise DataError(f"Row {row} allows none of the policy's actions: {', '.join(map(str, actions))}.")
+
+
+def _as_columns(given: Any, spec: Spec) -> Any:
+    """Records, a DataFrame, a Series or an Arrow table as a dict of columns; anything else as it is."""
+    if isinstance(given, pa.Table | pa.RecordBatch):
+        return given.to_pydict()
+    if isinstance(given, list | tuple if spec.table else list) and given and isinstance(given[0], Mapping):
+        if not spec.table:
+            return stack_rows(list(given), np.stack)
+        names = {name: None for row in given for name in row}
+        return {name: [row.get(name) for row in given] for name in names}
+    if spec.table and is_frame(given) and _has_names(given.columns, spec):
+        return columns_of(given)
+    if spec.table and type(given).__name__ == "Series" and _has_names(given.index, spec):
+        return given.to_dict()
+    return given
+
+
+def _has_names(names: Any, spec: Spec) -> bool:
+    """A frame is taken as an array only if it has no names, or the policy has one vector and none for its parts."""
+    if len(spec.features) == 1 and spec.features[0].shape:
+        return tidy(spec.features[0].name) in (tidy(str(name)) for name in names)
+    return spec.has_text_or_gaps or any(isinstance(name, str) for name in names)
+
+
+class _Columns:
+    """Finds a column by its exact name, or else by another spelling of it."""
+
+    def __init__(self, given: Mapping[Any, Any], spec: Spec) -> None:
+        self._features = {feature.name for feature in spec.features}
+        respelled = {tidy(str(name)): cells for name, cells in given.items() if name not in self._features}
+        self._given, self._names = {**respelled, **given}, list(map(str, given))
+        present = [(self._cells(each.name), len(each.shape)) for each in spec.features if each.name in self]
+        lengths = [len(column) for column, depth in present if _depth(column) > depth]
+        #: None where each value is one cell, and not a column of them.
+        self._rows = max(lengths) if lengths else None if present and spec.table else 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._given or (tidy(name) in self._given and tidy(name) not in self._features)
+
+    def __getitem__(self, name: str) -> Any:
+        """A single value among columns stands for every row."""
+        if name not in self:
+            raise DataError(f"The policy needs a column {name}.{suggestion(name, self._names)} It got: {self._names}.")
+        column = self._cells(name)
+        return [column] if self._rows is None else column if _depth(column) else [column] * self._rows
+
+    def _cells(self, name: str) -> Any:
+        column = self._given[name if name in self._given else tidy(name)]
+        return list(column.values()) if isinstance(column, Mapping) else column  # as DataFrame.to_dict gives them
+
+
+def _depth(cell: Any) -> int:
+    if isinstance(cell, str) or not np.iterable(cell):
+        return 0
+    return 1 + _depth(next(iter(cell), None))
+
+
+def _side_by_side(columns: _Columns, processor: Processor) -> np.ndarray:
+    features = processor.spec.features
+    parts = [_values(feature, columns[feature.name]) for feature in features]
+    if len(parts) == 1 and processor.frame_shapes["obs"] == list(features[0].shape):
+        return parts[0]
+    parts = [part if feature.shape else part[..., None] for feature, part in zip(features, parts, strict=True)]
+    if len(shapes := {part.shape[:-1] for part in parts}) > 1:
+        lengths = sorted(shape if len(shape) > 1 else shape[:1] for shape in shapes)
+        raise DataError(f"The columns differ in length: {', '.join(' by '.join(map(str, each)) for each in lengths)}.")
+    return np.concatenate(parts, axis=-1)
+
+
+def _values(feature: Feature, column: Any) -> np.ndarray:
+    """A cell that lists several single values is a history of them, oldest first."""
+    column = column.numpy() if isinstance(column, Tensor) else column
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and not feature.is_text:
+        return column
+    if not feature.shape and _depth(column) > 1:
+        if len(lengths := {len(cell) if _depth(cell) else 1 for cell in column}) > 1:
+            raise DataError(f"Column {feature.name} has lists of {min(lengths)} and of {max(lengths)} values.")
+        values = _values(feature, [item for cell in column for item in (cell if _depth(cell) else [cell])])
+        return values.reshape(len(column), -1, *values.shape[1:])
+    return feature.read(plain(array_of(column)))
+
+
+def _flags(columns: _Columns, mask: Mask, actions: Sequence[Any]) -> np.ndarray:
+    """From the mask as the log has it, or from `action_mask`, whose flags are in the order of the actions."""
+    if mask.name not in columns and MASK not in columns and mask.columns:
+        numbers = np.stack([_values(Feature(name), columns[name]) for name in mask.columns], 1)
+        if (wrong := ~np.isin(numbers, (0, 1))).any():
+            raise DataError(f"Column {mask.columns[wrong.any(0).argmax()]} needs a flag in every row.")
+        return mask.ordered(numbers != 0, len(actions), as_logged=True)
+    cells = columns[MASK if mask.name not in columns and MASK in columns else mask.name]
+    return mask.read(cells.tolist() if hasattr(cells, "tolist") else cells, actions, as_logged=mask.name in columns)

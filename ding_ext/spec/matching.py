@@ -1,0 +1,103 @@
+"""Matches one log's features and actions to another spec's, by name: a trained policy's, or one that logs share."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ding_ext.errors import DataError, warn_once
+from ding_ext.spec.features.base import Converter, Feature
+from ding_ext.spec.labels import UNSEEN, order_by_name, places_in, union
+from ding_ext.spec.spec import ActionSpace, Spec
+
+
+def shared_spec(first: Spec, other: Spec) -> Spec:
+    """The first spec, widened to every category, gap and action of the other."""
+    if first.objective.cost != other.objective.cost:
+        raise DataError("One of the logs has costs, and another rewards.")
+    if (matches := _matches(other, first)) is not None:
+        features = [own.joined(theirs) for own, (theirs, _) in zip(first.features, matches, strict=True)]
+        first = replace(first, features=tuple(features), precise=first.precise or other.precise)
+    return first.with_choices(union(first.action.choices, other.action.choices))
+
+
+def observation_converters(source: Spec, target: Spec) -> dict[str, Converter]:
+    """For each part of an observation that needs one, what turns a block of the source's values into the target's."""
+    if (matches := _matches(source, target)) is None:
+        return {}
+    converters = [wanted.converter(own) for wanted, (own, _) in zip(target.features, matches, strict=True)]
+    if not target.table:
+        return {own.name: convert for (own, _), convert in zip(matches, converters, strict=True) if convert}
+    order = np.concatenate([np.arange(span.start, span.stop) for _, span in matches])
+    changed = [(span, convert) for (_, span), convert in zip(target.spans(), converters, strict=True) if convert]
+    if not changed and (np.diff(order) == 1).all() and source.precise == target.precise:
+        return {}
+
+    def convert_table(block: np.ndarray) -> np.ndarray:
+        flat = block.reshape(len(block), len(order))[:, order].astype(np.float64 if target.precise else np.float32)
+        for span, convert in changed:
+            flat[:, span] = convert(flat[:, span])
+        return flat.reshape(block.shape)
+
+    return {"obs": convert_table}
+
+
+def action_converter(source: ActionSpace, target: ActionSpace) -> Converter | None:
+    order = order_by_name(source.parts, target.parts, "action") if source.parts and target.parts else None
+    order = None if order is None or order == sorted(order) else order
+    if source.choices == target.choices and not (order and source.choices):
+        return None if order is None else lambda actions: actions[..., order]
+
+    def to_indices(actions: np.ndarray) -> np.ndarray:
+        if not len(actions):
+            return np.zeros(0, np.int64)
+        labels, inverse = distinct_actions(actions)
+        labels = [source.choices[index] for index in labels] if source.choices else labels
+        labels = [tuple(label[place] for place in order) for label in labels] if order else labels
+        if not target.choices and not source.is_text:
+            return np.array(labels)[inverse]
+        places = places_in(target.choices, labels)
+        if (places == UNSEEN).any():
+            known = ", ".join(map(str, target.choices[:12])) or "its own numbers"
+            raise DataError(
+                f"The log has the action {labels[places.argmin()]!r}, and the policy chooses among {known}. "
+                "Train a new policy on data that has every action."
+            )
+        return places[inverse]
+
+    return to_indices
+
+
+def mask_converter(source: ActionSpace, target: ActionSpace) -> Converter | None:
+    if not source.choices or not target.choices or source.choices == target.choices:
+        return None
+    places = places_in(source.choices, target.choices)
+    if (places == UNSEEN).any():
+        warn_once(f"The log's mask says nothing of {target.choices[places.argmin()]!r}, so it is forbidden.")
+    return lambda mask: (mask[:, places] != 0) & (places != UNSEEN)
+
+
+def distinct_actions(actions: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """The different actions in order, as numbers or tuples; and each row's index among them."""
+    rows = actions.reshape(len(actions), -1)
+    values, inverse = np.unique(rows, axis=0 if rows.shape[1] > 1 else None, return_inverse=True)
+    return [tuple(each) if isinstance(each, list) else each for each in values.tolist()], inverse.reshape(-1)
+
+
+def _matches(source: Spec, target: Spec) -> list[tuple[Feature, slice]] | None:
+    """For each of the target's features, the source's and its place. None for plain numbers with no name in common."""
+    own = list(source.spans())
+    if source.table == target.table:
+        order = order_by_name(*([each.name for each in side.features] for side in (source, target)), "feature")
+        if order:
+            return [own[place] for place in order]
+    if not source.has_text_or_gaps and not target.has_text_or_gaps:
+        return None
+    if not target.table:
+        raise DataError("The log has text features or gaps, and the policy was not trained on a table.")
+    if len(own) != len(target.features):
+        names = ", ".join(each.name for each in source.features) or "none by name"
+        raise DataError(f"The log has no feature {target.features[0].name}. It has: {names}.")
+    return own
