@@ -90,6 +90,9 @@ class Scoring(_Section):
     eval_mode: Literal["inference", "exploration", "train"] = Field(
         default="inference", description="how the policy acts: inference, train or exploration"
     )
+    env_actions: Literal["as_logged", "rescaled"] | None = Field(
+        default=None, description="as_logged, or rescaled from [-1, 1] to the environment's box"
+    )
     eval_noise: float | None = Field(default=None, gt=0, description="the noise of exploration")
     eval_batches: int | None = Field(default=None, ge=1, description="held-out batches in an evaluation")
     eval_batch_size: int | None = Field(default=None, ge=1, description="rows in each held-out batch")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import io
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ import h5py
 import numpy as np
 
 from ding_ext.acting.environments import make_env
-from ding_ext.acting.play import Act, steps_of
+from ding_ext.acting.play import Step
+from ding_ext.acting.rollout import State
+from ding_ext.spec.inputs import rows_in
 from ding_ext.atomic import atomically, require_new
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.formats import folder
@@ -31,41 +34,36 @@ _D4RL = {
 }
 
 
-def uniform(env_id: str, seed: int) -> Act:
-    with make_env(env_id) as env:
-        space = env.action_space
-    if isinstance(space, gymnasium.spaces.Box) and space.is_bounded() and space.dtype.kind == "f":
-        sizes = (space.high - space.low)[space.high > space.low]
-    elif isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
-        sizes = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
-    elif isinstance(space, gymnasium.spaces.MultiBinary):
-        sizes = np.full(space.shape, 2)
-    else:
-        raise SettingError(f"{env_id} takes actions from {space}. Only bounded boxes and discrete ones are recorded.")
-    space.seed(seed)
-    log_prob = -np.log(np.asarray(sizes, np.float64)).sum()
+class Uniform:
+    """An actor that draws every action of an environment with the same probability."""
 
-    def act(obs: Any, _: Any) -> tuple[np.ndarray, np.ndarray]:
-        count = len(next(iter(leaves(obs).values())))
-        return np.stack([space.sample() for _ in range(count)]), np.full(count, log_prob)
+    def __init__(self, env_id: str, seed: int) -> None:
+        with make_env(env_id) as env:
+            self._space = space = env.action_space
+        if isinstance(space, gymnasium.spaces.Box) and space.is_bounded() and space.dtype.kind == "f":
+            sizes = (space.high - space.low)[space.high > space.low]
+        elif isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
+            sizes = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
+        elif isinstance(space, gymnasium.spaces.MultiBinary):
+            sizes = np.full(space.shape, 2)
+        else:
+            raise SettingError(f"{env_id} takes actions from {space}. Only bounded boxes and discrete ones are recorded.")
+        space.seed(seed)
+        self._log_prob = -np.log(np.asarray(sizes, np.float64)).sum()
 
-    return act
+    def act(self, obs: Any, state: State | None, reward: Any = None) -> tuple[np.ndarray, State]:
+        actions = np.stack([self._space.sample() for _ in range(rows_in(obs))])
+        return actions, State(log_prob=np.full(len(actions), self._log_prob))
 
 
-def record(
-    act: Act, env_id: str, episodes: int | None, steps: int | None, seed: int, frames: int, masked: bool = False
-) -> dict[str, Any]:
-    """The columns of `episodes` whole episodes, or of exactly `steps` steps."""
+def record(play: Callable[[list[int]], Iterator[tuple[int, Step]]], episodes: int | None, steps: int | None, seed: int) -> dict[str, Any]:
+    """The columns of `episodes` whole episodes, or of exactly `steps` steps. `play` gives the steps for some seeds."""
     seeds, count = np.random.default_rng(seed), 0
     finished: list[dict[str, Any]] = []
     while len(finished) < episodes if episodes else count < (steps or 0):
-        group = seeds.integers(
-            2**20, 2**31, min(_SIDE_BY_SIDE, episodes - len(finished) if episodes else _SIDE_BY_SIDE)
-        )
-        running: list[list[dict[str, Any]]] = [[] for _ in group]
-        for index, step in steps_of(act, env_id, group.tolist(), frames, masked):
-            for name in ("obs", "next_obs") if frames > 1 else ():
-                step[name] = map_tree(lambda stack: stack[-1], step[name])
+        size = min(_SIDE_BY_SIDE, episodes - len(finished)) if episodes else _SIDE_BY_SIDE
+        running: list[list[Step]] = [[] for _ in range(size)]
+        for index, step in play(seeds.integers(2**20, 2**31, size).tolist()):
             running[index].append(copy.deepcopy(step))
         finished += [stack_rows(episode, np.array) for episode in running]
         count += sum(map(len, running))

@@ -13,15 +13,22 @@ import numpy as np
 from gymnasium import spaces
 
 from ding_ext.spec.processor import Processor
+from ding_ext.settings import Settings
+from ding_ext.spec.actions import ContinuousActions
+from ding_ext.spec.inputs import require_shapes
 from ding_ext.errors import DataError, SettingError, describe
 from ding_ext.tree import stack_rows
 
 #: For an environment with no time limit of its own, so that a good policy does not play for ever.
 _MOST_STEPS = 10_000
+_ROUNDING = 1e-3
 
 
-def make_env(env_id: str, frames: int = 1) -> gymnasium.Env:
-    """`env_id` is a Gymnasium id, or `module:function` for a function that makes an environment."""
+def make_env(env_id: str, rescaled: bool = False) -> gymnasium.Env:
+    """`env_id` is a Gymnasium id, or `module:function` for a function that makes an environment.
+
+    With `rescaled` it takes actions in [-1, 1], and maps them to its own box.
+    """
     try:
         factory = _factory(env_id)
         env = as_gymnasium(gymnasium.make(env_id) if factory is None else factory(), env_id)
@@ -29,7 +36,14 @@ def make_env(env_id: str, frames: int = 1) -> gymnasium.Env:
         raise SettingError(f"Gymnasium cannot make {env_id!r}. {describe(error)}") from None
     if env.spec is None or env.spec.max_episode_steps is None:
         env = gymnasium.wrappers.TimeLimit(env, _MOST_STEPS)
-    return gymnasium.wrappers.FrameStackObservation(env, frames) if frames > 1 else env
+    return rescale_actions(env, env_id) if rescaled else env
+
+
+def rescale_actions(env: gymnasium.Env, name: str) -> gymnasium.Env:
+    space = env.action_space
+    if not (isinstance(space, spaces.Box) and space.is_bounded()):
+        raise SettingError(f"offline.env_actions=rescaled needs a bounded box, and {name} takes actions from {space}.")
+    return gymnasium.wrappers.RescaleAction(env, np.full_like(space.low, -1), np.full_like(space.high, 1))
 
 
 def as_gymnasium(env: Any, name: str) -> gymnasium.Env:
@@ -55,27 +69,42 @@ def _factory(env_id: str) -> Callable[[], Any] | None:
     return found
 
 
-def check_env(env_id: str, processor: Processor) -> None:
+def check_env(env_id: str, processor: Processor, settings: Settings) -> None:
     """Refuse an environment that is not the log's, before any training is spent."""
-    with make_env(env_id) as env:
-        check_spaces(env, env_id, processor)
+    with make_env(env_id, settings.env_actions == "rescaled") as env:
+        check_spaces(env, env_id, processor, settings)
 
 
-def check_spaces(env: gymnasium.Env, name: str, processor: Processor) -> None:
+def check_spaces(env: gymnasium.Env, name: str, processor: Processor, settings: Settings) -> None:
     """A table's columns by name are checked only as they come."""
     if not (processor.spec.table and isinstance(env.observation_space, spaces.Dict)):
-        obs = env.observation_space.sample()
-        obs = stack_rows([obs] * processor.frames, np.stack) if processor.frames > 1 else obs
         try:
-            processor.raw_observations(stack_rows([obs], np.stack))
+            require_shapes(stack_rows([env.observation_space.sample()], np.stack), processor.frame_shapes)
         except DataError as error:
             raise SettingError(f"{name} does not match the data. {error}") from None
-    space, choices = env.action_space, processor.spec.action.choices
-    logged = list(np.shape(choices[0])) if choices else processor.actions.shape
+    space, actions = env.action_space, processor.actions
+    logged = list(np.shape(actions.space.choices[0])) if actions.space.choices else actions.shape
     continuous = isinstance(space, spaces.Box)
-    if logged is not None and (continuous == processor.actions.discrete or np.prod(space.shape or ()) != np.prod(logged)):
-        kind = "discrete" if processor.actions.discrete else "continuous"
+    if logged is not None and (continuous == actions.discrete or np.prod(space.shape or ()) != np.prod(logged)):
+        kind = "discrete" if actions.discrete else "continuous"
         raise SettingError(f"{name} takes actions from {space}, but the data's are {kind}, of shape {logged}.")
+    if isinstance(space, spaces.Box) and isinstance(actions, ContinuousActions) and settings.env_actions is None:
+        _refuse_other_unit(space, name, actions)
+
+
+def _refuse_other_unit(space: spaces.Box, name: str, actions: ContinuousActions) -> None:
+    """Many libraries log actions in [-1, 1], and rescale them inside the environment. Others log them as they are."""
+    if actions.bounds is None or not space.is_bounded():
+        return
+    low, high = (bound.numpy().ravel() for bound in actions.bounds)
+    looks_normalised = max(-low.min(), high.max()) <= 1 + _ROUNDING
+    other_box = (np.abs(space.low.ravel() + 1) > _ROUNDING) | (np.abs(space.high.ravel() - 1) > _ROUNDING)
+    if looks_normalised and (other_box & (high - low > 1 + _ROUNDING)).any():
+        raise SettingError(
+            f"The log's actions lie from {low.min():.3g} to {high.max():.3g}, and {name} takes them from "
+            f"{space.low.min():.3g} to {space.high.max():.3g}. If the log's -1 and 1 stand for the ends of that range, "
+            "set offline.env_actions=rescaled. If they are in the environment's unit, set offline.env_actions=as_logged."
+        )
 
 
 class _FromDIEngine(gymnasium.Env):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,49 +10,57 @@ import gymnasium
 import numpy as np
 
 from ding_ext.acting.environments import make_env
+from ding_ext.acting.rollout import Acts, rollout
 from ding_ext.spec.spec import MASK
 from ding_ext.tree import slice_rows, stack_rows
 
-#: From raw observations and the last rewards, which are None at the start, to actions and their log probabilities.
-Act = Callable[[Any, Any], tuple[np.ndarray, np.ndarray | None]]
+Step = dict[str, Any]
+
+
+class Environments:
+    """A `World` of one episode in each environment. One that has ended keeps showing its last state but one."""
+
+    def __init__(self, envs: Sequence[gymnasium.Env], seeds: Sequence[int], masked: bool) -> None:
+        """With `masked`, the actor gets the `action_mask` of the infos beside the observations."""
+        self._envs, self._seeds, self._masked = envs, seeds, masked
+        #: The transitions of the last step, by the index of their episode.
+        self.steps: dict[int, Step] = {}
+
+    def reset(self) -> Any:
+        first = [env.reset(seed=seed) for env, seed in zip(self._envs, self._seeds, strict=True)]
+        self._running = set(range(len(first)))
+        self._masks = [info.get(MASK) for _, info in first] if self._masked and MASK in first[0][1] else None
+        return self._shown([obs for obs, _ in first])
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, bool]:
+        space, count = self._envs[0].action_space, len(self._envs)
+        actions = actions.reshape(count, *space.shape or ())
+        taken = actions.clip(space.low, space.high) if isinstance(space, gymnasium.spaces.Box) else actions
+        shown, rewards, self.steps = [slice_rows(self._obs, index) for index in range(count)], np.zeros(count), {}
+        for index in sorted(self._running):
+            action = taken[index] if space.shape else taken[index].item()
+            obs, rewards[index], terminated, truncated, info = self._envs[index].step(action)
+            step = dict(obs=shown[index], action=actions[index], reward=rewards[index], next_obs=obs)
+            self.steps[index] = {**step, "terminated": terminated, "truncated": truncated}
+            if terminated or truncated:
+                self._running.remove(index)
+                continue
+            shown[index] = obs
+            if self._masks is not None:
+                self._masks[index] = info.get(MASK, self._masks[index])
+        return self._shown(shown), rewards, not self._running
+
+    def _shown(self, rows: list[Any]) -> Any:
+        self._obs = stack_rows(rows, np.stack)
+        return self._obs if self._masks is None else {"obs": self._obs, MASK: np.array(self._masks) != 0}
 
 
 def steps_of(
-    act: Act, env_id: str, seeds: Sequence[int], frames: int, masked: bool = False
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The steps of one episode for each seed, with its index. They run side by side, so that `act` gets batches.
-
-    With `masked`, it gets the `action_mask` of the environment's infos beside the observations.
-    """
+    actor: Acts, env_id: str, seeds: Sequence[int], masked: bool = False, rescaled: bool = False
+) -> Iterator[tuple[int, Step]]:
+    """The steps of one episode for each seed, with its index. They run side by side, so that the actor gets batches."""
     with ExitStack() as stack:
-        envs = [stack.enter_context(make_env(env_id, frames)) for _ in seeds]
-        obs, infos = map(list, zip(*(env.reset(seed=seed) for env, seed in zip(envs, seeds, strict=True)), strict=True))
-        space, running, rewards = envs[0].action_space, set(range(len(envs))), None
-        while running:
-            seen = stack_rows(obs, np.stack)
-            masks = [info.get(MASK) for info in infos] if masked and MASK in infos[0] else None
-            actions, log_probs = act(seen if masks is None else {"obs": seen, MASK: np.stack(masks) != 0}, rewards)
-            actions = taken = actions.reshape(len(envs), *space.shape or ())
-            if isinstance(space, gymnasium.spaces.Box):
-                taken = actions.clip(space.low, space.high)
-            rewards = np.zeros(len(envs))
-            for index in sorted(running):
-                action = taken[index] if space.shape else taken[index].item()
-                obs[index], rewards[index], terminated, truncated, info = envs[index].step(action)
-                infos[index] = {**infos[index], **info}
-                step = {"obs": slice_rows(seen, index), "action": actions[index], "reward": rewards[index]}
-                step.update(next_obs=obs[index], terminated=terminated, truncated=truncated)
-                yield index, step if log_probs is None else {**step, "action_logp": log_probs[index]}
-                if terminated or truncated:
-                    running.remove(index)
-
-
-def play(
-    act: Act, env_id: str, seeds: Sequence[int], frames: int, advance: Callable[[], None], masked: bool = False
-) -> np.ndarray:
-    """The return of one episode for each seed."""
-    returns = np.zeros(len(seeds))
-    for index, step in steps_of(act, env_id, seeds, frames, masked):
-        returns[index] += step["reward"]
-        advance()
-    return returns
+        world = Environments([stack.enter_context(make_env(env_id, rescaled)) for _ in seeds], seeds, masked)
+        for state in rollout(actor, world):
+            for index, step in world.steps.items():
+                yield index, step if state.log_prob is None else {**step, "action_logp": state.log_prob[index]}

@@ -21,7 +21,7 @@ from ding_ext.algorithms.settings import LogInfo
 from ding_ext.config import checks, shapes
 from ding_ext.config.files import Config, Origin, undotted
 from ding_ext.config.plain import decode, flatten
-from ding_ext.config.schema import fitted, started_as, with_source
+from ding_ext.config.spec import fitted, started_as, with_source
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, suggestion

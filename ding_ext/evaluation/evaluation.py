@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ding_ext.acting.agent import Agent
-from ding_ext.acting.play import play
+from ding_ext.acting.actor import Actor, Exploration
 from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
@@ -143,7 +143,8 @@ class Evaluation:
         algorithm = self._algorithm
         batch = self._build(held.raw(), processor if held.scaled else None, algorithm.device)
         count = len(tree_leaves(batch)[0])
-        weight = adapter_of(algorithm).history(algorithm).count_steps(batch) if acts_on_history(algorithm) else count
+        adapter = adapter_of(algorithm)
+        weight = int(adapter.batch(batch)["mask"].sum()) if adapter.target_return is not None else count
         rows, found = Rows(algorithm, held, batch, processor, self._settings, self._gamma, self._reference), {}
         for name in self._names:
             if name in METRICS and (values := METRICS[name](rows)) is not None:
@@ -166,10 +167,11 @@ class Evaluation:
 
     def _by_playing(self, seeds: range, processor: Processor, advance: Callable[[], None]) -> tuple[int, Means]:
         assert self.env is not None
-        agent, settings = Agent(self._algorithm, processor, self._settings), self._settings
-        agent._actor.generator = None  # this unit's own seed then holds
-        act = partial(agent._explore, noise=settings.eval_noise) if settings.eval_mode == "exploration" else agent._act
-        returns = play(act, self.env, seeds, processor.frames, advance, processor.spec.has_mask_column)
+        actor = Actor(self._algorithm, processor, self._settings, Exploration.in_evaluation(self._settings))
+        returns = np.zeros(len(seeds))
+        for index, step in actor.play(self.env, seeds):
+            returns[index] += step["reward"]
+            advance()
         return 0, {
             name: (float(each.mean()), len(seeds)) for name, each in (("episode_return", returns), (SQUARE, returns**2))
         }

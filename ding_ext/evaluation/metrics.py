@@ -47,8 +47,12 @@ class Rows:
     def actions(self) -> tuple[Tensor, Tensor] | None:
         """The policy's and the logged ones, in one shape."""
         if acts_on_history(self.algorithm):
-            best, logged = adapter_of(self.algorithm).history(self.algorithm).on_windows(self.batch)
-            chosen: Tensor | None = self._explored(None, best)
+            steps = adapter_of(self.algorithm).batch(self.batch)
+            if (best := adapter_of(self.algorithm).actions_in(steps)) is None:
+                return None
+            chosen: Tensor | None = self._explored(None, best[steps["mask"]])
+            logged = steps["action"][steps["mask"]]
+            logged = logged if logged.is_floating_point() else logged.reshape(-1)
         elif self.has("obs", "action") and can_act(self.algorithm):
             chosen, logged = self.act(self.batch["obs"], self.mask(MASK)), self.batch["action"]
         else:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,10 @@ import gymnasium
 import numpy as np
 import torch
 
-from ding_ext.acting.environments import as_gymnasium, check_spaces, make_env
-from ding_ext.acting.inputs import (
-    FILL_IT_IN,
-    has_own_mask,
-    observations_and_mask,
-    refuse_empty_rows,
-    refuse_strange_values,
-)
+from ding_ext.acting.environments import as_gymnasium, check_spaces, make_env, rescale_actions
+from ding_ext.acting.actor import Actor, Exploration
+from ding_ext.acting.rollout import State
+from ding_ext.spec.inputs import Observation, check_mask, check_values, has_own_mask, read
 from ding_ext.algorithms.acting import action_count, actor_of, acts_without_change
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.spec.processor import Processor
@@ -41,21 +36,13 @@ _FIRST_SEED, _LAST_SEED = 2**20, 2**31
 _OF_ENVIRONMENT, _OF_EXPLORATION = 101, 102
 
 
-@dataclass(frozen=True)
-class _Seen:
-    #: One observation and its mask, in the log's codes.
-    obs: Tree
-    mask: np.ndarray | None
-    #: A batch of one, as the policy takes it.
-    inputs: Tree
-    allowed: torch.Tensor | None
-
-
 class Player:
     def __init__(self, cfg: Config, algorithm: Algorithm, processor: Processor, env: Any, store: str) -> None:
         """`env` is an environment, its name, or a function that makes one. `store` says where the steps go."""
-        self._algorithm, self._actor, self._processor, self._store = algorithm, actor_of(algorithm), processor, store
+        self._algorithm, self._processor, self._store = algorithm, processor, store
         self._settings, self._seed = settings_of(cfg), seed_of(cfg)
+        exploration = Exploration(self._settings.online_noise or algorithm.exploration_noise)
+        self._actor = Actor(algorithm, processor, self._settings, exploration)
         self._deadline = Deadline(self._settings.timeout, "it gave no answer")
         self._globals, self._modules = OwnGlobals(self._seed), list(modules_of(algorithm.policy))
         self._name = env if isinstance(env, str) else "The environment"
@@ -67,14 +54,15 @@ class Player:
             else:
                 made = self._deadline(env) if self.owns_env and callable(env) else env
                 self._env = self._deadline(as_gymnasium, made, "env")
-            check_spaces(self._env, self._name, processor)
-        self._frames: deque[Tree] = deque(maxlen=processor.frames)
-        self._now: _Seen | None = None
+            if self._settings.env_actions == "rescaled":
+                self._env = rescale_actions(self._env, self._name)
+            check_spaces(self._env, self._name, processor, self._settings)
+        #: The present observation and its mask as they are stored, or None between episodes.
+        self._now: dict[str, Tree] | None = None
+        self._state = State()
         self._kind: np.dtype | None = None
         self._types: Tree = None
-        #: The chunk that is being played. Each step stores it, so that an episode can be taken up again within it.
-        self._plan: np.ndarray | None = None
-        self._episode = self._timestep = 0
+        self._episode = 0
         #: The steps since the environment's reset. They are more than the timestep once a catch-up has gone astray.
         self._elapsed = 0
         self._numbers = 0, 1
@@ -92,10 +80,8 @@ class Player:
         with self._blamed():
             if self._now is None:
                 self._reset(self._next_number())
-            assert self._now is not None
-            if self._now.mask is not None:
-                refuse_empty_rows(self._now.mask[None], 1, list(range(len(self._now.mask))))
-        action = self._next_action(self._now)
+            check_mask(self._state.mask, 1, self._actor.labels)
+        action = self._explore()
         with self._blamed():
             return self._take(action, weights)
 
@@ -108,15 +94,16 @@ class Player:
             self._reset(int(records["episode"][0]))
             assert self._now is not None
             first = leaves(slice_rows(journal.column_of(records, "obs"), 0))
-            if not all(np.array_equal(first[name], part, True) for name, part in leaves(self._now.obs).items()):
+            if not all(np.array_equal(first[name], part, True) for name, part in leaves(self._now["obs"]).items()):
                 self._episode = self._next_number()
                 return None
             for stored in np.split(records, len(records)):
-                self._plan = stored["chunk"][0] if self._processor.actions.chunk else None
+                if self._actor.chunk_steps:
+                    self._state = replace(self._state, plan=torch.tensor(np.array(stored["chunk"])))
                 again = self._take(stored["action"][0], int(stored["weights"][0]))
                 advance()
                 if again.tobytes() != stored.tobytes():
-                    self._episode, self._timestep, self._plan = self._next_number(), 1, None
+                    self._episode, self._state = self._next_number(), replace(self._state, timestep=1, plan=None)
                     step = {name: slice_rows(journal.column_of(again, name), 0) for name in again.dtype.names or ()}
                     step.update(episode=self._episode, timestep=0)
                     return journal.record_of(step, again.dtype)
@@ -142,41 +129,35 @@ class Player:
         except Exception as error:
             self._now, cause = None, str(error) if isinstance(error, OfflineError) else f"it raised {describe(error)}"
             journal.mark_failed(Path(self._store), self._episode)
-            cause = cause.removesuffix(FILL_IT_IN).rstrip(". ")
+            cause = cause.rstrip(". ")
             raise RunError(
-                f"{self._name} failed at step {self._timestep} of episode {self._episode}: {cause}. "
+                f"{self._name} failed at step {self._state.timestep} of episode {self._episode}: {cause}. "
                 f"The steps before it are in {self._store}. Resuming begins a new episode."
             ) from error
 
     def _reset(self, episode: int) -> None:
         seed = _FIRST_SEED + derived_seed(self._seed, _OF_ENVIRONMENT, episode) % (_LAST_SEED - _FIRST_SEED)
-        self._episode, self._timestep, self._elapsed, self._globals = episode, 0, 0, OwnGlobals(seed)
+        self._episode, self._state, self._elapsed, self._globals = episode, State(), 0, OwnGlobals(seed)
         with self._globals:
             obs, info = self._deadline(self._env.reset, seed=seed)
-        self._frames.clear()
-        self._now = self._seen(obs, info, None)
+        self._now, self._state = self._observe(obs, info, None)
 
-    def _next_action(self, seen: _Seen) -> np.ndarray:
-        if not self._processor.actions.chunk:
-            return self._explored(seen)
-        place = self._timestep % (self._settings.chunk_steps or self._processor.actions.chunk)
-        self._plan = self._plan if place and self._plan is not None else self._explored(seen)
-        return self._plan[place]
-
-    def _explored(self, seen: _Seen) -> np.ndarray:
+    def _explore(self) -> np.ndarray:
         """The action as it is stored: an index, or continuous in the log's units."""
-        algorithm, settings, processor = self._algorithm, self._settings, self._processor
-        noise = settings.online_noise or algorithm.exploration_noise
-        seed = derived_seed(self._seed, _OF_EXPLORATION, self._episode, self._timestep)
-        with OwnNoise(seed, algorithm.device), self._acting(seed):
-            earned = torch.zeros(1) if self._timestep else None
-            bounded = settings.scale_actions is not False
-            action = self._actor.explore(seen.inputs, earned, seen.allowed, noise, bounded)[0]
-        if not action.is_floating_point():
-            return action.numpy().reshape(())
-        if not action.isfinite().all():
+        seed = derived_seed(self._seed, _OF_EXPLORATION, self._episode, self._state.timestep)
+        with OwnNoise(seed, self._algorithm.device), self._acting(seed):
+            state = self._actor.decide(self._state)
+        assert state.action is not None
+        if not state.action.is_floating_point():
+            return state.action.numpy().reshape(())
+        if not (state.action if state.plan is None else state.plan).isfinite().all():
             raise RunError("The policy's action is not a number, so it is not played. Try a lower learning rate.")
-        values, space = processor.actions.decode(action)[0].numpy(), self._env.action_space
+        if state.plan is not None:
+            self._state = replace(state, plan=torch.from_numpy(self._clipped(state.plan)))
+        return self._clipped(state.action)[0]
+
+    def _clipped(self, actions: torch.Tensor) -> np.ndarray:
+        values, space = actions.numpy(), self._env.action_space
         if isinstance(space, gymnasium.spaces.Box):
             values = values.reshape(-1, *space.shape).clip(space.low, space.high).reshape(values.shape)
         return values.astype(np.float32)
@@ -198,9 +179,10 @@ class Player:
                 vars(module)["training"] = True
 
     def _take(self, action: np.ndarray, weights: int) -> np.ndarray:
-        now, processor, space = self._now, self._processor, self._env.action_space
+        now, state, space = self._now, self._state, self._env.action_space
         assert now is not None
-        given = np.array(processor.spec.action.choices[int(action)] if processor.spec.action.choices else action)
+        choices = self._processor.spec.action.choices
+        given = np.array(choices[int(action)] if choices else action)
         with self._globals:
             result = self._deadline(self._env.step, given.reshape(space.shape) if space.shape else given.item())
         obs, reward, terminated, truncated, info = result
@@ -210,39 +192,37 @@ class Player:
         self._elapsed += 1
         if self._elapsed == self._settings.time_limit:
             terminated, truncated = False, True
-        following = self._seen(obs, info, now.mask)
-        step: dict[str, Any] = dict(episode=self._episode, timestep=self._timestep, weights=weights)
-        step.update(obs=now.obs, action=action, reward=reward, next_obs=following.obs)
+        following, self._state = self._observe(obs, info, now)
+        step: dict[str, Any] = dict(episode=self._episode, timestep=state.timestep, weights=weights)
+        step.update(obs=now["obs"], action=action, reward=reward, next_obs=following["obs"])
         step.update(terminated=bool(terminated), truncated=bool(truncated) and not terminated)
-        if self._plan is not None:
-            step["chunk"] = self._plan
-        if now.mask is not None:
-            step.update({MASK: now.mask, NEXT_MASK: following.mask})
+        if state.plan is not None:  # so that an episode can be taken up again within a chunk
+            step["chunk"] = state.plan[0].numpy()
+        if MASK in now:
+            step.update({MASK: now[MASK], NEXT_MASK: following[MASK]})
         self._kind = journal.record_type(step) if self._kind is None else self._kind
-        self._now, self._timestep = None if terminated or truncated else following, self._timestep + 1
+        self._now = None if terminated or truncated else following
         return journal.record_of(step, self._kind)
 
-    def _seen(self, given: Any, info: Mapping[str, Any], last_mask: np.ndarray | None) -> _Seen:
-        processor, count = self._processor, action_count(self._algorithm)
-        batch: Any = {name: [cell] for name, cell in given.items()} if _is_row(given, processor) else None
-        batch = stack_rows([given], np.stack) if batch is None else batch
-        last_mask = None if _is_row(given, processor) and has_own_mask(given, processor.spec) else last_mask
-        mask = info.get(MASK, last_mask) if processor.spec.has_mask_column else None
-        if mask is not None:
-            batch = {"obs": batch, MASK: [mask]}
-        obs, flags = observations_and_mask(batch, processor.spec, count)
-        if self._types is None:
-            self._types = self._stored_types(obs)
+    def _observe(self, given: Any, info: Mapping[str, Any], last: dict[str, Tree] | None) -> tuple[dict[str, Tree], State]:
+        """Return an observation and its mask as they are stored, and the actor's state after them."""
+        spec, labels = self._processor.spec, self._actor.labels
+        is_row = spec.table and isinstance(given, Mapping)
+        batch: Any = {name: [cell] for name, cell in given.items()} if is_row else stack_rows([given], np.stack)
+        if spec.mask is not None and spec.has_mask_column:
+            last_mask = None if last is None or (is_row and has_own_mask(given, spec.mask)) else last[MASK]
+            if (mask := info.get(MASK, last_mask)) is not None:
+                batch = {"obs": batch, MASK: [mask]}
+        observation = read(batch, self._processor, labels, may_be_final=True)
+        obs = map_tree(lambda part: part.numpy(), observation.obs)
+        self._types = self._stored_types(obs) if self._types is None else self._types
         with np.errstate(over="ignore", invalid="ignore"):
-            obs = map_tree(_stored, self._types, obs)
-        self._frames.extend([obs] * (1 if self._frames else processor.frames))
-        stacked = stack_rows(list(self._frames), np.stack) if processor.frames > 1 else obs
-        raw = processor.raw_observations(slice_rows(stacked, None))
-        refuse_strange_values(raw, processor.spec)
-        if processor.spec.has_mask_column and flags is None:
-            flags = np.ones((1, count), bool)
-        allowed = processor.mask_in(raw) if flags is None else torch.from_numpy(flags)
-        return _Seen(obs, None if flags is None else flags[0], processor(raw), allowed)
+            now = {"obs": map_tree(_stored, self._types, obs)}
+        if spec.has_mask_column:
+            now[MASK] = np.ones(len(labels), bool) if observation.mask is None else observation.mask[0].numpy()
+        stored = map_tree(lambda part: torch.tensor(part[None]), now["obs"])  # it acts on what it will learn from
+        check_values(stored, self._processor)
+        return now, self._actor.observe(Observation(stored, observation.mask), None if last is None else self._state)
 
     def _stored_types(self, obs: Tree) -> Tree:
         """A first observation may happen to be whole numbers. So they stay whole only if the space says so."""
@@ -261,12 +241,6 @@ def _stored(kind: np.dtype, batch: Any) -> np.ndarray:
     return values
 
 
-def _is_row(obs: Any, processor: Processor) -> bool:
-    return processor.spec.table and isinstance(obs, Mapping)
-
-
 def _stored_type(kind: np.dtype, processor: Processor) -> np.dtype:
-    if kind.kind not in "biuf":
-        raise DataError("its observation is not made of numbers.")
-    wide = processor.spec.precise or any(offset.dtype == torch.float64 for offset, _ in processor.obs_scales.values())
+    wide = processor.spec.precise or any(each.offset.dtype == torch.float64 for each in processor.obs_scales.values())
     return np.dtype(np.float64 if wide else np.float32) if kind.kind == "f" else kind

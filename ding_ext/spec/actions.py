@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,7 +24,7 @@ _FURTHEST = 10.0
 class Actions(ABC):
     discrete: ClassVar[bool]
 
-    space: ActionSpace = ActionSpace()
+    space: ActionSpace = field(default_factory=ActionSpace)
     #: The shape of one logged action; None when it is not known.
     shape: list[int] | None = None
     #: The actions that the policy gives at a time, if it gives chunks.

@@ -34,10 +34,10 @@ class Observation:
     by_name: bool = False
 
 
-def read(given: Any, processor: Processor, actions: Sequence[Any], window: int = 0) -> Observation:
+def read(given: Any, processor: Processor, actions: Sequence[Any], window: int = 0, may_be_final: bool = False) -> Observation:
     """`actions` are the policy's discrete ones, and `window` the most steps that a row may hold.
 
-    It refuses what no policy acts on, as an export does.
+    It refuses what no policy acts on, as an export does. An episode's final observation may allow no action.
     """
     spec = processor.spec
     given, mask, by_name = _as_columns(given, spec), None, False
@@ -59,11 +59,11 @@ def read(given: Any, processor: Processor, actions: Sequence[Any], window: int =
         _tensor, tuple(given) if isinstance(given, list) and "obs/0" in processor.obs_shapes else given, "obs"
     )
     history = _history(obs, processor, window)
-    _check_values(obs, processor)
+    check_values(obs, processor)
     if (own := processor.mask_in(obs, stacked=False)) is not None:
         mask = own[(slice(None), *[-1] * len(history))]
-    if mask is not None:
-        _check_mask(mask, rows_in(obs), actions)
+    if not may_be_final:
+        check_mask(mask, rows_in(obs), actions)
     return Observation(obs, mask, history, by_name)
 
 
@@ -77,7 +77,7 @@ def has_own_mask(row: Mapping[str, Any], mask: Mask) -> bool:
 
 
 def require_shapes(obs: Tree, shapes: Mapping[str, list[int]]) -> None:
-    found = {name: list(values.shape) for name, values in leaves(obs, "obs").items()}
+    found = {name: list(np.shape(values)) for name, values in leaves(obs, "obs").items()}
     if shapes and {name: shape[1:] for name, shape in found.items() if shape} != shapes:
         wanted = ", ".join(f"{name} {['B', *shape]}".replace("'", "") for name, shape in shapes.items())
         given = ", ".join(f"{name} {shape}" for name, shape in found.items())
@@ -105,7 +105,7 @@ def _history(obs: Tree, processor: Processor, window: int) -> tuple[int, ...]:
     return frames
 
 
-def _check_values(obs: Tree, processor: Processor) -> None:
+def check_values(obs: Tree, processor: Processor) -> None:
     spec = processor.spec
     for name, part in leaves(obs, "obs").items():
         if part.is_floating_point() and not part.sum().isfinite() and (wrong := processor.unreadable(name, part)).any():
@@ -117,7 +117,9 @@ def _check_values(obs: Tree, processor: Processor) -> None:
             feature.warn_of_new_values(values)
 
 
-def _check_mask(mask: Tensor, rows: int, actions: Sequence[Any]) -> None:
+def check_mask(mask: Tensor | None, rows: int, actions: Sequence[Any]) -> None:
+    if mask is None:
+        return
     if len(mask) != rows:
         raise DataError(f"The mask has {len(mask)} rows, and the observations have {rows}.")
     if (empty := ~mask.any(1)).any():

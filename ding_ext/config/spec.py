@@ -1,4 +1,4 @@
-"""Gives a config its schema: a new one from the log, or that of the run which it resumes or starts from."""
+"""Gives a config its spec: a new one from the log, or that of the run which it resumes or starts from."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def started_as(given: Config) -> Config | None:
 
 
 def with_source(given: Config, log: Log) -> Config:
-    """Add the model, the scaling and the schema of the run that `offline.init_from` names."""
+    """Add the model, the scaling and the spec of the run that `offline.init_from` names."""
     run = source_of(given["offline"]["init_from"])[0]
     source = decode(read_yaml(run / "config.yaml"))
     if (kind := lookup(source, "policy.type")) != given["policy"]["type"]:
@@ -40,13 +40,20 @@ def with_source(given: Config, log: Log) -> Config:
     for name in (*_OF_WEIGHTS, "reward_range"):
         if name in given["offline"] and given["offline"][name] != scaling.get(name):
             raise SettingError(f"offline.{name} belongs to the weights of {run}, and cannot change with init_from.")
-    spec = lookup(source, "policy.schema")
-    if spec and (meaning := from_json(spec)).reward_shift and len(log.terminal_rows) and not meaning.bandit:
-        warn("This log has terminal states and the last had none, so rewards are no longer centred.")
-        spec = replace(meaning, reward_shift=0.0).to_json()
+    stored = lookup(source, "policy.schema")
+    stored = stored and _for_new_rewards(from_json(stored), log).to_json()
     shared = {name: source["policy"][name] for name in ("model", "rtg_scale") if name in source["policy"]}
-    inherited = {"policy": {**shared, "schema": schema}, "offline": {"scale_actions": None, **scaling}}
+    inherited = {"policy": {**shared, "schema": stored}, "offline": {"scale_actions": None, **scaling}}
     return merged(inherited, given)
+
+
+def _for_new_rewards(spec: Spec, log: Log) -> Spec:
+    """The scale stays, as the critic has learned in it."""
+    if spec.objective.shift and len(log.terminal_rows) and not spec.objective.bandit:
+        warn("This log has terminal states and the last had none, so rewards are no longer centred.")
+        spec = spec.with_objective(shift=0.0)
+    is_scaled = spec.objective.scale != 1 or spec.objective.outliers
+    return fitting.with_reward_outliers(spec, log) if is_scaled else spec
 
 
 def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Spec:
@@ -55,12 +62,13 @@ def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Spec:
     ours = origin == "ours" and entry.exact
     own_model = lookup(given, "policy.model.type") is not None or not entry.exact
     sized = lookup(given, "policy.model.obs_shape", "policy.model.state_dim") is not None
-    spec = fitting.with_features(log, find_categories=not own_model and not sized)
+    spec = fitting.with_features(log, find_levels=not own_model and not sized)
     takes = "continuous" if lookup(given, "policy.continuous", "policy.model.continuous") else algorithm.actions
     if fitting.has_choices(log, takes if ours or takes != "both" else "continuous", offline.get("discrete")):
         heads: Any = lookup(given, "policy.model.action_shape", "policy.model.act_dim", default=own_model or None)
         spec = fitting.with_choices(spec, log, heads)
-    if ours and "reward" in algorithm.batch_spec.columns and not set(offline) & set(_OF_REWARDS):
+    reads_rewards = ours and "reward" in builder_of(algorithm).batch_spec_for(given["policy"]).columns
+    if reads_rewards and not set(offline) & set(_OF_REWARDS):
         bounded = lookup(given, "policy.discount_factor", "policy.learn.discount_factor") != 1
         spec = fitting.with_reward_scale(spec, log, builder_of(algorithm).reward_scaling if bounded else "scale")
     return spec

@@ -1,0 +1,1 @@
+"""The greedy policy with its processor, as a file that needs neither DI-engine nor us."""

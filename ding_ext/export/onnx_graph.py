@@ -1,0 +1,111 @@
+"""Adds to a traced policy what torch has no operators for: a table's columns by name, text, and refusals."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import TensorProto, helper
+
+from ding_ext.acting.actor import Actor
+from ding_ext.export.program import REFUSALS, takes_columns
+from ding_ext.export.spellings import pattern_of
+from ding_ext.spec.features import Feature
+from ding_ext.spec.labels import UNSEEN, places_in
+from ding_ext.tree import Tree, leaves
+
+#: The first that has RegexFullMatch.
+_OPSET = 20
+#: Keeps our names apart from those of a table's columns.
+_INNER = "ding_ext/"
+_TYPES = {"float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE, "int64": TensorProto.INT64}
+_TYPES.update(bool=TensorProto.BOOL, string=TensorProto.STRING)
+
+
+class _Nodes:
+    """Collects nodes in order, and names their outputs."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+
+    def __call__(self, operator: str, *inputs: str, output: str = "", name: str = "", **attributes: Any) -> str:
+        output = output or f"{_INNER}added_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [output], name or output, **attributes))
+        return output
+
+    def constant(self, values: Any, kind: Any = np.int64) -> str:
+        return self("Constant", value=onnx.numpy_helper.from_array(np.array(values, kind)))
+
+
+def write(traced: torch.export.ExportedProgram, actor: Actor, path: Path, description: dict[str, Any]) -> None:
+    torch.onnx.export(traced, (), path, dynamo=True, external_data=False, opset_version=_OPSET)
+    model, add = onnx.compose.add_prefix(onnx.load(path), _INNER), _Nodes()
+    graph, names = model.graph, [each["name"] for each in description["inputs"]]
+    if takes_columns(actor):
+        names = [_side_by_side(add, actor), *names[len(actor.processor.spec.features) :]]
+    for name, inner in zip(names, graph.input, strict=True):
+        add("Identity", name, output=inner.name)
+    add.nodes += graph.node
+    actions, *refused = (each.name for each in graph.output)
+    for flag, reason in zip(refused, REFUSALS, strict=False):
+        actions = _unless(add, flag, reason, actions)
+    if actor.processor.spec.action.is_text:
+        actions = add("Gather", add.constant(actor.labels, object), actions)
+    output = description["output"]
+    add("Identity", actions, output=output["name"])
+    shape = [each.dim_value for each in graph.output[0].type.tensor_type.shape.dim[1:]]
+    inputs = [_declared(each, each["shape"]) for each in description["inputs"]]
+    graph.CopyFrom(helper.make_graph(add.nodes, "policy", inputs, [_declared(output, shape)], graph.initializer))
+    helper.set_model_props(model, {"ding_ext": json.dumps(description, ensure_ascii=False)})
+    onnx.save(model, path)
+
+
+def runner(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., np.ndarray]:
+    """Return the file as a function with the inputs and the output of the traced program."""
+    session, spec = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), actor.processor.spec
+
+    def run(obs: Tree, *further: torch.Tensor) -> np.ndarray:
+        values = [part.numpy() for part in leaves(obs).values()]
+        if takes_columns(actor):
+            columns = ((each, part.reshape(-1, *each.shape)) for each, part in spec.values_of("obs", values[0]))
+            values = [each.cells_of(part) if each.is_text else part for each, part in columns]
+        values += [each.numpy() for each in further]
+        feed = {each["name"]: part for each, part in zip(description["inputs"], values, strict=True)}
+        actions = session.run(None, feed)[0]
+        return places_in(spec.action.choices, actions) if spec.action.is_text else actions
+
+    return run
+
+
+def _declared(described: dict[str, Any], shape: list[int]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(described["name"], _TYPES[described["type"]], ["batch", *shape])
+
+
+def _side_by_side(add: _Nodes, actor: Actor) -> str:
+    """From a table's columns to the values that its log stores."""
+    spec = actor.processor.spec
+    number, parts = TensorProto.DOUBLE if spec.precise else TensorProto.FLOAT, []
+    for feature in spec.features:
+        values = add("Cast", _codes(add, feature), to=number) if feature.is_text else feature.name
+        parts.append(add("Reshape", values, add.constant([-1, feature.size])))
+    return add("Reshape", add("Concat", *parts, axis=1), add.constant([-1, *actor.processor.obs_shapes["obs"]]))
+
+
+def _codes(add: _Nodes, feature: Feature) -> str:
+    """The index of each text among the categories, in any spelling that `predict` takes for them."""
+    codes = add.constant(UNSEEN)
+    for code, label in enumerate(feature.categories):
+        codes = add("Where", add("RegexFullMatch", feature.name, pattern=pattern_of(label)), add.constant(code), codes)
+    return codes
+
+
+def _unless(add: _Nodes, flag: str, reason: str, actions: str) -> str:
+    """ONNX has no assertion. An index out of range fails in its place, and the error names the node."""
+    zero = add("Gather", add.constant([0]), add("Cast", flag, to=TensorProto.INT64), name=reason)
+    return add("Reshape", actions, add("Add", add("Shape", actions), zero))

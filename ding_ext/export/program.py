@@ -1,0 +1,149 @@
+"""The module that torch traces for an export, the description of its inputs, and examples of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ding_ext.acting.actor import Actor, further_inputs
+from ding_ext.acting.rollout import State
+from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.spec.inputs import Observation
+from ding_ext.spec.spec import MASK
+from ding_ext.training.parts import find
+from ding_ext.tree import Tree, leaves, map_tree
+
+#: Why an export refuses a batch, as `predict` does.
+REFUSALS = ("An observation has infinity, or NaN inside an array.", "A row's mask allows no action.")
+
+
+class Program(nn.Module):
+    """It keeps no state, so the caller of a policy that looks at earlier steps passes those."""
+
+    def __init__(self, actor: Actor, raises: bool) -> None:
+        """Unless it `raises`, it gives a flag for each of REFUSALS beside the actions."""
+        super().__init__()
+        self._greedy, self._raises = actor.greedy, raises
+        self._names = [each["name"] for each in further_descriptions(actor)]
+        self.processor = actor.processor
+        self.networks = nn.ModuleList(find(actor.algorithm.policy, nn.Module).values())
+
+    def forward(self, obs: Tree, *further: Tensor) -> Any:
+        given = dict(zip(self._names, further, strict=True))
+        if (mask := self.processor.mask_in(obs)) is not None:
+            given[MASK] = mask[torch.arange(mask.shape[0]), given["length"] - 1] if self._greedy.window else mask
+        if self._greedy.window:
+            obs = map_tree(lambda steps: _without_padding(steps, given["length"]), obs)
+        unreadable = [self.processor.unreadable(name, part).any() for name, part in leaves(obs, "obs").items()]
+        refused = [torch.stack(unreadable).any(), *([~given[MASK].any(1).all()] if MASK in given else [])]
+        for flag, reason in zip(refused, REFUSALS, strict=False) if self._raises else ():
+            torch.ops.aten._assert_async.msg(~flag, reason)  # noqa: SLF001
+        actions = self.processor.actions.decode(self._greedy(self._greedy.inputs(obs), given))
+        return actions if self._raises else (actions, *refused)
+
+
+def _without_padding(steps: Tensor, length: Tensor) -> Tensor:
+    """Zeros after each row's last step, whatever the caller has put there."""
+    padding = torch.arange(steps.shape[1]) >= length[:, None]
+    return steps.masked_fill(padding.view(-1, steps.shape[1], *[1] * (steps.ndim - 2)), 0)
+
+
+def describe(actor: Actor, onnx: bool) -> dict[str, Any]:
+    """Its inputs and its output. Shapes leave out the batch's axis."""
+    processor, spec, window = actor.processor, actor.processor.spec, actor.greedy.window
+    number, steps = "float64" if spec.precise else "float32", [window] if window else []
+    inputs = [{"name": name, "type": number, "shape": [*steps, *shape]} for name, shape in processor.obs_shapes.items()]
+    if onnx and takes_columns(actor):
+        inputs = [{**each.describe_input(), "type": "string" if each.is_text else number} for each in spec.features]
+    elif spec.table:
+        inputs[0]["columns"] = [each.describe_input() for each in spec.features]
+    output = {"name": "action", **processor.actions.describe_output(actor.labels, with_text=onnx)}
+    if actor.chunk_steps:
+        output["chunk_steps"] = actor.chunk_steps
+    further, taken = further_descriptions(actor), {each["name"] for each in inputs}
+    for each in (*further, output):  # a table's column keeps its name, and ours gives way
+        while each["name"] in taken:
+            each["name"] += "_"
+    description = {"version": 1, "inputs": [*inputs, *further], "output": output}
+    if actor.greedy.target_return is not None:
+        scaling = {"reward_scale": actor.settings.reward_scale, "reward_shift": actor.settings.reward_shift}
+        description["history"] = {"target_return": float(actor.greedy.target_return), **scaling}
+    return description
+
+
+def takes_columns(actor: Actor) -> bool:
+    """Whether an ONNX file has an input for each of a table's columns. One of plain numbers keeps one, `obs`."""
+    spec, has_history = actor.processor.spec, actor.processor.frames > 1 or actor.greedy.window > 0
+    by_name = spec.table and (spec.has_text_or_gaps or spec.action.is_text or spec.precise)
+    return by_name and not has_history
+
+
+def further_descriptions(actor: Actor) -> list[dict[str, Any]]:
+    """The inputs that follow the observation."""
+    window, inputs = actor.greedy.window, list[dict[str, Any]]()
+    if actor.greedy.target_return is not None:
+        action = {"type": "float32", "shape": [window, *(actor.processor.actions.shape or [])]}
+        if actor.processor.actions.discrete:
+            action = {"type": "int64", "shape": [window], "labels": actor.labels}
+        inputs.append({"name": "past_action", **action})
+        inputs.append({"name": "return_to_go", "type": "float32", "shape": [window]})
+        inputs.append({"name": "timestep", "type": "int64", "shape": [window]})
+    if window:
+        inputs.append({"name": "length", "type": "int64", "shape": []})
+    if actor.processor.spec.has_mask_column:
+        inputs.append({"name": MASK, "type": "bool", "shape": [len(actor.labels)], "actions": actor.labels})
+    if size := adapter_of(actor.algorithm).noise_size:
+        inputs.append({"name": "noise", "type": "float32", "shape": [size]})
+    return inputs
+
+
+def example(actor: Actor, rows: int, steps: int) -> tuple[tuple[Tree, ...], np.ndarray]:
+    """Return inputs for that many episodes after that many steps, and what the actor does on them."""
+    random, window, state = np.random.default_rng(rows), actor.greedy.window, None
+    size = adapter_of(actor.algorithm).noise_size
+    noise = torch.tensor(random.normal(size=(rows, size)), dtype=torch.float32) if size else None
+    for _ in range(steps):
+        reward = np.full(rows, (actor.greedy.target_return or 0) / (2 * steps))
+        state = actor.choose(actor.observe(_observation(actor, rows, random), state, reward), noise)
+    assert isinstance(state, State) and state.action is not None
+    given = {"obs": state.obs, **further_inputs(state, window, noise)}
+    for name in given.keys() - {"length", MASK, "noise"} if window else ():
+        given[name] = map_tree(lambda part: torch.cat([part, *[part[:, -1:]] * (window - steps)], 1), given[name])
+    wanted = state.action if state.action.is_floating_point() else actor.processor.actions.decode(state.action)
+    return (given["obs"], *(given[each["name"]] for each in further_descriptions(actor))), wanted.numpy()
+
+
+def _observation(actor: Actor, rows: int, random: np.random.Generator) -> Observation:
+    """Observations like the log's, nested as its were."""
+    processor, nested = actor.processor, dict[str, Any]()
+    for name, shape in processor.obs_shapes.items():
+        values = random.normal(size=(rows, *shape))
+        if (scale := processor.obs_scales.get(name)) is not None:
+            values = values * scale.std.nan_to_num(posinf=0).numpy() + scale.offset.numpy()
+        for feature, view in processor.spec.values_of(name, values):
+            view[...] = feature.examples(view, random)
+        *path, last = name.split("/")
+        place = nested
+        for part in path:
+            place = place.setdefault(part, {})
+        values = _flags(values.shape, random) if name.endswith("mask") else values
+        place[last] = torch.tensor(values, dtype=torch.float64 if processor.spec.precise else torch.float32)
+    obs = _with_tuples(nested["obs"])
+    mask = torch.tensor(_flags((rows, len(actor.labels)), random)) if processor.spec.has_mask_column else processor.mask_in(obs)
+    return Observation(obs, mask, (processor.frames,) if processor.frames > 1 else ())
+
+
+def _flags(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """At random, with at least one in each row."""
+    noise = random.random(shape)
+    return (noise > 0.5) | (noise == noise.max(-1, keepdims=True))
+
+
+def _with_tuples(tree: Tree) -> Tree:
+    if not isinstance(tree, dict):
+        return tree
+    children = {key: _with_tuples(child) for key, child in tree.items()}
+    return tuple(children.values()) if list(tree) == [str(index) for index in range(len(tree))] else children

@@ -1,0 +1,101 @@
+"""Traces a policy, writes the file, and keeps it only if it acts as the policy does."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ding_ext.acting.actor import Actor
+from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.atomic import atomically
+from ding_ext.errors import RunError, describe
+from ding_ext.export import program
+from ding_ext.tree import map_tree
+
+#: torch 2.6 writes no ONNX of ours, and no program of BCQ.
+_OLDEST_TORCH = "2.8"
+#: A near tie between two actions may fall the other way in a row or two.
+_LEAST_AGREEMENT = 0.9
+
+
+def export(actor: Actor, target: Path) -> dict[str, Any]:
+    """Return the description of its inputs and output."""
+    adapter, onnx = adapter_of(actor.algorithm), target.suffix == ".onnx"
+    refusal = f"{adapter.name} cannot be exported:"
+    if not adapter.acts_as_declared and not adapter.window:
+        raise RunError(f"{refusal} its own _forward_eval takes observations one by one, which fixes the batch size.")
+    if not actor.processor.obs_shapes:
+        raise RunError(f"{refusal} it was trained on a dataset whose observations' shapes were not recorded.")
+    description, window = program.describe(actor, onnx), max(adapter.window, 1)
+    with atomically(target) as draft:
+        try:
+            with _quietly():
+                run = (_write_onnx if onnx else _write_program)(actor, draft, description)
+            examples = program.example(actor, 1, window), program.example(actor, 37, (window + 1) // 2)
+            results = [(run(*inputs), wanted) for inputs, wanted in examples]
+        except OSError:
+            raise
+        except Exception as error:
+            cause = describe(error.__cause__ or error).partition("\n")[0]
+            if torch.__version__ < _OLDEST_TORCH:
+                cause = f"Some exports need a newer one: pip install 'torch>={_OLDEST_TORCH},<2.13'"
+            raise RunError(f"{refusal} torch cannot trace its model. {cause}") from error
+        if not all(_agree(actor, found, wanted) for found, wanted in results):
+            raise RunError(f"{refusal} the traced model acts differently, so its Python does more than torch can see.")
+    return description
+
+
+def _agree(actor: Actor, found: np.ndarray, wanted: np.ndarray) -> bool:
+    if found.shape != wanted.shape:
+        return False
+    same = found == wanted
+    if found.dtype.kind == "f":  # in the policy's units, so that the log's unit does not matter
+        encoded = (actor.processor.actions.encode(torch.tensor(each)) for each in (found, wanted))
+        same = np.isclose(*encoded, rtol=1e-3, atol=1e-3) | np.isclose(found, wanted, rtol=1e-6, atol=0)
+    return bool(same.reshape(len(found), -1).all(1).mean() >= _LEAST_AGREEMENT)
+
+
+def _traced(actor: Actor, raises: bool) -> torch.export.ExportedProgram:
+    # The actor acts first, so whatever a model builds on its first call is no part of the trace.
+    inputs, batch = program.example(actor, 3, 1)[0], torch.export.Dim("batch")
+    obs, *further = map_tree(lambda _: {0: batch}, inputs)
+    shapes = (obs, tuple(further)) if further else (obs,)
+    module = program.Program(actor, raises).eval().requires_grad_(False)
+    return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
+
+
+def _write_program(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., np.ndarray]:
+    content = io.BytesIO()  # torch's own writer aborts the process when a write fails
+    torch.export.save(_traced(actor, raises=True), content, extra_files={"ding_ext.json": json.dumps(description)})
+    path.write_bytes(content.getbuffer())
+    module = torch.export.load(path).module()
+    return lambda *inputs: module(*inputs).detach().numpy()
+
+
+def _write_onnx(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., np.ndarray]:
+    from ding_ext.export import onnx_graph  # an extra
+
+    onnx_graph.write(_traced(actor, raises=False), actor, path, description)
+    return onnx_graph.runner(actor, path, description)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters report every stage, on every channel."""
+    level, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
