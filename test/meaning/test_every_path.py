@@ -1,0 +1,204 @@
+"""Training, `predict`, play, the estimates' rollouts and both exports mean the same by a row."""
+
+import json
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pipelines
+import pytest
+import torch
+from commands import succeed
+from learned import trained
+import drawn_tables
+
+from ding_ext import OfflineError, load_dataset, load_policy
+from ding_ext.acting.play import Environments
+from ding_ext.acting.rollout import rollout
+from ding_ext.algorithms.acting import greedy
+from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.config.files import read_yaml
+from ding_ext.data.dataset.scaling import fit_processor
+from ding_ext.estimates.candidates import Trained
+from ding_ext.settings import Settings
+from ding_ext.spec.inputs import Observation
+from ding_ext.training.batches import BatchBuilder
+
+pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.errors.OfflineWarning")
+ALGORITHMS = [name for name in pipelines.POLICIES if name not in ("own", "stock_td3_bc", "lagrange_cql")]
+DISCRETE = [name for name in ALGORITHMS if pipelines.POLICIES[name][1]]
+QUICK = {("discrete_iql", 5), ("dt", 11)}
+CASES = [*((name, seed) for seed, name in enumerate(ALGORITHMS)), *(("discrete_iql", seed) for seed in range(1, 7))]
+CASES = [*dict.fromkeys([*CASES, *QUICK, ("discrete_dt", 3), ("discrete_bc", 6), ("discrete_cql", 9)])]
+
+
+class OneRow(gymnasium.Env):
+    """It shows a row's columns, and ends."""
+
+    def __init__(self, row, action_space):
+        self.row, self.action_space = row, action_space
+
+    def reset(self, *, seed=None, options=None):
+        return self.row, {}
+
+    def step(self, action):
+        return self.row, 0.0, True, False, {}
+
+
+def noise_for(policy, rows):
+    """What a newly loaded flow policy draws first."""
+    size = adapter_of(policy.actor.algorithm).noise_size
+    return torch.randn(rows, size, generator=torch.Generator().manual_seed(0)) if size else None
+
+
+def as_log(table, rows, policy):
+    """Each row is an episode, which earns the return that a Decision Transformer aims at."""
+    rows = rows.assign(run=np.arange(len(rows)), gain=policy.actor.greedy.target_return or 0.0, terminated=True)
+    return load_dataset(rows, columns=table.columns)
+
+
+def by_training(table, rows):
+    policy, build = load_policy("run"), BatchBuilder(read_yaml(Path("run/config.yaml")))
+    algorithm, processor = policy.actor.algorithm, policy.actor.processor
+    adapter, stored = adapter_of(algorithm), as_log(table, rows, policy).viewed(build.wanted)[:]
+    mask, batch = stored.get("action_mask"), adapter.batch(build(stored, processor))
+    with torch.no_grad():
+        if adapter.window:
+            scores = algorithm.predict(batch)[:, 0]
+            scores = scores if mask is None else scores.masked_fill(mask[:, 0] == 0, -torch.inf)
+            actions = scores.argmax(1) if adapter.discrete else scores
+        elif adapter.noise_size:
+            actions = adapter.act_with_noise(batch["obs"], noise_for(policy, len(rows)))
+        else:
+            actions = greedy(algorithm, batch["obs"], mask)
+    return processor.actions.as_logged(actions)
+
+
+def by_playing(table, rows):
+    size = len(table.columns["action"])
+    space = gymnasium.spaces.Discrete(3) if table.actions else gymnasium.spaces.Box(-np.inf, np.inf, (size,))
+    rows = rows.apply(lambda column: column.astype(str) if column.dtype.kind == "M" else column)
+    world = Environments([OneRow(row, space) for row in rows.to_dict("records")], range(len(rows)), masked=False)
+    list(rollout(load_policy("run").actor, world))
+    return np.array([step["action"] for step in world.steps.values()])
+
+
+def by_estimating(table, rows):
+    """In the codes of a log of these rows, which are not the policy's."""
+    policy = load_policy("run")
+    log = as_log(table, rows, policy)
+    processor, stored = fit_processor(log, Settings(scale_actions=True)), log[:]
+    labels = list(log.log.spec.action.choices or sorted(table.actions))
+    observation = Observation(stored["obs"], stored.get("action_mask"))
+    actions, _ = Trained(policy.actor, processor, labels).act(observation, None)
+    return np.array(labels)[actions] if labels else processor.actions.as_logged(actions)
+
+
+def numbers_of(column):
+    return column.astype("int64") / 1e9 if column.dtype.kind == "M" else column.astype(float)
+
+
+def inputs_for(description, table, rows, allowed):
+    """From the file's own description, as a service would make them."""
+    values = []
+    for each in description["inputs"]:
+        name, shape = each["name"], (len(rows), *each["shape"])
+        if "columns" in each:
+            columns = [
+                [[*known, label].index(label) for label in table.clean[column["name"]]]
+                if (known := column.get("categories"))
+                else numbers_of(rows[column["name"]])
+                for column in each["columns"]
+            ]
+            found = np.stack(columns, 1)
+            found = found[:, None].repeat(shape[1], 1) if len(shape) == 3 else found
+        elif name == "action_mask":
+            found = allowed[:, [table.actions.index(action) for action in each["actions"]]]
+        elif name in table.columns["obs"]:
+            found = rows[name] if each["type"] == "string" else numbers_of(rows[name])
+        elif name == "noise":
+            found = noise_for(load_policy("run"), len(rows))
+        else:
+            first_step = {"return_to_go": description["history"]["target_return"], "length": 1}
+            found = np.full(shape, first_step.get(name, 0))
+        values.append(np.array(found, object if each["type"] == "string" else each["type"]))
+    return values
+
+
+def by_onnx(table, rows, allowed):
+    session = onnxruntime.InferenceSession("policy.onnx")
+    description = json.loads(session.get_modelmeta().custom_metadata_map["ding_ext"])
+    names = [each["name"] for each in description["inputs"]]
+    return session.run(None, dict(zip(names, inputs_for(description, table, rows, allowed), strict=True)))[0]
+
+
+def by_program(table, rows, allowed):
+    extra = {"ding_ext.json": ""}
+    module = torch.export.load("policy.pt2", extra_files=extra).module()
+    description = json.loads(extra["ding_ext.json"])
+    actions = module(*map(torch.from_numpy, inputs_for(description, table, rows, allowed))).detach().numpy()
+    return np.array(labels)[actions] if (labels := description["output"].get("labels")) else actions
+
+
+def assert_same(found, wanted, table, path, tolerance=1e-3):
+    if table.actions:
+        assert found.tolist() == wanted.tolist(), path
+    else:
+        spread = np.ptp(table.log[table.columns["action"]].to_numpy(), axis=0)
+        np.testing.assert_allclose(found / spread, wanted / spread, atol=tolerance, err_msg=path)
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"), [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in sorted(CASES)]
+)
+def test_every_path_gives_the_same_action_or_the_same_refusal(name, seed):
+    table = drawn_tables.draw(seed, name in DISCRETE)
+    policy = trained(name, load_dataset(table.log, columns=table.columns, discrete=bool(table.actions)), 30, "run")
+    for suffix in ("onnx", "pt2"):
+        succeed("export", "run", f"policy.{suffix}")
+    paths = {
+        "predict": lambda rows, _: load_policy("run").predict(rows),
+        "play": lambda rows, _: by_playing(table, rows),
+        "ONNX": lambda rows, allowed: by_onnx(table, rows, allowed),
+        ".pt2": lambda rows, allowed: by_program(table, rows, allowed),
+        "training": lambda rows, _: by_training(table, rows),
+        "estimates": lambda rows, _: by_estimating(table, rows),
+    }
+    wanted = policy.predict(table.clean)
+    assert len(np.unique(wanted, axis=0)) > 1
+    if table.allowed is not None:
+        assert all(row[table.actions.index(action)] for row, action in zip(table.allowed, wanted, strict=True))
+    for path, act in paths.items():
+        assert_same(act(table.untidy, table.allowed).reshape(wanted.shape), wanted, table, path)
+
+    refusals = OfflineError, RuntimeError, onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
+    infinite = table.untidy.copy()
+    infinite.loc[5, table.columns["obs"][0]] = np.inf
+    for act in paths.values():
+        with pytest.raises(refusals, match="inf"):
+            act(infinite, table.allowed)
+    if table.allowed is not None:  # a log may have such a row, as no action is asked for there
+        stuck, allowed = table.untidy.copy(), table.allowed & (np.arange(len(table.allowed)) != 7)[:, None]
+        drawn_tables.add_mask(stuck, "list" if "may" in stuck else "columns", allowed, table.actions)
+        for path in ("predict", "play", "ONNX", ".pt2"):
+            with pytest.raises(refusals, match="allows no"):
+                paths[path](stuck, allowed)
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(ALGORITHMS)))
+def test_no_decision_depends_on_the_unit_of_a_feature_an_action_or_the_reward(seed, name):
+    table, random = drawn_tables.draw(seed, name in DISCRETE), np.random.default_rng(seed)
+    measured = [column for column in table.log if table.log[column].dtype.kind == "f" or column.startswith("whole")]
+    units = {column: 10 ** random.uniform(-5, 5) for column in measured}
+
+    def rescaled(rows):
+        return rows.assign(**{column: rows[column] * unit for column, unit in units.items()})
+
+    first, second = (
+        trained(name, load_dataset(log, columns=table.columns, discrete=bool(table.actions)), 6)
+        for log in (table.log, rescaled(table.log))
+    )
+    found = second.predict(rescaled(table.clean))
+    found = found if table.actions else found / [units[column] for column in table.columns["action"]]
+    assert_same(found, first.predict(table.clean), table, name, tolerance=5e-3)
