@@ -40,7 +40,9 @@ def draw(seed, discrete):
     names = [f"{kind} {place}" for place, kind in enumerate(kinds)]
     names[0] = "action" if seed % 2 else names[0]
     units = 10.0 ** random.integers(-3, 4, len(kinds))
-    both = pd.DataFrame({name: _cells(kind, unit, random) for name, kind, unit in zip(names, kinds, units, strict=True)})
+    both = pd.DataFrame(
+        {name: _cells(kind, unit, random) for name, kind, unit in zip(names, kinds, units, strict=True)}
+    )
     columns = {"obs": names, "episode": "run", "reward": "gain", "action": "move"}
     both["run"], both["gain"] = np.arange(len(both)) // EPISODE, random.normal(1, 1, len(both))
     allowed, actions = None, []
@@ -50,7 +52,9 @@ def draw(seed, discrete):
         both["move"] = np.array(actions)[taken]
         if form := [None, "list", "columns", "list"][seed % 4]:
             allowed = (random.random((len(both), 3)) < 0.5) | (np.arange(3) == taken[:, None])
-            columns["action_mask"] = add_mask(both, form if min(map(str, actions)) != "-5" else "list", allowed, actions)
+            columns["action_mask"] = add_mask(
+                both, form if min(map(str, actions)) != "-5" else "list", allowed, actions
+            )
     else:
         columns["action"] = ["move", "turn"][: 1 + seed % 2]
         for name in columns["action"]:

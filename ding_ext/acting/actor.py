@@ -68,7 +68,9 @@ class Actor:
 
     def play(self, env_id: str, seeds: Sequence[int]) -> Iterator[tuple[int, Step]]:
         """The steps of one episode for each seed in that environment, with its index."""
-        return steps_of(self, env_id, seeds, self.processor.spec.has_mask_column, self.settings.env_actions == "rescaled")
+        return steps_of(
+            self, env_id, seeds, self.processor.spec.has_mask_column, self.settings.env_actions == "rescaled"
+        )
 
     def read(self, obs: Any) -> Observation:
         """A prompted policy needs its own past actions too, so it takes no window from the caller."""
@@ -84,7 +86,11 @@ class Actor:
         obs, earlier = observation.obs, None if state is None else state.obs
         needs_frames = frames > 1 and not observation.history
         needs_window = window > 0 and len(observation.history) <= (frames > 1)
-        if state is not None and (needs_frames or needs_window) and (earlier is None or rows_in(earlier) != rows_in(obs)):
+        if (
+            state is not None
+            and (needs_frames or needs_window)
+            and (earlier is None or rows_in(earlier) != rows_in(obs))
+        ):
             raise SettingError("A reward continues the episodes of the last call. Start new ones without it.")
         if needs_frames and earlier is None:  # the first frame stands in for those before it, as in training
             obs = map_tree(lambda frame: torch.stack([frame] * frames, 1), obs)
@@ -122,7 +128,9 @@ class Actor:
         if self._exploration is not None:
             chosen, log_prob = self._explored(inputs, chosen, state.mask, self._exploration.noise)
         chosen = chosen.cpu()
-        return replace(state, action=actions.decode(chosen) if chosen.is_floating_point() else chosen, log_prob=log_prob)
+        return replace(
+            state, action=actions.decode(chosen) if chosen.is_floating_point() else chosen, log_prob=log_prob
+        )
 
     @torch.no_grad()
     def values(self, state: State) -> np.ndarray:

@@ -47,7 +47,9 @@ class Uniform:
         elif isinstance(space, gymnasium.spaces.MultiBinary):
             sizes = np.full(space.shape, 2)
         else:
-            raise SettingError(f"{env_id} takes actions from {space}. Only bounded boxes and discrete ones are recorded.")
+            raise SettingError(
+                f"{env_id} takes actions from {space}. Only bounded boxes and discrete ones are recorded."
+            )
         space.seed(seed)
         self._log_prob = -np.log(np.asarray(sizes, np.float64)).sum()
 
@@ -56,7 +58,9 @@ class Uniform:
         return actions, State(log_prob=np.full(len(actions), self._log_prob))
 
 
-def record(play: Callable[[list[int]], Iterator[tuple[int, Step]]], episodes: int | None, steps: int | None, seed: int) -> dict[str, Any]:
+def record(
+    play: Callable[[list[int]], Iterator[tuple[int, Step]]], episodes: int | None, steps: int | None, seed: int
+) -> dict[str, Any]:
     """The columns of `episodes` whole episodes, or of exactly `steps` steps. `play` gives the steps for some seeds."""
     seeds, count = np.random.default_rng(seed), 0
     finished: list[dict[str, Any]] = []

@@ -43,7 +43,9 @@ class EvalMode:
         reward = None
         if self._actor.greedy.target_return is not None:
             if not isinstance(obs, dict) or obs.keys() != {"obs", "reward"}:
-                raise SettingError("This policy needs its rewards. Wrap the environment in DI-engine's AllinObsWrapper.")
+                raise SettingError(
+                    "This policy needs its rewards. Wrap the environment in DI-engine's AllinObsWrapper."
+                )
             obs, reward = obs["obs"], obs["reward"]
         action, self._states[env] = self._actor.act(stack_rows([obs], np.stack), self._states.get(env), reward)
         return action[0]

@@ -175,7 +175,9 @@ def energy_score(rows: Rows) -> Tensor | None:
     """For a policy that draws, or a log with no rewards: the distance to the logged action, less half that between two
     draws. It is least for the log's own distribution, where a squared error is least for the mean of its modes.
     """
-    if not (adapter_of(rows.algorithm).noise_size or not rows.processor.spec.objective.rewarded) or not rows.has("obs", "action"):
+    if not (adapter_of(rows.algorithm).noise_size or not rows.processor.spec.objective.rewarded) or not rows.has(
+        "obs", "action"
+    ):
         return None
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None

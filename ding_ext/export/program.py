@@ -132,7 +132,11 @@ def _observation(actor: Actor, rows: int, random: np.random.Generator) -> Observ
         values = _flags(values.shape, random) if name.endswith("mask") else values
         place[last] = torch.tensor(values, dtype=torch.float64 if processor.spec.precise else torch.float32)
     obs = _with_tuples(nested["obs"])
-    mask = torch.tensor(_flags((rows, len(actor.labels)), random)) if processor.spec.has_mask_column else processor.mask_in(obs)
+    mask = (
+        torch.tensor(_flags((rows, len(actor.labels)), random))
+        if processor.spec.has_mask_column
+        else processor.mask_in(obs)
+    )
     return Observation(obs, mask, (processor.frames,) if processor.frames > 1 else ())
 
 

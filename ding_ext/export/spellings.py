@@ -21,7 +21,9 @@ def pattern_of(label: str) -> str:
     key = unicodedata.normalize("NFD", folded(label))
     needs_stop = key != key.rstrip(f"{PADDING}.")  # or else it would lose its own last character
     padding, blank = _one_of(PADDING), _one_of(_spaces())
-    return f"{padding}*{blank}*{_either(map(_words, [f'{key}.'] if needs_stop else [key, f'{key}.']))}{blank}*{padding}*"
+    return (
+        f"{padding}*{blank}*{_either(map(_words, [f'{key}.'] if needs_stop else [key, f'{key}.']))}{blank}*{padding}*"
+    )
 
 
 def _decomposed(text: str) -> str:

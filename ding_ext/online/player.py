@@ -204,7 +204,9 @@ class Player:
         self._now = None if terminated or truncated else following
         return journal.record_of(step, self._kind)
 
-    def _observe(self, given: Any, info: Mapping[str, Any], last: dict[str, Tree] | None) -> tuple[dict[str, Tree], State]:
+    def _observe(
+        self, given: Any, info: Mapping[str, Any], last: dict[str, Tree] | None
+    ) -> tuple[dict[str, Tree], State]:
         """Return an observation and its mask as they are stored, and the actor's state after them."""
         spec, labels = self._processor.spec, self._actor.labels
         is_row = spec.table and isinstance(given, Mapping)

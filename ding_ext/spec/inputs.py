@@ -34,7 +34,9 @@ class Observation:
     by_name: bool = False
 
 
-def read(given: Any, processor: Processor, actions: Sequence[Any], window: int = 0, may_be_final: bool = False) -> Observation:
+def read(
+    given: Any, processor: Processor, actions: Sequence[Any], window: int = 0, may_be_final: bool = False
+) -> Observation:
     """`actions` are the policy's discrete ones, and `window` the most steps that a row may hold.
 
     It refuses what no policy acts on, as an export does. An episode's final observation may allow no action.

@@ -85,7 +85,9 @@ def test_di_engines_evaluator_plays_the_policy_in_the_logs_units(settings):
     cfg, policy = make_policy("bc", log, exp_name="run", learning_rate=0.003, **settings)
     cfg.env = EasyDict(n_evaluator_episode=4, stop_value=1)
     cfg.policy.eval.evaluator.eval_freq = 299
-    envs = BaseEnvManagerV2([lambda: DingEnvWrapper(gymnasium.make("Follow-v0"))] * 2, BaseEnvManagerV2.default_config())
+    envs = BaseEnvManagerV2(
+        [lambda: DingEnvWrapper(gymnasium.make("Follow-v0"))] * 2, BaseEnvManagerV2.default_config()
+    )
 
     def middleware():
         evaluate = interaction_evaluator(cfg, policy.eval_mode, envs)  # before the fetcher, as dizoo's scripts have it

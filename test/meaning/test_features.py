@@ -136,7 +136,9 @@ def test_one_wild_action_does_not_widen_the_range():
     assert np.abs(policy.predict({"signal": signal}) - (50 + 10 * signal)).mean() < 1
 
 
-PIECES = st.sampled_from([*"aAsSßſiIİıfﬁﬃ1.…①eéÉêệ\u0323\u0302\u0301σςΣ한하\u1112\u1161\u11ab(|\\ \u00a0\u3000", "ss", "st"])
+PIECES = st.sampled_from(
+    [*"aAsSßſiIİıfﬁﬃ1.…①eéÉêệ\u0323\u0302\u0301σςΣ한하\u1112\u1161\u11ab(|\\ \u00a0\u3000", "ss", "st"]
+)
 
 
 @given(st.lists(PIECES, min_size=1, max_size=6).map("".join), st.data())
@@ -149,8 +151,13 @@ def test_onnx_matches_just_the_spellings_that_predict_does(label, data):
     texts = [change(form) for form in forms for change in (str, str.upper, str.lower, "' {}. ".format, "{}..".format)]
     texts += [label[1:], label[:-1], label[::-1], "", *data.draw(st.lists(st.lists(PIECES, max_size=3).map("".join)))]
     node = helper.make_node("RegexFullMatch", ["text"], ["matches"], pattern=pattern_of(label))
-    ends = [[helper.make_tensor_value_info(*each, None)] for each in (("text", TensorProto.STRING), ("matches", TensorProto.BOOL))]
-    model = helper.make_model(helper.make_graph([node], "match", *ends), opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+    ends = [
+        [helper.make_tensor_value_info(*each, None)]
+        for each in (("text", TensorProto.STRING), ("matches", TensorProto.BOOL))
+    ]
+    model = helper.make_model(
+        helper.make_graph([node], "match", *ends), opset_imports=[helper.make_opsetid("", 20)], ir_version=9
+    )
     (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"text": np.array(texts, object)})
     with pytest.warns(OfflineWarning):
         wanted = Category("text", categories=(label,)).read(pa.array([*texts, "none of them"]))[:-1] == 0
