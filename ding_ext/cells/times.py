@@ -73,6 +73,8 @@ class Dates:
             )
         if len(whole) == 1:
             (self.day_first,) = whole
+        elif guessed[False] == guessed[True] and guessed[True].startswith(("%d", "%m")):  # as of 31/12/2025
+            self.day_first = guessed[True].startswith("%d")
         return next(iter(whole.values()))
 
 

@@ -63,7 +63,7 @@ def read(
     history = _history(obs, processor, window)
     check_values(obs, processor)
     if (own := processor.mask_in(obs, stacked=False)) is not None:
-        mask = own[(slice(None), *[-1] * len(history))]
+        mask = own.flatten(1)[:, -own.shape[-1] :]  # that of the last step
     if not may_be_final:
         check_mask(mask, rows_in(obs), actions)
     return Observation(obs, mask, history, by_name)

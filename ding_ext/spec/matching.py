@@ -90,8 +90,8 @@ def _matches(source: Spec, target: Spec) -> list[tuple[Feature, slice]] | None:
     """For each of the target's features, the source's and its place. None for plain numbers with no name in common."""
     own = list(source.spans())
     if source.table == target.table:
-        order = order_by_name(*([each.name for each in side.features] for side in (source, target)), "feature")
-        if order:
+        given, wanted = ([each.name for each in side.features] for side in (source, target))
+        if order := order_by_name(given, wanted, "feature"):
             return [own[place] for place in order]
     if not source.has_text_or_gaps and not target.has_text_or_gaps:
         return None

@@ -96,7 +96,7 @@ def by_estimating(table, rows):
 
 
 def numbers_of(column):
-    return column.astype("int64") / 1e9 if column.dtype.kind == "M" else column.astype(float)
+    return (column - np.datetime64(0, "s")).dt.total_seconds() if column.dtype.kind == "M" else column.astype(float)
 
 
 def inputs_for(description, table, rows, allowed):

@@ -30,6 +30,10 @@ def stamps(start, count, seed):
     return pd.Series(pd.Timestamp(start) + pd.to_timedelta(minutes, "min"))
 
 
+def seconds(times):
+    return (times - pd.Timestamp(0)).dt.total_seconds()
+
+
 def in_office_hours(times):
     return np.where((times.dt.weekday < 5) & times.dt.hour.between(9, 16), "heat", "rest")
 
@@ -57,12 +61,12 @@ def test_a_time_is_read_by_the_local_clock_however_it_is_spelled(spelling):
     times = stamps("2025-01-01", 50, 0)
     cells = SPELLINGS[spelling](times).where(times.index != 3)
     found = decisions({"at": cells, "action": np.arange(50) % 2}, "at")[:]["obs"]
-    np.testing.assert_array_equal(found, (times.astype("int64") / 1e9).where(times.index != 3))
+    np.testing.assert_array_equal(found, seconds(times).where(times.index != 3))
 
 
 def test_the_inputs_of_a_time_are_those_that_pandas_gives():
     times = stamps("1969-11-01", 400, 2)
-    inputs = Time.encoder([Time("at")])(torch.tensor(times.astype("int64").to_numpy() / 1e9)[:, None]).numpy()
+    inputs = Time.encoder([Time("at")])(torch.tensor(seconds(times).to_numpy())[:, None]).numpy()
     day = (times - times.dt.normalize()).dt.total_seconds() / 86_400
     np.testing.assert_allclose(inputs[:, [0, 4]].T, [np.sin(2 * np.pi * day), np.cos(2 * np.pi * day)], atol=1e-5)
     np.testing.assert_array_equal(inputs[:, 8:], np.eye(7)[(times.dt.weekday - 3) % 7])  # 1970 began on a Thursday

@@ -13,7 +13,7 @@ from ding_ext.data.dataset import outliers
 from ding_ext.data.dataset.offline import whole
 from ding_ext.data.episodes.columns import Column, blocks
 from ding_ext.data.episodes.log import Log
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, warn_once
 from ding_ext.spec import images
 from ding_ext.spec.features import Category, Feature, Flag, Image, Ordinal
 from ding_ext.spec.features.category import MOST_CATEGORIES
@@ -119,6 +119,7 @@ def with_reward_outliers(spec: Spec, log: Log) -> Spec:
     found = outliers.of_rewards(whole(log))
     if not found.has_outliers:
         return spec.with_objective(outliers=())
+    warn_once(outliers.cut_rewards(found, spec.objective))
     below, above = found.fences
     return spec.with_objective(outliers=tuple(map(float, (below, found.inliers.low, found.inliers.high, above))))
 

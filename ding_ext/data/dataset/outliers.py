@@ -14,6 +14,7 @@ import numpy as np
 
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import Column, blocks
+from ding_ext.spec.spec import Objective
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 1 << 21
 #: How many times further. A feature's outliers are only compressed. Those of rewards and actions are cut back, so
@@ -87,6 +88,15 @@ def of_rewards(dataset: OfflineDataset) -> Statistics:
         at_ends = log.rewards[log.terminal_rows]
         has_outliers &= ((at_ends < below) | (at_ends > above)).sum() < 2  # or else they are a goal's, or a crash's
     return Statistics(whole, inliers, (below, above), has_outliers)
+
+
+def cut_rewards(found: Statistics, objective: Objective) -> str:
+    """Tell the user how much of the logged reward training leaves out."""
+    cut = found.whole.count * (found.whole.mean - found.inliers.mean) * (-1 if objective.cost else 1)
+    return (
+        f"Column {objective.name} has {found.describe(0, negated=objective.cost)}. Training cuts such values back to "
+        f"that range, which leaves out about {cut:.6g} in all. If they are real, set offline.reward_scale."
+    )
 
 
 def blocks_of(column: Column, dataset: OfflineDataset) -> Iterator[np.ndarray]:

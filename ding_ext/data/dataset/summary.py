@@ -138,24 +138,12 @@ def _outliers(dataset: OfflineDataset, columns: dict[str, Column]) -> Iterator[s
         for place in np.setdiff1d(np.flatnonzero(found.has_outliers), skipped)[:8]:
             label = names[place] if len(set(names)) == found.has_outliers.size else f"{name}[{place}]"
             yield f"Column {label} has {found.describe(place)}. Scaling goes by the rest."
-    if "reward" in columns and (rewards := reward_outliers(dataset)) is not None:
-        yield rewards
-
-
-def reward_outliers(dataset: OfflineDataset) -> str | None:
-    """What to tell the user, if training cuts any reward back."""
-    objective, found = dataset.log.spec.objective, outliers.of_rewards(dataset)
-    if not found.has_outliers:
-        return None
-    cut = found.whole.count * (found.whole.mean - found.inliers.mean) * (-1 if objective.cost else 1)
-    return (
-        f"Column {objective.name} has {found.describe(0, negated=objective.cost)}. Training cuts such values back to "
-        f"that range, which leaves out about {cut:.6g} in all. If they are real, set offline.reward_scale."
-    )
 
 
 def _doubts(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:
     doubts = _of_values(dataset, columns, ranges, actions)
+    if (rewards := outliers.of_rewards(dataset)).has_outliers:
+        doubts.append(outliers.cut_rewards(rewards, dataset.log.spec.objective))
     if len(dataset.episode_returns) == 1 and not dataset.log.spec.timed:
         doubts.insert(0, "There is one episode. Are the end flags or episode ids missing?")
     if unused := [action for action, count in enumerate(actions.get("counts", [])) if not count]:
