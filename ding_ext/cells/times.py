@@ -55,6 +55,9 @@ class Dates:
             self.day_first = False
         elif pc.all(pc.match_substring_regex(texts, r"^\d\d?\.\d\d?\.")).as_py():  # nobody writes 12.31.2025
             self.day_first = True
+        elif self.day_first is None:
+            first, second = (_any(texts, rf"^{before}(1[3-9]|[23]\d)[-/]") for before in ("", r"\d\d?[-/]"))
+            self.day_first = first if first != second else None  # there are only 12 months
         orders = (False, True) if self.day_first is None else (self.day_first,)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # pandas says so when a date can be read in the other order alone
@@ -73,9 +76,11 @@ class Dates:
             )
         if len(whole) == 1:
             (self.day_first,) = whole
-        elif guessed[False] == guessed[True] and guessed[True].startswith(("%d", "%m")):  # as of 31/12/2025
-            self.day_first = guessed[True].startswith("%d")
         return next(iter(whole.values()))
+
+
+def _any(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
 
 
 def _parsed(cells: list[str], form: str, day_first: bool = False) -> np.ndarray:
