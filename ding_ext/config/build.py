@@ -20,6 +20,7 @@ from ding_ext.algorithms.registry import Entry, default_config, entry_named
 from ding_ext.algorithms.settings import LogInfo
 from ding_ext.config import checks, shapes
 from ding_ext.config.files import Config, Origin, undotted
+from ding_ext.config.made import MADE, Made
 from ding_ext.config.plain import decode, flatten
 from ding_ext.config.spec import fitted, started_as, with_source
 from ding_ext.data.dataset.mixing import alike
@@ -73,7 +74,9 @@ def make_policy(
         given["offline"].setdefault("online_after", given["offline"]["steps"])
     cfg = resolve(given, "ours", {}, entry, dataset)
     with seeded(cfg.seed, torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")):
-        return cfg, build(entry, cfg)
+        policy = build(entry, cfg)
+    MADE[policy] = Made(cfg, dataset)
+    return cfg, policy
 
 
 def full_name(key: str, entry: Entry, dataset: OfflineDataset) -> str | None:

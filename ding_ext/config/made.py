@@ -1,0 +1,75 @@
+"""Policies that `make_policy` built are scaled even where the middleware around them are not ours."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ding_ext.acting.actor import Actor
+from ding_ext.acting.eval_mode import EvalMode
+from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.algorithms.batches import as_dict
+from ding_ext.algorithms.registry import algorithm_of
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import action_range, fit_processor
+from ding_ext.errors import SettingError
+from ding_ext.protocols import Config
+from ding_ext.settings import settings_of
+from ding_ext.spec.matching import action_converter
+from ding_ext.spec.processor import Processor
+from ding_ext.training.batches import BatchBuilder
+from ding_ext.tree import map_tree
+
+
+@dataclass(frozen=True)
+class Made:
+    """What `make_policy` returned beside a policy, and the log that it was for."""
+
+    cfg: Config
+    dataset: OfflineDataset
+
+    def fit(self) -> Processor:
+        return fit_processor(self.dataset.viewed(BatchBuilder(self.cfg).wanted), settings_of(self.cfg))
+
+    def require_no_scaling(self) -> None:
+        low, high = action_range(self.dataset)
+        if low.dtype.kind == "f" and settings_of(self.cfg).scale_actions and max(-low.min(), high.max()) > 1:
+            raise SettingError(
+                "The log's actions leave [-1, 1], and nothing in this task would scale them. Use ding_ext's "
+                "OfflineMemoryDataFetcher or OfflineTrainer, or scale them yourself and pass scale_actions=False."
+            )
+
+
+MADE: WeakKeyDictionary[Any, Made] = WeakKeyDictionary()
+
+
+def act_in_logs_units(cfg: Config, processor: Processor) -> None:
+    """Put the processor into the eval mode of the policy that came with this config, if there is one."""
+    for policy in [policy for policy, made in MADE.items() if made.cfg is cfg]:
+        algorithm = algorithm_of(policy)
+        mode = EvalMode(Actor(algorithm, processor, settings_of(cfg)))
+        adapter_of(algorithm).install_eval_mode(mode.forward, mode.reset)
+
+
+class RawBatches:
+    """Processes the batches of a fetcher that is not ours, which are rows of the log as it was read."""
+
+    def __init__(self, made: Made, processor: Processor) -> None:
+        self.processor, self._build = processor, BatchBuilder(made.cfg)
+        self._to_indices = action_converter(made.dataset.log.spec.action, processor.spec.action)
+        act_in_logs_units(made.cfg, processor)
+
+    def __call__(self, data: Any) -> Any:
+        if not self.processor.obs_shapes:  # it goes on from weights that were trained on the rows as they came
+            return data
+        if isinstance(data, list) and isinstance(data[0], torch.Tensor):
+            return self._build(data, self.processor)
+        batch = map_tree(lambda part: part.cpu().clone() if torch.is_tensor(part) else part, as_dict(data))
+        wanted = self._build.wanted
+        for name, convert in (("action", self._to_indices), ("reward", wanted.rewards)):
+            if convert is not None and name in batch:
+                batch[name] = torch.from_numpy(convert(batch[name].numpy()))
+        if "return_to_go" in batch:
+            batch["return_to_go"] *= wanted.reward_scale
+        return self._build(batch, self.processor)
