@@ -46,6 +46,7 @@ setup(
         "easydict>=1.9",
         "charset-normalizer>=3",
         "click>=8.1",
+        "filelock>=3.12",
         "gymnasium>=1.0",
         "h5py>=3.8",
         "cloudpickle>=2",

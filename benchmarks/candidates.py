@@ -36,7 +36,7 @@ def policy_at(path: Path) -> object:
 
 def true_returns(task: str, log: Path, dope: Path, work: Path) -> dict[Path, float]:
     """Train and play what WORK does not have yet."""
-    from ding_ext.acting.play import play
+    from playing import returns_of
 
     paths = sorted(dope.glob(f"{task}_*.npz"))
     for policy, steps in RUNS.items():
@@ -50,7 +50,7 @@ def true_returns(task: str, log: Path, dope: Path, work: Path) -> dict[Path, flo
     truth = json.loads(kept.read_text()) if kept.exists() else {}
     for path in (path for path in paths if str(path) not in truth):
         act = getattr(policy := policy_at(path), "predict", policy)
-        returns = play(lambda obs, _, act=act: (act(obs), None), ENVS[task], range(EPISODES), 1, lambda: None)
+        returns = returns_of(act, ENVS[task], EPISODES)
         truth[str(path)] = returns.mean()
         kept.write_text(json.dumps(truth))
     return {path: truth[str(path)] for path in paths}

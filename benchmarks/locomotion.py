@@ -43,9 +43,9 @@ def train(library: str, policy: str, log: Path, seed: int, folder: Path) -> None
 
 def mean_return(library: str, env_id: str, folder: Path, steps: int = STEPS) -> float:
     import torch
+    from playing import returns_of
 
     from ding_ext import load_policy
-    from ding_ext.acting.play import play
 
     if not (kept := folder / f"return-{steps}.json").exists():
         if library == "ours":
@@ -53,7 +53,7 @@ def mean_return(library: str, env_id: str, folder: Path, steps: int = STEPS) -> 
         else:
             module = torch.jit.load(folder / f"{steps}.pt")
             act = lambda obs: module(torch.tensor(obs).float()).detach().numpy()  # noqa: E731
-        returns = play(lambda obs, _: (act(obs), None), env_id, range(EPISODES), 1, lambda: None)
+        returns = returns_of(act, env_id, EPISODES)
         kept.write_text(json.dumps(returns.tolist()))
     return statistics.mean(json.loads(kept.read_text()))
 

@@ -20,11 +20,13 @@ import numpy as np
 HOPPER, UPDATES, STEPS, EVERY, EPISODES = "Hopper-v5", 15_000, 30_000, 2500, 10
 
 
-def recorded(env_id: str, episodes: int, seed: int, act: Any = None) -> Any:
+def recorded(env_id: str, episodes: int, seed: int, actor: Any = None) -> Any:
     from ding_ext import OfflineDataset
-    from ding_ext.acting.collect import record, uniform
+    from ding_ext.acting.collect import Uniform, record
+    from ding_ext.acting.play import steps_of
 
-    return OfflineDataset.from_arrays(**record(act or uniform(env_id, seed), env_id, episodes, None, seed, 1))
+    actor = actor or Uniform(env_id, seed)
+    return OfflineDataset.from_arrays(**record(lambda seeds: steps_of(actor, env_id, seeds), episodes, None, seed))
 
 
 def trained(name: str, data: Any, env_id: str, folder: Path, updates: int, **settings: Any) -> dict:
@@ -76,15 +78,13 @@ def hopper(log: Path, seed: int, folder: Path, with_log: bool) -> dict:
 
 def d3rlpy(log: Path, seed: int, folder: Path) -> dict:
     import torch
-
-    from ding_ext.acting.play import play
+    from playing import returns_of
 
     command = harness.peer_command("d3rlpy_online.py", log, HOPPER, seed, UPDATES, STEPS, EVERY, folder)
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
     def played(module: Any) -> float:
-        act = lambda obs, _: (module(torch.tensor(obs).float()).detach().numpy(), None)  # noqa: E731
-        return float(play(act, HOPPER, range(EPISODES), 1, lambda: None).mean())
+        return float(returns_of(lambda obs: module(torch.tensor(obs).float()).detach(), HOPPER, EPISODES).mean())
 
     returns = [played(torch.jit.load(folder / f"{step}.pt")) for step in range(0, STEPS + 1, EVERY)]
     return {"returns": returns, "seconds": json.loads((folder / "seconds.json").read_text())}
@@ -93,12 +93,15 @@ def d3rlpy(log: Path, seed: int, folder: Path) -> dict:
 def with_demonstrations(name: str, mixed: bool, seed: int, folder: Path) -> dict:
     """Pendulum: five episodes of a scripted controller, and 200,000 random steps."""
     from ding_ext import OfflineDataset
+    from ding_ext.acting.rollout import State
     from dizoo_examples.pendulum_log import controller
 
-    def expert(obs: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
-        return np.array([[controller(each)] for each in obs], np.float32).clip(-2, 2), np.zeros(len(obs))
+    class Expert:
+        def act(self, obs: np.ndarray, *_: Any) -> tuple[np.ndarray, State]:
+            actions = np.array([[controller(each)] for each in obs], np.float32).clip(-2, 2)
+            return actions, State(log_prob=np.zeros(len(obs)))
 
-    sources = [recorded("Pendulum-v1", 5, seed, expert), recorded("Pendulum-v1", 1000, seed + 100)]
+    sources = [recorded("Pendulum-v1", 5, seed, Expert()), recorded("Pendulum-v1", 1000, seed + 100)]
     data, settings = (sources, {"mix": [0.5, 0.5]}) if mixed else (OfflineDataset.join(sources), {})
     found = trained(name, data, "Pendulum-v1", folder, 5000, seed=seed, eval_every=5000, eval_episodes=50, **settings)
     return {"returns": [found["returns"][-1][1]]}

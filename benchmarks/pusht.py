@@ -52,7 +52,6 @@ def measured(name: str, log: Path, seed: int, folder: Path) -> dict:
     from ding.utils import set_pkg_seed
 
     import ding_ext
-    from ding_ext.acting.play import steps_of
 
     (algorithm, steps, settings), data = RUNS[name], rendered(log) if name == "pictures" else ding_ext.load_dataset(log)
     cfg, policy = ding_ext.make_policy(
@@ -67,7 +66,7 @@ def measured(name: str, log: Path, seed: int, folder: Path) -> dict:
         task.run(max_step=steps)
     seconds, agent, best = time.process_time() - began, ding_ext.load_policy(folder), np.zeros(len(SEEDS))
     env = f"pusht:{'by_pictures' if name == 'pictures' else 'by_state'}"
-    for index, step in steps_of(agent._act, env, SEEDS, settings.get("frame_stack", 1)):
+    for index, step in agent.actor.play(env, SEEDS):
         best[index] = max(best[index], step["reward"])
     return {"score": best.mean(), "error": best.std() / len(best) ** 0.5, "seconds": seconds}
 

@@ -1,4 +1,4 @@
-"""Time and memory from a table to a fitted schema, at two sizes: python benchmarks/tables.py"""
+"""Time and memory from a table to a fitted spec, at two sizes: python benchmarks/tables.py"""
 
 import tempfile
 import time

@@ -37,11 +37,12 @@ class Problem:
 
 
 def gym_problem(env_id: str, algorithm: str, logging: Callable, episodes: int, rules: dict[str, Callable]) -> Problem:
+    from playing import steps_of
+
     from ding_ext import OfflineDataset
-    from ding_ext.acting.play import steps_of
 
     def steps(policy: Callable, seeds: range) -> Iterator[tuple[int, dict]]:
-        return steps_of(lambda obs, _: (np.asarray(policy(obs)), None), env_id, seeds, 1)
+        return steps_of(policy, env_id, seeds)
 
     def truth(policy: Callable, objective: Any) -> float:
         weights, counts, total = np.pad(objective.weights, (0, 500)), np.zeros(EPISODES, int), 0.0
@@ -158,7 +159,8 @@ def judged(problem: Problem, name: str, folder: Path) -> dict:
     logged, own = (
         problem.truth(getattr(each, "predict", each), result.objective) for each in (problem.logging, policy)
     )
-    return dict(logged=logged, gain=own - logged, verdict=result.verdict, **vars(result.improvement))
+    gain = {name: getattr(result, name) for name in ("value", "low", "high", "warnings")}
+    return dict(logged=logged, gain=own - logged, verdict=result.verdict, **gain)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ding_ext.algorithms.iql import IQLPolicy as IQLPolicy
     from ding_ext.algorithms.rebrac import ReBRACPolicy as ReBRACPolicy
     from ding_ext.algorithms.registry import register_algorithm as register_algorithm
-    from ding_ext.config.build import make_policy as make_policy
+    from ding_ext.configure.build import make_policy as make_policy
     from ding_ext.data.dataset.offline import OfflineDataset as OfflineDataset
     from ding_ext.data.formats.load import load_dataset as load_dataset
     from ding_ext.data.sources.file_stream import FileStream as FileStream
@@ -50,7 +50,7 @@ _HOMES = {
     "estimate_return": "estimates.returns",
     "load_dataset": "data.formats.load",
     "load_policy": "run.trained",
-    "make_policy": "config.build",
+    "make_policy": "configure.build",
     "offline_job": "middleware.job",
     "register_algorithm": "algorithms.registry",
 }

@@ -1,4 +1,4 @@
-"""What training needs of torch that has no public name. A new release of torch may break this file."""
+"""What we need of torch that has no public name. A new release of torch may break this file."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from torch.nn.modules import module as torch_module
 
 #: The operator behind `Tensor.to`.
 TO_COPY = torch.ops.aten._to_copy.default
+#: Raises with a message unless a tensor is true, also in an exported program.
+assert_in_graph = torch.ops.aten._assert_async.msg
 
 
 def buffer_table(layer: nn.Module) -> dict[str, Any]:

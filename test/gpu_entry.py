@@ -15,7 +15,7 @@ from ding.framework import OfflineRLContext, task
 from simulated_gpu import host
 
 import ding_ext
-from ding_ext.training.parts import find, named_parameters
+from ding_ext.training.traversal import find, named_parameters
 
 
 def main():

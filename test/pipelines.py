@@ -13,7 +13,7 @@ from torch import nn
 import dizoo_examples.awac  # noqa: F401
 from ding_ext import OfflineCheckpointer, OfflineEvaluator, OfflineMemoryDataFetcher, OfflineTrainer
 from ding_ext.algorithms.registry import entry_named
-from ding_ext.config.build import build, resolve
+from ding_ext.configure.build import build, resolve
 from ding_ext.settings import merged, nested
 
 #: For a test that compares with the log's own numbers.

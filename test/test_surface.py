@@ -48,8 +48,7 @@ def exists(dotted):
 
 
 def test_every_public_name_is_in_the_docs():
-    undocumented = {"FQLPolicy", "FlowBCPolicy"}  # FORWARD: name them in docs/policies.md
-    assert set(PUBLIC) - shown(r"\w+") - undocumented == set()
+    assert set(PUBLIC) - shown(r"\w+") == set()
 
 
 def test_every_command_flag_and_setting_is_in_the_docs():

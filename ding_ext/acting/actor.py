@@ -48,8 +48,7 @@ class Actor:
         """A policy that acts from noise draws it by `seed`; with none, from torch's global generator."""
         self.algorithm, self.processor, self.settings = algorithm, processor, settings
         self._adapter, self._exploration = adapter_of(algorithm), exploration
-        if not self._adapter.can_act:
-            raise SettingError("The policy cannot act. Build it with enable_field=['learn', 'eval'].")
+        self._adapter.require_eval_mode()
         self.greedy = Greedy(algorithm, processor)
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
         #: The discrete actions as the log has them, in the order of their indices.
@@ -119,7 +118,7 @@ class Actor:
         """Return the state with the policy's output as its action: a single action, or a whole chunk."""
         adapter, actions = self._adapter, self.processor.actions
         if not state.timestep and not adapter.acts_as_declared and not self.greedy.window:
-            self.algorithm.policy.eval_mode.reset()
+            adapter.reset_own_eval_mode()
         if noise is None and adapter.noise_size and adapter.acts_as_declared and self._generator is not None:
             noise = torch.randn(rows_in(state.obs), adapter.noise_size, generator=self._generator)
         inputs = self.greedy.inputs(state.obs)

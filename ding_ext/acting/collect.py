@@ -15,12 +15,12 @@ import numpy as np
 from ding_ext.acting.environments import make_env
 from ding_ext.acting.play import Step
 from ding_ext.acting.rollout import State
-from ding_ext.spec.inputs import rows_in
 from ding_ext.atomic import atomically, require_new
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.formats import folder
 from ding_ext.errors import SettingError
-from ding_ext.tree import leaves, map_tree, stack_rows
+from ding_ext.spec.inputs import rows_in
+from ding_ext.tree import leaves, stack_rows
 
 _SIDE_BY_SIDE = 20
 _D4RL = {

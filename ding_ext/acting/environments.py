@@ -12,11 +12,11 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from ding_ext.spec.processor import Processor
+from ding_ext.errors import DataError, SettingError, describe
 from ding_ext.settings import Settings
 from ding_ext.spec.actions import ContinuousActions
 from ding_ext.spec.inputs import require_shapes
-from ding_ext.errors import DataError, SettingError, describe
+from ding_ext.spec.processor import Processor
 from ding_ext.tree import stack_rows
 
 #: For an environment with no time limit of its own, so that a good policy does not play for ever.
@@ -103,7 +103,7 @@ def _refuse_other_unit(space: spaces.Box, name: str, actions: ContinuousActions)
         raise SettingError(
             f"The log's actions lie from {low.min():.3g} to {high.max():.3g}, and {name} takes them from "
             f"{space.low.min():.3g} to {space.high.max():.3g}. If the log's -1 and 1 stand for the ends of that range, "
-            "set offline.env_actions=rescaled. If they are in the environment's unit, set offline.env_actions=as_logged."
+            "set offline.env_actions=rescaled. If they mean what they say, set offline.env_actions=as_logged."
         )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from ding_ext.acting.actor import Actor
 from ding_ext.acting.rollout import State
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.batches import as_dict
 from ding_ext.errors import SettingError
 from ding_ext.tree import stack_rows
@@ -36,8 +37,11 @@ class EvalMode:
             for env, action in zip(rows, arrays, strict=True)
         }
 
-    def reset(self, envs: Sequence[int] | None = None) -> None:
-        self._states = {env: state for env, state in self._states.items() if envs is not None and env not in envs}
+    def reset(self, data_id: list[int] | None = None) -> None:
+        """At the end of those environments' episodes, or of all."""
+        if not self._actor.greedy.window:
+            adapter_of(self._actor.algorithm).reset_own_eval_mode(data_id)
+        self._states = {env: state for env, state in self._states.items() if data_id is not None and env not in data_id}
 
     def _act(self, env: int, obs: Any) -> np.ndarray:
         reward = None

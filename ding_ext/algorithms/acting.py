@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from operator import itemgetter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from ding_ext.settings import lookup
 from ding_ext.tree import Tree, leaves, map_tree
 
 #: For a policy with no distribution of its own.
-_NOISE = 0.1
+DEFAULT_NOISE = 0.1
 
 
 def can_act(algorithm: Algorithm) -> bool:
@@ -26,7 +25,7 @@ def can_act(algorithm: Algorithm) -> bool:
 
 
 def acts_on_history(algorithm: Algorithm) -> bool:
-    return adapter_of(algorithm).history is not None
+    return adapter_of(algorithm).window > 0
 
 
 def acts_as_declared(algorithm: Algorithm) -> bool:
@@ -128,120 +127,7 @@ def exploring(
         return TruncatedGaussian(normal.mean, normal.stddev, bound)
     if own is not None:
         return own
-    noise = _NOISE if noise is None else noise
+    noise = DEFAULT_NOISE if noise is None else noise
     if not discrete:
         return TruncatedGaussian(best, noise, bound)
     return epsilon_greedy(best, action_count(algorithm), noise, None if mask is None else usable(mask))
-
-
-class Actor:
-    """Acts in a batch of episodes. Get one from `actor_of`."""
-
-    def __init__(self, algorithm: Algorithm) -> None:
-        self._algorithm = algorithm
-        #: For a policy that acts from noise. With none, that is drawn from torch's global generator.
-        self.generator: torch.Generator | None = None
-
-    @torch.no_grad()
-    def from_noise(self, obs: Tree, noise: Tensor) -> Tensor:
-        return adapter_of(self._algorithm).act_with_noise(self._on_device(obs), self._on_device(noise)).cpu()
-
-    @torch.no_grad()
-    def __call__(
-        self, obs: Tree, reward: Tensor | None, mask: Tensor | None, target_return: float | None = None
-    ) -> Tensor:
-        """`reward` is what the last actions earned, in the units of training; None starts new episodes."""
-        return self._greedy(self._on_device(obs), reward, self._on_device(mask), target_return).cpu()
-
-    @torch.no_grad()
-    def values(self, obs: Tree, mask: Tensor | None) -> Tensor:
-        algorithm = self._algorithm
-        values = masked_values(algorithm, self._on_device(obs), self._on_device(mask))
-        if values is None or not acts_as_declared(algorithm):
-            raise SettingError(f"{adapter_of(algorithm).name} gives no value for each of a set of discrete actions.")
-        return values.cpu()
-
-    def explore(
-        self, obs: Tree, reward: Tensor | None, mask: Tensor | None, noise: float | None, bounded: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Return drawn actions, and their log probabilities."""
-        obs, mask = self._on_device(obs), self._on_device(mask)
-        distribution = exploring(self._algorithm, obs, self._on_device(self(obs, reward, mask)), noise, bounded, mask)
-        actions = distribution.sample()
-        self._note(actions)
-        return actions.cpu(), distribution.log_prob(actions).cpu()
-
-    def _on_device(self, tree: Tree) -> Tree:
-        return None if tree is None else map_tree(lambda values: values.to(self._algorithm.device), tree)
-
-    def _greedy(self, obs: Tree, reward: Tensor | None, mask: Tensor | None, target_return: float | None) -> Tensor:
-        if (
-            self.generator is not None
-            and (size := adapter_of(self._algorithm).noise_size)
-            and acts_as_declared(self._algorithm)
-        ):
-            rows = len(next(iter(leaves(obs).values())))
-            return self.from_noise(obs, torch.randn(rows, size, generator=self.generator))
-        if reward is None:
-            self._algorithm.policy.eval_mode.reset()
-        if (actions := greedy(self._algorithm, obs, mask)) is None:
-            raise SettingError(f"The eval mode of {adapter_of(self._algorithm).name} gives no 'action'.")
-        return actions
-
-    def _note(self, actions: Tensor) -> None:
-        """Hear which actions were really taken."""
-
-
-class HistoryActor(Actor):  # FORWARD
-    """Keeps the last steps of a batch of episodes."""
-
-    _steps: dict[str, Tensor] = {}
-
-    def _greedy(self, obs: Tensor, reward: Tensor | None, mask: Tensor | None, target_return: float | None) -> Tensor:
-        adapter, count = adapter_of(self._algorithm), len(obs)
-        size = action_count(self._algorithm)
-        action = obs.new_zeros(count, 1, dtype=torch.long) if adapter.discrete else obs.new_zeros(count, size)
-        if reward is None:
-            timestep = obs.new_zeros(count, dtype=torch.long)
-            to_go = obs.new_full((count,), self.aim()[1] if target_return is None else target_return)
-            self._steps = {}
-        elif not self._steps or len(self._steps["obs"]) != count:
-            raise SettingError("A reward continues the episodes of the last call. Start new ones without it.")
-        else:
-            timestep = self._steps["timestep"][:, -1] + 1
-            to_go = self._steps["return_to_go"][:, -1] - reward.to(obs)
-        self._steps = {
-            name: torch.cat([self._steps[name], now[:, None]], 1)[:, -adapter.window :] if self._steps else now[:, None]
-            for name, now in dict(timestep=timestep, obs=obs, action=action, return_to_go=to_go).items()
-        }
-        chosen = self.after(self._steps, torch.full_like(timestep, self._steps["obs"].shape[1]))
-        if adapter.discrete:
-            chosen = (chosen if mask is None else chosen.masked_fill(~usable(mask), -torch.inf)).argmax(1)
-        self._note(chosen)
-        return chosen
-
-    def _note(self, actions: Tensor) -> None:
-        self._steps["action"][:, -1] = actions.reshape(len(actions), -1)
-
-    def aim(self) -> tuple[int, Any]:
-        return adapter_of(self._algorithm).window, adapter_of(self._algorithm).target_return
-
-    def after(self, steps: dict[str, Tensor], length: Tensor) -> Tensor:
-        return adapter_of(self._algorithm).act_on_windows({**steps, "length": length})
-
-    def on_windows(self, data: Any) -> tuple[Tensor, Tensor]:
-        """Return the policy's actions and the logged ones, at every real step of a batch."""
-        adapter: Any = adapter_of(self._algorithm)
-        batch = adapter.batch(data)
-        logged = batch["action"][batch["mask"]]
-        chosen = adapter.actions_in(batch)[batch["mask"]]
-        return chosen, logged if logged.is_floating_point() else logged.reshape(-1)
-
-    def count_steps(self, data: Any) -> int:
-        return int(adapter_of(self._algorithm).batch(data)["mask"].sum())
-
-
-def actor_of(algorithm: Algorithm) -> Actor:
-    if not can_act(algorithm):
-        raise SettingError("The policy cannot act. Build it with enable_field=['learn', 'eval'].")
-    return (adapter_of(algorithm).history or Actor)(algorithm)

@@ -18,11 +18,11 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.builder import builder_of as builder_of
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.windows import WindowOutput, act_on_last_steps, window_output
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
 from ding_ext.patches import Patches
 from ding_ext.settings import discount_of, lookup
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK
 from ding_ext.tree import Tree, map_tree
 from ding_ext.upload import send
@@ -35,12 +35,12 @@ EvalForward = Callable[[dict[int, Any]], dict[int, Any]]
 
 @dataclass(frozen=True)
 class InstalledForward:
-    """Stands in for a policy's `_forward_eval`, and keeps the one that it replaced."""
+    """Stands in for a method of a policy's eval mode, and keeps the one that it replaced."""
 
-    forward: EvalForward
-    replaced: EvalForward
+    forward: Callable[..., Any]
+    replaced: Callable[..., Any]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[int, Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
 
@@ -53,7 +53,6 @@ class Adapter:
 
     #: A policy subclass that overrides any of these has an update of its own.
     update_methods: ClassVar[tuple[str, ...]] = ("_forward_learn",)
-    history: ClassVar[Any] = None  # FORWARD
 
     def __init__(self, policy: Any, algorithm_class: type[Algorithm]) -> None:
         self.policy = policy
@@ -121,6 +120,10 @@ class Adapter:
     def can_act(self) -> bool:
         return "eval" in getattr(self.policy, "_enable_field", ())
 
+    def require_eval_mode(self) -> None:
+        if not self.can_act:
+            raise SettingError("The policy cannot act. Build it with enable_field=['learn', 'eval'].")
+
     @property
     def acts_as_declared(self) -> bool:
         """Whether the algorithm's `act` gives the policy's actions. If not, they come from `own_eval_forward`."""
@@ -132,9 +135,16 @@ class Adapter:
         forward = self.policy.eval_mode.forward
         return forward.replaced if isinstance(forward, InstalledForward) else forward
 
-    def install_eval_mode(self, forward: EvalForward) -> None:
-        """Make this one policy's `eval_mode.forward` call `forward`, in place of any that was installed before."""
+    def install_eval_mode(self, forward: EvalForward, reset: Callable[..., None]) -> None:
+        """Make this one policy's `eval_mode` call these, in place of any that were installed before."""
         self.policy._forward_eval = InstalledForward(forward, self.own_eval_forward)
+        own = self.policy.eval_mode.reset
+        self.policy._reset_eval = InstalledForward(reset, own.replaced if isinstance(own, InstalledForward) else own)
+
+    def reset_own_eval_mode(self, *envs: list[int] | None) -> None:
+        """Tell the policy itself that the episodes of these environments, or of all, have ended."""
+        reset = self.policy.eval_mode.reset
+        (reset.replaced if isinstance(reset, InstalledForward) else reset)(*envs)
 
     @property
     def noise_size(self) -> int:

@@ -138,6 +138,3 @@ class Algorithm:
         if (share := batch.get(batches.PULL)) is None:
             return values
         return values * share.view(-1, *[1] * (values.ndim - 1))
-
-    def _batch(self, data: Any) -> Batch:  # FORWARD
-        return self._adapter.batch(data)  # type: ignore[attr-defined]

@@ -73,7 +73,7 @@ class Builder:
         return batch
 
     def require_rewards(self, spec: Spec, name: str) -> None:
-        if not spec.rewarded and ("reward" in self.algorithm.batch_spec.columns or self.reads_returns):
+        if not spec.objective.rewarded and ("reward" in self.algorithm.batch_spec.columns or self.reads_returns):
             raise DataError(f"{name} learns from rewards. {NO_REWARDS} Cloning needs none: --policy bc.")
 
     def check_chunks(self, settings: Settings, n_step: int, spec: BatchSpec) -> None:

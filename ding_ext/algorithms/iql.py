@@ -67,7 +67,6 @@ class IQLPolicy(DeclaredPolicy):
 class IQL(Algorithm):
     """The three losses are taken at the same weights, and stepped together."""
 
-    _nothing_fades = True  # FORWARD
     networks = IQLModel
     settings = {
         "learn.batch_size": batch_size(256),

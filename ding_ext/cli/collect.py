@@ -6,8 +6,9 @@ import math
 from functools import partial
 from pathlib import Path
 
-from ding_ext.acting.collect import record, refuse_target, uniform, write
+from ding_ext.acting.collect import Uniform, record, refuse_target, write
 from ding_ext.acting.environments import check_env
+from ding_ext.acting.play import steps_of
 from ding_ext.cli.console import import_di_engine, printable
 from ding_ext.errors import SettingError
 
@@ -34,19 +35,20 @@ def collect(
         raise SettingError(f"--noise must be 0 or more, not {noise}.")
     refuse_target(target)
     if run is None:
-        act, frames, masked = uniform(env, seed), 1, False
+        play = partial(steps_of, Uniform(env, seed), env)
     else:
         import_di_engine()
         from ding.utils import set_pkg_seed
 
+        from ding_ext.acting.actor import Actor, Exploration
         from ding_ext.run.trained import load_policy
 
-        agent = load_policy(run, checkpoint, module=module)
-        check_env(env, agent._processor)
+        own = load_policy(run, checkpoint, module=module).actor
+        check_env(env, own.processor, own.settings)
         set_pkg_seed(seed, use_cuda=False)
-        act = partial(agent._explore, noise=noise or None) if noise or explore else agent._act
-        frames, masked = agent._processor.frames, agent._processor.has_mask_column
-    log = write(record(act, env, None if steps else episodes or _EPISODES, steps, seed, frames, masked), target)
+        exploration = Exploration(noise or None) if noise or explore else None
+        play = partial(Actor(own.algorithm, own.processor, own.settings, exploration, seed=0).play, env)
+    log = write(record(play, None if steps else episodes or _EPISODES, steps, seed), target)
     returns = log.episode_returns
     written = f"{len(log):,} transitions in {len(returns):,} episodes, with a mean return of {returns.mean():,.1f}"
     print(printable(f"Wrote {written}, to {target}."))

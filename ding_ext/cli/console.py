@@ -82,7 +82,7 @@ def import_own(names: Sequence[str]) -> None:
     """Import users' modules, from the working folder too."""
     if names:
         import_di_engine()
-        from ding_ext.config.build import import_all
+        from ding_ext.configure.build import import_all
 
         if os.getcwd() not in sys.path and not all(str(name).startswith("ding.") for name in names):
             sys.path.append(os.getcwd())

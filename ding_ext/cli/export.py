@@ -23,20 +23,27 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
     # onnxruntime checks the file. Left alone, it stores a device id in the user's cache and reports to its makers.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import_di_engine()
-    from ding_ext.run.export import export
+    from ding_ext.export.write import export
     from ding_ext.run.trained import load_policy
 
-    description = export(load_policy(run, checkpoint, module=module), target.absolute())
+    description = export(load_policy(run, checkpoint, module=module).actor, target.absolute())
     lines = [f"Wrote {target}. It takes:"]
     width = max(len(each["name"]) for each in description["inputs"])
     for each in description["inputs"]:
         known = each.get("categories") or each.get("actions") or each.get("labels")
         known = known or [column["name"] for column in each.get("columns", [])]
-        note = ", ".join(map(str, known)) if len(known) > 1 else "NaN for a gap" if each.get("may_be_nan") else ""
+        note = (
+            ", ".join(map(str, known))
+            if len(known) > 1
+            else "NaN for a gap"
+            if each.get("may_be_nan")
+            else each.get("unit", "")
+        )
         shape = ", ".join(map(str, ["batch", *each["shape"]]))
         lines.append(f"  {each['name']:<{width}}  {each['type']} ({shape})  {note[:200]}".rstrip())
-    if history := description.get("history"):
+    if any(each["name"] == "length" and each["type"] == "int64" for each in description["inputs"]):
         lines.append("These are an episode's last steps, oldest first, of which the first `length` count.")
+    if history := description.get("history"):
         lines.append(f"Start return_to_go at {history['target_return']:.6g}, and take each reward off it.")
     labels = description["output"].get("labels")
     lines.append(f"It gives an index into: {', '.join(labels)}." if labels else "It gives actions as the log has them.")

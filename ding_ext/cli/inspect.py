@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from rich.filesize import decimal
 
-from ding_ext.cli.columns import schema_lines
+from ding_ext.cli.columns import spec_lines
 from ding_ext.cli.console import print_lines
 from ding_ext.data.dataset.summary import summarise
 from ding_ext.data.formats.load import Loaded
@@ -36,18 +35,18 @@ def _lines(s: dict[str, Any]) -> Iterator[str]:
     yield f"Memory       {decimal(s['bytes'])}"
     yield ""
     yield "Schema"
-    schema, actions = from_json(json.dumps(s["schema"])), s["actions"]
+    spec, actions = from_json(json.dumps(s["schema"])), s["actions"]
     labels = actions.get("labels", [])
     choices = () if labels == list(range(len(labels))) else tuple(labels)
-    yield from schema_lines(replace(schema, choices=choices), actions["discrete"] or bool(labels))
+    yield from spec_lines(spec.with_choices(choices), actions["discrete"] or bool(labels))
     yield ""
-    yield "Columns" + (", with costs as negative rewards" if schema.cost else "")
+    yield "Columns" + (", with costs as negative rewards" if spec.objective.cost else "")
     width = max(map(len, s["columns"]))
     for name, column in s["columns"].items():
         kind = f"{column['dtype']} {column['shape'] or ''}"
         yield f"  {name:<{width}}  {kind:<20} {column['min']:.4g} to {column['max']:.4g}"
-    if schema.rewarded:
-        yield from _returns(s, schema.cost)
+    if spec.objective.rewarded:
+        yield from _returns(s, spec.objective.cost)
     yield ""
     yield "Warnings" if s["warnings"] else "Nothing looks wrong."
     yield from (f"  - {warning}" for warning in s["warnings"])

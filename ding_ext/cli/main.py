@@ -123,7 +123,7 @@ _DEVICE = click.option(
 @click.option("--collectors", type=click.IntRange(0), metavar="N", default=0, help="Processes that take online steps.")
 @click.option("--stream", is_flag=True, help="Read the files as they are needed, for logs too large to load.")
 @click.option("--resume", is_flag=True, help="Go on from the run's newest checkpoint.")
-@click.option("--init-from", metavar="RUN[:CHECKPOINT]", help="Start a new run from that one's weights and schema.")
+@click.option("--init-from", metavar="RUN[:CHECKPOINT]", help="Start a new run from that one's weights and spec.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any setting, such as policy.nstep=3.")
 @_reading_options
 def train(learners: int, evaluators: int, fetchers: int, collectors: int, **flags: Any) -> None:

@@ -15,7 +15,7 @@ from ding.framework import task
 from rich import progress
 from rich.console import Console
 
-from ding_ext.cli.columns import schema_lines
+from ding_ext.cli.columns import spec_lines
 from ding_ext.cli.console import printable
 from ding_ext.cli.device import device_name, uses_cuda
 from ding_ext.cli.logs import Logs
@@ -38,9 +38,9 @@ class Progress:
         self._opening += f", on {learners} learners." if learners > 1 else "."
         self._device = f"Using {device_name(cfg.policy.cuda and uses_cuda('auto'))}"
         self._device += ", for the first learner." if learners > 1 else "."
-        schema = from_json(cfg.policy.schema) if cfg.policy.get("schema") else Spec()
-        discrete = bool(schema.choices) or logs.sample.log.columns["action"].dtype.kind != "f"
-        self._columns, self._cost = [*schema_lines(schema, discrete)] if schema.features else [], schema.cost
+        spec = from_json(cfg.policy.schema) if cfg.policy.get("schema") else Spec()
+        discrete = bool(spec.action.choices) or logs.sample.log.columns["action"].dtype.kind != "f"
+        self._columns, self._cost = [*spec_lines(spec, discrete)] if spec.features else [], spec.objective.cost
         if source := cfg.offline.get("init_from"):
             self._columns.append(f"The first weights, the schema and the scaling are those of {source}.")
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -114,12 +114,12 @@ class Progress:
                 metrics = {key.removeprefix("eval/"): value for key, value in record.items() if value is not None}
                 self._print(f"  {name:<6} update {record['train_iter']:,}  {_headline(metrics, self._cost)}")
         log = self._logs.sample.log
-        if log.schema.rewarded and (self._cost or log.schema.timed or len(log.sizes) == len(log.rewards)):
+        if log.spec.objective.rewarded and (self._cost or log.spec.timed or len(log.sizes) == len(log.rewards)):
             kind, sign = ("cost", -1) if self._cost else ("reward", 1)
             self._print(f"  log    {kind} {sign * log.rewards.mean():,.4g} a step")
-        elif log.schema.rewarded:
+        elif log.spec.objective.rewarded:
             self._print(f"  log    return {self._logs.sample.episode_returns.mean():,.1f}")
-        if self._logs.held_out is not None and log.schema.rewarded:
+        if self._logs.held_out is not None and log.spec.objective.rewarded:
             command = f"ding-ext evaluate {shlex.quote(str(self._folder))} --all"
             self._print(f"To estimate each checkpoint's {'cost' if self._cost else 'return'}: {command}")
         self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations).")

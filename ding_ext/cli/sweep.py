@@ -121,13 +121,13 @@ def _train_flags(data: Sequence[str], given: dict[str, Any]) -> list[str]:
 
 def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading: dict[str, Any]) -> Grid:
     from ding_ext.algorithms.registry import entry_named
-    from ding_ext.config.build import full_name
+    from ding_ext.configure.build import full_name
     from ding_ext.data.dataset.fitting import has_choices
     from ding_ext.data.formats.load import load
 
     dataset = load(data, **reading).dataset
     discrete = has_choices(dataset.log, "both", reading.get("discrete"))
-    if not dataset.log.schema.rewarded:
+    if not dataset.log.spec.objective.rewarded:
         usual = grids.CLONING if discrete else grids.DEMONSTRATIONS
     elif discrete:
         usual = grids.BANDIT if dataset.episode_lengths.max() == 1 else grids.DISCRETE

@@ -25,8 +25,8 @@ from ding_ext.cli.device import uses_cuda
 from ding_ext.cli.logs import Logs, logs_of
 from ding_ext.cli.progress import Progress
 from ding_ext.cli.request import Given, Request
-from ding_ext.config.build import build, resolve
-from ding_ext.config.checks import offline_equivalents
+from ding_ext.configure.build import build, resolve
+from ding_ext.configure.checks import offline_equivalents
 from ding_ext.data.dataset.summary import doubts_for_training
 from ding_ext.data.formats.readers.video import cache_folder
 from ding_ext.errors import SettingError, warn

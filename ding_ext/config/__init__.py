@@ -1,1 +1,1 @@
-"""Configs: reading them, completing them from a log and a policy's name, and storing them."""
+"""Config files, and configs as plain data."""

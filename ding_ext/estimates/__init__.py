@@ -11,7 +11,7 @@ from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.distributions import Discrete
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor, action_range
+from ding_ext.data.dataset.scaling import action_range
 from ding_ext.data.dataset.views import View
 from ding_ext.errors import SettingError
 from ding_ext.estimates.estimators import Estimators
@@ -20,6 +20,7 @@ from ding_ext.estimates.results import Estimate, bootstrap_mean
 from ding_ext.estimates.transitions import MOST_PROBABILITIES, Target, bounded, greedy_choice, transitions_of
 from ding_ext.models.fitting import Advance
 from ding_ext.settings import Settings
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import NO_REWARDS, from_json
 from ding_ext.training.randomness import seeded
 from ding_ext.tree import Tree, map_tree
@@ -32,7 +33,7 @@ _DRAWS = 4
 def why_no_estimates(algorithm: Algorithm, data: object, settings: Settings) -> str | None:
     if not isinstance(data, OfflineDataset):
         return "Estimates need whole episodes, as an OfflineDataset has them."
-    if not data.log.schema.rewarded:
+    if not data.log.spec.objective.rewarded:
         return f"With no rewards to go by, the policy cannot be judged. {NO_REWARDS.partition('. ')[2]}"
     if settings.action_chunk:
         return "The policy plays chunks of actions, which only learned models can play out."
@@ -40,8 +41,8 @@ def why_no_estimates(algorithm: Algorithm, data: object, settings: Settings) -> 
         return f"{adapter_of(algorithm).name} acts on a history, which only learned models can play out."
     if not can_act(algorithm):
         return "The policy cannot act. Build it with enable_field=['learn', 'eval']."
-    action, schema = data.log.columns["action"], algorithm.cfg.get("schema")
-    several = action.dtype.kind != "f" and action.shape[1:] and not (schema and from_json(schema).choices)
+    action, spec = data.log.columns["action"], algorithm.cfg.get("schema")
+    several = action.dtype.kind != "f" and action.shape[1:] and not (spec and from_json(spec).action.choices)
     return "The estimators take one discrete action a step." if several else None
 
 
@@ -76,8 +77,8 @@ def estimators_of(
 ) -> Estimators:
     """Estimators of the algorithm's return over `data`, whose models are fitted on `fit_on` or else on `data`."""
     view = View(frames=max(processor.frames, data.view.frames))
-    schema = processor.spec if processor.schema else None
-    parts = [bounded(replace(each.recoded(schema), view=view), seed) for each in (data, fit_on) if each is not None]
+    spec = processor.spec if processor.has_spec else None
+    parts = [bounded(replace(each.recoded(spec), view=view), seed) for each in (data, fit_on) if each is not None]
     count = max(action_count(algorithm), *(int(action_range(each)[1].max()) + 1 for each in parts))
     with seeded(seed, algorithm.device):
         found = transitions_of(parts, processor, _target(algorithm, processor, settings, count), advance)
@@ -88,7 +89,7 @@ def _target(algorithm: Algorithm, processor: Processor, settings: Settings, coun
     device = algorithm.device
 
     def target(obs: Tree, mask: Tensor | None, logged: Tensor) -> tuple[Tensor, Tensor | None]:
-        obs = map_tree(lambda values: values.to(device), processor.observations(obs))
+        obs = map_tree(lambda values: values.to(device), processor(obs))
         mask = None if mask is None else mask.to(device)
         if (actions := greedy(algorithm, obs, mask)) is None:
             raise SettingError(

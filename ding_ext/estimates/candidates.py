@@ -36,17 +36,17 @@ class Candidate(ABC):
         self.forbidden: list[float] = []
 
     def act(self, observation: Observation, state: State | None, reward: Tensor | None = None) -> tuple[Tensor, State]:
-        """Return indices into the log's actions, or continuous actions as its processor scales them."""
+        """Return indices into the log's actions, or continuous actions in its units."""
         actions, state = self._as_logged(observation, state, reward)
         actions = np.asarray(actions.detach().cpu() if isinstance(actions, Tensor) else actions)
         if not actions.ndim or len(actions) != rows_in(observation.obs):
             count = rows_in(observation.obs)
             raise DataError(f"The policy gave actions of shape {actions.shape} for {count} observations.")
-        encoded = self._log_processor.actions.read(actions, self._labels)
-        if self._labels and (encoded == UNSEEN).any():
-            self.unknown = np.asarray(actions[int(encoded.argmin())]).tolist()
-            return encoded.clamp(min=0), state
-        return encoded, state
+        stored = self._log_processor.actions.read(actions, self._labels)
+        if self._labels and (stored == UNSEEN).any():
+            self.unknown = np.asarray(actions[int(stored.argmin())]).tolist()
+            return stored.clamp(min=0), state
+        return stored, state
 
     @abstractmethod
     def _as_logged(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Any, State]: ...

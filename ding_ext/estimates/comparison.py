@@ -13,7 +13,7 @@ from torch import Tensor
 from ding_ext.acting.agent import Agent
 from ding_ext.data.dataset import fitting
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor, action_range
+from ding_ext.data.dataset.scaling import action_range, fit_processor, require_fit
 from ding_ext.data.dataset.views import PLAIN
 from ding_ext.estimates import estimators_of, why_no_estimates
 from ding_ext.estimates.candidates import Candidate, Function, Trained
@@ -27,6 +27,8 @@ from ding_ext.estimates.verdict import MORE_VARIETY, SHARED_ERROR, combined, cor
 from ding_ext.models.fitting import Advance
 from ding_ext.models.world import EncodedLog
 from ding_ext.settings import Settings
+from ding_ext.spec.inputs import Observation
+from ding_ext.spec.processor import Processor
 from ding_ext.training.randomness import seeded
 from ding_ext.tree import Tree
 
@@ -58,15 +60,15 @@ class Comparison:
         self._given, self._settings = data, settings
         self._device, self._stages, self._cache = device, stages, cache
         log = data.log
-        schema = fitting.with_features(log, find_categories=True)
+        spec = fitting.with_features(log, find_levels=True)
         discrete = log.columns["action"].dtype.kind != "f"
-        self._data = bounded(data.recoded(fitting.with_choices(schema, log, None) if discrete else schema), 0)
-        self._processor = Processor.fit(self._data, Settings(normalize_obs=True, scale_actions=True))
+        self._data = bounded(data.recoded(fitting.with_choices(spec, log, None) if discrete else spec), 0)
+        self._processor = fit_processor(self._data, Settings(normalize_obs=True, scale_actions=True))
         self._labels: list[Any] = []
         if discrete:
             mask = fitting.mask_column(self._data.log)
             count = int(action_range(self._data)[1].max()) + 1 if mask is None else mask.shape[1]
-            self._labels = list(self._processor.spec.choices or range(count))
+            self._labels = list(self._processor.spec.action.choices or range(count))
         self._is_bandit = bool((data.episode_lengths == 1).all() and data.episode_terminated.all())
         #: FQE's (members, episodes) values for the logging policy.
         self._logging_values: dict[Objective, np.ndarray] = {}
@@ -84,7 +86,7 @@ class Comparison:
         if estimators is not None and self._is_bandit and estimators.data.log_prob is not None:
             gains["dr"], noise = _doubly_robust(estimators, returns)
         elif self._models is not None:
-            found = self._models.improvement(candidate, self._processor, objective, returns)
+            found = self._models.improvement(candidate, objective, returns)
             gains["model"], diagnostics["model"], extrapolated = found
             logged += extrapolated
         if estimators is not None and "dr" not in gains and objective.horizon <= covered_steps(self._data):
@@ -119,10 +121,10 @@ class Comparison:
         advance = self._stages("Fitted Q evaluation", self._settings.fqe_steps)
         if not isinstance(policy, Agent):
             candidate = Function(policy, self._processor, self._labels)
-            return candidate, self._estimators(_target(candidate), objective, advance), self._processor
-        algorithm, processor, settings = policy._algorithm, policy._processor, policy._settings
-        recoded = self._given.recoded(processor.spec if processor.schema else None)
-        processor.check(recoded.stack_frames(processor.frames))
+            return candidate, self._estimators(_target(candidate, self._processor), objective, advance), self._processor
+        algorithm, processor, settings = policy.actor.algorithm, policy.actor.processor, policy.actor.settings
+        recoded = self._given.recoded(processor.spec if processor.has_spec else None)
+        require_fit(processor, recoded.stack_frames(processor.frames))
         estimators = None
         if why_no_estimates(algorithm, self._given, settings) is None:
             data, fit_on = (self._given, None) if held_out is None else (held_out, self._given)
@@ -130,7 +132,7 @@ class Comparison:
             estimators = estimators_of(
                 algorithm, data, fit_on, processor, settings, objective.discount, 0, advance, objective.horizon
             )
-        return Trained(policy, self._processor, self._labels), estimators, processor
+        return Trained(policy.actor, self._processor, self._labels), estimators, processor
 
     def _estimators(self, target: Target, objective: Objective, advance: Advance) -> Estimators:
         with seeded(0, torch.device("cpu")):
@@ -172,15 +174,15 @@ class Comparison:
         return ModelBased(self._data, log, self._settings.model_steps, self._device, self._stages, self._cache)
 
 
-def _target(candidate: Candidate) -> Target:
+def _target(candidate: Candidate, processor: Processor) -> Target:
     """It also records how often the candidate takes a forbidden action."""
 
     def target(obs: Tree, mask: Tensor | None, logged: Tensor) -> tuple[Tensor, Tensor | None]:
-        actions = candidate(obs, None if mask is None else mask != 0, None)
+        actions, _ = candidate.act(Observation(obs, None if mask is None else mask != 0), None)
         if mask is not None:
             is_forbidden = (mask.gather(1, actions[:, None])[:, 0] == 0) & mask.any(1)
             candidate.forbidden.append(float(is_forbidden.float().mean()))
-        return greedy_choice(actions, logged)
+        return greedy_choice(processor.actions.encode(actions).reshape(logged.shape), logged)
 
     return target
 

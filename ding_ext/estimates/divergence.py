@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.order import permutation
 from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
 from ding_ext.models.states import flattened
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import Spec
 
 _SAMPLE, _MOST_ACTIONS, _FEATURES, _BINS, _MOST_GROUPS, _GRID = 20_000, 6, 3, 6, 24, 20
@@ -44,7 +44,7 @@ def share_out_of_distribution(data: Transitions) -> float:
     return max(float((own > far).float().mean() - (logged > far).float().mean()), 0)
 
 
-def policy_divergence(data: OfflineDataset, schema: Spec, found: Transitions, processor: Processor) -> dict[str, Any]:
+def policy_divergence(data: OfflineDataset, spec: Spec, found: Transitions, processor: Processor) -> dict[str, Any]:
     """Plain data for a report: the policy's actions against the log's, overall and by the features that explain most.
 
     `found` are the transitions of `data`, with actions in the codes and units of `processor`.
@@ -56,7 +56,9 @@ def policy_divergence(data: OfflineDataset, schema: Spec, found: Transitions, pr
         taken = np.bincount(found.action[index], minlength=found.actions) + chances.sum(0)
         kept = np.sort(np.argsort(-taken, kind="stable")[: min(_MOST_ACTIONS, np.count_nonzero(taken))])
         logged, own = (found.action[index].numpy()[:, None] == kept) * 1.0, chances[:, kept]
-        names = [str(processor.spec.choices[place] if processor.spec.choices else place) for place in kept]
+        names = [
+            str(processor.spec.action.choices[place] if processor.spec.action.choices else place) for place in kept
+        ]
         if np.count_nonzero(taken) > len(kept):
             logged, own = (np.column_stack([each, 1 - each.sum(1)]) for each in (logged, own))
             names.append("(others)")
@@ -64,9 +66,12 @@ def policy_divergence(data: OfflineDataset, schema: Spec, found: Transitions, pr
         more = {"changed": float(1 - found.chance_of_logged()[index].mean())}
     else:
         scaled = found.action[index], found.choice[index, 0]
-        logged, own = (processor.to_env(each).reshape(len(rows), -1).numpy()[:, :_MOST_ACTIONS] for each in scaled)
+        logged, own = (
+            processor.actions.decode(each).reshape(len(rows), -1).numpy()[:, :_MOST_ACTIONS] for each in scaled
+        )
         names = [
-            f"{schema.action}[{place}]" if logged.shape[1] > 1 else schema.action for place in range(logged.shape[1])
+            f"{spec.action.name}[{place}]" if logged.shape[1] > 1 else spec.action.name
+            for place in range(logged.shape[1])
         ]
         for first, second in zip(logged.T, own.T, strict=True):
             edges = np.histogram_bin_edges(np.append(first, second), _GRID)
@@ -74,14 +79,14 @@ def policy_divergence(data: OfflineDataset, schema: Spec, found: Transitions, pr
         more = {}
     shifts = (own - logged) / (1 if found.actions else logged.std(0) + 1e-12)
     values = flattened(data[rows]["obs"], None)[:, :MOST_FEATURES]
-    features = [_by_feature(*each, shifts, logged, own) for each in _grouped(values, schema)]
+    features = [_by_feature(*each, shifts, logged, own) for each in _grouped(values, spec)]
     features = sorted(features, key=lambda each: -each["explains"])[:_FEATURES]
     return {"discrete": bool(found.actions), "actions": names, "pairs": pairs, "features": features, **more}
 
 
-def _grouped(values: np.ndarray, schema: Spec) -> Iterator[tuple[str, list[str], np.ndarray]]:
+def _grouped(values: np.ndarray, spec: Spec) -> Iterator[tuple[str, list[str], np.ndarray]]:
     """For each feature: its name, the names of its groups (values or ranges), and each row's group, or -1 for none."""
-    for feature, span in schema.spans():
+    for feature, span in spec.spans():
         for place, column in enumerate(values.T[span]):
             levels, groups = np.unique(column, return_inverse=True)
             if feature.is_text:

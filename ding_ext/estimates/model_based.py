@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ding_ext.acting.rollout import Acts, State, rollout
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.order import permutation
 from ding_ext.estimates.candidates import Candidate
 from ding_ext.estimates.objective import Objective, covered_steps
@@ -22,16 +22,14 @@ from ding_ext.models.dynamics import MEMBERS, Dynamics
 from ding_ext.models.fitting import BATCH, Advance, fit_once, fit_rows
 from ding_ext.models.outliers import standardiser
 from ding_ext.models.world import EncodedLog, LearnedWorld, Rollouts
+from ding_ext.spec.inputs import Observation
 from ding_ext.training.randomness import seeded
-from ding_ext.tree import Tree
 from ding_ext.upload import send
 
 #: Raise this whenever the same log would give other models or results, so that cached ones are not used.
 METHOD = 2
 #: From the label of a stage of work and its number of steps, to what is called after each step.
 Stages = Callable[[str, int], Advance]
-#: From observations, masks and the last rewards, which are None at the start, to actions in the log's units.
-_Act = Callable[[Tree, Tensor | None, Tensor | None], Tensor]
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 25, 300, 9000
 #: A policy is rolled out for this many steps for each row of the log, within these bounds.
 _STEPS_A_ROW, _MOST_STEPS = 8, 400_000
@@ -40,13 +38,22 @@ _MOST_OUT_OF_DISTRIBUTION = 0.5
 _CPU = torch.device("cpu")
 
 
-def rollout(act: _Act, world: LearnedWorld, advance: Advance) -> Rollouts:
-    observation, reward = world.reset(), None
-    while True:
-        observation, reward, done = world.step(act(*observation, reward))
+class _LoggingPolicy:
+    """A model of the logging policy as an actor. It acts on the world's own state, after the `given` conditions."""
+
+    def __init__(self, model: BehaviourPolicy, world: LearnedWorld, given: list[Tensor], device: torch.device) -> None:
+        self._model, self._world, self._given, self._device = model, world, given, device
+        self._noise = torch.Generator().manual_seed(1)
+
+    def act(self, observation: Observation, state: State | None, reward: Tensor | None = None) -> tuple[Tensor, State]:
+        inputs = torch.cat([send(each, self._device) for each in (*self._given, self._world.state)], 1)
+        return self._model.sample(inputs, observation.mask, self._noise), State()
+
+
+def _played(actor: Acts, world: LearnedWorld, advance: Advance) -> Rollouts:
+    for _ in rollout(actor, world):
         advance()
-        if done.all():
-            return world.rollouts()
+    return world.rollouts()
 
 
 class ModelBased:
@@ -79,7 +86,7 @@ class ModelBased:
             fit_once(nn.ModuleList([self._dynamics, self._behaviour]), cache, key, fit)
 
     def improvement(
-        self, candidate: Candidate, processor: Processor, objective: Objective, returns: np.ndarray
+        self, candidate: Candidate, objective: Objective, returns: np.ndarray
     ) -> tuple[Estimate, Diagnostic, float]:
         """Also return the diagnostic, and what the logging policy earns after the steps that the log covers."""
         diagnostic, extrapolated = self._diagnostic(objective, returns, by_return=False)
@@ -87,14 +94,9 @@ class ModelBased:
         by_return = not diagnostic.passed and self._diagnostic(objective, returns, by_return=True)[0].passed
         if by_return:
             diagnostic, extrapolated = self._diagnostic(objective, returns, by_return=True)
-
-        def act(obs: Tree, mask: Tensor | None, reward: Tensor | None) -> Tensor:
-            action = candidate(obs, mask, reward)
-            return processor.to_env(action) if action.is_floating_point() else action
-
         count = _FEWEST_ROLLOUTS if candidate.is_slow else self._count(objective)
         advance = self._stages("Playing in the learned models", len(objective.weights))
-        own = rollout(act, self._world(objective, count), advance)
+        own = _played(candidate, self._world(objective, count), advance)
         return _difference(own, self._of_logging(objective, count, by_return), diagnostic), diagnostic, extrapolated
 
     def _diagnostic(self, objective: Objective, returns: np.ndarray, by_return: bool) -> tuple[Diagnostic, float]:
@@ -113,16 +115,13 @@ class ModelBased:
         """Rollouts of the logging policy's model; `by_return`, of the one that is also given its episode's return."""
         if (key := (objective, count, by_return)) in self._logging_rollouts:
             return self._logging_rollouts[key]
-        world, noise = self._world(objective, count), torch.Generator().manual_seed(1)
+        world = self._world(objective, count)
         behaviour, returns = self._conditioned if by_return else (self._behaviour, None)
         given = [] if returns is None else [returns[self._episodes(count)]]
-
-        def act(obs: Tree, mask: Tensor | None, reward: Tensor | None) -> Tensor:
-            state = torch.cat([send(each, self._device) for each in (*given, world.state)], 1)
-            return behaviour.sample(state, mask, noise)
-
         advance = self._stages("Checking the models on the log's own policy", len(objective.weights))
-        return self._logging_rollouts.setdefault(key, rollout(act, world, advance))
+        return self._logging_rollouts.setdefault(
+            key, _played(_LoggingPolicy(behaviour, world, given, self._device), world, advance)
+        )
 
     @cached_property
     def _conditioned(self) -> tuple[BehaviourPolicy, Tensor]:

@@ -118,8 +118,6 @@ class Improvement(Estimate):
     #: What `policy_divergence` gives.
     divergence: dict[str, Any] | None = None
 
-    improvement = property(lambda self: Estimate(self.value, self.low, self.high, self.warnings))  # FORWARD
-
     @classmethod
     def unknown(cls, objective: Objective, returns: np.ndarray, reason: str) -> Improvement:
         logged, policy = float(returns.mean()), Estimate(warnings=[reason])

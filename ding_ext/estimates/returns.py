@@ -32,7 +32,7 @@ def estimate_return(
     The first call on a dataset fits models of it, which later calls use again.
     """
     found = compare(policy, dataset, horizon, discount).policy
-    return found.as_cost() if dataset.log.schema.cost else found
+    return found.as_cost() if dataset.log.spec.objective.cost else found
 
 
 def compare(
@@ -42,18 +42,18 @@ def compare(
         raise DataError(
             f"estimate_return takes an OfflineDataset, as load_dataset returns, not a {type(dataset).__name__}."
         )
-    if not dataset.log.schema.rewarded:
+    if not dataset.log.spec.objective.rewarded:
         raise DataError(NO_REWARDS)
     policy = getattr(policy, "__self__", None) if isinstance(getattr(policy, "__self__", None), Agent) else policy
     agent = policy if isinstance(policy, Agent) else None
     data = in_episodes(dataset, None if horizon is None else Objective.of(dataset, horizon, 1, 1).horizon)
     objective = Objective.of(
-        data, horizon, discount, USUAL_DISCOUNT if agent is None else adapter_of(agent._algorithm).gamma
+        data, horizon, discount, USUAL_DISCOUNT if agent is None else adapter_of(agent.actor.algorithm).gamma
     )
     known = _COMPARISONS.setdefault(dataset, {})
     if data.log.stretch not in known:
         known[data.log.stretch] = Comparison(
             data, Settings(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
         )
-    with contextlib.nullcontext() if agent is None else dry_run(agent._algorithm.policy), torch.no_grad():
+    with contextlib.nullcontext() if agent is None else dry_run(agent.actor.algorithm.policy), torch.no_grad():
         return known[data.log.stretch].judge(policy, objective)[0]

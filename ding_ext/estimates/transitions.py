@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
 from ding_ext.models.fitting import Advance
 from ding_ext.models.outliers import standardiser
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.tree import Tree, leaves, map_tree, stack_rows
 
@@ -137,7 +137,7 @@ def transitions_of(
         found["choice"], found["log_prob"] = target(raw["obs"], mask, batch["action"])
         found["next_choice"] = target(raw["next_obs"], next_mask, batch["action"])[0]
         if "action_logp" in batch:
-            found["logged_log_prob"] = batch["action_logp"] + processor.log_volume
+            found["logged_log_prob"] = batch["action_logp"] + processor.actions.log_volume
         advance()
         return {name: values for name, values in found.items() if values is not None}
 

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ding_ext.acting.actor import Actor, Exploration
-from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act
+from ding_ext.algorithms.acting import acts_plainly, can_act
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import treetensor
@@ -22,7 +22,6 @@ from ding_ext.algorithms.held_out import held_out_outputs
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.spec.processor import Processor
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import DataError, SettingError, suggestion, warn
 from ding_ext.estimates import estimate, why_no_estimates
@@ -31,6 +30,7 @@ from ding_ext.evaluation.metrics import METRICS, Rows
 from ding_ext.evaluation.ranking import SQUARE, Means
 from ding_ext.protocols import Config, PolicyLike, Predictor
 from ding_ext.settings import ESTIMATORS, batch_size_of, discount_of, seed_of, settings_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import BatchBuilder
 from ding_ext.training.dry_run import dry_run
 from ding_ext.training.outputs import scalars
@@ -55,7 +55,7 @@ class Evaluation:
         reference: Predictor | PolicyLike | None = None,
         fit_on: OfflineDataset | None = None,
     ) -> None:
-        self.env, self._settings = env, settings_of(cfg)
+        self.env, self.settings = env, settings_of(cfg)
         self._algorithm, self._own = algorithm, dict(metrics or {})
         # A policy to compare with needs only its eval mode.
         is_policy = reference is not None and not hasattr(reference, "predict")
@@ -66,7 +66,7 @@ class Evaluation:
             same = alike([each for each in held_out if each is not None])
             self._data = OfflineDataset.join(same)
             held_out = held_out if self._build.wanted.spec else [each and same.pop(0) for each in held_out]
-        settings = self._settings
+        settings = self.settings
         self._names = [_LOSSES, _SELF_SUPERVISED, *METRICS] if settings.metrics is None else settings.metrics
         asked = {*settings.estimators, (settings.best_by or "").lstrip("+-").rpartition("/")[2]}
         self._estimators = [name for name in ESTIMATORS if name in asked]
@@ -93,7 +93,7 @@ class Evaluation:
             raise SettingError(f"There is no metric {name}.{suggestion(name, known)} There are: {', '.join(known)}.")
         if wrong := [name for name, function in self._own.items() if not callable(function)]:
             raise SettingError(f"The metric {wrong[0]} must be a function of (policy, batch).")
-        if self._estimators and (reason := why_no_estimates(self._algorithm, self._data, self._settings)):
+        if self._estimators and (reason := why_no_estimates(self._algorithm, self._data, self.settings)):
             raise SettingError(f"There can be no {self._estimators[0]} estimate. {reason}")
 
     def origin(self) -> dict[str, Any] | None:
@@ -108,7 +108,7 @@ class Evaluation:
         advance: Callable[[], None] = lambda: None,
     ) -> list[Unit]:
         """The units of one of several evaluators: `share` is its rank and their number."""
-        algorithm, settings, done = self._algorithm, self._settings, []
+        algorithm, settings, done = self._algorithm, self.settings, []
         with ExitStack() as stack, torch.no_grad():
             stack.enter_context(seeded(derived_seed(self._seed, position), algorithm.device))  # for the data's draws
             if settings.accelerate:
@@ -131,9 +131,9 @@ class Evaluation:
         self, processor: Processor, position: int, advance: Callable[[], None]
     ) -> Iterator[tuple[int, Callable[[], tuple[int, Means]]]]:
         """Each with a number to seed by, which is negative unless it is a batch."""
-        for number, held in self.held_out.batches(position, self._settings.eval_batches) if self.held_out else ():
+        for number, held in self.held_out.batches(position, self.settings.eval_batches) if self.held_out else ():
             yield number, partial(self._on_rows, held, processor)
-        episodes = range(self._settings.eval_episodes if self.env else 0)
+        episodes = range(self.settings.eval_episodes if self.env else 0)
         for first in episodes[::_EPISODES_A_UNIT]:
             yield -1 - first, partial(self._by_playing, episodes[first : first + _EPISODES_A_UNIT], processor, advance)
         if self._estimators:
@@ -141,15 +141,15 @@ class Evaluation:
 
     def _on_rows(self, held: HeldBatch, processor: Processor) -> tuple[int, Means]:
         algorithm = self._algorithm
-        batch = self._build(held.raw(), processor if held.scaled else None, algorithm.device)
+        batch = held.for_policy(self._build, processor, algorithm.device)
         count = len(tree_leaves(batch)[0])
         adapter = adapter_of(algorithm)
         weight = int(adapter.batch(batch)["mask"].sum()) if adapter.target_return is not None else count
-        rows, found = Rows(algorithm, held, batch, processor, self._settings, self._gamma, self._reference), {}
+        rows, found = Rows(algorithm, held, batch, processor, self.settings, self._gamma, self._reference), {}
         for name in self._names:
             if name in METRICS and (values := METRICS[name](rows)) is not None:
                 found.update(values if isinstance(values, dict) else {name: values})
-            elif name in METRICS and self._settings.metrics is not None:
+            elif name in METRICS and self.settings.metrics is not None:
                 raise SettingError(f"offline.metrics asks for {name}, which this policy and data cannot give.")
         own = dict(self._own)
         if _SELF_SUPERVISED in self._names and (loss := getattr(algorithm.model, f"compute_{_SELF_SUPERVISED}", None)):
@@ -167,7 +167,7 @@ class Evaluation:
 
     def _by_playing(self, seeds: range, processor: Processor, advance: Callable[[], None]) -> tuple[int, Means]:
         assert self.env is not None
-        actor = Actor(self._algorithm, processor, self._settings, Exploration.in_evaluation(self._settings))
+        actor = Actor(self._algorithm, processor, self.settings, Exploration.in_evaluation(self.settings))
         returns = np.zeros(len(seeds))
         for index, step in actor.play(self.env, seeds):
             returns[index] += step["reward"]
@@ -177,7 +177,7 @@ class Evaluation:
         }
 
     def _by_estimating(self, processor: Processor, advance: Callable[[], None]) -> tuple[int, Means]:
-        given = self._algorithm, self._data, self._fit_on, processor, self._settings, self._gamma, self._seed, advance
+        given = self._algorithm, self._data, self._fit_on, processor, self.settings, self._gamma, self._seed, advance
         means: Means = {}
         for name, found in estimate(self._estimators, *given).items():
             if not found.trusted:

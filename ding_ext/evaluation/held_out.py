@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor, tensors_of
+from ding_ext.data.dataset.scaling import tensors_of
 from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.data.sources.di_engine import STATES, Statistics, statistics_of
@@ -25,6 +25,7 @@ from ding_ext.data.sources.map_style import collate, size_of, with_views
 from ding_ext.data.sources.scaling import knows_rows, scales
 from ding_ext.data.sources.training_data import Minibatches, TrainingData
 from ding_ext.data.table import Table, rows_in, table_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import BatchBuilder
 from ding_ext.tree import map_tree
 
@@ -45,8 +46,6 @@ class HeldBatch:
     #: Its place among the sources of a mix.
     source: int | None = None
 
-    scaled = property(lambda self: not self.is_map_style or self.statistics is not None)  # FORWARD
-
     def raw(self) -> Any:
         """A new copy of the batch, in the log's units."""
         return self.read() if self.statistics is None else self.statistics.undo(self.read())
@@ -55,7 +54,7 @@ class HeldBatch:
         """A new copy of the batch, processed as the run's training batches are."""
         rows = self.raw()
         if self.statistics is not None and not isinstance(rows, dict):
-            rows[STATES] = processor.observations(rows[STATES], batch_dims=2)
+            rows[STATES] = processor(rows[STATES], batch_dims=2)
             return build(rows, None, device)
         if self.is_map_style and not knows_rows(processor) and not scales(processor):
             return build(rows, None, device)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from ding_ext.acting.environments import check_env
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import metrics_of
 from ding_ext.modules import SOLE, prefixed
 from ding_ext.settings import Settings
+from ding_ext.spec.processor import Processor
 from ding_ext.training.randomness import seeded
 
 #: One evaluator's part of an evaluation: its `units` for each module, the `position` after, and the `seconds`.
@@ -34,7 +34,7 @@ class History:
         for module, evaluation in self.evaluations.items():
             if evaluation.env is not None:
                 with seeded(0, torch.device("cpu")):  # DI-engine's environments seed numpy's generator
-                    check_env(evaluation.env, processors[module])
+                    check_env(evaluation.env, processors[module], evaluation.settings)
 
     def fingerprint(self) -> dict[str, str]:
         found = {}

@@ -14,12 +14,12 @@ from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act, e
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import reward_and_discount
-from ding_ext.spec.processor import Processor
-from ding_ext.spec.labels import places_in
 from ding_ext.errors import DataError
 from ding_ext.evaluation.held_out import HeldBatch
 from ding_ext.protocols import Predictor
 from ding_ext.settings import Settings
+from ding_ext.spec.labels import places_in
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.tree import Tree
 

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ding_ext import torch_internals
 from ding_ext.acting.actor import Actor, further_inputs
 from ding_ext.acting.rollout import State
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.spec.inputs import Observation
 from ding_ext.spec.spec import MASK
-from ding_ext.training.parts import find
+from ding_ext.training.traversal import find
 from ding_ext.tree import Tree, leaves, map_tree
 
 #: Why an export refuses a batch, as `predict` does.
@@ -40,7 +41,7 @@ class Program(nn.Module):
         unreadable = [self.processor.unreadable(name, part).any() for name, part in leaves(obs, "obs").items()]
         refused = [torch.stack(unreadable).any(), *([~given[MASK].any(1).all()] if MASK in given else [])]
         for flag, reason in zip(refused, REFUSALS, strict=False) if self._raises else ():
-            torch.ops.aten._assert_async.msg(~flag, reason)  # noqa: SLF001
+            torch_internals.assert_in_graph(~flag, reason)
         actions = self.processor.actions.decode(self._greedy(self._greedy.inputs(obs), given))
         return actions if self._raises else (actions, *refused)
 

@@ -9,10 +9,8 @@ from typing import Any
 from ding.framework import task
 from ding.framework.task import Role
 
-from ding_ext.algorithms.acting import actor_of
 from ding_ext.algorithms.adapter import adapter_of, builder_of
 from ding_ext.algorithms.registry import algorithm_of
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError, SettingError, warn
 from ding_ext.middleware.base import Middleware
 from ding_ext.modules import SOLE, by_module
@@ -25,6 +23,7 @@ from ding_ext.online.supply import OwnPlay, Supply
 from ding_ext.protocols import Config, Context, PolicyLike
 from ding_ext.run import layout
 from ding_ext.settings import Settings, lookup, settings_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import Loader
 from ding_ext.training.devices import move_to_own_gpu
 
@@ -52,7 +51,7 @@ class OnlineCollector(Middleware):
         builder_of(type(algorithm)).require_online(
             algorithm.cfg, lookup(cfg, "policy.type", default=adapter_of(algorithm).name)
         )
-        actor_of(algorithm)
+        adapter_of(algorithm).require_eval_mode()
         self._env = settings_of(cfg).online_env if env is None else env
         if not isinstance(self._env, str) and not callable(self._env) and not hasattr(self._env, "step"):
             raise SettingError(f"env must be an environment, its id or a function that makes one, not {env!r:.40}.")
@@ -126,7 +125,7 @@ class OnlineCollector(Middleware):
     def _check(self, loader: Loader) -> None:
         if self._batches.logged_rows:
             loader.source.check_resize(self._batches.logged_rows)
-        if vars(type(self._algorithm)).get("_nothing_fades"):  # a subclass may have a pull of its own
+        if not adapter_of(self._algorithm).builder.anneals_regularisation:
             self._warn_of_unused("has no pull towards the data that fades", "online_pull", "online_fade")
         if self._pipeline.job is None or not self._pipeline.job.roster.collectors:
             self._warn_of_unused("has no collector processes", "online_sync_every")

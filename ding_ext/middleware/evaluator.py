@@ -11,7 +11,6 @@ from ding.framework.task import Role
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.sources.iterables import BatchIterable, yields_batches
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.snapshots import WeightSender, answer_snapshot, next_snapshot
@@ -26,6 +25,7 @@ from ding_ext.modules import SOLE, blamed, by_module, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies, PolicyLike, Predictor
 from ding_ext.run.checkpoint import OURS, Checkpoint, modules_in, restore_all, snapshot
 from ding_ext.settings import batch_size_of, lookup, settings_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.devices import move_to_own_gpu
 from ding_ext.training.state import capture, restore
 
@@ -200,7 +200,7 @@ class OfflineEvaluator(Middleware):
         restore_all(self.algorithms, weights)
         evaluators = job.roster.evaluators
         self._history.position = max(self._history.position, weights["position"])
-        processors = {module: Processor(**saved["scaler"]) for module, saved in modules_in(weights).items()}
+        processors = {module: Processor.from_state(saved["scaler"]) for module, saved in modules_in(weights).items()}
         share = self._history.run(processors, (evaluators.index(job.me.node), len(evaluators)), self._advance)
         answer_snapshot(job, share)
         ctx.train_iter = self._weights_number = weights["train_iter"]

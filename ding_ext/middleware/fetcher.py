@@ -10,8 +10,8 @@ import torch
 from ding.framework import task
 from ding.framework.task import Role
 
+from ding_ext.configure.made import act_in_logs_units
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.sources.base import Learner, Source
 from ding_ext.data.sources.file_stream import FileStream
 from ding_ext.data.sources.iterables import SharedPasses
@@ -24,6 +24,7 @@ from ding_ext.middleware.base import Middleware
 from ding_ext.modules import SOLE, blamed, by_module, config_for, prefixed
 from ding_ext.protocols import Config, Context, MapStyleDataset
 from ding_ext.settings import lookup, settings_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import Loader, request_of
 from ding_ext.training.devices import device_for
 from ding_ext.training.randomness import seeded
@@ -47,6 +48,12 @@ class _Fetcher(Middleware):
         if has_ray_options and not any(part.is_ray for part in self._parts):
             raise SettingError("offline.iter_batches_kwargs is for Ray Data, and this source has no iter_batches.")
         super().__init__(cfg)
+        self._tell_policy()
+
+    def _tell_policy(self) -> None:
+        """Again at the first step, by which the processor may have been fitted on a sample, or restored."""
+        if SOLE in self._loaders and self._sources[SOLE].scaling.is_fitted:
+            act_in_logs_units(self._cfg, self.processors()[SOLE])
 
     def _loader(self, cfg: Config, data: Any) -> Loader:
         if settings_of(cfg).mix is not None:
@@ -90,6 +97,7 @@ class _Fetcher(Middleware):
 
     def on_start(self, ctx: Context) -> None:
         job, peers = self._pipeline.job, self._pipeline.learners
+        self._is_first_step = True
         self._serves = job is not None and not job.is_learner
         if self._draw is not None and not any(stage.kind == "collector" for stage in self._pipeline.stages):
             raise RunError("This fetcher has served an OnlineCollector. To train without it, build another.")
@@ -125,6 +133,9 @@ class _Fetcher(Middleware):
             self.close()  # a caller that goes on gets a fresh start from the same position
             raise
         ctx.keep("train_epoch")
+        if self._is_first_step:
+            self._is_first_step = False
+            self._tell_policy()
         if ended:
             self._pipeline.end_with_this_step(ctx)
 

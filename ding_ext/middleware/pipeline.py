@@ -20,7 +20,7 @@ from typing import Any, ClassVar, NoReturn
 
 from ding.framework import task
 
-from ding_ext.data.dataset.scaling import Processor
+from ding_ext.configure.made import made_for
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners, refuse_lone_ranks
 from ding_ext.errors import Interrupted, JobError, RunError
@@ -28,6 +28,7 @@ from ding_ext.middleware.hooks import in_use, steps_left, task_is_running, when_
 from ding_ext.middleware.signals import StopSignals
 from ding_ext.middleware.stage import KINDS, Stage
 from ding_ext.protocols import Context
+from ding_ext.spec.processor import Processor
 
 Step = Generator[None, None, None] | None
 #: How long nodes have to meet, and how long one may be silent.
@@ -159,6 +160,10 @@ class Pipeline:
             self._signals = StopSignals(self._note_signal)
         for stage in stages:
             stage.on_start(ctx)
+        if self.job is None and not any(stage.processors() for stage in self.stages):
+            for algorithm in (algorithm for stage in stages for algorithm in stage.algorithms.values()):
+                if (made := made_for(algorithm)) is not None:
+                    made.require_no_scaling()
 
     def _end_step(self, ctx: Context) -> Generator[None, None, None]:
         yield  # the task comes back here after all other middleware
@@ -242,7 +247,7 @@ class Pipeline:
             task.finish = True
 
     def processors(self, modules: Iterable[str]) -> dict[str, Processor]:
-        """Return the fetcher's. Any other fetcher serves the log as it is, so the policy knows raw units."""
+        """Return those that batches go through. Where there is none, the policy knows the log's own units."""
         stages = reversed(self.stages or self.built)
         fitted = {module: processor for stage in stages for module, processor in stage.processors().items()}
         return {module: fitted.get(module, Processor()) for module in modules}

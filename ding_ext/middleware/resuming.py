@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError
 from ding_ext.middleware.pipeline import Pipeline
 from ding_ext.middleware.stage import Stage
@@ -18,6 +17,7 @@ from ding_ext.modules import within_module
 from ding_ext.protocols import Context
 from ding_ext.run.checkpoint import modules_in, restore_all
 from ding_ext.settings import Processing, Reading
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import from_json
 from ding_ext.training.randomness import global_state, set_global_state
 from ding_ext.training.state import plain
@@ -60,7 +60,7 @@ def resume(
     restore_all(algorithms, saved)
     for stage in pipeline.stages:  # the weights go on with the scaling that they were trained with
         for module, own in modules_in(saved).items():
-            stage.adopt(module, Processor(**own["scaler"]))
+            stage.adopt(module, Processor.from_state(own["scaler"]))
     for name, value in progress["counters"].items():
         setattr(ctx, name, value)
     pipeline.resume_at(ctx, progress["total_step"] + 1)

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.config.plain import encode, flatten
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.modules import within_module
 from ding_ext.protocols import Config, Context
 from ding_ext.settings import seed_of, settings_of
+from ding_ext.spec.processor import Processor
 
 #: In the order in which they start and end a step. Checkpoints know them by these names.
 KINDS = ("fetcher", "trainer", "collector", "evaluator", "checkpointer")

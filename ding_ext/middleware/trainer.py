@@ -11,7 +11,8 @@ from ding.framework.task import Role
 
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.config.checks import refuse_loading
+from ding_ext.configure.checks import refuse_loading
+from ding_ext.configure.made import RawBatches, made_for
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import JobError, RunError, SettingError, warn
 from ding_ext.middleware.base import Middleware, algorithms_of
@@ -22,6 +23,7 @@ from ding_ext.run.checkpoint import OURS, modules_in, read
 from ding_ext.run.trained import locate, module_in
 from ding_ext.run.transfer import take_weights
 from ding_ext.settings import seed_of, settings_of, source_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.devices import move_to_own_gpu
 from ding_ext.training.outputs import fetch, first_non_finite_loss, is_waiting, joined
 from ding_ext.training.randomness import OwnNoise
@@ -46,6 +48,8 @@ class OfflineTrainer(Middleware):
         for module in self.algorithms:
             refuse_loading(config_for(cfg, module))
         self._updates: dict[str, Update] = {}
+        #: For the modules whose batches come from a fetcher that is not ours.
+        self._raw: dict[str, RawBatches] = {}
         self._noise: OwnNoise | None = None
         #: Outputs whose losses have not been looked at, each with the number of its update.
         self._unchecked: list[tuple[int, Any]] = []
@@ -54,13 +58,22 @@ class OfflineTrainer(Middleware):
     def fingerprint(self) -> dict[str, str]:
         return {"module_ids": ", ".join(self.algorithms), **super().fingerprint()}
 
+    def processors(self) -> dict[str, Processor]:
+        return {module: batches.processor for module, batches in self._raw.items()}
+
+    def adopt(self, module: str, processor: Processor) -> None:
+        if module in self._raw:
+            self._raw[module] = RawBatches(self._raw[module].made, processor)
+
     def on_start(self, ctx: Context) -> None:
         learners, job = self._pipeline.learners, self._pipeline.job
-        if fed := [module for stage in self._pipeline.stages for module in stage.processors()]:
+        if fed := [module for stage in self._pipeline.stages if stage is not self for module in stage.processors()]:
             require_known(fed, self.algorithms, "data", "policy")
             require_known(self.algorithms, fed, "a policy", "data")
         for module, algorithm in self.algorithms.items():
             adapter = adapter_of(algorithm)
+            if not fed and module not in self._raw and (made := made_for(algorithm)) is not None:
+                self._raw[module] = RawBatches(made, made.fit())
             move_to_own_gpu(algorithm, job, learners)
             adapter.builder.require_rewards(self._pipeline.processors([module])[module].spec, adapter.name)
             self._start_from_weights(module, algorithm)
@@ -94,7 +107,7 @@ class OfflineTrainer(Middleware):
         if ctx.train_data is None:
             return
         with self._noise or nullcontext():
-            output = self._updates[SOLE](ctx.train_data) if SOLE in self._updates else self._update_all(ctx.train_data)
+            output = self._update(SOLE, ctx.train_data) if SOLE in self._updates else self._update_all(ctx.train_data)
         self._unchecked.append((ctx.train_iter + 1, output))
         if not is_waiting(output) or not (ctx.train_iter + 1) % self.settings.log_every:
             self._check_losses()
@@ -112,12 +125,15 @@ class OfflineTrainer(Middleware):
                     "rate, offline.normalize_obs or offline.reward_scale. Earlier checkpoints are untouched."
                 )
 
+    def _update(self, module: str, batch: Any) -> Any:
+        return self._updates[module](self._raw[module](batch) if module in self._raw else batch)
+
     def _update_all(self, batches: Any) -> dict[str, Any]:
         if not isinstance(batches, Mapping):
             raise SettingError("With several policies, ctx.train_data must map each module id to its batch.")
         require_known(batches, self._updates, "a batch", "policy")
         require_known(self._updates, batches, "a policy", "batch")
-        return joined({module: update(batches[module]) for module, update in self._updates.items()})
+        return joined({module: self._update(module, batches[module]) for module in self._updates})
 
     def after_step(self, ctx: Context, last: bool) -> None:
         """Check that the learners' weights agree: every so often, and before each checkpoint."""

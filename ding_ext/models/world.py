@@ -1,20 +1,20 @@
 """A log as the models learn from it, and the learned environment that policies are rolled out in."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.models.behaviour import Labels, Numbers
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Steps
 from ding_ext.models.rewards import RewardHead
 from ding_ext.models.states import StateCoding, flattened, unflattened
+from ding_ext.spec.inputs import Observation
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, NEXT_MASK
-from ding_ext.tree import Tree, map_tree
+from ding_ext.tree import map_tree
 
 #: At each step, a rollout's confidence decays at this rate for each unit of disagreement above the tolerated.
 _HAZARD, _TOLERATED = 0.1, 2.0
@@ -25,24 +25,21 @@ _RECOVERY = 0.05
 _COMPARE_EVERY = 5
 
 
-class Observation(NamedTuple):
-    #: As the log holds them.
-    obs: Tree
-    #: (B, actions) flags of the allowed actions, if the log has a mask.
-    mask: Tensor | None
-
-
 class EncodedLog:
     def __init__(self, data: OfflineDataset, processor: Processor, labels: int) -> None:
         """`data` is in the codes of `processor`, and has that many discrete actions, or 0."""
         batch = data[:]
         self._processor = processor
         self._like = map_tree(lambda part: part[:0], batch["obs"])
-        mask, next_mask = (batch[name] if processor.has_mask_column else None for name in (MASK, NEXT_MASK))
+        mask, next_mask = (batch[name] if processor.spec.has_mask_column else None for name in (MASK, NEXT_MASK))
         done = batch["done"].numpy()
         now = flattened(batch["obs"], mask)
         following = np.where(done[:, None], now, flattened(batch["next_obs"], next_mask))
-        categorical = {span.start for feature, span in processor.spec.spans() if feature.categories}
+        categorical = set()
+        for feature, span in processor.spec.spans():
+            if feature.categories or not feature.standardised:
+                categorical.add(span.start)
+                now[:, span], following[:, span] = feature.coarse(now[:, span]), feature.coarse(following[:, span])
         self.coding = StateCoding(np.concatenate([now, following[~done]]), categorical)
 
         lengths = data.episode_lengths
@@ -110,8 +107,8 @@ class LearnedWorld:
         self._returns, self._extrapolated, self._steps, self._outside_returns, self._outside_steps = sums
         return self._log.observation(self.state)
 
-    def step(self, action: Tensor) -> tuple[Observation, Tensor, Tensor]:
-        """Return the observation, the reward, and whether each episode is over. One that is over earns 0."""
+    def step(self, action: Tensor) -> tuple[Observation, Tensor, bool]:
+        """Return the observation, the reward, and whether all episodes are over. One that is over earns 0."""
         logged = self._log.steps.action
         action = action.reshape(len(action), *logged.shape[1:]).to(logged.dtype)
         compare = self._time < _COMPARE_EVERY or not self._time % _COMPARE_EVERY
@@ -132,7 +129,7 @@ class LearnedWorld:
         reward = reward.where(self._alive > 0, 0)
         self._time += 1
         self._alive *= torch.rand(len(reward), generator=self._noise) >= termination
-        return self._log.observation(self.state), reward, (self._alive == 0) | (self._time == len(self._discounts))
+        return self._log.observation(self.state), reward, not self._alive.any() or self._time == len(self._discounts)
 
     def rollouts(self) -> Rollouts:
         """What the episodes have earned since the reset."""

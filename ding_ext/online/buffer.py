@@ -24,11 +24,11 @@ class ReplayBuffer:
         self._capacity = capacity
         self._most_steps = most_steps
         self._wanted = wanted
-        schema = wanted.schema
+        spec = wanted.spec
         #: Centred rewards were fitted to a log with no terminal state. One that comes now earns the shift for ever.
         self._after_terminal = 0.0
-        if schema is not None and schema.reward_shift and not schema.bandit and gamma < 1:
-            self._after_terminal = schema.reward_shift * gamma / (1 - gamma)
+        if spec is not None and spec.objective.shift and not spec.objective.bandit and gamma < 1:
+            self._after_terminal = spec.objective.shift * gamma / (1 - gamma)
         self._records: np.ndarray | None = None
         #: The number of steps that it has been given. Step n lies at n % capacity.
         self.added = 0

@@ -17,12 +17,12 @@ import numpy as np
 import torch
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.formats import journal
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.messages import STEPS
 from ding_ext.online.player import Player
 from ding_ext.online.store import Store, unsent_in
+from ding_ext.spec.processor import Processor
 from ding_ext.training.state import capture, restore
 
 #: Steps are sent after this many, after this long, or at an episode's end.
@@ -134,7 +134,10 @@ def serve(job: Job, algorithm: Algorithm, folder: Path, player_for: Callable[[Pr
     with job.waiting():
         if (start := job.messages.receive(learner, STEPS)) is None:
             return
-    player, path = player_for(Processor(**start["scaler"])), folder / journal.UNSENT.format(start["run"], job.me.node)
+    player, path = (
+        player_for(Processor.from_state(start["scaler"])),
+        folder / journal.UNSENT.format(start["run"], job.me.node),
+    )
     answer: Any = [to_wire(each) for each in unsent_in(folder, start["run"])]
     number = 0
     while (request := exchange(answer)) is not None:

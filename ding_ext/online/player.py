@@ -12,23 +12,23 @@ import gymnasium
 import numpy as np
 import torch
 
-from ding_ext.acting.environments import as_gymnasium, check_spaces, make_env, rescale_actions
 from ding_ext.acting.actor import Actor, Exploration
+from ding_ext.acting.environments import as_gymnasium, check_spaces, make_env, rescale_actions
 from ding_ext.acting.rollout import State
-from ding_ext.spec.inputs import Observation, check_mask, check_values, has_own_mask, read
-from ding_ext.algorithms.acting import action_count, actor_of, acts_without_change
+from ding_ext.algorithms.acting import acts_without_change
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.spec.processor import Processor
 from ding_ext.data.formats import journal
 from ding_ext.data.order import derived_seed
 from ding_ext.deadline import Deadline
 from ding_ext.errors import DataError, Interrupted, OfflineError, RunError, describe
 from ding_ext.protocols import Config
 from ding_ext.settings import seed_of, settings_of
+from ding_ext.spec.inputs import Observation, check_mask, check_values, has_own_mask, read
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.training.dry_run import dry_run
-from ding_ext.training.parts import modules_of
 from ding_ext.training.randomness import OwnGlobals, OwnNoise
+from ding_ext.training.traversal import modules_of
 from ding_ext.tree import Tree, leaves, map_tree, slice_rows, stack_rows
 
 #: Evaluation has the seeds below the first.

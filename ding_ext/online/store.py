@@ -30,7 +30,7 @@ class _Manifest(BaseModel):
 class Store:
     """It is the folder's one writer until it is closed."""
 
-    def __init__(self, folder: Path, schema: Spec, goes_on: bool) -> None:
+    def __init__(self, folder: Path, spec: Spec, goes_on: bool) -> None:
         self.folder = folder
         self._synced = time.monotonic()
         self._file = journal.Appender(folder / journal.STEPS)
@@ -39,12 +39,12 @@ class Store:
         self.count = self.episodes = 0
         self._waiting: deque[np.ndarray] = deque()
         try:
-            self._open(schema, goes_on)
+            self._open(spec, goes_on)
         except BaseException:
             self.close()
             raise
 
-    def _open(self, schema: Spec, goes_on: bool) -> None:
+    def _open(self, spec: Spec, goes_on: bool) -> None:
         path, used = self.folder / MANIFEST, any(self.folder.glob("*.bin"))
         if used and not goes_on:
             raise RunError(
@@ -55,7 +55,7 @@ class Store:
         if not used and not (goes_on and path.exists()):
             manifest = {"format": journal.NAME, "version": journal.VERSION, "id": uuid.uuid4().hex}
             with atomically(path) as draft:
-                draft.write_text(json.dumps({**manifest, "schema": json.loads(schema.to_json())}, indent=1) + "\n")
+                draft.write_text(json.dumps({**manifest, "schema": json.loads(spec.to_json())}, indent=1) + "\n")
         if not path.is_file():
             raise DamagedFile(f"{path} is missing or damaged.")
         #: It tells this run's unsent steps from another's, on a collector's host.

@@ -22,7 +22,7 @@ from ding_ext.algorithms.acting import action_count, can_act
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically, remove_drafts
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor, action_range
+from ding_ext.data.dataset.scaling import action_range, require_fit
 from ding_ext.errors import DataError, RunError, warn
 from ding_ext.estimates import Estimate, estimators_of, logged_return, why_no_estimates
 from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
@@ -37,6 +37,7 @@ from ding_ext.run.checkpoint import OURS, read
 from ding_ext.run.logs import ScoringData
 from ding_ext.run.trained import locate, restored
 from ding_ext.settings import ESTIMATORS, Settings, discount_of, lookup, merged, settings_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.dry_run import dry_run
 from ding_ext.training.state import digest
 
@@ -160,11 +161,11 @@ class Assessor:
             return _STORED.validate_python({**(cache or {})[key], **uncached, "train_iter": train_iter})
 
         data = whole if scoring.whole is None else scoring.episodes
-        processor = Processor(**saved["scaler"])
+        processor = Processor.from_state(saved["scaler"])
         metrics = _metrics(cfg, algorithm, processor, scoring.episodes)
         with dry_run(algorithm.policy), torch.no_grad():
             estimates, result = self._estimates(run, algorithm, processor, settings, data, whole, objective)
-        logged, cost = logged_return(data, objective, 0), data.log.schema.cost
+        logged, cost = logged_return(data, objective, 0), data.log.spec.objective.cost
         if cost:
             estimates = {name: each.as_cost() for name, each in estimates.items()}
             logged, result = logged.as_cost(), result.as_cost()
@@ -190,7 +191,7 @@ class Assessor:
         reason = why_no_estimates(algorithm, data, settings)
         held_out = None if data is whole else data
         estimators = None
-        if whole.log.schema.rewarded and can_act(algorithm) and not settings.estimators:
+        if whole.log.spec.objective.rewarded and can_act(algorithm) and not settings.estimators:
             agent = Agent(algorithm, processor, settings)
             result, estimators = self._comparison(run, whole, settings, algorithm).judge(agent, objective, held_out)
         else:
@@ -232,9 +233,9 @@ def _training_metrics(run: Path, module: str, train_iter: int) -> dict[str, floa
 
 
 def _metrics(cfg: Config, algorithm: Algorithm, processor: Processor, data: OfflineDataset) -> dict[str, float]:
-    data = data.recoded(processor.spec if processor.schema else None).stack_frames(processor.frames)
-    processor.check(data)
-    if processor.discrete and 0 < action_count(algorithm) <= (highest := action_range(data)[1].max()):
+    data = data.recoded(processor.spec if processor.has_spec else None).stack_frames(processor.frames)
+    require_fit(processor, data)
+    if processor.actions.discrete and 0 < action_count(algorithm) <= (highest := action_range(data)[1].max()):
         raise DataError(f"The log has action {highest}, but the policy knows only {action_count(algorithm)} actions.")
     evaluation = Evaluation(merged(cfg, {"offline": {"estimators": [], "best_by": None}}), algorithm, data)
     metrics = metrics_of(means for *_, means in evaluation.run(processor, 0))

@@ -16,7 +16,6 @@ from pydantic import BaseModel, ConfigDict, Field
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
 from ding_ext.config.plain import encode
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError, describe
 from ding_ext.limits import check_declared
 from ding_ext.modules import SOLE, config_for, require_known
@@ -24,9 +23,10 @@ from ding_ext.protocols import Config
 from ding_ext.run.layout import DamagedFile, validated
 from ding_ext.run.migration import library_of, upgraded
 from ding_ext.settings import seed_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.state import capture, restore, stock_state
 
-VERSION = 2
+VERSION = 3
 OURS = "ding_ext"
 Checkpoint = dict[str, Any]
 

@@ -10,7 +10,7 @@ from ding_ext.errors import RunError
 from ding_ext.modules import SOLE
 from ding_ext.settings import Reading
 
-FORMAT, VERSION = "ding_ext run", 2
+FORMAT, VERSION = "ding_ext run", 3
 MARKER, CONFIG, METRICS, CHECKPOINTS = "run.json", "config.yaml", "metrics.jsonl", "ckpt"
 #: Scores of checkpoints, kept only to save working them out again.
 ASSESSED = ".assessed.json"

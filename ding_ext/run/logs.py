@@ -20,7 +20,7 @@ from ding_ext.errors import DataError, RunError
 from ding_ext.modules import SOLE, config_for
 from ding_ext.run import layout
 from ding_ext.run.migration import stored_config
-from ding_ext.settings import Reading, settings_of
+from ding_ext.settings import Reading, merged, settings_of
 
 #: A log has one role of each pair, so mapping one replaces the run's mapping of the other.
 _ALTERNATIVE_ROLES = ({"reward", "cost"}, {"action_logp", "action_prob"})
@@ -34,7 +34,7 @@ def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], mo
     stored = settings_of(config_for(stored_config(run), module))
     reading = stored.model_dump(include=set(Reading.model_fields), exclude_defaults=True)
     if held_out := layout.described(run).held_out.get(module):  # a script passes them to load_dataset itself
-        reading = {**held_out.load.model_dump(exclude={"path"}, exclude_defaults=True), **reading}
+        reading = merged(held_out.load.model_dump(exclude={"path"}, exclude_defaults=True), reading)
     taken = {name for path in paths if reading for name in _settings_taken_by(path)}
     reading = {name: value for name, value in reading.items() if name in taken}
     if "columns" in reading and changes.get("columns"):
@@ -85,7 +85,11 @@ class RunLogs:
         first = layout.described(run).held_out.get(module)
         if first is None:
             raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
-        parts = [self._held_out(each) for each in (first, *first.others)]
+        categories = settings_of(config_for(stored_config(run), module)).columns.get("category")
+        parts = [
+            self._held_out(each, {"columns": {"category": categories}} if categories else {})
+            for each in (first, *first.others)
+        ]
         if len(parts) == 1:
             return parts[0]
         episodes = OfflineDataset.join(alike([each.episodes for each in parts]))
@@ -97,9 +101,9 @@ class RunLogs:
             self._loaded[key] = load_dataset(**arguments, trust_pickle=self._trust_pickle)
         return self._loaded[key]
 
-    def _held_out(self, record: layout.HeldOut) -> ScoringData:
+    def _held_out(self, record: layout.HeldOut, reading: Mapping[str, Any]) -> ScoringData:
         try:
-            log = self._load(record.load.model_dump())
+            log = self._load(merged(record.load.model_dump(), reading))
         except FileNotFoundError as error:
             raise RunError(f"{error} The run was trained on it. Name a log to score on: --data PATH.") from None
         if record.episodes is None:

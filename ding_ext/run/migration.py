@@ -10,9 +10,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from ding_ext.config.files import read_yaml
 from ding_ext.run import layout
 from ding_ext.settings import lookup
+from ding_ext.spec.features import Time
+from ding_ext.spec.spec import from_json
 
 Stored = dict[str, Any]
 Steps = dict[int, list[Callable[[Stored], object]]]
@@ -96,6 +100,20 @@ def _add_first_release_settings(cfg: Stored) -> None:
             learn.setdefault("kl_weight", _summed_kl_weight(latents=2 * size))
 
 
+def _keep_dates_as_categories(cfg: Stored) -> None:
+    """A column of dates was a category, and would now be read as a time."""
+    stored = lookup(cfg, "policy.schema")
+    texts = [feature for feature in from_json(stored).features if feature.is_text] if stored else []
+    if dates := [feature.name for feature in texts if Time.claims(pa.array(feature.categories))]:
+        cfg["offline"]["columns"] = {**(cfg["offline"].get("columns") or {}), "category": dates}
+
+
+def _keep_playing_as_logged(cfg: Stored) -> None:
+    """Actions went to the run's environment as they were."""
+    if lookup(cfg, "offline.env", "offline.online_env", "offline.online_steps"):
+        cfg["offline"].setdefault("env_actions", "as_logged")
+
+
 def _summed_kl_weight(latents: int) -> float:
     """The first release weighed BCQ's KL by 0.5 and added it up over the latents. Today's weight is of their mean."""
     return 0.5 * latents
@@ -147,7 +165,9 @@ def _add_missing_keys(ours: Stored) -> None:
             source.setdefault("used", 0)
     for owner in (*_modules(ours), *_source_states(ours)):
         if owner.get("scaler") is not None:
-            owner["scaler"] = {"schema": None, "chunk": None, "pictures": {}, **owner["scaler"]}
+            owner["scaler"] = {"schema": None, "chunk": None, "pictures": {}, "obs_compressed": {}, **owner["scaler"]}
+            scale = owner["scaler"]["action_scale"]
+            owner["scaler"]["action_bounds"] = scale and (scale[0] - scale[1], scale[0] + scale[1])
 
 
 def _rename_algorithm_state(ours: Stored) -> None:
@@ -177,7 +197,7 @@ def _renamed(stored: Stored, prefixes: dict[str, str]) -> Stored:
 #: What turns a config of format n into n + 1. A run's folder and its checkpoints count their formats alike.
 CONFIG_STEPS: Steps = {
     1: [without_our_paths, _add_empty_schema],
-    2: [_add_first_release_settings],
+    2: [_add_first_release_settings, _keep_dates_as_categories, _keep_playing_as_logged],
 }
 #: What turns the rest of a checkpoint of format n into n + 1.
 CHECKPOINT_STEPS: Steps = {

@@ -16,7 +16,6 @@ from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import algorithm_class_of, algorithm_of, policy_classes
 from ding_ext.config.plain import decode
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.errors import RunError
 from ding_ext.modules import SOLE
 from ding_ext.protocols import PolicyLike
@@ -25,6 +24,7 @@ from ding_ext.run.checkpoint import OURS, in_use, modules_in, read
 from ding_ext.run.migration import library_of
 from ding_ext.run.transfer import take_state
 from ding_ext.settings import settings_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.randomness import seeded
 from ding_ext.training.state import restore
 from ding_ext.training.traversal import find
@@ -48,7 +48,7 @@ def load_policy(
     Of a run with several policies, `module` names one.
     """
     saved, algorithm = restored(locate(Path(run).expanduser(), checkpoint), module, model, policy)
-    return Agent(algorithm, Processor(**saved["scaler"]), settings_of(saved["config"]))
+    return Agent(algorithm, Processor.from_state(saved["scaler"]), settings_of(saved["config"]))
 
 
 def restored(

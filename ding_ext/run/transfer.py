@@ -10,14 +10,14 @@ import torch
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.config.plain import encode, flatten
-from ding_ext.data.dataset.scaling import Processor
+from ding_ext.spec.processor import Processor
 from ding_ext.training.state import State, capture, restore
 
 
 def take_weights(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     """Load the networks and the processor alone. Optimisers and schedules start afresh."""
     restore(algorithm.policy, {"weights": saved["state"]["weights"], "gradients": {}, "objects": {}})
-    adapter_of(algorithm).processor = Processor(**saved["scaler"])
+    adapter_of(algorithm).processor = Processor.from_state(saved["scaler"])
 
 
 def take_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
@@ -31,9 +31,9 @@ def take_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
         algorithm.policy,
         {**state, "objects": _keeping_own_settings(state["objects"], capture(algorithm.policy)["objects"], changed)},
     )
-    adapter_of(algorithm).processor = Processor(**saved["scaler"])
-    if (schema := saved["config"]["policy"].get("schema")) or "schema" in algorithm.cfg:
-        algorithm.cfg["schema"] = schema
+    adapter_of(algorithm).processor = Processor.from_state(saved["scaler"])
+    if (stored := saved["config"]["policy"].get("schema")) or "schema" in algorithm.cfg:
+        algorithm.cfg["schema"] = stored
 
 
 def _keeping_own_settings(saved: Any, own: Any, changed: Collection[tuple[Any, Any]]) -> Any:

@@ -40,7 +40,7 @@ class Actions(ABC):
 
     @abstractmethod
     def read(self, actions: np.ndarray, labels: list[Any]) -> Tensor:
-        """From what `predict` or a user's function gives to the policy's actions. One not in `labels` is UNSEEN."""
+        """From what a policy or a function gives, to actions as a log stores them. An unknown label is UNSEEN."""
 
     @abstractmethod
     def describe_output(self, labels: list[Any], with_text: bool) -> dict[str, Any]:
@@ -49,6 +49,10 @@ class Actions(ABC):
     def as_logged(self, actions: Tensor) -> np.ndarray:
         """What `predict` gives for the policy's actions."""
         return self.decode(actions).cpu().numpy()
+
+    @property
+    def is_scaled(self) -> bool:
+        return False
 
     @property
     def log_volume(self) -> float:
@@ -125,11 +129,14 @@ class ContinuousActions(Actions):
         fits = actions.dtype.kind in "biuf" and actions.size == len(actions) * np.prod(shape)
         if not fits or not np.isfinite(actions).all():
             raise DataError(f"The log's actions are numbers of shape {shape}, and the policy gave {actions[0]!r:.60}.")
-        values = torch.tensor(actions, dtype=torch.float32).reshape(len(actions), *shape)
-        return self.encode(values).reshape(len(actions), -1)
+        return torch.tensor(actions, dtype=torch.float32).reshape(len(actions), *shape)
 
     def describe_output(self, labels: list[Any], with_text: bool) -> dict[str, Any]:
         return {"type": "float32", **({"shape": [self.chunk, *(self.shape or [])]} if self.chunk else {})}
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale is not None
 
     @property
     def log_volume(self) -> float:

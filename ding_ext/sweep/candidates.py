@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ding_ext.acting.play import steps_of
 from ding_ext.evaluation.ranking import PLAYED, best_first
 from ding_ext.run.assessment import Assessment
 from ding_ext.run.trained import load_policy
@@ -36,10 +35,8 @@ def play(plan: Plan, candidates: Sequence[Assessment], stage: Callable[[str, int
         returns = [plan.played.get(each.key, []) for each in candidates]
         index = next_to_play([each.reward_estimate for each in candidates], returns)
         candidate = candidates[index]
-        agent = load_policy(candidate.run, candidate.names[0])
-        steps = steps_of(
-            agent._act, plan.env, [len(returns[index])], agent._processor.frames, agent._processor.has_mask_column
-        )
+        actor = load_policy(candidate.run, candidate.names[0]).actor
+        steps = actor.play(plan.env, [len(returns[index])])
         weights = candidate.result.objective.weights
         earned = sum(weight * step["reward"] for weight, (_, step) in zip(weights, steps, strict=False))
         plan.played[candidate.key] = [*returns[index], float(earned)]

@@ -11,13 +11,13 @@ import torch
 from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.batches import treetensor, treetensors
 from ding_ext.algorithms.registry import algorithm_class_for
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.data.dataset.views import View, ViewSpec
 from ding_ext.data.sources.base import Request, Source
 from ding_ext.data.sources.scaling import scales
 from ding_ext.errors import DataError
 from ding_ext.protocols import Config
 from ding_ext.settings import batch_size_of, discount_of, lookup, seed_of, settings_of, whole_number
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import from_json
 from ding_ext.upload import send_all
 
@@ -29,26 +29,26 @@ class BatchBuilder:
         settings = settings_of(cfg)
         self._policy_cfg = cfg.get("policy") or {}
         self._algorithm = algorithm_class_for(self._policy_cfg)
-        spec = builder_of(self._algorithm).batch_spec_for(self._policy_cfg)
-        self._n_step = 1 if spec.window else whole_number("policy.nstep", lookup(cfg, "policy.nstep", default=1))
-        builder_of(self._algorithm).check_chunks(settings, self._n_step, spec)
+        needs = builder_of(self._algorithm).batch_spec_for(self._policy_cfg)
+        self._n_step = 1 if needs.window else whole_number("policy.nstep", lookup(cfg, "policy.nstep", default=1))
+        builder_of(self._algorithm).check_chunks(settings, self._n_step, needs)
         image_size = settings.image_size if settings.obs_layout == "state_and_images" else None
         view = View(
             frames=settings.frame_stack,
             n_step=settings.action_chunk or self._n_step,
             gamma=discount_of(cfg) if self._n_step > 1 or settings.action_chunk else None,
-            window=spec.window,
-            next_action=spec.next_action,
+            window=needs.window,
+            next_action=needs.next_action,
             chunks=bool(settings.action_chunk),
-            without_next=bool(image_size and spec.columns) and "next_obs" not in spec.columns,
+            without_next=bool(image_size and needs.columns) and "next_obs" not in needs.columns,
         )
-        schema = from_json(text) if (text := self._policy_cfg.get("schema")) else None
+        spec = from_json(text) if (text := self._policy_cfg.get("schema")) else None
         scale, shift = settings.reward_scale, settings.reward_shift
-        if schema is not None:
-            scale *= schema.reward_scale
-            shift = shift * schema.reward_scale + schema.reward_shift
+        if spec is not None:
+            scale *= spec.objective.scale
+            shift = shift * spec.objective.scale + spec.objective.shift
         #: What to ask of the source.
-        self.wanted = ViewSpec(view, scale, shift, schema, image_size)
+        self.wanted = ViewSpec(view, scale, shift, spec, image_size)
 
     def __call__(self, rows: Any, processor: Processor | None, device: torch.device | None = None) -> Any:
         """It may change the rows in place. With no `processor` they stay in their own units."""

@@ -139,7 +139,7 @@ def test_it_trains_and_predicts_with_one_action_dimension_and_one_row(name):
     data = samples.dataset(discrete=discrete, action_size=size)
     pipelines.train(name, 2, {key: size}, data=data, save=True)
     agent, obs = load_policy("run", model=pipelines.OwnModel() if name == "own" else None), data[:40]["obs"].numpy()
-    noise = np.linspace(-2, 2, 40) if adapter_of(agent._algorithm).noise_size else None
+    noise = np.linspace(-2, 2, 40) if adapter_of(agent.actor.algorithm).noise_size else None
     actions = agent.predict(obs, noise=noise)
     assert (actions.shape, actions.dtype) == (((40,), np.int64) if discrete else ((40, size), np.float32))
     np.testing.assert_allclose(
@@ -148,7 +148,7 @@ def test_it_trains_and_predicts_with_one_action_dimension_and_one_row(name):
     np.testing.assert_array_equal(obs, data[:40]["obs"])
     for other in (copy.deepcopy(agent), pickle.loads(pickle.dumps(agent))):
         np.testing.assert_array_equal(other.predict(obs, noise=noise), actions)
-        assert other._algorithm.model is not agent._algorithm.model
+        assert other.actor.algorithm.model is not agent.actor.algorithm.model
 
 
 def test_nothing_is_broadcast_to_batch_by_batch(name):

@@ -80,7 +80,7 @@ def test_one_that_calls_super_on_other_weights_acts_by_those():
 
     policy, _ = train("td3_bc", "run", by_the_target)
     agent = ding_ext.load_policy("run")
-    expected = policy._target_model.compute_actor(agent._processor.observations(torch.tensor(OBS)))["action"]
+    expected = policy._target_model.compute_actor(agent.actor.processor(torch.tensor(OBS)))["action"]
     np.testing.assert_allclose(agent.predict(OBS), expected.detach(), atol=1e-6)
 
 

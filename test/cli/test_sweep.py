@@ -11,7 +11,6 @@ import pytest
 from commands import refuse, succeed
 
 from ding_ext import load_policy
-from ding_ext.acting.play import play
 from ding_ext.estimates import Estimate
 from ding_ext.sweep.bandit import beliefs, next_to_play
 
@@ -34,12 +33,9 @@ def test_a_sweep_outlives_a_kill_and_a_failed_run_and_spends_its_episodes():
     assert list(found["failed"]) == ["bc-learning_rate=-1-seed0"] and "learning_rate" in str(*found["failed"].values())
     assert len(found["ranking"]) == 2 and sum(len(each["played"]) for each in found["ranking"]) == 7
     chosen = found["chosen"]
-    assert (
-        chosen["played"]
-        == play(load_policy(chosen["run"])._act, "carts:short", range(7), 1, lambda: None)[
-            : len(chosen["played"])
-        ].tolist()
-    )
+    actor = load_policy(chosen["run"]).actor
+    episodes = [list(actor.play("carts:short", [seed])) for seed in range(len(chosen["played"]))]
+    assert chosen["played"] == [sum(step["reward"] for _, step in episode) for episode in episodes]
     succeed("train", *shared, "--set=policy.learn.learning_rate=0.01", "--out=alone")
     runs = "alone", "sweep/bc-learning_rate=0.01-seed0"
     pipelines.assert_same_bits(*(pipelines.saved(run)["model"] for run in runs))

@@ -11,7 +11,6 @@ import torch
 
 from ding_ext import OfflineDataset
 from ding_ext.algorithms.registry import algorithm_of
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.estimates import estimate, logged_return
 from ding_ext.estimates.estimators import Estimators
 from ding_ext.estimates.objective import Objective
@@ -19,6 +18,7 @@ from ding_ext.estimates.results import bootstrap_mean
 from ding_ext.estimates.transitions import Transitions
 from ding_ext.estimates.weighting import Weighted
 from ding_ext.settings import ESTIMATORS, Settings
+from ding_ext.spec.processor import Processor
 
 GAMMA, STATES = 0.9, 5
 _random = np.random.default_rng(7)

@@ -27,8 +27,6 @@ TRANSFORMERS = ("dt", "discrete_dt")
 #: A softmax cancels these biases, so their gradient is rounding error, which Adam scales up.
 NOISE = ("attention.k_net.bias", "maps.bias")
 QUICK_ESTIMATES = ("--set=offline.fqe_steps=2", "--set=offline.model_steps=2")
-#: The release prompted with raw returns, though it trained on scaled ones. The expected actions are for scaled prompts.
-SCALED_PROMPTS = pytest.mark.xfail(reason="Decision Transformer is prompted with raw returns", strict=False)
 
 
 @pytest.fixture(scope="module")
@@ -131,9 +129,9 @@ def test_a_run_acts_as_it_did(name):
     assert_answers(name, RUNS[name]["checkpoint"], RUNS[name]["stored"], 1e-5)
 
 
-@SCALED_PROMPTS
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_a_decision_transformer_is_prompted_in_the_unit_that_it_trained_in(name):
+    """The release prompted with raw returns. The expected actions are its own, for prompts that were scaled."""
     assert_answers(name, RUNS[name]["checkpoint"], RUNS[name]["stored"], 1e-5)
     resume(name)
     assert_answers(name, "final", RUNS[name]["resumed"], 1e-3)

@@ -75,7 +75,7 @@ def test_a_script_with_a_fetcher_of_its_own_gets_the_scaling_too():
 
 def test_with_neither_our_fetcher_nor_our_trainer_the_scaling_is_refused():
     cfg, policy = make_policy("bc", OfflineDataset.from_arrays(**following()), exp_name="run")
-    with pytest.raises(OfflineError, match="scal.*OfflineMemoryDataFetcher"):
+    with pytest.raises(OfflineError, match=r"scal.*OfflineMemoryDataFetcher"):
         pipelines.run(1, lambda: [ding_ext.OfflineCheckpointer(cfg, policy)])
 
 

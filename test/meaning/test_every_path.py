@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import drawn_tables
 import gymnasium
 import numpy as np
 import onnxruntime
@@ -11,7 +12,6 @@ import pytest
 import torch
 from commands import succeed
 from learned import trained
-import drawn_tables
 
 from ding_ext import OfflineError, load_dataset, load_policy
 from ding_ext.acting.play import Environments

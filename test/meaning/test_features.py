@@ -141,7 +141,7 @@ def test_one_wild_action_does_not_widen_the_range():
 
 
 PIECES = st.sampled_from(
-    [*"aAsSßſiIİıfﬁﬃ1.…①eéÉêệ\u0323\u0302\u0301σςΣ한하\u1112\u1161\u11ab(|\\ \u00a0\u3000", "ss", "st"]
+    [*"aAsSß\u017fiIİ\u0131fﬁﬃ1.…①eéÉêệ\u0323\u0302\u0301\u03c3ςΣ한하\u1112\u1161\u11ab(|\\ \u00a0\u3000", "ss", "st"]
 )
 
 

@@ -71,7 +71,7 @@ def test_two_robots_joints_and_tasks_are_joined_by_name():
         rows = data[:]
         for values in (rows["action"], *rows["obs"].values(), *rows["next_obs"].values()):
             assert values[100:].tolist() == values[:100].tolist()
-    write_robot("three", ["lift", "elbow"][:1] + ["wrist"])
+    write_robot("three", ["lift", "wrist"])
     info = Path("three/meta/info.json")
     info.write_text(info.read_text().replace("wrist", "elbow"))
     with pytest.raises(OfflineError, match="wrist"):

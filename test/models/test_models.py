@@ -8,7 +8,7 @@ import torch
 from scipy.stats import norm
 
 from ding_ext import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
+from ding_ext.data.dataset.scaling import fit_processor
 from ding_ext.models.behaviour import BehaviourPolicy, Labels, Numbers
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Prediction
 from ding_ext.models.fitting import fit_once, fit_rows
@@ -29,7 +29,7 @@ def seed():
 def encoded(labels, length, terminal=False, **columns):
     ends = np.arange(len(columns["reward"])) % length == length - 1
     log = OfflineDataset.from_arrays(**columns, terminated=ends & terminal, truncated=ends & (not terminal))
-    return EncodedLog(log, Processor.fit(log, Settings()), labels)
+    return EncodedLog(log, fit_processor(log, Settings()), labels)
 
 
 def world_of(log, steps, rollouts=400):

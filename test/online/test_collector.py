@@ -29,6 +29,7 @@ from ding_ext import (
     make_policy,
 )
 from ding_ext.acting.environments import as_gymnasium
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.data.dataset.views import View, ViewSpec
 from ding_ext.data.formats import journal
 from ding_ext.online.buffer import ReplayBuffer
@@ -135,8 +136,8 @@ def test_a_terminal_state_keeps_its_worth_under_centred_rewards():
     log, seen = type(samples.dataset()).from_arrays(**{**columns, "terminated": 0 * columns["terminated"]}), []
     train("discrete_iql", Drift(True), lambda ctx: seen.append(ctx.train_data.json()), data=log)
     values = torch.cat([batch["reward"][batch["done"] == 1] for batch in seen])
-    meaning, rows = load_policy("run")._processor.spec, stored()[:]
-    misses = meaning.logged_value(values, 0.99)[:, None] - rows["reward"][rows["done"]]
+    meaning, rows = load_policy("run").actor.processor.spec, stored()[:]
+    misses = meaning.objective.logged_value(values, 0.99)[:, None] - rows["reward"][rows["done"]]
     assert len(values) and misses.abs().amin(1).max() < 1e-3
 
 
@@ -147,7 +148,9 @@ def test_with_no_pull_left_the_losses_are_those_with_no_penalty(name):
     for settings, share in ((None, 0), (without.get(name, {"policy.learn.min_q_weight": 0}), 1)):
         cfg, policy, training, _ = pipelines.set_up(name, settings)
         algorithm = OfflineTrainer(cfg, policy)._algorithms[""]
-        batch = algorithm._batch({**training.with_view(next_action=True)[:16], "online_pull": torch.full((16,), share)})
+        batch = adapter_of(algorithm).batch(
+            {**training.with_view(next_action=True)[:16], "online_pull": torch.full((16,), share)}
+        )
         found.append(algorithm.losses(batch)["total_loss"].item())
     cloning = (algorithm.act(batch["obs"]) - batch["action"]).square().mean().item() if name == "td3_bc" else 0
     assert found[0] == pytest.approx(found[1] - cloning, abs=1e-4)
@@ -156,7 +159,7 @@ def test_with_no_pull_left_the_losses_are_those_with_no_penalty(name):
 @pytest.mark.parametrize("left", [0, 0.5, 1])
 def test_discrete_iqls_penalty_for_rare_actions_fades_and_is_saved(left):
     train("discrete_iql", Drift(True), online_pull=left, online_fade=10)
-    algorithm, obs = load_policy("run")._algorithm, torch.randn(20, *stored()[:1]["obs"].shape[1:])
+    algorithm, obs = load_policy("run").actor.algorithm, torch.randn(20, *stored()[:1]["obs"].shape[1:])
     with torch.no_grad():
         logits, values = algorithm.averaged.behaviour(obs), algorithm.averaged.q_table(obs)
         rarity = logits.amax(1, keepdim=True) - logits

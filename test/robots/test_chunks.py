@@ -24,7 +24,6 @@ from ding_ext import (
     load_policy,
     make_policy,
 )
-from ding_ext.acting.play import steps_of
 
 
 def test_a_chunk_stays_in_its_episode_and_has_the_matching_target():
@@ -49,7 +48,7 @@ def test_a_chunk_stays_in_its_episode_and_has_the_matching_target():
 def test_play_runs_a_set_number_of_each_chunks_actions():
     pipelines.train("bc", 3, {"offline.action_chunk": 4, "offline.chunk_steps": 3}, save=True)
     agent = load_policy("run")
-    steps = [step for _, step in steps_of(agent._act, "worlds:Drift", [3], 1)]
+    steps = [step for _, step in agent.actor.play("worlds:Drift", [3])]
     assert agent.chunk_steps == 3 and len(steps) > 3
     for time, step in enumerate(steps):
         chunk = agent.predict(steps[time - time % 3]["obs"][None])

@@ -122,8 +122,12 @@ def test_texts_and_gaps_are_read_alike_in_any_blocks(monkeypatch):
         with pytest.warns(UserWarning, match="'rain' and 'Rain' count as one"):
             dataset = read(text, columns={"obs": ["sky", "heat"]})
         np.testing.assert_array_equal(dataset[:]["obs"], [[2, 1], [1, np.nan], [1, np.nan], [1, 4], [0, 5]])
-        sky, heat = dataset.log.schema.features
-        assert (sky.categories, heat.gaps, dataset.log.schema.choices) == (("", "rain", "sun"), True, ("a", "b", "c"))
+        sky, heat = dataset.log.spec.features
+        assert (sky.categories, heat.gaps, dataset.log.spec.action.choices) == (
+            ("", "rain", "sun"),
+            True,
+            ("a", "b", "c"),
+        )
         assert dataset[:]["action"].tolist() == [1, 0, 1, 1, 2]
 
 
@@ -138,7 +142,7 @@ def test_logs_with_other_categories_are_joined_and_converted_by_their_labels():
     first, second = (read(f"obs,action,reward,done\n{a},{a},0,0\n{b},{b},0,1\n") for a, b in ("bc", "ab"))
     succeed("convert", "log.csv", "converted")
     for joined in (OfflineDataset.join([first, second]), OfflineDataset.join([first, load_dataset("converted")])):
-        assert joined.log.schema.choices == joined.log.schema.features[0].categories == ("a", "b", "c")
+        assert joined.log.spec.action.choices == joined.log.spec.features[0].categories == ("a", "b", "c")
         assert joined[:]["obs"].tolist() == joined[:]["action"].tolist() == [1, 2, 0, 1]
         assert joined[:]["next_obs"].tolist() == [2, 2, 1, 1]
 
@@ -252,7 +256,7 @@ def test_compact_dates_are_dates_and_a_short_year_or_a_bare_clock_is_refused():
 @pytest.mark.parametrize("labels", [("no", "yes"), ("0%", "5%"), ("1", "none")])
 def test_labels_that_look_like_flags_or_amounts_stay_labels(labels):
     text = "obs,action,reward,done\n" + "".join(f"0,{label},0,1\n" for label in labels)
-    assert read(text).log.schema.choices == labels
+    assert read(text).log.spec.action.choices == labels
 
 
 def test_numbered_mask_columns_go_by_their_names():

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import ding_ext
 from ding_ext import OfflineDataset, OfflineError, load_dataset, load_policy, make_policy
+from ding_ext.acting.actor import Actor, Exploration
 from dizoo_examples import fares
 
 FEATURES = ["route", "days_left", "seats_left", "rival_fare"]
@@ -189,7 +190,8 @@ def test_no_action_is_illegal(name, in_obs):
     policy, only = trained(name, dataset), np.arange(600) % 3 % 2
     given = {**(columns["obs"] if in_obs else columns), "action_mask": np.eye(2)[only]}
     assert (policy.predict(given) == only).all()
-    assert (policy._explore(given, None, 0.9)[0] == only).all()
+    own = policy.actor
+    assert (Actor(own.algorithm, own.processor, own.settings, Exploration(0.9)).act(given, None)[0] == only).all()
     if name != "dt":
         assert (np.isneginf(policy.action_values(given)) == ~np.eye(2, dtype=bool)[only]).all()
         succeed("export", "run0", "policy.pt2")
@@ -277,9 +279,11 @@ def test_init_from_keeps_the_weights_and_the_schema_and_takes_new_settings():
     still = "--set=policy.learn.learning_rate=1e-12", "--set=policy.learn.average_rate=1e-12"
     code, out, err = call("train", "--data=second.csv", "--init-from=first", "--steps=2", "--out=second", *still)
     assert not code and "first:final" in out and err.count("route has 'harbour', which the policy has never seen") == 1
-    before, after = (load_policy(run)._algorithm for run in ("first", "second"))
+    before, after = (load_policy(run).actor.algorithm for run in ("first", "second"))
     torch.testing.assert_close(after.model.state_dict(), before.model.state_dict())
-    torch.testing.assert_close(*(load_policy(run)._processor.obs_scales for run in ("first", "second")), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(load_policy(run).actor.processor.obs_scales for run in ("first", "second")), rtol=0, atol=0
+    )
     assert after.cfg.schema == before.cfg.schema and after.updates == 2
     Path("first").rename("gone")
     assert "update 3" in succeed("train", "--resume", "--out=second", "--steps=3")
@@ -311,8 +315,8 @@ def test_a_stream_has_the_schema_that_memory_has():
     succeed(*common, "--out=memory")
     succeed(*common, "--out=stream", "--stream", "--set=offline.stream_workers=0")
     memory, stream = (load_policy(run) for run in ("memory", "stream"))
-    assert memory._processor.spec == stream._processor.spec
-    torch.testing.assert_close(stream._processor.obs_scales, memory._processor.obs_scales)
+    assert memory.actor.processor.spec == stream.actor.processor.spec
+    torch.testing.assert_close(stream.actor.processor.obs_scales, memory.actor.processor.obs_scales)
     assert (stream.predict(LOG) == memory.predict(LOG)).mean() > 0.9
 
 
@@ -355,7 +359,7 @@ def test_a_later_log_may_lack_an_action_and_have_gaps_but_not_turn_a_cost_into_a
     table = table[table.action != labels[1]].assign(obs=[np.nan, 1, 2, 3, 4, 5])
     later = load_dataset(table, columns={"cost": "bill"})
     policy = trained("discrete_iql", later, init_from="run0")
-    assert policy.actions == labels and later.recoded(policy._processor.spec)[:]["action_mask"].all()
+    assert policy.actions == labels and later.recoded(policy.actor.processor.spec)[:]["action_mask"].all()
     assert trained("discrete_iql", later).actions == labels[::2]
     with pytest.raises(OfflineError, match="has bill as a reward, and the policy was trained on a cost"):
         trained("discrete_iql", load_dataset(table, columns={"reward": "bill"}), init_from="run0")

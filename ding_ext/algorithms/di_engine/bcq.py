@@ -27,7 +27,6 @@ _KL_WEIGHT = 0.5
 
 @describes(BCQPolicy, "bcq")
 class BCQ(ActorCritic):
-    _nothing_fades = True  # FORWARD
     settings = {
         "learn.batch_size": batch_size(100),
         "learn.lmbda": Setting(0.75, "the lower critic's share of the target", at_least=0, at_most=1),

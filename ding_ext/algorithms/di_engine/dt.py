@@ -11,7 +11,6 @@ from ding.policy import DTPolicy
 from torch import Tensor, nn
 from treevalue import TreeValue
 
-from ding_ext.algorithms.acting import HistoryActor
 from ding_ext.algorithms.adapter import (
     Adapter,
     Outputs,
@@ -138,7 +137,6 @@ class DTBuilder(Builder):
 @adapts(DT)
 class DTAdapter(Adapter):
     algorithm: DT
-    history = HistoryActor  # FORWARD
 
     @property
     def discrete(self) -> bool:

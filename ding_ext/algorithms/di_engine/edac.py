@@ -19,7 +19,6 @@ from ding_ext.settings import lookup
 
 @describes(EDACPolicy, "edac")
 class EDAC(SAC):
-    _nothing_fades = True  # FORWARD
     settings = {
         **SAC_SETTINGS,
         "learn.eta": Setting(1.0, "the weight of the diversity loss; 0 or less turns it off"),

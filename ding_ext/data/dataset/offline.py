@@ -122,7 +122,7 @@ class OfflineDataset:
         A log of one episode, or a table of a few endless ones, is first cut into stretches of time. The copies of
         an episode that was joined several times stay on one side.
         """
-        return (self.in_stretches() if self.may_be_endless else self)._split(fraction, seed)
+        return (self.in_stretches() if self.may_be_endless else self).split_episodes(fraction, seed)
 
     @property
     def may_be_endless(self) -> bool:
@@ -150,7 +150,7 @@ class OfflineDataset:
             self, log=log, episode_numbers=np.flatnonzero(np.isin(self.log.episode_of(log.starts[:-1]), episodes))
         )
 
-    def _split(self, fraction: float, seed: int) -> tuple[OfflineDataset, OfflineDataset]:
+    def split_episodes(self, fraction: float, seed: int) -> tuple[OfflineDataset, OfflineDataset]:
         if not 0 < fraction < 1:
             raise SettingError(f"The held-out fraction must lie between 0 and 1, not {fraction!r}.")
         usable = (originals := self.original_episodes())[self.episode_lengths[originals] > 0]

@@ -82,7 +82,7 @@ class Source(ABC):
     def __init__(self, request: Request) -> None:
         self.request = request
         self.batch_size = request.batch_size
-        self.scaling = Scaling(request.settings, request.wanted.schema, request.action_count)
+        self.scaling = Scaling(request.settings, request.wanted.spec, request.action_count)
 
     @property
     def parts(self) -> list[Source]:

@@ -115,7 +115,7 @@ class DatasetSource(IndexedSource):
             dataset = dataset.best_episodes(request.settings.keep_best)
         self.dataset = self._on_device = dataset.viewed(request.wanted)
         super().__init__(request, len(self.dataset))
-        self.returns = -dataset.episode_returns if dataset.log.schema.cost else dataset.episode_returns
+        self.returns = -dataset.episode_returns if dataset.log.spec.objective.cost else dataset.episode_returns
         self._is_slow = any(column.on_disk for column in leaves(self.dataset.log.columns["obs"]).values())
         self._row_bytes = bytes_in(self.dataset[[0]])
         chunk_bytes = min(_CHUNK_BYTES, max(self.size * self._row_bytes // 16, _CHUNK_BYTES // 4))

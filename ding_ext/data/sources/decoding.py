@@ -79,10 +79,10 @@ class Decoder:
         wanted = self.wanted
         if hasattr(found, "viewed"):  # an OfflineDataset, which knows its episodes
             if wanted is not None:
-                if wanted.schema is None and (found.log.schema.has_text_or_gaps or found.log.schema.choices):
+                if wanted.spec is None and (found.log.spec.has_text_or_gaps or found.log.spec.action.choices):
                     raise SettingError("A stream of tables with text or gaps needs a schema: use make_policy's cfg.")
-                found = found.recoded(wanted.schema)
-                wanted = replace(wanted, schema=None)
+                found = found.recoded(wanted.spec)
+                wanted = replace(wanted, spec=None)
             if self.make_transform is None:
                 return _table_of((found if wanted is None else found.viewed(wanted))[:])
             table = table_of(transform(map_tree(np.asarray, found[:])))

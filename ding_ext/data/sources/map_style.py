@@ -37,7 +37,7 @@ class MapStyleSource(IndexedSource):
         scaling = self.scaling
         if not scaling.is_fitted and (scaling.requested or scaling.statistics):
             scaling.fit_sample(self.sample(), self.learner.peers, keep_actions=not scaling.requested)
-        has_work = scaling.requested or scales(scaling.remaining) or self.request.wanted.schema
+        has_work = scaling.requested or scales(scaling.remaining) or self.request.wanted.spec
         self.is_verbatim = not (knows_rows(scaling.remaining) and has_work)
         if scaling.requested and self.is_verbatim:
             warn(

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.data.dataset.scaling import Processor
+from ding_ext.data.dataset.scaling import fit_on_table, fit_processor
 from ding_ext.data.sources.di_engine import Statistics, first_steps
 from ding_ext.data.table import TUPLES, Table, bytes_in, joined
 from ding_ext.errors import DataError, SettingError, warn
 from ding_ext.settings import Settings
+from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, Spec
 from ding_ext.tree import map_tree
 
@@ -47,9 +47,9 @@ class Peers(Protocol):
 
 
 class Scaling:
-    def __init__(self, settings: Settings, schema: Spec | None, action_count: Any) -> None:
+    def __init__(self, settings: Settings, spec: Spec | None, action_count: Any) -> None:
         self._settings = settings
-        self._schema = schema
+        self._spec = spec
         self._action_count = action_count
         self._watches_range = settings.scale_actions is not False
         self.is_fitted = False
@@ -70,14 +70,16 @@ class Scaling:
         self.is_fitted = True
         self.processor = self.remaining = processor
         if self.statistics is not None:
-            mean, std = self.statistics
-            shapes = processor.obs_shapes or {"obs": list(mean.shape)}
-            self.processor = replace(processor, obs_shapes=shapes, obs_scales={"obs": (mean, std)})
-            self.remaining = replace(processor, obs_scales={})
+            state = processor.state()
+            shapes = processor.obs_shapes or {"obs": list(self.statistics.mean.shape)}
+            self.processor = Processor.from_state(
+                {**state, "obs_shapes": shapes, "obs_scales": {"obs": self.statistics}}
+            )
+            self.remaining = Processor.from_state({**state, "obs_scales": {}})
 
     def adopt(self, processor: Processor) -> None:
         """Use the scaling that the policy's weights were trained with, in place of one fitted on this data."""
-        if processor.schema and _labels(processor.spec) != _labels(self._schema or self.processor.spec):
+        if processor.has_spec and _labels(processor.spec) != _labels(self._spec or self.processor.spec):
             raise SettingError(
                 "The policy's weights know other categories or actions than its config does. Pass "
                 "make_policy(..., init_from=RUN), or call load_policy before building the middleware."
@@ -85,7 +87,7 @@ class Scaling:
         self.use(processor)
 
     def fit_dataset(self, dataset: OfflineDataset) -> None:
-        self.use(Processor.fit(dataset, self._settings))
+        self.use(fit_processor(dataset, self._settings))
 
     def fit_sample(self, sample: Table | None, peers: Peers, keep_actions: bool = False) -> None:
         """Fit on the samples of all learners. With `keep_actions`, actions are scaled only on request."""
@@ -99,8 +101,8 @@ class Scaling:
         settings = self._settings
         if keep_actions and not settings.scale_actions:
             settings = settings.model_copy(update={"scale_actions": False})
-        own = Processor() if sample is None else Processor.fit_table(sample, settings, self._schema)
-        self.use(Processor(**peers.from_rank(0, own.state())))
+        own = Processor() if sample is None else fit_on_table(sample, settings, self._spec)
+        self.use(Processor.from_state(peers.from_rank(0, own.state())))
 
     def _require_scalable(self, sample: Table) -> None:
         is_tuples = TUPLES in sample
@@ -115,11 +117,11 @@ class Scaling:
 
     def check_actions(self, rows: Any) -> None:
         """A sample may have missed actions that the policy cannot give."""
-        if self.processor.discrete:
+        if self.processor.actions.discrete:
             if isinstance(self._action_count, int) and (highest := rows["action"].numpy().max()) >= self._action_count:
                 raise DataError(f"The data has action {highest}. Raise policy.model.action_shape above it.")
-        elif self._watches_range and self.processor.action_shape is not None and isinstance(rows, dict):
-            actions = self.processor.to_policy(rows["action"].clone())
+        elif self._watches_range and self.processor.actions.shape is not None and isinstance(rows, dict):
+            actions = self.processor.actions.encode(rows["action"].clone())
             if "return_to_go" in rows and "mask" in rows:  # windows are padded
                 actions = actions[rows["mask"].bool()]
             if (furthest := float(actions.abs().max())) > _FURTHEST_ACTION:
@@ -133,17 +135,17 @@ class Scaling:
         return self.processor.state() if self.is_fitted else None
 
     def restore(self, state: dict[str, Any] | None) -> None:
-        self.use(Processor(**state or {}))
+        self.use(Processor.from_state(state) if state else Processor())
         self.is_fitted = state is not None
 
 
 def knows_rows(processor: Processor) -> bool:
     """False for the processor of a run whose rows were never looked at, and so reached the policy as they were."""
-    return processor.action_shape is not None
+    return processor.actions.shape is not None
 
 
 def scales(processor: Processor) -> bool:
-    return bool(processor.obs_scales) or processor.action_scale is not None
+    return bool(processor.obs_scales) or processor.actions.is_scaled
 
 
 def columns_to_fit(table: Table) -> Table:
@@ -158,4 +160,4 @@ def _pooled(sample: Table, peers: Peers) -> Table | None:
 
 
 def _labels(spec: Spec) -> tuple[Any, ...]:
-    return spec.choices, [feature.categories for feature in spec.features if feature.is_text]
+    return spec.action.choices, [feature.categories for feature in spec.features if feature.is_text]

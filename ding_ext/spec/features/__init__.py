@@ -12,7 +12,7 @@ from ding_ext.spec.features.time import Time
 if TYPE_CHECKING:
     import pyarrow as pa
 
-__all__ = ["KINDS", "Category", "Feature", "Flag", "Image", "Ordinal", "recognise"]
+__all__ = ["KINDS", "Category", "Feature", "Flag", "Image", "Ordinal", "Time", "recognise"]
 
 #: By their stored names. A model's inputs come in this order, so a new kind goes last.
 KINDS: dict[str, type[Feature]] = {

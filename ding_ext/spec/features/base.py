@@ -77,6 +77,10 @@ class Feature:
         """From values back to cells."""
         return values
 
+    def coarse(self, values: np.ndarray) -> np.ndarray:
+        """For a kind that is not `standardised`: few distinct values that mean much the same, for a learned model."""
+        return values
+
     def warn_of_new_values(self, values: np.ndarray) -> None:
         if not self.gaps and not self.shape and np.isnan(values).any():
             warn_once(f"{self.name} has gaps, and the policy has seen none there. They are filled with the mean.")

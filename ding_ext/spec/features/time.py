@@ -41,17 +41,20 @@ class Time(Feature):
     #: How the log wrote dates such as 01/02/2025, if it showed that.
     day_first: bool | None = None
 
+    @staticmethod
+    def claims(texts: pa.Array) -> bool:
+        """Whether the first texts all begin with a date."""
+        first = spelling.trimmed(texts.filter(~spelling.is_gap(texts))[:100])
+        return bool(pc.all(pc.match_substring_regex(first, _DATE)).as_py())
+
     @classmethod
     def recognise(cls, name: str, cells: pa.Array) -> Feature | None:
         if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
             return cls(name)
-        if not spelling.is_text(cells.type):
-            return None
-        texts = spelling.trimmed(cells.filter(~spelling.is_gap(cells)))
-        if not pc.all(pc.match_substring_regex(texts[:100], _DATE)).as_py():
+        if not spelling.is_text(cells.type) or not cls.claims(cells):
             return None
         dates = times.Dates()
-        dates.seconds(name, _without_zone(texts))
+        dates.seconds(name, _without_zone(cells.filter(~spelling.is_gap(cells))))
         return cls(name, day_first=dates.day_first)
 
     @classmethod
@@ -78,11 +81,15 @@ class Time(Feature):
         if pa.types.is_temporal(cells.type):
             seconds[known] = times.typed_seconds(pc.local_timestamp(cells) if getattr(cells.type, "tz", "") else cells)
         elif known.any():
-            seconds[known] = times.Dates(self.day_first).seconds(self.name, _without_zone(spelling.trimmed(cells)))
+            seconds[known] = times.Dates(self.day_first).seconds(self.name, _without_zone(cells))
         return seconds
 
     def cells_of(self, values: np.ndarray) -> np.ndarray:
         return (values * 1000).astype("datetime64[ms]")
+
+    def coarse(self, values: np.ndarray) -> np.ndarray:
+        """The hour of the week."""
+        return values % (7 * _DAY) // 3600 * 3600
 
     def examples(self, near_mean: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return super().examples(random.uniform(1e9, 2e9, near_mean.shape), random)
@@ -102,4 +109,4 @@ class Time(Feature):
 
 
 def _without_zone(texts: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(texts, _ZONE, r"\1")
+    return pc.replace_substring_regex(spelling.trimmed(texts), _ZONE, r"\1")

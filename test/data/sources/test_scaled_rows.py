@@ -20,8 +20,8 @@ from ding_ext import (
     OfflineTrainer,
     load_policy,
 )
-from ding_ext.data.dataset.scaling import Processor
 from ding_ext.evaluation.held_out import held_out_of
+from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import BatchBuilder
 
 
@@ -55,7 +55,7 @@ def held_out_batch(data):
     stored = pipelines.saved("run")["ding_ext"]
     build = BatchBuilder(stored["config"])
     _, held = next(held_out_of(data, 1000, build.wanted, 60).batches(0, None))
-    return held.for_policy(build, Processor(**stored["scaler"]), torch.device("cpu"))
+    return held.for_policy(build, Processor.from_state(stored["scaler"]), torch.device("cpu"))
 
 
 class LikeRay:

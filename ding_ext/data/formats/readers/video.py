@@ -110,28 +110,28 @@ class Frames(Column):
     on_disk, dtype = True, np.dtype(np.uint8)
 
     def __init__(self, clips: Sequence[Clip]) -> None:
-        self._clips, self._starts = clips, np.cumsum([0, *(len(clip.places) for clip in clips)])
+        self.clips, self.starts = clips, np.cumsum([0, *(len(clip.places) for clip in clips)])
         #: One frame's, as it is stored.
         self._stored: tuple[int, ...] | None = None
-        self._stored = next(self._decoded(clips[0], np.zeros(1, int))).shape
-        self.shape = (int(self._starts[-1]), *self._stored)
+        self._stored = next(self.decoded(clips[0], np.zeros(1, int))).shape
+        self.shape = (int(self.starts[-1]), *self._stored)
         self.nbytes = math.prod(self.shape)
         self._cached: dict[int, Column] = {}
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
         values = np.empty((rows.size, *self.shape[1:]), np.uint8)
-        owners = self._starts.searchsorted(flat := rows.reshape(-1), "right") - 1
+        owners = self.starts.searchsorted(flat := rows.reshape(-1), "right") - 1
         for owner in np.unique(owners).tolist():
             slots = np.flatnonzero(owners == owner)
-            self._fill(values, slots, owner, flat[slots] - self._starts[owner])
+            self._fill(values, slots, owner, flat[slots] - self.starts[owner])
         return torch.from_numpy(values.reshape(rows.shape + self.shape[1:]))
 
     def _fill(self, values: np.ndarray, slots: np.ndarray, clip: int, steps: np.ndarray) -> None:
         order = np.argsort(steps)
-        for slot, frame in zip(slots[order], self._decoded(self._clips[clip], steps[order]), strict=True):
+        for slot, frame in zip(slots[order], self.decoded(self.clips[clip], steps[order]), strict=True):
             values[slot] = frame
 
-    def _decoded(self, clip: Clip, steps: np.ndarray) -> Iterator[np.ndarray]:
+    def decoded(self, clip: Clip, steps: np.ndarray) -> Iterator[np.ndarray]:
         try:
             for frame in clip.frames(clip.places[steps]):
                 if frame.shape != (self._stored or frame.shape):
@@ -148,23 +148,23 @@ class Frames(Column):
         return self._cached[factor]
 
     @cached_property
-    def _identities(self) -> list[bytes]:
-        return [clip.identity for clip in self._clips]
+    def identities(self) -> list[bytes]:
+        return [clip.identity for clip in self.clips]
 
     def checksum(self) -> int:
-        return zlib.crc32(b"".join(self._identities))
+        return zlib.crc32(b"".join(self.identities))
 
 
 class _Cached(Frames):
     """A file of raw frames for each clip. They are read and not mapped, so that memory does not grow with the log."""
 
     def __init__(self, whole: Frames, factor: int) -> None:
-        self._whole, self._factor, self._clips, self._starts = whole, factor, whole._clips, whole._starts
+        self._whole, self._factor, self.clips, self.starts = whole, factor, whole.clips, whole.starts
         self.shape = (len(whole), whole.shape[1] // factor, whole.shape[2] // factor, 3)
         self.nbytes = math.prod(self.shape)
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
             try:
-                self._files = list(pool.map(self._file, self._clips, whole._identities))
+                self._files = list(pool.map(self._file, self.clips, whole.identities))
             finally:
                 pool.shutdown(cancel_futures=True)
 
@@ -173,7 +173,7 @@ class _Cached(Frames):
         path = cache_folder() / hashlib.sha256(os.fsencode(key) + identity).hexdigest()[:32]
         if not path.is_file() or path.stat().st_size != len(clip.places) * self.row_bytes:
             with atomically(path) as draft, draft.open("wb") as file:
-                for frame in self._whole._decoded(clip, np.arange(len(clip.places))):
+                for frame in self._whole.decoded(clip, np.arange(len(clip.places))):
                     file.write(np.ascontiguousarray(images.shrunk(frame[None], self._factor)).data)
         return path
 

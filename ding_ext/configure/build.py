@@ -18,31 +18,21 @@ from torch import nn
 from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry, default_config, entry_named
 from ding_ext.algorithms.settings import LogInfo
-from ding_ext.config import checks, shapes
 from ding_ext.config.files import Config, Origin, undotted
-from ding_ext.config.made import MADE, Made
 from ding_ext.config.plain import decode, flatten
-from ding_ext.config.spec import fitted, started_as, with_source
+from ding_ext.configure import checks, shapes
+from ding_ext.configure.made import MADE, Made
+from ding_ext.configure.spec import fitted, started_as, with_source
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, suggestion
-from ding_ext.settings import Settings, lookup, merged, seed_of, settings_of
+from ding_ext.settings import Reading, Settings, Splitting, Streaming, lookup, merged, seed_of, settings_of
 from ding_ext.spec.spec import from_json
 from ding_ext.training.randomness import seeded
 
 _PICTURES_A_BATCH = 64
 #: What the command passes to load_dataset, split and FileStream.
-_OF_READING = (
-    "columns",
-    "time_limit",
-    "discrete",
-    "subset",
-    "bandit",
-    "stream",
-    "skip_bad_files",
-    "held_out",
-    "split_seed",
-)
+_OF_READING = {*Reading.model_fields, *Streaming.model_fields, *Splitting.model_fields}
 
 
 def make_policy(
@@ -65,7 +55,7 @@ def make_policy(
     known = _known_settings(entry, shapes.log_info(dataset))
     given = merged(*(undotted({_full_name(key, known): value}) for key, value in settings.items()))
     for_env = ["time_limit"] if lookup(given, "offline.online_steps") else []
-    if reading := [each for each in given.get("offline", {}) if each.startswith(_OF_READING) and each not in for_env]:
+    if reading := [each for each in given.get("offline", {}) if each in _OF_READING and each not in for_env]:
         raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to load_dataset, split or FileStream.")
     given = merged({"exp_name": f"runs/{name}-seed{seed_of(given)}"}, given, {"policy": {"type": name}})
     if isinstance(source := lookup(given, "offline.init_from"), os.PathLike):
@@ -125,7 +115,7 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     if lookup(given, "offline.init_from") and origin != "run":
         given, has_past = with_source(given, dataset.log), True
     text = (
-        lookup(started or given, "policy.schema") if has_past else fitted(given, origin, entry, dataset.log).to_json()
+        (started or given["policy"]).get("schema") if has_past else fitted(given, origin, entry, dataset.log).to_json()
     )
     given, dataset = merged(given, {"policy": {"schema": text}}), dataset.recoded(from_json(text) if text else None)
     algorithm, own_model = entry.algorithm, lookup(given, "policy.model.type") is not None
@@ -152,7 +142,7 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     defaults = default_config(algorithm, log) if origin == "ours" and entry.exact else {}
     if log.images and lookup(defaults, "learn.batch_size"):
         defaults["learn"]["batch_size"] = min(defaults["learn"]["batch_size"], _PICTURES_A_BATCH)
-    ours = merged(builder_of(algorithm).needs(log), _as_when_started(defaults, started))
+    ours = merged(builder_of(algorithm).needs(log), defaults, decode(started or {}))
     stock = _compiled({"policy": {}}, entry)
     accepted = shapes.model_arguments(merged(stock.policy, ours, given["policy"]), entry)
     if accepted is not None:
@@ -169,14 +159,6 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     cfg = _compiled(merged({"policy": {**ours, "cuda": torch.cuda.is_available()}}, given, fixed), entry)
     builder_of(algorithm).check(cfg.policy)
     return cfg
-
-
-def _as_when_started(defaults: Config, stored: Config | None) -> Config:
-    """A run that is resumed keeps the defaults that it began with, and gets none for a setting that is newer."""
-    if stored is None:
-        return defaults
-    started = flatten(decode(lookup(stored, "policy", default={})))
-    return undotted({name: started[name] for name in flatten(defaults) if name in started})
 
 
 def _known_settings(entry: Entry, log: LogInfo) -> Mapping[str, Any]:

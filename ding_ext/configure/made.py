@@ -9,6 +9,7 @@ import torch
 from ding_ext.acting.actor import Actor
 from ding_ext.acting.eval_mode import EvalMode
 from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import as_dict
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.data.dataset.offline import OfflineDataset
@@ -44,6 +45,10 @@ class Made:
 MADE: WeakKeyDictionary[Any, Made] = WeakKeyDictionary()
 
 
+def made_for(algorithm: Algorithm) -> Made | None:
+    return next((made for policy, made in MADE.items() if policy is algorithm.policy), None)
+
+
 def act_in_logs_units(cfg: Config, processor: Processor) -> None:
     """Put the processor into the eval mode of the policy that came with this config, if there is one."""
     for policy in [policy for policy, made in MADE.items() if made.cfg is cfg]:
@@ -56,7 +61,8 @@ class RawBatches:
     """Processes the batches of a fetcher that is not ours, which are rows of the log as it was read."""
 
     def __init__(self, made: Made, processor: Processor) -> None:
-        self.processor, self._build = processor, BatchBuilder(made.cfg)
+        self.made, self.processor = made, processor
+        self._build = BatchBuilder(made.cfg)
         self._to_indices = action_converter(made.dataset.log.spec.action, processor.spec.action)
         act_in_logs_units(made.cfg, processor)
 

@@ -2,42 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry
-from ding_ext.config.files import Config, Origin, read_yaml
-from ding_ext.config.plain import decode
+from ding_ext.config.files import Config, Origin, undotted
+from ding_ext.config.plain import decode, flatten
 from ding_ext.data.dataset import fitting
 from ding_ext.data.episodes.log import Log
 from ding_ext.errors import SettingError, warn
-from ding_ext.settings import lookup, merged, source_of
+from ding_ext.run import layout
+from ding_ext.run.migration import stored_config
+from ding_ext.settings import Processing, lookup, merged, source_of
 from ding_ext.spec.spec import Spec, from_json
 
 #: The weights depend on these.
-_OF_WEIGHTS = (
-    *("normalize_obs", "scale_actions", "obs_layout", "frame_stack", "image_size"),
-    *("action_chunk", "reward_scale", "reward_shift"),
-)
-_OF_REWARDS = ("reward_scale", "reward_shift", "reward_range")
+_OF_WEIGHTS = [name for name in Processing.model_fields if name != "reward_range"]
+_OF_REWARDS = [name for name in Processing.model_fields if name.startswith("reward_")]
 
 
 def started_as(given: Config) -> Config | None:
-    """Return the stored config of the run that is being resumed."""
-    stored = Path(str(given.get("exp_name")), "config.yaml")
-    return read_yaml(stored) if lookup(given, "offline.resume") and stored.is_file() else None
+    """Return the policy's settings in the run that is being resumed. No module that they name is imported."""
+    run = Path(str(given.get("exp_name"))).expanduser()
+    if not lookup(given, "offline.resume") or not (run / layout.CONFIG).is_file():
+        return None
+    stored = flatten(stored_config(run).get("policy") or {})
+    return undotted({name: value for name, value in stored.items() if not name.endswith("import_names")})
 
 
 def with_source(given: Config, log: Log) -> Config:
     """Add the model, the scaling and the spec of the run that `offline.init_from` names."""
     run = source_of(given["offline"]["init_from"])[0]
-    source = decode(read_yaml(run / "config.yaml"))
+    source = decode(stored_config(run))
     if (kind := lookup(source, "policy.type")) != given["policy"]["type"]:
         raise SettingError(f"{run} is a run of {kind}, so its weights do not fit {given['policy']['type']}.")
     scaling = {name: value for name, value in (source.get("offline") or {}).items() if name in _OF_WEIGHTS}
-    for name in (*_OF_WEIGHTS, "reward_range"):
+    for name in Processing.model_fields:
         if name in given["offline"] and given["offline"][name] != scaling.get(name):
             raise SettingError(f"offline.{name} belongs to the weights of {run}, and cannot change with init_from.")
     stored = lookup(source, "policy.schema")

@@ -16,9 +16,7 @@ from ding_ext.algorithms.registry import Entry, named_algorithms
 from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.fitting import mask_column
 from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.spec.processor import Processor
-from ding_ext.data.dataset.scaling import action_range
-from ding_ext.data.dataset.scaling import fit_processor
+from ding_ext.data.dataset.scaling import action_range, fit_processor
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings, lookup
