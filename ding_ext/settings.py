@@ -43,6 +43,7 @@ class Splitting(_Section):
     """The command passes these to `split`."""
 
     held_out: float = Field(default=0.1, ge=0, lt=1, description="the share of episodes, or of files, to hold out")
+    split_stretches: bool = Field(default=True, description="hold out a few very long episodes by stretches of time")
     split_seed: int | None = Field(default=None, ge=0, description="the seed of that choice; by default, the run's")
 
 

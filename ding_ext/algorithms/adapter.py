@@ -33,15 +33,24 @@ Outputs = dict[str, Any]
 EvalForward = Callable[[dict[int, Any]], dict[int, Any]]
 
 
-@dataclass(frozen=True)
-class InstalledForward:
-    """Stands in for a method of a policy's eval mode, and keeps the one that it replaced."""
+@dataclass
+class Redirect:
+    """Stands in for a method of one policy's eval mode. It calls that method until it is given another `target`."""
 
-    forward: Callable[..., Any]
-    replaced: Callable[..., Any]
+    own: Callable[..., Any]
+    target: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        return (self.target or self.own)(*args, **kwargs)
+
+
+def redirect_eval_mode(policy: Any) -> None:
+    """Call it before anybody takes the policy's `eval_mode`, which holds on to the methods that it finds."""
+    policy._forward_eval, policy._reset_eval = Redirect(policy._forward_eval), Redirect(policy._reset_eval)
+
+
+def own_method(method: Callable[..., Any]) -> Callable[..., Any]:
+    return method.own if isinstance(method, Redirect) else method
 
 
 class Adapter:
@@ -109,10 +118,8 @@ class Adapter:
         """Say whether the user has replaced this method of the algorithm's policy class, in a subclass or by hand."""
         if getattr(type(self.policy), method, None) is not getattr(self.algorithm.policy_class, method, None):
             return True
-        own = getattr(self.policy, "__dict__", {}).get(method)
-        if isinstance(own, InstalledForward):
-            return getattr(own.replaced, "__func__", None) is not getattr(type(self.policy), method)
-        return own is not None
+        replaced = getattr(self.policy, "__dict__", {}).get(method)
+        return replaced is not None and not isinstance(replaced, Redirect)
 
     # Acting
 
@@ -131,20 +138,18 @@ class Adapter:
 
     @property
     def own_eval_forward(self) -> EvalForward:
-        """The policy's `eval_mode.forward` as it is without `install_eval_mode`. It works in the policy's units."""
-        forward = self.policy.eval_mode.forward
-        return forward.replaced if isinstance(forward, InstalledForward) else forward
-
-    def install_eval_mode(self, forward: EvalForward, reset: Callable[..., None]) -> None:
-        """Make this one policy's `eval_mode` call these, in place of any that were installed before."""
-        self.policy._forward_eval = InstalledForward(forward, self.own_eval_forward)
-        own = self.policy.eval_mode.reset
-        self.policy._reset_eval = InstalledForward(reset, own.replaced if isinstance(own, InstalledForward) else own)
+        """The policy's `eval_mode.forward` with no redirect. It works in the policy's units."""
+        return own_method(self.policy.eval_mode.forward)
 
     def reset_own_eval_mode(self, *envs: list[int] | None) -> None:
         """Tell the policy itself that the episodes of these environments, or of all, have ended."""
-        reset = self.policy.eval_mode.reset
-        (reset.replaced if isinstance(reset, InstalledForward) else reset)(*envs)
+        own_method(self.policy.eval_mode.reset)(*envs)
+
+    def install_eval_mode(self, forward: EvalForward, reset: Callable[..., None]) -> None:
+        """Make a redirected eval mode call these. A method that the user has since replaced stays theirs."""
+        for method, target in ((self.policy._forward_eval, forward), (self.policy._reset_eval, reset)):
+            if isinstance(method, Redirect):
+                method.target = target
 
     @property
     def noise_size(self) -> int:

@@ -15,7 +15,7 @@ from torch import nn
 
 from ding_ext import algorithms
 from ding_ext.algorithms import BUILT_IN
-from ding_ext.algorithms.adapter import (
+from ding_ext.algorithms.adapter import own_method, (
     attached_algorithm,
     generic_algorithm,
 )
@@ -144,7 +144,7 @@ def algorithm_of(given: PolicyLike, learns: bool = True) -> Algorithm:
     if not hasattr(policy, "learn_mode"):
         if not callable(getattr(policy, "forward", None)) or isinstance(policy, nn.Module):
             raise SettingError(f"Pass a DI-engine policy or its learn_mode, not a {type(policy).__name__}.")
-        policy = getattr(policy.forward, "__self__", policy)
+        policy = getattr(own_method(policy.forward), "__self__", policy)
     if isinstance(policy, type):
         raise SettingError(
             f"Pass a policy, not its class: {policy.__name__}(cfg.policy, enable_field=['learn', 'eval'])."

@@ -35,14 +35,13 @@ class Logs:
     sources: Sequence[str] = ()
 
 
-def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool) -> Logs:
-    """With `in_stretches`, any log of a few endless episodes is held out by stretches of time."""
+def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool) -> Logs:
     if settings.mix is not None:
         return _mixed(path if isinstance(path, list) else [path], settings, seed, trust_pickle)
-    return _source(path, settings, seed, trust_pickle, in_stretches, in_mix=False)
+    return _source(path, settings, seed, trust_pickle, in_mix=False)
 
 
-def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_stretches: bool, in_mix: bool) -> Logs:
+def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_mix: bool) -> Logs:
     split_seed = seed if settings.split_seed is None else settings.split_seed
     reading = {name: getattr(settings, name) for name in _READING}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
@@ -53,7 +52,7 @@ def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_str
     dataset = read(path)
     if not settings.held_out or (in_mix and len(dataset.in_stretches().episode_lengths) == 1):
         return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
-    pieces = dataset.in_stretches() if in_stretches and dataset.has_long_episodes else dataset
+    pieces = dataset.in_stretches() if settings.split_stretches and dataset.has_long_episodes else dataset
     training, held_out = pieces.split(settings.held_out, split_seed)
     return Logs(dataset, training, held_out, f"{len(training):,} transitions, with {len(held_out):,} held out")
 
@@ -73,7 +72,7 @@ def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) 
         asked = own if streamed or not settings.stream else loaded
         if is_converted and not all(converted):  # the way to read is meant for the others
             asked = {name: value for name, value in asked.items() if name not in _READING}
-        parts.append(_source(path, Settings(**asked), seed, trust_pickle, in_stretches=True, in_mix=True))
+        parts.append(_source(path, Settings(**asked), seed, trust_pickle, in_mix=True))
     lines = [
         f"  source {index}, {share / sum(shares):.0%} of each batch: {Path(path).name}, {part.extent}"
         for index, (path, share, part) in enumerate(zip(paths, shares, parts, strict=True))

@@ -75,11 +75,8 @@ def _resolved(request: Request, given: Given) -> tuple[EasyDict, Logs, Entry]:
     if origin != given.own_origin:  # what the command now says by DI-engine's names also outranks the stored settings
         for name, value in offline_equivalents(given.own).items():
             asked = merged(asked, {"offline": {name: lookup(given.own, f"offline.{name}", default=value)}})
-    in_stretches = origin != "run" or bool(
-        lookup(asked, "policy.schema")
-    )  # a run with no schema held out whole episodes
     paths = asked["policy"]["collect"]["data_path"]
-    logs = logs_of(paths, settings_of(asked), seed_of(asked), request.trust_pickle, in_stretches)
+    logs = logs_of(paths, settings_of(asked), seed_of(asked), request.trust_pickle)
     checked = given.own if given.own_origin == "ours" and entry.exact else request.overrides
     cfg = resolve(asked, origin, checked, entry, logs.sample)
     if lookup(cfg, "offline.online_steps"):

@@ -15,7 +15,7 @@ from ding.policy import Policy
 from easydict import EasyDict
 from torch import nn
 
-from ding_ext.algorithms.adapter import builder_of
+from ding_ext.algorithms.adapter import builder_of, redirect_eval_mode
 from ding_ext.algorithms.registry import Entry, default_config, entry_named
 from ding_ext.algorithms.settings import LogInfo
 from ding_ext.config.files import Config, Origin, undotted
@@ -65,6 +65,7 @@ def make_policy(
     cfg = resolve(given, "ours", {}, entry, dataset)
     with seeded(cfg.seed, torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")):
         policy = build(entry, cfg)
+    redirect_eval_mode(policy)
     MADE[policy] = Made(cfg, dataset)
     return cfg, policy
 

@@ -89,6 +89,8 @@ def _add_first_release_settings(cfg: Stored) -> None:
 
     Its runs have a schema of None, also after the second release has resumed them.
     """
+    if isinstance(cfg.get("offline"), dict) and not lookup(cfg, "policy.schema"):
+        cfg["offline"].setdefault("split_stretches", False)
     for policy in _policy_sections(cfg):
         learn = policy.get("learn")
         if policy.get("schema", "") is not None or not isinstance(learn, dict):

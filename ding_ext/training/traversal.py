@@ -14,7 +14,7 @@ from ding.utils import EasyTimer
 from torch import nn
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import Adapter, InstalledForward
+from ding_ext.algorithms.adapter import Adapter, Redirect
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.torch_internals import (
     buffer_table,
@@ -36,7 +36,7 @@ def fields(value: Any) -> dict[Any, Any] | None:
         return {key: value[key] for key in sorted((key for key in value if isinstance(key, str | int)), key=str)}
     if isinstance(value, nn.Module):
         return _own_attributes(value)
-    opaque = (type, types.ModuleType, torch.Tensor, Optimizer, EasyTimer, logging.Logger, Adapter, InstalledForward)
+    opaque = (type, types.ModuleType, torch.Tensor, Optimizer, EasyTimer, logging.Logger, Adapter, Redirect)
     package = type(value).__module__
     if isinstance(value, opaque) or package.startswith("ding_ext.data"):
         return None
