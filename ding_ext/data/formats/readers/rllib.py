@@ -22,7 +22,7 @@ from ding_ext.tree import Tree, leaves, slice_rows, stack_rows
 
 NORMALISED = (
     "By default RLlib records continuous actions as its policy gave them, normalised to about [-1, 1], and not in the "
-    "environment's range. A policy trained on them acts likewise, so its environment needs Gymnasium's RescaleAction."
+    "environment's range. A policy trained on them acts likewise, so play it with offline.env_actions=rescaled."
 )
 
 
