@@ -1,7 +1,5 @@
 """Deadlines that count only the time in which this process ran, so that a suspended job goes on."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

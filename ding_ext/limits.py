@@ -3,8 +3,6 @@
 The environment raises one, as in DING_EXT_MAX_COLUMNS=500000, and so reaches a job's other processes too.
 """
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 

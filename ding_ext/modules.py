@@ -1,7 +1,5 @@
 """Several policies in one job, each under a module id. A single policy is the one module with no name."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager

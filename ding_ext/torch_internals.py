@@ -1,7 +1,5 @@
 """What we need of torch that has no public name. A new release of torch may break this file."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

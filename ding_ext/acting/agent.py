@@ -1,7 +1,5 @@
 """What `load_policy` gives: an `Actor`, behind `predict`."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from typing import Any

@@ -1,7 +1,5 @@
 """Records a log from a Gymnasium environment."""
 
-from __future__ import annotations
-
 import copy
 import io
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Environments by their names, and DI-engine's in Gymnasium's form."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """An `Actor` behind DI-engine's `eval_mode`, so that its `interaction_evaluator` plays in the log's units."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

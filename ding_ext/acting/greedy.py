@@ -1,7 +1,5 @@
 """A policy's greedy action as a function of tensors alone. The `Actor` calls it, and an export is its trace."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """Plays episodes in a Gymnasium environment."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any

@@ -1,7 +1,5 @@
 """The one loop that plays a policy, in an environment or in a learned model. It imports no algorithm."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol

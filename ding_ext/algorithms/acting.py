@@ -1,7 +1,5 @@
 """A policy's actions for a whole batch, in the policy's own units. Call these with dropout off."""
 
-from __future__ import annotations
-
 import math
 from operator import itemgetter
 

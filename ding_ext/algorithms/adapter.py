@@ -3,8 +3,6 @@
 DI-engine keeps a policy's state in private attributes. In this package, only this file and `di_engine/` read them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property

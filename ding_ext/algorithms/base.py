@@ -1,7 +1,5 @@
 """What the author of an algorithm declares, and may call. What ding_ext alone needs is in adapter.py and builder.py."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 

@@ -1,7 +1,5 @@
 """What an algorithm needs in a batch, and the forms that batches come in."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any

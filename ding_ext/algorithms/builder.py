@@ -1,7 +1,5 @@
 """What ding_ext needs to know of an algorithm before there is a policy: how to configure, check and build one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeVar
 

@@ -4,8 +4,6 @@ Among a few actions the advantage-weighted policy has a closed form: the log's p
 only the log's policy is fitted, and the greedy action is read off it and the critic.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Sequence

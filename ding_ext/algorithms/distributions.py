@@ -1,7 +1,5 @@
 """Distributions of actions, which give both draws and probabilities."""
 
-from __future__ import annotations
-
 import math
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """From a state and pictures to one vector. Each picture has an encoder of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

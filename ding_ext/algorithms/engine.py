@@ -1,7 +1,5 @@
 """Carries out an update's optimiser steps. The trainer has an engine that records them, with the same results."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Behaviour cloning by flow matching. Where the demonstrations act in several ways, it draws one and not their mean."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Flow matching (Lipman and others, 2023): a network that carries Gaussian noise to actions along straight lines."""
 
-from __future__ import annotations
-
 import math
 
 import torch

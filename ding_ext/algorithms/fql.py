@@ -4,8 +4,6 @@ A flow clones the log. The policy is a second network, which maps the same noise
 maximises Q, and stays near the flow's action.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from dataclasses import replace

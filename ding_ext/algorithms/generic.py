@@ -1,7 +1,5 @@
 """For a policy that no Algorithm describes. It gets the fetcher's batch as it is, and runs its own update."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

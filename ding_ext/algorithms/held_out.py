@@ -1,7 +1,5 @@
 """A policy's losses on a held-out batch: those that it declares, or else what its own update gives."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

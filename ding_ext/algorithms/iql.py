@@ -1,7 +1,5 @@
 """Implicit Q-learning (Kostrikov, Nair and Levine, 2021), which DI-engine 0.5.3 lacks."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Pieces of loss functions that several algorithms share."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from ding_ext.data.dataset.views import Batch

@@ -1,7 +1,5 @@
 """Networks that several algorithms share."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import torch

@@ -1,7 +1,5 @@
 """A DI-engine policy that does what its Algorithm declares, for algorithms that DI-engine has no class for."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import torch

@@ -1,7 +1,5 @@
 """ReBRAC (Tarasov, Kurenkov, Nikulin and Kolesnikov, 2023): TD3+BC with layer norm, and a penalty in the target."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Finds the Algorithm of a policy, a config or a name."""
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """An algorithm's settings: each with a default, a type, bounds and a line of help."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass

@@ -1,7 +1,5 @@
 """How an Algorithm that trains on windows acts on them. Its author declares only `act`, whose shape tells the way."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import torch

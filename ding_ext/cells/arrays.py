@@ -1,7 +1,5 @@
 """From lists and DataFrames to Arrow columns, and from those to numpy arrays."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Numbers, flags and vectors, as people and spreadsheets spell them."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re

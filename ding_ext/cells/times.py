@@ -1,7 +1,5 @@
 """Dates and times, as seconds. pandas is imported only for a log that has some in text."""
 
-from __future__ import annotations
-
 import warnings
 
 import numpy as np

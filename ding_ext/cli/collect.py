@@ -1,7 +1,5 @@
 """`ding-ext collect`."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from pathlib import Path

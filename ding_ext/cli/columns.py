@@ -1,7 +1,5 @@
 """How each column of a log is understood, as `inspect` and `train` show it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ding_ext.spec.labels import listed

@@ -1,7 +1,5 @@
 """How the command speaks: a line for a user's mistake, and none of the libraries' chatter."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

@@ -1,7 +1,5 @@
 """What `--device` comes to on this host."""
 
-from __future__ import annotations
-
 import torch
 
 from ding_ext.errors import SettingError

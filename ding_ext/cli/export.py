@@ -1,7 +1,5 @@
 """`ding-ext export`."""
 
-from __future__ import annotations
-
 import os
 from importlib.util import find_spec
 from pathlib import Path

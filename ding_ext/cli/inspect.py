@@ -1,7 +1,5 @@
 """What `ding-ext inspect` prints."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterator

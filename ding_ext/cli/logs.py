@@ -1,7 +1,5 @@
 """The data of `ding-ext train`, loaded or streamed."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """What `ding-ext settings` prints."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from typing import Any

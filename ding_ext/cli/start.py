@@ -1,7 +1,5 @@
 """Starts training, in this process or as a job on this host."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import os

@@ -1,7 +1,5 @@
 """The entry script behind `ding-ext train`. Every process of a job runs it."""
 
-from __future__ import annotations
-
 import sys
 from contextlib import ExitStack
 

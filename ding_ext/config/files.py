@@ -1,7 +1,5 @@
 """Reads a config, in Python or YAML."""
 
-from __future__ import annotations
-
 import re
 import runpy
 import sys

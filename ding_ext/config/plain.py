@@ -1,7 +1,5 @@
 """A config as plain data, for files and for comparing."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

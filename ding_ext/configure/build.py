@@ -1,7 +1,5 @@
 """Completes the user's settings into a compiled DI-engine config, from a log and a policy's name."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

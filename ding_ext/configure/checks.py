@@ -1,7 +1,5 @@
 """Refuses settings that are misspelled, of the wrong type, at odds with the log, or that nothing would read."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Fits a model to a log: the kind of action, the data's shapes, and what DI-engine's models take."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from types import SimpleNamespace

@@ -1,7 +1,5 @@
 """Gives a config its spec: a new one from the log, or that of the run which it resumes or starts from."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

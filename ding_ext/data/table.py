@@ -1,7 +1,5 @@
 """Tables: mappings of equally long numpy arrays, which may nest. Streams and TrainingData hold their rows so."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 

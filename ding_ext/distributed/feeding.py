@@ -1,7 +1,5 @@
 """Dedicated fetchers. A learner asks for the chunk at a position, so it gets what it would have read itself."""
 
-from __future__ import annotations
-
 import itertools
 import queue
 import threading

@@ -1,7 +1,5 @@
 """Averages gradients over the learners, in buckets."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any

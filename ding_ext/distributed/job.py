@@ -1,7 +1,5 @@
 """A job as one of its processes sees it."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator, Mapping

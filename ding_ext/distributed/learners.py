@@ -1,7 +1,5 @@
 """What the learners do together, on torch.distributed's default group."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

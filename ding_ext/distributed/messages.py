@@ -1,7 +1,5 @@
 """Lossless, ordered messages between two nodes. They hold tensors and plain values, and run no code."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 from datetime import timedelta

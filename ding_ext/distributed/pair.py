@@ -4,8 +4,6 @@ Gloo hands every message to a background thread. When each learner keeps a core 
 milliseconds to each exchange, which is as much as a second learner gains on networks of the usual size.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import mmap

@@ -1,7 +1,5 @@
 """The nodes find each other. Node 0 repeats its address on the router, which may drop any one message."""
 
-from __future__ import annotations
-
 import ipaddress
 import queue
 import select

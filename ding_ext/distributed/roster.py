@@ -1,7 +1,5 @@
 """Who is in a job: each node's roles, and its rank within them."""
 
-from __future__ import annotations
-
 import os
 import socket
 from dataclasses import dataclass

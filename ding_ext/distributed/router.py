@@ -1,7 +1,5 @@
 """What we need of DI-engine's router, and it keeps private."""
 
-from __future__ import annotations
-
 import logging
 import socket
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Sends a learner's snapshots to the dedicated evaluators, without making the learner wait."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar

@@ -4,8 +4,6 @@ A torch.distributed call waits for ever on a frozen node, and does not name a de
 trades signs of life with node 0, and the first to know of trouble declares a verdict that reaches all.
 """
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import os

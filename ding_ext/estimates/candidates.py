@@ -1,7 +1,5 @@
 """A policy that is to be judged. It acts on observations, and gives actions, in the codes of the log that judges it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any

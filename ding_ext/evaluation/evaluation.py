@@ -1,7 +1,5 @@
 """One evaluation of one policy, cut into units of work. A unit's metrics do not depend on who runs it."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Held-out data of any kind, as a numbered sequence of batches that goes round."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import math

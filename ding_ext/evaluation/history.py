@@ -1,7 +1,5 @@
 """A run's evaluations of all its modules: their metrics, their counts, and early stopping."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Metrics of a batch of held-out rows. A new one is a function and a line in METRICS."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property

@@ -4,8 +4,6 @@ A candidate is ranked by the best evidence there is: the return that it played, 
 likeness to the log. The user may put any metric before those.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence

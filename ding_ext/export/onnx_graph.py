@@ -1,7 +1,5 @@
 """Adds to a traced policy what torch has no operators for: a table's columns by name, text, and refusals."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The module that torch traces for an export, the description of its inputs, and examples of them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

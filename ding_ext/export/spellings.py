@@ -1,7 +1,5 @@
 """A regular expression for all the texts that count as one label. ONNX can match those, but cannot fold a text."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import sys

@@ -1,7 +1,5 @@
 """Traces a policy, writes the file, and keeps it only if it acts as the policy does."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

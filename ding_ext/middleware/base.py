@@ -1,7 +1,5 @@
 """The base of our middleware: its role in a job, and its way into the pipeline."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from ding.framework import task

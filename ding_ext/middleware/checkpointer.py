@@ -1,7 +1,5 @@
 """Keeps a run's folder, and resumes from it."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from typing import Any

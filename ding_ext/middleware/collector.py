@@ -1,7 +1,5 @@
 """Takes steps in an environment, and gives the fetcher a replay buffer of them."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from typing import Any

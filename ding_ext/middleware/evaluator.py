@@ -1,7 +1,5 @@
 """Evaluates the policy now and then, in the learner's process or in processes of its own."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Serves batches, from memory or from a stream."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any

@@ -3,8 +3,6 @@
 It tells no middleware that a step is the last, calls none on leaving, and keeps no list of what `task.use` was given.
 """
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import weakref

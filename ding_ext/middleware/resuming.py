@@ -1,7 +1,5 @@
 """How far a pipeline has come, as a checkpoint holds it."""
 
-from __future__ import annotations
-
 import ast
 from collections import Counter
 from collections.abc import Mapping

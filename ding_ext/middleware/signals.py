@@ -1,7 +1,5 @@
 """Turns Ctrl-C and SIGTERM into a request to stop after the current step."""
 
-from __future__ import annotations
-
 import signal
 import threading
 import time

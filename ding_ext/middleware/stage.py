@@ -1,7 +1,5 @@
 """The calls that the pipeline makes on a middleware."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Makes one update a step."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Batches that are part log and part replay buffer."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

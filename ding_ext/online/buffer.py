@@ -1,7 +1,5 @@
 """A ring buffer of the newest steps. Episodes may be interleaved, so each step links to its neighbours."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

@@ -4,8 +4,6 @@ A collector keeps those steps on its own disk until it is asked for more, which 
 job begins it hands over what it still has, and the learner adds what it lacks.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 import time

@@ -1,7 +1,5 @@
 """The environment steps that a learner has taken in: where they come from, and how many there are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any

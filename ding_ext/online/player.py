@@ -1,7 +1,5 @@
 """Plays a policy with exploration, one step at a time. A step's noise follows from the seed and its place."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace

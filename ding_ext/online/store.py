@@ -1,7 +1,5 @@
 """A run's online steps on disk, and those of them that the learner has yet to take."""
 
-from __future__ import annotations
-
 import json
 import time
 import uuid

@@ -1,7 +1,5 @@
 """The first learner's source of steps: those that are stored and not yet taken, and then new ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Charts as images for a page. No user's text is drawn in them; the page names them, and escapes it."""
 
-from __future__ import annotations
-
 import base64
 import io
 from collections.abc import Collection, Iterator, Sequence

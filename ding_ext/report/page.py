@@ -1,7 +1,5 @@
 """Gathers what runs have stored, and fills the template."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

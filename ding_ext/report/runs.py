@@ -1,7 +1,5 @@
 """The runs of a report: the checkpoint that stands for each, and their ranking with seeds pooled."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Figures and verdicts in words, the same for the terminal and the page."""
 
-from __future__ import annotations
-
 from ding_ext.estimates import Estimate
 from ding_ext.run.assessment import Assessment
 

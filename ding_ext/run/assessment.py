@@ -1,7 +1,5 @@
 """Scores a run's checkpoints after the fact."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

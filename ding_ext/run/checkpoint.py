@@ -1,7 +1,5 @@
 """The checkpoint format: the stock policy's own state_dict, and ours beside it under one key."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import zipfile

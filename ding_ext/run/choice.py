@@ -1,7 +1,5 @@
 """Which of a run's checkpoints to deploy, and why, in words."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The one writer of a run's folder."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

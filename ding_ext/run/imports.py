@@ -1,7 +1,5 @@
 """A module that a stored run or sweep names is imported only if the user names it too."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path

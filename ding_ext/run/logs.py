@@ -1,7 +1,5 @@
 """The logs of a stored run: the episodes that it held out, and other logs read as it read its own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A run's metrics: metrics.jsonl, and the same as TensorBoard events and for Weights & Biases."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

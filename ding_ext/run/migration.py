@@ -3,8 +3,6 @@
 A new format is one more step in CHECKPOINT_STEPS or CONFIG_STEPS. Each step changes its argument in place.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Sends a run's metrics to Weights & Biases."""
 
-from __future__ import annotations
-
 import hashlib
 import socket
 from collections.abc import Mapping

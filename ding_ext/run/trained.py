@@ -1,7 +1,5 @@
 """Loads a trained policy from its run."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Starts a policy from a run's weights, with its own settings."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 

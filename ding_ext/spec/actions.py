@@ -1,7 +1,5 @@
 """The kinds of action. Each turns logged actions into the policy's, and back."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Which parts of an observation are pictures, and how large ones are made smaller."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From what a user or an environment passes to a policy, to observations as the log stored them, and their mask."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """When two column names, or two labels, count as the same."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Which actions are allowed, from a list of labels or of flags in each cell."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

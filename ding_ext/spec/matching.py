@@ -1,7 +1,5 @@
 """Matches one log's features and actions to another spec's, by name: a trained policy's, or one that logs share."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

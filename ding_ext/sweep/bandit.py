@@ -1,7 +1,5 @@
 """Spends a budget of real episodes on the candidates that may be the best, starting from their offline estimates."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

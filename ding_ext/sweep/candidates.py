@@ -1,7 +1,5 @@
 """Checkpoints of several runs as candidates: playing episodes with them, and ranking them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from ding_ext.evaluation.ranking import PLAYED, best_first

@@ -1,7 +1,5 @@
 """Trains and scores a sweep's runs, each in a process of its own, so that one that fails takes no other with it."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

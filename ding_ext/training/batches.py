@@ -1,7 +1,5 @@
 """From rows as the log has them to the batch that a policy gets, for training and for evaluation."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any

@@ -1,7 +1,5 @@
 """Which GPU a process uses, and moving a policy there."""
 
-from __future__ import annotations
-
 import os
 
 import torch

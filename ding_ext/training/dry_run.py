@@ -1,7 +1,5 @@
 """Runs a policy for its losses or its actions, and leaves no trace of it."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

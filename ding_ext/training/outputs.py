@@ -1,7 +1,5 @@
 """What an update returns, as plain numbers. Those on a GPU stay there until somebody reads them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any

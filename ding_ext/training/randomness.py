@@ -1,7 +1,5 @@
 """The process's random generators, which policies draw from."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A policy's whole state, from a walk over its attributes. Its state_dict misses counters and temperatures."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 import types

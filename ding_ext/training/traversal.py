@@ -1,7 +1,5 @@
 """Finds the networks, optimisers and other state of any policy, by walking over its attributes."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import types

@@ -1,7 +1,5 @@
 """One update of a policy: on the right batch, in step with the other learners, and as fast as it can go."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial

@@ -1,7 +1,5 @@
 """How DI-engine's DDPG and SAC act, and value actions. Several algorithms derive from each."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

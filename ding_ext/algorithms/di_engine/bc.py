@@ -1,7 +1,5 @@
 """Behaviour cloning: regress continuous actions, or classify discrete ones."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Batch-constrained Q-learning (Fujimoto, Meger and Precup, 2019): the best of a VAE's actions, each moved a little."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

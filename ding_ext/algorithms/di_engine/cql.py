@@ -1,7 +1,5 @@
 """Conservative Q-learning (Kumar, Zhou, Tucker and Levine, 2020): SAC, with low values for unlogged actions."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

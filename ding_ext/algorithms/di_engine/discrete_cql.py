@@ -1,7 +1,5 @@
 """Conservative Q-learning for discrete actions (Kumar, Zhou, Tucker and Levine, 2020), on quantile regression DQN."""
 
-from __future__ import annotations
-
 import torch
 from ding.policy import DiscreteCQLPolicy
 from torch import Tensor

@@ -1,7 +1,5 @@
 """How DI-engine's DQN, and the policies that derive from it, act and value actions."""
 
-from __future__ import annotations
-
 from ding.policy import DQNPolicy
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Decision Transformer (Chen and others, 2021): predict each action from the steps before it and the return to go."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """EDAC (An, Moon, Kim and Song, 2021): SAC with the least of many critics, whose gradients are kept diverse."""
 
-from __future__ import annotations
-
 import torch
 from ding.policy import EDACPolicy
 from torch import Tensor

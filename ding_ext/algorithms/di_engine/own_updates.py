@@ -1,7 +1,5 @@
 """DI-engine's policies that have no declared update, and need their batches or configs adapted."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

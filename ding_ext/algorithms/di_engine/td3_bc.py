@@ -1,7 +1,5 @@
 """TD3+BC (Fujimoto and Gu, 2021): TD3, with a behaviour cloning term in the actor's loss."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

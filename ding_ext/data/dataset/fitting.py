@@ -1,7 +1,5 @@
 """Completes a log's spec for a policy. It looks at the whole log, so that both parts of a split fit one model."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Several sources in one batch: the columns that they must share, and the rows that each gives."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 

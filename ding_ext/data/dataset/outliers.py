@@ -4,8 +4,6 @@ An outlier is many times further from the median than nine in ten of the values 
 not depend on the unit, and spares a feature that is mostly zero.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Fits a `Processor` to a log: the shapes and scales of its observations, and the range of its actions."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

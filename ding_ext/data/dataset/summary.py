@@ -1,7 +1,5 @@
 """What a dataset holds, and what looks wrong in it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ A terminal flag says that nothing follows a transition's reward. It also ends th
 episode's end apart and goes on past the flag, as a maze does that flags every step at its goal.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Gathers the pieces of one or more files into whole columns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path

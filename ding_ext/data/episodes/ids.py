@@ -1,7 +1,5 @@
 """Episodes that are given by an id column."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

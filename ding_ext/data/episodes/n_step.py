@@ -4,8 +4,6 @@ Its collectors make them from runs of steps. The last n rows of a run all lead t
 for the rewards past it.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from ding_ext.errors import DataError

@@ -1,7 +1,5 @@
 """Puts the rows of a table in order, by episode id and by step number or time."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ding_ext.errors import DataError

@@ -16,8 +16,6 @@
 | any other | a further column, passed on to batches |
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Puts a log into the codes of another spec: a trained policy's, or the one that several logs share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Converts a log in bounded memory. The target appears whole or not at all."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 from typing import Any

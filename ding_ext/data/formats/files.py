@@ -1,7 +1,5 @@
 """From paths to the files that readers get: through folders, gzip and zip."""
 
-from __future__ import annotations
-
 import gzip
 import re
 import tempfile

@@ -1,7 +1,5 @@
 """Our own format: a folder of .npy files that are memory-mapped. docs/data.md describes it."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import mmap

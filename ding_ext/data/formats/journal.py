@@ -1,7 +1,5 @@
 """Steps that are stored as they come: files of equal records, which only grow. docs/online.md describes them."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

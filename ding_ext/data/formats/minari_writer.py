@@ -1,7 +1,5 @@
 """Writes a dataset in Minari's format, through Minari itself."""
 
-from __future__ import annotations
-
 import errno
 import importlib.util
 import os

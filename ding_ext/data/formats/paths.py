@@ -1,7 +1,5 @@
 """What the user points at: files, folders, globs and Minari ids. It imports nothing slow."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

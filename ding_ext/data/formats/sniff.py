@@ -1,7 +1,5 @@
 """What a file's first bytes say about it."""
 
-from __future__ import annotations
-
 import json
 import re
 

@@ -1,7 +1,5 @@
 """Datasets that every learner holds whole. All learners take their rows from one shared order."""
 
-from __future__ import annotations
-
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """DI-engine's own datasets, some of which normalise their observations as they load them."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Episodes given as mappings, and the pieces that sharding cuts from them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Data that makes its own batches: a list of them, an IterableDataset, a DataLoader or Ray Data."""
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A user's dataset with `__len__` and `__getitem__`. Its rows are read afresh at each draw, as they may be random."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Several sources, each with a fixed number of rows in every batch, and with its own order and position."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Where a source's Processor comes from: its data, a sample of that, DI-engine's statistics, or a checkpoint."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 import numpy as np

@@ -1,7 +1,5 @@
 """TrainingData in memory, of which each learner holds only its own shard."""
 
-from __future__ import annotations
-
 import zlib
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """A FileStream. Each learner shuffles its own files, which its workers or the dedicated fetchers decode."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from typing import Any

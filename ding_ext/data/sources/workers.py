@@ -7,8 +7,6 @@ loky would not do: its workers outlive a parent that is killed, and one worker's
 so that the file to blame is not known.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import io

@@ -1,7 +1,5 @@
 """Folds a ReLU, or its gradient, into the C kernel before it. That saves a pass over memory, and changes no bit."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Runs a program's kernels on a GPU as CUDA graphs, so that an update is one launch and not hundreds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Faster forward passes for a policy's layers, and a faster move for its target networks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any

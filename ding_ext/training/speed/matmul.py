@@ -1,7 +1,5 @@
 """The linear layer that suits this processor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any

@@ -3,8 +3,6 @@
 They are compiled when ding_ext is installed. Without them `library()` is None, and torch's kernels do the work.
 """
 
-from __future__ import annotations
-
 import ctypes
 import sysconfig
 import zlib

@@ -1,7 +1,5 @@
 """A linear layer and layer norm on our C kernels, with their gradients."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

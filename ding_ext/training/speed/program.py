@@ -3,8 +3,6 @@
 Calls with constant or unread results are left out. Intermediate values share a few buffers, which stay in the cache.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial

@@ -1,7 +1,5 @@
 """An engine that can record an update, steps included, into a program. It needs torch alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial

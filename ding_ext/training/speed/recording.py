@@ -1,7 +1,5 @@
 """Records the kernels that an update runs, forward and backward, and the memory that each reads and writes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

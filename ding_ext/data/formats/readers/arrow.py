@@ -1,7 +1,5 @@
 """From the Arrow columns of a table to a piece."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a reader is given, and what it is."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """One block of a table's Arrow columns, each read as its role asks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """CSV of one's own, with any usual separator, and whatever stands above the header."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """d3rlpy 2's HDF5: arrays for each episode, named with its number."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import count, takewhile
 

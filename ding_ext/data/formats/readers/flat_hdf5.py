@@ -1,7 +1,5 @@
 """HDF5 with an array for each column: D4RL's, DI-engine's, d3rlpy 1's, or one's own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import h5py

@@ -1,7 +1,5 @@
 """A pandas DataFrame with a step in each row."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

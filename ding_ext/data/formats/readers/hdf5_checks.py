@@ -1,7 +1,5 @@
 """Looks over a whole HDF5 file before any array is read: for its limits, and for data that lies in other files."""
 
-from __future__ import annotations
-
 import math
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The `imitation` library's trajectories, which it has stored in npz, in pickles and in Arrow."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Mapping
 from typing import Any

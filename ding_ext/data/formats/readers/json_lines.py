@@ -1,7 +1,5 @@
 """JSON Lines of one's own: an object for each step, or for each episode."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache

@@ -1,7 +1,5 @@
 """A LeRobot dataset's folder, of version 2 or 3. Version 3 keeps several episodes in each table and each video."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

@@ -3,8 +3,6 @@
 They are read without Minari, which would import the package of the environment that the file names.
 """
 
-from __future__ import annotations
-
 import io
 import json
 from collections.abc import Iterator

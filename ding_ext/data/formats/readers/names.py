@@ -1,7 +1,5 @@
 """Works out which of a table's columns is which, from the usual names and the user's mapping."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """NumPy's npz: OGBench's or imitation's layout, or a table such as Stable-Baselines' or one's own."""
 
-from __future__ import annotations
-
 import math
 import zipfile
 from collections.abc import Iterable, Iterator

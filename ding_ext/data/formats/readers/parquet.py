@@ -1,7 +1,5 @@
 """Parquet or Arrow files of one's own or of `imitation`, with a step or an episode in each row."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

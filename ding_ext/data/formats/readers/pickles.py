@@ -1,7 +1,5 @@
 """Pickles: columns, or a list of transitions or of episodes, as dicts or tuples; or a replay buffer."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence

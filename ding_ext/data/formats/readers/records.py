@@ -1,7 +1,5 @@
 """JSON records, one a line or spread over several, and records that are whole episodes."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """RLlib's columns: a SampleBatch on each line of JSON, or a step in each row of Parquet or JSON."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

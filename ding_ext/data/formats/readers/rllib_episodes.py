@@ -1,7 +1,5 @@
 """RLlib's default output: Parquet with one column, `item`, of episodes or chunks of them packed with msgpack."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """robomimic's HDF5: a group for each demonstration, and lists of their names under `mask`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import h5py

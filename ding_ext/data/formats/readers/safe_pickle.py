@@ -1,7 +1,5 @@
 """Reads pickles of arrays, tensors and plain containers, and refuses any that asks for more."""
 
-from __future__ import annotations
-
 import base64
 import io
 import pickle

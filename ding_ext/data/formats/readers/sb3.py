@@ -1,7 +1,5 @@
 """Stable-Baselines3's replay buffers: rings of (size, environments, ...) arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What reading the blocks of a table finds out about its columns, and the spec that follows at the end."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Opens a text file, strictly."""
 
-from __future__ import annotations
-
 import json
 import mmap
 import re

@@ -1,7 +1,5 @@
 """Transitions as tuples, such as (s, a, r, s', done), which is what most replay buffers of one's own hold."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any

@@ -1,7 +1,5 @@
 """A camera's frames as a column. They are decoded as they are asked for, or once into a cache for training."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import math

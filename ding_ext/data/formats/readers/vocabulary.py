@@ -1,7 +1,5 @@
 """Gives the texts of a column numbers, block after block."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 import numpy as np
