@@ -22,7 +22,7 @@ def main():
     Path("mine.py").write_text(MINE)
     for name, out in (("iql", "ours"), ("ding_iql", "theirs"), ("rebrac", "users")):
         succeed("train", "--import", "mine", "--data", "log.h5", "--policy", name, "--steps", 2, "--out", out)
-        succeed("train", "--resume", "--steps", 3, "--out", out)
+        succeed("train", "--resume", "--import", "mine", "--steps", 3, "--out", out)
     loaded = [type(ding_ext.load_policy(out).actor.algorithm.policy) for out in ("ours", "theirs")]
     assert loaded == [ding_ext.IQLPolicy, theirs] == [POLICY_REGISTRY["ding_ext_iql"], POLICY_REGISTRY["iql"]]
     assert type(ding_ext.load_policy("users").actor.algorithm.policy).__module__ == "mine"

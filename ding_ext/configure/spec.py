@@ -21,18 +21,24 @@ _OF_REWARDS = [name for name in Processing.model_fields if name.startswith("rewa
 
 
 def started_as(given: Config) -> Config | None:
-    """Return the policy's settings in the run that is being resumed. No module that they name is imported."""
+    """Return the policy's settings in the run that is being resumed."""
     run = Path(str(given.get("exp_name"))).expanduser()
     if not lookup(given, "offline.resume") or not (run / layout.CONFIG).is_file():
         return None
-    stored = flatten(stored_config(run).get("policy") or {})
-    return undotted({name: value for name, value in stored.items() if not name.endswith("import_names")})
+    return _stored_config(run).get("policy") or {}
+
+
+def _stored_config(run: Path) -> Config:
+    """Without `import_names`: a module is imported only if the user names it."""
+    return undotted(
+        {name: value for name, value in flatten(stored_config(run)).items() if not name.endswith("import_names")}
+    )
 
 
 def with_source(given: Config, log: Log) -> Config:
     """Add the model, the scaling and the spec of the run that `offline.init_from` names."""
     run = source_of(given["offline"]["init_from"])[0]
-    source = decode(stored_config(run))
+    source = decode(_stored_config(run))
     if (kind := lookup(source, "policy.type")) != given["policy"]["type"]:
         raise SettingError(f"{run} is a run of {kind}, so its weights do not fit {given['policy']['type']}.")
     scaling = {name: value for name, value in (source.get("offline") or {}).items() if name in _OF_WEIGHTS}

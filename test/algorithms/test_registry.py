@@ -65,7 +65,7 @@ def test_a_users_file_trains_on_two_learners_resumes_is_estimated_and_exports():
     assert "--import MODULE" in command(*flags, code=1)
     command(*flags, "--import", "mine", "--out", "whole", "--steps", 8)
     command(*flags, "--import", "mine", "--out", "run", "--steps", 3)
-    command("train", "--resume", "--out", "run", "--steps", 8, "--learners", 2)
+    command("train", "--resume", "--import", "mine", "--out", "run", "--steps", 8, "--learners", 2)
     assert_same_bits(saved("run")["model"], saved("whole")["model"])
     assert metrics("run", "eval")[-1]["eval/td_error"] > 0
     assert "mine.MinePolicy. Import it" in command("evaluate", "run", code=1)

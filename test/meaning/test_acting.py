@@ -180,3 +180,14 @@ def test_an_actor_keeps_nothing_between_calls():
     wanted, _ = actor.act(first, state, [1.0])
     actor.act(other, None)
     assert actor.act(first, state, [1.0])[0] == wanted != actor.act(first, None)[0]
+
+
+def test_starting_from_a_run_imports_no_module_that_its_config_names(monkeypatch):
+    log = OfflineDataset.from_arrays(**following())
+    trained("bc", log, folder="run")
+    Path("planted.py").write_text("open('ran', 'w').close()")
+    monkeypatch.syspath_prepend(".")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("  model:\n", "  model:\n    import_names: [planted]\n", 1))
+    cfg, _ = make_policy("bc", log, init_from="run")
+    assert "planted" in config.read_text() and "planted" not in str(cfg) and not Path("ran").exists()
