@@ -1,19 +1,19 @@
 """Joins an Algorithm to its DI-engine policy. The other packages ask the Adapter for all that an author need not know.
 
-DI-engine keeps a policy's state in private attributes. In this package, only this file and `di_engine/` read them.
+DI-engine keeps a policy's state in private attributes. Only this file, `PolicyView` and `di_engine/` read them.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ding_ext.algorithms import batches
-from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.builder import builder_of as builder_of
+from ding_ext.algorithms.base import Algorithm, PolicyView
+from ding_ext.algorithms.builder import Builder
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.windows import WindowOutput, act_on_last_steps, window_output
 from ding_ext.data.dataset.views import Batch
@@ -27,6 +27,7 @@ from ding_ext.upload import send
 
 #: What an update returns: its losses and other metrics, by name.
 Outputs = dict[str, Any]
+_ADAPTERS: "dict[type, type[Adapter]]" = {}
 #: DI-engine's `eval_mode.forward`: from each environment's id and observation to its id and a dict with "action".
 EvalForward = Callable[[dict[int, Any]], dict[int, Any]]
 
@@ -51,8 +52,8 @@ def own_method(method: Callable[..., Any]) -> Callable[..., Any]:
     return method.own if isinstance(method, Redirect) else method
 
 
-class Adapter:
-    """The defaults suit any Algorithm. A built-in one that differs has a subclass, marked with `adapts`.
+class Adapter(Builder, PolicyView):
+    """The defaults suit any Algorithm. A built-in one that differs has a subclass, which names it with `of`.
 
     The "declared" update is `Algorithm.update`, and the "stock" update is the policy's own `_forward_learn`.
     Nothing on an adapter is saved in checkpoints.
@@ -60,42 +61,34 @@ class Adapter:
 
     #: A policy subclass that overrides any of these has an update of its own.
     update_methods: ClassVar[tuple[str, ...]] = ("_forward_learn",)
+    #: How many standard normal numbers `act_with_noise` makes an action from; 0 if acting draws no noise.
+    noise_size = 0
 
-    def __init__(self, policy: Any, algorithm_class: type[Algorithm]) -> None:
+    def __init_subclass__(cls, of: type[Algorithm]) -> None:
+        _ADAPTERS[of] = cls
+
+    def attach(self, policy: Any) -> Algorithm:
+        """Set the algorithm up on a policy. Until then, only the members of Builder work."""
         self.policy = policy
-        self.builder = builder_of(algorithm_class)
+        self.builder: Builder = self
         self.engine = Engine()
         #: The processor that loaded weights were trained with.
         self.processor: Processor | None = None
-        self.algorithm = algorithm_class(self)
+        self.algorithm = self.algorithm_class(self)
         self.set_up()
         self.algorithm.set_up()
         #: Loading puts every network in eval mode. These go back to training; those that began in eval mode stay so.
         self._in_training = [name for name, part in vars(self.algorithm).items() if getattr(part, "training", False)]
+        return self.algorithm
 
     def set_up(self) -> None:
         """Mend or refuse the policy, once."""
-
-    # The policy. An object that is only a `learn_mode` has none of these attributes.
 
     @property
     def name(self) -> str:
         return type(self.policy).__name__
 
-    @property
-    def model(self) -> Any:
-        return getattr(self.policy, "_model", None)
-
-    @property
-    def cfg(self) -> Any:
-        return getattr(self.policy, "_cfg", {})
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device(getattr(self.policy, "_device", "cpu"))
-
-    @device.setter
-    def device(self, device: torch.device) -> None:
+    def set_device(self, device: torch.device) -> None:
         self.policy._device = str(device)
 
     @property
@@ -149,11 +142,6 @@ class Adapter:
             if isinstance(method, Redirect):
                 method.target = target
 
-    @property
-    def noise_size(self) -> int:
-        """How many standard normal numbers `act_with_noise` makes an action from; 0 if acting draws no noise."""
-        return 0
-
     def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -206,7 +194,7 @@ class Adapter:
         """Return any fetcher's batch as a dict, checked."""
         if isinstance(data, list) and isinstance(data[0], Tensor):
             raise DataError(f"{self.name} needs rows that are dicts of obs, action and so on, not tuples.")
-        spec = self.builder.batch_spec_for(self.cfg)
+        spec = self.batch_spec_for(self.cfg)
         batch = {name: values for name, values in batches.as_dict(data).items() if values is not None}
         batch = map_tree(batches.aligned, batch)
         batches.require_columns(spec, batch, self.name)
@@ -305,31 +293,17 @@ class Adapter:
         patches.add(self.algorithm, "every", lambda period: True)
 
 
-A = TypeVar("A", bound=type[Adapter])
-_ADAPTERS: dict[type, type[Adapter]] = {Algorithm: Adapter}
-
-
-def adapts(algorithm: type[Algorithm]) -> Callable[[A], A]:
-    """Make the decorated class the Adapter of this algorithm and of its subclasses."""
-
-    def register(adapter: A) -> A:
-        _ADAPTERS[algorithm] = adapter
-        return adapter
-
-    return register
-
-
-def new_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorithm:
-    """Set an algorithm up on a policy, with its adapter."""
-    adapter_class = next(_ADAPTERS[base] for base in algorithm_class.__mro__ if base in _ADAPTERS)
-    return adapter_class(policy, algorithm_class).algorithm
+def builder_of(algorithm_class: type[Algorithm]) -> Adapter:
+    """Return an adapter that has no policy yet."""
+    return next((_ADAPTERS[base] for base in algorithm_class.__mro__ if base in _ADAPTERS), Adapter)(algorithm_class)
 
 
 def attached_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorithm:
     """Return the algorithm that the policy holds. The first call checks the settings, and sets it up."""
     if getattr(vars(policy).get("_algorithm"), "policy", None) is not policy:  # a copy shares the original's
-        builder_of(algorithm_class).check(policy._cfg)
-        policy._algorithm = new_algorithm(algorithm_class, policy)
+        adapter = builder_of(algorithm_class)
+        adapter.check(policy._cfg)
+        policy._algorithm = adapter.attach(policy)
     return policy._algorithm
 
 
@@ -337,13 +311,12 @@ def generic_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorith
     """The same for a policy that no Algorithm describes. Any object may be one, and may have its own `_algorithm`."""
     attributes = getattr(policy, "__dict__", {})
     if getattr(attributes.get("_ding_ext_adapter"), "policy", None) is not policy:
-        attributes["_ding_ext_adapter"] = adapter_of(new_algorithm(algorithm_class, policy))
+        attributes["_ding_ext_adapter"] = adapter_of(builder_of(algorithm_class).attach(policy))
     return attributes["_ding_ext_adapter"].algorithm
 
 
 def adapter_of(algorithm: Algorithm) -> Adapter:
-    adapter: Any = algorithm._adapter
-    return adapter
+    return algorithm._adapter
 
 
 def as_listed(outputs: Outputs) -> Outputs:

@@ -1,7 +1,7 @@
 """What the author of an algorithm declares, and may call. What ding_ext alone needs is in adapter.py and builder.py."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -9,32 +9,31 @@ from torch.optim import Optimizer
 
 from ding_ext.algorithms import batches
 from ding_ext.algorithms import settings as declared
-from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.losses import weighted_mean
 from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
 
-class PolicyAccess(Protocol):
-    """The part of adapter.Adapter that an Algorithm calls."""
+class PolicyView:
+    """Reads DI-engine's private attributes. An object that is only a `learn_mode` has none of them."""
 
     policy: Any
-    engine: Engine
 
     @property
-    def model(self) -> Any: ...
+    def model(self) -> Any:
+        return getattr(self.policy, "_model", None)
 
     @property
-    def cfg(self) -> Any: ...
+    def cfg(self) -> Any:
+        """The config's `policy` part."""
+        return getattr(self.policy, "_cfg", {})
 
     @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def update_count(self) -> int: ...
+    def device(self) -> torch.device:
+        return torch.device(getattr(self.policy, "_device", "cpu"))
 
 
-class Algorithm:
+class Algorithm(PolicyView):
     """Subclass it, declare what is below, and decorate the class with `register_algorithm(name)`.
 
     docs/algorithms.md explains each member. Attributes that `set_up` puts on `self` are saved in checkpoints.
@@ -57,7 +56,7 @@ class Algorithm:
     #: The reason why it cannot learn online, if it cannot.
     offline_only: ClassVar[str | None] = None
 
-    def __init__(self, adapter: PolicyAccess) -> None:
+    def __init__(self, adapter: Any) -> None:
         self._adapter = adapter
         self.policy = adapter.policy
 
@@ -93,19 +92,6 @@ class Algorithm:
     def q_values(self, obs: Tree, action: Tensor) -> Tensor | None:
         """Return the values of actions, (B,) or (critics, B); or None if there is no critic."""
         return None
-
-    @property
-    def model(self) -> Any:
-        return self._adapter.model
-
-    @property
-    def cfg(self) -> Any:
-        """The config's `policy` part."""
-        return self._adapter.cfg
-
-    @property
-    def device(self) -> torch.device:
-        return self._adapter.device
 
     @property
     def updates(self) -> int:

@@ -1,7 +1,7 @@
 """What ding_ext needs to know of an algorithm before there is a policy: how to configure, check and build one."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -16,10 +16,7 @@ from ding_ext.spec.spec import MASK, NO_REWARDS, Spec
 
 
 class Builder:
-    """The defaults suit any Algorithm. A built-in one that differs has a subclass, marked with `builds`.
-
-    In every method, `cfg` is the config's `policy` part.
-    """
+    """The part of an Adapter that needs no policy. In every method, `cfg` is the config's `policy` part."""
 
     #: Whether the model takes an observation that is one image. DI-engine's do only with discrete actions.
     takes_images: ClassVar[bool] = False
@@ -34,13 +31,13 @@ class Builder:
     #: Whether it is conditioned on returns, and so needs rewards though its batches have no such column.
     reads_returns: ClassVar[bool] = False
 
-    def __init__(self, algorithm: type[Algorithm]) -> None:
-        self.algorithm = algorithm
+    def __init__(self, algorithm_class: type[Algorithm]) -> None:
+        self.algorithm_class = algorithm_class
 
     def needs(self, log: LogInfo) -> dict[str, Any]:
         """Return the settings that the policy cannot be built without."""
         model: dict[str, Any] = {"obs_shape": log.obs_shape, "action_shape": log.action_shape}
-        if self.algorithm.actions == "both" and hasattr(self.algorithm, "networks"):
+        if self.algorithm_class.actions == "both" and hasattr(self.algorithm_class, "networks"):
             model["discrete"] = log.discrete
         if log.images:
             model["images"] = log.images
@@ -48,7 +45,7 @@ class Builder:
 
     def check(self, cfg: Config) -> None:
         """Refuse settings that are out of bounds, or do not go together."""
-        check_values(self.algorithm.settings, cfg, of_model=False)
+        check_values(self.algorithm_class.settings, cfg, of_model=False)
 
     def model_class(self, cfg: Config) -> Callable[..., nn.Module] | None:
         """Return the model to build from `cfg.model`, for a policy that cannot build its own."""
@@ -56,22 +53,21 @@ class Builder:
 
     def build(self, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
         """Return a policy that learns and acts. It has no collect mode, as several offline policies crash on it."""
-        model_class = self.model_class(cfg)
-        if model is None and model_class is not None:
+        if model is None and (model_class := self.model_class(cfg)) is not None:
             model = model_class(**cfg["model"])
         return policy_class(cfg, model=model, enable_field=["learn", "eval"])
 
     def batch_spec_for(self, cfg: Config) -> BatchSpec:
-        return self.algorithm.batch_spec
+        return self.algorithm_class.batch_spec
 
     def served(self, cfg: Config, batch: Batch) -> Batch | list[Tensor]:
         """Return the batch as a fetcher gives it, which DI-engine's own trainer can take too."""
-        if self.algorithm.batch_spec.flat_actions and "action" in batch:
+        if self.algorithm_class.batch_spec.flat_actions and "action" in batch:
             batch["action"] = flat(batch["action"])
         return batch
 
     def require_rewards(self, spec: Spec, name: str) -> None:
-        if not spec.objective.rewarded and ("reward" in self.algorithm.batch_spec.columns or self.reads_returns):
+        if not spec.objective.rewarded and ("reward" in self.algorithm_class.batch_spec.columns or self.reads_returns):
             raise DataError(f"{name} learns from rewards. {NO_REWARDS} Cloning needs none: --policy bc.")
 
     def check_chunks(self, settings: Settings, n_step: int, spec: BatchSpec) -> None:
@@ -80,14 +76,14 @@ class Builder:
             raise SettingError(f"offline.chunk_steps needs an offline.action_chunk of {settings.chunk_steps} or more.")
         if chunk and n_step > 1:
             raise SettingError("offline.action_chunk sets the steps of a target. Leave policy.nstep at 1.")
-        if chunk and (spec.window or self.algorithm.actions == "discrete"):
+        if chunk and (spec.window or self.algorithm_class.actions == "discrete"):
             raise SettingError("offline.action_chunk is for continuous actions, and a policy that reads single rows.")
 
     def require_online(self, cfg: Config, name: str) -> None:
         spec = self.batch_spec_for(cfg)
         unavailable = set(spec.columns) - {*TRANSITION, MASK, "weight"}
-        if self.algorithm.offline_only is not None:
-            reason = self.algorithm.offline_only
+        if self.algorithm_class.offline_only is not None:
+            reason = self.algorithm_class.offline_only
         elif spec.window or self.reads_returns:
             reason = "It learns from windows of whole episodes."
         elif spec.columns and "reward" not in spec.columns:
@@ -97,21 +93,3 @@ class Builder:
         else:
             return
         raise SettingError(f"{name} cannot learn online. {reason} rebrac and discrete_iql can.")
-
-
-B = TypeVar("B", bound=type[Builder])
-_BUILDERS: dict[type, type[Builder]] = {Algorithm: Builder}
-
-
-def builds(algorithm: type[Algorithm]) -> Callable[[B], B]:
-    """Make the decorated class the Builder of this algorithm and of its subclasses."""
-
-    def register(builder: B) -> B:
-        _BUILDERS[algorithm] = builder
-        return builder
-
-    return register
-
-
-def builder_of(algorithm: type[Algorithm]) -> Builder:
-    return next(_BUILDERS[base] for base in algorithm.__mro__ if base in _BUILDERS)(algorithm)

@@ -14,9 +14,9 @@ from ding.utils import squeeze
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
+from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import PULL, mask_forbidden, of_action
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import mlp, update_average
 from ding_ext.algorithms.registry import register_algorithm
@@ -124,8 +124,7 @@ class DiscreteIQL(Algorithm):
         return of_action(self.averaged.q_table(obs), action)
 
 
-@builds(DiscreteIQL)
-class DiscreteIQLBuilder(Builder):
+class DiscreteIQLAdapter(Adapter, of=DiscreteIQL):
     reward_scaling = "standardise"
 
 

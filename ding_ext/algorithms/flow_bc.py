@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ding_ext.algorithms.batches import BatchSpec
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, features, with_encoder
-from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise
+from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise, FromNoiseAdapter
 from ding_ext.algorithms.networks import update_average
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.settings import Setting, batch_size, learning_rate, width
@@ -70,8 +69,7 @@ class FlowBC(FromNoise):
         return self.averaged.flow.sample(features(self.averaged, obs), noise, self.cfg.learn.flow_steps)
 
 
-@builds(FlowBC)
-class FlowBCBuilder(Builder):
+class FlowBCAdapter(FromNoiseAdapter, of=FlowBC):
     takes_pictures = True
     offline_defaults = {"steps": 50_000}
 

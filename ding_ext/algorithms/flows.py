@@ -5,10 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ding_ext.algorithms.adapter import (
-    Adapter,
-    adapts,
-)
+from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.settings import Setting
 from ding_ext.tree import Tree, leaves
@@ -67,13 +64,11 @@ class FromNoise(Algorithm):
         raise NotImplementedError
 
 
-@adapts(FromNoise)
-class FromNoiseAdapter(Adapter):
+class FromNoiseAdapter(Adapter, of=FromNoise):
     algorithm: FromNoise
 
-    @property
-    def noise_size(self) -> int:
-        return self.cfg.model.action_shape
+    def set_up(self) -> None:
+        self.noise_size = self.cfg.model.action_shape
 
     def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
         return self.algorithm.act_with_noise(obs, noise)

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features, with_encoder
-from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise
+from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise, FromNoiseAdapter
 from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
@@ -107,8 +106,7 @@ class FQL(FromNoise):
         return self.model.one_step(features(self.model, obs), noise).clamp(-1, 1)
 
 
-@builds(FQL)
-class FQLBuilder(Builder):
+class FQLAdapter(FromNoiseAdapter, of=FQL):
     takes_pictures = True
     offline_defaults = {"steps": 30_000}
 

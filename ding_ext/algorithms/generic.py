@@ -6,13 +6,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from treevalue import TreeValue
 
-from ding_ext.algorithms.adapter import (
-    Adapter,
-    adapts,
-)
+from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, aligned, treetensor
-from ding_ext.algorithms.builder import Builder, builds
 
 
 class Generic(Algorithm):
@@ -21,12 +17,8 @@ class Generic(Algorithm):
     batch_spec = BatchSpec(columns=())
 
 
-@builds(Generic)
-class GenericBuilder(Builder):
+class GenericAdapter(Adapter, of=Generic):
     takes_images = True
 
-
-@adapts(Generic)
-class GenericAdapter(Adapter):
     def stock_batch(self, data: Any) -> Any:
         return treetensor(tree_map_only(Tensor, aligned, data.json())) if isinstance(data, TreeValue) else data

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ding_ext.algorithms.adapter import (
-    adapter_of,
-)
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.patches import Patches
 

@@ -10,8 +10,8 @@ from ding.utils import squeeze
 from torch import Tensor, nn
 from torch.distributions import Normal
 
+from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
@@ -139,8 +139,7 @@ class IQL(Algorithm):
         return torch.stack(list(values))
 
 
-@builds(IQL)
-class IQLBuilder(Builder):
+class IQLAdapter(Adapter, of=IQL):
     takes_pictures = True
     anneals_regularisation = False
 

@@ -9,13 +9,8 @@ from ding.utils.data import default_collate, default_decollate
 from torch import nn
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import (
-    adapter_of,
-    as_listed,
-    new_algorithm,
-)
+from ding_ext.algorithms.adapter import adapter_of, as_listed, builder_of
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.builder import builder_of
 from ding_ext.algorithms.engine import Engine, parameters_of
 from ding_ext.algorithms.settings import check_values
 from ding_ext.patches import Patches
@@ -51,7 +46,7 @@ class DeclaredPolicy(Policy):
 
     def _init_learn(self) -> None:
         self._learn_model = model_wrap(self._model, wrapper_name="base")
-        self._algorithm = new_algorithm(self._algorithm_class, self)
+        self._algorithm = builder_of(self._algorithm_class).attach(self)
 
     def _forward_learn(self, data: Any) -> dict[str, Any]:
         adapter = adapter_of(self._algorithm)
@@ -84,7 +79,7 @@ class DeclaredPolicy(Policy):
     def _init_eval(self) -> None:
         self._eval_model = model_wrap(self._model, wrapper_name="base")
         if "learn" not in self._enable_field:
-            self._algorithm = new_algorithm(self._algorithm_class, self)
+            self._algorithm = builder_of(self._algorithm_class).attach(self)
 
     @torch.no_grad()
     def _forward_eval(self, data: dict[int, Any]) -> dict[int, Any]:

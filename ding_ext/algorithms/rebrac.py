@@ -9,9 +9,9 @@ import torch
 from ding.utils import squeeze
 from torch import Tensor, nn
 
+from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features, with_encoder
 from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
@@ -111,14 +111,13 @@ class ReBRAC(Algorithm):
         return torch.stack(self.model.critic(features(self.model, obs), action))
 
 
-@builds(ReBRAC)
-class ReBRACBuilder(Builder):
+class ReBRACAdapter(Adapter, of=ReBRAC):
     takes_pictures = True
     offline_defaults = {"steps": 30_000}
 
     def batch_spec_for(self, cfg: Config) -> BatchSpec:
         """`next_action` is needed only when `critic_beta` is not 0."""
-        spec = self.algorithm.batch_spec
+        spec = self.algorithm_class.batch_spec
         return replace(spec, next_action=False) if lookup(cfg, "learn.critic_beta") == 0 else spec
 
 

@@ -13,11 +13,7 @@ from torch import nn
 
 from ding_ext import algorithms
 from ding_ext.algorithms import BUILT_IN
-from ding_ext.algorithms.adapter import (
-    attached_algorithm,
-    generic_algorithm,
-    own_method,
-)
+from ding_ext.algorithms.adapter import attached_algorithm, generic_algorithm, own_method
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.policy import DeclaredPolicy

@@ -6,9 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import (
-    adapter_of,
-)
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners
@@ -47,4 +45,4 @@ def move_to_own_gpu(algorithm: Algorithm, job: Job | None, learners: Learners) -
     for tensor in (*find(policy, torch.Tensor).values(), *named_parameters(policy).values(), *moments):
         if tensor.is_cuda and tensor.device != device:
             tensor.data, tensor.grad = tensor.data.to(device), None
-    adapter_of(algorithm).device = device
+    adapter_of(algorithm).set_device(device)

@@ -14,9 +14,7 @@ from torch.optim import Optimizer
 
 from ding_ext.algorithms.adapter import Adapter, Redirect
 from ding_ext.algorithms.engine import parameters_of
-from ding_ext.torch_internals import (
-    buffer_table,
-)
+from ding_ext.torch_internals import buffer_table
 
 T = TypeVar("T")
 

@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import (
-    adapter_of,
-    as_listed,
-)
+from ding_ext.algorithms.adapter import adapter_of, as_listed
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.generic import Generic

@@ -7,25 +7,12 @@ import torch
 from ding.policy import DDPGPolicy, SACPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.adapter import (
-    Adapter,
-    Outputs,
-    adapts,
-)
+from ding_ext.algorithms.adapter import Adapter, Outputs
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, reward_and_discount
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.distributions import SquashedGaussian
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import (
-    TD_SETTINGS,
-    LogInfo,
-    ModelDefault,
-    Setting,
-    batch_size,
-    learning_rate,
-    width,
-)
+from ding_ext.algorithms.settings import TD_SETTINGS, LogInfo, ModelDefault, Setting, batch_size, learning_rate, width
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import SettingError
 from ding_ext.patches import Patches
@@ -64,8 +51,7 @@ class ActorCritic(Algorithm):
         self.follow(target, self.model, target._update_kwargs["theta"])
 
 
-@adapts(ActorCritic)
-class ActorCriticAdapter(Adapter):
+class ActorCriticAdapter(Adapter, of=ActorCritic):
     def declares_update(self) -> bool:
         moves = getattr(getattr(self.policy, "_target_model", None), "_update_type", "momentum")
         return super().declares_update() and moves == "momentum"
@@ -93,14 +79,10 @@ class DDPG(ActorCritic):
         return self.policy._eval_model.forward(obs, mode="compute_actor")["action"]
 
 
-@builds(DDPG)
-class DDPGBuilder(Builder):
+class DDPGAdapter(ActorCriticAdapter, of=DDPG):
     def needs(self, log: LogInfo) -> dict[str, Any]:
         return {"model": {**super().needs(log)["model"], "action_space": "regression"}}
 
-
-@adapts(DDPG)
-class DDPGAdapter(ActorCriticAdapter):
     def expect_every_loss(self, patches: Patches) -> None:
         patches.add(self.policy, "_forward_learn_cnt", self.policy._actor_update_freq - 1)
 
@@ -150,8 +132,7 @@ class SAC(ActorCritic):
         return losses
 
 
-@adapts(SAC)
-class SACAdapter(ActorCriticAdapter):
+class SACAdapter(ActorCriticAdapter, of=SAC):
     def declares_update(self) -> bool:
         return super().declares_update() and (not self.policy._auto_alpha or self.policy._log_space)
 

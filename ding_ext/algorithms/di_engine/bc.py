@@ -7,14 +7,9 @@ from ding.policy import BehaviourCloningPolicy
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from ding_ext.algorithms.adapter import (
-    Adapter,
-    Outputs,
-    adapts,
-)
+from ding_ext.algorithms.adapter import Adapter, Outputs
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, mask_forbidden
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images
 from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import describes
@@ -94,8 +89,7 @@ class BC(Algorithm):
         return None if self.cfg.continuous else Categorical(self.model(obs)["logit"].softmax(1))
 
 
-@builds(BC)
-class BCBuilder(Builder):
+class BCAdapter(Adapter, of=BC):
     takes_images = True
     takes_pictures = True
 
@@ -114,9 +108,6 @@ class BCBuilder(Builder):
             cfg.learn.weight_decay = 0.0
         return super().build(policy_class, cfg, model)
 
-
-@adapts(BC)
-class BCAdapter(Adapter):
     @property
     def discrete(self) -> bool:
         return not self.cfg.continuous

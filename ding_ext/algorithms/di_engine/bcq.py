@@ -8,10 +8,6 @@ from ding.model.wrapper.model_wrappers import IModelWrapper
 from ding.policy import BCQPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.adapter import (
-    adapts,
-)
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.di_engine.actor_critic import ActorCritic, ActorCriticAdapter
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import TD_SETTINGS, Setting, batch_size, learning_rate
@@ -110,13 +106,9 @@ class BCQ(ActorCritic):
         return self.model.forward({"obs": obs, "action": action}, mode="compute_critic")["q_value"][0].reshape(-1)
 
 
-@builds(BCQ)
-class BCQBuilder(Builder):
+class BCQAdapter(ActorCriticAdapter, of=BCQ):
     anneals_regularisation = False
 
-
-@adapts(BCQ)
-class BCQAdapter(ActorCriticAdapter):
     def set_up(self) -> None:
         """Mend the TD error under DI-engine's own trainer too, unless a subclass may expect the usual shapes."""
         if not self.overrides("_forward_learn") and not isinstance(self.policy._learn_model, _ColumnValues):

@@ -7,10 +7,7 @@ import torch
 from ding.policy import CQLPolicy as StockCQLPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.adapter import (
-    adapts,
-)
-from ding_ext.algorithms.builder import Builder, builder_of, builds
+from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.di_engine.actor_critic import SAC, SAC_SETTINGS, SACAdapter
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.registry import describes
@@ -91,17 +88,13 @@ class CQL(SAC):
         return self.policy.log_alpha_prime.exp().clamp(0, 1e6)
 
 
-@builds(CQL)
-class CQLBuilder(Builder):
+class CQLAdapter(SACAdapter, of=CQL):
+    update_methods = ("_forward_learn", "_get_policy_actions", "_get_q_value")
+
     def check(self, cfg: Config) -> None:
         super().check(cfg)
         if lookup(cfg, "learn.with_lagrange") and lookup(cfg, "learn.lagrange_thresh", default=0) <= 0:
             raise SettingError("policy.learn.with_lagrange needs a positive policy.learn.lagrange_thresh.")
-
-
-@adapts(CQL)
-class CQLAdapter(SACAdapter):
-    update_methods = ("_forward_learn", "_get_policy_actions", "_get_q_value")
 
     def set_up(self) -> None:
         if not self.overrides("_forward_learn") and not self.policy._twin_critic:

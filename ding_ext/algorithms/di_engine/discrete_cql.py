@@ -5,14 +5,9 @@ from ding.policy import DiscreteCQLPolicy
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from ding_ext.algorithms.adapter import (
-    Adapter,
-    Outputs,
-    adapts,
-)
+from ding_ext.algorithms.adapter import Outputs
 from ding_ext.algorithms.batches import mask_forbidden
-from ding_ext.algorithms.builder import builds
-from ding_ext.algorithms.di_engine.dqn import DQN, DQNBuilder
+from ding_ext.algorithms.di_engine.dqn import DQN, DQNAdapter
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size
 from ding_ext.data.dataset.views import Batch
@@ -77,13 +72,9 @@ class DiscreteCQL(DQN):
         return losses
 
 
-@builds(DiscreteCQL)
-class DiscreteCQLBuilder(DQNBuilder):
+class DiscreteCQLAdapter(DQNAdapter, of=DiscreteCQL):
     reward_scaling = "standardise"
 
-
-@adapts(DiscreteCQL)
-class DiscreteCQLAdapter(Adapter):
     def after_update(self, outputs: Outputs) -> Outputs:
         policy = self.policy
         policy._target_model.update(self.model.state_dict())  # it counts the updates between its copies

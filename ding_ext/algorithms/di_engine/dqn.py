@@ -3,9 +3,9 @@
 from ding.policy import DQNPolicy
 from torch import Tensor
 
+from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import of_action
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.registry import describes
 from ding_ext.tree import Tree
 
@@ -26,6 +26,5 @@ class DQN(Algorithm):
         return None if values is None else of_action(values, action)
 
 
-@builds(DQN)
-class DQNBuilder(Builder):
+class DQNAdapter(Adapter, of=DQN):
     takes_images = True

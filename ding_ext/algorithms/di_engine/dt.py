@@ -9,14 +9,9 @@ from ding.policy import DTPolicy
 from torch import Tensor, nn
 from treevalue import TreeValue
 
-from ding_ext.algorithms.adapter import (
-    Adapter,
-    Outputs,
-    adapts,
-)
+from ding_ext.algorithms.adapter import Adapter, Outputs
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, aligned, as_dict
-from ding_ext.algorithms.builder import Builder, builds
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import LogInfo, Setting, learning_rate, width
 from ding_ext.data.dataset.views import Batch
@@ -90,8 +85,8 @@ class DT(Algorithm):
         return timestep.clamp(max=table.num_embeddings - 1)
 
 
-@builds(DT)
-class DTBuilder(Builder):
+class DTAdapter(Adapter, of=DT):
+    algorithm: DT
     reads_returns = True
 
     def needs(self, log: LogInfo) -> dict[str, Any]:
@@ -102,7 +97,7 @@ class DTBuilder(Builder):
         }
         model.update(n_blocks=3, h_dim=128, context_len=20, n_heads=1, drop_p=0.1)
         return {
-            "model": {**model, "max_timestep": self.algorithm.settings["model.max_timestep"].default(log)},
+            "model": {**model, "max_timestep": self.algorithm_class.settings["model.max_timestep"].default(log)},
             "rtg_target": float(log.returns.max()),
             "evaluator_env_num": 1,
             "clip_grad_norm_p": 0.25,
@@ -130,11 +125,6 @@ class DTBuilder(Builder):
 
     def served(self, cfg: Config, batch: Batch) -> Batch | list[Tensor]:
         return _as_list(batch, lookup(cfg, "rtg_scale", default=1)) if "return_to_go" in batch else batch
-
-
-@adapts(DT)
-class DTAdapter(Adapter):
-    algorithm: DT
 
     @property
     def discrete(self) -> bool:

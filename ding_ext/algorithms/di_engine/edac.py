@@ -4,8 +4,7 @@ import torch
 from ding.policy import EDACPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.builder import Builder, builds
-from ding_ext.algorithms.di_engine.actor_critic import SAC, SAC_SETTINGS
+from ding_ext.algorithms.di_engine.actor_critic import SAC, SAC_SETTINGS, SACAdapter
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import Setting
@@ -63,8 +62,7 @@ class EDAC(SAC):
         return with_total({**metrics, **self._update_actor(batch)})
 
 
-@builds(EDAC)
-class EDACBuilder(Builder):
+class EDACAdapter(SACAdapter, of=EDAC):
     anneals_regularisation = False
 
     def check(self, cfg: Config) -> None:

@@ -9,15 +9,12 @@ from ding.policy.qgpo import QGPOPolicy
 from ding.utils import STOCHASTIC_OPTIMIZER_REGISTRY
 from easydict import EasyDict
 
-from ding_ext.algorithms.adapter import (
-    Adapter,
-    adapts,
-)
+from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import TRANSITION, BatchSpec
 from ding_ext.algorithms.di_engine.actor_critic import DDPG, DDPGAdapter
 from ding_ext.algorithms.di_engine.dqn import DQN
-from ding_ext.algorithms.generic import Generic
+from ding_ext.algorithms.generic import Generic, GenericAdapter
 from ding_ext.algorithms.registry import describes
 from ding_ext.data.dataset.views import Batch
 
@@ -41,8 +38,7 @@ class D4PG(DDPG):
     pass
 
 
-@adapts(D4PG)
-class D4PGAdapter(DDPGAdapter):
+class D4PGAdapter(DDPGAdapter, of=D4PG):
     def stock_columns(self, batch: Batch) -> Batch:
         """Unlike DDPG it takes n-step rewards."""
         return batch
@@ -53,8 +49,7 @@ class DiscreteSAC(Algorithm):
     actions = "discrete"
 
 
-@adapts(DiscreteSAC)
-class DiscreteSACAdapter(Adapter):
+class DiscreteSACAdapter(Adapter, of=DiscreteSAC):
     def stock_columns(self, batch: Batch) -> Batch:
         """It reads the logging policy's logits, and uses them in no loss."""
         return {"logit": torch.zeros(len(batch["action"]), self.cfg.model.action_shape), **batch}
@@ -65,18 +60,20 @@ class DQfD(DQN):
     batch_spec = BatchSpec(columns=(*TRANSITION, "next_obs_1", "done_1", "is_expert"))
 
 
+class OwnColumns(Generic):
+    """It takes a plain dict, of columns that no other algorithm has."""
+
+
 @describes(PDPolicy)
-class PlanDiffuser(Generic):
+class PlanDiffuser(OwnColumns):
     batch_spec = BatchSpec(columns=("trajectories", "condition_id", "condition_val"))
 
 
 @describes(QGPOPolicy)
-class QGPO(Generic):
+class QGPO(OwnColumns):
     batch_spec = BatchSpec(columns=("s", "a", "r", "s_", "d", "fake_a", "fake_a_"))
 
 
-@adapts(PlanDiffuser)
-@adapts(QGPO)
-class PlainDictAdapter(Adapter):
+class OwnColumnsAdapter(GenericAdapter, of=OwnColumns):
     def stock_batch(self, data: Any) -> Any:
         return self.columns(data)

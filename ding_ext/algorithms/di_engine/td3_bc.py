@@ -7,10 +7,7 @@ from ding.model.wrapper.model_wrappers import TargetNetworkWrapper
 from ding.policy import TD3BCPolicy
 from torch import Tensor
 
-from ding_ext.algorithms.adapter import (
-    Outputs,
-    adapts,
-)
+from ding_ext.algorithms.adapter import Outputs
 from ding_ext.algorithms.di_engine.actor_critic import DDPG, HEAD_SETTINGS, DDPGAdapter
 from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.registry import describes
@@ -80,8 +77,7 @@ class TD3BC(DDPG):
         return self.cfg.learn.get("target_update_freq", 1)
 
 
-@adapts(TD3BC)
-class TD3BCAdapter(DDPGAdapter):
+class TD3BCAdapter(DDPGAdapter, of=TD3BC):
     algorithm: TD3BC
 
     def set_up(self) -> None:

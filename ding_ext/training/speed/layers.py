@@ -13,9 +13,7 @@ from torch.nn import functional
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.errors import warn
 from ding_ext.patches import Patches
-from ding_ext.torch_internals import (
-    has_hooks,
-)
+from ding_ext.torch_internals import has_hooks
 from ding_ext.training.speed import native_layers
 from ding_ext.training.speed.matmul import WIDE, Linear, best_linear, bf16_linear, emulates_bf16
 from ding_ext.training.traversal import find, modules_of

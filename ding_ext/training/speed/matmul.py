@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ding_ext.torch_internals import (
-    onednn_product,
-)
+from ding_ext.torch_internals import onednn_product
 from ding_ext.training.speed import native, native_layers
 
 #: Narrower layers, such as a network's first and last, use neither oneDNN nor bf16.

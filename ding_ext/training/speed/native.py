@@ -15,9 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_ext.torch_internals import (
-    inside_torch_func,
-)
+from ding_ext.torch_internals import inside_torch_func
 
 _SOURCES = Path(__file__).with_name("c")
 #: The build for each of torch's names for a processor's instructions.

@@ -12,11 +12,7 @@ import torch
 from torch import Tag, Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ding_ext.torch_internals import (
-    TO_COPY,
-    arguments_of,
-    is_operator,
-)
+from ding_ext.torch_internals import TO_COPY, arguments_of, is_operator
 from ding_ext.training.speed import native
 from ding_ext.training.speed.fusion import fused
 from ding_ext.training.speed.graphs import Graphs, Kernel, Place

@@ -11,11 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ding_ext.torch_internals import (
-    arguments_of,
-    is_dense,
-    storage_id,
-)
+from ding_ext.torch_internals import arguments_of, is_dense, storage_id
 
 #: These hand a tensor's values to Python without running a kernel.
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)

@@ -15,18 +15,11 @@ from ding.model.wrapper.model_wrappers import IModelWrapper
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import (
-    Outputs,
-    adapter_of,
-)
+from ding_ext.algorithms.adapter import Outputs, adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import warn
-from ding_ext.torch_internals import (
-    has_gradient_hooks,
-    has_hooks,
-    member_tables,
-)
+from ding_ext.torch_internals import has_gradient_hooks, has_hooks, member_tables
 from ding_ext.training.speed.graphs import Graphs
 from ding_ext.training.speed.optimizers import FusedStep
 from ding_ext.training.speed.program import Pool, Program
