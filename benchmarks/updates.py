@@ -35,7 +35,7 @@ def measure(kind: str, device: str = "cpu") -> None:
 
     from ding_ext import OfflineDataset, OfflineMemoryDataFetcher, OfflineTrainer
     from ding_ext.training.speed import native
-    from ding_ext.training.speed.matmul import emulates_bf16
+    from ding_ext.training.speed.layers import emulates_bf16
 
     data, count = synthetic.columns(ROWS), COUNTS[kind] * (1 if device == "cpu" else 20)
     dataset = OfflineDataset.from_arrays(**data)

@@ -54,10 +54,6 @@ def inside_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-
 def norms(tensors: list[Tensor]) -> Tensor:
     """Return each tensor's Euclidean norm, from one kernel."""
     return torch.stack(torch._foreach_norm(tensors))

@@ -26,11 +26,6 @@ def acts_on_history(algorithm: Algorithm) -> bool:
     return adapter_of(algorithm).window > 0
 
 
-def acts_as_declared(algorithm: Algorithm) -> bool:
-    """Say whether `act` gives the policy's actions. If not, they come from its eval mode."""
-    return adapter_of(algorithm).acts_as_declared
-
-
 def acts_plainly(algorithm: Algorithm) -> bool:
     """Say whether acting is known to be a forward pass that changes nothing and draws no noise."""
     return acts_without_change(algorithm) and not adapter_of(algorithm).noise_size
@@ -38,16 +33,17 @@ def acts_plainly(algorithm: Algorithm) -> bool:
 
 def acts_without_change(algorithm: Algorithm) -> bool:
     homes = (type(algorithm).__module__, type(algorithm.model).__module__)
-    return all(home.startswith(("ding.", "ding_ext.")) for home in homes) and acts_as_declared(algorithm)
+    return all(home.startswith(("ding.", "ding_ext.")) for home in homes) and adapter_of(algorithm).acts_as_declared
 
 
 @torch.no_grad()
 def greedy(algorithm: Algorithm, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
     """Return (B, ...) actions, or None from a policy whose eval mode gives none."""
-    if acts_as_declared(algorithm):
+    if adapter_of(algorithm).acts_as_declared:
         if mask is not None and (values := masked_values(algorithm, obs, mask)) is not None:
             return values.argmax(1)
-        output = {"action": stacked(algorithm.act(obs))}
+        actions = algorithm.act(obs)  # a list, from a model with several discrete heads
+        output = {"action": torch.stack(actions, dim=-1) if isinstance(actions, list) else actions}
     else:
         output = _eval_mode(algorithm, obs)
     if mask is None or "action" not in output:
@@ -86,11 +82,6 @@ def masked_values(algorithm: Algorithm, obs: Tree, mask: Tensor | None) -> Tenso
     return None if values is None else values.masked_fill(~mask, -math.inf)
 
 
-def stacked(actions: Tensor | list[Tensor]) -> Tensor:
-    """A model with several discrete heads gives a list."""
-    return torch.stack(actions, dim=-1) if isinstance(actions, list) else actions
-
-
 def values_of(algorithm: Algorithm, obs: Tree, actions: Tensor) -> Tensor | None:
     """Return the (B,) mean over the policy's critics, or None if it has none that is known."""
     try:
@@ -118,7 +109,7 @@ def exploring(
     bound, discrete = 1.0 if bounded else math.inf, not best.is_floating_point()
     if discrete and (best.ndim > 1 or not action_count(algorithm)):
         raise SettingError("To explore, a discrete policy needs one number as its policy.model.action_shape.")
-    own = algorithm.distribution(obs) if noise is None and acts_as_declared(algorithm) else None
+    own = algorithm.distribution(obs) if noise is None and adapter_of(algorithm).acts_as_declared else None
     if isinstance(own, Categorical):
         return Discrete(own.probs if mask is None else own.logits.masked_fill(~usable(mask), -math.inf).softmax(1))
     if isinstance(normal := own.base_dist if isinstance(own, Independent) else own, Normal):

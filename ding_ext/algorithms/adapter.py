@@ -3,13 +3,15 @@
 DI-engine keeps a policy's state in private attributes. Only this file, `PolicyView` and `di_engine/` read them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from treevalue import TreeValue
 
 from ding_ext.algorithms import batches
 from ding_ext.algorithms.base import Algorithm, PolicyView
@@ -293,6 +295,23 @@ class Adapter(Builder, PolicyView):
         patches.add(self.algorithm, "every", lambda period: True)
 
 
+class Generic(Algorithm):
+    """For a policy that no Algorithm describes. It gets the fetcher's batch as it is, and runs its own update."""
+
+    policy_class = object
+    actions = "both"
+    batch_spec = batches.BatchSpec(columns=())
+
+
+class GenericAdapter(Adapter, of=Generic):
+    takes_images = True
+
+    def stock_batch(self, data: Any) -> Any:
+        if not isinstance(data, TreeValue):
+            return data
+        return batches.treetensor(tree_map_only(Tensor, batches.aligned, data.json()))
+
+
 def builder_of(algorithm_class: type[Algorithm]) -> Adapter:
     """Return an adapter that has no policy yet."""
     return next((_ADAPTERS[base] for base in algorithm_class.__mro__ if base in _ADAPTERS), Adapter)(algorithm_class)
@@ -300,26 +319,34 @@ def builder_of(algorithm_class: type[Algorithm]) -> Adapter:
 
 def attached_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorithm:
     """Return the algorithm that the policy holds. The first call checks the settings, and sets it up."""
-    if getattr(vars(policy).get("_algorithm"), "policy", None) is not policy:  # a copy shares the original's
+    attributes = getattr(policy, "__dict__", {})
+    if algorithm_class is Generic:  # any object may be such a policy, and may have an `_algorithm` of its own
+        if getattr(attributes.get("_ding_ext_adapter"), "policy", None) is not policy:
+            attributes["_ding_ext_adapter"] = adapter_of(builder_of(Generic).attach(policy))
+        return attributes["_ding_ext_adapter"].algorithm
+    if getattr(attributes.get("_algorithm"), "policy", None) is not policy:  # a copy shares the original's
         adapter = builder_of(algorithm_class)
         adapter.check(policy._cfg)
         policy._algorithm = adapter.attach(policy)
     return policy._algorithm
 
 
-def generic_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorithm:
-    """The same for a policy that no Algorithm describes. Any object may be one, and may have its own `_algorithm`."""
-    attributes = getattr(policy, "__dict__", {})
-    if getattr(attributes.get("_ding_ext_adapter"), "policy", None) is not policy:
-        attributes["_ding_ext_adapter"] = adapter_of(builder_of(algorithm_class).attach(policy))
-    return attributes["_ding_ext_adapter"].algorithm
-
-
 def adapter_of(algorithm: Algorithm) -> Adapter:
     return algorithm._adapter
 
 
-def as_listed(outputs: Outputs) -> Outputs:
-    """DI-engine's policies give the rows' priorities as a list."""
+def detached(output: Any) -> Any:
+    """Return single numbers as floats, and other tensors without their graph."""
+    if isinstance(output, Mapping):
+        return {key: detached(value) for key, value in output.items()}
+    if isinstance(output, list) and output and not isinstance(output[0], float):
+        return [detached(value) for value in output]
+    if isinstance(output, torch.Tensor):
+        return output.item() if output.numel() == 1 else output.detach()
+    return output
+
+
+def finished(outputs: Outputs) -> Outputs:
+    """Return a declared update's outputs as DI-engine's policies give theirs, with the rows' priorities as a list."""
     priority = outputs.get("priority")
-    return {**outputs, "priority": priority.tolist()} if isinstance(priority, Tensor) else outputs
+    return detached({**outputs, "priority": priority.tolist()} if isinstance(priority, Tensor) else outputs)

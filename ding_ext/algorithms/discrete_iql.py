@@ -20,7 +20,7 @@ from ding_ext.algorithms.batches import PULL, mask_forbidden, of_action
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import mlp, update_average
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import TD_SETTINGS, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TD_SETTINGS, Setting, learning_rate
 from ding_ext.data.dataset.views import Batch
 
 #: In standardised rewards: what an action loses for each factor of e by which it is rarer than `least_share`.
@@ -51,7 +51,6 @@ class DiscreteIQL(Algorithm):
     # Its own distribution is all but greedy, and never tries what the log has left out.
     exploration_noise = 0.1
     settings = {
-        "learn.batch_size": batch_size(256),
         "learn.expectile": Setting(0.9, "0.5 values the log's policy; nearer 1, its best actions", above=0, below=1),
         "learn.inverse_temperature": Setting(100.0, "lower stays nearer the log's policy, beta", above=0),
         "learn.least_share": Setting(

@@ -34,7 +34,7 @@ class Discrete:
 class TruncatedGaussian:
     """Truncated to [-bound, bound]. Clipping would put mass on the bounds, which no density can weigh."""
 
-    def __init__(self, mean: Tensor, std: Tensor | float, bound: float) -> None:
+    def __init__(self, mean: Tensor, std: Tensor | float, bound: float = math.inf) -> None:
         self._mean = mean.reshape(len(mean), -1).double().clamp(-bound, bound)
         self._std, self._bound = std * torch.ones_like(self._mean), bound
         self._below = ndtr((-bound - self._mean) / self._std)
@@ -52,9 +52,6 @@ class TruncatedGaussian:
 
 class SquashedGaussian(TruncatedGaussian):
     """The tanh of a Gaussian."""
-
-    def __init__(self, mean: Tensor, std: Tensor | float) -> None:
-        super().__init__(mean, std, math.inf)
 
     def sample(self) -> Tensor:
         return super().sample().tanh()

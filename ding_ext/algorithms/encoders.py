@@ -86,6 +86,25 @@ class EncodingModel(nn.Module):
             self.obs_size = self.image_encoder.size
 
 
+class MLPModel(EncodingModel):
+    """An actor and critics whose layers have the same widths. A subclass makes them in `add_networks`."""
+
+    def __init__(
+        self,
+        obs_shape: Any,
+        action_shape: Any,
+        hidden_sizes: Sequence[int] = (256, 256),
+        images: Images | None = None,
+        encoder: str | None = None,
+        shift: int | None = None,
+    ) -> None:
+        super().__init__(obs_shape, images, encoder, shift)
+        self.add_networks(self.obs_size, squeeze(action_shape), hidden_sizes)
+
+    def add_networks(self, obs_size: int, action_size: int, hidden_sizes: Sequence[int]) -> None:
+        raise NotImplementedError
+
+
 def encoder_of(model: nn.Module) -> Encoder | None:
     return getattr(model, "image_encoder", None) if isinstance(model, EncodingModel) else None
 

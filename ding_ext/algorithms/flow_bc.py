@@ -11,7 +11,7 @@ from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, 
 from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise, FromNoiseAdapter
 from ding_ext.algorithms.networks import update_average
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import Setting, batch_size, learning_rate, width
+from ding_ext.algorithms.settings import Setting, learning_rate, width
 from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
@@ -36,7 +36,6 @@ class FlowBC(FromNoise):
     networks = FlowBCModel
     batch_spec = BatchSpec(columns=("obs", "action"))
     settings = {
-        "learn.batch_size": batch_size(256),
         "learn.learning_rate": learning_rate(1e-3, "the network"),
         "learn.weight_decay": Setting(0.01, "AdamW's weight decay", at_least=0),
         "learn.average_rate": Setting(0.001, "how far the averaged weights, which act, move", above=0, at_most=1),

@@ -7,35 +7,25 @@ maximises Q, and stays near the flow's action.
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features, with_encoder
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, MLPModel, encoded, features, with_encoder
 from ding_ext.algorithms.flows import FLOW_STEPS, Flow, FromNoise, FromNoiseAdapter
 from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, Setting, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
 
-class FQLModel(EncodingModel):
-    def __init__(
-        self,
-        obs_shape: Any,
-        action_shape: int,
-        hidden_sizes: Sequence[int],
-        images: Images | None = None,
-        encoder: str | None = None,
-        shift: int | None = None,
-    ) -> None:
-        super().__init__(obs_shape, images, encoder, shift)
-        self.flow = Flow(self.obs_size, action_shape, hidden_sizes[0], max(len(hidden_sizes) // 2, 1))
-        self.actor = mlp(self.obs_size + action_shape, *hidden_sizes, action_shape)
-        self.critic = TwinCritic(self.obs_size + action_shape, *hidden_sizes, layer_norm=True)
+class FQLModel(MLPModel):
+    def add_networks(self, obs_size: int, action_size: int, hidden_sizes: Sequence[int]) -> None:
+        self.flow = Flow(obs_size, action_size, hidden_sizes[0], max(len(hidden_sizes) // 2, 1))
+        self.actor = mlp(obs_size + action_size, *hidden_sizes, action_size)
+        self.critic = TwinCritic(obs_size + action_size, *hidden_sizes, layer_norm=True)
 
     def one_step(self, obs: Tensor, noise: Tensor) -> Tensor:
         return self.actor(torch.cat([obs, noise], 1))
@@ -46,7 +36,6 @@ class FQL(FromNoise):
     networks = FQLModel
     exploration_noise = 0.05
     settings = {
-        "learn.batch_size": batch_size(256),
         "learn.alpha": Setting(0.3, "the penalty for leaving the flow's action, against a normalised Q", at_least=0),
         "learn.learning_rate": learning_rate(1e-3, "every network"),
         "learn.flow_steps": FLOW_STEPS,

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from ding.utils import squeeze
 from torch import Tensor, nn
 from torch.distributions import Normal
 
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, MLPModel, encoded, features
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.policy import DeclaredPolicy
@@ -22,20 +21,10 @@ from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
 
 
-class IQLModel(EncodingModel):
+class IQLModel(MLPModel):
     """A Gaussian actor with a squashed mean and one deviation for all states, twin critics and a state value."""
 
-    def __init__(
-        self,
-        obs_shape: Any,
-        action_shape: Any,
-        hidden_sizes: Sequence[int] = (256, 256),
-        images: Images | None = None,
-        encoder: str | None = None,
-        shift: int | None = None,
-    ) -> None:
-        super().__init__(obs_shape, images, encoder, shift)
-        obs_size, action_size = self.obs_size, squeeze(action_shape)
+    def add_networks(self, obs_size: int, action_size: int, hidden_sizes: Sequence[int]) -> None:
         self.actor = mlp(obs_size, *hidden_sizes, action_size)
         self.log_std = nn.Parameter(torch.zeros(action_size))
         self.critic = TwinCritic(obs_size + action_size, *hidden_sizes)

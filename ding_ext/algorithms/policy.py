@@ -9,7 +9,7 @@ from ding.utils.data import default_collate, default_decollate
 from torch import nn
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import adapter_of, as_listed, builder_of
+from ding_ext.algorithms.adapter import adapter_of, builder_of, finished
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import Engine, parameters_of
 from ding_ext.algorithms.settings import check_values
@@ -54,8 +54,7 @@ class DeclaredPolicy(Policy):
         if self._cfg.multi_gpu:
             patches.add(adapter, "engine", Engine(self._average))
         with patches:
-            outputs = adapter.learn(adapter.batch(data), self._algorithm.update)
-        return {name: _plain(value) for name, value in as_listed(outputs).items()}
+            return finished(adapter.learn(adapter.batch(data), self._algorithm.update))
 
     def _average(self, optimizer: Optimizer) -> None:
         self.sync_gradients(nn.ParameterList(each for each in parameters_of(optimizer) if each.grad is not None))
@@ -94,9 +93,3 @@ class DeclaredPolicy(Policy):
         raise NotImplementedError(f"{type(self).__name__} is an offline policy, and does not collect.")
 
     _process_transition = _get_train_sample = _forward_collect
-
-
-def _plain(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return value.item() if value.numel() == 1 else value.detach()

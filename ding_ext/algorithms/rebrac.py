@@ -3,38 +3,26 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
-from ding.utils import squeeze
 from torch import Tensor, nn
 
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, encoded, features, with_encoder
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, MLPModel, encoded, features, with_encoder
 from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, Setting, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
 from ding_ext.tree import Tree
 
 
-class ReBRACModel(EncodingModel):
-    def __init__(
-        self,
-        obs_shape: Any,
-        action_shape: Any,
-        hidden_sizes: Sequence[int],
-        images: Images | None = None,
-        encoder: str | None = None,
-        shift: int | None = None,
-    ) -> None:
-        super().__init__(obs_shape, images, encoder, shift)
-        obs_size, action_size = self.obs_size, squeeze(action_shape)
+class ReBRACModel(MLPModel):
+    def add_networks(self, obs_size: int, action_size: int, hidden_sizes: Sequence[int]) -> None:
         self.actor = nn.Sequential(*mlp(obs_size, *hidden_sizes, action_size), nn.Tanh())
         self.critic = TwinCritic(obs_size + action_size, *hidden_sizes, layer_norm=True)
 
@@ -45,7 +33,6 @@ class ReBRAC(Algorithm):
     batch_spec = BatchSpec(next_action=True)
     exploration_noise = 0.1
     settings = {
-        "learn.batch_size": batch_size(256),
         "learn.actor_beta": Setting(0.03, "the actor's penalty for leaving the logged action, beta 1", at_least=0),
         "learn.critic_beta": Setting(
             0.01, "the target's penalty for leaving the next logged action, beta 2", at_least=0

@@ -13,9 +13,8 @@ from torch import nn
 
 from ding_ext import algorithms
 from ding_ext.algorithms import BUILT_IN
-from ding_ext.algorithms.adapter import attached_algorithm, generic_algorithm, own_method
+from ding_ext.algorithms.adapter import Generic, attached_algorithm, own_method
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.algorithms.settings import LogInfo, ModelDefault, batch_size
 from ding_ext.errors import SettingError, suggestion
@@ -149,8 +148,6 @@ def algorithm_of(given: PolicyLike, learns: bool = True) -> Algorithm:
         if learns:
             raise SettingError("The policy has no learn mode. Build it with enable_field=['learn', 'eval'].")
         algorithm_class = Generic
-    if algorithm_class is Generic:
-        return generic_algorithm(Generic, policy)
     return attached_algorithm(algorithm_class, policy)
 
 

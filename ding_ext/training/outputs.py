@@ -7,19 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_ext.algorithms.adapter import as_listed
+from ding_ext.algorithms.adapter import finished
 from ding_ext.modules import prefixed
-
-
-def detached(output: Any) -> Any:
-    """Return single numbers as floats, and other tensors without their graph."""
-    if isinstance(output, Mapping):
-        return {key: detached(value) for key, value in output.items()}
-    if isinstance(output, list) and output and not isinstance(output[0], float):
-        return [detached(value) for value in output]
-    if isinstance(output, torch.Tensor):
-        return output.item() if output.numel() == 1 else output.detach()
-    return output
 
 
 class Deferred(dict[str, Any]):
@@ -46,7 +35,7 @@ class Deferred(dict[str, Any]):
             dict.update(self, self._finished())
 
     def _finished(self) -> dict[str, Any]:
-        return detached(as_listed(dict(dict.items(self))))
+        return finished(dict(dict.items(self)))
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import adapter_of, as_listed
+from ding_ext.algorithms.adapter import Generic, adapter_of, detached, finished
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import parameters_of
-from ding_ext.algorithms.generic import Generic
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.distributed.gradients import GradientAverager, buckets
 from ding_ext.distributed.learners import Learners
 from ding_ext.errors import warn
 from ding_ext.patches import Patches, do_nothing
 from ding_ext.settings import Settings
-from ding_ext.training.outputs import Deferred, detached
+from ding_ext.training.outputs import Deferred
 from ding_ext.training.speed.layers import patch_for_training
 from ding_ext.training.speed.optimizers import fused_step, in_place_of_step
 from ding_ext.training.speed.replay import ReplayEngine
@@ -77,10 +76,10 @@ class Update:
         adapter = self._adapter
         if self._engine is not None:
             outputs = self._engine.learn(adapter.inputs(data))
-            return Deferred(outputs) if adapter.device.type == "cuda" else detached(as_listed(outputs))
+            return Deferred(outputs) if adapter.device.type == "cuda" else finished(outputs)
         unread = adapter.unread_by_stock_update(data) if self._checks_columns else set()
         if unread and self._declared:
-            return detached(as_listed(adapter.learn(adapter.batch(data), adapter.algorithm.update)))
+            return finished(adapter.learn(adapter.batch(data), adapter.algorithm.update))
         if "weight" in unread:
             warn(
                 f"{adapter.name} runs its own _forward_learn, so the weight column counts only where that uses it. "

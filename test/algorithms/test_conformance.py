@@ -17,7 +17,7 @@ from ding_ext.algorithms.adapter import (
 )
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.registry import algorithm_of
-from ding_ext.training.speed import layers, matmul, native, replay
+from ding_ext.training.speed import layers, native, replay
 from ding_ext.training.state import capture, stock_state
 from ding_ext.training.traversal import find, named_parameters
 
@@ -55,7 +55,7 @@ def relative_error(found, expected):
 @pytest.fixture(params=["C kernels", "MKL", "oneDNN"])
 def backend(request, monkeypatch):
     if request.param != "C kernels":
-        linear = matmul.onednn_linear if request.param == "oneDNN" else torch.nn.functional.linear
+        linear = layers.onednn_linear if request.param == "oneDNN" else torch.nn.functional.linear
         monkeypatch.setattr(native, "library", lambda: None)
         monkeypatch.setattr(layers, "best_linear", lambda: linear)
 

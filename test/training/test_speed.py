@@ -10,7 +10,7 @@ from ding.torch_utils import Adam as DingAdam
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ding_ext import OfflineEvaluator, OfflineMemoryDataFetcher, OfflineTrainer
-from ding_ext.training.speed import layers, matmul, native
+from ding_ext.training.speed import layers, native
 from ding_ext.training.speed.optimizers import fused_step
 
 
@@ -61,16 +61,16 @@ def test_other_optimisers_and_a_missing_kernel_fall_back(monkeypatch, torchs_ker
 @pytest.mark.parametrize(
     ("processor", "broken", "chosen"),
     [
-        ("AuthenticAMD avx512f", False, matmul.onednn_linear),
+        ("AuthenticAMD avx512f", False, layers.onednn_linear),
         ("AuthenticAMD avx512f", True, torch.nn.functional.linear),
         ("GenuineIntel avx512f", False, torch.nn.functional.linear),
     ],
 )
 def test_the_matmul_goes_by_the_processor(processor, broken, chosen, monkeypatch, torchs_kernels):
-    monkeypatch.setattr(matmul, "_processor", lambda: processor)
+    monkeypatch.setattr(layers, "_processor", lambda: processor)
     if broken:
         monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
-    assert matmul.best_linear() is chosen
+    assert layers.best_linear() is chosen
 
 
 def test_a_users_hooks_still_fire():
@@ -159,7 +159,7 @@ def test_the_chosen_matmul_and_precision_are_used(monkeypatch, torchs_kernels):
     monkeypatch.setattr(layers, "emulates_bf16", lambda: False)
     reduced = kernels_of_two_updates("td3_bc", {"offline.precision": "bf16"}).square_matmuls()
     assert {each.dtype for pair in reduced for each in pair} == {torch.bfloat16}
-    monkeypatch.setattr(layers, "best_linear", lambda: matmul.onednn_linear)
+    monkeypatch.setattr(layers, "best_linear", lambda: layers.onednn_linear)
     assert kernels_of_two_updates("td3_bc").counts["_linear_pointwise"] == 23
 
 

@@ -93,7 +93,8 @@ class SAC(ActorCritic):
         return self.policy._eval_model.forward(obs, mode="compute_actor")["logit"][0].tanh()
 
     def distribution(self, obs: Tree) -> SquashedGaussian:
-        return SquashedGaussian(*self._gaussian(obs))
+        mean, std = self._gaussian(obs)
+        return SquashedGaussian(mean, std)
 
     def _gaussian(self, obs: Tree) -> list[Tensor]:
         """The mean and standard deviation before the tanh, (B, A) each."""

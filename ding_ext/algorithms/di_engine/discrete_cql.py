@@ -7,7 +7,7 @@ from torch.nn.functional import smooth_l1_loss
 
 from ding_ext.algorithms.adapter import Outputs
 from ding_ext.algorithms.batches import mask_forbidden
-from ding_ext.algorithms.di_engine.dqn import DQN, DQNAdapter
+from ding_ext.algorithms.di_engine.own_updates import DQN, DQNAdapter
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size
 from ding_ext.data.dataset.views import Batch

@@ -90,11 +90,7 @@ class DTAdapter(Adapter, of=DT):
     reads_returns = True
 
     def needs(self, log: LogInfo) -> dict[str, Any]:
-        model: dict[str, Any] = {
-            "state_dim": log.obs_shape,
-            "act_dim": log.action_shape,
-            "continuous": not log.discrete,
-        }
+        model: dict[str, Any] = dict(state_dim=log.obs_shape, act_dim=log.action_shape, continuous=not log.discrete)
         model.update(n_blocks=3, h_dim=128, context_len=20, n_heads=1, drop_p=0.1)
         return {
             "model": {**model, "max_timestep": self.algorithm_class.settings["model.max_timestep"].default(log)},

@@ -34,12 +34,7 @@ class EDAC(SAC):
         if self.policy._eta > 0:
             loss = loss + self.policy._eta * (self.mean(self.similarity(batch), batch) / (len(values) - 1))
         error = errors.mean()
-        return {
-            "critic_loss": loss,
-            "priority": error,
-            "td_error": error,
-            "target_q_value": target.mean(),
-        }
+        return {"critic_loss": loss, "priority": error, "td_error": error, "target_q_value": target.mean()}
 
     @torch.enable_grad()
     def similarity(self, batch: Batch) -> Tensor:

@@ -1,22 +1,22 @@
-"""DI-engine's policies that have no declared update, and need their batches or configs adapted."""
+"""DI-engine's policies that have no declared update, with how they act, or what their batches or configs need."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from ding.policy import D4PGPolicy, DiscreteSACPolicy, DQFDPolicy, IBCPolicy, PDPolicy
+from ding.policy import D4PGPolicy, DiscreteSACPolicy, DQFDPolicy, DQNPolicy, IBCPolicy, PDPolicy
 from ding.policy.qgpo import QGPOPolicy
 from ding.utils import STOCHASTIC_OPTIMIZER_REGISTRY
 from easydict import EasyDict
+from torch import Tensor
 
-from ding_ext.algorithms.adapter import Adapter
+from ding_ext.algorithms.adapter import Adapter, Generic, GenericAdapter
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.batches import TRANSITION, BatchSpec
+from ding_ext.algorithms.batches import TRANSITION, BatchSpec, of_action
 from ding_ext.algorithms.di_engine.actor_critic import DDPG, DDPGAdapter
-from ding_ext.algorithms.di_engine.dqn import DQN
-from ding_ext.algorithms.generic import Generic, GenericAdapter
 from ding_ext.algorithms.registry import describes
 from ding_ext.data.dataset.views import Batch
+from ding_ext.tree import Tree
 
 
 @describes(IBCPolicy)
@@ -53,6 +53,26 @@ class DiscreteSACAdapter(Adapter, of=DiscreteSAC):
     def stock_columns(self, batch: Batch) -> Batch:
         """It reads the logging policy's logits, and uses them in no loss."""
         return {"logit": torch.zeros(len(batch["action"]), self.cfg.model.action_shape), **batch}
+
+
+@describes(DQNPolicy)
+class DQN(Algorithm):
+    actions = "discrete"
+
+    def act(self, obs: Tree) -> Tensor:
+        return self.policy._eval_model.forward(obs)["action"]
+
+    def action_values(self, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
+        values = self.model(obs)["logit"]
+        return None if isinstance(values, list) else values
+
+    def q_values(self, obs: Tree, action: Tensor) -> Tensor | None:
+        values = self.action_values(obs)
+        return None if values is None else of_action(values, action)
+
+
+class DQNAdapter(Adapter, of=DQN):
+    takes_images = True
 
 
 @describes(DQFDPolicy)

@@ -1,7 +1,8 @@
-"""Faster forward passes for a policy's layers, and a faster move for its target networks."""
+"""Faster forward passes for a policy's layers, chosen by the processor, and a faster move for its target networks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +15,14 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.errors import warn
 from ding_ext.patches import Patches
 from ding_ext.torch_internals import has_hooks
-from ding_ext.training.speed import native_layers
-from ding_ext.training.speed.matmul import WIDE, Linear, best_linear, bf16_linear, emulates_bf16
+from ding_ext.training.speed import native, native_layers
 from ding_ext.training.traversal import find, modules_of
 
 #: Rows that go through all layers together when evaluating, so that their values stay in the processor's cache.
 _TILE_ROWS = 256
+#: Narrower layers, such as a network's first and last, use neither oneDNN nor bf16.
+WIDE = 64
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, patches: Patches) -> None:
@@ -154,3 +157,58 @@ def _patch_target(target: Any, patches: Patches) -> None:
 
     if parameters:
         patches.add(target, "update", update)
+
+
+def best_linear() -> Linear:
+    """Choose by what the processor is, never by a timing: a resumed run must round as the first one did."""
+    if native.library() is not None:
+        return native_layers.linear
+    # torch's default on x86 is Intel's MKL, which does not use the widest instructions of AMD's processors.
+    processor = _processor()
+    wide_amd = "AuthenticAMD" in processor and "avx512f" in processor
+    return onednn_linear if wide_amd and _onednn_works() else functional.linear
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _OneDnnLinear.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias).view(*inputs.shape[:-1], -1)
+
+
+def bf16_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(inputs.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16()).float()
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            _OneDnnLinear.apply(grad, weight.t(), None) if needed[0] else None,
+            _OneDnnLinear.apply(grad.t(), inputs.t(), None) if needed[1] else None,
+            grad.sum(0) if needed[2] else None,
+        )
+
+
+def emulates_bf16() -> bool:
+    processor = _processor()
+    return bool(processor) and "bf16" not in processor
+
+
+def _processor() -> str:
+    try:
+        return Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return ""
+
+
+def _onednn_works() -> bool:
+    """The operator is private to torch, and may go or change."""
+    values = torch.arange(WIDE * WIDE).remainder(7).view(WIDE, WIDE).float()
+    try:
+        return onednn_linear(values.t(), values.t(), None).equal(values.t() @ values)
+    except (AttributeError, RuntimeError, TypeError):
+        return False

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ding_ext.algorithms.engine import Engine, clip, parameters_of
 from ding_ext.training.speed.graphs import Kernel, Place
 from ding_ext.training.speed.optimizers import FusedStep, place_of
-from ding_ext.training.speed.recording import OWN_STEP, Recording
+from ding_ext.training.speed.recording import OWN_STEP, Recording, WatchForReads
 
 
 class Average(Protocol):
@@ -31,7 +31,7 @@ class Recorder(Engine):
     def record(self, recording: Recording, update: Callable[[], Any]) -> Any:
         self.recording = recording
         try:
-            with recording.running():
+            with WatchForReads(recording), recording:
                 return update()
         finally:
             self.recording = None

@@ -60,11 +60,6 @@ class Recording(TorchDispatchMode):
         self._paused = False
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        with _WatchForReads(self), self:
-            yield
-
-    @contextmanager
     def as_one_call(self, function: Callable[..., Any], *args: Any) -> Iterator[None]:
         """Record the kernels of `function(*args)` in place of whatever runs inside the block."""
         self.calls.append(Call(function, self.located(args), {}))
@@ -123,7 +118,7 @@ def _depends_on_values(operator: Any, args: Any) -> bool:
     return by_tag or operator.name().startswith(("aten::resize_", "aten::set_", "c10d::"))
 
 
-class _WatchForReads(TorchFunctionMode):
+class WatchForReads(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
