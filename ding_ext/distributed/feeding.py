@@ -49,8 +49,7 @@ class Fetchers:
                 continue
             position, shape = request
             chunk = self._sources[channel].serve(position, job.roster.learners.index(node), shape)
-            with job.waiting():
-                job.messages.send(node, batches_tag(channel), chunk)
+            job.send([node], batches_tag(channel), chunk)
 
     def chunks(self, source: Source, positions: range, shape: Shape, depth: int, stage: Stage) -> Iterator[Any]:
         """On a learner: the chunks at those positions, from each fetcher in turn."""
@@ -71,9 +70,7 @@ class Fetchers:
         """On a learner: tell the fetchers that it has finished."""
         for channel in range(len(self._sources)):
             self._drain(channel)
-        with self._job.waiting():
-            for node, channel in itertools.product(self._job.roster.fetchers, range(len(self._sources))):
-                self._job.messages.send(node, batches_tag(channel), None)
+            self._job.send(self._job.roster.fetchers, batches_tag(channel), None)
 
     def _drain(self, channel: int) -> None:
         """Stop asking, and wait for the answers that are on their way."""

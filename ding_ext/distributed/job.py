@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ding_ext.distributed.learners import Learners
-from ding_ext.distributed.messages import AGREEMENT, FAREWELL, Messages, break_off
+from ding_ext.distributed.messages import AGREEMENT, Messages, break_off
 from ding_ext.distributed.pair import Pair, can_pair
 from ding_ext.distributed.rendezvous import Meeting, is_loopback, meet
 from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host, visible_gpus
@@ -33,6 +33,9 @@ class Job:
         self.me = Member(router.node_id, roles, this_host(), os.getpid(), visible_gpus())
         meeting = meet(router, self.me, size, timeout)
         self.roster = meeting.roster
+        self.is_learner = self.me.node in self.roster.learners
+        #: This node's GPU, by its index in this process.
+        self.gpu = self.me.gpus.index(self.roster.gpus[self.me.node]) if self.me.gpus else None
         self.watchdog = Watchdog(self.me.node, self.roster, meeting.links, silence=timeout)
         self._agreed = self._left = False
         self._has_group = True
@@ -52,10 +55,6 @@ class Job:
         self.watchdog.exchanging = self.learners.exchanging
 
     @property
-    def is_learner(self) -> bool:
-        return self.me.node in self.roster.learners
-
-    @property
     def granted(self) -> set[str]:
         """This node's roles, with those that fall to a learner because no node is dedicated to them."""
         roles, roster = set(self.me.roles), self.roster
@@ -64,11 +63,6 @@ class Job:
         if self.me.node == roster.learners[0] and not roster.evaluators:
             roles.add(EVALUATOR)
         return roles
-
-    @property
-    def gpu(self) -> int | None:
-        """This node's GPU, by its index in this process."""
-        return self.me.gpus.index(self.roster.gpus[self.me.node]) if self.me.gpus else None
 
     def advance(self) -> None:
         """Note progress, and raise if the job has failed elsewhere."""
@@ -92,11 +86,26 @@ class Job:
             self.watchdog.waiting = False
             self.watchdog.progress += 1
 
+    def send(self, nodes: Iterable[int], tag: int, value: Any) -> None:
+        """For the main thread, as is `receive`. Other threads use `messages`."""
+        with self.waiting():
+            for node in nodes:
+                self.messages.send(node, tag, value)
+
+    def receive(self, node: int, tag: int) -> Any:
+        with self.waiting():
+            return self.messages.receive(node, tag)
+
     def agree(self, fingerprint: Mapping[str, str]) -> None:
-        """Stop the job unless the nodes' fingerprints agree wherever they have the same key."""
+        """Stop the job unless the nodes' fingerprints agree wherever they have the same key. It waits for all."""
         self._agreed = True
+        if self.me.node:
+            self.send([0], AGREEMENT, dict(fingerprint))
+            self.receive(0, AGREEMENT)
+            return
+        others = range(1, len(self.roster.members))
         stated: dict[str, tuple[int, str]] = {}
-        for node, theirs in enumerate(self._to_node_0(AGREEMENT, dict(fingerprint))):
+        for node, theirs in enumerate([fingerprint, *(self.receive(other, AGREEMENT) for other in others)]):
             for name, value in theirs.items():
                 first, expected = stated.setdefault(name, (node, value))
                 if value != expected:
@@ -105,16 +114,15 @@ class Job:
                         "Give all of them the same data and settings."
                     )
                     self.advance()
-        self._release(AGREEMENT)
+        self.send(others, AGREEMENT, None)
 
     def leave(self) -> None:
         """Wait until every node has done its work, then part."""
         if self._left:
             return
-        if not self._agreed:
+        if not self._agreed:  # a node with no middleware has yet to answer the others' first call
             self.agree({})
-        self._to_node_0(FAREWELL, None)
-        self._release(FAREWELL)
+        self.agree({})
         self._part(finished=True)
 
     def close(self) -> None:
@@ -139,20 +147,6 @@ class Job:
         self.watchdog.exchanging = lambda: False
         if self._pair is not None:
             self._pair.close()
-
-    def _to_node_0(self, tag: int, value: Any) -> list[Any]:
-        with self.waiting():
-            if self.me.node:
-                self.messages.send(0, tag, value)
-                return []
-            return [value, *(self.messages.receive(member.node, tag) for member in self.roster.members[1:])]
-
-    def _release(self, tag: int) -> None:
-        with self.waiting():
-            if self.me.node:
-                self.messages.receive(0, tag)
-            for member in [] if self.me.node else self.roster.members[1:]:
-                self.messages.send(member.node, tag, None)
 
     def _connect(self, meeting: Meeting) -> None:
         size, learners = len(self.roster.members), self.roster.learners
@@ -179,7 +173,7 @@ class Job:
             timeout=_NO_DEADLINE,
         )
         sys.excepthook = excepthook  # torch installs its own, and never takes it away
-        if len(group) == 2 and self.roster.learners_beside(self.me.node) == group and can_pair():
+        if len(group) == 2 and len({self.roster.members[node].host for node in group}) == 1 and can_pair():
             self._pair = Pair(self.me.node == group[0], meeting.address, store)
         self.watchdog.on_verdict = partial(_break_off_all, self._pair, everyone, dist.group.WORLD)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 #: Each conversation has a tag of its own, so that threads can hold several at once.
-AGREEMENT, SNAPSHOTS, FAREWELL, STEPS, _NEVER_SENT, _BATCHES = range(0, 12, 2)
+AGREEMENT, SNAPSHOTS, STEPS, _NEVER_SENT, _BATCHES = range(0, 10, 2)
 
 
 def batches_tag(channel: int) -> int:

@@ -3,7 +3,6 @@
 import os
 import socket
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations
 
 import torch
@@ -26,61 +25,31 @@ class Member:
         return f"node {self.node} ({LEARNER if LEARNER in self.roles else ', '.join(self.roles) or 'no role'})"
 
 
-@dataclass(frozen=True)
 class Roster:
-    members: list[Member]
+    """Evaluators, fetchers and collectors are the dedicated ones. With none, the learners do that work."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, members: list[Member]) -> None:
+        self.members = members
+        self.learners = [member.node for member in members if LEARNER in member.roles]
         if not self.learners:
             raise JobError("No node has the learner role. Give one task.add_role(task.role.LEARNER).")
         for first, second in combinations((EVALUATOR, FETCHER, COLLECTOR), 2):
             if both := set(self._dedicated(first)) & set(self._dedicated(second)):
                 raise JobError(f"Node {min(both)} is both {first} and {second}. Only a learner can have several roles.")
-
-    @property
-    def learners(self) -> list[int]:
-        return [member.node for member in self.members if LEARNER in member.roles]
-
-    @property
-    def evaluators(self) -> list[int]:
-        """The dedicated ones. With none, the first learner evaluates."""
-        return self._dedicated(EVALUATOR)
-
-    @property
-    def fetchers(self) -> list[int]:
-        """The dedicated ones. With none, each learner fetches for itself."""
-        return self._dedicated(FETCHER)
-
-    @property
-    def collectors(self) -> list[int]:
-        """The dedicated ones. With none, the first learner plays."""
-        return self._dedicated(COLLECTOR)
-
-    def learners_beside(self, node: int) -> list[int]:
-        """The learners on the same host as a node."""
-        return [other for other in self.learners if self.members[other].host == self.members[node].host]
-
-    @cached_property
-    def gpus(self) -> dict[int, str]:
-        """Each node's GPU: of those it sees, the one with the fewest users. Learners choose first, then evaluators."""
-        chosen: dict[int, str] = {}
-        for node in dict.fromkeys([*self.learners, *self.evaluators, *range(len(self.members))]):
-            if self.members[node].gpus:
-                chosen[node] = min(self.members[node].gpus, key=list(chosen.values()).count)
-        return chosen
-
-    @property
-    def learners_have_own_gpus(self) -> bool:
-        """NCCL refuses two ranks on one GPU."""
-        return len({self.gpus[node] for node in self.learners if node in self.gpus}) == len(self.learners)
+        self.evaluators = self._dedicated(EVALUATOR)
+        self.fetchers = self._dedicated(FETCHER)
+        self.collectors = self._dedicated(COLLECTOR)
+        #: Each node's GPU: of those it sees, the one with the fewest users. Learners choose first, then evaluators.
+        self.gpus: dict[int, str] = {}
+        for node in dict.fromkeys([*self.learners, *self.evaluators, *range(len(members))]):
+            if members[node].gpus:
+                self.gpus[node] = min(members[node].gpus, key=list(self.gpus.values()).count)
+        learners_gpus = {self.gpus[node] for node in self.learners if node in self.gpus}
+        #: NCCL refuses two ranks on one GPU.
+        self.learners_have_own_gpus = len(learners_gpus) == len(self.learners)
 
     def _dedicated(self, role: str) -> list[int]:
         return [member.node for member in self.members if role in member.roles and LEARNER not in member.roles]
-
-
-def role_by_id(node: int, learners: int, evaluators: int, fetchers: int) -> str:
-    roles = [*[LEARNER] * learners, *[EVALUATOR] * evaluators, *[FETCHER] * fetchers]
-    return roles[node] if 0 <= node < len(roles) else COLLECTOR
 
 
 def visible_gpus() -> list[str]:

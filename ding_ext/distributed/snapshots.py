@@ -2,33 +2,31 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.messages import SNAPSHOTS
 
-T = TypeVar("T")
 
-
-class WeightSender(Generic[T]):
+class WeightSender:
     """One snapshot is out at a time and at most one waits, which a newer one replaces."""
 
-    def __init__(self, job: Job, message: Callable[[T], Any]) -> None:
+    def __init__(self, job: Job, message: Callable[[Any], Any]) -> None:
         self._job, self._message = job, message
         self._changed = threading.Condition()
-        self._newest: T | None = None
+        self._newest: dict[str, Any] | None = None
         self._finishing = False
-        self._answered: list[tuple[T, list[Any]]] = []
+        self._answered: list[tuple[dict[str, Any], list[Any]]] = []
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="ding_ext-snapshots", daemon=True)
         self._thread.start()
 
-    def offer(self, snapshot: T) -> None:
+    def offer(self, snapshot: dict[str, Any]) -> None:
         with self._changed:
             self._newest = snapshot
             self._changed.notify()
 
-    def collect(self) -> list[tuple[T, list[Any]]]:
+    def collect(self) -> list[tuple[dict[str, Any], list[Any]]]:
         """The snapshots that have been evaluated since the last call, each with every evaluator's answer."""
         if self._error is not None:
             with self._job.waiting():
@@ -66,14 +64,3 @@ class WeightSender(Generic[T]):
                     self._answered.append((snapshot, answers))
         except Exception as error:
             self._error = error
-
-
-def next_snapshot(job: Job) -> Any:
-    """An evaluator's side: the next message, or None at the job's end. Each one must be answered."""
-    with job.waiting():
-        return job.messages.receive(job.roster.learners[0], SNAPSHOTS)
-
-
-def answer_snapshot(job: Job, answer: Any) -> None:
-    with job.waiting():
-        job.messages.send(job.roster.learners[0], SNAPSHOTS, answer)

@@ -1,24 +1,38 @@
 """Keeps a run's folder, and resumes from it."""
 
+import ast
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ding.framework.task import Role
+import torch
 
 from ding_ext.config.plain import encode
-from ding_ext.errors import OfflineError, SettingError, warn
+from ding_ext.errors import OfflineError, RunError, SettingError, warn
 from ding_ext.evaluation.ranking import ranking
-from ding_ext.middleware.base import Middleware, algorithms_of
-from ding_ext.middleware.pipeline import EvaluationResult
-from ding_ext.middleware.resuming import progress_of, resume
+from ding_ext.middleware.pipeline import EvaluationResult, Middleware, algorithms_of
+from ding_ext.modules import within_module
 from ding_ext.protocols import Config, Context, Policies
-from ding_ext.run.checkpoint import OURS, Checkpoint, in_use, snapshot
+from ding_ext.run.checkpoint import OURS, Checkpoint, in_use, modules_in, restore_all, snapshot
 from ding_ext.run.folder import RunFolder
 from ding_ext.run.metrics import MetricsLog
 from ding_ext.run.tracking import Tracker
-from ding_ext.settings import lookup
+from ding_ext.settings import Processing, Reading, lookup
+from ding_ext.spec.processor import Processor
+from ding_ext.spec.spec import from_json
 from ding_ext.training.outputs import fetch, is_waiting, scalars
+from ding_ext.training.randomness import global_state, set_global_state
+from ding_ext.training.state import plain
+
+_COUNTERS = ("train_iter", "train_epoch", "trained_env_step", "last_eval_iter", "last_eval_value")
+#: What a resumed run must share with its checkpoint. The rest, such as the batch size or a cadence, may change.
+_BINDING: tuple[str, ...] = ("training_data.", "seed", "policy.")
+_BINDING += tuple(f"offline.{name}" for name in (*Reading.model_fields, *Processing.model_fields))
+_FREE = (
+    *("policy.batch_size", "policy.import_names", "policy.model.import_names"),
+    *("policy.learn.batch_size", "policy.learn.train_epoch", "policy.learn.resume_training"),
+)
 
 
 class OfflineCheckpointer(Middleware):
@@ -30,7 +44,7 @@ class OfflineCheckpointer(Middleware):
     Reads `ctx.train_iter`, `ctx.train_output` and `ctx.eval_value`. On resuming it writes ctx's counters.
     """
 
-    _role, kind = Role.LEARNER, "checkpointer"
+    kind = "checkpointer"
 
     def __init__(self, cfg: Config, policy: Policies) -> None:
         if not lookup(cfg, "exp_name"):
@@ -64,7 +78,7 @@ class OfflineCheckpointer(Middleware):
                 self._best, self._best_by = self._folder.best_so_far()
         if (saved := learners.from_rank(0, saved)) is not None:
             with in_use(path):
-                resume(self._pipeline, ctx, self.algorithms, saved, self._known_fingerprint)
+                self._resume(ctx, saved)
         if self._pipeline.idle:
             if self._folder is not None:
                 warn(f"{self._path} {self._pipeline.idle} to train on.")
@@ -139,7 +153,7 @@ class OfflineCheckpointer(Middleware):
         self._saved = ctx.train_iter
         if self._metrics is not None:
             self._metrics.sync()
-        progress = progress_of(self._pipeline, ctx, self.algorithms, self._known_fingerprint)
+        progress = self._progress(ctx)
         if self._folder is not None:
             checkpoint = self._snapshot(ctx)
             checkpoint[OURS]["progress"] = progress
@@ -151,6 +165,43 @@ class OfflineCheckpointer(Middleware):
                 self._folder.retire_final(self._earlier_final)
             self._earlier_final = None
             self._folder.prune(self.settings.keep_checkpoints)
+
+    def _progress(self, ctx: Context) -> dict[str, Any]:
+        """How far the pipeline has come. Every learner calls this, as it gathers from all."""
+        own = {
+            "random": global_state(self._device),
+            "middleware": {name: stage.saved_state() for name, stage in _named(self._pipeline.stages).items()},
+        }
+        return {
+            "total_step": ctx.total_step,
+            "counters": {name: plain(getattr(ctx, name)) for name in _COUNTERS},
+            "fingerprint": self._known_fingerprint,
+            "learners": self._pipeline.learners.from_all(own),
+        }
+
+    def _resume(self, ctx: Context, saved: dict[str, Any]) -> None:
+        pipeline = self._pipeline
+        progress = saved["progress"]
+        _require_unchanged(progress["fingerprint"], self._known_fingerprint)
+        restore_all(self.algorithms, saved)
+        for stage in pipeline.stages:  # the weights go on with the scaling that they were trained with
+            for module, own in modules_in(saved).items():
+                stage.adopt(module, Processor.from_state(own["scaler"]))
+        for name, value in progress["counters"].items():
+            setattr(ctx, name, value)
+        pipeline.resume_at(ctx, progress["total_step"] + 1)
+        known = pipeline.learners.rank < len(progress["learners"])
+        own = progress["learners"][pipeline.learners.rank if known else 0]
+        if known:
+            set_global_state(own["random"], self._device)
+        for name, stage in _named(pipeline.stages).items():
+            if name in own["middleware"]:
+                stage.restore_state(own["middleware"][name])
+
+    @property
+    def _device(self) -> torch.device:
+        """A GPU if any policy is on one, as its generator is then part of the state."""
+        return max((each.device for each in self.algorithms.values()), key=lambda device: device.type == "cuda")
 
     def saved_state(self) -> dict[str, Any]:
         self._add_up()
@@ -164,3 +215,21 @@ class OfflineCheckpointer(Middleware):
             if resource is not None:
                 resource.close()
         self._metrics = self._folder = None
+
+
+def _require_unchanged(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> None:
+    for name, then in saved.items():
+        setting, now = within_module(name), fingerprint.get(name, then)
+        if now == then or not setting.startswith(_BINDING) or setting in _FREE:
+            continue
+        if setting != "policy.schema":
+            raise RunError(f"Cannot resume with a change in {name}: it was {then}, and is now {now}.")
+        texts = ast.literal_eval(now), ast.literal_eval(then)
+        if not all(texts) or from_json(texts[0]) != from_json(texts[1]):  # one schema can be written in several ways
+            raise RunError("Cannot resume with a change in the training data: its schema differs.")
+
+
+def _named(stages: list[Middleware]) -> dict[str, Middleware]:
+    """As `kind.n`, for the nth of its kind. The stages are sorted by kind."""
+    kinds = [stage.kind for stage in stages]
+    return {f"{stage.kind}.{index - kinds.index(stage.kind)}": stage for index, stage in enumerate(stages)}

@@ -4,20 +4,17 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ding.framework import task
-from ding.framework.task import Role
-
 from ding_ext.algorithms.adapter import adapter_of, builder_of
 from ding_ext.algorithms.registry import algorithm_of
+from ding_ext.distributed.messages import STEPS
 from ding_ext.errors import RunError, SettingError, warn
-from ding_ext.middleware.base import Middleware
+from ding_ext.middleware.fetcher import Fetcher
+from ding_ext.middleware.pipeline import Middleware
 from ding_ext.modules import SOLE, by_module
-from ding_ext.online.batches import OnlineBatches
-from ding_ext.online.collectors import Collectors, release, serve
+from ding_ext.online.collectors import Collectors, serve
 from ding_ext.online.experience import Experience
-from ding_ext.online.player import Player
+from ding_ext.online.player import OwnPlay, Player
 from ding_ext.online.store import Store
-from ding_ext.online.supply import OwnPlay, Supply
 from ding_ext.protocols import Config, Context, PolicyLike
 from ding_ext.run import layout
 from ding_ext.settings import Settings, lookup, settings_of
@@ -38,7 +35,7 @@ class OnlineCollector(Middleware):
     Reads `ctx.train_iter`. Writes `ctx.env_step` and `ctx.env_episode`, the steps and the finished episodes so far.
     """
 
-    _role, kind = Role.COLLECTOR, "collector"
+    kind = "collector"
 
     def __init__(self, cfg: Config, policy: PolicyLike, env: Any) -> None:
         if SOLE not in by_module(policy, "policy"):
@@ -54,10 +51,9 @@ class OnlineCollector(Middleware):
         if not isinstance(self._env, str) and not callable(self._env) and not hasattr(self._env, "step"):
             raise SettingError(f"env must be an environment, its id or a function that makes one, not {env!r:.40}.")
         self._folder = Path(cfg["exp_name"]).expanduser() / layout.ONLINE
-        self._batches = OnlineBatches(cfg)
-        self._experience = Experience(self._batches.buffer, self._folder)
+        self._experience = Experience(cfg, self._folder)
         self._store: Store | None = None
-        self._supply: Supply | None = None
+        self._supply: OwnPlay | Collectors | None = None
         self._player: Player | None = None
         #: The updates before the first online one, once that has come.
         self._began: int | None = None
@@ -67,21 +63,22 @@ class OnlineCollector(Middleware):
 
     def on_start(self, ctx: Context) -> None:
         job, stages = self._pipeline.job, self._pipeline.stages
-        self._serves = job is not None and not job.is_learner
-        if self._serves:
+        fetchers = [each for each in stages if isinstance(each, Fetcher)]
+        if self._pipeline.serves:
             move_to_own_gpu(self._algorithm, job, self._pipeline.learners)
         elif sum(isinstance(each, OnlineCollector) for each in stages) > 1:
             raise SettingError("A task takes one OnlineCollector. For more environments: offline_job(collectors=N).")
-        elif sum(stage.draw_by(self._draw) for stage in stages) != 1:
+        elif sum(SOLE in each.loaders for each in fetchers) != 1:
             raise SettingError("OnlineCollector adds to the batches of one of ding_ext's fetchers. Use exactly one.")
+        for fetcher in fetchers:
+            fetcher.draw = self._draw
         self._pipeline.switch = self.settings.online_after
         self._stay_idle_if_done(ctx.train_iter)
 
     def on_step(self, ctx: Context) -> None:
-        if self._serves:
+        if self._pipeline.serves:
             assert self._pipeline.job is not None
             serve(self._pipeline.job, self._algorithm, self._folder, self._player_for)
-            task.finish = True
             self._pipeline.finish()
 
     def _draw(self, ctx: Context, loader: Loader) -> Any:
@@ -97,8 +94,8 @@ class OnlineCollector(Middleware):
                 return loader.next()
             self._began = ctx.train_iter
         self._is_warming_up = not self._is_online
-        if not self._is_online and self._batches.logged_rows:
-            loader.source.resize(self._batches.logged_rows)
+        if not self._is_online and experience.logged_rows:
+            loader.source.resize(experience.logged_rows)
         self._is_online = True
         weights_are_due = self._is_warming_up or self._player or not ctx.train_iter % settings.online_sync_every
         if self._supply is not None and weights_are_due:
@@ -112,7 +109,7 @@ class OnlineCollector(Middleware):
             pipeline.end_with_this_step(ctx)
         if update in (self._began + 1, self._last_update) or not update % settings.log_every:
             pipeline.online_metrics.append({"env_steps": experience.steps})
-        return self._batches.next(loader.source, update)
+        return experience.batch(loader.source, update)
 
     @property
     def _last_update(self) -> float:
@@ -121,8 +118,8 @@ class OnlineCollector(Middleware):
         return self._began + online_updates(self.settings.online_steps, self.settings.online_updates)
 
     def _check(self, loader: Loader) -> None:
-        if self._batches.logged_rows:
-            loader.source.check_resize(self._batches.logged_rows)
+        if self._experience.logged_rows:
+            loader.source.check_resize(self._experience.logged_rows)
         if not adapter_of(self._algorithm).builder.anneals_regularisation:
             self._warn_of_unused("has no pull towards the data that fades", "online_pull", "online_fade")
         if self._pipeline.job is None or not self._pipeline.job.roster.collectors:
@@ -153,8 +150,7 @@ class OnlineCollector(Middleware):
         """A signal cuts long play short. Its steps are stored, and the unsaved updates follow from them."""
         if catching_up or self._is_warming_up:
             self._pipeline.stop_if_signalled(self._updates - 1)
-        if self._pipeline.job is not None:
-            self._pipeline.job.advance()
+        self._pipeline.advance()
 
     def _stay_idle_if_done(self, train_iter: int) -> None:
         if train_iter >= self._last_update:
@@ -190,7 +186,7 @@ class OnlineCollector(Middleware):
         if isinstance(self._supply, Collectors):
             self._supply.finish()
         elif job is not None and job.is_learner and not self._pipeline.learners.rank:
-            release(job)
+            job.send(job.roster.collectors, STEPS, None)
         if self._is_open and self._began is None:
             warn(f"The run ended before offline.online_after={self.settings.online_after}, and took no online step.")
 

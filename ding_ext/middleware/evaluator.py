@@ -5,20 +5,18 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ding.framework import task
-from ding.framework.task import Role
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.sources.iterables import BatchIterable, yields_batches
-from ding_ext.distributed.job import Job
-from ding_ext.distributed.snapshots import WeightSender, answer_snapshot, next_snapshot
+from ding_ext.distributed.messages import SNAPSHOTS
+from ding_ext.distributed.snapshots import WeightSender
 from ding_ext.errors import JobError, RunError, SettingError
 from ding_ext.evaluation.evaluation import Evaluation, OwnMetrics
 from ding_ext.evaluation.history import History, Share
 from ding_ext.evaluation.ranking import value_of
-from ding_ext.middleware.base import Middleware, algorithms_of
 from ding_ext.middleware.fetcher import InMemory, Streamed
-from ding_ext.middleware.pipeline import EvaluationResult
+from ding_ext.middleware.pipeline import EvaluationResult, Middleware, algorithms_of
 from ding_ext.modules import SOLE, blamed, by_module, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies, PolicyLike, Predictor
 from ding_ext.run.checkpoint import OURS, Checkpoint, modules_in, restore_all, snapshot
@@ -42,7 +40,7 @@ class OfflineEvaluator(Middleware):
     the update that the result belongs to: an earlier one, when evaluators run in other processes.
     """
 
-    _role, kind = Role.EVALUATOR, "evaluator"
+    kind = "evaluator"
 
     def __init__(
         self,
@@ -76,7 +74,7 @@ class OfflineEvaluator(Middleware):
         self._weights_number = 0
         self._every = _eval_every(cfg, next(iter(self.algorithms.values())))
         self._has_run = False
-        self._sender: WeightSender[Checkpoint] | None = None
+        self._sender: WeightSender | None = None
         super().__init__(cfg)
 
     @property
@@ -90,13 +88,14 @@ class OfflineEvaluator(Middleware):
 
     def state_dict(self, parts: Collection[str] = _PARTS) -> dict[str, Any]:
         """Any of `weights`, with their number, `counters`, and the `position` in the held-out data."""
-        if unknown := set(_listed(parts)) - set(_PARTS):
+        parts = [parts] if isinstance(parts, str) else parts
+        if unknown := set(parts) - set(_PARTS):
             raise SettingError(f"The evaluator's state has no part {min(unknown)!r}. It has: {', '.join(_PARTS)}.")
         state: dict[str, Any] = {"counters": self.counters, "position": self._history.position}
         if "weights" in parts:
             modules = {module: capture(each.policy) for module, each in self.algorithms.items()}
             state["weights"] = {"number": self._weights_number, "modules": copy.deepcopy(modules)}
-        return {name: state[name] for name in _listed(parts)}
+        return {name: state[name] for name in parts}
 
     def load_state_dict(self, state: Mapping[str, Any], force: bool = False) -> None:
         """The parts that are there. Weights go into the policy, unless they are older than its own and not forced."""
@@ -120,12 +119,11 @@ class OfflineEvaluator(Middleware):
 
     def on_start(self, ctx: Context) -> None:
         job = self._pipeline.job
-        self._serves = job is not None and not job.is_learner
-        self._leads = not self._serves and self._pipeline.learners.rank == 0
+        self._leads = not self._pipeline.serves and self._pipeline.learners.rank == 0
         if job is not None and job.roster.evaluators:
             if sum(isinstance(stage, OfflineEvaluator) for stage in self._pipeline.stages) > 1:
                 raise JobError("A job with evaluator processes takes one OfflineEvaluator.")
-            if self._serves:
+            if self._pipeline.serves:
                 for algorithm in self.algorithms.values():
                     move_to_own_gpu(algorithm, job, self._pipeline.learners)
             elif self._leads:
@@ -135,7 +133,7 @@ class OfflineEvaluator(Middleware):
             raise RunError("The last task.run stopped early, and so would this one. Raise offline.patience.")
 
     def on_step(self, ctx: Context) -> None:
-        if self._serves:
+        if self._pipeline.serves:
             return self._serve(ctx)
         self._has_run = True
         if not self._checked:  # not before the first batch, as a stream's scaling is fitted on it
@@ -165,7 +163,7 @@ class OfflineEvaluator(Middleware):
         if self._sender is not None:
             self._sender.offer(weights)
         else:
-            self._report(ctx, weights, [self._history.run(processors, advance=self._advance)])
+            self._report(ctx, weights, [self._history.run(processors, advance=self._pipeline.advance)])
 
     def _collect(self, ctx: Context) -> None:
         for weights, shares in [] if self._sender is None else self._sender.collect():
@@ -187,27 +185,19 @@ class OfflineEvaluator(Middleware):
         """One snapshot a step, so that later middleware sees each; in this task's last step, all that remain."""
         job = self._pipeline.job
         assert job is not None
-        while (weights := next_snapshot(job)) is not None:
-            self._answer(ctx, job, weights)
+        learner, evaluators = job.roster.learners[0], job.roster.evaluators
+        while (weights := job.receive(learner, SNAPSHOTS)) is not None:
+            restore_all(self.algorithms, weights)
+            self._history.position = max(self._history.position, weights["position"])
+            processors = {module: Processor.from_state(own["scaler"]) for module, own in modules_in(weights).items()}
+            share = self._history.run(processors, (evaluators.index(job.me.node), len(evaluators)), job.advance)
+            job.send([learner], SNAPSHOTS, share)
+            ctx.train_iter = self._weights_number = weights["train_iter"]
+            if len(evaluators) == 1:
+                self._write(ctx, ctx.train_iter, [share])
             if not self._pipeline.is_last_step(ctx):
                 return
-        task.finish = True
         self._pipeline.finish()
-
-    def _answer(self, ctx: Context, job: Job, weights: dict[str, Any]) -> None:
-        restore_all(self.algorithms, weights)
-        evaluators = job.roster.evaluators
-        self._history.position = max(self._history.position, weights["position"])
-        processors = {module: Processor.from_state(saved["scaler"]) for module, saved in modules_in(weights).items()}
-        share = self._history.run(processors, (evaluators.index(job.me.node), len(evaluators)), self._advance)
-        answer_snapshot(job, share)
-        ctx.train_iter = self._weights_number = weights["train_iter"]
-        if len(evaluators) == 1:
-            self._write(ctx, ctx.train_iter, [share])
-
-    def _advance(self) -> None:
-        if self._pipeline.job is not None:
-            self._pipeline.job.advance()
 
     def saved_state(self) -> dict[str, Any]:
         return {"evaluated": self._evaluated, **self._history.state()}
@@ -236,7 +226,3 @@ def _eval_every(cfg: Config, algorithm: Algorithm) -> int:
     defaults: Config = getattr(type(algorithm.policy), "default_config", dict)()
     changed = theirs > 0 and theirs != lookup(defaults, name, default=settings.eval_every)
     return int(theirs) if changed and "eval_every" not in settings.model_fields_set else settings.eval_every
-
-
-def _listed(parts: Collection[str]) -> list[str]:
-    return [parts] if isinstance(parts, str) else list(parts)

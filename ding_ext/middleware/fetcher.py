@@ -1,12 +1,10 @@
 """Serves batches, from memory or from a stream."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from ding.framework import task
-from ding.framework.task import Role
 
 from ding_ext.configure.made import act_in_logs_units
 from ding_ext.data.dataset.offline import OfflineDataset
@@ -18,7 +16,7 @@ from ding_ext.data.sources.mix import MixSource, source_for
 from ding_ext.data.sources.training_data import Minibatches, TrainingData
 from ding_ext.distributed.feeding import Fetchers
 from ding_ext.errors import DataError, RunError, SettingError
-from ding_ext.middleware.base import Middleware
+from ding_ext.middleware.pipeline import Middleware
 from ding_ext.modules import SOLE, blamed, by_module, config_for, prefixed
 from ding_ext.protocols import Config, Context, MapStyleDataset
 from ding_ext.settings import lookup, settings_of
@@ -32,15 +30,18 @@ InMemory = MapStyleDataset | TrainingData | Minibatches
 Streamed = Iterable[Any] | TrainingData
 
 
-class _Fetcher(Middleware):
-    _role, kind = Role.FETCHER, "fetcher"
+class Fetcher(Middleware):
+    kind = "fetcher"
+    #: Whether it iterates over a user's own object, or indexes it.
+    _iterates: ClassVar[bool]
 
     def __init__(self, cfg: Config, data: Any) -> None:
-        self._loaders: dict[str, Loader] = {}
+        self.loaders: dict[str, Loader] = {}
         for module, each in by_module(data, "data").items():
             with blamed(module):
-                self._loaders[module] = self._loader(config_for(cfg, module), each)
-        self._draw: Callable[[Context, Loader], Any] | None = None
+                self.loaders[module] = self._loader(config_for(cfg, module), each)
+        #: Set by a collector, to make each batch in place of the loader.
+        self.draw: Callable[[Context, Loader], Any] | None = None
         self._fetchers: Fetchers | None = None
         has_ray_options = any(part.request.settings.iter_batches_kwargs for part in self._parts)
         if has_ray_options and not any(part.is_ray for part in self._parts):
@@ -50,7 +51,7 @@ class _Fetcher(Middleware):
 
     def _tell_policy(self) -> None:
         """Again at the first step, by which the processor may have been fitted on a sample, or restored."""
-        if SOLE in self._loaders and self._sources[SOLE].scaling.is_fitted:
+        if SOLE in self.loaders and self._sources[SOLE].scaling.is_fitted:
             act_in_logs_units(self._cfg, self.processors()[SOLE])
 
     def _loader(self, cfg: Config, data: Any) -> Loader:
@@ -61,22 +62,19 @@ class _Fetcher(Middleware):
                 "Say what share of a batch each source has, such as offline.mix=[0.5, 0.5]. "
                 "Or make one of them: OfflineDataset.join."
             )
-        return self._unmixed_loader(cfg, data)
-
-    def _unmixed_loader(self, cfg: Config, data: Any) -> Loader:
-        raise NotImplementedError
+        if isinstance(data, FileStream) and not self._iterates:
+            raise DataError("A FileStream is not in memory. Pass it to OfflineStreamFetcher.")
+        if self._iterates and cfg.get("modules") and "policy" not in cfg:  # until before_start makes one for each
+            cfg = config_for(cfg, min(cfg["modules"]))
+        return Loader(cfg, source_for(request_of(cfg), data, self._iterates))
 
     @property
     def _sources(self) -> dict[str, Source]:
-        return {module: loader.source for module, loader in self._loaders.items()}
+        return {module: loader.source for module, loader in self.loaders.items()}
 
     @property
     def _parts(self) -> list[Source]:
-        return [part for source in self._sources.values() for part in source.parts]
-
-    def draw_by(self, draw: Callable[[Context, Loader], Any]) -> bool:
-        self._draw = draw
-        return SOLE in self._loaders
+        return [part for source in self._sources.values() for part in source.parts or [source]]
 
     def processors(self) -> dict[str, Processor]:
         return {module: source.scaling.processor for module, source in self._sources.items()}
@@ -96,12 +94,11 @@ class _Fetcher(Middleware):
     def on_start(self, ctx: Context) -> None:
         job, peers = self._pipeline.job, self._pipeline.learners
         self._is_first_step = True
-        self._serves = job is not None and not job.is_learner
-        if self._draw is not None and not any(stage.kind == "collector" for stage in self._pipeline.stages):
+        if self.draw is not None and not any(stage.kind == "collector" for stage in self._pipeline.stages):
             raise RunError("This fetcher has served an OnlineCollector. To train without it, build another.")
         self._fetchers = Fetchers(job, self._parts) if job is not None and job.roster.fetchers else None
         for module, source in self._sources.items():
-            wants_cuda = bool(lookup(config_for(self._cfg, module), "policy.cuda")) and not self._serves
+            wants_cuda = bool(lookup(config_for(self._cfg, module), "policy.cuda")) and not self._pipeline.serves
             learner = Learner(
                 rank=peers.rank,
                 count=peers.count if job is None else len(job.roster.learners),
@@ -109,18 +106,20 @@ class _Fetcher(Middleware):
                 fetchers=self._fetchers,
                 device=device_for(wants_cuda, job, peers),
                 seeded=partial(seeded, device=torch.device("cpu")),
-                heartbeat=(lambda: None) if job is None else job.advance,
+                heartbeat=self._pipeline.advance,
             )
             source.start(learner)
         if any(source.ended for source in self._sources.values()):
             raise RunError("The data ended in the last task.run, so there is nothing to train on. Ask for more epochs.")
 
     def on_step(self, ctx: Context) -> None:
-        if self._serves:
-            return self._serve()
+        if self._pipeline.serves:
+            assert self._fetchers is not None
+            self._fetchers.serve()
+            return self._pipeline.finish()
         try:
-            if (loader := self._loaders.get(SOLE)) is not None:
-                ctx.train_data = loader.next() if self._draw is None else self._draw(ctx, loader)
+            if (loader := self.loaders.get(SOLE)) is not None:
+                ctx.train_data = loader.next() if self.draw is None else self.draw(ctx, loader)
                 source = loader.source
                 ctx.train_epoch = source.epoch
                 ctx.trained_env_step = source.drawn
@@ -139,7 +138,7 @@ class _Fetcher(Middleware):
 
     def _step_modules(self, ctx: Context) -> bool:
         batches = {}
-        for module, loader in self._loaders.items():
+        for module, loader in self.loaders.items():
             with blamed(module):
                 batches[module] = loader.next()
         sources = self._sources.values()
@@ -148,36 +147,29 @@ class _Fetcher(Middleware):
         ctx.trained_env_step = sum(source.drawn for source in sources)
         return any(source.ended for source in sources)
 
-    def _serve(self) -> None:
-        assert self._fetchers is not None
-        self._fetchers.serve()
-        task.finish = True
-        self._pipeline.finish()
-
     def saved_state(self) -> dict[str, Any]:
         return {module: source.state() for module, source in self._sources.items()}
 
     def restore_state(self, state: dict[str, Any]) -> None:
         for module, source in self._sources.items():
-            mixed = len(source.parts) if isinstance(source, MixSource) else 0
-            if len(state[module].get("sources", ())) != mixed:
+            if len(state[module].get("sources", ())) != len(source.parts):
                 raise RunError("Cannot resume with a change in the number of sources. Start anew, with init_from.")
             source.restore(state[module])
             if source.ended:
                 self._pipeline.stay_idle("has come to the end of its data. Ask for more epochs")
 
     def on_finish(self) -> None:
-        if self._fetchers is not None and not self._serves:
+        if self._fetchers is not None and not self._pipeline.serves:
             self._fetchers.release()
 
     def close(self) -> None:
-        for loader in self._loaders.values():
+        for loader in self.loaders.values():
             loader.close()
         if self._fetchers is not None:
             self._fetchers.close()
 
 
-class OfflineMemoryDataFetcher(_Fetcher):
+class OfflineMemoryDataFetcher(Fetcher):
     """Draws batches from an `OfflineDataset`, any map-style dataset, `TrainingData` or its minibatches.
 
     Writes `ctx.train_data`: a treetensor, or a list of tensors for tuple rows and for Decision Transformer. Given a
@@ -187,36 +179,31 @@ class OfflineMemoryDataFetcher(_Fetcher):
     With `offline.mix` it takes a list of sources, and each has its share of every batch.
     """
 
+    _iterates = False
+
     def __init__(self, cfg: Config, dataset: InMemory | Sequence[InMemory] | Mapping[str, InMemory]) -> None:
         super().__init__(cfg, dataset)
 
-    def _unmixed_loader(self, cfg: Config, data: Any) -> Loader:
-        if isinstance(data, FileStream):
-            raise DataError("A FileStream is not in memory. Pass it to OfflineStreamFetcher.")
-        return Loader(cfg, source_for(request_of(cfg), data, iterable=False))
 
-
-class OfflineStreamFetcher(_Fetcher):
+class OfflineStreamFetcher(Fetcher):
     """Draws batches from a `FileStream`, from anything that yields batches, or from `TrainingData` of iterators.
 
     It writes what `OfflineMemoryDataFetcher` does. A stream with a number of epochs ends the job with its last rows.
     """
 
+    _iterates = True
+
     def __init__(self, cfg: Config, stream: Streamed | Mapping[str, Streamed]) -> None:
         super().__init__(cfg, stream)
 
-    def _unmixed_loader(self, cfg: Config, data: Any) -> Loader:
-        if cfg.get("modules") and "policy" not in cfg:  # until on_modules gives each module a loader of its own
-            cfg = config_for(cfg, min(cfg["modules"]))
-        return Loader(cfg, source_for(request_of(cfg), data, iterable=True))
-
-    def on_modules(self, modules: Collection[str]) -> None:
+    def before_start(self) -> None:
         """One source of batches for several policies holds the columns of each."""
-        modules = modules or sorted(self._cfg.get("modules") or ())
+        with_policies = {module for stage in self._pipeline.stages for module in stage.algorithms}
+        modules = sorted(with_policies or self._cfg.get("modules") or ())
         sole = self._sources.get(SOLE)
         if isinstance(sole, IteratorSource) and modules and SOLE not in modules:
             shared = SharedPasses(modules)
-            self._loaders = {}
+            self.loaders = {}
             for module in modules:
                 cfg = config_for(self._cfg, module)
-                self._loaders[module] = Loader(cfg, IteratorSource(request_of(cfg), sole.data, module, shared))
+                self.loaders[module] = Loader(cfg, IteratorSource(request_of(cfg), sole.data, module, shared))

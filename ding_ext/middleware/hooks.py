@@ -1,10 +1,13 @@
 """The hooks that DI-engine's task lacks, worked round.
 
-It tells no middleware that a step is the last, calls none on leaving, and keeps no list of what `task.use` was given.
+It tells no middleware of the last step or of a signal, calls none on leaving, and keeps no list of what it was given.
 """
 
 import contextlib
 import inspect
+import signal
+import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -15,6 +18,8 @@ from ding.framework import task
 
 #: How many functions and objects may lie between `task.use` and a middleware, and how many are looked at.
 _DEEPEST, _MOST_OBJECTS, _LONGEST = 12, 20_000, 256
+#: A terminal's Ctrl-C arrives twice when a launcher passes it on too. Only a later one means "now".
+_SAME_SIGNAL_WITHIN = 1.0
 
 
 def task_is_running() -> bool:
@@ -67,3 +72,29 @@ def _held_by(value: Any) -> Iterator[Any]:
         yield from (value.values() if isinstance(value, Mapping) else value) if len(value) <= _LONGEST else ()
     elif not isinstance(value, type | ModuleType) and not type(value).__module__.startswith(("torch", "ding_ext.")):
         yield from (getattr(value, "__dict__", None), inspect.getattr_static(value, "__call__", None))
+
+
+class StopSignals:
+    """Turns Ctrl-C and SIGTERM into a request to stop after the current step."""
+
+    def __init__(self, on_signal: Callable[[str], None]) -> None:
+        self._on_signal = on_signal
+        self._first: float | None = None
+        self._before: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) is not None:  # None is a handler that Python could not put back
+                    self._before[number] = signal.signal(number, self._handle)
+
+    def restore(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            while self._before:
+                signal.signal(*self._before.popitem())
+
+    def _handle(self, number: int, _: Any) -> None:
+        if self._first is None:
+            self._first = time.monotonic()
+            self._on_signal(signal.Signals(number).name)
+        elif time.monotonic() - self._first > _SAME_SIGNAL_WITHIN:
+            self.restore()
+            signal.raise_signal(number)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from ding.framework import task
 from ding.framework.task import Role
 
-from ding_ext.distributed.roster import role_by_id
 from ding_ext.errors import JobError, SettingError
 from ding_ext.middleware.hooks import task_is_running
 from ding_ext.middleware.pipeline import TIMEOUT, Pipeline
@@ -45,10 +44,9 @@ def offline_job(
     pipeline = Pipeline.current()
     if pipeline.built:
         raise JobError("Enter offline_job before building the middleware, which looks at its roles.")
-    roles = sorted(role.value for role in task.roles) or [
-        role_by_id(task.router.node_id, learners, evaluators, fetchers)
-    ]
-    job = pipeline.join(size, roles, timeout)
+    by_id = [*[Role.LEARNER] * learners, *[Role.EVALUATOR] * evaluators, *[Role.FETCHER] * fetchers]
+    roles = task.roles or [dict(enumerate(by_id)).get(task.router.node_id, Role.COLLECTOR)]
+    job = pipeline.join(size, sorted(role.value for role in roles), timeout)
     for role in job.granted:
         task.add_role(Role(role))
     try:

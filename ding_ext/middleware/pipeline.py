@@ -1,38 +1,60 @@
 """The life cycle that the middleware of one task share.
 
-    add          each middleware, as it is built
     begin        at the first call of a run: join the job, compare fingerprints, then `on_start` on each
     enter        at every call; the step's first also gets the end of the step, `after_step` on each
     finish       after the last step: `on_finish` on each, leave the job, then `close` on each
     fail         instead, after an error or when the task stops: `close` on each
 
-"On each" goes in the order of `KINDS`, whatever the order of `task.use`. After `finish` another run may begin.
+"On each" goes in the order of `_ROLES`, whatever the order of `task.use`. After `finish` another run may begin.
 """
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NoReturn
 
 from ding.framework import task
+from ding.framework.task import Role
 
+from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.registry import algorithm_of, load_built_in
+from ding_ext.config.plain import encode, flatten
 from ding_ext.configure.made import made_for
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners, refuse_lone_ranks
 from ding_ext.errors import Interrupted, JobError, RunError
-from ding_ext.middleware.hooks import in_use, steps_left, task_is_running, when_task_stops
-from ding_ext.middleware.signals import StopSignals
-from ding_ext.middleware.stage import KINDS, Stage
-from ding_ext.protocols import Context
+from ding_ext.middleware.hooks import StopSignals, in_use, steps_left, task_is_running, when_task_stops
+from ding_ext.modules import by_module, within_module
+from ding_ext.protocols import Config, Context, Policies
+from ding_ext.settings import seed_of, settings_of
 from ding_ext.spec.processor import Processor
 
 Step = Generator[None, None, None] | None
 #: How long nodes have to meet, and how long one may be silent.
 TIMEOUT = 60.0
+#: The role that runs each kind of middleware. Checkpoints know the kinds by these names.
+_ROLES = dict(
+    fetcher=Role.FETCHER,
+    trainer=Role.LEARNER,
+    collector=Role.COLLECTOR,
+    evaluator=Role.EVALUATOR,
+    checkpointer=Role.LEARNER,
+)
+#: Settings that may differ between the nodes of a job.
+_LOCAL = (
+    "policy.cuda",
+    "policy.multi_gpu",
+    "policy.collect.",
+    "policy.eval.",
+    "policy.other.",
+    "policy.learn.learner.",
+)
+
+load_built_in()  # a script that has imported a middleware may ask DI-engine for our policies by name
 
 
 class Phase(Enum):
@@ -51,14 +73,100 @@ class EvaluationResult:
     checkpoint: dict[str, Any]
 
 
+class Middleware:
+    """The base of our middleware: its role in a job, and the calls that the pipeline makes on it."""
+
+    kind: ClassVar[str]
+    #: The policies that it was given, by module.
+    algorithms: Mapping[str, Algorithm] = {}
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        middleware: Any = super().__new__(cls)
+        if not task.router.is_active or task.has_role(_ROLES[cls.kind]):
+            return middleware
+        if task.has_role(Role.LEARNER):
+            # The role is another node's, but a learner has its end of the exchange with that node to look after.
+            middleware.__init__(*args, **kwargs)
+            task.use(middleware)
+        return task.void()
+
+    def __init__(self, cfg: Config) -> None:
+        self._cfg = cfg
+        self.settings = settings_of(cfg)
+        self._pipeline = Pipeline.current()
+        self._pipeline.built.append(self)
+
+    def __call__(self, ctx: Context) -> Step:
+        if not self._pipeline.in_task and task_is_running():
+            self.close()
+            self._pipeline = Pipeline.current()
+            self._pipeline.built.append(self)
+        end_of_step = self._pipeline.enter(self, ctx)
+        if not self._pipeline.idle:
+            self.on_step(ctx)
+        if end_of_step is None or self._pipeline.in_task:
+            return end_of_step
+        for _ in end_of_step:  # called by hand: no task will come back to it
+            pass
+        return None
+
+    def fingerprint(self) -> dict[str, str]:
+        """Return what the nodes of a job must agree on, and a resumed run with its checkpoint."""
+        config = {name: self._cfg.get(name) or {} for name in ("policy", "modules")}
+        flat = flatten(encode({"seed": seed_of(self._cfg), **config, "offline": dict(self.settings)}))
+        return {name: repr(value) for name, value in flat.items() if not within_module(name).startswith(_LOCAL)}
+
+    def processors(self) -> dict[str, Processor]:
+        """Return a fetcher's scaling for each module."""
+        return {}
+
+    def adopt(self, module: str, processor: Processor) -> None:
+        """Take the scaling that a module's weights were trained with."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return what a run's folder should say of its data."""
+        return {}
+
+    def before_start(self) -> None:
+        """Once `stages` is known, and before fingerprints are compared."""
+
+    def on_start(self, ctx: Context) -> None:
+        """Before the first step."""
+
+    def on_step(self, ctx: Context) -> None:
+        """At this middleware's place in the step."""
+
+    def after_step(self, ctx: Context, last: bool) -> None:
+        """On learners, after all middleware of a step."""
+
+    def saved_state(self) -> dict[str, Any]:
+        """Return this learner's part of a checkpoint."""
+        return {}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        """After `on_start`. A learner that the checkpoint does not know is given the first learner's state."""
+
+    def on_finish(self) -> None:
+        """After a clean last step."""
+
+    def close(self) -> None:
+        """At any end, perhaps more than once. It must not wait for another node."""
+
+
+def algorithms_of(policies: Policies) -> dict[str, Algorithm]:
+    return {module: algorithm_of(policy) for module, policy in by_module(policies, "policy").items()}
+
+
 class Pipeline:
     _of_task: ClassVar[Pipeline | None] = None
 
     def __init__(self) -> None:
-        self.built: list[Stage] = []
+        self.built: list[Middleware] = []
         #: Those of the built middleware that take part in the run.
-        self.stages: list[Stage] = []
+        self.stages: list[Middleware] = []
         self.job: Job | None = None
+        #: Whether this node works for the learners, and is none itself.
+        self.serves = False
         self.learners = Learners()
         #: Those that arrived in this step.
         self.evaluations: list[EvaluationResult] = []
@@ -97,13 +205,16 @@ class Pipeline:
         # Any node's task.stop() would set task.finish everywhere, after a failure too. The learners decide instead.
         task.off("finish")
         self.job = Job(task.router, size, roles, timeout)
+        self.serves = not self.job.is_learner
         self.learners = self.job.learners
         return self.job
 
-    def add(self, stage: Stage) -> None:
-        self.built.append(stage)
+    def advance(self) -> None:
+        """Tell the job's watchdog of progress, and raise if the job has failed elsewhere."""
+        if self.job is not None:
+            self.job.advance()
 
-    def enter(self, stage: Stage, ctx: Context) -> Step:
+    def enter(self, stage: Middleware, ctx: Context) -> Step:
         """Each middleware calls this first, and returns the result: for the step's first, the end of the step."""
         if not self._running:
             self._begin(stage, ctx)
@@ -122,7 +233,7 @@ class Pipeline:
             task.finish = True  # task.run sets it only afterwards, too late for DI-engine's CkptSaver as well
         return self._end_step(ctx)
 
-    def _begin(self, first: Stage, ctx: Context) -> None:
+    def _begin(self, first: Middleware, ctx: Context) -> None:
         steps = steps_left()
         first_step: float = ctx.total_step
         if self._phase is Phase.FINISHED:
@@ -139,15 +250,15 @@ class Pipeline:
         self._planned_steps = first_step + (math.inf if steps is None else steps)
         self._last_total_step, self.idle = self._planned_steps - 1, ""
         self.resume_at(ctx, ctx.total_step)
-        used = self.built if steps is None else [first, *in_use(Stage)]
+        used = self.built if steps is None else [first, *in_use(Middleware)]
         self._phase, self.stages = Phase.BETWEEN_STEPS, []
         self._start(ctx, [stage for stage in self.built if stage in used])
 
-    def _start(self, ctx: Context, stages: list[Stage]) -> None:
+    def _start(self, ctx: Context, stages: list[Middleware]) -> None:
         stages = sorted(stages, key=_order)
         self.stages = sorted([*self.stages, *stages], key=_order)
         for stage in stages:
-            stage.on_modules(sorted({module for each in self.stages for module in each.algorithms}))
+            stage.before_start()
         if self.job is not None:
             self.job.watchdog.patience = max(stage.settings.timeout for stage in self.stages)
             if not set(self.job.me.roles) <= {role.value for role in task.roles} <= self.job.granted:
@@ -181,7 +292,6 @@ class Pipeline:
             reason = next(each for each in self.learners.from_all(reason) if each)  # it also waits for the save
             self._interrupt(reason, ctx.train_iter)
         if last:
-            task.finish = True
             self.finish()
 
     def stop_if_signalled(self, train_iter: int) -> None:
@@ -203,6 +313,7 @@ class Pipeline:
     def finish(self) -> None:
         """End cleanly: let the other roles go, and wait for them."""
         if self._running:
+            task.finish = True
             for stage in self.stages:
                 stage.on_finish()
         if self.job is not None:
@@ -229,6 +340,7 @@ class Pipeline:
             Pipeline._of_task = None
         self.fail(sys.exc_info()[1])
         self.built, self.stages, self.job = [], [], None
+        self.serves = False
 
     def is_last_step(self, ctx: Context) -> bool:
         return ctx.total_step >= self._last_total_step
@@ -273,5 +385,5 @@ class Pipeline:
             self.job.watchdog.stop_reason = name
 
 
-def _order(stage: Stage) -> int:
-    return KINDS.index(stage.kind)
+def _order(stage: Middleware) -> int:
+    return list(_ROLES).index(stage.kind)

@@ -5,15 +5,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from ding.framework.task import Role
-
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.configure.checks import refuse_loading
 from ding_ext.configure.made import RawBatches, made_for
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import JobError, RunError, SettingError, warn
-from ding_ext.middleware.base import Middleware, algorithms_of
+from ding_ext.middleware.pipeline import Middleware, algorithms_of
 from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies
 from ding_ext.run import layout
@@ -37,7 +35,7 @@ class OfflineTrainer(Middleware):
     a batch for each, and writes `id/name` for each module's outputs and `name` for their mean.
     """
 
-    _role, kind = Role.LEARNER, "trainer"
+    kind = "trainer"
 
     def __init__(self, cfg: Config, policy: Policies) -> None:
         self.algorithms = algorithms_of(policy)

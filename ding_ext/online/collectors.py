@@ -4,10 +4,12 @@ A collector keeps those steps on its own disk until it is asked for more, which 
 job begins it hands over what it still has, and the learner adds what it lacks.
 """
 
+import itertools
 import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +34,9 @@ class Collectors:
 
     def __init__(self, job: Job, store: Store, processor: Processor, total: int | None) -> None:
         self._job, self._store, self._total = job, store, total or math.inf
-        nodes, messages = job.roster.collectors, job.messages
-        with job.waiting():
-            for node in nodes:
-                messages.send(node, STEPS, {"run": store.id, "scaler": processor.state()})
-            unsent = [each for node in nodes for each in messages.receive(node, STEPS)]
+        nodes = job.roster.collectors
+        job.send(nodes, STEPS, {"run": store.id, "scaler": processor.state()})
+        unsent = [each for node in nodes for each in job.receive(node, STEPS)]
         for records in unsent:
             store.recover(from_wire(records))
         store.remove_unsent()
@@ -47,11 +47,10 @@ class Collectors:
         self._weights: dict[str, Any] = {}
         self._error: Exception | None = None
         self._threads = [
-            threading.Thread(target=self._run, args=(node, (store.episodes + rank, len(nodes))), daemon=True)
-            for rank, node in enumerate(nodes)
+            threading.Thread(target=self._run, args=(node, (first, len(nodes))), name="ding_ext-steps", daemon=True)
+            for first, node in enumerate(nodes, store.episodes)
         ]
         for thread in self._threads:
-            thread.name = "ding_ext-steps"
             thread.start()
 
     def offer(self, algorithm: Algorithm, number: int) -> None:
@@ -123,48 +122,30 @@ class Collectors:
 def serve(job: Job, algorithm: Algorithm, folder: Path, player_for: Callable[[Processor], Player]) -> None:
     """A collector's side, until the job's end."""
     learner = job.roster.learners[0]
-
-    def exchange(answer: Any) -> Any:
-        with job.waiting():
-            job.messages.send(learner, STEPS, answer)
-            return job.messages.receive(learner, STEPS)
-
-    with job.waiting():
-        if (start := job.messages.receive(learner, STEPS)) is None:
-            return
-    player, path = (
-        player_for(Processor.from_state(start["scaler"])),
-        folder / journal.UNSENT.format(start["run"], job.me.node),
-    )
-    answer: Any = [to_wire(each) for each in unsent_in(folder, start["run"])]
+    if (start := job.receive(learner, STEPS)) is None:
+        return
+    player = player_for(Processor.from_state(start["scaler"]))
+    path = folder / journal.UNSENT.format(start["run"], job.me.node)
+    job.send([learner], STEPS, [to_wire(each) for each in unsent_in(folder, start["run"])])
     number = 0
-    while (request := exchange(answer)) is not None:
+    while (request := job.receive(learner, STEPS)) is not None:
         path.unlink(missing_ok=True)
         if "episodes" in request:
-            player.number_from(*request["episodes"])
+            player.numbers = itertools.count(*request["episodes"])
         if "weights" in request:
             restore(algorithm.policy, {"weights": request["weights"], "gradients": {}, "objects": {}})
             number = request["number"]
-        answer = to_wire(_played(job, player, request["steps"], number, journal.Appender(path)))
+        job.send([learner], STEPS, to_wire(_played(job, player, request["steps"], number, path)))
     path.unlink(missing_ok=True)
 
 
-def release(job: Job) -> None:
-    """For a learner that has had nothing to do."""
-    with job.waiting():
-        for node in job.roster.collectors:
-            job.messages.send(node, STEPS, None)
-
-
-def _played(job: Job, player: Player, most: int, weights: int, unsent: journal.Appender) -> np.ndarray:
+def _played(job: Job, player: Player, most: int, weights: int, path: Path) -> np.ndarray:
     steps, began = list[np.ndarray](), time.monotonic()
-    try:
+    with closing(journal.Appender(path)) as unsent:
         while not steps or (len(steps) < most and player.in_episode and time.monotonic() - began < _SECONDS):
             steps.append(player.step(weights))
             unsent.append(steps[-1])
             job.advance()
-    finally:
-        unsent.close()
     return np.concatenate(steps)
 
 

@@ -1,24 +1,44 @@
-"""The environment steps that a learner has taken in: where they come from, and how many there are."""
+"""The environment steps that a learner has taken in, and batches that are part log and part those steps."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from ding_ext.algorithms.batches import PULL, treetensor
+from ding_ext.data.order import derived_seed
+from ding_ext.data.sources.base import Source
+from ding_ext.data.sources.mix import interleave
+from ding_ext.data.table import rows_in
 from ding_ext.distributed.learners import Learners
-from ding_ext.errors import RunError, warn
+from ding_ext.errors import DataError, RunError, SettingError, warn
 from ding_ext.online.buffer import ReplayBuffer
-from ding_ext.online.collectors import from_wire, to_wire
+from ding_ext.online.collectors import Collectors, from_wire, to_wire
+from ding_ext.online.player import OwnPlay
 from ding_ext.online.store import Store
-from ding_ext.online.supply import Supply
+from ding_ext.protocols import Config
+from ding_ext.settings import batch_size_of, discount_of, seed_of, settings_of
+from ding_ext.training.batches import BatchBuilder
+from ding_ext.upload import send, send_all
+
+Supply = OwnPlay | Collectors
 
 
 class Experience:
     """Only the first learner has a store and a supply. It shares each step, so that all replay buffers are equal."""
 
-    def __init__(self, buffer: ReplayBuffer, folder: Path) -> None:
-        self._buffer = buffer
+    def __init__(self, cfg: Config, folder: Path) -> None:
+        self._settings = settings = settings_of(cfg)
+        self._build = BatchBuilder(cfg)
+        self._seed = seed_of(cfg)
+        size = batch_size_of(cfg)
+        self._online_rows = round(size * settings.online_share)
+        self.logged_rows = size - self._online_rows
+        if not self._online_rows or (not self.logged_rows and settings.online_share < 1):
+            raise SettingError(f"offline.online_share leaves a source less than one of {size} rows.")
+        self._buffer = ReplayBuffer(settings.online_buffer, settings.online_steps, self._build.wanted, discount_of(cfg))
         self._folder = folder
         self.steps = 0
         self.episodes = 0
@@ -55,6 +75,26 @@ class Experience:
                     log({"env_steps": self.steps, "episode_return": earned, "episode_length": timestep + 1})
                 else:
                     self.returns[episode] = earned
+
+    def batch(self, log: Source, update: int) -> Any:
+        """The log's rows come first. Its further columns are dropped, but for `weight`, which is 1 for online rows."""
+        rank, device = log.learner.rank, log.learner.device
+        seed = derived_seed(self._seed, rank) if rank else self._seed
+        online = self._buffer.draw(self._online_rows, seed, update)
+        parts = []
+        if self.logged_rows:
+            logged = log.read()
+            log.advance()
+            if lacking := [name for name in online if not isinstance(logged, dict) or name not in logged]:
+                raise DataError(f"To go online the log needs a column {lacking[0]}.")
+            if "weight" in logged:
+                online["weight"] = torch.ones(self._online_rows, *logged["weight"].shape[1:])
+            parts.append(logged)
+        parts.append(send_all(online, device))
+        batch = self._build(interleave(parts, list(online)), log.scaling.processor)
+        faded = min(self._buffer.added / self._settings.online_fade, 1)
+        batch[PULL] = send(torch.full((rows_in(batch),), 1 + faded * (self._settings.online_pull - 1)), device)
+        return treetensor(batch)
 
 
 def _shared(records: Any, learners: Learners) -> np.ndarray:

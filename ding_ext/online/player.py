@@ -1,5 +1,6 @@
 """Plays a policy with exploration, one step at a time. A step's noise follows from the seed and its place."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,6 +20,7 @@ from ding_ext.data.formats import journal
 from ding_ext.data.order import derived_seed
 from ding_ext.deadline import Deadline
 from ding_ext.errors import DataError, Interrupted, OfflineError, RunError, describe
+from ding_ext.online.store import Store
 from ding_ext.protocols import Config
 from ding_ext.settings import seed_of, settings_of
 from ding_ext.spec.inputs import Observation, check_mask, check_values, has_own_mask, read
@@ -63,11 +65,8 @@ class Player:
         self._episode = 0
         #: The steps since the environment's reset. They are more than the timestep once a catch-up has gone astray.
         self._elapsed = 0
-        self._numbers = 0, 1
-
-    def number_from(self, first: int, stride: int = 1) -> None:
-        """Give the coming episodes these numbers."""
-        self._numbers = first, stride
+        #: The numbers to give the coming episodes.
+        self.numbers = itertools.count()
 
     @property
     def in_episode(self) -> bool:
@@ -77,7 +76,7 @@ class Player:
         """Return a record. `weights` is the number of updates behind the policy."""
         with self._blamed():
             if self._now is None:
-                self._reset(self._next_number())
+                self._reset(next(self.numbers))
             check_mask(self._state.mask, 1, self._actor.labels)
         action = self._explore()
         with self._blamed():
@@ -93,7 +92,7 @@ class Player:
             assert self._now is not None
             first = leaves(slice_rows(journal.column_of(records, "obs"), 0))
             if not all(np.array_equal(first[name], part, True) for name, part in leaves(self._now["obs"]).items()):
-                self._episode = self._next_number()
+                self._episode = next(self.numbers)
                 return None
             for stored in np.split(records, len(records)):
                 if self._actor.chunk_steps:
@@ -101,7 +100,7 @@ class Player:
                 again = self._take(stored["action"][0], int(stored["weights"][0]))
                 advance()
                 if again.tobytes() != stored.tobytes():
-                    self._episode, self._state = self._next_number(), replace(self._state, timestep=1, plan=None)
+                    self._episode, self._state = next(self.numbers), replace(self._state, timestep=1, plan=None)
                     step = {name: slice_rows(journal.column_of(again, name), 0) for name in again.dtype.names or ()}
                     step.update(episode=self._episode, timestep=0)
                     return journal.record_of(step, again.dtype)
@@ -112,11 +111,6 @@ class Player:
             with self._globals:
                 self._deadline(self._env.close)
         self._deadline.close()
-
-    def _next_number(self) -> int:
-        first, stride = self._numbers
-        self._numbers = first + stride, stride
-        return first
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -231,7 +225,9 @@ class Player:
             kinds = map_tree(lambda kind: np.dtype(float) if kind.kind in "biu" else kind, kinds)
         elif leaves(declared := self._env.observation_space.sample()).keys() == leaves(obs).keys():
             kinds = map_tree(lambda kind, part: np.promote_types(kind, np.asarray(part).dtype), kinds, declared)
-        return map_tree(lambda kind: _stored_type(kind, self._processor), kinds)
+        scales = self._processor.obs_scales.values()
+        wide = self._processor.spec.precise or any(each.offset.dtype == torch.float64 for each in scales)
+        return map_tree(lambda kind: np.dtype(np.float64 if wide else np.float32) if kind.kind == "f" else kind, kinds)
 
 
 def _stored(kind: np.dtype, batch: Any) -> np.ndarray:
@@ -241,6 +237,29 @@ def _stored(kind: np.dtype, batch: Any) -> np.ndarray:
     return values
 
 
-def _stored_type(kind: np.dtype, processor: Processor) -> np.dtype:
-    wide = processor.spec.precise or any(each.offset.dtype == torch.float64 for each in processor.obs_scales.values())
-    return np.dtype(np.float64 if wide else np.float32) if kind.kind == "f" else kind
+class OwnPlay:
+    """The steps of a learner that plays by itself: those that are stored and not yet taken, and then new ones."""
+
+    def __init__(self, store: Store, player: Player, advance: Callable[[bool], None]) -> None:
+        """`advance` is called after each step, and told whether that only repeats a stored one."""
+        self._store, self._player, self._advance = store, player, advance
+        self._has_played, self._number = player.in_episode, 0
+        store.remove_unsent()
+        player.numbers = itertools.count(store.episodes)
+
+    def offer(self, algorithm: Algorithm, number: int) -> None:
+        self._number = number
+
+    def take(self, most: int, wanted: int) -> np.ndarray:
+        while (records := self._store.take(most)) is None:
+            unfinished = None if self._has_played else self._store.unfinished()
+            self._has_played = True
+            if unfinished is None:
+                self._store.add(self._player.step(self._number))
+            elif (new := self._player.catch_up(unfinished, lambda: self._advance(True))) is not None:
+                self._store.add(new)
+            self._advance(False)
+        return records
+
+    def sync(self) -> None:
+        self._store.sync()

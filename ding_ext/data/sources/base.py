@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -78,16 +78,13 @@ class Source(ABC):
     #: Whether its rows go to the policy without passing through the processor. `fit` settles it.
     is_verbatim = False
     is_ray = False
+    #: The sources that it mixes, if it is a mix.
+    parts: Sequence[Source] = ()
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.batch_size = request.batch_size
         self.scaling = Scaling(request.settings, request.wanted.spec, request.action_count)
-
-    @property
-    def parts(self) -> list[Source]:
-        """The sources that read data: this one, or those of a mix."""
-        return [self]
 
     def start(self, learner: Learner) -> None:
         self.learner = learner

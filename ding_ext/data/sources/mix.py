@@ -54,31 +54,27 @@ class MixSource(Source):
         if all(isinstance(each, OfflineDataset) for each in data):
             data = alike(data)
         seeds = [request.seed, *(derived_seed(request.seed, index) for index in range(1, len(data)))]
-        self._parts = [source_for(replace(request, seed=seed), each) for seed, each in zip(seeds, data, strict=True)]
-        self._in_memory = [part for part in self._parts if isinstance(part, DatasetSource)]
+        self.parts = [source_for(replace(request, seed=seed), each) for seed, each in zip(seeds, data, strict=True)]
+        self._in_memory = [part for part in self.parts if isinstance(part, DatasetSource)]
         #: The columns that all parts have, once the first rows have shown them.
         self._columns: list[str] = []
-        if self._in_memory == self._parts:
+        if self._in_memory == self.parts:
             self.dataset = OfflineDataset.join([part.dataset for part in self._in_memory])
-            self.batches_per_chunk = max(part.batches_per_chunk for part in self._parts)
+            self.batches_per_chunk = max(part.batches_per_chunk for part in self.parts)
         self.resize(self.batch_size, self.batches_per_chunk)
-
-    @property
-    def parts(self) -> list[Source]:
-        return self._parts
 
     def start(self, learner: Learner) -> None:
         super().start(learner)
-        for part in self._parts:
+        for part in self.parts:
             part.start(learner)
 
     def fit(self) -> None:
         super().fit()
-        for part in self._parts:
+        for part in self.parts:
             part.scaling.use(self.scaling.processor)
 
     def sample(self) -> Table | None:
-        samples = [sample for part in self._parts if (sample := part.sample()) is not None]
+        samples = [sample for part in self.parts if (sample := part.sample()) is not None]
         if not samples:
             return None
         samples = list(map(columns_to_fit, samples))
@@ -86,7 +82,7 @@ class MixSource(Source):
         return stack_rows(samples, np.concatenate)
 
     def read(self) -> Batch:
-        chunks = [part.read() for part in self._parts]
+        chunks = [part.read() for part in self.parts]
         self._columns = self._columns or _shared_columns(chunks)
         return interleave(chunks, self._columns, self.batches_per_chunk)
 
@@ -94,7 +90,7 @@ class MixSource(Source):
         """The epoch is that of the part which has had the fewest."""
         self.drawn = 0
         self.epoch = sys.maxsize
-        for part in self._parts:
+        for part in self.parts:
             part.advance()
             self.drawn += part.drawn
             self.ended |= part.ended
@@ -102,32 +98,32 @@ class MixSource(Source):
                 self.epoch = part.epoch
 
     def check_resize(self, rows: int) -> None:
-        for part, own in zip(self._parts, rows_of_each(self._shares, rows), strict=True):
+        for part, own in zip(self.parts, rows_of_each(self._shares, rows), strict=True):
             part.check_resize(own)
 
     def resize(self, rows: int, batches_per_chunk: int = 1) -> None:
         super().resize(rows, batches_per_chunk)
-        for part, own in zip(self._parts, rows_of_each(self._shares, rows), strict=True):
+        for part, own in zip(self.parts, rows_of_each(self._shares, rows), strict=True):
             part.resize(own, batches_per_chunk)
 
     def fingerprint(self) -> dict[str, str]:
-        found = enumerate(part.fingerprint() for part in self._parts)
+        found = enumerate(part.fingerprint() for part in self.parts)
         return {f"source_{index}.{name}": value for index, own in found for name, value in own.items()}
 
     def describe(self) -> dict[str, Any]:
         return {} if self.dataset is None else summary(self._in_memory)
 
     def state(self) -> dict[str, Any]:
-        return {"sources": [part.state() for part in self._parts]}
+        return {"sources": [part.state() for part in self.parts]}
 
     def restore(self, state: dict[str, Any]) -> None:
-        for part, own in zip(self._parts, state["sources"], strict=True):
+        for part, own in zip(self.parts, state["sources"], strict=True):
             part.restore(own)
-        self.drawn = sum(part.drawn for part in self._parts)
-        self.ended = any(part.ended for part in self._parts)
+        self.drawn = sum(part.drawn for part in self.parts)
+        self.ended = any(part.ended for part in self.parts)
 
     def close(self) -> None:
-        for part in self._parts:
+        for part in self.parts:
             part.close()
 
 
