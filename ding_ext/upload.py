@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-InFlight = tuple[Any, Any]
-
 
 def send(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`values.to(device)`, which from ordinary memory would wait for all the work that the GPU has queued."""
@@ -22,7 +20,7 @@ def send_all(batch: Any, device: torch.device) -> Any:
     return batch if device.type == "cpu" else tree_map_only(torch.Tensor, partial(send, device=device), batch)
 
 
-def start_uploads(chunks: Iterator[Any], device: torch.device) -> Iterator[InFlight]:
+def start_uploads(chunks: Iterator[Any], device: torch.device) -> Iterator[tuple[Any, Any]]:
     """For the background thread: pin each chunk and start its copy on a side stream."""
     stream = torch.cuda.Stream(device)
     for chunk in chunks:
@@ -32,7 +30,7 @@ def start_uploads(chunks: Iterator[Any], device: torch.device) -> Iterator[InFli
         yield sent, copied
 
 
-def finish_upload(upload: InFlight, device: torch.device) -> Any:
+def finish_upload(upload: tuple[Any, Any], device: torch.device) -> Any:
     """For the consumer: make its stream wait for the copy, and keep the memory until that stream is done with it."""
     chunk, copied = upload
     stream = torch.cuda.current_stream(device)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ding_ext.distributed.learners import Learners
 from ding_ext.distributed.messages import AGREEMENT, Messages, break_off
-from ding_ext.distributed.pair import Pair, can_pair
+from ding_ext.distributed.pair import Pair
 from ding_ext.distributed.rendezvous import Meeting, is_loopback, meet
 from ding_ext.distributed.roster import EVALUATOR, FETCHER, Member, this_host, visible_gpus
 from ding_ext.distributed.watchdog import Watchdog
@@ -38,14 +38,14 @@ class Job:
         self.gpu = self.me.gpus.index(self.roster.gpus[self.me.node]) if self.me.gpus else None
         self.watchdog = Watchdog(self.me.node, self.roster, meeting.links, silence=timeout)
         self._agreed = self._left = False
-        self._has_group = True
         self._pair: Pair | None = None
         #: Undoes, at the job's end, what it has changed in the process.
         self._changes = ExitStack()
         try:
-            self._changes.enter_context(_listening_on(meeting.address))
+            _listen_on(meeting.address, self._changes)
             if self.gpu is not None:  # DI-engine builds a model on the current GPU, and NCCL works on it
                 self._changes.enter_context(torch.cuda.device(self.gpu))
+            self._changes.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
             with self.waiting():
                 self._connect(meeting)
         except BaseException as error:
@@ -127,9 +127,6 @@ class Job:
 
     def close(self) -> None:
         """Give up the learners' process group. Until then `get_rank()` holds, and scripts may use the group."""
-        if self._has_group and dist.is_initialized():
-            dist.destroy_process_group()
-        self._has_group = False
         self._changes.close()
 
     def abandon(self, error: BaseException | None) -> None:
@@ -173,7 +170,8 @@ class Job:
             timeout=_NO_DEADLINE,
         )
         sys.excepthook = excepthook  # torch installs its own, and never takes it away
-        if len(group) == 2 and len({self.roster.members[node].host for node in group}) == 1 and can_pair():
+        hosts = {self.roster.members[node].host for node in group}
+        if len(group) == 2 and len(hosts) == 1 and hasattr(os, "memfd_create"):
             self._pair = Pair(self.me.node == group[0], meeting.address, store)
         self.watchdog.on_verdict = partial(_break_off_all, self._pair, everyone, dist.group.WORLD)
 
@@ -185,23 +183,16 @@ def _break_off_all(pair: Pair | None, *groups: Any) -> None:
         break_off(group)
 
 
-@contextmanager
-def _listening_on(address: str) -> Iterator[None]:
+def _listen_on(address: str, changes: ExitStack) -> None:
     """Left alone, gloo listens where the host's name leads: outward for a local job, or on loopback on Debian.
 
     NCCL picks an outward interface itself. It reads its variable at the first exchange, so they stay set until the end.
     """
     own = [name for name, found in psutil.net_if_addrs().items() if address in (each.address for each in found)]
+    wanted = {"GLOO_SOCKET_IFNAME": own[0]} if own else {}
     if is_loopback(address):
-        wanted = dict.fromkeys(
-            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
-        )
-    else:
-        wanted = {"GLOO_SOCKET_IFNAME": own[0]} if own else {}
-    names = [name for name in wanted if name not in os.environ]
-    os.environ.update({name: wanted[name] for name in names})
-    try:
-        yield
-    finally:
-        for name in names:
-            os.environ.pop(name, None)
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        wanted = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    for name in wanted.keys() - os.environ.keys():
+        os.environ[name] = wanted[name]
+        changes.callback(os.environ.pop, name, None)

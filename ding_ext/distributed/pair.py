@@ -24,10 +24,6 @@ _SLOT_BYTES = 2 << 20
 _SECONDS_AWAKE = 0.003
 
 
-def can_pair() -> bool:
-    return hasattr(os, "memfd_create")
-
-
 class Pair:
     def __init__(self, first: bool, host: str, store: Any) -> None:
         """`host` is this node's own address. The two find each other through torch.distributed's store."""

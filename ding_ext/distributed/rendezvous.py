@@ -38,19 +38,6 @@ class Meeting:
 
 
 def meet(router: Any, me: Member, size: int, timeout: float) -> Meeting:
-    _check_command(router, size)
-    heard: queue.SimpleQueue[tuple[str, str, int]] = queue.SimpleQueue()
-    router.on(_EVENT, lambda *announcement: heard.put(announcement))
-    try:
-        if me.node == 0:
-            return _host(router, me, size, heard, timeout)
-        return _attend(router, me, size, heard, timeout)
-    finally:
-        router.off(_EVENT)
-
-
-def _check_command(router: Any, size: int) -> None:
-    """Mistakes that show without waiting for anyone."""
     if not 0 <= router.node_id < size:
         raise JobError(
             f"Node {router.node_id} has no place in a job of {size}, whose ids are 0 to {size - 1}. "
@@ -59,6 +46,12 @@ def _check_command(router: Any, size: int) -> None:
     beside_node_0 = router.local_id > 0 and router.node_id == router.local_id
     if beside_node_0 and router.mq_type == "nng" and not router.get_attch_to_len():
         raise JobError(f"Node {router.node_id} is not connected to node 0. Pass --topology star (or mesh) to ditask.")
+    heard: queue.SimpleQueue[tuple[str, str, int]] = queue.SimpleQueue()
+    router.on(_EVENT, lambda *announcement: heard.put(announcement))
+    try:
+        return (_attend if me.node else _host)(router, me, size, heard, timeout)
+    finally:
+        router.off(_EVENT)
 
 
 def _host(router: Any, me: Member, size: int, heard: queue.SimpleQueue[Any], timeout: float) -> Meeting:

@@ -84,7 +84,8 @@ class OfflineEvaluator(Middleware):
 
     def evaluate(self) -> dict[str, float]:
         """The metrics of the policy as it is now, worked out in this process."""
-        return self._history.add([self._history.run(self._processors_now())], self._weights_number)
+        share = self._history.run(self._pipeline.processors(self.algorithms))
+        return self._history.add([share], self._weights_number)
 
     def state_dict(self, parts: Collection[str] = _PARTS) -> dict[str, Any]:
         """Any of `weights`, with their number, `counters`, and the `position` in the held-out data."""
@@ -107,9 +108,6 @@ class OfflineEvaluator(Middleware):
             self._weights_number = weights["number"]
         self._history.counters.update(state.get("counters", {}))
         self._history.position = state.get("position", self._history.position)
-
-    def _processors_now(self) -> dict[str, Processor]:
-        return self._pipeline.processors(self.algorithms)
 
     def fingerprint(self) -> dict[str, str]:
         return {**self._history.fingerprint(), **super().fingerprint()}
@@ -137,7 +135,7 @@ class OfflineEvaluator(Middleware):
             return self._serve(ctx)
         self._has_run = True
         if not self._checked:  # not before the first batch, as a stream's scaling is fitted on it
-            self._history.check(self._processors_now())
+            self._history.check(self._pipeline.processors(self.algorithms))
             self._checked = True
         self._weights_number = ctx.train_iter
         if self._leads:
@@ -158,7 +156,8 @@ class OfflineEvaluator(Middleware):
     def _evaluate(self, ctx: Context) -> None:
         if ctx.train_iter == self._evaluated:
             return
-        self._evaluated, processors = ctx.train_iter, self._processors_now()
+        self._evaluated = ctx.train_iter
+        processors = self._pipeline.processors(self.algorithms)
         weights = copy.deepcopy(snapshot(self._cfg, self.algorithms, processors, ctx.train_iter))
         if self._sender is not None:
             self._sender.offer(weights)

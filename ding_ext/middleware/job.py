@@ -51,7 +51,7 @@ def offline_job(
         task.add_role(Role(role))
     try:
         yield
-        if pipeline.built and not pipeline.stages and not job.is_learner:  # the learners would wait for it
+        if pipeline.built and not pipeline.stages and pipeline.serves:  # the learners would wait for it
             raise JobError("This node's middleware has not run. Pass it to task.use, and call task.run.")
         pipeline.finish()
     except BaseException as error:

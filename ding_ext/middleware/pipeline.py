@@ -36,7 +36,7 @@ from ding_ext.spec.processor import Processor
 Step = Generator[None, None, None] | None
 #: How long nodes have to meet, and how long one may be silent.
 TIMEOUT = 60.0
-#: The role that runs each kind of middleware. Checkpoints know the kinds by these names.
+#: The kinds of middleware, in the order of a step, and the role that runs each. Checkpoints know them by these names.
 _ROLES = dict(
     fetcher=Role.FETCHER,
     trainer=Role.LEARNER,
@@ -182,6 +182,7 @@ class Pipeline:
         self._phase = Phase.BUILDING
         #: Whether anything is done at the end of a step. A fetcher alone spares itself that, but for the last.
         self._ends_steps = False
+        self._saves = False
         self._planned_steps = self._last_total_step = math.inf
         self._signal: str | None = None
         self._signals: StopSignals | None = None
@@ -255,8 +256,9 @@ class Pipeline:
         self._start(ctx, [stage for stage in self.built if stage in used])
 
     def _start(self, ctx: Context, stages: list[Middleware]) -> None:
-        stages = sorted(stages, key=_order)
-        self.stages = sorted([*self.stages, *stages], key=_order)
+        self.stages = sorted([*self.stages, *stages], key=lambda stage: list(_ROLES).index(stage.kind))
+        stages = [stage for stage in self.stages if stage in stages]
+        self._saves = any(stage.kind == "checkpointer" for stage in self.stages)
         for stage in stages:
             stage.before_start()
         if self.job is not None:
@@ -264,7 +266,7 @@ class Pipeline:
             if not set(self.job.me.roles) <= {role.value for role in task.roles} <= self.job.granted:
                 raise JobError("Call task.add_role before entering offline_job, not inside it.")
             self.job.agree(self.fingerprint())
-        self._ends_steps = self.job.is_learner if self.job else any(stage.kind != "fetcher" for stage in self.stages)
+        self._ends_steps = not self.serves if self.job else any(stage.kind != "fetcher" for stage in self.stages)
         if self._ends_steps and self.in_task and task.async_mode:
             raise RunError("async_mode runs a step's middleware at once, but each needs the one before. Turn it off.")
         if (self.job is not None or self._saves) and self.in_task and self._signals is None:
@@ -367,10 +369,6 @@ class Pipeline:
     def fingerprint(self) -> dict[str, str]:
         return {name: value for stage in self.stages for name, value in stage.fingerprint().items()}
 
-    @property
-    def _saves(self) -> bool:
-        return any(stage.kind == "checkpointer" for stage in self.stages)
-
     def _join_by_roles(self) -> None:
         """For a script with no offline_job. All that ditask tells a process is the size of its own command."""
         size = getattr(task.router, "n_parallel_workers", 1) if task.router.is_active else 1
@@ -383,7 +381,3 @@ class Pipeline:
         self._signal = name
         if self.job is not None and self.job.watchdog.stop_reason is None:
             self.job.watchdog.stop_reason = name
-
-
-def _order(stage: Middleware) -> int:
-    return list(_ROLES).index(stage.kind)

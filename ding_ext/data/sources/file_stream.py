@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +22,7 @@ import numpy as np
 
 from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.order import derived_seed, permutation
-from ding_ext.data.sources.decoding import Decoded, Decoder, FileTask
-from ding_ext.data.sources.workers import Workers
+from ding_ext.data.sources.decoding import Decoded, Decoder, FileTask, Workers
 from ding_ext.data.table import Table, as_given, bytes_in, joined, layout, require_same_layout, rows_in, taken
 from ding_ext.deadline import Deadline, slices
 from ding_ext.errors import DataError, RunError, SettingError, warn
@@ -108,7 +107,7 @@ class FileReader:
         self.end = sys.maxsize if stream.epochs is None else stream.epochs * self.epoch_length
         self._decoder = Decoder(stream.read, stream.read_augmented, stream.make_transform, wanted)
         self._workers: Workers | None = None
-        self._ahead: dict[int, futures.Future[Decoded]] = {}
+        self._ahead: dict[int, Callable[[], Decoded]] = {}
 
     def task(self, place: int) -> FileTask:
         stream = self.stream
@@ -118,13 +117,11 @@ class FileReader:
 
     def decode(self, place: int, stride: int = 1) -> Decoded:
         """Workers meanwhile decode the next group: `place + stride`, `place + 2 * stride` and so on."""
-        if not self.stream.workers:
-            return self._decode_here(self.task(place))
         depth = max(self.stream.group, self.stream.workers) + 1
         for coming in range(place, min(place + stride * depth, self.end), stride):
             if coming not in self._ahead:
-                self._ahead[coming] = self._submit(self.task(coming))
-        return self._wait(self._ahead.pop(place), self.task(place))
+                self._ahead[coming] = self._start(self.task(coming))
+        return self._ahead.pop(place)()
 
     def tables(self, size: int | None = None) -> Iterator[Table]:
         """All rows from the start, in batches of `size` or else a buffer at a time."""
@@ -164,33 +161,33 @@ class FileReader:
 
     def _decode_all(self, tasks: list[FileTask]) -> Iterator[tuple[FileTask, Table | None]]:
         """No more files are in memory at once than there are workers."""
-        if not (workers := self.stream.workers):
-            yield from ((task, self._decode_here(task).table) for task in tasks)
-            return
-        for start in range(0, len(tasks), workers):
-            pending = [(task, self._submit(task)) for task in tasks[start : start + workers]]
-            yield from ((task, self._wait(future, task).table) for task, future in pending)
+        at_once = max(self.stream.workers, 1)
+        for first in range(0, len(tasks), at_once):
+            pending = [(task, self._start(task)) for task in tasks[first : first + at_once]]
+            yield from ((task, result().table) for task, result in pending)
+
+    def _start(self, task: FileTask) -> Callable[[], Decoded]:
+        """Return a function that gives the result. With no workers, the file is read only when that is called."""
+        if not self.stream.workers:
+            return partial(self._decode_here, task)
+        self._workers = self._workers or Workers(self._decoder, self.stream.workers)
+        return partial(_wait, self._workers.submit(task), task, self.timeout)
 
     def _decode_here(self, task: FileTask) -> Decoded:
         with closing(Deadline(self.timeout, f"Reading {task.path} has gone on")) as deadline:
             return deadline(self._decoder, task, in_worker=False)
-
-    def _submit(self, task: FileTask) -> futures.Future[Decoded]:
-        self._workers = self._workers or Workers(self._decoder, self.stream.workers)
-        return self._workers.submit(task)
-
-    def _wait(self, future: futures.Future[Decoded], task: FileTask) -> Decoded:
-        if not any(futures.wait([future], wait).done for wait in slices(self.timeout)):
-            raise RunError(
-                f"Reading {task.path} takes over {self.timeout:g} s. If that is right, raise offline.timeout."
-            )
-        return future.result()
 
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
         self._workers = None
         self._ahead = {}
+
+
+def _wait(future: futures.Future[Decoded], task: FileTask, timeout: float | None) -> Decoded:
+    if not any(futures.wait([future], wait).done for wait in slices(timeout)):
+        raise RunError(f"Reading {task.path} takes over {timeout:g} s. If that is right, raise offline.timeout.")
+    return future.result()
 
 
 class ShuffleBuffer:

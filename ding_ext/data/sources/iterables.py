@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,55 +28,52 @@ def yields_batches(source: Any) -> bool:
     return isinstance(source, Iterable) and not hasattr(source, "__getitem__")
 
 
+@dataclass(eq=False)
 class BatchIterable:
     """Reads a user's iterable as checked tables, each within the timeout.
 
     With a `module`, the batches hold several modules' columns, named `module/column`, and this gives that module's.
     """
 
-    def __init__(
-        self,
-        source: Any,
-        batch_size: int,
-        timeout: float | None = None,
-        ray_options: Mapping[str, Any] | None = None,
-        module: str = "",
-        shared: SharedPasses | None = None,
-    ) -> None:
+    source: Any
+    batch_size: int
+    timeout: float | None = None
+    ray_options: Mapping[str, Any] | None = None
+    module: str = ""
+    shared: SharedPasses | None = None
+
+    def __post_init__(self) -> None:
+        source = self.source
         if isinstance(source, str | bytes | Mapping) or not (isinstance(source, Iterable) or yields_batches(source)):
             raise DataError(f"A {type(source).__name__} is no source of batches. For files, pass a FileStream.")
-        self._source = source
-        self._timeout = timeout
-        self._module = module
-        self._shared = shared
         self.is_ray = hasattr(source, "iter_batches")
-        self._ray_options = {"batch_size": batch_size, **(ray_options or {}), "batch_format": "numpy"}
+        self._ray_options = {"batch_size": self.batch_size, **(self.ray_options or {}), "batch_format": "numpy"}
 
     def one_pass(self) -> Iterator[Table]:
-        batches = self._batches() if self._shared is None else self._shared.one_pass(self._module, self._batches)
+        batches = self._batches() if self.shared is None else self.shared.one_pass(self.module, self._batches)
         empty = True
         for batch in batches:
-            own = self._own_columns(batch) if self._module else batch
+            own = self._own_columns(batch) if self.module else batch
             table = None if own is None else table_of(own)
             if table is not None and rows_in(table):
                 empty = False
                 yield table
-        if empty and self._module:
-            raise DataError(f"No batch has its columns, which are named like {self._module}/obs.")
-        if empty and isinstance(self._source, Iterator):
+        if empty and self.module:
+            raise DataError(f"No batch has its columns, which are named like {self.module}/obs.")
+        if empty and isinstance(self.source, Iterator):
             raise DataError("The iterator has no more batches. Pass something that can be iterated again.")
         if empty:
-            raise DataError(f"The {type(self._source).__name__} gives no batches.")
+            raise DataError(f"The {type(self.source).__name__} gives no batches.")
 
     def _batches(self) -> Iterator[Any]:
-        with closing(Deadline(self._timeout, f"The {type(self._source).__name__} gave no batch")) as deadline:
+        with closing(Deadline(self.timeout, f"The {type(self.source).__name__} gave no batch")) as deadline:
             batches = deadline(self._open)
             while (batch := deadline(next, batches, _END)) is not _END:
                 yield batch
 
     def _open(self) -> Iterator[Any]:
         try:
-            return iter(self._source.iter_batches(**self._ray_options) if self.is_ray else self._source)
+            return iter(self.source.iter_batches(**self._ray_options) if self.is_ray else self.source)
         except TypeError as error:
             if "unexpected keyword" not in str(error):
                 raise
@@ -83,11 +81,11 @@ class BatchIterable:
 
     def _own_columns(self, batch: Any) -> Any:
         batch = batch.json() if hasattr(batch, "json") else batch  # a treetensor
-        prefix = f"{self._module}/"
+        prefix = f"{self.module}/"
         if not isinstance(batch, Mapping):
             raise DataError(f"A batch for several modules maps names such as {prefix}obs to columns.")
         own = {key.removeprefix(prefix): values for key, values in batch.items() if str(key).startswith(prefix)}
-        return own or batch.get(self._module)
+        return own or batch.get(self.module)
 
 
 class SharedPasses:

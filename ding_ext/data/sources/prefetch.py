@@ -1,13 +1,11 @@
 """Draws from an iterator in the background."""
 
-from __future__ import annotations
-
 import contextlib
 import queue
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from ding_ext.deadline import slices
 from ding_ext.errors import RunError
@@ -15,7 +13,7 @@ from ding_ext.errors import RunError
 T = TypeVar("T")
 
 
-class Prefetch(Generic[T]):
+class Prefetch(Iterator[T]):
     """Keeps up to `depth` items of an endless iterator ready. The iterator's exception is raised by `next`."""
 
     def __init__(self, items: Iterator[T], depth: int, timeout: float | None) -> None:
@@ -28,9 +26,6 @@ class Prefetch(Generic[T]):
         self._thread.name = "ding_ext-prefetch"
         self._stop = weakref.finalize(self, _stop, self._thread, self._queue, stopped)
         self._thread.start()
-
-    def __iter__(self) -> Prefetch[T]:
-        return self
 
     def __next__(self) -> T:
         if self._error is None:

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.order import RowOrder
-from ding_ext.data.sources.episodes import cut_evenly, episode_of, transitions_in
 from ding_ext.data.sources.iterables import BatchIterable
 from ding_ext.data.table import Table, joined, rows_in, table_of, taken
 from ding_ext.deadline import slices
@@ -24,6 +24,8 @@ from ding_ext.settings import whole_number
 from ding_ext.tree import map_tree, slice_rows
 
 SEQ_LENS = "seq_lens"
+LOOKBACK = "lookback"
+_FLAGS = ("terminated", "truncated")
 #: Seconds to wait for a reference before it counts as lost.
 _REFERENCE_TIMEOUT = 300
 
@@ -67,14 +69,15 @@ class TrainingData:
         content = kinds[self.kind]
         if batch is None and not isinstance(content, list | tuple):
             raise DataError(f"{self.kind} must be a list, not a {type(content).__name__}.")
-        for each in (*(batch_refs or ()), *(episode_refs or ())):
-            if not _is_reference(each):
+        ray = sys.modules.get("ray")  # whoever holds a ref has imported it
+        for each in batch_refs or episode_refs or ():
+            if not isinstance(each, futures.Future) and not (ray is not None and isinstance(each, ray.ObjectRef)):
                 raise DataError(f"{self.kind} holds Ray object refs or futures, not a {type(each).__name__}.")
         for each in iterators or ():
             BatchIterable(each, 1)  # it refuses what cannot be iterated
         self.batch = None if batch is None else _batch_of(batch)
         self.batches = None if batches is None else [_batch_of(each) for each in batches]
-        self.episodes = None if episodes is None else [each for each in map(episode_of, episodes) if rows_in(each)]
+        self.episodes = None if episodes is None else [each for each in map(_episode_of, episodes) if rows_in(each)]
         self.batch_refs, self.episode_refs, self.iterators = (
             None if each is None else list(each) for each in (batch_refs, episode_refs, iterators)
         )
@@ -102,7 +105,7 @@ class TrainingData:
             raise DataError(f"There are {len(self.iterators)} iterators for {n} shards. Give one for each.")
         parts: list[Any] = []
         if self.episodes is not None:
-            parts += cut_evenly(self.episodes, even_sizes(sum(map(rows_in, self.episodes)), n), lookback)
+            parts += _cut_evenly(self.episodes, even_sizes(sum(map(rows_in, self.episodes)), n), lookback)
         elif self.batch is not None:
             parts += [_sequences(self.batch, part) for part in _even_slices(len(_lengths(self.batch)), n)]
         else:
@@ -136,7 +139,7 @@ class TrainingData:
         batches = self.batches if self.batch is None else [self.batch]
         if self.episode_refs is not None:
             found, self.faults = _resolve(self.episode_refs)
-            episodes = [each for each in map(episode_of, found) if rows_in(each)]
+            episodes = [each for each in map(_episode_of, found) if rows_in(each)]
         elif self.batch_refs is not None:
             found, self.faults = _resolve(self.batch_refs)
             batches = [_batch_of(each) for each in found]
@@ -162,11 +165,6 @@ class TrainingData:
         table = shard.table(wanted)
         self.faults = shard.faults
         return table
-
-
-def _is_reference(value: Any) -> bool:
-    ray = sys.modules.get("ray")  # whoever holds a ref has imported it
-    return isinstance(value, futures.Future) or (ray is not None and isinstance(value, ray.ObjectRef))
 
 
 def _resolve(references: list[Any]) -> tuple[list[Any], list[str]]:
@@ -204,6 +202,66 @@ def _sequences(batch: Table, part: slice) -> Table:
     lengths = _lengths(batch)
     rows = slice_rows(batch, slice(lengths[: part.start].sum(), lengths[: part.stop].sum()))
     return {**rows, SEQ_LENS: lengths[part]} if SEQ_LENS in batch else rows
+
+
+def _episode_of(given: Any) -> Table:
+    """Check an episode, and give it `next_obs`, `terminated` and `truncated`, with a row for each step."""
+    if not isinstance(given, Mapping) or not {"obs", "action", "reward"} <= set(given):
+        raise DataError(f"An episode is a mapping with obs, action and reward, not {given!r:.60}.")
+    steps = {name: value for name, value in given.items() if name not in ("obs", "done", LOOKBACK, *_FLAGS)}
+    episode = table_of(steps)
+    obs = table_of({"obs": given["obs"]})["obs"]
+    length = rows_in(episode)
+    ended = bool(np.any(given.get("terminated", given.get("done", False))))
+    if "next_obs" not in episode:
+        if rows_in(obs) != length + 1 and not (ended and rows_in(obs) == length):
+            raise DataError(
+                f"An episode of {length} steps has {rows_in(obs)} observations. Give one more, or next_obs."
+            )
+        episode["next_obs"] = slice_rows(obs, np.arange(1, length + 1).clip(max=rows_in(obs) - 1))
+        obs = slice_rows(obs, slice(length))
+    last = np.arange(length) == length - 1
+    episode = table_of({"obs": obs, **episode, "terminated": last & ended, "truncated": last & (not ended)})
+    return {**episode, LOOKBACK: table_of(given[LOOKBACK])} if given.get(LOOKBACK) else episode
+
+
+def _cut_evenly(episodes: Sequence[Table], sizes: Sequence[int], lookback: int) -> list[list[Table]]:
+    """Deal the episodes out, in order, into shards of these numbers of steps, cutting episodes where needed."""
+    shards: list[list[Table]] = []
+    index = start = 0
+    for size in sizes:
+        shards.append([])
+        while size:
+            length = rows_in(episodes[index])
+            stop = min(start + size, length)
+            shards[-1].append(_piece(episodes[index], start, stop, lookback))
+            size -= stop - start
+            index, start = (index + 1, 0) if stop == length else (index, stop)
+    return shards
+
+
+def _piece(episode: Table, start: int, stop: int, lookback: int) -> Table:
+    """A piece that is cut short counts as truncated, so that values bootstrap there."""
+    if (start, stop) == (0, rows_in(episode)):
+        return episode
+    whole, before = _with_lookback(episode)
+    piece = slice_rows(whole, slice(before + start, before + stop))
+    piece["truncated"] = (np.arange(stop - start) == stop - start - 1) & ~piece["terminated"]
+    earlier = slice_rows(whole, slice(max(before + start - lookback, 0), before + start))
+    return {**piece, LOOKBACK: earlier} if rows_in(earlier) else piece
+
+
+def _with_lookback(episode: Table) -> tuple[Table, int]:
+    own = {name: values for name, values in episode.items() if name != LOOKBACK}
+    return (joined([episode[LOOKBACK], own]), rows_in(episode[LOOKBACK])) if LOOKBACK in episode else (own, 0)
+
+
+def transitions_in(episodes: Sequence[Table], wanted: ViewSpec) -> Table:
+    """A row for each step. Frame stacks reach into the look-back, whose own steps belong to another shard."""
+    wholes, before = zip(*map(_with_lookback, episodes), strict=True)
+    dataset = OfflineDataset.from_arrays(**joined(wholes)).viewed(wanted)
+    lengths = np.array([rows_in(episode) for episode in episodes])
+    return table_of(dataset[rows_of((lengths + before).cumsum() - lengths, lengths)])
 
 
 class ShuffledTable:

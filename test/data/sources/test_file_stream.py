@@ -144,7 +144,7 @@ def test_workers_import_torch_only_for_a_reader_that_does_and_then_seed_it():
 
 
 def workers_alive():
-    return [child for child in psutil.Process().children() if "sources.workers" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if "sources.decoding" in " ".join(child.cmdline())]
 
 
 @pytest.mark.parametrize("first", [False, True])

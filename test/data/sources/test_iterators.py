@@ -174,7 +174,7 @@ def test_a_job_that_is_suspended_during_a_read_goes_on():
         Path("job").write_text(str(os.getpid()))
         stream = FileStream(numbered_files(3), suspending, workers=1, epochs=1)
         reader = file_stream.FileReader(stream)
-        reader._submit(reader.task(0)._replace(path=Path("0.txt"))).result()  # the worker has started
+        reader._start(reader.task(0)._replace(path=Path("0.txt")))()  # the worker has started
         reader.timeout = 4
         return [len(reader.decode(place).table["x"]) for place in range(3)]
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ding_ext import OfflineError, TrainingData
 from ding_ext.data.dataset.views import View, ViewSpec
-from ding_ext.data.sources.episodes import transitions_in
+from ding_ext.data.sources.training_data import transitions_in
 
 lengths = st.lists(st.integers(1, 9), min_size=1, max_size=7)
 shards = st.integers(1, 6)
