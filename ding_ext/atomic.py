@@ -19,26 +19,21 @@ _DRAFT_LOCK = ".ding_ext.lock"
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """Give a path to write a file or folder at; it is synced and takes the target's name if the block succeeds."""
-    with _made(target.parent), _named(target), _draft_folder(target) as scratch:
-        draft = scratch / target.name
-        yield draft
-        for path in [*draft.rglob("*"), draft]:
-            _sync(path)
-        os.replace(draft, target)
-        _sync(target.parent)
-
-
-@contextmanager
-def _draft_folder(target: Path) -> Iterator[Path]:
-    remove_drafts(target.parent)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial-new", dir=target.parent))
-    try:
-        with FileLock(scratch / _DRAFT_LOCK):
-            # It gets the name that `remove_drafts` looks for only once it is locked.
-            scratch = scratch.rename(scratch.with_suffix(".partial"))
-            yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with _made(target.parent), _named(target):
+        remove_drafts(target.parent)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", suffix=".partial-new", dir=target.parent))
+        try:
+            with FileLock(scratch / _DRAFT_LOCK):
+                # It gets the name that `remove_drafts` looks for only once it is locked.
+                scratch = scratch.rename(scratch.with_suffix(".partial"))
+                draft = scratch / target.name
+                yield draft
+                for path in [*draft.rglob("*"), draft]:
+                    _sync(path)
+                os.replace(draft, target)
+                _sync(target.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager

@@ -33,8 +33,6 @@ _STYLE: Any = {
 }
 #: A colour, whether it is held out, and (updates, values).
 Curve = tuple[str, bool, np.ndarray]
-
-
 _SWITCH: Any = {"color": _GREY, "linestyle": "--", "linewidth": 1}
 
 

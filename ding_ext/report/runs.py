@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ding_ext.config.plain import flatten
-from ding_ext.estimates import Estimate
+from ding_ext.estimates.results import Estimate
 from ding_ext.evaluation.ranking import PLAYED
 from ding_ext.run.assessment import Assessment
 from ding_ext.run.choice import Choice
@@ -114,9 +114,8 @@ class Pool:
         """Of what it has played, or else of its estimate."""
         is_undiscounted, span = self.runs[0].best.result.objective.discount == 1, self.runs[0].score_range
         found = [self.played and self.played[0], self.played_in_training if is_undiscounted else None]
-        value = next(
-            (each for each in found if each is not None), self.estimate.value if self.estimate.trusted else None
-        )
+        found.append(self.estimate.value if self.estimate.trusted else None)
+        value = next((each for each in found if each is not None), None)
         return None if span is None or value is None else 100 * (value - span[0]) / (span[1] - span[0])
 
 

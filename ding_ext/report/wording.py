@@ -1,6 +1,6 @@
 """Figures and verdicts in words, the same for the terminal and the page."""
 
-from ding_ext.estimates import Estimate
+from ding_ext.estimates.results import Estimate
 from ding_ext.run.assessment import Assessment
 
 NAMES = {

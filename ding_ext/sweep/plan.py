@@ -59,9 +59,7 @@ class Plan(BaseModel):
     @property
     def overrides(self) -> dict[str, Any]:
         """For scoring."""
-        return {
-            "offline": {name: value for name in ("horizon", "discount") if (value := getattr(self, name)) is not None}
-        }
+        return {"offline": self.model_dump(include={"horizon", "discount"}, exclude_none=True)}
 
     @property
     def trusts_pickles(self) -> bool:

@@ -37,7 +37,8 @@ def _arguments(plan: Plan, task: Task, device: str) -> list[str]:
 
 def run_all(plan: Plan, slots: Sequence[str | None], device: str) -> Generator[tuple[Task, str | None], None, None]:
     """Give each task as it ends, with the cause if it failed. A slot is a GPU's index, or None."""
-    waiting = [Task(trial, "train" if not _is_trained(plan, trial) else "evaluate") for trial in plan.trials]
+    trained = [trial for trial in plan.trials if layout.checkpoint_path(plan.folder / trial.name, "final").exists()]
+    waiting = [Task(trial, "evaluate" if trial in trained else "train") for trial in plan.trials]
     running: dict[int, tuple[Task, subprocess.Popen[bytes]]] = {}
     try:
         while waiting or running:
@@ -65,10 +66,6 @@ def run_all(plan: Plan, slots: Sequence[str | None], device: str) -> Generator[t
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.communicate()
-
-
-def _is_trained(plan: Plan, trial: Trial) -> bool:
-    return layout.checkpoint_path(plan.folder / trial.name, "final").exists()
 
 
 def _start(plan: Plan, task: Task, gpu: str | None, device: str) -> subprocess.Popen[bytes]:

@@ -11,8 +11,8 @@ import pytest
 from commands import refuse, succeed
 
 from ding_ext import load_policy
-from ding_ext.estimates import Estimate
-from ding_ext.sweep.bandit import beliefs, next_to_play
+from ding_ext.estimates.results import Estimate
+from ding_ext.sweep.candidates import beliefs, next_to_play
 
 FACTORY = "import gymnasium\n\ndef short():\n    return gymnasium.make('CartPole-v1', max_episode_steps=40)\n"
 
