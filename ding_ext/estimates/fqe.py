@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ding_ext.estimates.transitions import Transitions
-from ding_ext.models.fitting import Advance, fit
+from ding_ext.models.fitting import Advance
 from ding_ext.models.networks import EnsembleLinear
 from ding_ext.training.speed.optimizers import fused_step
 from ding_ext.upload import send
@@ -64,17 +64,17 @@ class FittedQ(nn.Module):
             self.network.extend([EnsembleLinear(_MEMBERS, inputs, _WIDTH, bias_std=0.5), normalise, nn.ReLU(True)])
         self.network.append(EnsembleLinear(_MEMBERS, _WIDTH, 1 + actions, gain=0))
 
+    @torch.enable_grad()
     def fit(self, data: Transitions, steps: int, advance: Advance) -> None:
         rounds = min(max(round(_HORIZONS * self.horizon), 50), steps)
         optimizer = torch.optim.Adam(self.parameters(), _RATE)
         step = fused_step(optimizer) or optimizer.step
-
-        def update(done: float) -> None:
-            optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - done))
+        for done, loss in enumerate(self._losses(data, rounds, steps // rounds) if self.span else ()):
+            advance()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - done / (steps - steps % rounds)))
             step()
-
-        if self.span:
-            fit(self, self._losses(data, rounds, steps // rounds), update, steps - steps % rounds, advance)
 
     def forward(self, obs: Tensor, actions: Tensor, left: Tensor) -> Tensor:
         """(members, B, K) logits, for (B, K, ...) actions with `left` steps to go."""

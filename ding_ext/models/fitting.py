@@ -1,10 +1,9 @@
-"""The one loop that fits every model, and a cache that saves running it twice."""
+"""The one loop that fits the models of a log, and a cache that saves running it twice."""
 
 import contextlib
 import copy
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,45 +30,12 @@ _TOLERANCE = 0.05
 
 
 @torch.enable_grad()
-def fit(
-    model: nn.Module,
-    losses: Iterator[Tensor],
-    update: Callable[[float], None],
-    steps: int,
-    advance: Advance,
-    held_out_loss: Callable[[Any], Tensor] | None = None,
-) -> None:
-    """Take a gradient step on each loss. `update` applies the gradients, given the share of the steps that is done.
-
-    With `held_out_loss`, the fit stops early, and ends on a moving average of the weights: the noise in a single
-    step's weights would be a steady drift in a rollout.
-    """
-    average, kept = copy.deepcopy(model).requires_grad_(False).eval(), model
-    pairs = list(zip(average.parameters(), model.parameters(), strict=True))
-    lowest, kept_at = math.inf, steps
-    for step in range(1, steps + 1):
-        advance()
-        if step > kept_at + _PATIENCE * steps + 1:
-            continue
-        for _, parameter in pairs:
-            parameter.grad = None
-        next(losses).backward()
-        update((step - 1) / steps)
-        if held_out_loss is None:
-            continue
-        for averaged, parameter in pairs:
-            averaged.lerp_(parameter.detach(), max(1 / (_AVERAGED * steps + 1), 4 / (step + 3)))
-        is_due = step * _VALIDATIONS // steps > (step - 1) * _VALIDATIONS // steps
-        if is_due and (loss := float(held_out_loss(average))) < lowest + _TOLERANCE * abs(lowest):
-            lowest = min(loss, lowest)
-            kept, kept_at = copy.deepcopy(average), step
-    model.load_state_dict(kept.state_dict())
-
-
 def fit_rows(model: Any, columns: Sequence[Tensor], steps: int, advance: Advance, members: int = 1) -> list[Tensor]:
     """Minimise `model.loss(*columns)`, which gives a loss for each row. Return the rows that were held out.
 
     With several members, each is fitted to its own bootstrap resample, and a batch's columns are (members, B, ...).
+    The fit stops early, and ends on a moving average of the weights: the noise in a single step's weights would be a
+    steady drift in a rollout.
     """
     device = next(model.parameters()).device
     columns = [send(each, device) for each in columns]
@@ -87,18 +53,29 @@ def fit_rows(model: Any, columns: Sequence[Tensor], steps: int, advance: Advance
         rows = send(rows, device)
         return [each[rows] for each in columns]
 
-    def mean_loss(module: Any, rows: Tensor) -> Tensor:
-        return module.loss(*batch(rows)).mean()
-
-    def update(done: float) -> None:
+    average, kept = copy.deepcopy(model).requires_grad_(False).eval(), model
+    pairs = list(zip(average.parameters(), model.parameters(), strict=True))
+    lowest, kept_at = math.inf, steps
+    for step in range(1, steps + 1):
+        advance()
+        if step > kept_at + _PATIENCE * steps + 1:
+            continue
+        for parameter in trained:
+            parameter.grad = None
+        model.loss(*batch(pool[..., torch.randint(size, (min(BATCH, size),))])).mean().backward()
+        done = (step - 1) / steps
         rate = _RATE * min((done + 1 / steps) / _WARM_UP, 1 - done)
         for parameter, soap in soaps.items():
             soap.step(parameter.grad, rate)
         adam.param_groups[0]["lr"] = _ADAM_SHARE * rate
         adam.step()
-
-    losses = (mean_loss(model, pool[..., torch.randint(size, (min(BATCH, size),))]) for _ in itertools.count())
-    fit(model, losses, update, steps, advance, lambda average: mean_loss(average, held_out))
+        for averaged, parameter in pairs:
+            averaged.lerp_(parameter.detach(), max(1 / (_AVERAGED * steps + 1), 4 / (step + 3)))
+        is_due = step * _VALIDATIONS // steps > (step - 1) * _VALIDATIONS // steps
+        if is_due and (loss := float(average.loss(*batch(held_out)).mean())) < lowest + _TOLERANCE * abs(lowest):
+            lowest = min(loss, lowest)
+            kept, kept_at = copy.deepcopy(average), step
+    model.load_state_dict(kept.state_dict())
     return batch(held_out)
 
 
