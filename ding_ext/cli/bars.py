@@ -3,22 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich import progress
 from rich.console import Console
+from rich.progress import Progress
 
 
 @contextmanager
 def stages() -> Iterator[Callable[[str, int], Callable[[], None]]]:
     """Give a function from a stage's name and steps to what to call after each. It draws only on a terminal."""
     console = Console(stderr=True)
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-    )
-    with progress.Progress(
-        *columns, progress.TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task, current = bar.add_task("Starting", total=None), object()
 
         def stage(label: str, steps: int) -> Callable[[], None]:

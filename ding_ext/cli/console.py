@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ding_ext.errors import Interrupted, OfflineError, OfflineWarning
+from ding_ext.errors import Interrupted, OfflineError, OfflineWarning, SettingError
 from ding_ext.quiet import import_quietly
 
 #: Anything else is a fault in some code, and keeps its traceback.
@@ -74,6 +74,24 @@ def cores() -> int:
 def limit_threads(processes: int) -> None:
     """Share the cores out, unless the user has. Call it before torch is imported."""
     os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores() // processes, 1), _MOST_THREADS)))
+
+
+def uses_cuda(device: str) -> bool:
+    import torch
+
+    if device == "cuda" and not torch.cuda.is_available():
+        why = "This build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU on this host"
+        raise SettingError(f"--device cuda needs a GPU. {why}. Use --device cpu or auto.")
+    return device != "cpu" and torch.cuda.is_available()
+
+
+def device_name(cuda: bool) -> str:
+    import torch
+
+    if cuda:
+        return f"cuda:{torch.cuda.current_device()}"
+    threads = torch.get_num_threads()
+    return f"the CPU ({threads} thread{'s' * (threads > 1)})"
 
 
 def import_own(names: Sequence[str]) -> None:

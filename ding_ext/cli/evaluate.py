@@ -2,42 +2,31 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ding_ext.cli.bars import stages
-from ding_ext.cli.console import aligned, print_lines
-from ding_ext.cli.device import device_name
-from ding_ext.config.files import Config
-from ding_ext.estimates import Estimate
+from ding_ext.cli.console import aligned, device_name, print_lines
+from ding_ext.estimates.results import Estimate
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END
 from ding_ext.report import wording
 from ding_ext.report.wording import NAMES, number, with_interval
 from ding_ext.run import layout
 from ding_ext.run.assessment import Assessment, Assessor
 from ding_ext.run.choice import Choice, best_by_of, choose
-from ding_ext.run.logs import RunLogs
 from ding_ext.run.migration import stored_config
 from ding_ext.run.trained import module_in
 
 
 def evaluate(
-    run: Path,
-    logs: RunLogs,
-    overrides: Config,
-    cuda: bool,
-    checkpoint: str,
-    every: bool,
-    by: str | None,
-    module: str | None,
-    as_json: bool,
+    run: Path, assessor: Assessor, checkpoint: str, every: bool, by: str | None, module: str | None, as_json: bool
 ) -> None:
     module = module_in(layout.described(run).modules, module)
-    data = logs.of(run, module)
+    data = assessor.logs.of(run, module)
     ranks = bool(every or by)
     with stages() as stage:
-        assessments = Assessor(overrides, cuda, stage).assess(run, module, data, None if ranks else checkpoint)
+        assessments = replace(assessor, stages=stage).assess(run, module, data, None if ranks else checkpoint)
     choice = choose(assessments, by or best_by_of(stored_config(run))) if ranks else None
     best = choice.ranked[0] if choice else assessments[0]
     if as_json:
@@ -52,8 +41,8 @@ def evaluate(
     if choice:
         print_lines(_ranking_lines(choice))
     print_lines(_details(best, episodes))
-    if cuda:
-        print_lines([f"Worked out on {device_name(cuda)}."])
+    if assessor.cuda:
+        print_lines([f"Worked out on {device_name(cuda=True)}."])
 
 
 def _ends(found: Estimate) -> dict[str, float | None]:

@@ -30,13 +30,8 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
     for each in description["inputs"]:
         known = each.get("categories") or each.get("actions") or each.get("labels")
         known = known or [column["name"] for column in each.get("columns", [])]
-        note = (
-            ", ".join(map(str, known))
-            if len(known) > 1
-            else "NaN for a gap"
-            if each.get("may_be_nan")
-            else each.get("unit", "")
-        )
+        unit = "NaN for a gap" if each.get("may_be_nan") else each.get("unit", "")
+        note = ", ".join(map(str, known)) if len(known) > 1 else unit
         shape = ", ".join(map(str, ["batch", *each["shape"]]))
         lines.append(f"  {each['name']:<{width}}  {each['type']} ({shape})  {note[:200]}".rstrip())
     if any(each["name"] == "length" and each["type"] == "int64" for each in description["inputs"]):

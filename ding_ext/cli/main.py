@@ -13,23 +13,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ding_ext.algorithms import BUILT_IN
-from ding_ext.cli.console import (
-    EXPECTED,
-    exit_code,
-    import_di_engine,
-    import_own,
-    limit_threads,
-    message_of,
-    printable,
-    say,
-    show_warnings,
-)
+from ding_ext.cli import console
 from ding_ext.data.formats.paths import located
 from ding_ext.errors import SettingError
 
 if TYPE_CHECKING:
-    from ding_ext.config.files import Config
-    from ding_ext.run.logs import RunLogs
+    from ding_ext.run.assessment import Assessor
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -61,6 +50,19 @@ def _shares(_: click.Context, __: click.Parameter, text: str | None) -> list[flo
 def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
     """The command gets `trust_pickle`, and as `reading` those of the other settings that the user has given."""
 
+    @click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        metavar="ROLE=NAME",
+        callback=_mapping,
+        help="Say which of a table's columns is which, such as obs=x,y,speed, cost=price or action_mask=allowed.",
+    )
+    @click.option("--time-limit", type=click.IntRange(1), metavar="N", help="Episodes of N steps are truncated.")
+    @click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads.")
+    @click.option("--subset", metavar="NAME", help="A robomimic split, or one policy of an RLlib log.")
+    @click.option("--bandit", flag_value=True, default=None, help="Each row is a decision of its own.")
+    @click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files.")
     @functools.wraps(command)
     def gathered(**flags: Any) -> None:
         from ding_ext.settings import Reading
@@ -68,23 +70,6 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
         reading = {name: flags.pop(name, None) for name in Reading.model_fields}
         command(reading={name: value for name, value in reading.items() if value not in (None, {})}, **flags)
 
-    options = [
-        click.option(
-            "--column",
-            "columns",
-            multiple=True,
-            metavar="ROLE=NAME",
-            callback=_mapping,
-            help="Say which of a table's columns is which, such as obs=x,y,speed, cost=price or action_mask=allowed.",
-        ),
-        click.option("--time-limit", type=click.IntRange(1), metavar="N", help="Episodes of N steps are truncated."),
-        click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads."),
-        click.option("--subset", metavar="NAME", help="A robomimic split, or one policy of an RLlib log."),
-        click.option("--bandit", flag_value=True, default=None, help="Each row is a decision of its own."),
-        click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files."),
-    ]
-    for option in reversed(options):
-        option(gathered)
     return gathered
 
 
@@ -166,7 +151,7 @@ def convert(sources: tuple[str, ...], target: Path, kind: str, reading: dict[str
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     written = convert(sources, target, kind == "minari", **reading, trust_pickle=trust_pickle)
-    print(printable(f"Wrote {written} to {target}."))
+    print(console.printable(f"Wrote {written} to {target}."))
 
 
 _IMPORT = click.option(
@@ -174,7 +159,7 @@ _IMPORT = click.option(
     multiple=True,
     metavar="MODULE",
     expose_value=False,
-    callback=lambda _, __, names: import_own(names),
+    callback=lambda _, __, names: console.import_own(names),
     help="A Python module that defines the policy.",
 )
 
@@ -188,17 +173,14 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 @_IMPORT
 def settings(policy: str | None) -> None:
     """List the algorithms and the settings of every run, or with POLICY its own settings."""
-    import_di_engine()
+    console.import_di_engine()
     from ding_ext.cli.settings import show
 
     show(policy)
 
 
-def _scoring(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False) -> tuple[RunLogs, Config, bool]:
-    """Take the flags that say how to score runs. Return their logs, the settings to override, and whether to use a GPU.
-
-    Mistakes are refused before the slow imports.
-    """
+def _assessor(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False) -> Assessor:
+    """Take the flags that say how to score runs. Mistakes are refused before the slow imports."""
     from ding_ext.cli.request import evaluation_settings
     from ding_ext.run import layout
 
@@ -210,12 +192,13 @@ def _scoring(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False) 
     if reading and not data:
         raise SettingError("The options for reading a log go with --data.")
     located(data)
-    limit_threads(1)
-    import_di_engine()
-    from ding_ext.cli.device import uses_cuda
+    console.limit_threads(1)
+    console.import_di_engine()
+    from ding_ext.run.assessment import Assessor
     from ding_ext.run.logs import RunLogs
 
-    return RunLogs(flags.pop("trust_pickle"), data, reading), overrides, uses_cuda(flags.pop("device"))
+    logs = RunLogs(flags.pop("trust_pickle"), data, reading)
+    return Assessor(logs, overrides, console.uses_cuda(flags.pop("device")))
 
 
 _CHECKPOINT = click.option(
@@ -245,10 +228,10 @@ def _objective_options(command: Callable[..., None]) -> Callable[..., None]:
 @_reading_options
 def evaluate(run: Path, **flags: Any) -> None:
     """Say whether a trained policy beats its log, with no environment."""
-    scoring = _scoring([run], flags)
+    assessor = _assessor([run], flags)
     from ding_ext.cli.evaluate import evaluate
 
-    evaluate(run, *scoring, **flags)
+    evaluate(run, assessor, **flags)
 
 
 @commands.command()
@@ -264,10 +247,10 @@ def report(runs: tuple[Path, ...], out: Path | None, **flags: Any) -> None:
 
     Several runs, or a sweep's folder, give a ranked table.
     """
-    scoring = _scoring(runs, flags, sweeps=True)
+    assessor = _assessor(runs, flags, sweeps=True)
     from ding_ext.cli.report import report
 
-    report(runs, out, *scoring)
+    report(runs, out, assessor)
 
 
 @commands.command()
@@ -319,7 +302,7 @@ def collect(**options: Any) -> None:
     """
     from ding_ext.run.layout import described
 
-    limit_threads(1)
+    console.limit_threads(1)
     if options["run"] is not None and not options["run"].is_file():
         described(options["run"])
     from ding_ext.cli.collect import collect
@@ -343,15 +326,15 @@ def export(**options: Any) -> None:
 
 
 def main() -> None:
-    show_warnings()
+    console.show_warnings()
     try:
         commands.main(prog_name="ding-ext", standalone_mode=False)
     except click.ClickException as error:
         # With no arguments click raises its help as an error.
-        say("error", error.format_message().replace("\n\t", " ")) if len(sys.argv) > 1 else error.show()
+        console.say("error", error.format_message().replace("\n\t", " ")) if len(sys.argv) > 1 else error.show()
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(130)
-    except EXPECTED as error:
-        say("error", message_of(error))
-        sys.exit(exit_code(error))
+    except console.EXPECTED as error:
+        console.say("error", console.message_of(error))
+        sys.exit(console.exit_code(error))

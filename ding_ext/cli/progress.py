@@ -1,7 +1,5 @@
 """What `ding-ext train` shows: a bar on a terminal, plain lines elsewhere, and a closing summary."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re
@@ -16,8 +14,7 @@ from rich import progress
 from rich.console import Console
 
 from ding_ext.cli.columns import spec_lines
-from ding_ext.cli.console import printable
-from ding_ext.cli.device import device_name, uses_cuda
+from ding_ext.cli.console import device_name, printable, uses_cuda
 from ding_ext.cli.logs import Logs
 from ding_ext.errors import RunError
 from ding_ext.run import layout
@@ -29,7 +26,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_FRAMES = 0.2
 
 
-class Progress:
+class Progress(contextlib.AbstractContextManager):
     """A middleware, and a context manager around the run."""
 
     def __init__(self, cfg: Any, logs: Logs, steps: int | None, learners: int) -> None:
@@ -49,9 +46,6 @@ class Progress:
         self._began = self._shown = 0.0
         self._evaluated, self._env_steps = -1, 0
 
-    def __enter__(self) -> Progress:
-        return self
-
     def __call__(self, ctx: Any) -> None:
         if ctx.train_output is None:
             return
@@ -59,9 +53,8 @@ class Progress:
         if self._first_iter is None:
             self._open(ctx, now)
         if (steps := getattr(ctx, "env_step", None)) and not self._env_steps:
-            self._print(
-                f"{self._place(ctx.train_iter)}  Learning online. The steps go to {self._folder / layout.ONLINE}."
-            )
+            folder = self._folder / layout.ONLINE
+            self._print(f"{self._place(ctx.train_iter)}  Learning online. The steps go to {folder}.")
         self._env_steps = steps or 0
         self._show_evaluation(ctx)
         if now - self._shown >= (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES):
@@ -149,12 +142,9 @@ def _headline(metrics: Mapping[str, float], cost: bool) -> str:
         low, value, high = sorted(metrics[name] * (-1 if cost else 1) for name in ("fqe_low", "fqe", "fqe_high"))
         parts.append(f"FQE {'cost ' * cost}{value:,.4g} ({low:,.4g} to {high:,.4g})")
     held_out = [_loss(metrics)] if _loss(metrics) else []
-    if "energy_score" in metrics:
-        held_out.append(f"energy score {metrics['energy_score']:.4g}")
-    if "action_error" in metrics:
-        held_out.append(f"action error {metrics['action_error']:.4g}")
-    if "action_match" in metrics:
-        held_out.append(f"action match {metrics['action_match']:.1%}")
+    for name, form in {"energy_score": ".4g", "action_error": ".4g", "action_match": ".1%"}.items():
+        if name in metrics:
+            held_out.append(f"{name.replace('_', ' ')} {metrics[name]:{form}}")
     by_source = [
         f"{value:.1%}" if name.endswith("match") else f"{value:.4g}"
         for name, value in metrics.items()

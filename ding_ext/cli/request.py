@@ -16,18 +16,7 @@ from ding_ext.errors import SettingError, suggestion
 from ding_ext.run import layout
 from ding_ext.run.imports import modules_named, require_trusted
 from ding_ext.run.migration import stored_config
-from ding_ext.settings import (
-    Reading,
-    Scoring,
-    Settings,
-    discount_of,
-    lookup,
-    merged,
-    nested,
-    seed_of,
-    settings_of,
-    source_of,
-)
+from ding_ext.settings import Scoring, Settings, discount_of, lookup, merged, nested, seed_of, settings_of, source_of
 
 _TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
 _DATA = ("policy.collect.data_path", "dataset.data_dir_prefix")
@@ -140,15 +129,12 @@ class Request:
     def _with_source(self, cfg: Config) -> Config:
         """The policy, and the way to read the log, are those of the run to start from, unless they are given."""
         run, name = source_of(cfg["offline"]["init_from"])
-        if not layout.checkpoint_path(run, name).exists():
-            names = ", ".join(layout.checkpoint_names(run))
-            raise SettingError(f"{run} has no checkpoint named {name!r}. It has: {names}.")
+        layout.locate(run, name)
         source = stored_config(run).get("policy")
         require_trusted([{"policy": source}], self._trusted(cfg), run / layout.CONFIG)
         from ding_ext.run.logs import reading_like  # it imports torch
 
-        changes = {key: value for key, value in cfg["offline"].items() if key in Reading.model_fields}
-        offline = {**reading_like(run, _paths_of(cfg), changes), "init_from": f"{run.absolute()}:{name}"}
+        offline = {**reading_like(run, _paths_of(cfg), cfg["offline"]), "init_from": f"{run.absolute()}:{name}"}
         policy = {key: value for key in ("type", "import_names") if (value := lookup(source, key))}
         return merged({"policy": policy}, cfg, {"offline": offline})
 

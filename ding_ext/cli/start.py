@@ -11,20 +11,9 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from typing import Any
 
-from ding_ext.cli.console import (
-    EXPECTED,
-    exit_code,
-    import_di_engine,
-    import_own,
-    limit_threads,
-    message_of,
-    print_lines,
-    say,
-    show_warnings,
-)
+from ding_ext.cli import console
 from ding_ext.cli.request import Given, Request
 from ding_ext.data.formats.paths import located
 from ding_ext.errors import SettingError, describe
@@ -36,14 +25,14 @@ _GRACE = 8.0
 
 def start(request: Request, counts: dict[str, int]) -> None:
     size = sum(counts.values())
-    limit_threads(size)
+    console.limit_threads(size)
     given = request.given()  # most mistakes show here, before anything slow
     if counts["collectors"] and not lookup(given.cfg, "offline.online_steps"):
         raise SettingError("--collectors take online steps. Add --online-steps N.")
     located(lookup(given.cfg, "policy.collect.data_path"))
     if request.device == "cpu" and size > 1:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or each process of a job would take up room on a GPU
-    print_lines([f"Loading DI-engine and the log, for the run in {given.cfg['exp_name']}."])
+    console.print_lines([f"Loading DI-engine and the log, for the run in {given.cfg['exp_name']}."])
     if size > 1:
         sys.exit(_launch(request, counts, size))
     _training(request, given, counts)()
@@ -51,9 +40,9 @@ def start(request: Request, counts: dict[str, int]) -> None:
 
 def _training(request: Request, given: Given, counts: dict[str, int]) -> Callable[[], None]:
     """Users' modules are imported before our algorithms, so that the names which they register stay theirs."""
-    import_di_engine()
+    console.import_di_engine()
     for names in ("policy.import_names", "policy.model.import_names"):
-        import_own(lookup(given.cfg, names, default=[]))
+        console.import_own(lookup(given.cfg, names, default=[]))
     from ding_ext.cli.train import train
 
     return lambda: train(request, given, counts)
@@ -89,13 +78,12 @@ def _supervise(nodes: list[Any], inbox: Connection) -> int:
     """Wait for the nodes. If any fails, say why once, and give the exit code."""
     reports: list[tuple[int, str]] = []
     deadline: float | None = None
-    running: list[BaseProcess] = list(nodes)
+    running = nodes
     while running and (deadline is None or time.monotonic() < deadline):
         wait([inbox, *(node.sentinel for node in running)], None if deadline is None else deadline - time.monotonic())
-        for node in [node for node in running if node.exitcode is not None]:
-            running.remove(node)
-            if node.exitcode and deadline is None:
-                deadline = time.monotonic() + _GRACE
+        running = [node for node in running if node.exitcode is None]
+        if deadline is None and any(node.exitcode for node in nodes):
+            deadline = time.monotonic() + _GRACE
         while inbox.poll():
             reports.append(inbox.recv())
     if deadline is None:
@@ -105,23 +93,24 @@ def _supervise(nodes: list[Any], inbox: Connection) -> int:
             reports.append((1, f"Node {index} was ended by {signal.Signals(-node.exitcode).name}."))
     if reports:
         # Once the job has formed, its verdict names the node as well as the cause.
-        say("error", next((text for _, text in reports if text.startswith(("Node ", "Stopped"))), reports[0][1]))
+        verdicts = (text for _, text in reports if text.startswith(("Node ", "Stopped")))
+        console.say("error", next(verdicts, reports[0][1]))
     return max((code for code, _ in reports), default=1)
 
 
 def _node(node: int, request: Request, counts: dict[str, int], sockets: str, outbox: Connection) -> None:
     code = 0
     try:
-        show_warnings(node == 0)
+        console.show_warnings(node == 0)
         train = _training(request, request.given(), counts)
         from ding_ext.distributed.router import run_as_node
 
         run_as_node(node, sum(counts.values()), sockets, train)
     except BaseException as error:
-        code, text = exit_code(error), message_of(error)
+        code, text = console.exit_code(error), console.message_of(error)
         if isinstance(error, KeyboardInterrupt):
             code, text = 130, "Stopped by SIGINT before training began."
-        elif not isinstance(error, EXPECTED):
+        elif not isinstance(error, console.EXPECTED):
             traceback.print_exc()
             text = f"Node {node} failed: {describe(error)}"
         try:
@@ -129,7 +118,7 @@ def _node(node: int, request: Request, counts: dict[str, int], sockets: str, out
         except OSError:  # the launcher is gone, so that nobody else will speak or tidy up
             shutil.rmtree(sockets, ignore_errors=True)
             if node == 0:
-                say("error", text)
+                console.say("error", text)
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(code)  # after a failure, threads may be left waiting for a peer

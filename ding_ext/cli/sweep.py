@@ -16,7 +16,7 @@ from ding_ext.algorithms import grids
 from ding_ext.algorithms.grids import Grid
 from ding_ext.atomic import LOCK, lock_folder, remove_drafts
 from ding_ext.cli.bars import stages
-from ding_ext.cli.console import aligned, cores, import_di_engine, import_own, print_lines, say
+from ding_ext.cli.console import aligned, cores, import_di_engine, import_own, print_lines, say, uses_cuda
 from ding_ext.cli.request import log_name
 from ding_ext.config.files import assigned
 from ding_ext.data.formats.paths import absolute
@@ -164,7 +164,6 @@ def _slots(jobs: int | None, cuda: bool) -> list[str | None]:
 
 def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None:
     from ding_ext.cli import report
-    from ding_ext.cli.device import uses_cuda
     from ding_ext.cli.evaluate import as_data
     from ding_ext.run.assessment import Assessor
     from ding_ext.run.logs import RunLogs
@@ -175,8 +174,8 @@ def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None
     cuda = uses_cuda(device)
     failed = _train_and_score(plan, _slots(jobs, cuda), device, quiet=as_json)
     with stages() as stage:
-        assessor, logs = Assessor(plan.overrides, cuda, stage), RunLogs(plan.trusts_pickles)
-        subjects = [each for run in plan.begun() for each in report.subjects_of(run, plan, logs, assessor)]
+        assessor = Assessor(RunLogs(plan.trusts_pickles), plan.overrides, cuda, stage)
+        subjects = [each for run in plan.begun() for each in report.subjects_of(run, plan, assessor)]
         for each in subjects:
             if isinstance(each.choice, str):
                 failed.setdefault(each.path.name, each.choice)

@@ -7,19 +7,9 @@ from ding.framework import OfflineRLContext, task
 from ding.utils import set_pkg_seed
 from easydict import EasyDict
 
-from ding_ext import (
-    OfflineCheckpointer,
-    OfflineEvaluator,
-    OfflineMemoryDataFetcher,
-    OfflineStreamFetcher,
-    OfflineTrainer,
-    OnlineCollector,
-    offline_job,
-)
 from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry, entry_named
-from ding_ext.cli.console import printable
-from ding_ext.cli.device import uses_cuda
+from ding_ext.cli.console import printable, uses_cuda
 from ding_ext.cli.logs import Logs, logs_of
 from ding_ext.cli.progress import Progress
 from ding_ext.cli.request import Given, Request
@@ -28,7 +18,12 @@ from ding_ext.configure.checks import offline_equivalents
 from ding_ext.data.dataset.summary import doubts_for_training
 from ding_ext.data.formats.readers.video import cache_folder
 from ding_ext.errors import SettingError, warn
-from ding_ext.middleware.collector import online_updates
+from ding_ext.middleware.checkpointer import OfflineCheckpointer
+from ding_ext.middleware.collector import OnlineCollector, online_updates
+from ding_ext.middleware.evaluator import OfflineEvaluator
+from ding_ext.middleware.fetcher import OfflineMemoryDataFetcher, OfflineStreamFetcher
+from ding_ext.middleware.job import offline_job
+from ding_ext.middleware.trainer import OfflineTrainer
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup, merged, seed_of, settings_of
 from ding_ext.tree import leaves

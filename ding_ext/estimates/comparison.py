@@ -1,6 +1,7 @@
 """Compares any number of policies with one log. What depends on the log alone is computed once."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_ext.acting.agent import Agent
+from ding_ext.acting.actor import Actor
 from ding_ext.data.dataset import fitting
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, fit_processor, require_fit
@@ -49,12 +50,7 @@ def in_episodes(data: OfflineDataset, horizon: int | None) -> OfflineDataset:
 
 class Comparison:
     def __init__(
-        self,
-        data: OfflineDataset,
-        settings: Settings,
-        device: torch.device,
-        stages: Stages = quietly,
-        cache: Path | None = None,
+        self, data: OfflineDataset, settings: Settings, device: torch.device, stages: Stages, cache: Path | None
     ) -> None:
         """`cache` is a file for the learned models."""
         self._given, self._settings = data, settings
@@ -74,7 +70,7 @@ class Comparison:
         self._logging_values: dict[Objective, np.ndarray] = {}
 
     def judge(
-        self, policy: Any, objective: Objective, held_out: OfflineDataset | None = None
+        self, policy: Actor | Callable[[Any], Any], objective: Objective, held_out: OfflineDataset | None = None
     ) -> tuple[Improvement, Estimators | None]:
         """Also return the policy's other estimators, which average over the `held_out` episodes."""
         candidate, estimators, processor = self._prepared(policy, objective, held_out)
@@ -115,24 +111,22 @@ class Comparison:
         ), estimators
 
     def _prepared(
-        self, policy: Any, objective: Objective, held_out: OfflineDataset | None
+        self, policy: Actor | Callable[[Any], Any], objective: Objective, held_out: OfflineDataset | None
     ) -> tuple[Candidate, Estimators | None, Processor]:
         """The policy as the learned models play it, its other estimators, and the processor whose units those use."""
         advance = self._stages("Fitted Q evaluation", self._settings.fqe_steps)
-        if not isinstance(policy, Agent):
+        if not isinstance(policy, Actor):
             candidate = Function(policy, self._processor, self._labels)
             return candidate, self._estimators(_target(candidate, self._processor), objective, advance), self._processor
-        algorithm, processor, settings = policy.actor.algorithm, policy.actor.processor, policy.actor.settings
+        processor = policy.processor
         recoded = self._given.recoded(processor.spec if processor.has_spec else None)
         require_fit(processor, recoded.stack_frames(processor.frames))
         estimators = None
-        if why_no_estimates(algorithm, self._given, settings) is None:
+        if why_no_estimates(policy.algorithm, self._given, policy.settings) is None:
             data, fit_on = (self._given, None) if held_out is None else (held_out, self._given)
-            settings = settings.model_copy(update={"fqe_steps": self._settings.fqe_steps})
-            estimators = estimators_of(
-                algorithm, data, fit_on, processor, settings, objective.discount, 0, advance, objective.horizon
-            )
-        return Trained(policy.actor, self._processor, self._labels), estimators, processor
+            estimators = estimators_of(policy, data, fit_on, objective.discount, 0, advance)
+            estimators = replace(estimators, fqe_steps=self._settings.fqe_steps, horizon=objective.horizon)
+        return Trained(policy, self._processor, self._labels), estimators, processor
 
     def _estimators(self, target: Target, objective: Objective, advance: Advance) -> Estimators:
         with seeded(0, torch.device("cpu")):
@@ -171,7 +165,7 @@ class Comparison:
         log = EncodedLog(self._data, self._processor, len(self._labels))
         if log.coding.numbers + sum(map(len, log.coding.ranks)) + len(self._labels) > 3 * MOST_FEATURES:
             return None
-        return ModelBased(self._data, log, self._settings.model_steps, self._device, self._stages, self._cache)
+        return ModelBased(log, self._settings.model_steps, self._device, self._stages, self._cache)
 
 
 def _target(candidate: Candidate, processor: Processor) -> Target:

@@ -56,9 +56,8 @@ def policy_divergence(data: OfflineDataset, spec: Spec, found: Transitions, proc
         taken = np.bincount(found.action[index], minlength=found.actions) + chances.sum(0)
         kept = np.sort(np.argsort(-taken, kind="stable")[: min(_MOST_ACTIONS, np.count_nonzero(taken))])
         logged, own = (found.action[index].numpy()[:, None] == kept) * 1.0, chances[:, kept]
-        names = [
-            str(processor.spec.action.choices[place] if processor.spec.action.choices else place) for place in kept
-        ]
+        choices = processor.spec.action.choices
+        names = [str(choices[place] if choices else place) for place in kept]
         if np.count_nonzero(taken) > len(kept):
             logged, own = (np.column_stack([each, 1 - each.sum(1)]) for each in (logged, own))
             names.append("(others)")
@@ -69,10 +68,8 @@ def policy_divergence(data: OfflineDataset, spec: Spec, found: Transitions, proc
         logged, own = (
             processor.actions.decode(each).reshape(len(rows), -1).numpy()[:, :_MOST_ACTIONS] for each in scaled
         )
-        names = [
-            f"{spec.action.name}[{place}]" if logged.shape[1] > 1 else spec.action.name
-            for place in range(logged.shape[1])
-        ]
+        name, size = spec.action.name, logged.shape[1]
+        names = [f"{name}[{place}]" for place in range(size)] if size > 1 else [name]
         for first, second in zip(logged.T, own.T, strict=True):
             edges = np.histogram_bin_edges(np.append(first, second), _GRID)
             pairs.append({"edges": edges.tolist(), "counts": np.histogram2d(first, second, [edges, edges])[0].tolist()})

@@ -176,9 +176,7 @@ class Estimators:
         # Weights average 1 when the log covers all that the policy does.
         mean_weight = float(weighted.log_weights[:, -1].logsumexp(0).exp()) / episodes
         if not warnings and (mean_weight < 0.5 or (mean_weight > 2 and not normalised)):
-            warnings.append(
-                f"The episodes' weights average {mean_weight:.2g}, not 1: the log does not cover the policy."
-            )
+            warnings = [f"The episodes' weights average {mean_weight:.2g}, not 1: the log does not cover the policy."]
         return replace(
             bootstrap_mean(values, self.seed),
             warnings=[*warnings, *self._outside],

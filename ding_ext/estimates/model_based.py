@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from ding_ext.acting.rollout import Acts, State, rollout
-from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.order import permutation
 from ding_ext.estimates.candidates import Candidate
 from ding_ext.estimates.objective import Objective, covered_steps
@@ -58,17 +57,11 @@ def _played(actor: Acts, world: LearnedWorld, advance: Advance) -> Rollouts:
 
 class ModelBased:
     def __init__(
-        self,
-        data: OfflineDataset,
-        log: EncodedLog,
-        updates: int | None,
-        device: torch.device,
-        stages: Stages,
-        cache: Path | None,
+        self, log: EncodedLog, updates: int | None, device: torch.device, stages: Stages, cache: Path | None
     ) -> None:
-        """Fit the models to `log`, which encodes `data`, unless the file `cache` has them."""
-        self._data, self._log = data, log
-        self._device, self._stages = device, stages
+        """Fit the models to `log`, unless the file `cache` has them."""
+        self._log, self._device, self._stages = log, device, stages
+        data = log.data
         self._covered = covered_steps(data)
         self._width = 128 if len(data) > 10_000 else 64
         updates = updates or min(max(_EPOCHS * len(data) // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
@@ -113,15 +106,13 @@ class ModelBased:
 
     def _of_logging(self, objective: Objective, count: int, by_return: bool) -> Rollouts:
         """Rollouts of the logging policy's model; `by_return`, of the one that is also given its episode's return."""
-        if (key := (objective, count, by_return)) in self._logging_rollouts:
-            return self._logging_rollouts[key]
-        world = self._world(objective, count)
-        behaviour, returns = self._conditioned if by_return else (self._behaviour, None)
-        given = [] if returns is None else [returns[self._episodes(count)]]
-        advance = self._stages("Checking the models on the log's own policy", len(objective.weights))
-        return self._logging_rollouts.setdefault(
-            key, _played(_LoggingPolicy(behaviour, world, given, self._device), world, advance)
-        )
+        if (key := (objective, count, by_return)) not in self._logging_rollouts:
+            world = self._world(objective, count)
+            behaviour, returns = self._conditioned if by_return else (self._behaviour, None)
+            given = [] if returns is None else [returns[self._episodes(count)]]
+            advance = self._stages("Checking the models on the log's own policy", len(objective.weights))
+            self._logging_rollouts[key] = _played(_LoggingPolicy(behaviour, world, given, self._device), world, advance)
+        return self._logging_rollouts[key]
 
     @cached_property
     def _conditioned(self) -> tuple[BehaviourPolicy, Tensor]:
@@ -129,7 +120,7 @@ class ModelBased:
         log, updates = self._log, self._behaviour_updates
         returns = torch.tensor(log.returns, dtype=torch.float32)[:, None]
         returns = standardiser(returns)(returns)
-        state = torch.cat([returns.repeat_interleave(torch.tensor(self._data.episode_lengths), 0), log.steps.state], 1)
+        state = torch.cat([returns.repeat_interleave(torch.tensor(log.data.episode_lengths), 0), log.steps.state], 1)
         with seeded(2, _CPU):
             behaviour = self._new_behaviour(1)
             advance = self._stages("Cloning the log's policies by return", updates)
@@ -144,7 +135,7 @@ class ModelBased:
         return LearnedWorld(self._log, self._dynamics, self._episodes(count), objective.weights, self._covered)
 
     def _count(self, objective: Objective) -> int:
-        steps = min(_MOST_STEPS, _STEPS_A_ROW * len(self._data))
+        steps = min(_MOST_STEPS, _STEPS_A_ROW * len(self._log.data))
         count = min(max(steps // len(objective.weights), _FEWEST_ROLLOUTS), _MOST_ROLLOUTS)
         return count - count % MEMBERS
 

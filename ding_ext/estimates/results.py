@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_ext.estimates.objective import Objective
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.estimates.objective import Objective, logged_returns
 
 _RESAMPLES, _AT_ONCE = 1000, 50
 #: The largest bias that passes a diagnostic, beyond chance, as a share of the size of the log's returns.
@@ -75,6 +76,12 @@ def bootstrap_mean(values: Tensor, seed: int) -> Estimate:
     studentised = torch.where(stds > 1e-6 * std, (mean - means) / stds * std, 0)
     lows, highs = torch.stack([means - mean, studentised]).quantile(values.new_tensor([0.025, 0.975]), 1)
     return Estimate().with_margins(float(mean), abs(float(lows.min())), abs(float(highs.max())))
+
+
+def logged_return(data: OfflineDataset, objective: Objective) -> Estimate:
+    """What the log's own episodes earned. Resampling a single one would give an interval of no width."""
+    returns = logged_returns(data, objective)
+    return Estimate(float(returns[0])) if len(returns) == 1 else bootstrap_mean(torch.from_numpy(returns), 0)
 
 
 def sampling_error(values: np.ndarray) -> float:

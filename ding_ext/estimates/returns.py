@@ -10,7 +10,7 @@ from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError
-from ding_ext.estimates.comparison import Comparison, in_episodes
+from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
 from ding_ext.estimates.objective import Objective
 from ding_ext.estimates.results import Estimate, Improvement
 from ding_ext.settings import USUAL_DISCOUNT, Settings
@@ -44,16 +44,13 @@ def compare(
         )
     if not dataset.log.spec.objective.rewarded:
         raise DataError(NO_REWARDS)
-    policy = getattr(policy, "__self__", None) if isinstance(getattr(policy, "__self__", None), Agent) else policy
-    agent = policy if isinstance(policy, Agent) else None
+    agent = getattr(policy, "__self__", policy)  # its `predict` stands for it
+    actor = agent.actor if isinstance(agent, Agent) else None
     data = in_episodes(dataset, None if horizon is None else Objective.of(dataset, horizon, 1, 1).horizon)
-    objective = Objective.of(
-        data, horizon, discount, USUAL_DISCOUNT if agent is None else adapter_of(agent.actor.algorithm).gamma
-    )
+    objective = Objective.of(data, horizon, discount, adapter_of(actor.algorithm).gamma if actor else USUAL_DISCOUNT)
     known = _COMPARISONS.setdefault(dataset, {})
     if data.log.stretch not in known:
-        known[data.log.stretch] = Comparison(
-            data, Settings(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        )
-    with contextlib.nullcontext() if agent is None else dry_run(agent.actor.algorithm.policy), torch.no_grad():
-        return known[data.log.stretch].judge(policy, objective)[0]
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        known[data.log.stretch] = Comparison(data, Settings(), device, quietly, None)
+    with dry_run(actor.algorithm.policy) if actor else contextlib.nullcontext(), torch.no_grad():
+        return known[data.log.stretch].judge(actor or policy, objective)[0]

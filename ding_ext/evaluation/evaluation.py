@@ -22,10 +22,11 @@ from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import DataError, SettingError, suggestion, warn
-from ding_ext.estimates import estimate, why_no_estimates
+from ding_ext.estimates import estimators_of, why_no_estimates
 from ding_ext.evaluation.held_out import HeldBatch, are_sources, held_out_of
 from ding_ext.evaluation.metrics import METRICS, Rows
-from ding_ext.evaluation.ranking import SQUARE, Means
+from ding_ext.evaluation.ranking import PLAYED, SQUARE, Means
+from ding_ext.models.fitting import Advance
 from ding_ext.protocols import Config, PolicyLike, Predictor
 from ding_ext.settings import ESTIMATORS, batch_size_of, discount_of, seed_of, settings_of
 from ding_ext.spec.processor import Processor
@@ -40,6 +41,7 @@ Unit = tuple[int, int, Means]
 OwnMetrics = Mapping[str, Callable[[Any, Any], Any]]
 _EPISODES_A_UNIT = 10
 _LOSSES, _SELF_SUPERVISED = "losses", "self_supervised_loss"
+_NAMES = [_LOSSES, _SELF_SUPERVISED, *METRICS]
 
 
 class Evaluation:
@@ -65,7 +67,7 @@ class Evaluation:
             self._data = OfflineDataset.join(same)
             held_out = held_out if self._build.wanted.spec else [each and same.pop(0) for each in held_out]
         settings = self.settings
-        self._names = [_LOSSES, _SELF_SUPERVISED, *METRICS] if settings.metrics is None else settings.metrics
+        self._names = _NAMES if settings.metrics is None else settings.metrics
         asked = {*settings.estimators, (settings.best_by or "").lstrip("+-").rpartition("/")[2]}
         self._estimators = [name for name in ESTIMATORS if name in asked]
         self._check()
@@ -74,7 +76,7 @@ class Evaluation:
         self._plain = settings.eval_mode == "inference" and not does_more and acts_plainly(algorithm)
         # Larger batches are quicker, and forward passes alone keep no activations.
         size = settings.eval_batch_size or max((8 if self._plain else 2) * batch_size_of(cfg), 256)
-        self.held_out = None if held_out is None else held_out_of(held_out, size, self._build.wanted, settings.timeout)
+        self.held_out = held_out_of(held_out, size, self._build.wanted, settings.timeout)
 
     def _check(self) -> None:
         if self.env is not None and not isinstance(self.env, str):
@@ -85,10 +87,9 @@ class Evaluation:
             raise SettingError(f"To play {self.env}, build the policy with enable_field=['learn', 'eval'].")
         if self._data is None and self.env is None:
             raise DataError("There is nothing to evaluate on. Pass held-out data, a Gymnasium id, or both.")
-        known = [_LOSSES, _SELF_SUPERVISED, *METRICS]
-        if unknown := sorted(set(self._names) - set(known)):
-            name = unknown[0]
-            raise SettingError(f"There is no metric {name}.{suggestion(name, known)} There are: {', '.join(known)}.")
+        if wrong := sorted(set(self._names) - set(_NAMES)):
+            name = wrong[0]
+            raise SettingError(f"There is no metric {name}.{suggestion(name, _NAMES)} There are: {', '.join(_NAMES)}.")
         if wrong := [name for name, function in self._own.items() if not callable(function)]:
             raise SettingError(f"The metric {wrong[0]} must be a function of (policy, batch).")
         if self._estimators and (reason := why_no_estimates(self._algorithm, self._data, self.settings)):
@@ -96,15 +97,9 @@ class Evaluation:
 
     def origin(self) -> dict[str, Any] | None:
         """How to load the held-out data again, if that is known."""
-        return None if self.held_out is None else self.held_out.origin()
+        return self.held_out.origin()
 
-    def run(
-        self,
-        processor: Processor,
-        position: int,
-        share: tuple[int, int] = (0, 1),
-        advance: Callable[[], None] = lambda: None,
-    ) -> list[Unit]:
+    def run(self, processor: Processor, position: int, share: tuple[int, int], advance: Advance) -> list[Unit]:
         """The units of one of several evaluators: `share` is its rank and their number."""
         algorithm, settings, done = self._algorithm, self.settings, []
         with ExitStack() as stack, torch.no_grad():
@@ -126,10 +121,10 @@ class Evaluation:
         return done
 
     def _units(
-        self, processor: Processor, position: int, advance: Callable[[], None]
+        self, processor: Processor, position: int, advance: Advance
     ) -> Iterator[tuple[int, Callable[[], tuple[int, Means]]]]:
         """Each with a number to seed by, which is negative unless it is a batch."""
-        for number, held in self.held_out.batches(position, self.settings.eval_batches) if self.held_out else ():
+        for number, held in self.held_out.batches(position, self.settings.eval_batches):
             yield number, partial(self._on_rows, held, processor)
         episodes = range(self.settings.eval_episodes if self.env else 0)
         for first in episodes[::_EPISODES_A_UNIT]:
@@ -163,21 +158,21 @@ class Evaluation:
             means.update({f"source_{held.source}/{name}": found for name, found in means.items()})
         return count, means
 
-    def _by_playing(self, seeds: range, processor: Processor, advance: Callable[[], None]) -> tuple[int, Means]:
+    def _by_playing(self, seeds: range, processor: Processor, advance: Advance) -> tuple[int, Means]:
         assert self.env is not None
         actor = Actor(self._algorithm, processor, self.settings, Exploration.in_evaluation(self.settings))
         returns = np.zeros(len(seeds))
         for index, step in actor.play(self.env, seeds):
             returns[index] += step["reward"]
             advance()
-        return 0, {
-            name: (float(each.mean()), len(seeds)) for name, each in (("episode_return", returns), (SQUARE, returns**2))
-        }
+        return 0, {PLAYED: (float(returns.mean()), len(seeds)), SQUARE: (float((returns**2).mean()), len(seeds))}
 
-    def _by_estimating(self, processor: Processor, advance: Callable[[], None]) -> tuple[int, Means]:
-        given = self._algorithm, self._data, self._fit_on, processor, self.settings, self._gamma, self._seed, advance
+    def _by_estimating(self, processor: Processor, advance: Advance) -> tuple[int, Means]:
+        actor = Actor(self._algorithm, processor, self.settings)
+        estimators = estimators_of(actor, self._data, self._fit_on, self._gamma, self._seed, advance)
         means: Means = {}
-        for name, found in estimate(self._estimators, *given).items():
+        for name in self._estimators:
+            found = estimators.estimate(name)
             if not found.trusted:
                 warn(f"The log cannot support the {name} estimate. {' '.join(found.warnings)}")
             for key, value in ((name, found.value), (f"{name}_low", found.low), (f"{name}_high", found.high)):

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -60,10 +59,6 @@ class HeldBatch:
             rows = tensors_of(with_views(table_of(rows), build.wanted))
         return build(rows, processor, device)
 
-    @property
-    def in_episodes(self) -> bool:
-        return self.dataset is not None
-
     def timesteps(self) -> torch.Tensor:
         dataset, rows, episodes = self._places()
         return torch.from_numpy(rows - dataset.log.starts[episodes])
@@ -80,10 +75,12 @@ class HeldBatch:
         return self.dataset, rows, self.dataset.log.episode_of(rows)
 
 
-class HeldOut(ABC):
-    @abstractmethod
+class HeldOut:
+    """As it stands, no data at all."""
+
     def batches(self, position: int, count: int | None) -> Iterator[tuple[int, HeldBatch]]:
         """`count` batches from the `position`th on, or with None one whole pass; each with a number to seed by."""
+        return iter(())
 
     def fingerprint(self) -> dict[str, str]:
         return {}
@@ -92,7 +89,7 @@ class HeldOut(ABC):
         """How to load the data again, if that is known."""
         return None
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release workers and open iterators."""
 
 
@@ -229,6 +226,8 @@ def are_sources(data: Any) -> bool:
 
 
 def held_out_of(data: Any, batch_size: int, wanted: ViewSpec, timeout: float) -> HeldOut:
+    if data is None:
+        return HeldOut()
     if are_sources(data):
         return _Mixed([None if each is None else held_out_of(each, batch_size, wanted, timeout) for each in data])
     if isinstance(data, FileStream):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from ding_ext.acting.environments import check_env
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import metrics_of
+from ding_ext.models.fitting import Advance
 from ding_ext.modules import SOLE, prefixed
 from ding_ext.settings import Settings
 from ding_ext.spec.processor import Processor
@@ -37,15 +38,11 @@ class History:
     def fingerprint(self) -> dict[str, str]:
         found = {}
         for module, evaluation in self.evaluations.items():
-            if evaluation.held_out is not None:
-                found.update(prefixed(module, evaluation.held_out.fingerprint()))
+            found.update(prefixed(module, evaluation.held_out.fingerprint()))
         return {f"held_out.{name}": value for name, value in found.items()}
 
     def run(
-        self,
-        processors: Mapping[str, Processor],
-        share: tuple[int, int] = (0, 1),
-        advance: Callable[[], None] = lambda: None,
+        self, processors: Mapping[str, Processor], share: tuple[int, int] = (0, 1), advance: Advance = lambda: None
     ) -> Share:
         began = time.perf_counter()
         units = {
@@ -90,5 +87,4 @@ class History:
 
     def close(self) -> None:
         for evaluation in self.evaluations.values():
-            if evaluation.held_out is not None:
-                evaluation.held_out.close()
+            evaluation.held_out.close()

@@ -37,9 +37,8 @@ class Rows:
 
     def has(self, *columns: str) -> bool:
         """False for windows, whose rows are not single steps."""
-        return (
-            isinstance(self.batch, Mapping) and not self.algorithm.batch_spec.window and set(columns) <= set(self.batch)
-        )
+        are_steps = isinstance(self.batch, Mapping) and not self.algorithm.batch_spec.window
+        return are_steps and set(columns) <= set(self.batch)
 
     @cached_property
     def actions(self) -> tuple[Tensor, Tensor] | None:
@@ -72,12 +71,10 @@ class Rows:
         return self.processor.spec.objective.logged_value(values, self.gamma)
 
     def _explored(self, obs: Tree, actions: Tensor, mask: Tensor | None = None) -> Tensor:
-        settings = self.settings
-        if settings.eval_mode != "exploration":
+        if self.settings.eval_mode != "exploration":
             return actions
-        return exploring(
-            self.algorithm, obs, actions, settings.eval_noise, settings.scale_actions is not False, mask
-        ).sample()
+        bounded = self.settings.scale_actions is not False
+        return exploring(self.algorithm, obs, actions, self.settings.eval_noise, bounded, mask).sample()
 
     @property
     def is_valued(self) -> bool:
@@ -131,11 +128,9 @@ def mean_value(rows: Rows) -> Tensor | None:
 
 
 def initial_value(rows: Rows) -> Tensor | None:
-    return (
-        rows.in_logs_unit(rows.own_value)[rows.held.timesteps() == 0]
-        if rows.is_valued and rows.held.in_episodes
-        else None
-    )
+    if not rows.is_valued or rows.held.dataset is None:
+        return None
+    return rows.in_logs_unit(rows.own_value)[rows.held.timesteps() == 0]
 
 
 def value_gap(rows: Rows) -> Tensor | None:
@@ -147,7 +142,7 @@ def advantage_sum(rows: Rows) -> Tensor | None:
 
     The advantage at step t is in the sums of steps 0 to t, so that a weight for each row gives the same mean.
     """
-    if not (rows.is_valued and rows.held.in_episodes):
+    if not rows.is_valued or rows.held.dataset is None:
         return None
     sums = rows.held.timesteps().double() + 1
     weight = sums if rows.gamma == 1 else (1 - rows.gamma**sums) / (1 - rows.gamma)
@@ -156,7 +151,7 @@ def advantage_sum(rows: Rows) -> Tensor | None:
 
 def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
     """Irpan et al. (2019). It is the difference of these two means, taken once all rows are in."""
-    if not (rows.is_valued and rows.held.in_episodes):
+    if not rows.is_valued or rows.held.dataset is None:
         return None
     successes = rows.held.successes(rows.settings.success_return)
     values = rows.in_logs_unit(rows.logged_value)
@@ -173,14 +168,13 @@ def energy_score(rows: Rows) -> Tensor | None:
     """For a policy that draws, or a log with no rewards: the distance to the logged action, less half that between two
     draws. It is least for the log's own distribution, where a squared error is least for the mean of its modes.
     """
-    if not (adapter_of(rows.algorithm).noise_size or not rows.processor.spec.objective.rewarded) or not rows.has(
-        "obs", "action"
-    ):
+    draws = adapter_of(rows.algorithm).noise_size
+    if (rows.processor.spec.objective.rewarded and not draws) or not rows.has("obs", "action"):
         return None
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None
     first, logged = map(rows.processor.actions.decode, rows.actions)
-    again = rows.act(rows.batch["obs"], None) if adapter_of(rows.algorithm).noise_size else None
+    again = rows.act(rows.batch["obs"], None) if draws else None
     second = first if again is None else rows.processor.actions.decode(again).reshape(first.shape)
     apart = [_distance(*pair).sqrt() for pair in ((first, logged), (second, logged), (first, second))]
     return (apart[0] + apart[1] - apart[2]) / 2
@@ -198,9 +192,7 @@ def policy_distance(rows: Rows) -> Tensor | None:
         theirs = rows.processor.actions.decode(greedy(rows.reference, rows.batch["obs"], rows.mask(MASK))).cpu()  # type: ignore[arg-type]
     else:
         raw, spec = rows.held.raw(), rows.processor.spec
-        chosen = rows.reference.predict(
-            {"obs": raw["obs"], MASK: raw[MASK]} if rows.processor.spec.has_mask_column else raw["obs"]
-        )
+        chosen = rows.reference.predict({"obs": raw["obs"], MASK: raw[MASK]} if spec.has_mask_column else raw["obs"])
         theirs = torch.as_tensor(places_in(spec.action.choices, chosen) if spec.action.is_text else chosen)
     if theirs.numel() != own.numel():
         raise DataError(f"The reference's actions have shape {list(theirs.shape)}, and the policy's {list(own.shape)}.")

@@ -29,7 +29,7 @@ class EncodedLog:
     def __init__(self, data: OfflineDataset, processor: Processor, labels: int) -> None:
         """`data` is in the codes of `processor`, and has that many discrete actions, or 0."""
         batch = data[:]
-        self._processor = processor
+        self.data, self._processor = data, processor
         self._like = map_tree(lambda part: part[:0], batch["obs"])
         mask, next_mask = (batch[name] if processor.spec.has_mask_column else None for name in (MASK, NEXT_MASK))
         done = batch["done"].numpy()

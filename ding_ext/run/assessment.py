@@ -5,8 +5,8 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -15,26 +15,26 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
-from ding_ext.acting.agent import Agent
+from ding_ext.acting.actor import Actor
 from ding_ext.algorithms.acting import action_count, can_act
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically, remove_drafts
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, require_fit
 from ding_ext.errors import DataError, RunError, warn
-from ding_ext.estimates import Estimate, estimators_of, logged_return, why_no_estimates
+from ding_ext.estimates import estimators_of, why_no_estimates
 from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
 from ding_ext.estimates.model_based import METHOD, Stages
 from ding_ext.estimates.objective import Objective, logged_returns
-from ding_ext.estimates.results import Improvement
+from ding_ext.estimates.results import Estimate, Improvement, logged_return
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, metrics_of
 from ding_ext.protocols import Config
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read
-from ding_ext.run.logs import ScoringData
-from ding_ext.run.trained import locate, restored
-from ding_ext.settings import ESTIMATORS, Settings, discount_of, lookup, merged, settings_of
+from ding_ext.run.logs import RunLogs, ScoringData
+from ding_ext.run.trained import restored
+from ding_ext.settings import ESTIMATORS, discount_of, lookup, merged, settings_of
 from ding_ext.spec.processor import Processor
 from ding_ext.training.dry_run import dry_run
 from ding_ext.training.state import digest
@@ -110,22 +110,23 @@ def distinct_checkpoints(run: Path) -> list[list[str]]:
     return [found[train_iter] for train_iter in sorted(found)]
 
 
+@dataclass(frozen=True)
 class Assessor:
     """All the checkpoints that it scores on one log share that log's models, horizon and discount."""
 
-    def __init__(self, overrides: Mapping[str, Any], cuda: bool = False, stages: Stages = quietly) -> None:
-        self._overrides = overrides
-        self._cuda = cuda
-        self._stages = stages
-        self._comparisons: dict[Any, Comparison] = {}
-        self._objectives: dict[str, Objective] = {}
+    logs: RunLogs
+    overrides: Config
+    cuda: bool
+    stages: Stages = quietly
+    _comparisons: dict[Any, Comparison] = field(default_factory=dict)
+    _objectives: dict[str, Objective] = field(default_factory=dict)
 
     def assess(self, run: Path, module: str, data: ScoringData, checkpoint: str | None) -> list[Assessment]:
         """Score one checkpoint, or with None all that can be read, oldest first."""
         for folder in (run, layout.models_path(run).parent):
             remove_drafts(folder)
         if checkpoint is not None:
-            return [self._assess(run, locate(run, checkpoint), [checkpoint], module, data)]
+            return [self._assess(run, layout.locate(run, checkpoint), [checkpoint], module, data)]
         found = []
         for names in distinct_checkpoints(run):
             with _skipping(names[0]):
@@ -136,12 +137,12 @@ class Assessor:
 
     def _assess(self, run: Path, path: Path, names: list[str], module: str, scoring: ScoringData) -> Assessment:
         """Results are cached in the run's folder, under a digest of all that they depend on."""
-        saved, algorithm = restored(path, module, cuda=self._cuda)
-        cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, self._overrides)
+        saved, algorithm = restored(path, module, cuda=self.cuda)
+        cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, self.overrides)
         settings = settings_of(cfg)
         whole = in_episodes(scoring.whole or scoring.episodes, settings.horizon)
         checksum = whole.checksum()
-        discount = lookup(self._overrides, "offline.discount", "policy.discount_factor", default=settings.discount)
+        discount = lookup(self.overrides, "offline.discount", "policy.discount_factor", default=settings.discount)
         own = Objective.of(whole, settings.horizon, discount, discount_of(cfg))
         objective = self._objectives.setdefault(checksum, own)
 
@@ -150,62 +151,46 @@ class Assessor:
         inputs = code, chosen, objective, digest(algorithm.policy), scoring.episodes.checksum(), checksum
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
         cache, train_iter = _read_cache(run), saved["train_iter"]
-        uncached: dict[str, Any] = {
-            "run": run,
-            "names": names,
-            "training_metrics": _training_metrics(run, module, train_iter),
-        }
+        in_training = _training_metrics(run, module, train_iter)
+        uncached = {"run": run, "names": names, "training_metrics": in_training}
         with contextlib.suppress(ValueError, TypeError, KeyError):
             return _STORED.validate_python({**(cache or {})[key], **uncached, "train_iter": train_iter})
 
         data = whole if scoring.whole is None else scoring.episodes
         processor = Processor.from_state(saved["scaler"])
         metrics = _metrics(cfg, algorithm, processor, scoring.episodes)
+        reason = why_no_estimates(algorithm, data, settings)
+        held_out = None if data is whole else data
+        estimates = dict.fromkeys(settings.estimators or ESTIMATORS, Estimate(warnings=[str(reason)]))
         with dry_run(algorithm.policy), torch.no_grad():
-            estimates, result = self._estimates(run, algorithm, processor, settings, data, whole, objective)
-        logged, cost = logged_return(data, objective, 0), data.log.spec.objective.cost
+            if whole.log.spec.objective.rewarded and can_act(algorithm) and not settings.estimators:
+                actor = Actor(algorithm, processor, settings)
+                result, estimators = self._comparison(run, whole, actor).judge(actor, objective, held_out)
+            else:
+                result = Improvement.unknown(objective, logged_returns(whole, objective), reason or _NOT_ASKED)
+                estimators = None
+                if reason is None:
+                    actor = Actor(algorithm, processor, settings)
+                    advance = self.stages("Estimating", settings.fqe_steps)
+                    estimators = estimators_of(actor, data, held_out and whole, objective.discount, 0, advance)
+                    estimators = replace(estimators, horizon=objective.horizon)
+            if estimators is not None:
+                estimates = {name: estimators.estimate(name) for name in estimates}
+        logged, cost = logged_return(data, objective), data.log.spec.objective.cost
         if cost:
             estimates = {name: each.as_cost() for name, each in estimates.items()}
             logged, result = logged.as_cost(), result.as_cost()
-        found = Assessment(
-            run, names, uncached["training_metrics"], train_iter, metrics, estimates, logged, result, cost
-        )
+        found = Assessment(run, names, in_training, train_iter, metrics, estimates, logged, result, cost)
         if cache is not None:
             with contextlib.suppress(OSError), atomically(run / layout.ASSESSED) as draft:  # a run may be read-only
                 draft.write_text(json.dumps({**cache, key: _STORED.dump_python(found, exclude=set(uncached))}))
         return found
 
-    def _estimates(
-        self,
-        run: Path,
-        algorithm: Algorithm,
-        processor: Processor,
-        settings: Settings,
-        data: OfflineDataset,
-        whole: OfflineDataset,
-        objective: Objective,
-    ) -> tuple[dict[str, Estimate], Improvement]:
-        names = settings.estimators or ESTIMATORS
-        reason = why_no_estimates(algorithm, data, settings)
-        held_out = None if data is whole else data
-        estimators = None
-        if whole.log.spec.objective.rewarded and can_act(algorithm) and not settings.estimators:
-            agent = Agent(algorithm, processor, settings)
-            result, estimators = self._comparison(run, whole, settings, algorithm).judge(agent, objective, held_out)
-        else:
-            result = Improvement.unknown(objective, logged_returns(whole, objective), reason or _NOT_ASKED)
-            if reason is None:
-                advance = self._stages("Estimating", settings.fqe_steps)
-                given = processor, settings, objective.discount, 0, advance, objective.horizon
-                estimators = estimators_of(algorithm, data, held_out and whole, *given)
-        if estimators is None:
-            return dict.fromkeys(names, Estimate(warnings=[str(reason)])), result
-        return {name: estimators.estimate(name) for name in names}, result
-
-    def _comparison(self, run: Path, log: OfflineDataset, settings: Settings, algorithm: Algorithm) -> Comparison:
+    def _comparison(self, run: Path, log: OfflineDataset, actor: Actor) -> Comparison:
+        settings, device = actor.settings, actor.algorithm.device
         key = log.checksum(), settings.fqe_steps, settings.model_steps
         if key not in self._comparisons:
-            self._comparisons[key] = Comparison(log, settings, algorithm.device, self._stages, layout.models_path(run))
+            self._comparisons[key] = Comparison(log, settings, device, self.stages, layout.models_path(run))
         return self._comparisons[key]
 
 
@@ -236,5 +221,5 @@ def _metrics(cfg: Config, algorithm: Algorithm, processor: Processor, data: Offl
     if processor.actions.discrete and 0 < action_count(algorithm) <= (highest := action_range(data)[1].max()):
         raise DataError(f"The log has action {highest}, but the policy knows only {action_count(algorithm)} actions.")
     evaluation = Evaluation(merged(cfg, {"offline": {"estimators": [], "best_by": None}}), algorithm, data)
-    metrics = metrics_of(means for *_, means in evaluation.run(processor, 0))
+    metrics = metrics_of(means for *_, means in evaluation.run(processor, 0, (0, 1), lambda: None))
     return {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -61,6 +61,7 @@ class Description(BaseModel):
     """run.json. Its mappings are by module."""
 
     format: Literal["ding_ext run"]
+    version: int
     modules: list[str] = [SOLE]
     training: dict[str, TrainingSummary] = {}
     held_out: dict[str, HeldOut | None] = {}
@@ -106,10 +107,23 @@ def checkpoint_names(folder: Path) -> list[str]:
 def described(folder: Path) -> Description:
     marker = folder / MARKER
     if not marker.is_file():
-        raise RunError(
-            f"{folder} is not a run: it has no {MARKER}." if folder.exists() else f"There is no run at {folder}."
-        )
+        missing = f"{folder} is not a run: it has no {MARKER}." if folder.exists() else f"There is no run at {folder}."
+        raise RunError(missing)
     return validated(Description, read_versioned(marker, "run", VERSION), marker)
+
+
+def locate(run: Path, name: str) -> Path:
+    if run.is_file():
+        return run
+    if not run.is_dir():
+        raise FileNotFoundError(f"There is no run at {run}.")
+    if (run / MARKER).exists():
+        described(run)
+    path = checkpoint_path(run, str(name))
+    if not path.exists():
+        others = ", ".join(checkpoint_names(run)) or "none"
+        raise RunError(f"{run} has no checkpoint named {name!r}. It has: {others}.")
+    return path
 
 
 def is_run(folder: Path) -> bool:

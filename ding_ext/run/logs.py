@@ -25,10 +25,11 @@ _ALTERNATIVE_ROLES = ({"reward", "cost"}, {"action_logp", "action_prob"})
 
 
 def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], module: str = SOLE) -> dict[str, Any]:
-    """Return the settings that read `paths` as the run read its own log, with only `changes` changed.
+    """Return the settings that read `paths` as the run read its own log, but for those of them that `changes` has.
 
     A setting is left out where the new log's format decides that itself, as a converted dataset decides all.
     """
+    changes = {name: value for name, value in changes.items() if name in Reading.model_fields}
     stored = settings_of(config_for(stored_config(run), module))
     reading = stored.model_dump(include=set(Reading.model_fields), exclude_defaults=True)
     if held_out := layout.described(run).held_out.get(module):  # a script passes them to load_dataset itself
@@ -84,10 +85,8 @@ class RunLogs:
         if first is None:
             raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
         categories = settings_of(config_for(stored_config(run), module)).columns.get("category")
-        parts = [
-            self._held_out(each, {"columns": {"category": categories}} if categories else {})
-            for each in (first, *first.others)
-        ]
+        reading = {"columns": {"category": categories}} if categories else {}
+        parts = [self._held_out(each, reading) for each in (first, *first.others)]
         if len(parts) == 1:
             return parts[0]
         episodes = OfflineDataset.join(alike([each.episodes for each in parts]))

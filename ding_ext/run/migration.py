@@ -3,7 +3,6 @@
 A new format is one more step in CHECKPOINT_STEPS or CONFIG_STEPS. Each step changes its argument in place.
 """
 
-import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -35,9 +34,7 @@ def upgraded(ours: Stored) -> Stored:
 
 def stored_config(run: Path) -> Stored:
     """Return the config in a run's folder, in today's format."""
-    layout.described(run)  # it refuses a damaged folder, or a newer format
-    version = json.loads((run / layout.MARKER).read_bytes())["version"]
-    return _apply(CONFIG_STEPS, int(version), read_yaml(run / layout.CONFIG))
+    return _apply(CONFIG_STEPS, layout.described(run).version, read_yaml(run / layout.CONFIG))
 
 
 def _apply(table: Steps, version: int, stored: Stored) -> Stored:

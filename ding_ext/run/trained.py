@@ -17,8 +17,8 @@ from ding_ext.config.plain import decode
 from ding_ext.errors import RunError
 from ding_ext.modules import SOLE
 from ding_ext.protocols import PolicyLike
-from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, in_use, modules_in, read
+from ding_ext.run.layout import locate
 from ding_ext.run.migration import library_of
 from ding_ext.run.transfer import take_state
 from ding_ext.settings import settings_of
@@ -77,20 +77,6 @@ def module_in(modules: Collection[str], module: str | None) -> str:
         has = "one policy, and no modules" if SOLE in modules else f"the modules {', '.join(modules)}"
         raise RunError(f"The run has {has}, not {module!r}." if module else f"The run has {has}. Name one (--module).")
     return module
-
-
-def locate(run: Path, name: str) -> Path:
-    if run.is_file():
-        return run
-    if not run.is_dir():
-        raise FileNotFoundError(f"There is no run at {run}.")
-    if (run / layout.MARKER).exists():
-        layout.described(run)
-    path = layout.checkpoint_path(run, str(name))
-    if not path.exists():
-        others = ", ".join(layout.checkpoint_names(run)) or "none"
-        raise RunError(f"{run} has no checkpoint named {name!r}. It has: {others}.")
-    return path
 
 
 def _rebuild(saved: dict[str, Any], model: nn.Module | None, cuda: bool) -> PolicyLike:

@@ -25,10 +25,8 @@ def take_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     )
     changed = [(then[name], now[name]) for name in then.keys() & now.keys() if then[name] != now[name]]
     state: State = saved["state"]
-    restore(
-        algorithm.policy,
-        {**state, "objects": _keeping_own_settings(state["objects"], capture(algorithm.policy)["objects"], changed)},
-    )
+    objects = _keeping_own_settings(state["objects"], capture(algorithm.policy)["objects"], changed)
+    restore(algorithm.policy, {**state, "objects": objects})
     adapter_of(algorithm).processor = Processor.from_state(saved["scaler"])
     if (stored := saved["config"]["policy"].get("schema")) or "schema" in algorithm.cfg:
         algorithm.cfg["schema"] = stored

@@ -10,11 +10,12 @@ import samples
 import torch
 
 from ding_ext import OfflineDataset
+from ding_ext.acting.actor import Actor
 from ding_ext.algorithms.registry import algorithm_of
-from ding_ext.estimates import estimate, logged_return
+from ding_ext.estimates import estimators_of, why_no_estimates
 from ding_ext.estimates.estimators import Estimators
 from ding_ext.estimates.objective import Objective
-from ding_ext.estimates.results import bootstrap_mean
+from ding_ext.estimates.results import bootstrap_mean, logged_return
 from ding_ext.estimates.transitions import Transitions
 from ding_ext.estimates.weighting import Weighted
 from ding_ext.settings import ESTIMATORS, Settings
@@ -163,19 +164,16 @@ def test_a_probability_of_02_over_one_of_05_is_a_weight_of_04(column):
     policy = pipelines.set_up("discrete_bc")[1]
     last = [module for module in policy._model.modules() if isinstance(module, torch.nn.Linear)][-1]
     last.weight.data.zero_(), last.bias.data.copy_(torch.tensor([0.8, 0.2]).log())
-    settings = Settings(eval_mode="exploration")
-    found = estimate(["is"], algorithm_of(policy), load_dataset("log.npz"), None, Processor(), settings, 1.0, 0)["is"]
+    actor = Actor(algorithm_of(policy), Processor(), Settings(eval_mode="exploration"))
+    found = estimators_of(actor, load_dataset("log.npz"), None, 1.0, 0, lambda: None).estimate("is")
     assert found.value == pytest.approx(0.4) and found.behaviour == "logged"
 
 
 def test_the_logs_own_return():
     flags = dict(terminated=[0, 0, 1, 0, 1], obs=np.zeros(5), action=np.zeros(5))
-    found = logged_return(OfflineDataset.from_arrays(reward=[1, 1, 1, 4, 2], **flags), Objective(3, 0.5), 0)
+    found = logged_return(OfflineDataset.from_arrays(reward=[1, 1, 1, 4, 2], **flags), Objective(3, 0.5))
     assert (found.value, found.low, found.high) == ((1.75 + 5) / 2, 1.75, 5)
 
 
 def test_fqe_refuses_decision_transformer_in_words():
-    found = estimate(
-        ["fqe"], algorithm_of(pipelines.set_up("dt")[1]), samples.dataset(), None, Processor(), Settings(), 0.9, 0
-    )["fqe"]
-    assert found.value is None and "history" in found.warnings[0]
+    assert "history" in why_no_estimates(algorithm_of(pipelines.set_up("dt")[1]), samples.dataset(), Settings())

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ding_ext.estimates import Estimate
+from ding_ext.estimates.results import Estimate
 from ding_ext.run.assessment import Assessment
 from ding_ext.run.choice import choose
 from ding_ext.sweep.candidates import ranked

@@ -10,7 +10,7 @@ from commands import succeed
 from forks import capped
 
 from ding_ext import OfflineDataset, OfflineError, estimate_return, load_dataset, load_policy
-from ding_ext.estimates.comparison import Comparison, in_episodes
+from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
 from ding_ext.estimates.objective import Objective, logged_returns
 from ding_ext.estimates.results import Diagnostic, Estimate
 from ding_ext.estimates.verdict import combined, corrected
@@ -22,7 +22,7 @@ COLUMNS["obs"] = ["route", "days_left", "seats_left", "rival_fare"]
 
 
 def judge(dataset, policy, objective=None, **settings):
-    comparison = Comparison(dataset, Settings(**{"fqe_steps": 500, **settings}), torch.device("cpu"))
+    comparison = Comparison(dataset, Settings(**{"fqe_steps": 500, **settings}), torch.device("cpu"), quietly, None)
     with torch.no_grad():
         return comparison.judge(policy, objective or Objective.of(dataset, None, None, 0.99))[0]
 
@@ -44,7 +44,7 @@ def drift(episodes, length, actions=(-1, 1), obs_unit=1, reward_unit=1, wild=Non
 
 def test_rules_on_a_table_get_its_columns_and_the_right_verdicts():
     log = load_dataset(fares.make_log(1000), columns=COLUMNS)
-    comparison = Comparison(log, Settings(fqe_steps=500), torch.device("cpu"))
+    comparison = Comparison(log, Settings(fqe_steps=500), torch.device("cpu"), quietly, None)
     logged, names = fares.revenue(fares.desk), fares.FARES.index.to_numpy()
     rules = {
         "better": lambda rows: np.where(rows.route == "capital", "peak", "standard"),
