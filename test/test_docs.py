@@ -47,7 +47,7 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for path, heading in re.findall(r"\]\(([^)#:]+)(?:#([^)]*))?\)", page.read_text()):
             assert (page.parent / path).exists(), (page, path)
-            assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+            assert not heading or f"#-{heading}\n" in (page.parent / path).read_text().lower().replace(" ", "-")
 
 
 def test_python_in_the_docs_runs(pendulum_log):

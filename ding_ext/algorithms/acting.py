@@ -18,14 +18,6 @@ from ding_ext.tree import Tree, leaves, map_tree
 DEFAULT_NOISE = 0.1
 
 
-def can_act(algorithm: Algorithm) -> bool:
-    return adapter_of(algorithm).can_act
-
-
-def acts_on_history(algorithm: Algorithm) -> bool:
-    return adapter_of(algorithm).window > 0
-
-
 def acts_plainly(algorithm: Algorithm) -> bool:
     """Say whether acting is known to be a forward pass that changes nothing and draws no noise."""
     return acts_without_change(algorithm) and not adapter_of(algorithm).noise_size

@@ -72,7 +72,6 @@ class Adapter(Builder, PolicyView):
     def attach(self, policy: Any) -> Algorithm:
         """Set the algorithm up on a policy. Until then, only the members of Builder work."""
         self.policy = policy
-        self.builder: Builder = self
         self.engine = Engine()
         #: The processor that loaded weights were trained with.
         self.processor: Processor | None = None

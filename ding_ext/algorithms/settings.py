@@ -1,19 +1,31 @@
 """An algorithm's settings: each with a default, a type, bounds and a line of help."""
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
-from typing import Any
+from functools import cache, cached_property
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import ConfigDict, Field, InstanceOf, TypeAdapter, ValidationError
 
 from ding_ext.errors import SettingError
 from ding_ext.protocols import Config
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
-_BOUNDS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
+_BOUNDS = ("above", "at_least", "below", "at_most")
+# Configs hold numpy's numbers, whole numbers such as 1e3, and flags of 0 or 1. Text is never taken for any of them.
+_Number = Annotated[float, Field(strict=True, ge=-math.inf)]  # the bound refuses NaN
+_Whole = Annotated[_Number, Field(multiple_of=1, allow_inf_nan=False)]
+_Width = Annotated[_Whole, Field(gt=0)]
+_Widths = Annotated[list[_Width], Field(strict=True)] | Annotated[tuple[_Width, ...], Field(strict=True)]
+_TYPES: dict[type, Any] = {
+    bool: Literal[True, False, 0, 1],
+    int: _Whole,
+    float: _Number,
+    list: InstanceOf[list] | InstanceOf[tuple],
+    object: Any,
+}
 
 
 @dataclass(frozen=True)
@@ -67,40 +79,45 @@ class Setting:
 
     @property
     def _holds_widths(self) -> bool:
-        return self._kind is list and (callable(self.default) or (bool(self.default) and _are_widths(self.default)))
+        return self._kind is list and (
+            callable(self.default) or (bool(self.default) and _is_valid(_Widths, self.default))
+        )
 
     @property
     def _bounds(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in _BOUNDS if getattr(self, name) is not None}
 
-    def accepts(self, value: Any) -> bool:
+    @cached_property
+    def _annotation(self) -> Any:
+        """The type that pydantic checks a value against."""
         kind = self._kind
+        if isinstance(kind, tuple):
+            return Literal[kind]
+        if kind in (int, float):
+            return Annotated[_TYPES[kind], Field(gt=self.above, ge=self.at_least, lt=self.below, le=self.at_most)]
+        return _Widths if self._holds_widths else _TYPES.get(kind, Annotated[kind, Field(strict=True)])
+
+    def accepts(self, value: Any) -> bool:
         if value is None:
             return self.optional or self.default is None
-        if isinstance(kind, tuple):
-            return value in kind
-        if kind is bool:
-            return value in (True, False)
-        if kind is list:
-            return isinstance(value, list | tuple) and (not self._holds_widths or _are_widths(value))
-        if kind not in (int, float):
-            return isinstance(value, kind)
-        return _is_number(value, kind) and all(_BOUNDS[name](value, bound) for name, bound in self._bounds.items())
+        return _is_valid(self._annotation, value)
 
 
 class ModelDefault(Setting):
     """A setting whose default is the model's own. It is left out of configs, so that a user's model keeps its own."""
 
 
-def _are_widths(values: Any) -> bool:
-    return all(_is_number(each, int) and each > 0 for each in values)
-
-
-def _is_number(value: Any, kind: type) -> bool:
-    """Configs hold numpy's numbers, and whole numbers such as 1e3. Text is never taken for one."""
-    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value):
+def _is_valid(annotation: Any, value: Any) -> bool:
+    try:
+        _validator(annotation).validate_python(value)
+    except ValidationError:
         return False
-    return kind is float or float(value).is_integer()
+    return True
+
+
+@cache
+def _validator(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
 
 
 def check_values(settings: Mapping[str, Setting], policy_cfg: Config, of_model: bool) -> None:

@@ -33,9 +33,9 @@ def why_no_estimates(algorithm: Algorithm, data: object, settings: Settings) -> 
         return f"With no rewards to go by, the policy cannot be judged. {NO_REWARDS.partition('. ')[2]}"
     if settings.action_chunk:
         return "The policy plays chunks of actions, which only learned models can play out."
-    if acts_on_history(algorithm):
+    if adapter_of(algorithm).window:
         return f"{adapter_of(algorithm).name} acts on a history, which only learned models can play out."
-    if not can_act(algorithm):
+    if not adapter_of(algorithm).can_act:
         return "The policy cannot act. Build it with enable_field=['learn', 'eval']."
     action, spec = data.log.columns["action"], algorithm.cfg.get("schema")
     several = action.dtype.kind != "f" and action.shape[1:] and not (spec and from_json(spec).action.choices)

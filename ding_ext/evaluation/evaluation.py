@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ding_ext.acting.actor import Actor, Exploration
-from ding_ext.algorithms.acting import acts_plainly, can_act
+from ding_ext.algorithms.acting import acts_plainly
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import treetensor
@@ -83,7 +83,7 @@ class Evaluation:
             raise SettingError(
                 f"env must be a Gymnasium id such as 'Pendulum-v1', or 'module:function', not {self.env!r:.40}."
             )
-        if self.env is not None and not can_act(self._algorithm):
+        if self.env is not None and not adapter_of(self._algorithm).can_act:
             raise SettingError(f"To play {self.env}, build the policy with enable_field=['learn', 'eval'].")
         if self._data is None and self.env is None:
             raise DataError("There is nothing to evaluate on. Pass held-out data, a Gymnasium id, or both.")
@@ -94,10 +94,6 @@ class Evaluation:
             raise SettingError(f"The metric {wrong[0]} must be a function of (policy, batch).")
         if self._estimators and (reason := why_no_estimates(self._algorithm, self._data, self.settings)):
             raise SettingError(f"There can be no {self._estimators[0]} estimate. {reason}")
-
-    def origin(self) -> dict[str, Any] | None:
-        """How to load the held-out data again, if that is known."""
-        return self.held_out.origin()
 
     def run(self, processor: Processor, position: int, share: tuple[int, int], advance: Advance) -> list[Unit]:
         """The units of one of several evaluators: `share` is its rank and their number."""

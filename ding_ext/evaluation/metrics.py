@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_ext.algorithms.acting import acts_on_history, acts_plainly, can_act, exploring, greedy, values_of
+from ding_ext.algorithms.acting import acts_plainly, exploring, greedy, values_of
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import reward_and_discount
@@ -43,14 +43,14 @@ class Rows:
     @cached_property
     def actions(self) -> tuple[Tensor, Tensor] | None:
         """The policy's and the logged ones, in one shape."""
-        if acts_on_history(self.algorithm):
+        if adapter_of(self.algorithm).window:
             steps = adapter_of(self.algorithm).batch(self.batch)
             if (best := adapter_of(self.algorithm).actions_in(steps)) is None:
                 return None
             chosen: Tensor | None = self._explored(None, best[steps["mask"]])
             logged = steps["action"][steps["mask"]]
             logged = logged if logged.is_floating_point() else logged.reshape(-1)
-        elif self.has("obs", "action") and can_act(self.algorithm):
+        elif self.has("obs", "action") and adapter_of(self.algorithm).can_act:
             chosen, logged = self.act(self.batch["obs"], self.mask(MASK)), self.batch["action"]
         else:
             return None

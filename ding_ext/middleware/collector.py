@@ -120,7 +120,7 @@ class OnlineCollector(Middleware):
     def _check(self, loader: Loader) -> None:
         if self._experience.logged_rows:
             loader.source.check_resize(self._experience.logged_rows)
-        if not adapter_of(self._algorithm).builder.anneals_regularisation:
+        if not adapter_of(self._algorithm).anneals_regularisation:
             self._warn_of_unused("has no pull towards the data that fades", "online_pull", "online_fade")
         if self._pipeline.job is None or not self._pipeline.job.roster.collectors:
             self._warn_of_unused("has no collector processes", "online_sync_every")

@@ -113,7 +113,7 @@ class OfflineEvaluator(Middleware):
         return {**self._history.fingerprint(), **super().fingerprint()}
 
     def describe(self) -> dict[str, Any]:
-        return {"held_out": {module: each.origin() for module, each in self._history.evaluations.items()}}
+        return {"held_out": {module: each.held_out.origin() for module, each in self._history.evaluations.items()}}
 
     def on_start(self, ctx: Context) -> None:
         job = self._pipeline.job

@@ -16,7 +16,7 @@ from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, modules_in, read
-from ding_ext.run.trained import locate, module_in
+from ding_ext.run.trained import module_in
 from ding_ext.run.transfer import take_weights
 from ding_ext.settings import seed_of, settings_of, source_of
 from ding_ext.spec.processor import Processor
@@ -71,7 +71,7 @@ class OfflineTrainer(Middleware):
             if not fed and module not in self._raw and (made := made_for(algorithm)) is not None:
                 self._raw[module] = RawBatches(made, made.fit())
             move_to_own_gpu(algorithm, job, learners)
-            adapter.builder.require_rewards(self._pipeline.processors([module])[module].spec, adapter.name)
+            adapter.require_rewards(self._pipeline.processors([module])[module].spec, adapter.name)
             self._start_from_weights(module, algorithm)
             if learners.count > 1:
                 self._join_learners(algorithm)
@@ -92,7 +92,7 @@ class OfflineTrainer(Middleware):
         source = settings_of(cfg).init_from
         resumes = self.settings.resume and layout.checkpoint_names(Path(str(self._cfg.get("exp_name"))).expanduser())
         if source is not None and not resumes and module not in self._updates:
-            saved = modules_in(read(locate(*source_of(source)))[OURS])
+            saved = modules_in(read(layout.locate(*source_of(source)))[OURS])
             take_weights(algorithm, saved[module_in(saved, module if len(saved) > 1 else None)])
         processor = adapter_of(algorithm).processor
         if processor is not None:

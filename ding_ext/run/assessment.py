@@ -16,7 +16,8 @@ import torch
 from pydantic import TypeAdapter
 
 from ding_ext.acting.actor import Actor
-from ding_ext.algorithms.acting import action_count, can_act
+from ding_ext.algorithms.acting import action_count
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically, remove_drafts
 from ding_ext.data.dataset.offline import OfflineDataset
@@ -163,7 +164,7 @@ class Assessor:
         held_out = None if data is whole else data
         estimates = dict.fromkeys(settings.estimators or ESTIMATORS, Estimate(warnings=[str(reason)]))
         with dry_run(algorithm.policy), torch.no_grad():
-            if whole.log.spec.objective.rewarded and can_act(algorithm) and not settings.estimators:
+            if whole.log.spec.objective.rewarded and adapter_of(algorithm).can_act and not settings.estimators:
                 actor = Actor(algorithm, processor, settings)
                 result, estimators = self._comparison(run, whole, actor).judge(actor, objective, held_out)
             else:

@@ -13,7 +13,7 @@ from torch import nn
 import ding_ext
 from ding_ext import Algorithm
 from ding_ext.algorithms import registry
-from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.algorithms.adapter import adapter_of, redirect_eval_mode
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.training.state import capture
 
@@ -39,9 +39,12 @@ def test_an_installed_eval_mode_changes_one_policy_and_none_of_its_state(name, d
             own = adapter.own_eval_forward(data)
             return {row: {"action": self.factor * each["action"]} for row, each in own.items()}
 
-    adapter.install_eval_mode(Scaled(5))
-    adapter.install_eval_mode(Scaled(2))
-    assert policy.eval_mode.forward(rows)[7]["action"].equal(2 * before)
+    redirect_eval_mode(policy)
+    taken_early = policy.eval_mode
+    assert taken_early.forward(rows)[7]["action"].equal(before)
+    adapter.install_eval_mode(Scaled(5), adapter.reset_own_eval_mode)
+    adapter.install_eval_mode(Scaled(2), adapter.reset_own_eval_mode)
+    assert taken_early.forward(rows)[7]["action"].equal(2 * before)
     assert other.eval_mode.forward.__self__ is other
     assert adapter_for(policy).acts_as_declared is declared
     assert capture(policy)["objects"].keys() == stored

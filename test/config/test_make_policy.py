@@ -129,15 +129,13 @@ def test_the_same_in_a_script():
         ding_ext.OfflineTrainer(cfg, policy)
 
 
-def test_keep_best_is_refused_where_there_are_no_whole_episodes_and_scaling_is_not_passed_over():
+def test_keep_best_is_refused_where_there_are_no_whole_episodes():
     episodes, rows = samples.episodes_of(samples.steps()), list(samples.dataset())
     cfg = {"policy": {"batch_size": 4}, "offline": {"keep_best": 0.5}}
     memory, stream = ding_ext.OfflineMemoryDataFetcher, ding_ext.OfflineStreamFetcher
     for fetcher, data in ((memory, ding_ext.TrainingData(episodes=episodes)), (memory, rows), (stream, episodes)):
         with pytest.raises(OfflineError, match=r"offline\.keep_best needs"):
             fetcher(cfg, data)
-    with pytest.warns(UserWarning, match="offline.reward_scale has no effect"):
-        memory({**cfg, "offline": {"reward_scale": 2}}, rows)
 
 
 def test_the_command_lists_every_setting_with_its_help():

@@ -6,6 +6,7 @@ import torch
 from ding_ext import OfflineDataset, OfflineError
 from ding_ext.data.dataset.scaling import fit_processor
 from ding_ext.settings import Settings
+from ding_ext.spec.inputs import read
 
 
 def with_columns(**changes):
@@ -51,6 +52,6 @@ def test_a_flat_layout_keeps_the_logs_order_whatever_the_callers():
     processor = fit_processor(
         with_columns(obs={"b": np.ones((240, 2)), "a": np.zeros(240)}), Settings(obs_layout="flat")
     )
-    assert processor(processor.raw_observations({"a": [3], "b": [[1, 2]]})).tolist() == [[1, 2, 3]]
+    assert processor(read({"a": [3], "b": [[1, 2]]}, processor, []).obs).tolist() == [[1, 2, 3]]
     with pytest.raises(OfflineError, match=r"obs/b \[B, 2\], obs/a \[B\], but is given obs \[3\]"):
-        processor.raw_observations([1, 2, 3])
+        read([1, 2, 3], processor, [])

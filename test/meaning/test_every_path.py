@@ -92,7 +92,7 @@ def by_estimating(table, rows):
     labels = list(log.log.spec.action.choices or sorted(table.actions))
     observation = Observation(stored["obs"], stored.get("action_mask"))
     actions, _ = Trained(policy.actor, processor, labels).act(observation, None)
-    return np.array(labels)[actions] if labels else processor.actions.as_logged(actions)
+    return np.array(labels)[actions] if labels else actions.numpy()
 
 
 def numbers_of(column):

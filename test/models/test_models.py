@@ -49,8 +49,8 @@ def test_the_world_takes_and_gives_the_logs_units():
     assert (start - torch.tensor(obs[::5])).abs().max() < 2
     after, reward, done = world.step(torch.full((400, 1), 250.0))
     assert (after.obs - start - torch.tensor([250, 3600])).abs().max() < 15 and after.mask is None
-    assert reward.numpy() == pytest.approx(0.025, rel=0.05) and not done.any()
-    assert world.step(torch.full((400, 1), 150.0))[2].all()
+    assert reward.numpy() == pytest.approx(0.025, rel=0.05) and not done
+    assert world.step(torch.full((400, 1), 150.0))[2]
     assert world.rollouts().returns == pytest.approx(0.04, rel=0.05)
     world.reset()
     assert torch.equal(world.step(torch.full((400, 1), 250.0))[0].obs, after.obs)

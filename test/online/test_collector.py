@@ -147,7 +147,7 @@ def test_with_no_pull_left_the_losses_are_those_with_no_penalty(name):
     found = []
     for settings, share in ((None, 0), (without.get(name, {"policy.learn.min_q_weight": 0}), 1)):
         cfg, policy, training, _ = pipelines.set_up(name, settings)
-        algorithm = OfflineTrainer(cfg, policy)._algorithms[""]
+        algorithm = OfflineTrainer(cfg, policy).algorithms[""]
         batch = adapter_of(algorithm).batch(
             {**training.with_view(next_action=True)[:16], "online_pull": torch.full((16,), share)}
         )

@@ -119,7 +119,7 @@ def test_the_command_mixes_tables_by_their_names_and_evaluates_on_all():
     ("other", "flags", "message"),
     [
         (table(["sun"]).rename(columns={"heat": "cold"}), "--mix=1,1", "heat"),
-        (table([1.5, 2.5]), "--mix=1,1", "weather is 1 number"),
+        (table([1.5, 2.5]), "--mix=1,1", "weather holds numbers"),
         (table(["sun"], weight=2.0), "--mix=1,1", "Column weight is missing in source 0"),
         (table(["sun"]), "--mix=1,1,1", "3 shares for 2"),
         (table(["sun"]), "--mix=1,0", "greater than 0"),
@@ -145,7 +145,7 @@ def test_a_script_is_told_what_does_not_mix():
     cases = {
         "Column obs is": ([samples.dataset(), wide], [1, 1]),
         r"Column obs is \[4\] in source 0": ([wide, source("files", 0, (10, 10))], [1, 1]),
-        "the column cold": ([named("heat"), named("cold")], [1, 1]),
+        "no feature heat. It has: cold": ([named("heat"), named("cold")], [1, 1]),
         "share of a batch": ([samples.dataset()] * 2, None),
         "a list of sources": (samples.dataset(), [1]),
         "map-style": ([samples.dataset(), torch.utils.data.TensorDataset(torch.ones(3))], [1, 1]),

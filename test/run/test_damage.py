@@ -19,7 +19,8 @@ from forks import capped
 from pipelines import assert_same_bits, metrics, saved
 
 from ding_ext import OfflineError, load_policy
-from ding_ext.run import assessment, export, layout
+from ding_ext.export import write
+from ding_ext.run import assessment, layout
 
 CADENCES = [f"--set=offline.{name}=2" for name in ("checkpoint_every", "eval_every", "log_every")]
 QUICK = ["--set=offline.estimators=[is]"]
@@ -193,5 +194,5 @@ def test_minari_is_not_written_to_a_disk_that_it_would_fill(monkeypatch):
 
 def test_an_export_that_an_older_torch_cannot_make_says_so(run, monkeypatch):
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.6.0"))
-    monkeypatch.setattr(export, "_traced", lambda agent: 1 / 0)
+    monkeypatch.setattr(write, "_traced", lambda *_, **__: 1 / 0)
     assert "pip install 'torch>=" in refuse("export", run, "policy.pt2")

@@ -232,10 +232,12 @@ def test_predict_takes_columns_by_name(policy):
     assert policy.predict(LOG.iloc[7]).tolist() == policy.predict(LOG.iloc[7].to_dict()).tolist() == [expected[7]]
     with pytest.warns(UserWarning, match="route has 'moon', which the policy has never seen"):
         assert set(policy.predict(LOG.assign(route="moon"))) <= set(policy.actions)
+    with pytest.warns(UserWarning, match="days_left has gaps"):
+        filled = policy.action_values(LOG.assign(days_left=None))
+    np.testing.assert_allclose(filled, policy.action_values(LOG.assign(days_left=LOG.days_left.mean())), atol=0.05)
     mistakes = {
         "needs a column seats_left": LOG.drop(columns="seats_left"),
         "needs a column on_sale": LOG.drop(columns="on_sale"),
-        "days_left has nan in row 0": LOG.assign(days_left=None),
         "rival_fare has inf": LOG.assign(rival_fare=np.inf),
         "Row 0 allows none": LOG.assign(on_sale="free"),
         "seats_left, at row 0, has 'many'": LOG.assign(seats_left="many"),
