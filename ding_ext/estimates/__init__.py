@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ding_ext.acting.actor import Actor
-from ding_ext.algorithms.acting import action_count, acts_on_history, can_act, exploring
+from ding_ext.algorithms.acting import action_count, exploring
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.distributions import Discrete
