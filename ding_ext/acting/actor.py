@@ -156,7 +156,8 @@ class Actor:
     def _prompted(self, now: State, last: State | None, reward: Any, target_return: float) -> State:
         """Add the return that is still to be earned, and the action of the step before."""
         rows, window = rows_in(now.obs), self.greedy.window
-        shape = self.processor.actions.shape or [action_count(self.algorithm)]
+        logged = self.processor.actions.shape
+        shape = [action_count(self.algorithm)] if logged is None else logged
         blank = torch.zeros(rows, dtype=torch.int64) if self.greedy.discrete else torch.zeros(rows, *shape)
         if last is None or last.past_action is None or last.return_to_go is None or last.action is None:
             return replace(now, past_action=blank[:, None], return_to_go=torch.full((rows, 1), float(target_return)))

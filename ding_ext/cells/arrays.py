@@ -70,6 +70,8 @@ def plain(array: Any) -> pa.Array:
 
 def array_of(cells: Any) -> pa.Array:
     """From a list or a pandas Series. Values of mixed types, such as 0 beside false, are read as their text."""
+    if getattr(getattr(cells, "dtype", None), "name", "").startswith("period"):  # Arrow would give their numbers
+        cells = cells.dt.start_time if hasattr(cells, "dt") else cells.to_timestamp()
     try:
         return pa.array(cells)
     except (pa.ArrowException, OverflowError):

@@ -37,7 +37,12 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
     if any(each["name"] == "length" and each["type"] == "int64" for each in description["inputs"]):
         lines.append("These are an episode's last steps, oldest first, of which the first `length` count.")
     if history := description.get("history"):
-        lines.append(f"Start return_to_go at {history['target_return']:.6g}, and take each reward off it.")
+        scale, shift = history["reward_scale"], history["reward_shift"]
+        earned = "each reward" if (scale, shift) == (1, 0) else f"each reward * {scale:.6g} + {shift:.6g}"
+        lines.append(f"Start return_to_go at {history['target_return']:.6g}, and take {earned} off it.")
+    for column in description["inputs"][0].get("columns", []):
+        if any(isinstance(label, str) for label in column.get("categories", [])):
+            lines.append(f"{column['name']} goes in as an index into: {', '.join(column['categories'])[:200]}.")
     labels = description["output"].get("labels")
     lines.append(f"It gives an index into: {', '.join(labels)}." if labels else "It gives actions as the log has them.")
     print_lines(lines)

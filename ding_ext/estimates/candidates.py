@@ -1,7 +1,7 @@
 """A policy that is to be judged. It acts on observations, and gives actions, in the codes of the log that judges it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from torch import Tensor
 from ding_ext.acting.actor import Actor, Exploration
 from ding_ext.acting.rollout import State
 from ding_ext.algorithms.acting import usable
+from ding_ext.cells.arrays import is_frame
 from ding_ext.errors import DataError, SettingError
 from ding_ext.spec.inputs import Observation, rows_in
-from ding_ext.spec.labels import UNSEEN, places_in, tidy
+from ding_ext.spec.labels import UNSEEN, order_by_name, places_in, tidy
 from ding_ext.spec.matching import action_converter, observation_converters
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import Spec
@@ -36,6 +37,8 @@ class Candidate(ABC):
     def act(self, observation: Observation, state: State | None, reward: Tensor | None = None) -> tuple[Tensor, State]:
         """Return indices into the log's actions, or continuous actions in its units."""
         actions, state = self._as_logged(observation, state, reward)
+        if is_frame(actions) or isinstance(actions, Mapping):
+            actions = self._in_logs_order(pd.DataFrame(actions))
         actions = np.asarray(actions.detach().cpu() if isinstance(actions, Tensor) else actions)
         if not actions.ndim or len(actions) != rows_in(observation.obs):
             count = rows_in(observation.obs)
@@ -45,6 +48,10 @@ class Candidate(ABC):
             self.unknown = np.asarray(actions[int(stored.argmin())]).tolist()
             return stored.clamp(min=0), state
         return stored, state
+
+    def _in_logs_order(self, actions: pd.DataFrame) -> pd.DataFrame:
+        order = order_by_name(list(map(str, actions.columns)), self._log_processor.spec.action.parts, "action")
+        return actions if order is None else actions.iloc[:, order]
 
     @abstractmethod
     def _as_logged(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Any, State]: ...

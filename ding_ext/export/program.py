@@ -16,7 +16,10 @@ from ding_ext.training.traversal import find
 from ding_ext.tree import Tree, leaves, map_tree
 
 #: Why an export refuses a batch, as `predict` does.
-REFUSALS = ("An observation has infinity, or NaN inside an array.", "A row's mask allows no action.")
+REFUSALS = (
+    "An observation has infinity, NaN inside an array, or a time that is not in seconds.",
+    "A row's mask allows no action.",
+)
 
 
 class Program(nn.Module):

@@ -206,7 +206,7 @@ class Player:
         if spec.mask is not None and spec.has_mask_column:
             last_mask = None if last is None or (is_row and has_own_mask(given, spec.mask)) else last[MASK]
             if (mask := info.get(MASK, last_mask)) is not None:
-                batch = {"obs": batch, MASK: [mask]}
+                batch = {"obs": batch, MASK: mask[None] if isinstance(mask, np.ndarray) else [mask]}
         observation = read(batch, self._processor, labels, may_be_final=True)
         obs = map_tree(lambda part: part.numpy(), observation.obs)
         self._types = self._stored_types(obs) if self._types is None else self._types

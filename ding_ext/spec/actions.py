@@ -1,5 +1,7 @@
 """The kinds of action. Each turns logged actions into the policy's, and back."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, warn
 from ding_ext.spec.labels import UNSEEN, places_in
 from ding_ext.spec.matching import distinct_actions
 from ding_ext.spec.spec import ActionSpace
@@ -16,6 +18,8 @@ from ding_ext.upload import send
 
 #: A logged outlier, which the scale leaves out, is learned from as if it lay this far out.
 _FURTHEST = 10.0
+#: How far a later log may go beyond the range that actions are scaled by, as a share of that range.
+_MOST_EXCESS = 0.25
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,9 @@ class Actions(ABC):
     def as_logged(self, actions: Tensor) -> np.ndarray:
         """What `predict` gives for the policy's actions."""
         return self.decode(actions).cpu().numpy()
+
+    def require_reach(self, later: Actions) -> None:  # noqa: B027
+        """Refuse a later log whose actions the policy could not give."""
 
     @property
     def is_scaled(self) -> bool:
@@ -127,10 +134,27 @@ class ContinuousActions(Actions):
         fits = actions.dtype.kind in "biuf" and actions.size == len(actions) * np.prod(shape)
         if not fits or not np.isfinite(actions).all():
             raise DataError(f"The log's actions are numbers of shape {shape}, and the policy gave {actions[0]!r:.60}.")
-        return torch.tensor(actions, dtype=torch.float32).reshape(len(actions), *shape)
+        return torch.from_numpy(np.array(actions, np.float32, order="C")).reshape(len(actions), *shape)
 
     def describe_output(self, labels: list[Any], with_text: bool) -> dict[str, Any]:
         return {"type": "float32", **({"shape": [self.chunk, *(self.shape or [])]} if self.chunk else {})}
+
+    def require_reach(self, later: Actions) -> None:
+        if self.scale is None or self.bounds is None or not isinstance(later, ContinuousActions) or not later.bounds:
+            return
+        low, high, new_low, new_high = (bound.reshape(-1) for bound in (*self.bounds, *later.bounds))
+        if len(low) != len(new_low):
+            return  # the weights do not fit either, and say so
+        excess = (torch.maximum(new_high - high, low - new_low) / (high - low)).nan_to_num(0)
+        worst = int(excess.argmax())
+        found = (
+            f"This log's actions reach from {new_low[worst]:.4g} to {new_high[worst]:.4g}, and the weights that it "
+            f"starts from can give only {low[worst]:.4g} to {high[worst]:.4g}."
+        )
+        if excess[worst] > _MOST_EXCESS:
+            raise DataError(f"{found} Train a new policy.")
+        if excess[worst] > _MOST_EXCESS / 5:
+            warn(found)
 
     @property
     def is_scaled(self) -> bool:

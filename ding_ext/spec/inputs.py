@@ -108,11 +108,9 @@ def _history(obs: Tree, processor: Processor, window: int) -> tuple[int, ...]:
 def check_values(obs: Tree, processor: Processor) -> None:
     spec = processor.spec
     for name, part in leaves(obs, "obs").items():
-        if part.is_floating_point() and not part.sum().isfinite() and (wrong := processor.unreadable(name, part)).any():
-            culprit = next((feature.name for feature, flags in spec.values_of(name, wrong) if flags.any()), name)
-            raise DataError(
-                f"{culprit} has {part[wrong][0]} in row {wrong.nonzero()[0, 0]}, which no policy can act on."
-            )
+        if (part.is_floating_point() or spec.precise) and (wrong := processor.unreadable(name, part)).any():
+            culprit = next((each for each, flags in spec.values_of(name, wrong) if flags.any()), Feature(name))
+            raise DataError(f"{culprit.name} has {part[wrong][0]} in row {wrong.nonzero()[0, 0]}. {culprit.expects}")
         for feature, values in spec.values_of(name, part.numpy()):
             feature.warn_of_new_values(values)
 
@@ -157,6 +155,7 @@ class _Columns:
         self._features = {feature.name for feature in spec.features}
         respelled = {tidy(str(name)): cells for name, cells in given.items() if name not in self._features}
         self._given, self._names = {**respelled, **given}, list(map(str, given))
+        self._is_by_rows = all(isinstance(cells, Mapping) for cells in given.values())
         present = [(self._cells(each.name), len(each.shape)) for each in spec.features if each.name in self]
         lengths = [len(column) for column, depth in present if _depth(column) > depth]
         #: None where each value is one cell, and not a column of them.
@@ -170,15 +169,20 @@ class _Columns:
         if name not in self:
             raise DataError(f"The policy needs a column {name}.{suggestion(name, self._names)} It got: {self._names}.")
         column = self._cells(name)
-        return [column] if self._rows is None else column if _depth(column) else [column] * self._rows
+        if self._rows is None:
+            return [column]
+        return column if _depth(column) else [column] * self._rows
 
     def _cells(self, name: str) -> Any:
+        """A dict by row numbers is a column, as DataFrame.to_dict gives it. One by labels is a mask's cell."""
         column = self._given[name if name in self._given else tidy(name)]
-        return list(column.values()) if isinstance(column, Mapping) else column  # as DataFrame.to_dict gives them
+        if isinstance(column, Mapping) and (name in self._features or self._is_by_rows):
+            return list(column.values())
+        return column
 
 
 def _depth(cell: Any) -> int:
-    if isinstance(cell, str) or not np.iterable(cell):
+    if isinstance(cell, str | Mapping) or not np.iterable(cell):
         return 0
     return 1 + _depth(next(iter(cell), None))
 
@@ -186,6 +190,10 @@ def _depth(cell: Any) -> int:
 def _side_by_side(columns: _Columns, processor: Processor) -> np.ndarray:
     features = processor.spec.features
     parts = [_values(feature, columns[feature.name]) for feature in features]
+    parts = [
+        part[:, 0] if part.shape[1:] == (1,) and not each.shape else part
+        for each, part in zip(features, parts, strict=True)
+    ]
     if len(parts) == 1 and processor.frame_shapes["obs"] == list(features[0].shape):
         return parts[0]
     parts = [part if feature.shape else part[..., None] for feature, part in zip(features, parts, strict=True)]
@@ -215,5 +223,8 @@ def _flags(columns: _Columns, mask: Mask, actions: Sequence[Any]) -> np.ndarray:
         if (wrong := ~np.isin(numbers, (0, 1))).any():
             raise DataError(f"Column {mask.columns[wrong.any(0).argmax()]} needs a flag in every row.")
         return mask.ordered(numbers != 0, len(actions), as_logged=True)
-    cells = columns[MASK if mask.name not in columns and MASK in columns else mask.name]
-    return mask.read(cells.tolist() if hasattr(cells, "tolist") else cells, actions, as_logged=mask.name in columns)
+    name = MASK if mask.name not in columns and MASK in columns else mask.name
+    cells = columns[name]
+    is_array = getattr(cells, "ndim", 1) == 2  # lists of labels would not all be as long
+    as_logged = name == mask.name and not (is_array and mask.lists)
+    return mask.read(cells.tolist() if hasattr(cells, "tolist") else cells, actions, as_logged)

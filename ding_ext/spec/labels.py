@@ -53,9 +53,9 @@ def order_by_name(given: Sequence[str], wanted: Sequence[str], what: str) -> lis
     if places.keys().isdisjoint(keys):
         return None
     if missing := [name for name in wanted if key(name) not in places]:
-        raise DataError(f"The log has no {what} {missing[0]}. It has: {', '.join(given)}.")
+        raise DataError(f"There is no {what} {missing[0]} among {', '.join(given)}.")
     if extra := [name for name in given if key(name) not in keys]:
-        raise DataError(f"The log has the {what} {extra[0]}, which is not among {', '.join(wanted)}.")
+        raise DataError(f"The {what} {extra[0]} is not among {', '.join(wanted)}.")
     return [places[each] for each in keys]
 
 

@@ -1,7 +1,7 @@
 """Which actions are allowed, from a list of labels or of flags in each cell."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,14 +27,18 @@ class Mask:
     order: tuple[int, ...] = ()
 
     def read(self, cells: Sequence[Any], choices: Sequence[Any], as_logged: bool) -> np.ndarray:
-        """From a list of labels or of flags in each cell. Flags are in the log's order if `as_logged`."""
+        """From labels or flags in each cell. `as_logged` is for cells of the log's own column.
+
+        Only `0|1` and `1|0` can be either. Those are labels in a column where the log lists labels, and else flags.
+        """
         rows = [items_of(cell, choices) for cell in cells]
-        listed, unknown = as_labels(rows, choices)
-        flags = as_flags(rows)
-        repeats = any(len(set(row)) < len(row) for row in rows)
-        if flags is None or (self.lists and not unknown and not repeats):  # 0|1 may be two labels
-            return listed
-        return self.ordered(flags, len(choices), as_logged and not self.lists)
+        allowed = as_labels(rows, choices)[0]
+        for place, (cell, row) in enumerate(zip(cells, rows, strict=True)):
+            may_be_labels = sorted(row) == ["0", "1"] and allowed[place].any()
+            are_labels = isinstance(cell, Mapping) or (may_be_labels and self.lists and (as_logged or len(choices) > 2))
+            if not are_labels and (flags := as_flags([row])) is not None:
+                allowed[place] = self.ordered(flags, len(choices), as_logged and not self.lists)[0]
+        return allowed
 
     def ordered(self, flags: np.ndarray, actions: int, as_logged: bool) -> np.ndarray:
         order = list(self.order) if as_logged else []
@@ -55,7 +59,9 @@ class Mask:
 
 
 def items_of(cell: Any, choices: Sequence[Any]) -> list[str]:
-    """The entries of a list, or of a text such as `off|low` or `[1 0 1]`."""
+    """The entries of a list, or of a text such as `off|low` or `[1 0 1]`. Of a dict, the keys whose flag is set."""
+    if isinstance(cell, Mapping):
+        return [folded(label) for label, flag in cell.items() if _FLAGS.get(folded(flag))]
     if not isinstance(cell, str):
         return [folded(each) for each in cell] if np.iterable(cell) else [] if cell is None else [folded(cell)]
     known, items = set(map(folded, choices)), list[str]()

@@ -46,9 +46,10 @@ class _Encoding:
             if own and (encoder := kind.encoder([each for each, _ in own])) is not None:
                 self._encoders.append((torch.tensor([place for _, place in own]), encoder))
         self._in_array = torch.tensor([bool(each.shape) for each, _ in spans for _ in range(each.size)])
+        self._limits = torch.tensor([each.limit for each, _ in spans for _ in range(each.size)]).double()
 
     def unreadable(self, values: Tensor) -> Tensor:
-        return values.isinf() | (values.isnan() & self._in_array)
+        return (values.double().abs() >= self._limits) | (values.isnan() & self._in_array)
 
     def __call__(self, values: Tensor, scale: Scale | None) -> Tensor:
         values = values[..., None] if self._single and self._encoders else values
@@ -164,7 +165,7 @@ class Processor(nn.Module):
         return (obs[MASK][..., -1, :] if stacked and self.frames > 1 else obs[MASK]) != 0
 
     def unreadable(self, name: str, values: Tensor) -> Tensor:
-        """Flags for what no policy acts on in this part of an observation: infinity, and NaN inside an array.
+        """Flags for what no policy acts on in this part of an observation: a value past its limit, or NaN in an array.
 
         NaN in a table's column of single values is a gap.
         """

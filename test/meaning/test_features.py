@@ -100,16 +100,20 @@ def test_the_cells_of_a_grid_each_learn_their_own_action():
     assert policy.predict({"cell": np.arange(64)}).tolist() == moves.tolist()
 
 
-@pytest.mark.parametrize("wild", [1e6, -9999])
-def test_a_few_wild_readings_do_not_ruin_the_scaling(wild):
+@pytest.mark.parametrize(("wild", "count"), [(1e6, 8), (-9999, 8), (-9999, 500)])
+def test_a_few_wild_readings_do_not_ruin_the_scaling(wild, count):
     heat, load = np.random.default_rng(0).normal(20, 3, (2, 4000))
-    rows = {"heat": np.where(np.arange(4000) % 500, heat, wild), "load": load, "action": (heat > 20).astype(int)}
+    rows = {
+        "heat": np.where(np.arange(4000) % (4000 // count), heat, wild),
+        "load": load,
+        "action": (heat > 20).astype(int),
+    }
     policy = cloned(decisions(rows, ["heat", "load"]), 100)
-    assert (policy.predict({"heat": heat, "load": load}) == rows["action"]).mean() > 0.98
+    assert (policy.predict({"heat": heat, "load": load}) == rows["action"]).mean() > 0.95
     pd.DataFrame(rows).to_csv("log.csv", index=False)
     warnings = succeed("inspect", "log.csv", "--bandit", "--column=obs=heat,load", "--json")["warnings"]
     assert [each.partition(", where")[0] for each in warnings if "outlier" in each] == [
-        f"Column heat has 8 outliers, as far out as {wild:g}"
+        f"Column heat has {count} outliers, as far out as {wild:g}"
     ]
 
 

@@ -145,7 +145,7 @@ def test_a_script_is_told_what_does_not_mix():
     cases = {
         "Column obs is": ([samples.dataset(), wide], [1, 1]),
         r"Column obs is \[4\] in source 0": ([wide, source("files", 0, (10, 10))], [1, 1]),
-        "no feature heat. It has: cold": ([named("heat"), named("cold")], [1, 1]),
+        "no feature heat among cold": ([named("heat"), named("cold")], [1, 1]),
         "share of a batch": ([samples.dataset()] * 2, None),
         "a list of sources": (samples.dataset(), [1]),
         "map-style": ([samples.dataset(), torch.utils.data.TensorDataset(torch.ones(3))], [1, 1]),

@@ -1,6 +1,6 @@
 """A column's mean, spread and range, with and without its outliers: a sensor's 1e6, or -9999 for a missing reading.
 
-An outlier is many times further from the median than nine in ten of the values that differ from it at all. That does
+An outlier is many times further from the median than most of the values that differ from it at all. That does
 not depend on the unit, and spares a feature that is mostly zero.
 """
 
@@ -57,6 +57,11 @@ class Statistics:
         pairs = zip(vars(self.inliers).values(), vars(self.whole).values(), strict=True)
         return Moments(*(np.where(self.has_outliers, inliers, whole) for inliers, whole in pairs))
 
+    @property
+    def are_many(self) -> np.ndarray:
+        """Of actions and rewards: flags for where values lie beyond the fences too often to be left out."""
+        return self.whole.count - self.inliers.count >= _FEW
+
     def describe(self, place: int, negated: bool = False) -> str:
         """For a place in the flattened row. `negated` is for costs."""
         whole, inliers, sign = self.whole, self.inliers, -1 if negated else 1
@@ -68,7 +73,7 @@ class Statistics:
 
 
 def of_features(column: Column, dataset: OfflineDataset) -> Statistics:
-    whole, inliers, fences = _split(column, dataset, _FEATURE_FACTOR)
+    whole, inliers, fences = _split(column, dataset, _FEATURE_FACTOR, level=0.75)
     return Statistics(whole, inliers, fences, whole.spread > _INFLATION * inliers.spread)
 
 
@@ -81,11 +86,10 @@ def of_rewards(dataset: OfflineDataset) -> Statistics:
     """A reward may pay for a whole episode, so the fences lie further out for long ones."""
     log, steps = dataset.log, min(float(dataset.episode_lengths.mean()), 100)
     whole, inliers, (below, above) = _split(log.columns["reward"], dataset, max(_CUT_FACTOR, 30 * steps))
-    has_outliers = _are_few(whole, inliers)
-    if has_outliers and steps > 1:
-        at_ends = log.rewards[log.terminal_rows]
-        has_outliers &= ((at_ends < below) | (at_ends > above)).sum() < 2  # or else they are a goal's, or a crash's
-    return Statistics(whole, inliers, (below, above), has_outliers)
+    at_ends = log.rewards[log.terminal_rows] if inliers is not whole and steps > 1 else np.zeros(0)
+    if ((at_ends < below) | (at_ends > above)).sum() >= 2:  # they are a goal's, or a crash's
+        inliers = whole
+    return Statistics(whole, inliers, (below, above), _are_few(whole, inliers))
 
 
 def cut_rewards(found: Statistics, objective: Objective) -> str:
@@ -107,22 +111,24 @@ def _are_few(whole: Moments, inliers: Moments) -> np.ndarray:
     return (inliers.count < whole.count) & (whole.count - inliers.count < _FEW)
 
 
-def _split(column: Column, dataset: OfflineDataset, factor: float) -> tuple[Moments, Moments, Fences]:
+def _split(
+    column: Column, dataset: OfflineDataset, factor: float, level: float = 0.9
+) -> tuple[Moments, Moments, Fences]:
     whole = _moments(blocks_of(column, dataset))
-    below, above = _fences(column, dataset, factor)
+    below, above = _fences(column, dataset, factor, level)
     if not ((whole.low < below) | (whole.high > above)).any():
         return whole, whole, (below, above)
     inliers = (np.where((block < below) | (block > above), np.nan, block) for block in blocks_of(column, dataset))
     return whole, _moments(inliers), (below, above)
 
 
-def _fences(column: Column, dataset: OfflineDataset, factor: float) -> Fences:
+def _fences(column: Column, dataset: OfflineDataset, factor: float, level: float) -> Fences:
     """From a sample. They are NaN, and so exclude nothing, where it has one value alone."""
     count = min(len(dataset), _SAMPLE_ROWS, max(_SAMPLE_VALUES * column.dtype.itemsize // column.row_bytes, 100))
     rows = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
     sample = column.take(dataset.log_rows(rows)).numpy().astype(np.float64)
     median = _quantile(sample, 0.5)
-    reach = factor * _quantile(np.where(sample == median, np.nan, np.abs(sample - median)), 0.9)
+    reach = factor * _quantile(np.where(sample == median, np.nan, np.abs(sample - median)), level)
     return median - reach, median + reach
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,20 +122,27 @@ def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict
 
 
 def _outliers(dataset: OfflineDataset, columns: dict[str, Column]) -> Iterator[str]:
-    spec = dataset.log.spec
+    spec, kept = dataset.log.spec, "They are too many to leave out. If they mark missing values, remove those rows."
+
+    def named(found: outliers.Statistics, flags: np.ndarray, name: str, parts: Sequence[str], effect: str) -> list[str]:
+        names = parts if len(parts) == flags.size else [f"{name}[{place}]" for place in range(flags.size)]
+        is_cost = name == "reward" and spec.objective.cost
+        places = [place for place in np.flatnonzero(flags) if names[place]][:8]
+        return [f"Column {names[place]} has {found.describe(place, is_cost)}. {effect}" for place in places]
+
     for name, column in columns.items():
         if name.split("/")[0] == "obs" and is_measured(name, column) and not is_grid(column.shape[1:], column.dtype):
             found = outliers.of_features(column, dataset)
-            names = [each.name for each in spec.features for _ in range(each.size)] if spec.table else []
-            skipped = [span.start for each, span in spec.spans() if spec.table and not each.standardised]
+            parts = [each.name * each.standardised for each in spec.features if spec.table and not each.shape]
+            yield from named(found, found.has_outliers, name, parts, "Scaling goes by the rest.")
         elif name == "action" and column.dtype.kind == "f":
-            found = outliers.of_actions(dataset)
-            names, skipped = list(spec.action.parts or [spec.action.name]), []
-        else:
-            continue
-        for place in np.setdiff1d(np.flatnonzero(found.has_outliers), skipped)[:8]:
-            label = names[place] if len(set(names)) == found.has_outliers.size else f"{name}[{place}]"
-            yield f"Column {label} has {found.describe(place)}. Scaling goes by the rest."
+            found, parts = outliers.of_actions(dataset), list(spec.action.parts or [spec.action.name])
+            cut = "The policy keeps to that range. If they are real, train on the action's logarithm."
+            yield from named(found, found.has_outliers, name, parts, cut)
+            yield from named(found, found.are_many, name, parts, kept)
+        elif name == "reward":
+            found = outliers.of_rewards(dataset)
+            yield from named(found, found.are_many, name, [spec.objective.name], kept)
 
 
 def _doubts(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:

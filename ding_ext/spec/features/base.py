@@ -36,6 +36,9 @@ class Feature:
     standardised: ClassVar[bool] = True
     #: Whether its values need float64.
     precise: ClassVar[bool] = False
+    #: A value of this size or more is refused, with the sentence `expects`.
+    limit: ClassVar[float] = math.inf
+    expects: ClassVar[str] = "A policy takes finite numbers, and a gap only as a whole cell of a table."
 
     #: A table's column, or a part of the observation such as `obs/arm`.
     name: str

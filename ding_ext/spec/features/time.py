@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ding_ext.cells import spelling, times
+from ding_ext.errors import DataError
 from ding_ext.spec.features.base import Encoder, Feature
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _DATE = (
     rf"(?i)^((19|20)\d\d[-/.]\d\d?[-/.]\d\d?|(\d\d?[-/.]\d\d?[-/.]|\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )(19|20)\d\d)"
     r"($|[T ,]+\d\d?:\d\d)"
 )
+_NO_DATE = r"^\s*\d\d?:"
 _ZONE = r"(?i)(:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$"
 
 
@@ -37,6 +39,8 @@ class Time(Feature):
     holds = "times"
     standardised = False
     precise = True
+    limit = 1e11  # the year 5138, or 1973 in milliseconds
+    expects = "A time is a date, a timestamp, or seconds since 1970."
 
     #: How the log wrote dates such as 01/02/2025, if it showed that.
     day_first: bool | None = None
@@ -78,7 +82,10 @@ class Time(Feature):
             return super().read(cells).astype(np.float64)  # seconds already
         known = ~spelling.is_gap(cells)
         cells, seconds = cells.filter(known), np.full(len(known), np.nan)
-        if pa.types.is_temporal(cells.type):
+        is_text = spelling.is_text(cells.type)
+        if pa.types.is_time(cells.type) or (is_text and pc.any(pc.match_substring_regex(cells, _NO_DATE)).as_py()):
+            raise DataError(f"Column {self.name} has a time of day with no date. {self.expects}")
+        if not is_text:
             seconds[known] = times.typed_seconds(pc.local_timestamp(cells) if getattr(cells.type, "tz", "") else cells)
         elif known.any():
             seconds[known] = times.Dates(self.day_first).seconds(self.name, _without_zone(cells))

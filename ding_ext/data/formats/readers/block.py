@@ -139,6 +139,10 @@ class Block:
 
     def _mask(self, name: str, array: pa.Array) -> np.ndarray:
         found = self._found
+        if pa.types.is_struct(array.type):  # a flag under each action's name
+            array = pa.array(
+                ["|".join(label for label, flag in (cell or {}).items() if flag) for cell in array.to_pylist()]
+            )
         if not len(found.mask_cells) and MASK not in self._options.columns:
             try:
                 found.mask_type = (
