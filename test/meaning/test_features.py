@@ -81,6 +81,11 @@ def test_a_later_date_is_read_in_the_order_that_the_log_showed():
         decisions({"day": ["03/01/2026", "01/04/2026"], "action": [0, 1]}, "day")
 
 
+def test_a_stray_word_among_dates_is_refused():
+    with pytest.raises(OfflineError, match="'Total', which is neither"):
+        decisions({"day": ["2025-01-02", "2025-01-03", "Total"], "action": [0, 1, 0]}, "day")
+
+
 def test_numbers_and_dates_can_be_named_as_categories():
     rows = {"zone": [7, 30, 7], "day": ["2025-01-02", "2025-01-01", "2025-01-01"], "action": [0, 1, 0]}
     features = decisions(rows, ["zone", "day"], category=["zone", "day"]).log.spec.features

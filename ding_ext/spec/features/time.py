@@ -47,9 +47,9 @@ class Time(Feature):
 
     @staticmethod
     def claims(texts: pa.Array) -> bool:
-        """Whether the first texts all begin with a date."""
+        """Whether most of the first texts begin with a date. A stray word among those is then refused."""
         first = spelling.trimmed(texts.filter(~spelling.is_gap(texts))[:100])
-        return bool(pc.all(pc.match_substring_regex(first, _DATE)).as_py())
+        return 2 * (pc.sum(pc.match_substring_regex(first, _DATE)).as_py() or 0) > len(first)
 
     @classmethod
     def recognise(cls, name: str, cells: pa.Array) -> Feature | None:
