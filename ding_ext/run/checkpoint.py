@@ -46,14 +46,6 @@ class _Config(_Stored):
     policy: dict
 
 
-class _Scaler(_Stored):
-    obs_shapes: dict
-    obs_scales: dict
-    obs_layout: str
-    frames: int
-    discrete: bool
-
-
 class _State(_Stored):
     weights: dict
     gradients: dict
@@ -64,7 +56,7 @@ class _Module(_Stored):
     policy_class: tuple[str, str] = Field(strict=False)
     model_class: str
     config: _Config
-    scaler: _Scaler
+    scaler: dict
     state: _State
 
 
@@ -151,7 +143,9 @@ def read(path: Path) -> Checkpoint:
     for module in modules_in(ours).values():
         validated(_Module, module, path)
     with in_use(path):
-        return {**checkpoint, OURS: upgraded(ours)}
+        for module in modules_in(upgraded(ours)).values():
+            Processor.from_state(module["scaler"])  # so that a damaged one is found here
+    return checkpoint
 
 
 def read_resumable(path: Path) -> Checkpoint:

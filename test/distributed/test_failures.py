@@ -37,14 +37,19 @@ def test_a_node_of_another_command_dies_or_freezes(node, how, job, message):
     assert not Path("run/ckpt/final.pth.tar").exists()
 
 
+def on_fetcher(fault):
+    """The learner reads rows too, to fit the scaling."""
+    return dict(failing_dataset=None, on_node={"1": {"failing_dataset": fault}})
+
+
 @pytest.mark.parametrize(
     ("jobs", "deadline", "message"),
     [
         (faulty(1, "raise", learners=2), 0, "on purpose"),
         (faulty(1, "hang", **PAIR), 10, "Node 1 (evaluator) hangs"),
-        ([dict(ENDLESS, job={"learners": 1, "fetchers": 1}, failing_dataset="SIGKILL")], 0, "Node 1 (fetcher) died"),
+        ([dict(ENDLESS, job={"learners": 1, "fetchers": 1}, **on_fetcher("SIGKILL"))], 0, "Node 1 (fetcher) died"),
         (
-            [dict(ENDLESS, job={"learners": 1, "fetchers": 1, "timeout": 15}, failing_dataset="SIGSTOP")],
+            [dict(ENDLESS, job={"learners": 1, "fetchers": 1, "timeout": 15}, **on_fetcher("SIGSTOP"))],
             15,
             "Node 1 (fetcher) froze",
         ),

@@ -8,6 +8,7 @@ import pandas as pd
 import pipelines
 import pytest
 import torch
+import yaml
 from commands import refuse, succeed
 from ding.envs import BaseEnvManagerV2, DingEnvWrapper
 from ding.framework.middleware import interaction_evaluator
@@ -188,6 +189,8 @@ def test_starting_from_a_run_imports_no_module_that_its_config_names(monkeypatch
     Path("planted.py").write_text("open('ran', 'w').close()")
     monkeypatch.syspath_prepend(".")
     config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace("  model:\n", "  model:\n    import_names: [planted]\n", 1))
+    stored = yaml.safe_load(config.read_text())
+    stored["policy"]["model"]["import_names"] = ["planted"]
+    config.write_text(yaml.safe_dump(stored))
     cfg, _ = make_policy("bc", log, init_from="run")
     assert "planted" in config.read_text() and "planted" not in str(cfg) and not Path("ran").exists()
