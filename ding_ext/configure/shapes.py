@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -95,7 +96,8 @@ def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool, 
 
 def _seen(dataset: OfflineDataset, settings: Settings) -> tuple[list[int], list[Any]]:
     """The shape of what the policy sees, but for its pictures; and theirs."""
-    stacked = dataset.stack_frames(settings.frame_stack)
+    one_episode = replace(dataset, episode_numbers=dataset.episode_numbers[dataset.episode_lengths > 0][:1])
+    stacked = one_episode.stack_frames(settings.frame_stack)
     processor = fit_processor(stacked, settings.model_copy(update={"normalize_obs": False, "scale_actions": False}))
     seen = processor(stacked[[0]]["obs"])
     if settings.obs_layout != "state_and_images":

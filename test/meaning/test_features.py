@@ -1,8 +1,11 @@
 """Each kind of feature teaches the policy what it should, and a few wild values do not."""
 
+import unicodedata
+
 import numpy as np
 import onnxruntime
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from commands import succeed
@@ -11,7 +14,7 @@ from hypothesis import strategies as st
 from learned import trained
 from onnx import TensorProto, helper
 
-from ding_ext import OfflineError, load_dataset
+from ding_ext import OfflineError, estimate_return, load_dataset
 from ding_ext.errors import OfflineWarning
 from ding_ext.export.spellings import pattern_of
 from ding_ext.spec.features import Category, Time
@@ -42,6 +45,18 @@ def test_a_time_stamp_gives_the_time_of_day_and_the_weekday():
     logged, next_year = stamps("2025-01-01", 3000, 0), stamps("2026-06-01", 500, 1)
     policy = cloned(decisions({"at": logged.astype(str), "action": in_office_hours(logged)}, "at"))
     assert (policy.predict({"at": next_year}) == in_office_hours(next_year)).mean() > 0.98
+
+
+@pytest.mark.slow
+def test_the_learned_models_know_the_time_of_day():
+    """Heating earns 1 from 9 to 17 and costs 1 otherwise, so heating just then earns 8 a day."""
+    times = pd.Series(pd.date_range("2025-01-06", periods=24 * 200, freq="h"))
+    heat = np.random.default_rng(0).integers(2, size=len(times))
+    reward = heat * np.where(times.dt.hour.between(9, 16), 1.0, -1.0)
+    log = pd.DataFrame({"at": times, "action": heat, "reward": reward, "done": times.dt.hour == 23})
+    dataset = load_dataset(log, columns={"obs": "at"})
+    found = estimate_return(lambda rows: rows["at"].dt.hour.between(9, 16).astype(int), dataset, discount=1)
+    assert found.value == pytest.approx(8, abs=1.5) and found.low < 8 < found.high
 
 
 SPELLINGS = {
@@ -97,6 +112,19 @@ def test_a_whole_number_that_the_log_lacks_acts_like_its_neighbours():
     policy = cloned(decisions({"stock": stock, "action": np.where(stock <= 10, "reorder", "hold")}, "stock"), 100)
     with pytest.warns(OfflineWarning, match="stock has 6"):
         assert policy.predict({"stock": [6, 5, 10, -1, 33, 99]}).tolist() == ["reorder"] * 4 + ["hold"] * 2
+
+
+@pytest.mark.slow
+def test_a_lone_number_acts_the_same_in_any_unit_and_in_onnx():
+    stock, later = np.random.default_rng(0).choice([0, 5, 10, 20, 30], 400), np.append(np.arange(-5.0, 40), np.nan)
+    logs = (decisions({"stock": unit * stock, "action": stock % 20 // 5}, "stock") for unit in (1, 0.037))
+    whole, scaled = (cloned(log, 40, folder=folder) for log, folder in zip(logs, ("whole", "scaled"), strict=True))
+    succeed("export", "whole", "policy.onnx")
+    with pytest.warns(OfflineWarning):
+        wanted = whole.predict(later)
+        np.testing.assert_allclose(scaled.action_values(0.037 * later), whole.action_values(later), atol=1e-2)
+    (found,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": later.astype(np.float32)})
+    assert found.tolist() == wanted.tolist() and len(set(wanted)) == 3
 
 
 def test_the_cells_of_a_grid_each_learn_their_own_action():
@@ -156,10 +184,6 @@ PIECES = st.sampled_from(
 
 @given(st.lists(PIECES, min_size=1, max_size=6).map("".join), st.data())
 def test_onnx_matches_just_the_spellings_that_predict_does(label, data):
-    import unicodedata
-
-    import pyarrow as pa
-
     forms = [unicodedata.normalize(form, label) for form in ("NFC", "NFD", "NFKC", "NFKD")]
     texts = [change(form) for form in forms for change in (str, str.upper, str.lower, "' {}. ".format, "{}..".format)]
     texts += [label[1:], label[:-1], label[::-1], "", *data.draw(st.lists(st.lists(PIECES, max_size=3).map("".join)))]
