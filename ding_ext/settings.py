@@ -25,8 +25,13 @@ class Reading(_Section):
     columns: dict[str, str | list[str]] = Field(default={}, description="which of a table's columns is which")
     time_limit: int | None = Field(default=None, ge=1, description="episodes of this many steps are truncated")
     discrete: bool | None = Field(default=None, description="the kind of action")
-    subset: str | None = Field(default=None, description="a robomimic split, or an RLlib policy")
+    subset: str | None = Field(default=None, description="a workbook's sheet, a robomimic split, or an RLlib policy")
+    query: str | None = Field(default=None, min_length=1, description="a database's table, or a SELECT statement")
     bandit: bool = Field(default=False, description="each row of the table is a decision of its own")
+    ends: Literal["terminated", "truncated"] | None = Field(
+        default=None, description="how an episode ends, where the log leaves that open"
+    )
+    literal: bool = Field(default=False, description="take the usual names and the flags at their word")
 
 
 class Streaming(_Section):

@@ -14,11 +14,10 @@ from ding_ext.data.formats import folder
 from ding_ext.data.formats.files import listed
 from ding_ext.data.order import permutation
 from ding_ext.errors import DataError, SettingError
-from ding_ext.settings import Settings
+from ding_ext.settings import Reading, Settings
 
 #: Every evaluation reads all the held-out files again.
 _MOST_HELD_OUT_GROUPS = 4
-_READING = ("columns", "time_limit", "discrete", "subset", "bandit")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool) -> Log
 
 def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_mix: bool) -> Logs:
     split_seed = seed if settings.split_seed is None else settings.split_seed
-    reading = {name: getattr(settings, name) for name in _READING}
+    reading = {name: getattr(settings, name) for name in Reading.model_fields}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
     if settings.stream:
         return _streamed(listed(path), read, settings, seed, split_seed)
@@ -69,7 +68,7 @@ def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) 
     for path, streamed, is_converted in zip(paths, streams, converted, strict=True):
         asked = own if streamed or not settings.stream else loaded
         if is_converted and not all(converted):  # the way to read is meant for the others
-            asked = {name: value for name, value in asked.items() if name not in _READING}
+            asked = {name: value for name, value in asked.items() if name not in Reading.model_fields}
         parts.append(_source(path, Settings(**asked), seed, trust_pickle, in_mix=True))
     lines = [
         f"  source {index}, {share / sum(shares):.0%} of each batch: {Path(path).name}, {part.extent}"

@@ -111,7 +111,7 @@ def _train_flags(data: Sequence[str], given: dict[str, Any]) -> list[str]:
     flags += [f"--set={each}" for each in given["assignments"]]
     for role, names in given.get("columns", {}).items():
         flags.append(f"--column={role}={names if isinstance(names, str) else ','.join(names)}")
-    for name in ("steps", "time_limit", "subset", "bandit", "trust_pickle"):
+    for name in ("steps", "time_limit", "subset", "query", "ends", "bandit", "trust_pickle"):
         if value := given.get(name):
             flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
     if "discrete" in given:

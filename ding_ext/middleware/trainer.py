@@ -94,7 +94,8 @@ class OfflineTrainer(Middleware):
         if source is not None and not resumes and module not in self._updates:
             saved = modules_in(read(layout.locate(*source_of(source)))[OURS])
             take_weights(algorithm, saved[module_in(saved, module if len(saved) > 1 else None)])
-            adapter_of(algorithm).processor.actions.require_reach(self._pipeline.processors([module])[module].actions)
+            if (taken := adapter_of(algorithm).processor) is not None:
+                taken.actions.require_reach(self._pipeline.processors([module])[module].actions)
         processor = adapter_of(algorithm).processor
         if processor is not None:
             for stage in self._pipeline.stages:

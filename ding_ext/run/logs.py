@@ -57,7 +57,8 @@ def _settings_taken_by(path: str) -> set[str]:
         return {"columns"}
     if not reader.has_columns:
         taken -= {"columns", "bandit"}
-    return taken if reader.has_subsets else taken - {"subset"}
+    optional = {"subset": reader.has_subsets, "query": reader.has_queries}
+    return {name for name in taken if optional.get(name, True)}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ding_ext.cells.arrays import is_frame
 from ding_ext.data.dataset.offline import OfflineDataset, whole
@@ -52,6 +52,9 @@ def load_dataset(
     subset: str | None = None,
     trust_pickle: bool = False,
     bandit: bool = False,
+    query: str | None = None,
+    ends: Literal["terminated", "truncated"] | None = None,
+    literal: bool = False,
 ) -> OfflineDataset:
     """Read a file, a folder, a glob, a list of those, a DataFrame, or a dataset in Minari's local cache by its id.
 
@@ -64,14 +67,14 @@ def load_dataset(
 
     Whatever had to be assumed is issued as a warning.
     """
-    loaded = load(path, columns, time_limit, discrete, subset, trust_pickle, bandit=bandit)
+    loaded = load(path, columns, time_limit, discrete, subset, trust_pickle, None, bandit, query, ends, literal)
     for note in loaded.notes:
         warn(note)
     if is_frame(path):
         return loaded.dataset
     mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
     origin = dict(path=absolute(path), columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset)
-    return whole(replace(loaded.dataset.log, origin={**origin, **({"bandit": True} if bandit else {})}))
+    return whole(replace(loaded.dataset.log, origin={**origin, "bandit": bandit, "query": query}))
 
 
 def load(
@@ -83,12 +86,15 @@ def load(
     trust_pickle: bool = False,
     spool: Path | None = None,
     bandit: bool | None = False,
+    query: str | None = None,
+    ends: Any = None,
+    literal: bool = False,
 ) -> Loaded:
     """With a folder to `spool` to, the columns are kept there and not in memory."""
     time_limit = None if time_limit is None else whole_number("time_limit", time_limit)
     if bandit and time_limit is not None:
         raise SettingError("In a bandit log each row is a decision of its own, so it has no time limit.")
-    options = Options(columns or {}, trust_pickle, subset, in_blocks=spool is not None, bandit=bool(bandit))
+    options = Options(columns or {}, trust_pickle, subset, query, in_blocks=spool is not None, bandit=bool(bandit))
     if is_frame(path):
         if subset is not None:
             raise SettingError("A subset is chosen from robomimic and RLlib JSON files, not from a DataFrame.")

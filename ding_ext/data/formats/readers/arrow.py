@@ -1,6 +1,6 @@
 """From the Arrow columns of a table to a piece."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,18 @@ import numpy as np
 from ding_ext.data.episodes.pieces import NO_ACTION, Piece
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.data.formats.readers.block import Block
-from ding_ext.data.formats.readers.names import Plan
+from ding_ext.data.formats.readers.names import Plan, plan_for
 from ding_ext.errors import DataError
 from ding_ext.spec.labels import tidy
 from ding_ext.tree import Tree, leaves, map_tree
+
+
+def pieces(blocks: Iterable[Mapping[str, Any]], options: Options, untyped: bool = False) -> Iterator[Piece]:
+    """From a table's blocks of rows, each a mapping from names to Arrow arrays."""
+    first_row = 0
+    for columns in blocks:
+        yield piece(plan_for(list(columns), options), columns, options, first_row, untyped)
+        first_row += len(next(iter(columns.values())))
 
 
 def piece(plan: Plan, columns: Mapping[str, Any], options: Options, first_row: int, untyped: bool = False) -> Piece:

@@ -60,14 +60,18 @@ class LogFile:
 class Options:
     columns: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     trust_pickle: bool = False
-    #: A robomimic split, or one policy of an RLlib multi-agent log.
+    #: A workbook's sheet, a robomimic split, or one policy of an RLlib multi-agent log.
     subset: str | None = None
+    #: A database's table, or a SELECT statement.
+    query: str | None = None
     #: Whether to keep pieces small. Otherwise a reader may yield a whole file at once, which saves a copy.
     in_blocks: bool = False
     #: Readers add here what the user should know.
     notes: list[str] = field(default_factory=list)
     #: Whether each row is a decision of its own.
     bandit: bool = False
+    #: Whether the usual names count whatever else the table holds.
+    literal: bool = False
     findings: Findings = field(default_factory=Findings)
     #: What a reader carries from one file to the next.
     carried: dict[Any, Any] = field(default_factory=dict)
@@ -79,6 +83,7 @@ class Reader:
     matches: Callable[[LogFile], bool]
     read: Callable[[LogFile, Options], Iterator[Piece]]
     has_subsets: bool = False
+    has_queries: bool = False
     #: Text has no types, so its actions come as floats, and are discrete if all of them are whole numbers.
     untyped: bool = False
     #: Whether `columns` means anything to it.
