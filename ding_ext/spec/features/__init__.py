@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 from ding_ext.spec.features.base import Feature, Flag, Image
 from ding_ext.spec.features.category import Category
+from ding_ext.spec.features.constant import Constant
 from ding_ext.spec.features.ordinal import Ordinal
 from ding_ext.spec.features.time import Time
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-__all__ = ["KINDS", "Category", "Feature", "Flag", "Image", "Ordinal", "Time", "recognise"]
+__all__ = ["KINDS", "Category", "Constant", "Feature", "Flag", "Image", "Ordinal", "Time", "recognise"]
 
 #: By their stored names. A model's inputs come in this order, so a new kind goes last.
 KINDS: dict[str, type[Feature]] = {
@@ -24,6 +25,7 @@ KINDS: dict[str, type[Feature]] = {
         Category,
         Ordinal,
         Time,
+        Constant,
     )
 }
 
