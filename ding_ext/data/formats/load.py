@@ -96,25 +96,22 @@ def load(
         raise SettingError("In a bandit log each row is a decision of its own, so it has no time limit.")
     options = Options(columns or {}, trust_pickle, subset, query, in_blocks=spool is not None, bandit=bool(bandit))
     if is_frame(path):
-        if subset is not None:
-            raise SettingError("A subset is chosen from robomimic and RLlib JSON files, not from a DataFrame.")
+        _require_choice_offered(options, None, "a DataFrame")
         collector = Collector(options.notes, discrete)
         with _blaming("The DataFrame", "a table"):
             collector.add_file("The DataFrame", frame.read(path, options), options.findings)
             log = _cut(collector.steps(), options, time_limit)
         return Loaded(whole(log), frame.NAME, list(dict.fromkeys(options.notes)))
     if len(set(given := [each.resolve() for each in located(path)])) < len(given):  # so that a split knows the copies
-        parts = {
-            each: load(each, columns, time_limit, discrete, subset, trust_pickle, spool, bandit) for each in set(given)
-        }
+        reading = (columns, time_limit, discrete, subset, trust_pickle, spool, bandit, query, ends, literal)
+        parts = {each: load(each, *reading) for each in set(given)}
         notes = list(dict.fromkeys(note for each in given for note in parts[each].notes))
         return Loaded(OfflineDataset.join([parts[each].dataset for each in given]), parts[given[0]].format, notes)
     logs: list[tuple[str, Log]] = []
     formats, maps_columns = [], False
     for reader, sources in itertools.groupby(log_files(path, spool), _reader_of):
         formats.append(folder.NAME if reader is None else reader.name)
-        if subset is not None and not (reader and reader.has_subsets):
-            raise SettingError(f"A subset is chosen from robomimic and RLlib JSON files, not from {formats[-1]}.")
+        _require_choice_offered(options, reader, formats[-1])
         if reader is not None and reader.whole is not None:
             if bandit or time_limit is not None or discrete is not None:
                 raise SettingError(f"A {reader.name} dataset says itself where episodes end, and what its actions are.")
@@ -132,13 +129,20 @@ def load(
             with _blaming(source.name, folder.NAME):
                 logs.append((source.name, folder.read(source.path, options.notes)))
     if not logs:
-        raise DataError(f"There is no log in {path}.")
+        raise DataError(f"There is no log in {', '.join(absolute(path)) or 'an empty list'}.")
     if set(formats) == {folder.NAME} and (columns or bandit or time_limit is not None or discrete is not None):
         raise SettingError("A converted dataset has its columns, time limit and kind of action fixed already.")
     if columns and not maps_columns:
         raise SettingError(f"The format {formats[0]} says itself what its columns are. Leave out columns= (--column).")
     dataset = whole(logs[0][1] if len(logs) == 1 else chained([log for _, log in logs], [name for name, _ in logs]))
     return Loaded(dataset, ", ".join(dict.fromkeys(formats)), list(dict.fromkeys(options.notes)))
+
+
+def _require_choice_offered(options: Options, reader: Reader | None, kind: str) -> None:
+    if options.subset is not None and not (reader and reader.has_subsets):
+        raise SettingError(f"A subset is chosen from workbooks, robomimic and RLlib JSON files, not from {kind}.")
+    if options.query is not None and not (reader and reader.has_queries):
+        raise SettingError(f"A query is for a database, not for {kind}. Leave out query= (--query).")
 
 
 def _reader_of(source: LogFile) -> Reader | None:
