@@ -18,6 +18,7 @@ from ding_ext.tree import Tree, leaves, map_tree
 
 #: What Minari's layout takes for each episode, beside its values.
 _BYTES_AN_EPISODE = 32 << 10
+_SHORTEST_JPEG_SIDE = 32
 
 
 def require_minari() -> None:
@@ -39,10 +40,9 @@ def write(dataset: OfflineDataset, target: Path, dataset_id: str) -> None:
     if dropped := int((log.sizes < np.diff(log.starts)).sum()):
         warn(f"{dropped} last rows have no next observation. Minari keeps their observations, but not their rewards.")
     bytes_leaves = [leaf for leaf in leaves(log.columns["obs"]).values() if leaf.dtype == np.uint8]
-    if any(len(leaf.shape) in (3, 4) and min(leaf.shape[1:3]) >= 32 for leaf in bytes_leaves):
-        warn("Minari stores images as JPEG, which changes their pixels.")
+    widened = sum(leaf.nbytes for leaf in bytes_leaves if _stored_type(leaf) != leaf.dtype)
     # HDF5 does not survive a write that fails, and Minari opens the file itself.
-    if shutil.disk_usage(target.parent).free < log.nbytes + _BYTES_AN_EPISODE * len(log.sizes):
+    if shutil.disk_usage(target.parent).free < log.nbytes + widened + _BYTES_AN_EPISODE * len(log.sizes):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     target.mkdir()
     storage = MinariStorage.new(
@@ -63,12 +63,21 @@ def _episode(batch: Tree) -> Any:
 
     rows = map_tree(lambda values: values.numpy(), batch)
     obs = map_tree(lambda now, then: np.concatenate([now, then[-1:]]), rows.pop("obs"), rows.pop("next_obs"))
+    obs = map_tree(lambda values: values.astype(_stored_type(values), copy=False), obs)
     done = rows.pop("done")
     truncated = (np.arange(len(done)) == len(done) - 1) & ~done
     usual = dict(actions=rows.pop("action"), rewards=rows.pop("reward"), terminations=done, truncations=truncated)
     # Minari's infos have a row for the reset, then one for each step.
     infos = map_tree(lambda values: np.concatenate([np.zeros_like(values[:1]), values]), rows)
     return EpisodeBuffer(observations=obs, infos=infos, **usual)
+
+
+def _stored_type(values: Column | np.ndarray) -> np.dtype:
+    """Minari would store such bytes as JPEG, which changes pixels and refuses most numbers of channels."""
+    is_image = (
+        values.dtype == np.uint8 and len(values.shape) in (3, 4) and min(values.shape[1:3]) >= _SHORTEST_JPEG_SIDE
+    )
+    return np.dtype(np.int16) if is_image else values.dtype
 
 
 def _space(tree: Tree) -> Any:
@@ -80,7 +89,8 @@ def _space(tree: Tree) -> Any:
         return spaces.Tuple([_space(child) for child in tree])
     column: Column = tree
     if column.dtype.kind in "iu":
-        return spaces.Box(np.iinfo(column.dtype).min, np.iinfo(column.dtype).max, column.shape[1:], column.dtype.type)
+        limits = np.iinfo(column.dtype)
+        return spaces.Box(limits.min, limits.max, column.shape[1:], _stored_type(column).type)
     low, high = (0, 1) if column.dtype == bool else (-np.inf, np.inf)
     return spaces.Box(low, high, column.shape[1:], column.dtype.type)
 

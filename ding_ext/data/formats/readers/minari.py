@@ -5,6 +5,7 @@ They are read without Minari, which would import the package of the environment 
 
 import io
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -127,14 +128,15 @@ def _decoded(stored: Tree, space: dict[str, Any], options: Options) -> Tree:
         named = {key: _decoded(part, inner.get(key, {}), options) for key, part in stored.items()}
         return {key: part for key, part in named.items() if part is not None}
     shape = space.get("shape")
-    packed = stored.dtype == object or (
-        stored.dtype == np.uint8 and stored.ndim == 2 and list(stored.shape[1:]) != shape
-    )
+    is_flat = shape is not None and math.prod(stored.shape[1:]) == math.prod(shape)
+    packed = stored.dtype == object or (stored.dtype == np.uint8 and stored.ndim == 2 and not is_flat)
     if packed and len(stored) and not isinstance(stored[0], str) and bytes(stored[0][:3]) == b"\xff\xd8\xff":
         stored = np.stack([np.asarray(Image.open(io.BytesIO(bytes(frame)), formats=["JPEG"])) for frame in stored])
     elif stored.dtype.kind in "OUS":
         options.notes.append("Text in the observations is left out.")
         return None
+    elif space.get("dtype") == "int16" and np.min(space["low"]) == 0 and np.max(space["high"]) == 255:
+        stored = stored.astype(np.uint8)  # pixels, which were widened to keep them from JPEG
     return stored if shape is None else stored.reshape(len(stored), *shape)
 
 
