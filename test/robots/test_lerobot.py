@@ -69,6 +69,38 @@ def test_the_command_trains_on_cameras_and_the_policy_takes_their_frames():
     assert "Finished at update 4" in succeed("train", "--resume", "--out=run", "--steps=4")
 
 
+@pytest.mark.filterwarnings("ignore:.*next.done")
+@pytest.mark.parametrize(
+    ("lengths", "flags", "terminal"),
+    [
+        ((4, 3, 5), dict(done=[1, 1, 1], truncated=[0, 1, 1]), [1, 0, 0]),
+        ((4, 4, 4), dict(done=[1, 1, 1], truncated=[0, 1, 1], success=[0, 1, 0]), [1, 1, 0]),
+        ((4, 3, 5), dict(truncated=[1, 1, 0]), [0, 0, 0]),
+        ((4, 4, 4), dict(done=[1, 1, 1], terminated=[0, 1, 0], success=[1, 0, 0]), [0, 1, 0]),
+        ((4, 3, 5), dict(done=[1, 1, 1], success=[0, 0, 1]), [0, 0, 1]),
+        ((4, 3, 5), dict(done=[1, 1, 0]), [1, 1, 0]),
+        ((4, 4, 4), dict(done=[1, 1, 1]), [0, 0, 0]),
+        ((4, 4, 2), dict(done=[1, 1, 0]), [0, 0, 0]),
+        ((4, 3, 5), {}, [0, 0, 0]),
+    ],
+)
+def test_flags_say_how_episodes_end_and_every_reward_is_learned(lengths, flags, terminal):
+    write_version_2("robot", lengths)
+    at_end = {f"next.{name}": values for name, values in {**flags, "reward": [0, 2, 3]}.items()}
+    info = json.loads(Path("robot/meta/info.json").read_text())
+    info["features"].update({name: {"dtype": "int64", "shape": [1]} for name in at_end})
+    Path("robot/meta/info.json").write_text(json.dumps(info))
+    for episode, path in enumerate(sorted(Path("robot/data").glob("*/*"))):
+        columns = {name: [0] * (lengths[episode] - 1) + [values[episode]] for name, values in at_end.items()}
+        pd.read_parquet(path).assign(**columns).to_parquet(path)
+    data = load_dataset("robot", columns={"obs": "observation.state"})
+    rows = data[:]
+    assert data.episode_lengths.tolist() == [lengths[0] - 1 + terminal[0], *lengths[1:]]
+    assert rows["done"][data.episode_lengths.cumsum() - 1].tolist() == terminal
+    assert rows["reward"].sum() == 5
+    assert rows["next_obs"][-1, 0] == sum(lengths) - 1
+
+
 def test_a_partly_downloaded_folder_says_what_it_lacks():
     write_version_2("robot")
     Path("robot/data/chunk-000/episode_000000.parquet").write_text("version https://git-lfs.github.com/spec/v1")

@@ -16,7 +16,7 @@ from ding_ext import limits
 from ding_ext.data.episodes.columns import Column, Following, Stored
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
-from ding_ext.data.formats.readers.video import Clip, Frames, Stills, Video, decoder
+from ding_ext.data.formats.readers.video import Clip, Frames, Stills, Video, decoder, depths_of_codes
 from ding_ext.errors import DataError, SettingError, suggestion
 from ding_ext.spec.features import Feature
 from ding_ext.spec.spec import ActionSpace, Objective, Spec
@@ -24,7 +24,7 @@ from ding_ext.tree import map_tree
 
 _INFO, _TASK = "meta/info.json", "task_index"
 _OF_ROWS = ("episode_index", "frame_index", "timestamp", _TASK)
-_DONE, _SUCCESS = "next.done", "next.success"
+_END_FLAGS = ("next.done", "next.success", "next.terminated", "next.truncated")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -53,19 +53,25 @@ def _read(source: LogFile, options: Options) -> Log:
         raise DataError("Its cameras are read as training goes on. Unpack the archive first.")
     if any(features[key]["dtype"] == "video" for key in cameras):
         decoder()
-    wanted = [name for name in (*_OF_ROWS, *keys, action, reward, _DONE, _SUCCESS) if name in features]
+    wanted = [name for name in (*_OF_ROWS, *keys, action, reward, *_END_FLAGS) if name in features]
     rows, places = _rows(episodes, [name for name in dict.fromkeys(wanted) if name not in cameras])
     starts = np.cumsum([0, *map(len, places)])
     tasks = _tasks(source.path)
     if "obs" not in options.columns and _TASK in rows and np.ptp(rows[_TASK]):
         keys.append(_TASK)
 
+    depths = {key: _depths(features[key]) for key in cameras}
+    in_metres = [key for key in cameras if (features[key].get("info") or {}).get("depth_unit") == "m"]
+    notes += [
+        f"{key} was recorded in metres. It is read in millimetres, which a policy then takes." for key in in_metres
+    ]
+
     def clip(key: str, place: int) -> Clip:
         if key not in (episode := episodes[place]).videos:
-            return Stills(episode.table, places[place], key)
+            return Stills(episode.table, places[place], key, 1000 if key in in_metres else 1)
         path, start = episode.videos[key]
         times = rows["timestamp"][starts[place] : starts[place + 1]].reshape(-1).astype(np.float64)
-        return Video(path, start + times, float(info["fps"]))
+        return Video(path, start + times, float(info["fps"]), depths[key])
 
     parts: dict[str, Column] = {
         key: Frames([clip(key, place) for place in range(len(episodes))]) if key in cameras else Stored(rows[key])
@@ -86,10 +92,18 @@ def _read(source: LogFile, options: Options) -> Log:
         rows[reward].reshape(-1).astype(np.float32) if reward in rows else np.zeros(starts[-1], np.float32)
     )
     terminated = _terminated(rows, starts, notes if reward in rows else [])
-    # A last row has no next observation. Cloning needs none, and so keeps it.
-    return replace(
-        Log.of(columns, starts, np.diff(starts) - (~terminated & spec.objective.rewarded), terminated), spec=spec
-    )
+    # A last row has no next observation. Cloning needs none. One with a reward is kept too, as its own next.
+    unpaid = columns["reward"].span(slice(None))[starts[1:] - 1] == 0
+    sizes = np.diff(starts) - (~terminated & unpaid & spec.objective.rewarded)
+    return replace(Log.of(columns, starts, sizes, terminated), spec=spec)
+
+
+def _depths(feature: Mapping[str, Any]) -> np.ndarray | None:
+    """The depth of each code, for a video that records how its depths were quantised."""
+    info = feature.get("info") or {}
+    if "video.depth_max" not in info:
+        return None
+    return depths_of_codes(*(info[f"video.{name}"] for name in ("depth_min", "depth_max", "shift", "use_log")))
 
 
 def _chosen(features: Mapping[str, Any], options: Options) -> tuple[list[str], str, str]:
@@ -225,11 +239,29 @@ def _values(path: Path, name: str, column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _terminated(rows: Mapping[str, np.ndarray], starts: np.ndarray, notes: list[str]) -> np.ndarray:
-    """LeRobot sets next.done at any end, a time limit too. Only a success says that nothing follows."""
-    flags = {name: rows[name].reshape(-1)[starts[1:] - 1] != 0 for name in (_DONE, _SUCCESS) if name in rows}
-    if flags.keys() == {_DONE} and flags[_DONE].any():
-        notes.append(f"With no {_SUCCESS}, each {_DONE} is taken for a terminal state, though it may be a time limit.")
-    return np.all(list(flags.values()), 0) if flags else np.zeros(len(starts) - 1, bool)
+    """LeRobot sets next.done at any end, a time limit too. So the other flags, or else the lengths, say which it is."""
+    done, success, terminated, truncated = (
+        rows[name].reshape(-1)[starts[1:] - 1] != 0 if name in rows else None for name in _END_FLAGS
+    )
+    lengths = np.diff(starts)
+    if terminated is not None:
+        return terminated
+    if done is None:
+        return np.zeros(len(lengths), bool) if success is None else success
+    if truncated is not None:
+        return done & (~truncated if success is None else ~truncated | success)
+    if success is not None:
+        return done & success
+    if (lengths[done] < lengths.max()).any():
+        notes.append(
+            "With no next.success, each next.done is taken for a terminal state, though it may be a time limit."
+        )
+        return done
+    if done.any():
+        notes.append(
+            f"Each next.done comes at the longest length, {lengths.max():,} frames, so it is taken for a time limit."
+        )
+    return np.zeros_like(done)
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:

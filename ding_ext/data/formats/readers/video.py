@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import math
 import os
 import zlib
 from abc import ABC, abstractmethod
@@ -26,7 +25,9 @@ from ding_ext.spec import images
 _SEEK_SECONDS = 0.5
 _MOST_THREADS, _SAMPLED_BYTES = 8, 1 << 16
 #: Raised whenever the same clip would give other cached bytes.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+#: A depth video holds codes of 12 bits.
+_DEPTH_CODES = 1 << 12
 
 
 def decoder() -> Any:
@@ -50,7 +51,7 @@ class Clip(ABC):
 
     @abstractmethod
     def frames(self, places: np.ndarray) -> Iterator[np.ndarray]:
-        """(height, width, 3) for each of these, which are in rising order."""
+        """For each of these, which are in rising order: (height, width, 3) bytes, or (height, width, 1) depths."""
 
     @property
     def identity(self) -> bytes:
@@ -64,6 +65,12 @@ class Video(Clip):
     """Its places are seconds. Each must have a frame within half a frame's time."""
 
     fps: float
+    #: Of a depth video: the depth that each code stands for.
+    depths: np.ndarray | None = None
+
+    @property
+    def identity(self) -> bytes:
+        return super().identity + (b"" if self.depths is None else self.depths.tobytes())
 
     def frames(self, places: np.ndarray) -> Iterator[np.ndarray]:
         near = 0.5 / self.fps
@@ -79,18 +86,33 @@ class Video(Clip):
                     frame = next(decoded, None)
                 if frame is None or frame.time > time + near:
                     raise DataError(f"{self.path} has no frame at {time:.3f} s. It may be cut off.")
-                yield frame.to_ndarray(format="rgb24")
+                yield frame.to_ndarray(format="rgb24") if self.depths is None else self.depths[_codes(frame)]
+
+
+def depths_of_codes(nearest: float, furthest: float, shift: float, logarithmic: bool) -> np.ndarray:
+    """In millimetres, from limits in metres. Codes are evenly spaced in depth, or in the logarithm of depth + shift."""
+    spaced = np.geomspace if logarithmic else np.linspace
+    metres = spaced(nearest + shift, furthest + shift, _DEPTH_CODES) - shift
+    return np.rint(1000 * metres).astype(np.float32)
+
+
+def _codes(frame: Any) -> np.ndarray:
+    """The first plane as it is stored, since a conversion to grey may rescale it."""
+    lines = np.frombuffer(frame.planes[0], "<u2").reshape(frame.height, -1, 1)
+    return lines[:, : frame.width]
 
 
 @dataclass(frozen=True, eq=False)
 class Stills(Clip):
-    """PNG or JPEG files in a column of a Parquet file. Its places are rows."""
+    """PNG, JPEG or TIFF files in a column of a Parquet file. Its places are rows."""
 
     column: str
+    #: What depths are multiplied by.
+    depth_scale: float = 1
 
     @property
     def identity(self) -> bytes:
-        return super().identity + self.column.encode()
+        return super().identity + self.column.encode() + (b"" if self.depth_scale == 1 else b" %g" % self.depth_scale)
 
     def frames(self, places: np.ndarray) -> Iterator[np.ndarray]:
         from PIL import Image
@@ -101,23 +123,32 @@ class Stills(Clip):
                 cells = file.read_row_group(group, [self.column]).column(0)
                 for row in (places[owners == group] - ends[group] + len(cells)).tolist():
                     content = io.BytesIO(cells[row].as_py()["bytes"])
-                    yield np.asarray(Image.open(content, formats=["PNG", "JPEG"]).convert("RGB"))
+                    yield self._pixels(Image.open(content, formats=["PNG", "JPEG", "TIFF"]))
+
+    def _pixels(self, picture: Any) -> np.ndarray:
+        """One channel of more than 8 bits is depth. A pixel with no reading is 0, as depth cameras have it."""
+        if not picture.mode.startswith(("I", "F")):
+            return np.asarray(picture.convert("RGB"))
+        depths = np.asarray(picture).astype(np.float32)[..., None] * self.depth_scale
+        return np.where(np.isfinite(depths), depths, np.float32(0))
 
 
 class Frames(Column):
-    on_disk, dtype = True, np.dtype(np.uint8)
+    on_disk = True
 
     def __init__(self, clips: Sequence[Clip]) -> None:
         self.clips, self.starts = clips, np.cumsum([0, *(len(clip.places) for clip in clips)])
         #: One frame's, as it is stored.
         self._stored: tuple[int, ...] | None = None
-        self._stored = next(self.decoded(clips[0], np.zeros(1, int))).shape
+        first = next(self.decoded(clips[0], np.zeros(1, int)))
+        self._stored = first.shape
+        self.dtype = first.dtype
         self.shape = (int(self.starts[-1]), *self._stored)
-        self.nbytes = math.prod(self.shape)
+        self.nbytes = len(self) * self.row_bytes
         self._cached: dict[int, Column] = {}
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
-        values = np.empty((rows.size, *self.shape[1:]), np.uint8)
+        values = np.empty((rows.size, *self.shape[1:]), self.dtype)
         owners = self.starts.searchsorted(flat := rows.reshape(-1), "right") - 1
         for owner in np.unique(owners).tolist():
             slots = np.flatnonzero(owners == owner)
@@ -158,8 +189,9 @@ class _Cached(Frames):
 
     def __init__(self, whole: Frames, factor: int) -> None:
         self._whole, self._factor, self.clips, self.starts = whole, factor, whole.clips, whole.starts
-        self.shape = (len(whole), whole.shape[1] // factor, whole.shape[2] // factor, 3)
-        self.nbytes = math.prod(self.shape)
+        self.shape = (len(whole), whole.shape[1] // factor, whole.shape[2] // factor, whole.shape[3])
+        self.dtype = whole.dtype
+        self.nbytes = len(self) * self.row_bytes
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
             try:
                 self._files = list(pool.map(self._file, self.clips, whole.identities))
