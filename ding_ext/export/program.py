@@ -60,6 +60,8 @@ def describe(actor: Actor, onnx: bool) -> dict[str, Any]:
     inputs = [{"name": name, "type": number, "shape": [*steps, *shape]} for name, shape in processor.obs_shapes.items()]
     if onnx and takes_columns(actor):
         inputs = [{**each.describe_input(), "type": "string" if each.is_text else number} for each in spec.features]
+    elif spec.is_featureless:
+        inputs[0]["note"] = "The policy has no features. Pass a zero for each action that you want."
     elif spec.table:
         inputs[0]["columns"] = [each.describe_input() for each in spec.features]
     output = {"name": "action", **processor.actions.describe_output(actor.labels, with_text=onnx)}
@@ -80,7 +82,7 @@ def takes_columns(actor: Actor) -> bool:
     """Whether an ONNX file has an input for each of a table's columns. One of plain numbers keeps one, `obs`."""
     spec, has_history = actor.processor.spec, actor.processor.frames > 1 or actor.greedy.window > 0
     by_name = spec.table and (spec.has_text_or_gaps or spec.action.is_text or spec.precise)
-    return by_name and not has_history
+    return by_name and not has_history and not spec.is_featureless
 
 
 def further_descriptions(actor: Actor) -> list[dict[str, Any]]:

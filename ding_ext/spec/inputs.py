@@ -12,6 +12,7 @@ from torch import Tensor
 from ding_ext.cells.arrays import array_of, columns_of, is_frame, plain
 from ding_ext.errors import DataError, suggestion, warn
 from ding_ext.spec.features import Feature
+from ding_ext.spec.fields import cell_of, nested_features
 from ding_ext.spec.labels import tidy
 from ding_ext.spec.masks import Mask
 from ding_ext.spec.processor import Processor
@@ -42,8 +43,6 @@ def read(
     spec = processor.spec
     given, mask, by_name = _as_columns(given, spec), None, False
     if isinstance(given, Mapping) and (spec.table or (spec.has_mask_column and "obs" in given)):
-        if spec.table and isinstance(given.get("obs"), Mapping) and given.keys() == {"obs", MASK}:
-            given = {**given["obs"], MASK: given[MASK]}  # an environment's columns, and the mask of its info
         columns = _Columns(given, spec)
         by_name = "obs" not in given or (spec.table and any(each.name in columns for each in spec.features))
         given = _side_by_side(columns, processor) if by_name else given["obs"]
@@ -128,17 +127,45 @@ def check_mask(mask: Tensor | None, rows: int, actions: Sequence[Any]) -> None:
 def _as_columns(given: Any, spec: Spec) -> Any:
     """Records, a DataFrame, a Series or an Arrow table as a dict of columns; anything else as it is."""
     if isinstance(given, pa.Table | pa.RecordBatch):
-        return given.to_pydict()
+        return _completed(given.to_pydict(), len(given), spec)
     if isinstance(given, list | tuple if spec.table else list) and given and isinstance(given[0], Mapping):
         if not spec.table:
             return stack_rows(list(given), np.stack)
         names = {name: None for row in given for name in row}
-        return {name: [row.get(name) for row in given] for name in names}
+        columns = {name: [row.get(name) for row in given] for name in names}
+        fields = {each.name: [cell_of(each, row) for row in given] for each in nested_features(spec, names)}
+        return _completed({**columns, **fields}, len(given), spec)
     if spec.table and is_frame(given) and _has_names(given.columns, spec):
-        return columns_of(given)
+        return _completed(columns_of(given), len(given), spec)
     if spec.table and type(given).__name__ == "Series" and _has_names(given.index, spec):
-        return given.to_dict()
-    return given
+        given = given.to_dict()
+    return _completed_dict(given, spec) if spec.table and isinstance(given, Mapping) else given
+
+
+def _completed(columns: dict[str, Any], rows: int, spec: Spec) -> dict[str, Any]:
+    """Add the features that are no column: the constant, and fields inside the cells of another column."""
+    if spec.is_featureless:
+        return {**columns, spec.features[0].name: np.zeros(rows, np.float32)}
+    fields = {}
+    for feature in nested_features(spec, columns):
+        if outer := [name for name in columns if feature.name.startswith(f"{name}.")]:
+            cells = zip(*(columns[name] for name in outer), strict=True)
+            fields[feature.name] = [cell_of(feature, dict(zip(outer, row, strict=True))) for row in cells]
+    return {**columns, **fields}
+
+
+def _completed_dict(given: Mapping[str, Any], spec: Spec) -> Mapping[str, Any]:
+    """The same for one record, or a dict of columns."""
+    holds_fields = any(each.name.startswith("obs.") for each in spec.features)
+    if isinstance(given.get("obs"), Mapping) and given.keys() == {"obs", MASK} and not holds_fields:
+        given = {**given["obs"], MASK: given[MASK]}  # an environment's columns, and the mask of its info
+    if spec.is_featureless:  # it is one record, unless all its values are columns of one length
+        masks = (MASK, spec.mask.name) if spec.mask else ()
+        shapes = {(len(cells),) if _depth(cells) > (name in masks) else () for name, cells in given.items()}
+        return {**given, spec.features[0].name: np.zeros(shapes.pop() if len(shapes) == 1 else ()).tolist()}
+    if "obs" in given and not isinstance(given["obs"], Mapping):
+        return given
+    return {**given, **{each.name: cell_of(each, given) for each in nested_features(spec, given)}}
 
 
 def _has_names(names: Any, spec: Spec) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ding_ext.errors import SettingError
-from ding_ext.spec.features import KINDS, Feature
+from ding_ext.spec.features import KINDS, Constant, Feature
 from ding_ext.spec.masks import Mask
 
 MASK, NEXT_MASK = "action_mask", "next_action_mask"
@@ -87,6 +87,10 @@ class Spec:
     @property
     def has_text_or_gaps(self) -> bool:
         return any(each.holds != "numbers" or each.gaps for each in self.features)
+
+    @property
+    def is_featureless(self) -> bool:
+        return any(isinstance(each, Constant) for each in self.features)
 
     @property
     def has_mask_column(self) -> bool:
