@@ -17,6 +17,10 @@ class SettingError(OfflineError, ValueError):
     """A setting or an argument is wrong."""
 
 
+class StorageError(OfflineError, RuntimeError):
+    """A server did not give the log. That says nothing about the log itself, so a stream does not skip it."""
+
+
 class RunError(OfflineError, RuntimeError):
     """Training cannot go on, or a run's folder cannot be used."""
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from ding_ext import FileStream, OfflineDataset, load_dataset
 from ding_ext.data.dataset.mixing import alike, require_shares
-from ding_ext.data.formats import folder
-from ding_ext.data.formats.files import listed
+from ding_ext.data.formats.files import is_converted, places_of_logs
+from ding_ext.data.formats.paths import Place
 from ding_ext.data.order import permutation
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Reading, Settings
@@ -43,7 +43,7 @@ def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_mix
     reading = {name: getattr(settings, name) for name in Reading.model_fields}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
     if settings.stream:
-        return _streamed(listed(path), read, settings, seed, split_seed)
+        return _streamed(places_of_logs(path), read, settings, seed, split_seed)
     if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
         raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
     dataset = read(path)
@@ -61,13 +61,13 @@ def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) 
     parts = []
     own = settings.model_dump(exclude_unset=True, exclude={"mix"})
     loaded = {name: value for name, value in own.items() if not name.startswith(("stream", "skip_"))}
-    streams = [settings.stream and len(listed(path)) > 1 for path in paths]
+    streams = [settings.stream and len(places_of_logs(path)) > 1 for path in paths]
     if settings.stream and not any(streams):
         raise SettingError("Each source of the mix is a single file, which is loaded whole. Leave out --stream.")
-    converted = [folder.is_ours(Path(path)) for path in paths]
-    for path, streamed, is_converted in zip(paths, streams, converted, strict=True):
+    converted = list(map(is_converted, paths))
+    for path, streamed, is_fixed in zip(paths, streams, converted, strict=True):
         asked = own if streamed or not settings.stream else loaded
-        if is_converted and not all(converted):  # the way to read is meant for the others
+        if is_fixed and not all(converted):  # the way to read is meant for the others
             asked = {name: value for name, value in asked.items() if name not in Reading.model_fields}
         parts.append(_source(path, Settings(**asked), seed, trust_pickle, in_mix=True))
     lines = [
@@ -80,7 +80,7 @@ def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) 
 
 
 def _streamed(
-    files: list[Path], read: Callable[[Path], OfflineDataset], settings: Settings, seed: int, split_seed: int
+    files: list[Place], read: Callable[[Any], OfflineDataset], settings: Settings, seed: int, split_seed: int
 ) -> Logs:
     if settings.held_out and len(files) == 1:
         raise DataError("A stream holds out whole files, and there is one. Hold none out: --set offline.held_out=0.")
@@ -100,8 +100,8 @@ def _streamed(
 
 
 def _readable(
-    files: list[Path], read: Callable[[Path], OfflineDataset], most_bad: int
-) -> Iterator[tuple[Path, OfflineDataset]]:
+    files: list[Place], read: Callable[[Any], OfflineDataset], most_bad: int
+) -> Iterator[tuple[Place, OfflineDataset]]:
     for path in files:
         try:
             with warnings.catch_warnings():

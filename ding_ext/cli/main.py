@@ -14,6 +14,7 @@ import click
 
 from ding_ext.algorithms import BUILT_IN
 from ding_ext.cli import console
+from ding_ext.data.formats.addresses import SCHEME, hidden, is_address, remember
 from ding_ext.data.formats.paths import located
 from ding_ext.errors import SettingError
 
@@ -75,8 +76,17 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
     return gathered
 
 
-_PATH = click.Path(path_type=Path)
-_LOG = click.option("--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob or Minari id.")
+class _LocalPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if is_address(str(value)):
+            self.fail(f"{value} is an address. Only logs are read from one; name a path on this machine.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+_PATH = _LocalPath(path_type=Path)
+_LOG = click.option(
+    "--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob, address or Minari id."
+)
 _OTHER_LOG = click.option(
     "--data", metavar="PATH", multiple=True, help="A log to score on, read as the run's.  [default: held-out episodes]"
 )
@@ -102,7 +112,7 @@ _DEVICE = click.option(
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
 @click.option("--online-steps", type=click.IntRange(1), metavar="N", help="Then learn from N steps taken in --env.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
-@click.option("--out", metavar="RUN", help="The run's folder.  [default: runs/POLICY-DATA-seedN]")
+@click.option("--out", metavar="RUN", type=_LocalPath(), help="The run's folder.  [default: runs/POLICY-DATA-seedN]")
 @_DEVICE
 @click.option("--learners", type=click.IntRange(1), metavar="N", default=1, help="Learner processes.")
 @click.option("--evaluators", type=click.IntRange(0), metavar="N", default=0, help="Evaluator processes.")
@@ -327,9 +337,19 @@ def export(**options: Any) -> None:
     export(**options)
 
 
+def _hide_secrets() -> None:
+    """Take them out of the arguments, which click quotes in its messages and Weights & Biases records."""
+    found = {index: re.fullmatch(rf"((?:[\w.-]+=)*)({SCHEME}.*)", each) for index, each in enumerate(sys.argv)}
+    remember([match[2] for match in found.values() if match])
+    for index, match in found.items():
+        if match:
+            sys.argv[index] = match[1] + hidden(match[2])
+
+
 def main() -> None:
     console.show_warnings()
     try:
+        _hide_secrets()
         commands.main(prog_name="ding-ext", standalone_mode=False)
     except click.ClickException as error:
         # With no arguments click raises its help as an error.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from ding_ext.algorithms import BUILT_IN
 from ding_ext.cli.console import import_di_engine
 from ding_ext.config.files import Config, Origin, assigned, read_python, read_yaml
+from ding_ext.data.formats.addresses import Address, is_address
 from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.run import layout
@@ -37,7 +39,9 @@ def evaluation_settings(assignments: tuple[str, ...], horizon: int | None, disco
 
 def log_name(paths: Sequence[str]) -> str:
     """Return a short name for a log, for the name of a folder."""
-    return Path(absolute(paths)[0]).name.partition(".")[0].strip("*") or "data"
+    first = absolute(paths)[0]
+    name = re.sub(r"[^\w.=-]", "", Address(first).name) if is_address(first) else Path(first).name
+    return name.partition(".")[0].strip("*") or "data"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from typing import Any
 
 from ding_ext.cli import console
 from ding_ext.cli.request import Given, Request
+from ding_ext.data.formats.addresses import for_children
 from ding_ext.data.formats.paths import located
 from ding_ext.errors import SettingError, describe
 from ding_ext.settings import lookup
@@ -50,6 +51,7 @@ def _training(request: Request, given: Given, counts: dict[str, int]) -> Callabl
 
 def _launch(request: Request, counts: dict[str, int], size: int) -> int:
     """As ditask would, but the router's sockets are files in a private folder, and signals are passed on."""
+    os.environ.update(for_children())
     context = multiprocessing.get_context("spawn")
     sockets = tempfile.mkdtemp(prefix="ding_ext-", dir="/tmp" if os.path.isdir("/tmp") else None)  # a short path
     inbox, outbox = context.Pipe(duplex=False)

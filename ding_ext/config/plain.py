@@ -8,13 +8,17 @@ import numpy as np
 import torch
 from torch import nn
 
+from ding_ext.data.formats.addresses import hidden, is_address
 from ding_ext.errors import RunError
 
 _LAYER, _LOST = "torch.nn", "not stored"
 
 
 def encode(value: Any) -> Any:
-    """Default layers, such as `activation=nn.ReLU()`, are stored by name, and other objects only by their type."""
+    """Default layers, such as `activation=nn.ReLU()`, are stored by name, and other objects only by their type.
+
+    An address loses its secrets.
+    """
     if isinstance(value, Mapping):
         return {str(key): encode(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
@@ -23,6 +27,8 @@ def encode(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, str) and is_address(value):
+        return hidden(value)
     if type(value) in (bool, int, float, str, type(None)):
         return value
     name = type(value).__name__

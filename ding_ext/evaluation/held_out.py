@@ -15,6 +15,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import tensors_of
 from ding_ext.data.dataset.views import ViewSpec
 from ding_ext.data.formats.load import load_dataset
+from ding_ext.data.formats.paths import stored_size
 from ding_ext.data.sources.di_engine import STATES, Statistics, statistics_of
 from ding_ext.data.sources.file_stream import FileReader, FileStream
 from ding_ext.data.sources.iterables import BatchIterable, yields_batches
@@ -165,7 +166,7 @@ class _Streamed(_Sequential):
         once = copy.copy(stream)
         once.epochs = 1
         once.read_augmented = None
-        if self.origin() is not None and sum(path.stat().st_size for path in stream.paths) < _SMALL_STREAM:
+        if self.origin() is not None and sum(map(stored_size, stream.paths)) < _SMALL_STREAM:
             once.workers = 0
         self._reader = FileReader(once, wanted, timeout)
         super().__init__(partial(self._reader.tables, batch_size))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
+from ding_ext.data.formats.addresses import for_children
 from ding_ext.run import layout
 from ding_ext.sweep.plan import Plan, Trial
 
@@ -72,6 +73,7 @@ def _start(plan: Plan, task: Task, gpu: str | None, device: str) -> subprocess.P
     run = plan.folder / task.trial.name
     run.mkdir(exist_ok=True)
     variables = {**os.environ, "OMP_NUM_THREADS": "1", **({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})}
+    variables.update(for_children())
     command = [sys.executable, "-m", "ding_ext.sweep.worker", str(run), *_arguments(plan, task, device)]
     with (run / OUTPUT).open("ab") as output:
         return subprocess.Popen(

@@ -1,21 +1,25 @@
-"""From paths to the files that readers get: through folders, gzip and zip."""
+"""From paths and addresses to the files that readers get: through folders, downloads and archives."""
 
-import gzip
+import hashlib
+import os
 import re
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+
+from filelock import FileLock
 
 from ding_ext import limits
-from ding_ext.data.formats import folder
-from ding_ext.data.formats.paths import Paths, located, natural
+from ding_ext.atomic import atomically
+from ding_ext.data.formats import folder, remote
+from ding_ext.data.formats.addresses import STORES, Address
+from ding_ext.data.formats.archives import Budget, is_packed, unpack
+from ding_ext.data.formats.paths import Paths, Place, is_journal, located, natural, outermost
 from ding_ext.data.formats.readers import lerobot, minari
-from ding_ext.data.formats.readers.base import HEAD_BYTES, LogFile
-from ding_ext.data.formats.sniff import may_be_a_log, seems_to_be
-from ding_ext.errors import DataError, describe
+from ding_ext.data.formats.readers.base import LogFile
+from ding_ext.data.formats.readers.video import cache_folder
+from ding_ext.errors import DataError
 
 #: In a folder or an archive these are passed over. Any other file there must be a log.
 _NOT_LOGS = re.compile(
@@ -24,17 +28,91 @@ _NOT_LOGS = re.compile(
 )
 #: What Hugging Face's `datasets`, and so `imitation`, saves beside its Arrow files.
 _OF_ARROW = ("dataset_info.json", "state.json")
+_OF_LEROBOT = "meta/info.json"
 
 
 def log_files(paths: Paths, scratch: Path | None = None) -> Iterator[LogFile]:
-    """An unpacked file lasts until the next is asked for. A list keeps its order; a folder or glob is sorted."""
-    for path in located(paths):
-        yield from _expanded(LogFile(path, str(path)), _Budget(path, scratch), depth=0)
+    """A fetched or unpacked file lasts until the next is asked for. A list keeps its order; a folder is sorted."""
+    for place in located(paths):
+        if isinstance(place, Path):
+            yield from _expanded(LogFile(place, str(place)), scratch)
+        elif place.scheme not in STORES:
+            yield LogFile(Path(os.devnull), str(place), database=place)
+        else:
+            for address in _logs_at(place):
+                with fetched(address, scratch) as path:
+                    yield from _expanded(LogFile(path, str(address)), scratch)
+
+
+def places_of_logs(paths: Paths) -> list[Place]:
+    """The logs that these name, with none opened. A dataset that is a folder counts as one, as does a database."""
+    found: list[Place] = []
+    for place in located(paths):
+        found += _logs_in(place.absolute()) if isinstance(place, Path) else _logs_at(place)
+    return found
 
 
 def listed(paths: Paths) -> list[Path]:
-    """The logs that these name, with none opened. A dataset that is a folder counts as one."""
-    return [log.absolute() for path in located(paths) for log in _logs_in(path)]
+    """Those of the logs that are on this machine."""
+    return [log for place in located(paths) if isinstance(place, Path) for log in _logs_in(place.absolute())]
+
+
+def is_converted(path: str) -> bool:
+    (place, *_) = located(path)
+    if isinstance(place, Path):
+        return folder.is_ours(place)
+    return place.scheme in STORES and folder.MANIFEST in remote.files_under(remote.matches(place)[0])
+
+
+@contextmanager
+def fetched(place: Place, scratch: Path | None = None) -> Iterator[Path]:
+    """Give one log as a local file or folder of the same name."""
+    if isinstance(place, Path):
+        yield place
+        return
+    files = remote.files_under(place)
+    if _OF_LEROBOT in files:  # its videos are read as training goes on, so they must last
+        yield _cached(files)
+        return
+    with tempfile.TemporaryDirectory(prefix="ding_ext-", dir=scratch) as temporary:
+        target = Path(temporary, place.name.strip(".")[-100:] or "log")
+        for name, file in files.items():
+            remote.download(file, target / name)
+        yield target
+
+
+def _cached(files: dict[str, Address]) -> Path:
+    listing = repr([(file, file.size, file.version) for file in files.values()])
+    target = cache_folder().with_name("datasets") / hashlib.sha256(listing.encode()).hexdigest()[:32]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(target.with_suffix(".lock")):
+        if not target.exists():
+            with atomically(target) as draft:
+                for name, file in files.items():
+                    remote.download(file, draft / name)
+    return target
+
+
+def _logs_at(address: Address) -> list[Address]:
+    if address.scheme not in STORES:
+        return [address]
+    matches = {Path(each.url): each for each in remote.matches(address)}
+    return [log for path in outermost(set(matches)) for log in _logs_under(matches[path])]
+
+
+def _logs_under(prefix: Address) -> list[Address]:
+    """The rules for folders are applied to an outline of the prefix, made of empty files."""
+    files = remote.files_under(prefix)
+    if "" in files:
+        return [files[""]]
+    with tempfile.TemporaryDirectory(prefix="ding_ext-") as outline:
+        by_path = {Path(outline, name): file for name, file in files.items()}
+        for path in by_path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        logs = _logs_in(Path(outline))
+    root = prefix.url.rstrip("/")
+    return [by_path.get(log) or Address(root + str(log).removeprefix(outline)) for log in logs]
 
 
 def _logs_in(path: Path) -> list[Path]:
@@ -48,76 +126,30 @@ def _is_one_log(path: Path) -> bool:
 
 
 def _children(path: Path) -> Iterator[Path]:
-    for child in sorted(path.iterdir(), key=natural):
+    children = set(path.iterdir())
+    for child in sorted(children, key=natural):
         circular = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
         describes_arrow = child.name in _OF_ARROW and any(path.glob("*.arrow"))
-        if not (_NOT_LOGS.search(child.name) or circular or describes_arrow):
+        if not (_NOT_LOGS.search(child.name) or circular or describes_arrow or is_journal(child, children)):
             yield child
 
 
-class _Budget:
-    def __init__(self, path: Path, scratch: Path | None) -> None:
-        self.scratch, self.size, self._name, self._spent = scratch, path.stat().st_size, path, 0
-
-    def spend(self, size: int) -> None:
-        self._spent += size
-        what = f"{self._name} unpacks to more than {{}} bytes."
-        limits.BYTES.check(self._spent, what, limits.ARCHIVE_EXPANSION * self.size)
-
-
-def _expanded(source: LogFile, budget: _Budget, depth: int) -> Iterator[LogFile]:
+def _expanded(source: LogFile, scratch: Path | None, budget: Budget | None = None, depth: int = 0) -> Iterator[LogFile]:
     if source.path.is_dir():
         if _is_one_log(source.path):
             yield source
             return
         for path in _children(source.path):
-            inner = budget if depth else _Budget(path, budget.scratch)
-            yield from _expanded(LogFile(path, f"{source.name}/{path.name}", source.packed_size), inner, depth)
+            yield from _expanded(
+                LogFile(path, f"{source.name}/{path.name}", source.packed_size), scratch, budget, depth
+            )
     elif not source.path.is_file():
         raise DataError(f"{source.name} is not a regular file. Save its content to one first.")
-    elif source.head.startswith(b"\x1f\x8b") or _is_archive(source):
+    elif is_packed(source):
         limits.ARCHIVE_DEPTH.check(depth + 1, f"{source.name} is an archive more than {{}} deep.")
-        with tempfile.TemporaryDirectory(prefix="ding_ext-", dir=budget.scratch) as scratch:
-            unpacked = LogFile(_unpack(source, Path(scratch), budget), source.name, budget.size)
-            yield from _expanded(unpacked, budget, depth + 1)
+        budget = budget or Budget(source)
+        with tempfile.TemporaryDirectory(prefix="ding_ext-", dir=scratch) as temporary:
+            unpacked = LogFile(unpack(source, Path(temporary), budget), source.name, budget.size)
+            yield from _expanded(unpacked, scratch, budget, depth + 1)
     else:
         yield source
-
-
-def _is_archive(source: LogFile) -> bool:
-    """npz files and those of torch.save are zips too, and have readers of their own."""
-    names = source.zip_names
-    ours = names and (all(name.endswith(".npy") for name in names) or any(name.endswith("/data.pkl") for name in names))
-    return source.head.startswith(b"PK\x03\x04") and not ours and "[Content_Types].xml" not in names
-
-
-def _unpack(source: LogFile, scratch: Path, budget: _Budget) -> Path:
-    kind = "zip" if source.head.startswith(b"PK") else "gzip"
-    try:
-        if kind == "gzip":
-            with gzip.open(source.path) as packed:
-                head = packed.read(HEAD_BYTES)
-                if not may_be_a_log(head):
-                    raise DataError(f"{source.name} is gzip of what seems to be {seems_to_be(head)}, not of a log.")
-                packed.seek(0)
-                _copy(packed, scratch / "unpacked", budget)
-            return scratch / "unpacked"
-        with zipfile.ZipFile(source.path) as archive:
-            members = archive.infolist()
-            limits.FILES.check(len(members), f"{source.name} holds more than {{}} files.")
-            budget.spend(sum(member.file_size for member in members))  # zipfile reads no more than is declared
-            archive.extractall(scratch)
-        return scratch
-    except DataError:
-        raise
-    except (EOFError, zlib.error, zipfile.BadZipFile, gzip.BadGzipFile, ValueError) as error:
-        raise DataError(f"{source.name} seems to be a {kind} file that is cut off or damaged ({error}).") from None
-    except Exception as error:
-        raise DataError(f"{source.name} cannot be unpacked. {describe(error)}") from None
-
-
-def _copy(packed: IO[bytes] | gzip.GzipFile, target: Path, budget: _Budget) -> None:
-    with target.open("wb") as out:
-        while block := packed.read(1 << 22):
-            budget.spend(len(block))
-            out.write(block)

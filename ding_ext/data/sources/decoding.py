@@ -17,10 +17,12 @@ import os
 import pickle
 import queue
 import random
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import warnings
 import weakref
@@ -28,14 +30,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from ding_ext.data.formats.paths import Place
 from ding_ext.data.table import Table, table_of
-from ding_ext.errors import OfflineWarning, RunError, SettingError, describe
+from ding_ext.errors import OfflineWarning, RunError, SettingError, StorageError, describe
 from ding_ext.tree import map_tree
 
 if TYPE_CHECKING:
@@ -47,7 +49,7 @@ _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_
 
 
 class FileTask(NamedTuple):
-    path: Path
+    path: Place
     augmented: bool
     seed: int
 
@@ -91,8 +93,9 @@ class Decoder:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", OfflineWarning)
             try:
-                table = self._table(transform, (read or _load)(task.path))
-            except (SettingError, MemoryError, ImportError):  # no other file would fare better
+                with _opened(task.path, read) as path:
+                    table = self._table(transform, (read or _load)(path))
+            except (SettingError, StorageError, MemoryError, ImportError):  # no other file would fare better
                 raise
             except Exception as error:
                 return Decoded(None, describe(error), [])
@@ -122,6 +125,16 @@ def _table_of(batch: dict[str, Any]) -> Table:
     """A dataset's observations are checked already, and keep their gaps and their precision."""
     obs: Table = {name: map_tree(np.asarray, batch.pop(name)) for name in ("obs", "next_obs") if name in batch}
     return {**obs, **table_of(batch)}
+
+
+def _opened(place: Place, read: Callable[[Any], Any] | None) -> contextlib.AbstractContextManager[Place]:
+    """The user's own function gets a local path. `load_dataset` takes the address, and names it in its messages."""
+    if isinstance(place, os.PathLike):  # the readers are slow to import
+        return contextlib.nullcontext(place)
+    from ding_ext.data.formats.files import fetched
+    from ding_ext.data.formats.load import load_dataset
+
+    return contextlib.nullcontext(place) if getattr(read, "func", read) in (None, load_dataset) else fetched(place)
 
 
 def _load(path: Any) -> Any:
@@ -191,7 +204,7 @@ def serve() -> None:
 
 
 class _Worker:
-    def __init__(self, packed: tuple[bytes, dict[str, str]]) -> None:
+    def __init__(self, packed: tuple[bytes, dict[str, str]], scratch: str) -> None:
         self.link, theirs = socket.socketpair()
         self._packed: Any = packed
         self._receiving = threading.Lock()
@@ -204,7 +217,7 @@ class _Worker:
                 [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**_KEEP_MEMORY, **os.environ, "OMP_NUM_THREADS": "1"},
+                env={**_KEEP_MEMORY, **os.environ, "OMP_NUM_THREADS": "1", "TMPDIR": scratch},
             )
 
     def decode(self, task: FileTask, release: Callable[[], None]) -> Decoded:
@@ -244,12 +257,13 @@ class Workers:
         files = {
             name: getattr(each, "__file__", "") for name, each in sys.modules.copy().items() if name.encode() in packed
         }
-        workers = [_Worker((packed, files)) for _ in range(count)]
+        scratch = tempfile.mkdtemp(prefix="ding_ext-")  # a worker is killed, and cannot remove what it has fetched
+        workers = [_Worker((packed, files), scratch) for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(2 * count, "ding_ext-worker")
-        self.close = weakref.finalize(self, _end, workers, self._threads)
+        self.close = weakref.finalize(self, _end, workers, self._threads, scratch)
 
     def submit(self, task: FileTask) -> Future[Decoded]:
         return self._threads.submit(_decode, self._idle, task)
@@ -260,7 +274,7 @@ def _decode(idle: queue.SimpleQueue[_Worker], task: FileTask) -> Decoded:
     return worker.decode(task, lambda: idle.put(worker))
 
 
-def _end(workers: list[_Worker], threads: ThreadPoolExecutor) -> None:
+def _end(workers: list[_Worker], threads: ThreadPoolExecutor, scratch: str) -> None:
     threads.shutdown(wait=False, cancel_futures=True)
     for worker in workers:
         worker.process.kill()
@@ -269,3 +283,4 @@ def _end(workers: list[_Worker], threads: ThreadPoolExecutor) -> None:
         threads.shutdown()
     for worker in workers:
         worker.link.close()
+    shutil.rmtree(scratch, ignore_errors=True)

@@ -6,7 +6,6 @@ A stream's files form one sequence, pass after pass, each pass in a new order. A
 from __future__ import annotations
 
 import math
-import os
 import sys
 import zlib
 from collections import deque
@@ -16,11 +15,12 @@ from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ding_ext.data.dataset.views import ViewSpec
+from ding_ext.data.formats.paths import Paths, absolute, stored_size
 from ding_ext.data.order import derived_seed, permutation
 from ding_ext.data.sources.decoding import Decoded, Decoder, FileTask, Workers
 from ding_ext.data.table import Table, as_given, bytes_in, joined, layout, require_same_layout, rows_in, taken
@@ -28,9 +28,6 @@ from ding_ext.deadline import Deadline, slices
 from ding_ext.errors import DataError, RunError, SettingError, warn
 from ding_ext.settings import whole_number
 from ding_ext.tree import map_tree, slice_rows
-
-if TYPE_CHECKING:
-    from ding_ext.data.formats.paths import Paths
 
 #: Scaling is fitted on about this much, from this many files.
 _SAMPLE_BYTES, _SAMPLE_FILES = 8 << 20, 32
@@ -40,10 +37,11 @@ _file_order = lru_cache(4)(permutation)
 
 @dataclass(eq=False)
 class FileStream:
-    """Logs too many to load: a list of files, a folder or a glob.
+    """Logs too many to load: a list of files, a folder or a glob, on this machine or at an address.
 
     `read(path)` runs in one of `workers` processes, and returns a mapping of equally long arrays, an
     `OfflineDataset` or a list of rows; by default it is `load_dataset`. With no workers it runs in this process.
+    For an address, `path` is a temporary copy of the same name.
     `make_transform()` is called once in each worker, and returns a function from a file's columns to new ones. With
     `read_augmented`, an epoch is two passes, the augmented one last unless `augmented_first`.
 
@@ -66,7 +64,7 @@ class FileStream:
     skip_bad_files: int = 0
 
     def __post_init__(self) -> None:
-        from ding_ext.data.formats.files import listed
+        from ding_ext.data.formats.files import places_of_logs
 
         functions = dict(read=self.read, make_transform=self.make_transform, read_augmented=self.read_augmented)
         for name, given in functions.items():
@@ -74,9 +72,9 @@ class FileStream:
                 raise SettingError(f"{name} must be a function, not a {type(given).__name__}.")
         if not 0 <= self.held_back < 1:
             raise SettingError(f"held_back must be at least 0 and below 1, not {self.held_back!r}.")
-        self.paths = listed(self.files)
+        self.paths = places_of_logs(self.files)
         if not self.paths:
-            raise DataError(f"There are no files to stream in {self.files!r}.")
+            raise DataError(f"There are no files to stream in {', '.join(absolute(self.files)) or 'an empty list'}.")
         self.epochs = None if self.epochs is None else whole_number("epochs", self.epochs)
         self.seed = whole_number("seed", self.seed, least=0)
         self.group = whole_number("group", self.group)
@@ -154,7 +152,7 @@ class FileReader:
     def fingerprint(self) -> dict[str, str]:
         """Of the files' names and sizes: a stream cannot afford to read their content."""
         stream = self.stream
-        listing = repr([(path.name, os.path.getsize(path) if path.is_file() else 0) for path in stream.paths])
+        listing = repr([(path.name, stored_size(path)) for path in stream.paths])
         order = {"seed": stream.seed, "group": stream.group, "held_back": stream.held_back, "passes": self._passes}
         files = f"{len(stream.paths)} #{zlib.crc32(listing.encode(errors='replace')):08x}"
         return {"files": files, **{name: str(value) for name, value in order.items()}}

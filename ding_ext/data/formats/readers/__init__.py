@@ -3,6 +3,7 @@
 from ding_ext.data.formats.readers import (
     csv,
     d3rlpy2,
+    excel,
     flat_hdf5,
     json_lines,
     lerobot,
@@ -13,10 +14,14 @@ from ding_ext.data.formats.readers import (
     rllib,
     rllib_episodes,
     robomimic,
+    sql,
 )
 from ding_ext.data.formats.readers.base import Reader
 
 READERS: list[Reader] = [
+    sql.SERVER,
+    sql.FILE,
+    excel.READER,
     lerobot.READER,
     minari.HDF5,
     minari.ARROW,

@@ -11,6 +11,7 @@ import h5py
 
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.episodes.pieces import Piece
+from ding_ext.data.formats.addresses import Address
 from ding_ext.data.formats.readers.table import Findings
 
 HEAD_BYTES = 1 << 16
@@ -18,13 +19,15 @@ HEAD_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class LogFile:
-    """A file, already unpacked, or a folder that is one dataset."""
+    """A file, already fetched and unpacked; a folder that is one dataset; or a database on a server."""
 
     path: Path
     #: As the user knows it, such as `logs.zip/day1.csv`.
     name: str
     #: The size of the archive that it came out of.
     packed_size: int | None = None
+    #: With this, `path` is the null device.
+    database: Address | None = None
 
     @property
     def stored_size(self) -> int:
