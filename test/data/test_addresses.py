@@ -171,7 +171,7 @@ def test_child_processes_are_told_the_secret(web, monkeypatch, capfd):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     flags = ["--data", web.days[0], "--policy=bc", "--steps=2"]
-    said = [succeed("train", *flags, "--learners=2", "--set=offline.wandb_project=test")]
+    said = [succeed("train", *flags, "--learners=2", "--set=offline.wandb=test")]
     as_a_new_process(monkeypatch)
     said.append(succeed("sweep", *flags, *QUICK))
     assert Path("runs/sweep-day0/report.html").exists()

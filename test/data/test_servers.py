@@ -117,8 +117,9 @@ def test_tables_and_queries(database):
     for table in ("Shop", "shop", "public.large"):
         assert_is(load_dataset(address_of(port, "postgres"), query=table), LARGE if "large" in table else DAYS[0])
     query = """-- the first two
-        WITH own AS (SELECT md5(episode::text)::uuid AS episode, now() + step * interval '1 day' AS step, obs, action,
-        reward, terminated FROM "Shop" WHERE episode % 100 < 2 AND ':a;%s' LIKE ':a;%') SELECT * FROM own;"""
+        WITH own AS (SELECT lpad(episode::text, 32, '0')::uuid AS episode, now() + step * interval '1 day' AS step,
+        obs, action, reward, terminated FROM "Shop" WHERE episode % 100 < 2 AND ':a;%s' LIKE ':a;%')
+        SELECT * FROM own;"""
     found = load_dataset(f"postgresql://{HOST}:{port}/postgres?user=ann&password={SECRET}", query=query)
     assert_is(found, DAYS[0][:10])
     with pytest.raises(DataError, match="Its tables are: Shop, large"):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from decimal import Decimal
 from multiprocessing.pool import ThreadPool
+from threading import Event
 from typing import Any
 from uuid import UUID
 
@@ -26,7 +27,7 @@ _TABLES = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND na
 _READ_ONLY = "SET TRANSACTION READ ONLY"
 #: What each kind of server is told first. PostgreSQL might otherwise begin a scan where another reader's has got to.
 _FIRST = {
-    "postgresql": [_READ_ONLY, "SET LOCAL synchronize_seqscans = off"],
+    "postgresql": [_READ_ONLY, "SET LOCAL synchronize_seqscans = off", "SET LOCAL statement_timeout = '{}s'"],
     **{name: [_READ_ONLY] for name in ("mysql", "mariadb", "oracle")},
 }
 #: Arrow would give types that no other table has.
@@ -34,17 +35,23 @@ _PLAIN: dict[type, Callable[[Any], Any]] = {Decimal: float, UUID: str}
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
-    blocks = _from_server(source.database, options.query) if source.database else _from_file(source, options.query)
-    return arrow.pieces(_in_time(blocks), options, untyped=True)
+    given_up = Event()
+    query = options.query
+    blocks = _from_server(source.database, query) if source.database else _from_file(source, query, given_up)
+    try:
+        yield from arrow.pieces(_in_time(blocks), options, untyped=True)
+    finally:
+        given_up.set()
 
 
-def _from_file(source: LogFile, query: str | None) -> Blocks:
+def _from_file(source: LogFile, query: str | None, given_up: Event) -> Blocks:
     page_size = int.from_bytes(source.head[16:18], "big")
     if source.path.stat().st_size % page_size:  # SQLite would fill the last page with zeros
         raise EOFError("it ends inside a page")
     uri = f"{source.path.absolute().as_uri()}?mode=ro"
     try:
         with closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as connection:
+            connection.set_progress_handler(given_up.is_set, 1_000_000)
             tables = [name for (name,) in connection.execute(_TABLES)]
             cursor = connection.execute(_statement(query, tables, lambda name: '"' + name.replace('"', '""') + '"'))
             size = 0
@@ -66,7 +73,7 @@ def _from_server(address: Address, query: str | None) -> Blocks:
 
         with engine.connect() as connection:
             for statement in _FIRST.get(engine.name, []):
-                connection.exec_driver_sql(statement)
+                connection.exec_driver_sql(statement.format(limits.WAIT.value + 1))
             inspector = sqlalchemy.inspect(connection)
             tables = sorted([*inspector.get_table_names(), *inspector.get_view_names()])
             statement = _statement(query, tables, engine.dialect.identifier_preparer.quote)
