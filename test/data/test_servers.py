@@ -11,6 +11,7 @@ from servers import HOST, SECRET, assert_is, assert_no_secret, postgresql, proxy
 from ding_ext import FileStream, load_dataset
 from ding_ext.data.formats import addresses, remote
 from ding_ext.errors import DataError, OfflineError, StorageError
+from ding_ext.tree import leaves
 
 pytestmark = pytest.mark.slow
 DAYS = [shop(seed=day) for day in range(3)]
@@ -64,6 +65,14 @@ def test_a_prefix_that_is_one_dataset(s3, kind):
     s3.client.put("shop-v0", f"logs/{kind}/shop-v0", recursive=True)
     assert_is(load_dataset(f"s3://logs/{kind}/shop-v0"), *DAYS)
     assert [len(rows["reward"]) for rows in FileStream(f"s3://logs/{kind}", epochs=1, workers=0)] == [180]
+
+
+def test_a_robots_videos_outlast_the_loading(s3):
+    folder = Path(__file__).parents[1] / "robots/written/v3"
+    s3.client.put(str(folder), "logs/robot", recursive=True)
+    found, truth = (leaves(load_dataset(each)[:]) for each in ("s3://logs/robot", folder))
+    assert any(each.ndim == 4 for each in truth.values())
+    assert all(found[name].equal(truth[name]) for name in truth)
 
 
 @pytest.mark.parametrize("flags", [[], ["--stream"], ["--data=s3://logs/days/day1.csv", "--mix=1,1"]])

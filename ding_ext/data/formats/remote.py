@@ -52,7 +52,7 @@ def download(address: Address, target: Path) -> None:
     def fetch(system: Any) -> None:
         progress = Callback()
         system.get_file(url, str(target), callback=progress)
-        if progress.size not in (None, progress.value):
+        if progress.value < (progress.size or 0):
             raise ConnectionError(f"{progress.value:,} of {progress.size:,} bytes arrived")
 
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ import csv
 import json
 import resource
 import sys
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,14 +16,11 @@ from pathlib import Path
 def write_sheets(workbook: str, folder: str, most_bytes: str, wanted: str | None = None) -> None:
     from python_calamine import CalamineWorkbook, SheetTypeEnum
 
-    for kind, most in (
-        (resource.RLIMIT_DATA, most_bytes),
-        (resource.RLIMIT_FSIZE, most_bytes),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        resource.setrlimit(kind, (int(most), resource.getrlimit(kind)[1]))
-    with open(workbook, "rb") as file:
-        book = CalamineWorkbook.from_filelike(file)
+    limits = {resource.RLIMIT_DATA: int(most_bytes), resource.RLIMIT_FSIZE: int(most_bytes), resource.RLIMIT_CORE: 0}
+    for kind, most in limits.items():
+        with suppress(ValueError):  # the system has a lower one already
+            resource.setrlimit(kind, (most, most))
+    book = CalamineWorkbook.from_path(workbook)
     names = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
     for number, name in enumerate(names):
         if wanted in (None, name):

@@ -21,14 +21,14 @@ from ding_ext.data.formats.readers.names import plan_for
 from ding_ext.data.formats.sniff import OLD_OFFICE
 from ding_ext.errors import DataError, OfflineError, SettingError, suggestion
 
-_MAIN_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
+_MAIN_PARTS = {"xl/workbook.xml": "xlsx", "xl/workbook.bin": "xlsb", "content.xml": "ods"}
 _MOST_ROWS_ABOVE = 100
 #: What Python itself may take, beside the sheet.
 _OWN_BYTES = 64 << 20
 
 
 def matches(source: LogFile) -> bool:
-    return source.head.startswith(OLD_OFFICE) or not _MAIN_PARTS.isdisjoint(source.zip_names)
+    return source.head.startswith(OLD_OFFICE) or not _MAIN_PARTS.keys().isdisjoint(source.zip_names)
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
@@ -52,7 +52,10 @@ def _write_sheets(source: LogFile, folder: str, wanted: str | None) -> list[str]
             unpacked = sum(member.file_size for member in archive.infolist())
         limits.BYTES.check(unpacked, "It unpacks to more than {} bytes.", allowed)
     most = max(limits.BYTES.value, allowed) + _OWN_BYTES
-    command = [sys.executable, sheets.__file__, str(source.path), folder, str(most), *filter(None, [wanted])]
+    kind = next((kind for part, kind in _MAIN_PARTS.items() if part in source.zip_names), "xls")
+    link = Path(folder, f"book.{kind}")  # calamine goes by the name
+    link.symlink_to(source.path.absolute())
+    command = [sys.executable, sheets.__file__, str(link), folder, str(most), *filter(None, [wanted])]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if re.search(r"memory allocation|MemoryError|File too large|Cell limit", done.stderr):
         what = "A sheet spreads over more than {} bytes. Clear any stray cell far from its table."
