@@ -63,6 +63,10 @@ class Web(BaseHTTPRequestHandler):
 
     protocol_version = "HTTP/1.1"
 
+    def handle(self):
+        with suppress(ConnectionError):  # a client may leave once it has seen the headers
+            super().handle()
+
     def do_GET(self):
         self.close_connection = True
         path, _, query = self.path.partition("?")
