@@ -31,6 +31,7 @@ class Reading(_Section):
     ends: Literal["terminated", "truncated"] | None = Field(
         default=None, description="how an episode ends, where the log leaves that open"
     )
+    lagged: bool | None = Field(default=None, description="each row holds the action and reward that led to it")
     literal: bool = Field(default=False, description="take the usual names and the flags at their word")
 
 
@@ -158,6 +159,15 @@ class Settings(Scoring, Online, Processing, Splitting, Streaming, Reading):
         default=None, min_length=1, description="RUN or RUN:CHECKPOINT, whose weights to start from"
     )
     timeout: float = Field(default=300.0, gt=0, description="seconds that a dataset or a node may make no progress")
+
+
+def reading_of(given: Mapping[str, Any]) -> Reading:
+    """None stands for a setting's default."""
+    try:
+        return Reading(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SettingError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
 
 
 def settings_of(cfg: Config) -> Settings:

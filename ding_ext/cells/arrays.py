@@ -13,7 +13,9 @@ from ding_ext.limits import check_depth
 from ding_ext.tree import Tree
 
 
-def values(name: str, array: Any, first_row: int = 0, decimal_comma: bool = False, keep_text: bool = False) -> Tree:
+def values(
+    name: str, array: Any, first_row: int = 0, decimal_comma: bool | None = None, keep_text: bool = False
+) -> Tree:
     """Structs as dicts, lists as further axes, and text as the numbers that it spells."""
 
     def convert(array: Any, shape: tuple[int, ...], depth: int) -> Tree:
@@ -48,7 +50,7 @@ def values(name: str, array: Any, first_row: int = 0, decimal_comma: bool = Fals
     return convert(array, (len(array),), 0)
 
 
-def numbers_or_gaps(name: str, array: pa.Array, first_row: int = 0, decimal_comma: bool = False) -> np.ndarray:
+def numbers_or_gaps(name: str, array: pa.Array, first_row: int = 0, decimal_comma: bool | None = None) -> np.ndarray:
     """A column of single numbers, with NaN for the missing ones."""
     gaps = spelling.is_gap(array)
     if gaps.all():
@@ -64,14 +66,16 @@ def plain(array: Any) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         return array.storage
     if pa.types.is_dictionary(array.type):
-        return array.dictionary_decode()
+        return plain(array.dictionary_decode())
+    if str(array.type) == "string_view":
+        return array.cast(pa.large_string())
     return array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
 
 
 def array_of(cells: Any) -> pa.Array:
     """From a list or a pandas Series. Values of mixed types, such as 0 beside false, are read as their text."""
     if getattr(getattr(cells, "dtype", None), "name", "").startswith("period"):  # Arrow would give their numbers
-        cells = cells.dt.start_time if hasattr(cells, "dt") else cells.to_timestamp()
+        cells = np.asarray(cells.array.to_timestamp())
     try:
         return pa.array(cells)
     except (pa.ArrowException, OverflowError):

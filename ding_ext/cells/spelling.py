@@ -14,9 +14,16 @@ from ding_ext.errors import DataError
 #: What is trimmed from both ends of a cell. A spreadsheet marks text with a leading apostrophe.
 PADDING = " \0\t\r\n\xa0\ufeff\u200b'"
 _TRUE, _FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
-#: A comma that cannot be a thousands separator, as that follows 1 to 3 digits and comes before exactly 3.
-_DECIMAL_COMMA = r"^[-+−]?((0|\d{4,})?,\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([. ]\d{3})+,\d+|\d+,\d+[eE][-+]?\d+)$"  # noqa: RUF001
-_GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "\\n", "<na>", "-", "--", "?")
+#: A comma that cannot be a thousands separator, as that follows 1 to 3 digits and comes before exactly 3; or points
+#: that must be such.
+_DECIMAL_COMMA = (
+    r"^[-+\x{2212}(]?((0|\d{4,})?,\d+|\d+,(\d{1,2}|\d{4,})|\d{1,3}([. ]\d{3})+,\d+|\d+,\d+[eE][-+]?\d+"
+    r"|[1-9]\d{0,2}(\.\d{3}){2,})[-)]?$"
+)
+#: A number such as 1.250 or 1,250, whose mark may be of decimals or of thousands.
+_IN_DOUBT = r"^[-+−(]?[1-9]\d{0,2}[.,]\d{3}[-)]?$"  # noqa: RUF001
+_SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
+GAPS = ("", "na", "n/a", "nan", "null", "none", "nil", "\\n", "<na>", "-", "--", "?", *_SPREADSHEET_ERRORS)
 #: A number in any spelling, or an amount with its unit, which is a mistake to name and no category.
 _NUMERAL = (
     r"^[-+\x{2212}(]?[$€£]? ?"
@@ -40,16 +47,43 @@ def as_labels(array: pa.Array) -> pa.Array:
     return trimmed(array.cast(pa.string()).fill_null(""))
 
 
-def shows_decimal_comma(texts: pa.Array) -> bool:
-    with_comma = texts.filter(pc.match_substring(texts, ","))
-    return bool(pc.any(pc.match_substring_regex(trimmed(with_comma), _DECIMAL_COMMA)).as_py())
+def has_decimal_commas(texts: pa.Array) -> bool | None:
+    """What a column's own cells show: 0,5 and 1.000.000 have them, and 0.5 and 1,000,000 do not. None if none does."""
+    marked = trimmed(texts.filter(pc.or_(pc.match_substring(texts, ","), pc.match_substring(texts, "."))))
+    for part in (marked[:100], marked[100:]):
+        part = pc.utf8_normalize(part, "NFKC")
+        telling = part.filter(
+            pc.and_not(pc.match_substring_regex(part, r"\d"), pc.match_substring_regex(part, _IN_DOUBT))
+        )
+        if len(telling):
+            return pc.any(pc.match_substring_regex(telling, _DECIMAL_COMMA)).as_py()
+    return None
+
+
+def first_in_doubt(texts: pa.Array) -> int:
+    """The place of a cell such as 1.250 or 1,250, or -1."""
+    encoded = texts.dictionary_encode()
+    found = pc.index(pc.match_substring_regex(trimmed(encoded.dictionary), _IN_DOUBT), True).as_py()
+    return -1 if found < 0 else pc.index(encoded.indices, found).as_py()
+
+
+def has_whole_numbers(texts: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(trimmed(pc.unique(texts)), r"^[-+]?[1-9]\d*$")).as_py())
+
+
+def is_empty(array: pa.Array) -> np.ndarray:
+    """Whether each cell has nothing in it. A label such as `none` is something."""
+    empty = array.is_null(nan_is_null=True)
+    if is_text(array.type):
+        empty = pc.or_kleene(empty, pc.is_in(trimmed(array), pa.array(["", "nan", "NaN", "NULL", "\\N", "#N/A"])))
+    return empty.to_numpy(zero_copy_only=False)
 
 
 def is_gap(array: pa.Array) -> np.ndarray:
     """Whether each cell of a column of numbers is a missing one."""
     gaps = array.is_null(nan_is_null=True)
     if is_text(array.type):
-        gaps = pc.or_(gaps, pc.is_in(pc.utf8_lower(trimmed(array)), pa.array(_GAPS)))
+        gaps = pc.or_(gaps, pc.is_in(pc.utf8_lower(trimmed(array)), pa.array(GAPS)))
     return gaps.to_numpy(zero_copy_only=False)
 
 
@@ -60,6 +94,8 @@ def kind_of(array: pa.Array) -> str | None:
         return None
     if not is_text(array.type):
         return "flag" if pa.types.is_boolean(array.type) else "number"
+    with contextlib.suppress(pa.ArrowInvalid):
+        return kind_of(present.cast(pa.float64()))
     texts = pc.utf8_lower(pc.utf8_normalize(trimmed(present), "NFKC"))
     distinct = set(pc.unique(texts).to_pylist())
     words = distinct - {"0", "1"}
@@ -86,7 +122,7 @@ def are_vectors(texts: pa.Array) -> bool:
     return len(first) > 0 and (str(first[0])[0] in "[{" or pc.all(pc.starts_with(first, "(")).as_py())
 
 
-def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> pa.Array:
+def parse(texts: pa.Array, decimal_comma: bool | None, place: Callable[[int], str]) -> pa.Array:
     """`place` names the cell at an index, for messages."""
     given, texts = texts, trimmed(texts)
     if are_vectors(texts):
@@ -97,11 +133,6 @@ def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> 
     is_flag = pc.is_in(lower, pa.array(_TRUE + _FALSE))
     if pc.all(is_flag).as_py() and _numbers(texts) is None:
         return pc.is_in(lower, pa.array(_TRUE))
-    if decimal_comma and (index := _first_ambiguous_point(texts)) >= 0:
-        raise DataError(
-            f"{place(index)} has {given[index].as_py().strip()!r}, whose point may mark decimals or thousands, "
-            "as other columns have decimal commas. Use one convention throughout."
-        )
     texts = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), _NEGATIVE, r"-\1\2\3")
     texts = _without_grouping(texts, decimal_comma)
     if (numbers := _numbers(texts)) is not None:
@@ -118,13 +149,6 @@ def parse(texts: pa.Array, decimal_comma: bool, place: Callable[[int], str]) -> 
     raise DataError(f"{place(index)} has {cell[:40]!r}, which is not a number.")
 
 
-def _first_ambiguous_point(texts: pa.Array) -> int:
-    """The place of a cell such as 1.250, if nothing in its own column says what the point is; or -1."""
-    like_thousands = pc.match_substring_regex(texts, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
-    telling = pc.and_not(pc.match_substring_regex(texts, "[.,]"), like_thousands)
-    return -1 if pc.any(telling).as_py() else pc.index(like_thousands, True).as_py()
-
-
 def _numbers(texts: pa.Array) -> pa.Array | None:
     with contextlib.suppress(pa.ArrowInvalid):
         floats = texts.cast(pa.float64())  # first, as the cast to integers would also take 0x10
@@ -134,13 +158,13 @@ def _numbers(texts: pa.Array) -> pa.Array | None:
     return None
 
 
-def _without_grouping(texts: pa.Array, decimal_comma: bool) -> pa.Array:
+def _without_grouping(texts: pa.Array, decimal_comma: bool | None) -> pa.Array:
     """In the plain spelling, with a decimal point. A cell that fits no known spelling is left to fail."""
     spaces = " \xa0\u202f'\u2019"
     marks, point = (f"{spaces}.", ",") if decimal_comma else (f"{spaces},", r"\.")
     grouped = rf"^[-+]?[1-9]\d{{0,2}}([{marks}]\d{{3}})+({point}\d+)?$"
     is_grouped = pc.match_substring_regex(texts, grouped)
-    if not decimal_comma and not pc.any(pc.match_substring_regex(texts, rf"[.{spaces}]|,.*,")).as_py():
+    if decimal_comma is None and not pc.any(pc.match_substring_regex(texts, rf"[.{spaces}]|,.*,")).as_py():
         return texts  # nothing in the column says what the comma of 1,234 is
     plain = pc.if_else(is_grouped, pc.replace_substring_regex(texts, f"[{marks}]", ""), texts)
     if not decimal_comma:

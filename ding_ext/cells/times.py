@@ -1,5 +1,6 @@
 """Dates and times, as seconds. pandas is imported only for a log that has some in text."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -19,11 +20,17 @@ def typed_seconds(array: pa.Array) -> np.ndarray:
     return whole.to_numpy(zero_copy_only=False) / _PER_SECOND[array.type.unit]
 
 
-def are_compact_dates(numbers: np.ndarray) -> bool:
-    """Such as 20250131."""
-    year, month, day = numbers // 10_000, numbers // 100 % 100, numbers % 100
-    fits = (year >= 1900) & (year < 2100) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
-    return numbers.dtype.kind == "i" and bool(fits.all())
+def of_compact_dates(numbers: np.ndarray) -> np.ndarray | None:
+    """The seconds of days such as 20250131, or of months such as 202501. None for other numbers."""
+    dates = numbers * 100 + 1 if numbers[0] < 1e6 else numbers
+    if not ((dates >= 1900_00_00) & (dates < 2100_00_00)).all() or (numbers % 1).any():
+        return None
+    year, month, day = (part.astype(np.int64) for part in (dates // 10_000, dates // 100 % 100, dates % 100))
+    if not ((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)).all():
+        return None
+    return (
+        ((year - 1970) * 12 + month - 1).astype("datetime64[M]").astype("datetime64[D]").astype(float) + day - 1
+    ) * _DAY
 
 
 class Dates:
@@ -33,6 +40,9 @@ class Dates:
         self.day_first = day_first
 
     def seconds(self, name: str, texts: pa.Array) -> np.ndarray:
+        for zone in (None, "UTC"):
+            with contextlib.suppress(pa.ArrowInvalid):
+                return typed_seconds(texts.cast(pa.timestamp("us", zone)))
         encoded = texts.dictionary_encode()
         return self._distinct(name, encoded.dictionary)[encoded.indices.to_numpy()]
 

@@ -103,7 +103,7 @@ def _seen(dataset: OfflineDataset, settings: Settings) -> tuple[list[int], list[
     if settings.obs_layout != "state_and_images":
         return [] if isinstance(seen, dict | tuple) else list(seen.shape[1:]), []
     if not processor.pictures:
-        raise SettingError("offline.obs_layout is state_and_images, and no part of an observation is a uint8 picture.")
+        raise SettingError("offline.obs_layout is state_and_images, and no part of an observation is a picture.")
     names = [name.removeprefix("obs/") for name in processor.pictures]
     shapes = [[name, list(seen[f"image_{index}"].shape[1:])] for index, name in enumerate(names)]
     return [seen["state"].shape[1] if "state" in seen else 0], shapes

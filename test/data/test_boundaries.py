@@ -183,7 +183,7 @@ def test_starts_alone_give_episodes():
     np.savez("log.npz", **{name: COLUMNS[name] for name in ("obs", "action", "reward")}, episode_starts=starts)
     loaded = load("log.npz")
     assert loaded.dataset.episode_lengths.tolist() == [3, 2, 4, 1] and not loaded.dataset.episode_terminated.any()
-    assert loaded.notes == ["The log says where episodes start, but not how they end. All count as truncated."]
+    assert "--ends terminated" in loaded.notes[0]
 
 
 def without_rewards(columns):
@@ -225,7 +225,7 @@ def test_cloning_a_log_with_no_reward_from_end_to_end():
 
 
 def test_robomimic_warns_of_dones_at_every_end_and_takes_the_keys_that_are_chosen():
-    keys = {"arm": np.arange(12.0).reshape(4, 3), "camera": np.zeros((4, 8, 8, 3), np.uint8), "grip": np.ones((4, 1))}
+    keys = {"arm": np.ones((4, 3)), "camera": np.zeros((4, 8, 8, 3), np.uint8), "grip": np.ones((4, 1))}
     demo = {f"{group}/{key}": values for group in ("obs", "next_obs") for key, values in keys.items()}
     demo.update(actions=np.zeros((4, 2)), rewards=np.zeros(4), dones=[0, 0, 0, 1])
     samples.write_hdf5("log", **{f"data/demo_{n}/{key}": values for n in range(2) for key, values in demo.items()})
@@ -240,8 +240,8 @@ def test_robomimic_warns_of_dones_at_every_end_and_takes_the_keys_that_are_chose
 
 @pytest.mark.parametrize("column", ["action_logp", "temperature"])
 def test_a_column_that_only_later_files_have_is_named(column):
-    writers.frame(COLUMNS).to_parquet("a.parquet")
+    writers.frame(samples.steps([14], seed=1)).to_parquet("a.parquet")
     writers.frame(COLUMNS).assign(**{column: -1.0}).to_parquet("b.parquet")
     loaded = load("*.parquet")
     assert loaded.notes == [f"Column {column} is left out, as a.parquet lacks it."]
-    torch.testing.assert_close(loaded.dataset[14:], load_dataset("a.parquet")[:])
+    torch.testing.assert_close(loaded.dataset[:14], load_dataset("a.parquet")[:])

@@ -26,7 +26,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.errors.OfflineWarning"
         ("rllib/cartpole_small.json", 3, 102, 3, 34.0),
         ("rllib/cartpole_parquet", 21, 4137, 21, 197.0),
         ("rllib/pendulum_medium.zip", 50, 10_000, 0, -524.30),
-        ("imitation/pendulum.npz", 56, 11_200, 56, -189.40),
+        ("imitation/pendulum.npz", 56, 11_200, 0, -189.40),
+        ("neorl2/DMSD.npz", 1000, 100_000, 0, 494.45),
+        ("neorl2/SafetyHalfCheetah.npz", 18, 18_000, 0, 1769.31),
+        ("d4rl/hopper_medium_9k.npz", 21, 9013, 21, 1327.38),
+        ("d4rl/hopper_medium_replay_8k.npz", 50, 8491, 42, 444.90),
+        ("reagent/dqn_workflow.zip", 18, 323, 18, 17.94),
         ("stable_baselines/pendulum.npz", 100, 19_900, 0, -149.87),
     ],
 )
@@ -35,7 +40,7 @@ def test_public_logs(public_data, path, episodes, transitions, terminated, mean_
     assert (len(dataset.episode_returns), len(dataset)) == (episodes, transitions)
     assert dataset.episode_terminated.sum() == terminated
     assert dataset.episode_returns.mean() == pytest.approx(mean_return, abs=0.005)
-    assert ("action_logp" in dataset[[0]]) == path.startswith("rllib")
+    assert ("action_logp" in dataset[[0]]) == path.startswith(("rllib", "reagent"))
 
 
 @pytest.mark.parametrize("wrapping", ["none", "gzip", "zip"])
@@ -53,6 +58,27 @@ def test_a_format_is_known_by_its_content(name, wrapping):
     loaded = load(path)
     assert loaded.format == name
     samples.assert_holds(loaded.dataset, columns)
+
+
+@pytest.mark.parametrize(
+    ("path", "columns", "rows", "mean_reward"),
+    [
+        ("hillstrom/hillstrom.csv.gz", "action=segment reward=visit obs=recency,history,zip_code", 64_000, 0.1468),
+        (
+            "vowpal_wabbit/dsjson_cb.json",
+            "action=_label_Action cost=_label_cost action_prob=_label_probability obs=c.FromUrl.weather,c.FromUrl.0.name",
+            23,
+            0.522,
+        ),
+        ("vowpal_wabbit/dsjson_cb.json", "action=_label_Action cost=_label_cost obs=c.FromUrl", 23, 0.522),
+        ("vowpal_wabbit/cats_room_temp.json", "action=_label_ca.action cost=_label_ca.cost obs=c", 100, -5.487),
+    ],
+)
+def test_public_bandit_logs(public_data, path, columns, rows, mean_reward):
+    mapping = {role: names.split(",") for role, names in (each.split("=") for each in columns.split())}
+    dataset = load_dataset(public_data / path, columns=mapping, bandit=True)
+    assert (len(dataset), dataset.episode_terminated.sum()) == (rows, rows)
+    assert dataset.episode_returns.mean() == pytest.approx(mean_reward, abs=0.0005)
 
 
 def test_the_other_public_logs(public_data):

@@ -82,7 +82,7 @@ def test_a_video_of_codes_gives_depths(logarithmic):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "stored", "unit"), [("PNG", "u2", 1000)])
+@pytest.mark.parametrize(("kind", "stored", "unit"), [("PNG", "u2", 1000), ("TIFF", "f4", 1)])
 def test_a_clone_learns_how_far_a_box_is_and_its_exports_agree(kind, stored, unit):
     distance = np.random.default_rng(0).uniform(0.5, 1.5, 90)
     scenes = np.full((90, 64, 64), 2.0)

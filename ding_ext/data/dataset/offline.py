@@ -19,6 +19,7 @@ from ding_ext.data.episodes.columns import Column, Stored
 from ding_ext.data.episodes.log import Log, rows_of
 from ding_ext.data.episodes.pieces import RESERVED
 from ding_ext.data.episodes.recoding import chained, recoded
+from ding_ext.data.episodes.rows import Rules
 from ding_ext.data.order import permutation
 from ding_ext.data.table import Table, rows_in
 from ding_ext.errors import DataError, SettingError, warn
@@ -65,7 +66,7 @@ class OfflineDataset:
         notes: list[str] = []
         collector = Collector(notes)
         collector.add_file("the arrays", [{**usual, "next_obs": next_obs, **more_columns}])
-        log = cut(collector.steps(), notes)
+        log = cut(collector.rows(), Rules(from_files=False), notes)
         for note in notes:
             warn(note)
         return whole(log)

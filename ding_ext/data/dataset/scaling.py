@@ -129,8 +129,12 @@ def _scale(column: Column, dataset: OfflineDataset) -> Scale:
     return Scale(torch.tensor(found.mean, dtype=kind), torch.tensor(std, dtype=kind), compressed)
 
 
-def _brightest(column: Column, dataset: OfflineDataset) -> int:
-    """255 for a picture, and the largest for a grid of small codes."""
+def _brightest(column: Column, dataset: OfflineDataset) -> float:
+    """255 for a picture, the largest for a grid of small codes, and a far depth in a sample of depth maps."""
+    if column.dtype.kind == "f":
+        rows = dataset.log_rows(np.linspace(0, len(dataset) - 1, 64).astype(np.int64))
+        depths = np.abs(column.take(rows).numpy())
+        return float(np.quantile(depths[depths > 0], 0.9)) if depths.any() else 1.0
     largest = 255 if column.on_disk else 1
     for block in outliers.blocks_of(column, dataset):
         largest = max(largest, int(block.max()))

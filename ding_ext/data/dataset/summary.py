@@ -65,7 +65,9 @@ def summarise(dataset: OfflineDataset) -> dict[str, Any]:
 def _range(column: Column) -> tuple[np.ndarray, np.ndarray]:
     """Of a video, that of its first frame."""
     low = high = column.span(slice(0, 1))[0]
-    for rows in [] if column.on_disk and column.dtype == np.uint8 else blocks(len(column), column.row_bytes):
+    for rows in (
+        [] if column.on_disk and is_grid(column.shape[1:], column.dtype) else blocks(len(column), column.row_bytes)
+    ):
         block = column.span(rows)
         low, high = np.fmin(low, np.fmin.reduce(block)), np.fmax(high, np.fmax.reduce(block))
     return np.reshape(low, -1), np.reshape(high, -1)
@@ -106,7 +108,11 @@ def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict
         elif name == "obs" and len(constant) and len(log.spec.features) == len(low) > 1:
             doubts.append(f"Column {_listed([log.spec.features[place].name for place in constant])} never changes.")
         elif name.startswith(("obs", "action/")) or name == "action":
-            if len(constant) == len(low) and not columns[name].on_disk:
+            if (
+                len(constant) == len(low)
+                and not columns[name].on_disk
+                and not (name == "obs" and log.spec.is_featureless)
+            ):
                 doubts.append(f"{name} never changes.")
             elif len(constant) and len(columns[name].shape) == 2:
                 doubts.append(f"{name} never changes at index {_listed(constant)}.")

@@ -1,4 +1,9 @@
-"""Decides where episodes end, and how, by one rule for every format.
+"""Cuts a log's rows into episodes. The evidence counts in this order, and a weaker kind never overrules a stronger:
+
+1. what the user has said;
+2. ids and steps, or the format's own episodes;
+3. flags;
+4. what can be inferred from next observations, waits, features and rewards.
 
 A terminal flag says that nothing follows a transition's reward. It also ends the episode, unless the log marks the
 episode's end apart and goes on past the flag, as a maze does that flags every step at its goal.
@@ -8,211 +13,180 @@ from dataclasses import replace
 
 import numpy as np
 
-from ding_ext.data.episodes import ordering
-from ding_ext.data.episodes.collector import Steps
-from ding_ext.data.episodes.columns import Column, Following, Reordered, Stored, blocks
+from ding_ext.data.episodes import clock, copies, endings, layouts
+from ding_ext.data.episodes.collector import whole_if_possible
+from ding_ext.data.episodes.columns import Following, Reordered, Stored
+from ding_ext.data.episodes.layouts import FINAL
 from ding_ext.data.episodes.log import Log, breaks, rows_of
-from ding_ext.data.episodes.pieces import EPISODE, FIRST, NO_ACTION, STEP
+from ding_ext.data.episodes.ordering import put_in_order
+from ding_ext.data.episodes.pieces import END, ENDS, EPISODE, FIRST, NO_ACTION, NO_DISCOUNT, OPEN, PADDED, STEP
+from ding_ext.data.episodes.rows import LAST, Rows, Rules, before, starts_of
 from ding_ext.errors import DataError
-from ding_ext.spec.spec import MASK, NEXT_MASK, Spec
-from ding_ext.tree import Tree, leaves, map_tree
+from ding_ext.spec.spec import MASK, NEXT_MASK
+from ding_ext.tree import Tree, map_tree
 
 _SAMPLE = 2048
+#: With no end flags, ids that have this many rows on average are those of endless series.
+_ENDLESS_ROWS = 100
+#: The roles that may have set each flag.
+_ROLES = {
+    "terminated": ("terminated", "not_terminal", "done"),
+    "truncated": ("truncated", "done"),
+    END: ("is_last",),
+    FIRST: ("is_first",),
+}
+#: A mark: where each row stood before those with no action were taken out.
+_PLACE = "place among all rows"
 
 
-def cut(steps: Steps, notes: list[str], time_limit: int | None = None, step_mapped: bool = False) -> Log:
-    """Cut steps into episodes, and add to `notes` whatever had to be assumed."""
-    columns, spec = dict(steps.columns), steps.spec.with_objective(rewarded=steps.rewarded)
-    final = columns.pop("final_obs", None)
-    ids, counter, no_action, first = (
-        columns.pop(name).span(slice(None)) if name in columns else None for name in (EPISODE, STEP, NO_ACTION, FIRST)
-    )
-    terminal, marked, ends = steps.terminated, steps.marked, steps.ends  # a row with both flags is terminal
-    file_rows = np.diff(steps.file_ends, prepend=0)
-    files = np.repeat(np.arange(len(file_rows), dtype=np.min_scalar_type(len(file_rows))), file_rows)
-    if counter is not None and step_mapped and not spec.timed:
-        spec = replace(spec, timed=not ordering.counts_steps(files if ids is None else ids, counter))
-    if ids is None and first is None and not spec.timed:
-        _note_unfinished(steps, ends if no_action is None else ends | no_action, notes)
-    episodes, order = _ordered(steps, spec, files if ids is None else ids, counter, ids is not None or step_mapped)
-    if order is not None:
-        columns = map_tree(lambda column: _reorder(column, order), columns)
-        episodes, terminal, marked, ends = episodes[order], terminal[order], marked[order], ends[order]
-        counter, no_action, first = (each if each is None else each[order] for each in (counter, no_action, first))
-    apart = np.append(np.diff(episodes) != 0, True)
-    if first is not None:
-        apart |= np.roll(first, -1)
-    if (marked.any() or ids is not None or first is not None) and _flags_stay_set(columns, ends, marked | apart):
-        notes.append(
-            f"{(ends & ~marked & ~apart).sum():,} terminal flags come in runs inside episodes, as at a goal. "
-            "They stay terminal transitions, and end no episode."
-        )
-        ends = marked
-    if counter is not None:
-        apart |= (_gaps if spec.timed else _jumps)(counter, ends | apart, notes)
-    ends = ends | apart
-    last_seen = None
-    if no_action is not None:
-        kept, last_seen, terminal, ends = _without_bare_rows(no_action, apart, terminal, ends, notes)
-        whole, columns = columns, map_tree(lambda column: _reorder(column, kept), columns)
-        if not len(kept):
-            raise DataError("No row has an action.")
-    if "next_obs" in columns:
-        ends = _end_at_breaks(columns["obs"], columns["next_obs"], ends, steps.marks_time_limits, notes)
-    if time_limit is not None and final is None:
-        ends = _end_at_limit(ends, time_limit)
-
-    starts = np.concatenate([[0], np.flatnonzero(ends) + 1])
-    lengths, terminated = np.diff(starts), terminal[starts[1:] - 1]
-    if (
-        first is not None
-        and not (terminal.any() or steps.marks_time_limits)
-        and lengths[:-1].min(initial=lengths.max()) < lengths.max()
-    ):
-        notes.append("The log says where episodes start, but not how they end. All count as truncated.")
-    if time_limit is not None:
-        terminated &= lengths < time_limit
-    elif not steps.marks_time_limits:
-        _suspect_time_limit(lengths, terminated, notes)
-
-    sizes = lengths
-    if "next_obs" not in columns:
-        known = np.full(len(lengths), final is not None)
-        if last_seen is not None:
-            rows = last_seen[starts[1:] - 1]
-            final, known = map_tree(lambda obs: _reorder(obs, rows), whole["obs"]), rows != kept[starts[1:] - 1]
-            if MASK in columns:
-                columns[NEXT_MASK] = Following(columns[MASK], _reorder(whole[MASK], rows), starts)
-        finals = [] if final is None else [final]
-        columns["next_obs"] = map_tree(lambda obs, last=None: Following(obs, last, starts), columns["obs"], *finals)
-        sizes = lengths - ~(terminated | known)  # where a truncated episode's last step led may not be known
-    elif MASK in columns and NEXT_MASK not in columns and len(columns[MASK].shape) == 2:
-        unknown = (ends | breaks(columns["obs"], columns["next_obs"]))[:, None]
-        columns[NEXT_MASK] = Stored(np.maximum(np.roll(columns[MASK].span(slice(None)), -1, 0), unknown))
+def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
+    """Add to `notes` whatever had to be assumed. `rows` is used up."""
+    if rules.from_files:
+        copies.drop_repeated_export(rows, notes)
+    put_in_order(rows, rules, notes)
+    if rules.from_files:
+        layouts.drop_padding(rows, notes)
+        layouts.shift_if_rows_hold_what_led_to_them(rows, rules, notes)
+    every_row = dict(rows.columns)
+    if rows.flag(NO_ACTION, PADDED).any():
+        rows.marks[_PLACE] = np.arange(len(rows))
+        layouts.fold_rows_with_no_action(rows, notes)
+    _take_discount_as_flags(rows, rules, notes)
+    flagged = _flagged_ends(rows, rules, notes)
+    ends = rows.marks[LAST] | flagged | before(rows.flag(FIRST))
+    ends |= _unflagged_resets(rows, ends, rules, notes)
+    unmarked = ends & ~flagged
+    ends |= rows.flag(FINAL) | _outages(rows, ends, flagged, rules, notes)
+    if rules.time_limit is not None and "final_obs" not in rows.columns:
+        ends = _end_at_limit(ends, rules.time_limit)
+    starts = starts_of(ends)
+    is_open = unmarked | (rows.flag(END) & ~rows.flag("terminated", "truncated"))
+    terminated = endings.terminated(rows, starts, is_open[ends], rules, notes)
+    sizes = _add_next_observations(rows, every_row, starts, terminated, rules)
     if not sizes.any():
         raise DataError(
             "There are no transitions: every episode is one truncated step with no next observation. "
             "If each row is a decision of its own, pass bandit=True (--bandit)."
         )
-    return replace(Log.of(columns, starts, sizes, terminated, np.flatnonzero(terminal & ~ends)), spec=spec)
+    if rows.untyped:
+        rows.columns["action"] = whole_if_possible(rows.columns["action"])
+    log = Log.of(rows.columns, starts, sizes, terminated, np.flatnonzero(rows.flag("terminated") & ~ends))
+    return replace(log, spec=rows.spec, lost_reward=rows.lost_reward)
 
 
-def _flags_stay_set(columns: dict[str, Tree], ends: np.ndarray, marked: np.ndarray) -> bool:
+def _take_discount_as_flags(rows: Rows, rules: Rules, notes: list[str]) -> None:
+    """A column such as `discount` may as well be a shop's. It counts only if its zeros lie where episodes end."""
+    if NO_DISCOUNT not in rows.marks:
+        return
+    zeros, ends = rows.marks[NO_DISCOUNT], rows.flag(LAST, *ENDS) | before(rows.flag(FIRST))
+    has_other_ends = EPISODE in rows.marks or ends[:-1].any()
+    if rules.literal or ((zeros & ~ends).any() if has_other_ends else not 0 < zeros.mean() <= 0.5):
+        del rows.marks[NO_DISCOUNT]
+        return
+    if not has_other_ends:
+        name = rules.names["discount"]
+        notes.append(f"Episodes terminate where {name} is 0. If it means something else, pass --column unused={name}.")
+    rows.marks["truncated"] = rows.flag("terminated", "truncated") & ~zeros
+    rows.marks["terminated"], rows.marks_time_limits = zeros, True
+    rows.marks.pop(OPEN, None)
+
+
+def _flagged_ends(rows: Rows, rules: Rules, notes: list[str]) -> np.ndarray:
+    """(N,) the rows at which a flag ends the episode."""
+    has_ids, last = EPISODE in rows.marks, rows.marks[LAST]
+    marked = rows.flag("truncated", END)
+    flagged = marked if END in rows.marks else marked | rows.flag("terminated")
+    is_bounded = has_ids or marked.any() or FIRST in rows.marks
+    if is_bounded and _flags_stay_set(rows, flagged, bounds := marked | last | before(rows.flag(FIRST))):
+        notes.append(
+            f"{(flagged & ~bounds).sum():,} terminal flags come in runs inside episodes, as at a goal. "
+            "They stay terminal transitions, and end no episode."
+        )
+        flagged = flagged & bounds
+    if has_ids and not rules.literal and not flagged.all():
+        _require_agreement_with_ids(rows, (flagged | before(rows.flag(FIRST))) & ~last, rules)
+    unfinished = int((last & ~flagged & ~rows.flag(FINAL)).sum())
+    if unfinished and not has_ids and FIRST not in rows.marks and not rows.spec.timed and flagged.any():
+        which = "The last episode has" if unfinished == 1 else f"{unfinished:,} episodes have"
+        notes.append(f"{which} no end flag, and count{'s' * (unfinished == 1)} as truncated.")
+    return flagged
+
+
+def _require_agreement_with_ids(rows: Rows, inner: np.ndarray, rules: Rules) -> None:
+    """A flag that was taken by its name alone may not end an episode that its id goes on with."""
+    for flag, roles in _ROLES.items():
+        role = next((each for each in roles if each in rules.names), None)
+        wrong = inner & (before(rows.flag(flag)) if flag == FIRST else rows.flag(flag))
+        if role is not None and role not in rules.mapped and wrong.any():
+            name, episode = rules.names[role], rows.ids[rows.marks[EPISODE][wrong.argmax()]]
+            order = "" if STEP in rows.marks else " If the rows are out of order, pass --column step=NAME."
+            raise DataError(
+                f"Column {name} is set inside episodes, in {wrong.sum():,} rows, first in episode {episode}. If it "
+                f"does end them, as where one id has many episodes, pass --column {role}={name}. "
+                f"If it means something else, pass --column unused={name}.{order}"
+            )
+
+
+def _flags_stay_set(rows: Rows, ends: np.ndarray, marked: np.ndarray) -> bool:
     """Say whether the terminal flags between marked ends belong to states that an episode stays in.
 
     Episodes of one step also give flags in a row. There a flag is no likelier after a flag than after any other step,
     the observations jump, and a time limit is counted from the last flag.
     """
-    inner, following = ends & ~marked, np.roll(ends, -1)
-    if (inner & following).sum() < (2 if "next_obs" in columns else 5) or ends.all():
+    inner, following, has_next = ends & ~marked, np.roll(ends, -1), "next_obs" in rows.columns
+    if (inner & following).sum() < (2 if has_next else 5) or ends.all():
         return False
     if following[inner].mean() < max(0.5, 2 * (following & ~ends & ~marked).sum() / (~ends).sum()):
         return False
-    if "next_obs" in columns:
-        return bool(breaks(columns["obs"], columns["next_obs"])[inner].mean() < 0.1)
+    if has_next:
+        return bool(rows.breaks_at(np.flatnonzero(inner)).mean() < 0.1)
     last_rows = np.flatnonzero(ends | marked)
     lengths, after_a_flag = np.diff(last_rows, prepend=-1), np.roll(inner[last_rows], 1) & marked[last_rows]
     timed_out = after_a_flag & (lengths == lengths.max())
     return bool(timed_out.sum() < max(after_a_flag.sum() / 2, 1) or (lengths == lengths.max()).sum() < 2)
 
 
-def _note_unfinished(steps: Steps, ends: np.ndarray, notes: list[str]) -> None:
-    if unfinished := int((~ends[steps.file_ends - 1]).sum()):
-        where = "The" if len(steps.file_ends) == 1 else f"In {unfinished} files the"
-        notes.append(f"{where} last episode has no end flag; it is kept, as truncated.")
-
-
-def _ordered(
-    steps: Steps, spec: Spec, ids: np.ndarray, counter: np.ndarray | None, sortable: bool
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return a number for each row's episode, and the order of the rows, or None if they are in it already.
-
-    Episodes go by their ids, so that the rows' order in the file does not count. Those of a table of plain numbers
-    keep the order in which they first appear, which stored runs rely on.
-    """
-    ends = steps.ends
-    if spec.timed and counter is not None:
-        # A site's rows may be spread over the files in any way, unless its times start again in each.
-        shared = np.zeros_like(ids) if steps.id_ranks is None else steps.id_ranks[ids]
-        ids = ids if ordering.has_repeats(shared, counter) else shared
-        order = counter.argsort(kind="stable") if ends.all() else ordering.by_time(ids, counter, ends)
-    else:
-        if steps.id_ranks is not None and not spec.is_plain:
-            ids = steps.id_ranks.argsort(kind="stable").argsort()[ids]
-        counter = counter if sortable else None
-        if counter is None and (ids[1:] >= ids[:-1]).all():  # sorting would take 24 bytes a row
-            return ids, None
-        order = ordering.by_steps(ids, counter, ends)
-    return ids, order if (np.diff(order) != 1).any() else None
-
-
-def _without_bare_rows(
-    bare: np.ndarray, apart: np.ndarray, terminal: np.ndarray, ends: np.ndarray, notes: list[str]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """A row with no action ends its episode, and is the observation that the row before it led to.
-
-    Returns the other rows, and for each: the row of its last observation if it ends an episode, and its two flags.
-    """
-    before_bare = np.append(bare[1:], False) & ~apart
-    if inside := int((bare & ~(ends | np.roll(ends, 1))).sum()):
-        notes.append(f"{inside} rows with no action have no end flag. Episodes are cut there, as truncated.")
-    kept, terminal = np.flatnonzero(~bare), terminal | (before_bare & np.roll(terminal, -1))
-    return kept, kept + before_bare[kept], terminal[kept], (ends | before_bare)[kept]
-
-
-def _reorder(column: Column, order: np.ndarray) -> Column:
-    return Stored(column.array[order]) if isinstance(column, Stored) else Reordered(column, order)
-
-
-def _jumps(counter: np.ndarray, ends: np.ndarray, notes: list[str]) -> np.ndarray:
-    """Where the step number does not go up by one. If it seldom does, it counts something else."""
-    jumps = np.append(np.diff(counter) != 1, False) & ~ends
-    if not 0 < 2 * jumps.sum() <= (~ends).sum():
-        return np.zeros_like(ends)
-    notes.append(
-        f"The step number jumps in {jumps.sum()} places with no end flag (first after row {jumps.argmax()}). "
-        "Episodes are cut there, as truncated."
-    )
-    return jumps
-
-
-def _gaps(times: np.ndarray, ends: np.ndarray, notes: list[str]) -> np.ndarray:
-    gaps = ordering.gaps_in(times, ends)
-    if gaps.any():
-        notes.append(f"In {gaps.sum()} places the wait for the next row is unusually long. Episodes are cut there.")
-    return gaps
-
-
-def _end_at_breaks(obs: Tree, next_obs: Tree, ends: np.ndarray, flagged: bool, notes: list[str]) -> np.ndarray:
-    """Also end an episode where the next observation is not the following row's: a reset that no flag marks."""
-    if flagged and not _sample_has_break(obs, next_obs, ends):
-        return ends
-    unmarked = breaks(obs, next_obs) & ~ends
-    count, inner = int(unmarked.sum()), int((~ends).sum())
-    if 2 * count > inner and ends[:-1].any():
+def _unflagged_resets(rows: Rows, ends: np.ndarray, rules: Rules, notes: list[str]) -> np.ndarray:
+    """Where the next observation is not the following row's, in a log that does not say what its episodes are."""
+    none = np.zeros_like(ends)
+    if "next_obs" not in rows.columns:
+        return none
+    sample = np.unique(np.linspace(0, len(ends) - 1, _SAMPLE).astype(np.int64))
+    are_known = (END in rows.marks or "episode" in rules.names) and not rules.literal
+    # A spot check halves the time to load a file that marks its time limits.
+    if (rows.marks_time_limits or are_known) and not rows.breaks_at(sample[~ends[sample]]).any():
+        return none
+    resets = breaks(rows.columns["obs"], rows.columns["next_obs"]) & ~ends
+    count, inner = int(resets.sum()), int((~ends).sum())
+    if are_known or (2 * count > inner and ends[:-1].any()):
         notes.append(
-            f"In {count} of {inner} rows next_obs is not the following row's obs. If the rows are shuffled, "
+            f"In {count:,} of {inner:,} rows next_obs is not the following row's obs. If rows are missing or shuffled, "
             "single transitions are still right, but returns, n-step targets, frame stacks and windows are not."
         )
-        return ends
+        return none
     if count:
         notes.append(
-            f"{count} episodes end with no flag, where next_obs is not the following row's obs "
-            f"(first at row {unmarked.argmax()}); they count as truncated."
+            f"{count:,} episodes end with no flag, where next_obs is not the following row's obs "
+            f"(first at row {resets.argmax()})."
         )
-    return ends | unmarked
+    return resets
 
 
-def _sample_has_break(obs: Tree, next_obs: Tree, ends: np.ndarray) -> bool:
-    """A file that marks its time limits is only spot-checked, which halves the time to load it."""
-    rows = np.unique(np.linspace(0, len(ends) - 1, _SAMPLE).astype(np.int64))
-    rows = rows[~ends[rows]]
-    pairs = zip(leaves(obs).values(), leaves(next_obs).values(), strict=True)
-    return any(
-        not now.take(rows[block] + 1).equal(following.take(rows[block]))
-        for now, following in pairs
-        for block in blocks(len(rows), now.row_bytes)
-    )
+def _outages(rows: Rows, ends: np.ndarray, flagged: np.ndarray, rules: Rules, notes: list[str]) -> np.ndarray:
+    """Where an endless log falls silent. An episode's id or flags outrank a gap in its steps."""
+    is_long = EPISODE not in rows.marks or len(rows) >= _ENDLESS_ROWS * ends.sum()
+    if STEP not in rows.marks:
+        return np.zeros_like(ends)
+    if not (rules.literal or (is_long and 2 * flagged.sum() < ends.sum())):
+        rises = np.diff(rows.marks[STEP])[~ends[:-1]]
+        if not rows.spec.timed and 0 < 10 * (skips := int((rises > 1).sum())) < len(rises):
+            notes.append(f"The step number skips in {skips:,} places. Rows may be missing there; episodes stay whole.")
+        return np.zeros_like(ends)
+    waits = clock.working_waits(rows.marks[STEP], rows.has_clock and not rules.literal)
+    found = np.append(clock.outages(waits, ~ends[:-1], spare_routine=not rules.literal), False)
+    if found.any():
+        notes.append(f"In {found.sum():,} places the wait for the next row is unusually long. Episodes are cut there.")
+    return found
 
 
 def _end_at_limit(ends: np.ndarray, time_limit: int) -> np.ndarray:
@@ -221,11 +195,30 @@ def _end_at_limit(ends: np.ndarray, time_limit: int) -> np.ndarray:
     return ends | (step_in_episode % time_limit == time_limit - 1)
 
 
-def _suspect_time_limit(lengths: np.ndarray, terminated: np.ndarray, notes: list[str]) -> None:
-    longest = int(lengths.max())
-    count = int((terminated & (lengths == longest)).sum())
-    if count >= 3 and longest >= 20:
-        notes.append(
-            f"{count} terminated episodes stop at exactly {longest} steps and none is longer. If that is a time "
-            f"limit, pass time_limit={longest} (--time-limit {longest}), or values will be cut off there."
-        )
+def _add_next_observations(
+    rows: Rows, every_row: dict[str, Tree], starts: np.ndarray, terminated: np.ndarray, rules: Rules
+) -> np.ndarray:
+    """Return the number of transitions in each episode."""
+    final, last = rows.columns.pop("final_obs", None), starts[1:] - 1
+    columns = rows.columns = rows.settled(rows.columns)
+    if "next_obs" in columns:
+        if MASK in columns and NEXT_MASK not in columns and len(columns[MASK].shape) == 2:
+            unknown = breaks(columns["obs"], columns["next_obs"])
+            unknown[last] = True
+            columns[NEXT_MASK] = Stored(np.maximum(np.roll(columns[MASK].span(slice(None)), -1, 0), unknown[:, None]))
+        return np.diff(starts)
+    known = rows.flag(FINAL)[last] | (final is not None)
+    if FINAL in rows.marks:
+        places = rows.marks[_PLACE][last] + known
+        final = rows.settled(map_tree(lambda obs: Reordered(obs, places), every_row["obs"]))
+        if MASK in columns:
+            columns[NEXT_MASK] = Following(columns[MASK], rows.settled(Reordered(every_row[MASK], places)), starts)
+    finals = [] if final is None else [final]
+    columns["next_obs"] = map_tree(lambda obs, last=None: Following(obs, last, starts), columns["obs"], *finals)
+    # Where a truncated episode's last step led is not known, so it makes no transition, unless its reward cannot be
+    # spared: it was flagged `done`, or is a payoff. Then its own observation stands in for the next.
+    unknown = ~(terminated | known)
+    if not rules.literal:
+        unknown &= ~(rows.flag(OPEN)[last] & (rules.time_limit is None))
+        unknown &= not endings.pays_at_the_end(rows, starts, unknown)
+    return np.diff(starts) - unknown

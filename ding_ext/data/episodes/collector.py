@@ -1,47 +1,21 @@
 """Gathers the pieces of one or more files into whole columns."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from ding_ext.cells.arrays import array_of
 from ding_ext.data.episodes.columns import Column, Stored, blocks, spooled
-from ding_ext.data.episodes.ids import EpisodeNumbers
-from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, FLAGS, NO_ACTION, PADDED, Piece, clean, usual_actions
+from ding_ext.data.episodes.pieces import EPISODE, FLAGS, NO_ACTION, STEP, Piece, clean, usual_actions
+from ding_ext.data.episodes.rows import FILE, Rows
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError
-from ding_ext.spec.spec import Spec
+from ding_ext.spec.spec import Objective, Spec
 from ding_ext.tree import Tree, leaves, map_named
 
-_USUAL = ("obs", "action", "reward", "next_obs", "final_obs", EPISODE)
-_GOES_ON = "goes on"
-
-
-@dataclass(frozen=True)
-class Steps:
-    """Logged steps that are not yet cut into episodes."""
-
-    columns: dict[str, Tree]
-    terminated: np.ndarray
-    #: The rows at which an episode ends whatever `terminated` says: by a time limit, or as the format marks it.
-    marked: np.ndarray
-    #: The rows after which the format says that the episode goes on.
-    goes_on: np.ndarray
-    #: Whether every file has a column for time limits.
-    marks_time_limits: bool
-    #: The row after each file's last.
-    file_ends: np.ndarray
-    #: The id of each episode number, as the reader gave it; and the place of those ids in natural order.
-    id_labels: list[Any]
-    id_ranks: np.ndarray | None = None
-    spec: Spec = field(default_factory=Spec)
-    rewarded: bool = True
-
-    @property
-    def ends(self) -> np.ndarray:
-        return self.marked | (self.terminated & ~self.goes_on)
+_USUAL = ("obs", "action", "reward", "next_obs", "final_obs")
 
 
 class Found(Protocol):
@@ -63,17 +37,18 @@ class Collector:
         self._left_out: set[str] = set()
         self._parts: dict[str, list[np.ndarray]] = {}
         self._lengths: dict[str, int] = {}
-        self._flags: dict[str, list[np.ndarray]] = {name: [] for name in (*FLAGS, _GOES_ON)}
+        #: For each mark, its parts by their first rows. A piece may lack it.
+        self._marks: dict[str, dict[int, np.ndarray]] = {}
+        self._ids: dict[object, int] = {}
         #: The first file with no rewards.
         self._unrewarded = ""
         self._has_rewards = False
-        self._episodes = EpisodeNumbers()
         self._marks_time_limits = True
-        self._file_ends = [0]
+        self._file_rows: list[int] = []
 
     def add_file(self, name: str, pieces: Iterable[Mapping[str, Tree]], found: Found | None = None) -> int:
         """Return its rows. `found` changes as the reader yields the pieces."""
-        rows = 0
+        rows, earlier = 0, self._lengths.get("action", 0)
         for raw in pieces:
             piece = clean(
                 raw, rows, self._discrete, self._template, bool(found and found.gaps), bool(found and found.precise)
@@ -81,47 +56,50 @@ class Collector:
             count = len(piece["action"])
             if not count:
                 continue
-            rows += count
             self._marks_time_limits &= "truncated" in piece
             self._has_rewards |= "reward" in piece
             if "reward" not in piece:
                 piece["reward"], self._unrewarded = np.zeros(count, np.float32), self._unrewarded or name
-            if END in piece:
-                piece[_GOES_ON] = ~piece[END]
-            flags = {flag: piece.pop(flag, np.zeros(count, bool)) for flag in self._flags}
-            for flag, parts in self._flags.items():
-                parts.append(flags[flag])
+            if self._template and (EPISODE in piece) != bool(self._ids):
+                raise DataError(f"Only one of this file and {self._first_file} has episode ids.")
             if EPISODE in piece:
-                ends = flags["truncated"] | flags[END] | (flags["terminated"] & ~flags[_GOES_ON])
-                piece[EPISODE] = self._episodes.number(piece, ends, file=len(self._file_ends))
+                piece[EPISODE] = self._numbered(piece[EPISODE], rows)
+            for mark in piece.keys() & {*FLAGS, EPISODE, STEP}:
+                self._marks.setdefault(mark, {})[earlier + rows] = piece.pop(mark)
             self._append(name, piece)
-        if rows:
-            self._file_ends.append(self._file_ends[-1] + rows)
+            rows += count
+        self._file_rows += [rows] if rows else []
         return rows
 
-    def steps(self, untyped: bool = False) -> Steps:
+    def rows(self, untyped: bool = False) -> Rows:
         if not self._template:
             raise DataError("Column obs has no rows: the log is empty.")
-        flags = {name: np.concatenate(parts) for name, parts in self._flags.items()}
-        columns = map_named(self._column, self._template)
-        # An empty cell makes floats of a column of whole numbers.
-        if (untyped or flags[NO_ACTION].any()) and self._discrete is None:
-            columns["action"] = _whole_if_possible(columns["action"])
-        for name, values in ((NO_ACTION, flags[NO_ACTION] | flags[PADDED]), (FIRST, flags[FIRST])):
-            if values.any():
-                columns[name] = Stored(values)
+        numbers = np.arange(len(self._file_rows), dtype=np.min_scalar_type(len(self._file_rows)))
+        marks = {FILE: np.repeat(numbers, self._file_rows)}
+        while self._marks:
+            name, parts = self._marks.popitem()
+            marks[name] = np.full(len(marks[FILE]), np.nan if name == STEP else 0, next(iter(parts.values())).dtype)
+            for start, part in parts.items():
+                marks[name][start : start + len(part)] = part
         if self._unrewarded and self._has_rewards:
             self._notes.append(f"{self._unrewarded} has no rewards, so the whole log counts as one with none.")
-        return Steps(
-            columns,
-            flags["terminated"],
-            flags["truncated"] | flags[END],
-            flags[_GOES_ON],
+        return Rows(
+            map_named(self._column, self._template),
+            marks,
             self._marks_time_limits,
-            np.array(self._file_ends[1:]),
-            self._episodes.labels,
-            rewarded=not self._unrewarded,
+            list(self._ids),
+            spec=Spec(objective=Objective(rewarded=not self._unrewarded)),
+            spooled=self._spool is not None,
+            untyped=(untyped or NO_ACTION in marks) and self._discrete is None,  # an empty cell makes floats too
         )
+
+    def _numbered(self, ids: np.ndarray, first_row: int) -> np.ndarray:
+        """Episodes are numbered as they first appear."""
+        if ids.dtype.kind == "f" and np.isnan(ids).any():
+            raise DataError(f"Row {first_row + np.isnan(ids).argmax()} has no episode id.")
+        encoded = array_of(ids).dictionary_encode(null_encoding="encode")
+        numbers = [self._ids.setdefault(each, len(self._ids)) for each in encoded.dictionary.to_pylist()]
+        return np.array(numbers, np.int32)[encoded.indices.to_numpy()]
 
     def _append(self, file: str, piece: Piece) -> None:
         if not self._template:
@@ -155,7 +133,14 @@ class Collector:
         if self._spool is not None:
             return spooled(self._spool_file(self._spool, name), (self._lengths[name], *empty.shape[1:]), empty.dtype)
         parts = self._parts.pop(name)
-        return Stored(parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=empty.dtype))
+        if len(parts) == 1:
+            return Stored(parts[0])
+        whole = np.empty((end := self._lengths[name], *empty.shape[1:]), empty.dtype)
+        while parts:  # each is freed as soon as it is copied
+            start = end - len(parts[-1])
+            whole[start:end] = parts.pop()
+            end = start
+        return Stored(whole)
 
 
 def _gains_gaps(before: Tree, now: Tree) -> bool:
@@ -164,7 +149,7 @@ def _gains_gaps(before: Tree, now: Tree) -> bool:
     return arrays and before.dtype.kind != "f" and now.dtype.kind == "f" and bool(np.isnan(now).any())
 
 
-def _whole_if_possible(actions: Column) -> Column:
+def whole_if_possible(actions: Column) -> Column:
     spans = (actions.span(rows) for rows in blocks(len(actions), actions.row_bytes))
     if not all(((span >= 0) & (span < 2**24) & (span == span.round())).all() for span in spans):
         return actions

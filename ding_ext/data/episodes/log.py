@@ -33,6 +33,10 @@ class Log:
     stretch: int | None = None
     #: (E,) if a log was joined more than once: a number that the copies of an episode share.
     copy_of: np.ndarray | None = None
+    #: The sum of the absolute rewards of the file's rows that are of no episode.
+    lost_reward: float = 0.0
+    #: For a table: the role of each column that is no feature, or "unused".
+    roles: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -63,6 +67,8 @@ class Log:
             np.concatenate([log.sizes for log in logs]),
             np.concatenate([log.terminated for log in logs]),
             copy_of=_copies(logs),
+            lost_reward=sum(log.lost_reward for log in logs),
+            roles=logs[0].roles,
         )
 
     def in_stretches(self, length: int) -> Log:
@@ -92,6 +98,15 @@ class Log:
     def rewards(self) -> np.ndarray:
         column = self.columns["reward"]
         return column.take(np.arange(len(column))).cpu().numpy()
+
+    @property
+    def reward_share(self) -> float:
+        """The share of the logged reward, by its absolute value, that reaches a transition."""
+        column, unlearned = self.columns["reward"], self.starts[1:][self.sizes < np.diff(self.starts)] - 1
+        if not (unused := float(column.take(unlearned).abs().sum()) + self.lost_reward):
+            return 1.0
+        total = sum(np.abs(column.span(rows)).sum(dtype=np.float64) for rows in blocks(len(column), 4))
+        return max(1 - unused / float(total + self.lost_reward), 0.0)
 
     @cached_property
     def terminal_rows(self) -> np.ndarray:

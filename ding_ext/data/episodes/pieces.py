@@ -5,14 +5,17 @@
 | obs, action | required; obs may nest |
 | reward | left out by a log that has none |
 | terminated, truncated | flags; boundaries.py decides whether a terminal one ends its episode |
+| OPEN | the terminal flags that may as well be time limits, as `done` may |
+| NO_DISCOUNT | where a column such as `discount` is 0, which is terminal if that column is what it seems |
 | END | flags for the last rows, from a format that knows its episodes: no other row is one |
 | FIRST | flags for the rows that start an episode |
 | next_obs | a row for each step |
 | final_obs | in place of next_obs: a row for each END in the piece |
 | EPISODE | ids, whose rows may be interleaved |
 | STEP | each row's number within its episode, or its time |
-| NO_ACTION | flags for the rows whose action's cell is empty, which hold only an observation |
-| PADDED | flags for the rows whose action and reward mean nothing, likewise |
+| NO_ACTION | flags for the rows whose action's cell is empty, which hold an observation or an outcome |
+| NO_OBS | flags for those of them whose features are empty too |
+| PADDED | flags for the rows whose action and reward mean nothing, which hold only an observation |
 | any other | a further column, passed on to batches |
 """
 
@@ -31,7 +34,9 @@ Piece = dict[str, Tree]
 
 EPISODE, STEP, NO_ACTION = "episode id", "step number", "no action"
 END, FIRST, PADDED = "episode end", "episode start", "padded row"
-FLAGS = ("terminated", "truncated", END, FIRST, NO_ACTION, PADDED)
+OPEN, NO_DISCOUNT, NO_OBS = "open end", "no discount", "no observation"
+ENDS = ("terminated", "truncated", END)
+FLAGS = (*ENDS, FIRST, NO_ACTION, NO_OBS, PADDED, OPEN, NO_DISCOUNT)
 _OBSERVATIONS = ("obs", "next_obs", "final_obs")
 #: Keys that batches use for values of their own.
 RESERVED = ("done", "value_gamma", "return_to_go")
@@ -64,9 +69,11 @@ def clean(
             {**arrays, "next_obs": _like_obs("next_obs", arrays["next_obs"], arrays["obs"])}
         )
         arrays[PADDED] = unknown
-    for name in {"action", "reward", "action_logp"} & set(arrays) if PADDED in arrays else ():
-        padded = arrays[PADDED].reshape(-1) != 0  # they may hold anything, even NaN, so a real row stands in
-        arrays[name] = np.nan_to_num(arrays[name]) if padded.all() else arrays[name][_stand_ins(padded)]
+    for name in {"action", "reward", "action_logp", "weight"} & set(arrays) if PADDED in arrays else ():
+        padded = arrays[PADDED].reshape(-1) != 0  # they may hold anything, even NaN
+        arrays[name] = np.where(padded & ~np.isfinite(arrays[name].T), 0, arrays[name].T).T
+    if "weight" in arrays and not isinstance(arrays["weight"], dict | tuple):
+        _refuse("weight", arrays["weight"], arrays["weight"] < 0, first_row, "but a row's weight cannot be negative")
     before = leaves(like["obs"], "") if like else {}
     precise = {
         name: before[name].dtype == np.float64 if name in before else wide or _needs_precision(array)
@@ -85,19 +92,19 @@ def clean(
 def whole_episode(piece: Piece, terminated: Any, knows_limits: bool = True) -> Piece:
     """Mark a piece as one episode. One observation more than actions is taken as the last.
 
-    `terminated` is a flag for the last row, or one for each. Without `knows_limits` it may be set at a time limit too.
+    `terminated` is a flag for the last row, one for each, or None for a piece that has its own or none.
+    Without `knows_limits` it may be set at a time limit too.
     """
     steps = len(piece["action"])
     last = np.arange(steps) == steps - 1
-    flags = np.reshape(terminated, -1) if np.ndim(terminated) else last & bool(terminated)
-    piece = {**piece, END: last, "terminated": flags, "truncated": last & ~flags[-1:].any() if knows_limits else None}
+    piece = {**piece, END: last}
+    if terminated is not None:
+        flags = np.reshape(terminated, -1) if np.ndim(terminated) else last & bool(terminated)
+        piece["terminated"] = flags
+        piece.update({"truncated": last & ~flags[-1:].any()} if knows_limits else {OPEN: flags})
     if "next_obs" not in piece and all(len(leaf) == steps + 1 for leaf in leaves(piece["obs"]).values()):
         piece.update(obs=slice_rows(piece["obs"], slice(steps)), final_obs=slice_rows(piece["obs"], slice(steps, None)))
     return piece
-
-
-def _stand_ins(padded: np.ndarray) -> np.ndarray:
-    return np.where(padded, padded.argmin(), np.arange(len(padded)))
 
 
 def _with_final_observations(arrays: Piece) -> Piece:
@@ -173,7 +180,7 @@ def _usual(name: str, array: np.ndarray, first_row: int, precise: bool, gaps: bo
         if array.size != len(array):
             raise DataError(f"Column {name} has shape {array.shape}, but needs one value a row.")
         array = array.reshape(-1)
-    if column == EPISODE:
+    if column in (EPISODE, STEP):
         return array
     dtype = array.dtype.newbyteorder("=")
     if precise and column in _OBSERVATIONS:

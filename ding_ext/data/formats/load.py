@@ -6,32 +6,36 @@ import errno
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from ding_ext.cells.arrays import is_frame
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.episodes.boundaries import cut
-from ding_ext.data.episodes.collector import Collector, Steps
+from ding_ext.data.episodes.collector import Collector
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.episodes.recoding import chained
+from ding_ext.data.episodes.rows import Ends, Rows, Rules
 from ding_ext.data.formats import folder
 from ding_ext.data.formats.files import log_files
 from ding_ext.data.formats.paths import Paths, absolute, located
-from ding_ext.data.formats.readers import READERS, frame
+from ding_ext.data.formats.readers import READERS, frame, nested
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.table import Findings
 from ding_ext.data.formats.sniff import HDF5, seems_to_be
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, warn
-from ding_ext.settings import whole_number
+from ding_ext.settings import Reading, reading_of
+from ding_ext.spec.labels import listed
 from ding_ext.spec.spec import MASK
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 Columns = Mapping[str, str | Sequence[str]]
+#: If less of the reward than this is learned from, the user is warned.
+_LEAST_REWARD_SHARE = 0.98
 #: Failures that say nothing about the file's content.
 _OF_THE_MACHINE = (errno.EACCES, errno.ENOSPC, errno.EDQUOT, errno.EMFILE)
 
@@ -53,89 +57,151 @@ def load_dataset(
     trust_pickle: bool = False,
     bandit: bool = False,
     query: str | None = None,
-    ends: Literal["terminated", "truncated"] | None = None,
+    ends: Ends | None = None,
+    lagged: bool | None = None,
     literal: bool = False,
 ) -> OfflineDataset:
     """Read a file, a folder, a glob, a list of those, a DataFrame, or a dataset in Minari's local cache by its id.
 
     `columns` says which of a table's columns is which, as in `{"reward": "profit", "obs": ["x", "y"]}`.
-    `time_limit` marks episodes of that many steps as truncated, for logs that flag them as done or not at all.
-    `discrete` gives the kind of action where the stored type misleads. `subset` picks a robomimic split, or one
-    policy of a multi-agent RLlib log. `trust_pickle` lets a pickle run its code, and HDF5 open other files.
-    With `bandit`, each row is a
-    decision of its own.
+    `time_limit` marks episodes of that many steps as truncated, and `ends` says how they end where no flag does, or
+    only `done`. With `lagged`, each row holds the action and the reward that led to it. With `bandit`, each row is a
+    decision of its own. `discrete` gives the kind of action where the stored type misleads. `subset` picks a
+    workbook's sheet, a robomimic split, or one policy of a multi-agent RLlib log, and `query` a database's rows.
+    `literal` takes usual names and flags at their word. `trust_pickle` lets a pickle run its code, and HDF5 open other
+    files.
 
     Whatever had to be assumed is issued as a warning.
     """
-    loaded = load(path, columns, time_limit, discrete, subset, trust_pickle, None, bandit, query, ends, literal)
+    mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
+    reading = dict(columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset, bandit=bandit)
+    reading.update(query=query, ends=ends, lagged=lagged, literal=literal)
+    loaded = load(path, trust_pickle=trust_pickle, **reading)
     for note in loaded.notes:
         warn(note)
     if is_frame(path):
         return loaded.dataset
-    mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
-    origin = dict(path=absolute(path), columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset)
-    return whole(replace(loaded.dataset.log, origin={**origin, "bandit": bandit, "query": query}))
+    return whole(replace(loaded.dataset.log, origin={"path": absolute(path), **reading}))
 
 
-def load(
-    path: Any,
-    columns: Columns | None = None,
-    time_limit: int | None = None,
-    discrete: bool | None = None,
-    subset: str | None = None,
-    trust_pickle: bool = False,
-    spool: Path | None = None,
-    bandit: bool | None = False,
-    query: str | None = None,
-    ends: Any = None,
-    literal: bool = False,
-) -> Loaded:
-    """With a folder to `spool` to, the columns are kept there and not in memory."""
-    time_limit = None if time_limit is None else whole_number("time_limit", time_limit)
-    if bandit and time_limit is not None:
-        raise SettingError("In a bandit log each row is a decision of its own, so it has no time limit.")
-    options = Options(columns or {}, trust_pickle, subset, query, in_blocks=spool is not None, bandit=bool(bandit))
-    if is_frame(path):
-        _require_choice_offered(options, None, "a DataFrame")
-        collector = Collector(options.notes, discrete)
-        with _blaming("The DataFrame", "a table"):
-            collector.add_file("The DataFrame", frame.read(path, options), options.findings)
-            log = _cut(collector.steps(), options, time_limit)
-        return Loaded(whole(log), frame.NAME, list(dict.fromkeys(options.notes)))
-    if len(set(given := [each.resolve() for each in located(path)])) < len(given):  # so that a split knows the copies
-        reading = (columns, time_limit, discrete, subset, trust_pickle, spool, bandit, query, ends, literal)
-        parts = {each: load(each, *reading) for each in set(given)}
-        notes = list(dict.fromkeys(note for each in given for note in parts[each].notes))
-        return Loaded(OfflineDataset.join([parts[each].dataset for each in given]), parts[given[0]].format, notes)
-    logs: list[tuple[str, Log]] = []
-    formats, maps_columns = [], False
-    for reader, sources in itertools.groupby(log_files(path, spool), _reader_of):
-        formats.append(folder.NAME if reader is None else reader.name)
-        _require_choice_offered(options, reader, formats[-1])
-        if reader is not None and reader.whole is not None:
-            if bandit or time_limit is not None or discrete is not None:
+def load(path: Any, *, trust_pickle: bool = False, spool: Path | None = None, **given: Any) -> Loaded:
+    """`given` has the settings of `Reading`. With a folder to `spool` to, the columns are kept there."""
+    reading = reading_of(given)
+    if reading.bandit and (reading.time_limit is not None or reading.ends is not None):
+        raise SettingError("In a bandit log each row is a decision of its own, so it has no time limit or open end.")
+    if not is_frame(path) and len(set(paths := [each.resolve() for each in located(path)])) < len(paths):
+        parts = {each: load(each, trust_pickle=trust_pickle, spool=spool, **given) for each in set(paths)}
+        notes = list(dict.fromkeys(note for each in paths for note in parts[each].notes))
+        joined = OfflineDataset.join([parts[each].dataset for each in paths])  # so that a split knows the copies
+        return Loaded(joined, parts[paths[0]].format, notes)
+    loader = _Loader(reading, trust_pickle, spool)
+    while True:
+        with suppress(_Stale):
+            return loader.load(path)
+
+
+class _Stale(Exception):
+    """A late block has shown that earlier ones must be read in another way."""
+
+
+class _Loader:
+    def __init__(self, reading: Reading, trust_pickle: bool, spool: Path | None) -> None:
+        self._reading, self._spool = reading, spool
+        chosen = reading.model_dump(include={"columns", "subset", "query", "bandit", "literal"})
+        self._options = Options(**chosen, trust_pickle=trust_pickle, in_blocks=spool is not None)
+        #: For each run of files of one format, what an earlier attempt has found.
+        self._found: dict[int, Findings] = {}
+
+    def load(self, path: Any) -> Loaded:
+        self._options.notes.clear()
+        logs, formats = ([self._frame(path)], [frame.NAME]) if is_frame(path) else self._files(path)
+        log = logs[0][1] if len(logs) == 1 else chained([log for _, log in logs], [name for name, _ in logs])
+        notes = self._options.notes
+        if folder.NAME not in formats and (share := log.reward_share) < _LEAST_REWARD_SHARE:
+            notes.append(
+                f"{1 - share:.1%} of the logged reward reaches no transition, as a truncated episode's last row has no "
+                "next observation. Log that, or if nothing follows those ends, pass --ends terminated."
+            )
+        return Loaded(whole(log), ", ".join(dict.fromkeys(formats)), list(dict.fromkeys(notes)))
+
+    def _frame(self, table: Any) -> tuple[str, Log]:
+        _require_choice_offered(self._options, None, "a DataFrame")
+        reader = Reader("a table", bool, lambda _, options: frame.read(table, options))
+        return self._collected(reader, [LogFile(Path(), "The DataFrame")], 0)
+
+    def _files(self, path: Any) -> tuple[list[tuple[str, Log]], list[str]]:
+        reading, logs, formats, maps_columns = self._reading, list[tuple[str, Log]](), list[str](), False
+        is_cut = reading.bandit or any(
+            each is not None for each in (reading.time_limit, reading.discrete, reading.ends, reading.lagged)
+        )
+        for reader, sources in itertools.groupby(log_files(path, self._spool), _reader_of):
+            formats.append(folder.NAME if reader is None else reader.name)
+            _require_choice_offered(self._options, reader, formats[-1])
+            maps_columns |= reader is not None and reader.has_columns
+            if reader is not None and reader.whole is None:
+                logs.append(self._collected(reader, sources, len(formats)))
+                continue
+            if reader is not None and is_cut:
                 raise SettingError(f"A {reader.name} dataset says itself where episodes end, and what its actions are.")
             for source in sources:
-                with _blaming(source.name, f"a {reader.name} dataset"):
-                    logs.append((source.name, reader.whole(source, options)))
-            maps_columns = True
-            continue
-        if reader is not None:
-            place = None if spool is None else Path(tempfile.mkdtemp(dir=spool))
-            own, maps_columns = replace(options, findings=Findings(), carried={}), maps_columns or reader.has_columns
-            logs.append(_collected(reader, sources, own, Collector(options.notes, discrete, place), time_limit))
-            continue
+                with _blaming(source.name, folder.NAME if reader is None else f"a {reader.name} dataset"):
+                    read = _converted if reader is None or reader.whole is None else reader.whole
+                    logs.append((source.name, read(source, self._options)))
+        if not logs:
+            raise DataError(f"There is no log in {', '.join(absolute(path)) or 'an empty list'}.")
+        if set(formats) == {folder.NAME} and (reading.columns or is_cut):
+            raise SettingError("A converted dataset has its columns, time limit and kind of action fixed already.")
+        if reading.columns and not maps_columns:
+            raise SettingError(
+                f"The format {formats[0]} says itself what its columns are. Leave out columns= (--column)."
+            )
+        return logs, formats
+
+    def _collected(self, reader: Reader, sources: Iterable[LogFile], number: int) -> tuple[str, Log]:
+        found = self._found[number] = self._found.get(number, Findings()).again()
+        options, names = replace(self._options, findings=found, carried={}), []
+        spool = None if self._spool is None else Path(tempfile.mkdtemp(dir=self._spool))
+        collector = Collector(options.notes, self._reading.discrete, spool)
         for source in sources:
-            with _blaming(source.name, folder.NAME):
-                logs.append((source.name, folder.read(source.path, options.notes)))
-    if not logs:
-        raise DataError(f"There is no log in {', '.join(absolute(path)) or 'an empty list'}.")
-    if set(formats) == {folder.NAME} and (columns or bandit or time_limit is not None or discrete is not None):
-        raise SettingError("A converted dataset has its columns, time limit and kind of action fixed already.")
-    if columns and not maps_columns:
-        raise SettingError(f"The format {formats[0]} says itself what its columns are. Leave out columns= (--column).")
-    dataset = whole(logs[0][1] if len(logs) == 1 else chained([log for _, log in logs], [name for name, _ in logs]))
-    return Loaded(dataset, ", ".join(dict.fromkeys(formats)), list(dict.fromkeys(options.notes)))
+            names.append(source.name)
+            found.partition = nested.partition_of(source.name)
+            with _blaming(source.name, reader.name):
+                # Stale blocks are still read to the end, so that one more attempt is enough.
+                pieces = (piece for piece in reader.read(source, options) if not found.stale)
+                rows = collector.add_file(source.name, pieces, found)
+            if not rows and not options.carried:
+                options.notes.append(f"{source.name} has no rows.")
+        if found.stale:
+            raise _Stale
+        name = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
+        with _blaming(name, reader.name):
+            if reader.flush is not None:
+                collector.add_file(name, reader.flush(options))
+            return name, self._cut(collector.rows(reader.untyped), options)
+
+    def _cut(self, rows: Rows, options: Options) -> Log:
+        reading, found = self._reading, options.findings
+        if (options.bandit or options.columns.keys() & {"cost", MASK}) and not found.sources:
+            raise SettingError(
+                "A cost, a mask and --bandit are for tables. This format says itself what its columns are."
+            )
+        if not reading.literal:
+            found.require_no_rivals(options.columns, options.notes)
+        found.finish(rows, options.notes)
+        names = {role: found.name(role) for role in found.sources}
+        rules = Rules(
+            reading.time_limit, reading.ends, reading.lagged, reading.literal, names=names, mapped=options.columns
+        )
+        log = cut(rows, rules, options.notes)
+        roles = found.roles(rows)
+        unread = [name for name, role in roles.items() if role == "unused" and name in found.not_numbers]
+        if unread and not {"obs", "unused"} & options.columns.keys():  # or else the user has left them out
+            options.notes.append(f"Column {listed(unread)} is left out, as it does not hold a number in every row.")
+        return replace(log, roles=roles)
+
+
+def _converted(source: LogFile, options: Options) -> Log:
+    return folder.read(source.path, options.notes)
 
 
 def _require_choice_offered(options: Options, reader: Reader | None, kind: str) -> None:
@@ -154,29 +220,6 @@ def _reader_of(source: LogFile) -> Reader | None:
     if reader is None:
         raise DataError(f"{source.name} is not a log: it seems to be {seems_to_be(source.head)}.")
     return reader
-
-
-def _collected(
-    reader: Reader, sources: Iterable[LogFile], options: Options, collector: Collector, time_limit: int | None
-) -> tuple[str, Log]:
-    names = []
-    for source in sources:
-        names.append(source.name)
-        with _blaming(source.name, reader.name):
-            rows = collector.add_file(source.name, reader.read(source, options), options.findings)
-        if not rows and not options.carried:
-            options.notes.append(f"{source.name} has no rows.")
-    name = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
-    with _blaming(name, reader.name):
-        if reader.flush is not None:
-            collector.add_file(name, reader.flush(options))
-        return name, _cut(collector.steps(reader.untyped), options, time_limit)
-
-
-def _cut(steps: Steps, options: Options, time_limit: int | None) -> Log:
-    if (options.bandit or options.columns.keys() & {"cost", MASK}) and not options.findings.sources:
-        raise SettingError("A cost, a mask and --bandit are for tables. This format says itself what its columns are.")
-    return cut(options.findings.finish(steps, options.notes), options.notes, time_limit, "step" in options.columns)
 
 
 @contextmanager

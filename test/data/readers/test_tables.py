@@ -67,7 +67,7 @@ def test_spellings_read_alike(spelling):
         (CSV.replace("obs_1", "obs_2"), "with a gap"),
         (CSV.replace("obs_1", "state"), "could be the obs"),
         (JSON_LINES[:-9], "Line 2 is not valid JSON"),
-        (JSON_LINES.replace('"action": 1, ', ""), "Line 2 has no action"),
+        (JSON_LINES.replace('"reward": -2, ', ""), "Line 2 has no reward"),
         (JSON_LINES.replace("[-1.5, 2]", "[-1.5]"), "obs has 1 values at row 1, and 2 before"),
         (CSV.replace("done", "action_prob"), "probability 0"),
     ],
@@ -110,10 +110,10 @@ def test_no_window_holds_rows_of_two_episode_ids():
     assert (batch["obs"].tolist(), batch["mask"].tolist()) == ([[5, 0], [6, 7], [7, 0]], [[1, 0], [1, 1], [1, 0]])
 
 
-def test_missing_steps_make_no_transition():
-    path = write("episode,t,obs,action,reward\n" + "".join(f"0,{t},{t},0,1\n" for t in (0, 1, 2, 5, 6)))
-    with pytest.warns(UserWarning, match="step number jumps"):
-        assert load_dataset(path)[:]["next_obs"].tolist() == [1, 2, 6]
+def test_an_id_holds_across_missing_steps_which_are_named():
+    path = write("episode,t,obs,action,reward\n" + "".join(f"0,{t},{t},0,0\n" for t in (*range(20), 25, 26)))
+    with pytest.warns(UserWarning, match="step number skips in 1 places"):
+        assert load_dataset(path)[:]["next_obs"].tolist() == [*range(1, 20), 25, 26]
 
 
 @pytest.mark.parametrize(("name", "value"), [("action_prob", 0.5), ("action_logp", math.log(0.5))])

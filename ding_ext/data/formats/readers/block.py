@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from ding_ext.cells import spelling, times
 from ding_ext.cells.arrays import numbers_or_gaps, plain, values
 from ding_ext.data.formats.readers.base import Options
-from ding_ext.data.formats.readers.names import Plan
+from ding_ext.data.formats.readers.plan import Plan
 from ding_ext.data.formats.readers.safe_pickle import PACKED, unpack
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
 from ding_ext.errors import DataError
@@ -25,14 +25,16 @@ FLAG_ROLES = ("terminated", "truncated", "done", "is_first", "is_last")
 class Block:
     def __init__(self, plan: Plan, columns: Mapping[str, Any], options: Options, first_row: int) -> None:
         self._plan, self._columns, self._options, self._first_row = plan, columns, options, first_row
-        self._found = found = options.findings
-        self._roles = {name: role for role in reversed(plan.sources) for name in plan.names(role)}
-        measured = [name for name, role in self._roles.items() if role not in ("episode", MASK) and name in columns]
-        found.decimal_comma |= any(
-            spelling.is_text(columns[name].type) and spelling.shows_decimal_comma(columns[name]) for name in measured
+        self._found = options.findings
+        #: Whether other blocks came before this one.
+        self._is_later = bool(self._found.sources)
+        #: Rows that hold only an observation or an outcome, and those of them whose features are empty too.
+        self.no_action = np.logical_and.reduce(
+            [spelling.is_empty(plain(columns[name])) for name in plan.names("action")]
         )
-        #: Rows that hold only an observation. Their other cells may be empty too.
-        self.no_action = np.logical_and.reduce([_is_empty(plain(columns[name])) for name in plan.names("action")])
+        self.no_obs = self.no_action.copy()
+        for name in plan.names("obs") if self.no_action.any() else ():
+            self.no_obs &= spelling.is_empty(plain(columns[name]))
 
     def read(self, name: str, role: str | None = None) -> Tree:
         try:
@@ -43,56 +45,93 @@ class Block:
 
     def _read(self, name: str, role: str | None) -> Tree:
         array = self._columns[name]
+        array = array if isinstance(array.type, pa.FixedShapeTensorType) else plain(array)
         if spelling.is_text(array.type) and len(array) and str(array[0]).startswith(PACKED):
             return stack_rows([unpack(text, self._options.trust_pickle) for text in array.to_pylist()], np.stack)
         if role == "episode":
             return self._ids()
         if role == "step":
-            return self._times(name, plain(array))
+            return self._steps(name, array)
         if role == MASK and isinstance(self._plan.sources[MASK], str):
-            return self._mask(name, plain(array))
+            return self._mask(name, array)
+        if (unread := self.no_obs if role == "obs" else self.no_action).any():
+            array = self._filled(plain(array), role, unread)
         if role in ("obs", "next_obs") and _is_scalar(plain(array)):
-            return self._feature(name, plain(array), self._plan.feature_of(name, role))
-        if self.no_action.any() and role not in ("obs", "next_obs"):
-            array = self._filled(plain(array), role)
-        is_one_action = role == "action" and len(self._plan.names(role)) == 1 and _is_scalar(plain(array))
-        if is_one_action and self._kind(name, texts := _as_text(plain(array)), spelling.kind_of_action) == "text":
-            return self._codes(name, name, texts, MOST_CHOICES)
+            return self._feature(name, array, self._plan.feature_of(name, role))
+        if role == "action" and len(self._plan.names(role)) == 1 and _is_scalar(plain(array)):
+            return self._action(name, _as_text(array))
         return self._values(name, array)
 
     def _values(self, name: str, array: Any) -> Tree:
-        return values(name, array, self._first_row, self._found.decimal_comma)
+        return values(name, array, self._first_row, self._has_decimal_commas(name, array))
 
-    def _filled(self, array: pa.Array, role: str | None) -> pa.Array:
-        """Stand-ins for the empty cells of rows with no action, which are never read."""
-        missing = _is_empty(array)
-        if role in FLAG_ROLES and not pa.types.is_nested(array.type):
-            return pc.if_else(missing & self.no_action, "0", array.cast(pa.string()))
-        return array.take(np.where(missing & self.no_action, missing.argmin(), np.arange(len(array))))
+    def _has_decimal_commas(self, name: str, array: pa.Array) -> bool | None:
+        """Each column goes by its own cells, in whichever block they tell. `Findings` refuses a doubt that remains."""
+        found = self._found
+        if name in found.decimal_commas or not spelling.is_text(array.type) or spelling.are_vectors(array):
+            return found.decimal_commas.get(name)
+        if (commas := spelling.has_decimal_commas(array)) is not None:
+            found.decimal_commas[name] = commas
+            found.stale |= self._is_later and (commas or name in found.doubts)
+            found.doubts.pop(name, None)
+            return commas
+        if (place := spelling.first_in_doubt(array)) >= 0:
+            found.doubts.setdefault(name, (self._first_row + place, array[place].as_py().strip()))
+        if found.semicolons and spelling.has_whole_numbers(array):
+            found.whole_numbers.add(name)
+        return "," in found.doubts.get(name, (0, ""))[1]
 
-    def _kind(
-        self, key: str, array: pa.Array, judge: Callable[[pa.Array], str | None] = spelling.kind_of
-    ) -> str | None:
-        """The column's first values decide. `key` is the feature's name, also for its twin in the next observation."""
-        kinds = self._found.kinds
-        if key not in kinds and (kind := judge(array)) is not None:
-            kinds[key] = kind
-        return kinds.get(key)
+    def _filled(self, array: pa.Array, role: str | None, unread: np.ndarray) -> pa.Array:
+        """In these rows an empty flag is not set and an empty reward is 0. Other empty cells get stand-ins."""
+        missing = spelling.is_empty(array)
+        if role in (*FLAG_ROLES, "reward", "cost") and not pa.types.is_nested(array.type):
+            zero = "0" if spelling.is_text(array.type) else pa.scalar(0).cast(_known(array.type))
+            return pc.if_else(missing & unread, zero, array.cast(_known(array.type)))
+        if missing.all() and role not in ("obs", "next_obs"):
+            return self._found.stand_ins.get(role or "", pa.array([1])).take(np.zeros(len(array), int))
+        self._found.stand_ins[role or ""] = array.take([missing.argmin()])
+        return array.take(np.where(missing & unread, missing.argmin(), np.arange(len(array))))
+
+    def _kind(self, key: str, array: pa.Array, judge: Callable[[pa.Array], str | None]) -> str | None:
+        """`key` is the feature's name, also for its twin in the next observation. A later block may show text."""
+        found, kind = self._found, self._found.kinds.get(key)
+        if kind is None or (kind != "text" and spelling.is_text(array.type)):
+            judged = judge(array)
+            if kind is None and judged is not None:
+                found.kinds[key] = judged
+                found.stale |= judged == "text" and self._is_later
+            elif judged == "text" and (kind == "flag" or len(array) >= min(max(self._first_row / 20, 3), 500)):
+                found.kinds[key], found.stale = judged, True
+        return found.kinds.get(key)
+
+    def _action(self, name: str, array: pa.Array) -> np.ndarray:
+        found = self._found
+        if spelling.is_text(array.type) and not found.has_fractions and found.kinds.get(name) != "text":
+            cells = spelling.trimmed(pc.unique(array).drop_null()[: MOST_CHOICES + 1]).to_pylist()
+            found.action_digits.update(cell for cell in cells if cell.isdecimal() and len(cell) < 20)
+            if len(set(map(int, found.action_digits))) < len(found.action_digits):  # such as 01 and 001
+                found.kinds[name] = "text"
+                found.stale |= self._is_later
+        if self._kind(name, array, spelling.kind_of_action) == "text":
+            return self._codes(name, name, array, MOST_CHOICES)
+        numbers = self._values(name, array)
+        found.has_fractions = found.has_fractions or (numbers.dtype.kind == "f" and bool((numbers % 1).any()))
+        return numbers
 
     def _feature(self, name: str, array: pa.Array, key: str) -> np.ndarray:
         found = self._found
-        had_gaps = key in found.gaps and key not in found.kinds
-        if key not in found.kinds and not had_gaps and (claimed := features.recognise(key, array)) is not None:
+        if key not in found.kinds and (claimed := features.recognise(key, array)) is not None:
             found.claimed[key], found.kinds[key] = claimed, claimed.kind
-            found.precise |= claimed.precise
+            found.stale |= self._is_later
         if key in found.claimed:
+            found.precise |= found.claimed[key].precise
             numbers = found.claimed[key].read(array)
-        elif self._kind(key, _as_text(array)) == "text":
-            if had_gaps:
-                raise DataError(f"Column {name} is empty up to row {self._first_row}, and has text after that.")
+        elif self._kind(key, _as_text(array), spelling.kind_of) == "text":
             return self._codes(name, key, array, MOST_CATEGORIES)
+        elif array.type == pa.float64():
+            numbers = array.to_numpy(zero_copy_only=False)
         else:
-            numbers = numbers_or_gaps(name, array, self._first_row, found.decimal_comma)
+            numbers = numbers_or_gaps(name, array, self._first_row, self._has_decimal_commas(name, array))
         if numbers.dtype.kind == "f" and not np.isfinite(numbers).all():
             if np.isinf(numbers).any():
                 row = self._first_row + np.isinf(numbers).argmax()
@@ -113,29 +152,34 @@ class Block:
         """By their text, so that 7, 7.0 and "7" are one id in whichever file or block they stand."""
         parts = []
         for name in self._plan.names("episode"):
-            texts = spelling.trimmed(plain(self._columns[name]).cast(pa.string()))
-            self._require_values(name, pc.is_in(texts.fill_null(""), pa.array(["", "nan"])).to_numpy(False))
-            parts.append(pc.replace_substring_regex(texts, r"^(\d+)[.,]0+$", r"\1"))
-        return self._found.ids.encode(pc.binary_join_element_wise(*parts, "\x1f"))
+            encoded = plain(self._columns[name]).dictionary_encode(null_encoding="encode")
+            texts = spelling.trimmed(encoded.dictionary.cast(pa.string())).fill_null("")
+            if len(empty := np.flatnonzero(pc.is_in(texts, pa.array(["", "nan", "#N/A"])))):
+                row = self._first_row + pc.index(encoded.indices, empty[0]).as_py()
+                raise DataError(f"Column {name} has no value at row {row}.")
+            parts.append(pc.replace_substring_regex(texts, r"^(\d+)[.,]0+$", r"\1").take(encoded.indices))
+        return self._found.ids.encode(pc.binary_join_element_wise(*parts, "\x1f") if parts[1:] else parts[0])
 
-    def _times(self, name: str, array: pa.Array) -> np.ndarray:
-        """NaN throughout for a column that was not mapped, and is of no use."""
-        try:
-            self._require_values(name, _is_empty(array))
-            if pa.types.is_temporal(array.type):
-                seconds = times.typed_seconds(array)
-            elif spelling.is_text(array.type) and spelling.kind_of(array.slice(0, 100)) == "text":
-                seconds = self._found.dates.seconds(name, spelling.trimmed(array))
-            elif "step" in self._options.columns and times.are_compact_dates(self._values(name, array)):
-                seconds = self._found.dates.seconds(name, spelling.trimmed(array.cast(pa.string())))
-            else:
-                return self._values(name, array)
-        except DataError:
-            if "step" in self._options.columns:
-                raise
-            return np.full(len(array), np.nan)
-        self._found.timed = True
-        return seconds
+    def _steps(self, name: str, array: pa.Array) -> np.ndarray:
+        """NaN for an empty cell. Two columns are a date and a time of day."""
+        if others := self._plan.names("step")[1:]:
+            parts = (array, plain(self._columns[others[0]]))
+            array = pc.binary_join_element_wise(*(spelling.trimmed(each.cast(pa.string())) for each in parts), " ")
+        known = ~spelling.is_empty(array)
+        steps, array = np.full(len(array), np.nan), array if known.all() else array.filter(known)
+        if not len(array):
+            return steps
+        if pa.types.is_temporal(array.type):
+            steps[known], self._found.timed = times.typed_seconds(array), True
+        elif spelling.is_text(array.type) and spelling.kind_of(array.slice(0, 100)) == "text":
+            steps[known], self._found.timed = self._found.dates.seconds(name, spelling.trimmed(array)), True
+        elif not isinstance(numbers := self._values(name, array), np.ndarray) or numbers.ndim > 1:
+            raise DataError(f"Column {name} must hold one step number or time in every row.")
+        elif (seconds := times.of_compact_dates(numbers)) is not None and (self._found.timed or not self._is_later):
+            steps[known], self._found.timed = seconds, True
+        else:
+            steps[known] = numbers
+        return steps
 
     def _mask(self, name: str, array: pa.Array) -> np.ndarray:
         found = self._found
@@ -154,9 +198,9 @@ class Block:
             array = pc.binary_join(array.cast(pa.list_(pa.string())), "|")
         return found.mask_cells.encode(array.cast(pa.string()).fill_null(""))
 
-    def _require_values(self, name: str, empty: np.ndarray) -> None:
-        if empty.any():
-            raise DataError(f"Column {name} has no value at row {self._first_row + empty.argmax()}.")
+
+def _known(kind: pa.DataType) -> pa.DataType:
+    return pa.float64() if pa.types.is_null(kind) else kind
 
 
 def _is_scalar(array: pa.Array) -> bool:
@@ -168,10 +212,3 @@ def _is_scalar(array: pa.Array) -> bool:
 def _as_text(array: pa.Array) -> pa.Array:
     """A date is the same label in Parquet as in CSV."""
     return array.cast(pa.string()) if pa.types.is_temporal(array.type) else array
-
-
-def _is_empty(array: pa.Array) -> np.ndarray:
-    empty = array.is_null(nan_is_null=True)
-    if spelling.is_text(array.type):
-        empty = pc.or_kleene(empty, pc.is_in(spelling.trimmed(array), pa.array(["", "nan", "NaN", "NULL", "\\N"])))
-    return empty.to_numpy(zero_copy_only=False)

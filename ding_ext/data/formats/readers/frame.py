@@ -7,13 +7,12 @@ from ding_ext.cells.arrays import array_of, columns_of
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers import arrow
 from ding_ext.data.formats.readers.base import Options
-from ding_ext.data.formats.readers.names import plan_for
+from ding_ext.errors import DataError
 
 NAME = "DataFrame"
 
 
 def read(frame: Any, options: Options) -> Iterator[Piece]:
-    plan = plan_for(
-        [str(name) for name in (*frame.columns, *(set(frame.index.names) - {None, *frame.columns}))], options
-    )
-    yield arrow.piece(plan, {name: array_of(each) for name, each in columns_of(frame).items()}, options, 0)
+    if frame.columns.has_duplicates:
+        raise DataError(f"It has several columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
+    return arrow.pieces([{name: array_of(each) for name, each in columns_of(frame).items()}], options)

@@ -7,13 +7,14 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ding_ext.cells.arrays import array_of
 from ding_ext.data.episodes.pieces import Piece
-from ding_ext.data.formats.readers import arrow
+from ding_ext.data.formats.readers import arrow, nested
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.block import FLAG_ROLES
-from ding_ext.data.formats.readers.names import Plan, plan_for
+from ding_ext.data.formats.readers.plan import Plan
 from ding_ext.data.formats.readers.records import are_steps, as_episode, json_records, starts_like_json
 from ding_ext.data.formats.sniff import text_of
 from ding_ext.errors import DataError
@@ -38,14 +39,26 @@ def pieces_of(records: Iterator[Record], options: Options, further: bool = True)
     ]:
         widest = max(widest, *(len(record) for _, record in block))
         SPARSE_KEYS.check(len(first_spelling) - widest, "Its lines differ by more than {} keys, so it is no table.")
-        plan = plan_for(list(first_spelling.values()), options)
+        columns = _Columns(block)
+        plan = nested.plan_for_block(list(first_spelling.values()), columns, len(block), options, sparse=True)
         plan = plan if further else replace(plan, further=[])
         if any(_is_episode(record, plan) for _, record in block):
             yield from (as_episode(_episode(line, record, plan, options)) for line, record in block)
         else:
-            columns = {name: array_of(_cells(name, block, plan)) for name in [*plan.used, *plan.further]}
+            own = [name for name in plan.used if name not in columns]
+            columns.update({name: array_of(_cells(name, block, plan)) for name in own})
             yield arrow.piece(plan, columns, options, first_row, untyped=True)
             first_row += len(block)
+
+
+class _Columns(dict[str, pa.Array]):
+    """A key's values become a column when it is first asked for."""
+
+    def __init__(self, block: list[Record]) -> None:
+        self._block = block
+
+    def __missing__(self, name: str) -> pa.Array:
+        return self.setdefault(name, array_of([record.get(name) for _, record in self._block]))
 
 
 def _steps(records: Iterator[Record]) -> Iterator[Record]:
@@ -61,7 +74,7 @@ def _steps(records: Iterator[Record]) -> Iterator[Record]:
 def _is_episode(record: dict[str, Any], plan: Plan) -> bool:
     if plan.payoff is not None:
         return isinstance(rewards := record.get(plan.payoff), list) and len(rewards) > 1
-    obs, actions = (record.get(plan.names(role)[0]) for role in ("obs", "action"))
+    obs, actions = (record.get(next(iter(plan.names(role)), "")) for role in ("obs", "action"))
     return (
         isinstance(obs, list) and isinstance(actions, list) and are_steps(np.ndim(obs[:1]) > 1, len(obs), len(actions))
     )
@@ -71,8 +84,9 @@ def _cells(name: str, block: list[Record], plan: Plan) -> list[Any]:
     if name in (plan.sources.get(role) for role in FLAG_ROLES):
         return [record.get(name, False) for _, record in block]  # some loggers write a flag only when it is set
     # Others leave out what is null: a missing reading, or all but the observation of an episode's last line.
-    optional = name not in plan.used or (isinstance(plan.sources["obs"], list) and name in plan.names("obs"))
-    acted = [(line, record) for line, record in block if plan.payoff in record or plan.names("action")[0] in record]
+    features = [] if isinstance(plan.sources.get("obs"), str) else [*plan.names("obs"), *plan.names("next_obs")]
+    optional = name in (*features, *plan.names("step"), *plan.names("discount"))
+    acted = [(line, record) for line, record in block if plan.names("action")[0] in record]
     if not optional and (lacking := [line for line, record in acted if name not in record]):
         raise DataError(f"Line {lacking[0]} has no {name}.")
     return [record.get(name) for _, record in block]
@@ -87,7 +101,7 @@ def _episode(line: int, record: dict[str, Any], plan: Plan, options: Options) ->
     # The line is the episode, so that an id or any other single value has nothing to add.
     columns = {name: array_of(value) for name, value in values.items() if isinstance(value, list)}
     kept = {role: names for role, names in plan.sources.items() if isinstance(names, list) or names in columns}
-    return arrow.piece(Plan(kept, []), columns, options, 0, untyped=True)
+    return arrow.piece(Plan(kept, [], tentative=plan.tentative), columns, options, 0, untyped=True)
 
 
 READER = Reader("JSON Lines table", lambda source: starts_like_json(text_of(source.head)), read, untyped=True)

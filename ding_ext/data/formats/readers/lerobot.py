@@ -91,9 +91,10 @@ def _read(source: LogFile, options: Options) -> Log:
     columns["reward"] = Stored(
         rows[reward].reshape(-1).astype(np.float32) if reward in rows else np.zeros(starts[-1], np.float32)
     )
-    terminated = _terminated(rows, starts, notes if reward in rows else [])
+    terminated = _terminated(rows, starts, options.literal, notes if reward in rows else [])
     # A last row has no next observation. Cloning needs none. One with a reward is kept too, as its own next.
     unpaid = columns["reward"].span(slice(None))[starts[1:] - 1] == 0
+    unpaid |= options.literal
     sizes = np.diff(starts) - (~terminated & unpaid & spec.objective.rewarded)
     return replace(Log.of(columns, starts, sizes, terminated), spec=spec)
 
@@ -238,7 +239,7 @@ def _values(path: Path, name: str, column: pa.ChunkedArray) -> np.ndarray:
     return values.astype(kind).reshape(shape)
 
 
-def _terminated(rows: Mapping[str, np.ndarray], starts: np.ndarray, notes: list[str]) -> np.ndarray:
+def _terminated(rows: Mapping[str, np.ndarray], starts: np.ndarray, literal: bool, notes: list[str]) -> np.ndarray:
     """LeRobot sets next.done at any end, a time limit too. So the other flags, or else the lengths, say which it is."""
     done, success, terminated, truncated = (
         rows[name].reshape(-1)[starts[1:] - 1] != 0 if name in rows else None for name in _END_FLAGS
@@ -252,7 +253,7 @@ def _terminated(rows: Mapping[str, np.ndarray], starts: np.ndarray, notes: list[
         return done & (~truncated if success is None else ~truncated | success)
     if success is not None:
         return done & success
-    if (lengths[done] < lengths.max()).any():
+    if literal or (lengths[done] < lengths.max()).any():
         notes.append(
             "With no next.success, each next.done is taken for a terminal state, though it may be a time limit."
         )

@@ -1,154 +1,171 @@
-"""Works out which of a table's columns is which, from the usual names and the user's mapping."""
+"""Works out which of a table's columns is which, from the user's mapping and the usual names."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
-from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, PADDED, RESERVED, STEP, Piece
+from ding_ext.data.episodes.pieces import RESERVED
 from ding_ext.data.formats.readers.base import Options
+from ding_ext.data.formats.readers.plan import Plan, Sources
 from ding_ext.errors import DataError, SettingError, suggestion
 from ding_ext.limits import COLUMNS
 from ding_ext.spec.labels import order_by_name, tidy
 from ding_ext.spec.spec import MASK, NO_REWARDS
-from ding_ext.tree import Tree
 
+_STEPS = ("step", "timestep", "step_id", "step_index", "frame_index")
+#: A column with one of these names may order the rows, and goes on into batches as any other does.
+_TIMES = ("timestamp", "datetime", "date_time", "date", "time")
 USUAL = {
-    "obs": ("obs", "observation", "observations", "state", "states"),
+    "obs": ("obs", "observation", "observations", "state", "states", "state_features"),
     "action": ("action", "actions", "act", "acts"),
     "reward": ("reward", "rewards", "rew", "rews"),
     "cost": ("cost", "costs"),
     "next_obs": (
-        "next_obs",
-        "next_observation",
-        "next_observations",
-        "new_obs",
-        "obs_next",
-        "next_state",
-        "next_states",
+        *("next_obs", "next_observation", "next_observations", "new_obs", "obs_next"),
+        *("next_state", "next_states", "next_state_features"),
     ),
     "terminated": ("terminated", "terminateds", "terminal", "terminals", "termination", "terminations", "is_terminal"),
+    "not_terminal": ("not_terminal", "non_terminal", "nonterminal", "nonterminals", "not_done", "not_dones"),
+    "discount": ("discount", "discounts", "masks"),
     "truncated": ("truncated", "truncateds", "timeout", "timeouts", "truncation", "truncations", "time_limit"),
-    "done": ("done", "dones", "is_done"),
+    "done": ("done", "dones", "is_done", "dones_float"),
     "is_first": ("is_first", "episode_starts", "episode_start"),
     "is_last": ("is_last",),
-    "episode": ("episode", "episode_id", "eps_id", "episode_index", "trajectory_id", "traj_id", "trajectory"),
-    "step": ("step", "t", "timestep", "step_id", "step_index", "frame_index"),
+    "episode": (
+        *("episode", "episode_id", "eps_id", "episode_index", "mdp_id"),
+        *("trajectory_id", "traj_id", "trajectory"),
+    ),
+    "step": ("sequence_number", *_STEPS, _TIMES[0], "t", *_TIMES[1:]),  # the first that a table has
     "action_logp": ("action_logp", "action_log_prob", "action_log_probs", "log_prob", "logp", "infos_action_log_probs"),
     "action_prob": ("action_prob", "action_probability", "propensity"),
     MASK: (MASK,),
+    "weight": (),
 }
+#: No roles of their own. They name features to read as labels, and columns whose usual name misleads.
+CATEGORY, UNUSED = "category", "unused"
 _OF_BANDITS = {"action_prob": ("propensity_score", "pscore"), "obs": ("context",)}
-_OF_EPISODES = ("episode", "next_obs", "terminated", "truncated", "done", "is_first", "is_last")
+_TERMINALS = ("terminated", "not_terminal", "discount")
+_OF_EPISODES = ("episode", "next_obs", *_TERMINALS, "truncated", "done", "is_first", "is_last")
 _VECTORS = ("obs", "next_obs", "action")
-_NEEDED = ("obs", "action")
-#: Not a role of its own: it names features whose cells are labels, though they look like numbers or dates.
-CATEGORY = "category"
-
-Sources = dict[str, str | list[str]]
+#: A table has one role of each group.
+ALTERNATIVES = (("reward", "cost"), _TERMINALS)
 
 
-@dataclass(frozen=True)
-class Plan:
-    #: For each of our names, one source column, or a list of them to put side by side.
-    sources: Sources
-    #: The source columns that are none of ours.
-    further: list[str]
-    #: For each column of the observation, its feature's name: the first file's name for that column.
-    features: dict[str, str] = field(default_factory=dict)
+class _Names:
+    """A table's column names, found by any spelling."""
 
-    @property
-    def used(self) -> list[str]:
-        return [name for role in self.sources for name in self.names(role)]
+    def __init__(self, names: Iterable[str]) -> None:
+        self.all = list(names)
+        self._by_spelling: dict[str, list[str]] = {}
+        self._by_stem: dict[str, list[tuple[int, str]]] = {}
+        for name in self.all:
+            self._by_spelling.setdefault(tidy(name), []).append(name)
+            if match := re.fullmatch(r"(.*?)_?(\d{1,9})", tidy(name)):
+                self._by_stem.setdefault(match[1], []).append((int(match[2]), name))
 
-    @property
-    def payoff(self) -> str | None:
-        """The column of rewards or of costs, if there is one."""
-        source = self.sources.get("cost") or self.sources.get("reward")
-        return None if source is None else str(source)
+    def like(self, wanted: str) -> list[str]:
+        found = self._by_spelling.get(tidy(wanted), [])
+        return [name for name in found if name == wanted] or found
 
-    def can_be_cut(self, shapes: Mapping[str, Sequence[tuple[int, ...]]]) -> bool:
-        """Say whether arrays of these shapes may be read in blocks. Final observations and n-step rows may not."""
-        lengths = {shape[:1] for name in self.used for shape in shapes[name]}
-        return len(lengths) == 1 and all(shape[1:] in ((), (1,)) for shape in shapes.get(self.payoff or "", ()))
-
-    def names(self, role: str) -> list[str]:
-        source = self.sources[role]
-        return [source] if isinstance(source, str) else source
-
-    def feature_of(self, name: str, role: str) -> str:
-        """A column of the next observation shares its categories with its twin."""
-        name = self._twins.get(name, name) if role == "next_obs" else name
-        return self.features.get(name, name)
-
-    @cached_property
-    def _twins(self) -> dict[str, str]:
-        now, following = self.names("obs"), self.names("next_obs")
-        return dict(zip(following, now, strict=True)) if len(now) == len(following) else {}
-
-    def piece(self, column: Callable[[str], Tree], options: Options) -> Piece:
-        """A piece of the columns that `column` gives by their source names."""
-
-        def by_role(name: str, role: str) -> Tree:
-            if role == "episode" and len(self.names(role)) > 1:
-                parts = zip(*(np.reshape(column(each), -1).tolist() for each in self.names(role)), strict=True)
-                return np.array(list(map(str, parts)), object)
-            return column(name)
-
-        return self.piece_by_role(by_role, options)
-
-    def piece_by_role(self, column: Callable[[str, str], Tree], options: Options) -> Piece:
-        piece, found = {}, options.findings
-        for role, source in self.sources.items():
-            parts = {name: column(name, role) for name in self.names(role)[: 1 if role == "episode" else None]}
-            together = isinstance(source, list) and role != "episode"
-            piece[role] = _side_by_side(parts) if together else next(iter(parts.values()))
-            if role == "obs" and isinstance(piece[role], np.ndarray):
-                found.shapes = found.shapes or {name: np.shape(part)[1:] for name, part in parts.items()}
-        found.sources = found.sources or self.sources
-        if "cost" in piece:
-            piece["reward"] = -np.asarray(piece.pop("cost"), np.float64)
-        if "episode" in piece:
-            piece[EPISODE] = piece.pop("episode")
-        if "step" in piece and (counter := _counter(piece.pop("step"), self.names("step")[0], options)) is not None:
-            piece[STEP] = counter
-        if (done := piece.pop("done", None)) is not None:
-            _add_done(piece, np.asarray(done))
-        if "is_first" in piece:
-            piece[FIRST] = piece.pop("is_first")
-        if "is_last" in piece:
-            _add_last(piece, np.asarray(piece.pop("is_last")), options.notes)
-        if (probability := piece.pop("action_prob", None)) is not None and "action_logp" not in piece:
-            probability = np.asarray(probability, np.float64)
-            probability = np.where(piece[PADDED], 1, probability.T).T if PADDED in piece else probability
-            if (impossible := ~(probability > 0)).any():
-                raise DataError(f"The logged action has probability {probability[impossible][0]}; it must be above 0.")
-            piece["action_logp"] = np.log(probability)
-        if options.bandit:
-            piece["terminated"], piece["truncated"] = np.full((2, len(piece["action"])), [[True], [False]])
-        return piece
+    def parts(self, stem: str) -> list[str]:
+        """The columns stem_0, stem_1, ... in the order of their numbers."""
+        found = sorted(self._by_stem.get(tidy(stem), []))
+        numbers = [number for number, _ in found]
+        if numbers and numbers != list(range(min(numbers[0], 1), min(numbers[0], 1) + len(numbers))):
+            raise DataError(
+                f"The columns {stem}_N are numbered {numbers[:20]}, with a gap or a repeat. List them with --column."
+            )
+        return [name for _, name in found]
 
 
 def plan_for(names: Sequence[str], options: Options) -> Plan:
+    found, key = options.findings, tuple(names)
+    if key != found.planned[0]:  # the blocks of a file, and most files of a log, have the same names
+        found.planned = key, _plan(key, options)
+    return found.planned[1]
+
+
+def _plan(names: Sequence[str], options: Options) -> Plan:
     COLUMNS.check(len(names), "It has more than {} columns.")
-    sources = {role: _mapped(role, wanted, names) for role, wanted in options.columns.items()}
-    categories = sources.pop(CATEGORY, [])
-    if "cost" in sources and "reward" in sources:
-        raise SettingError("Map a reward or a cost, not both. To weigh one against the other, make them one column.")
-    if options.bandit and (sequential := sorted(set(sources) & set(_OF_EPISODES))):
-        raise SettingError(f"In a bandit log each row is a decision of its own, so it has no {sequential[0]} column.")
+    found, known = options.findings, _Names(names)
+    sources = {role: _mapped(role, wanted, known) for role, wanted in options.columns.items()}
     mapped = set(Plan(sources, []).used)
-    free = [name for name in names if name not in mapped]
+    categories, unused = (Plan({role: sources.pop(role, [])}, []).names(role) for role in (CATEGORY, UNUSED))
+    _require_consistent(sources, options.bandit)
+    free = [name for name in names if name not in mapped or name in categories]
+    free = [name for name in free if name not in Plan(sources, []).names("obs")] if categories else free
+    sources.update(_recognised(sources, free, options))
+    _require_needed(sources, names, options)
+    if "next_obs" not in sources and not options.bandit:
+        _add_twins(sources, free, options)
+    sources = _in_order_of(found.first_sources, sources)
+    found.first_sources = found.first_sources or sources
+    own, first = (Plan(each, []).names("obs") for each in (sources, found.first_sources))
+    features = dict(zip(own, first if len(first) == len(own) else own, strict=True))
+    for name in categories:
+        if name not in features:
+            raise SettingError(f"{name} is to be a category, but is none of the features: {', '.join(own)}.")
+        found.kinds[features[name]] = "text"
+    tentative = tuple(role for role in ("step", "discount") if role in sources and role not in options.columns)
+    firm = {role: each for role, each in sources.items() if role not in tentative or tidy(str(each)) in (*_STEPS, "t")}
+    taken = {*Plan(firm, []).used, *unused}
+    found.others.update(dict.fromkeys(name for name in names if name not in taken and tidy(name)))
+    # A batch's own keys mean something to training, so a column does not become one by its name.
+    keys = {"", *USUAL, *RESERVED} - {"cost", "discount", "not_terminal", *["weight"] * options.literal}
+    return Plan(sources, [name for name in names if name not in taken and tidy(name) not in keys], features, tentative)
+
+
+def _require_consistent(sources: Sources, bandit: bool) -> None:
+    for group in ALTERNATIVES:
+        if len(both := [role for role in group if role in sources]) > 1:
+            raise SettingError(f"Map a {both[0]} or a {both[1]}, not both. To combine them, make them one column.")
+    if bandit and (sequential := sorted(set(sources) & set(_OF_EPISODES))):
+        raise SettingError(f"In a bandit log each row is a decision of its own, so it has no {sequential[0]} column.")
+    plan = Plan(sources, [])
+    for role in ("action", "reward", "cost", "next_obs"):
+        usual = USUAL[role] if role == "action" or (role == "reward" and "cost" not in sources) else ()
+        own = set(plan.names(role))
+        for name in plan.names("obs"):
+            if name in own or (not own and tidy(name) in usual):
+                raise SettingError(
+                    f"{name} is the {role}, and cannot be a feature too: it is not known until the decision is made. "
+                    f"Take it out of obs, or map another column to {role}."
+                )
+
+
+def _recognised(mapped: Sources, free: list[str], options: Options) -> Sources:
+    """The roles that usual names give, of those that the user has not mapped."""
+    found: Sources = {}
+    names = _Names(free)
     for role, aliases in USUAL.items():
-        aliases = (*aliases, *_OF_BANDITS.get(role, ())) if options.bandit else aliases
-        needless = role in ("reward", "cost") and {"reward", "cost"} & set(sources)
-        if role in sources or needless or (options.bandit and role in (*_OF_EPISODES, "step")):
+        group = next((group for group in ALTERNATIVES if role in group), (role,))
+        if {*mapped, *found} & set(group) or (options.bandit and role in (*_OF_EPISODES, "step")):
             continue
-        if found := _recognised(role, aliases, free):
-            sources[role] = found
-    if missing := [role for role in _NEEDED if role not in sources]:
+        matches: list[str | list[str]]
+        if role == "step":  # a feature may count the steps too
+            pool = names if options.literal else _Names([*free, *Plan(mapped, []).names("obs")])
+            matches = [each for alias in ((*_STEPS, "t") if options.literal else aliases) for each in pool.like(alias)]
+        else:
+            matches = _matches(role, (*aliases, *_OF_BANDITS.get(role, ())) if options.bandit else aliases, names)
+        if len(matches) > 1 and role not in ("step", "discount"):
+            first, second = (each if isinstance(each, str) else f"{each[0]}..." for each in matches[:2])
+            raise DataError(f"Both {first!r} and {second!r} could be the {role}. Say which: --column {role}=NAME.")
+        if matches:
+            found[role] = matches[0]
+    return found
+
+
+def _matches(role: str, aliases: Sequence[str], names: _Names) -> list[str | list[str]]:
+    matches: list[str | list[str]] = [name for name in names.all if tidy(name) in aliases]
+    if role in _VECTORS:
+        matches += [parts for alias in aliases if (parts := names.parts(alias))]
+    if role in ("obs", "next_obs") and not matches:  # a nested one that has been flattened, as in observation.position
+        keyed = [name for name in names.all if re.search("[./]", name) and tidy(re.split("[./]", name)[0]) in aliases]
+        matches += [keyed] if keyed and role == "obs" else []
+    return matches
+
+
+def _require_needed(sources: Sources, names: Sequence[str], options: Options) -> None:
+    if missing := [role for role in ("obs", "action")[options.bandit :] if role not in sources]:
         listed = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
         raise DataError(
             f"No column is recognised as {' or '.join(missing)}. It has: {listed}. "
@@ -156,17 +173,6 @@ def plan_for(names: Sequence[str], options: Options) -> Plan:
         )
     if not {"reward", "cost"} & set(sources):
         options.notes.append(f"{NO_REWARDS} Without them it serves for cloning alone.")
-    sources = _in_order_of(options.findings.sources, sources)
-    if "next_obs" not in sources and not options.bandit and (twins := _twins(sources["obs"], free, options.notes)):
-        sources["next_obs"] = twins
-    used, taken = set(Plan(sources, []).used), {"", *USUAL, *RESERVED} - {"cost"}
-    own, first = (Plan(each, []).names("obs") for each in (sources, options.findings.sources or sources))
-    features = dict(zip(own, first if len(first) == len(own) else own, strict=True))
-    for name in [categories] if isinstance(categories, str) else categories:
-        if name not in features:
-            raise SettingError(f"{name} is to be a category, but is none of the features: {', '.join(own)}.")
-        options.findings.kinds[features[name]] = "text"
-    return Plan(sources, [name for name in names if name not in used and tidy(name) not in taken], features)
 
 
 def _in_order_of(first: Sources, sources: Sources) -> Sources:
@@ -179,117 +185,62 @@ def _in_order_of(first: Sources, sources: Sources) -> Sources:
         own, wanted = sources.get(role), first.get(role)
         if isinstance(own, list) and isinstance(wanted, list):
             order = order_by_name(own, wanted, "column") or range(len(own))
-            ordered[role] = [own[place] for place in order]
+            has_twins = role == "obs" and isinstance(twins := sources.get("next_obs"), list) and len(twins) == len(own)
+            for each in (role, "next_obs") if has_twins else (role,):
+                ordered[each] = [sources[each][place] for place in order]
     return ordered
 
 
-def _twins(obs: str | list[str], names: Sequence[str], notes: list[str]) -> str | list[str] | None:
-    """The columns such as `next_level` or `level_next`, if each feature has one."""
-    known, found = {tidy(name): name for name in names}, []
-    for feature in [obs] if isinstance(obs, str) else obs:
+def _add_twins(sources: Sources, free: Sequence[str], options: Options) -> None:
+    """Columns such as `next_level` or `level_next` are the next observation, if each feature has one."""
+    known, twins = {tidy(name): name for name in free}, {}
+    features = Plan(sources, []).names("obs")
+    for feature in features:
         own = tidy(feature)
-        spellings = f"next_{own}", f"{own}_next", re.sub(r"_?(\d+)$", r"_next_\1", own, count=1)
-        found.append(next((known[each] for each in spellings if each != own and each in known), ""))
-    if any(found) and not all(found):
-        notes.append(f"Column {max(found)} is no next observation, as {obs[found.index('')]} has no such twin.")
-    return None if not all(found) else found[0] if isinstance(obs, str) else found
+        inner = tidy(re.sub(r"([./])(?=[^./]*$)", r"\1next_", feature))  # obs.next_x
+        spellings = f"next_{own}", f"{own}_next", inner, re.sub(r"_?(\d+)$", r"_next_\1", own, count=1)
+        twins[feature] = next((known[each] for each in spellings if each != own and each in known), "")
+    if "obs" not in options.columns and isinstance(sources["obs"], list):  # obs.x_next is none of the features
+        future = set(twins.values())
+        features = sources["obs"] = [name for name in features if name not in future]
+    found = [twins[name] for name in features]
+    if all(found):
+        sources["next_obs"] = found[0] if isinstance(sources["obs"], str) else found
+    elif any(found):
+        options.notes.append(f"Column {max(found)} is not used, as {features[found.index('')]} has no such twin.")
 
 
 def recognises(names: Iterable[str], columns: Mapping[str, str | Sequence[str]]) -> int:
     """How many of these names are usual or mapped, which tells a header from a title."""
-    mapped = [each for wanted in columns.values() for each in ([wanted] if isinstance(wanted, str) else wanted)]
-    known = {*map(tidy, mapped), *(alias for aliases in USUAL.values() for alias in aliases)}
+    usual = (alias for aliases in USUAL.values() for alias in aliases if alias not in (*_TIMES, *USUAL["discount"]))
+    known = {*map(tidy, all_mapped(columns)), *usual}
     return sum(tidy(name) in known or re.sub(r"_?\d+$", "", tidy(name)) in known for name in names)
 
 
-def _recognised(role: str, aliases: Sequence[str], names: Sequence[str]) -> str | list[str] | None:
-    matches: list[str | list[str]] = [name for name in names if tidy(name) in aliases]
-    if role in _VECTORS:
-        matches += [parts for alias in aliases if (parts := _parts(alias, names))]
-    if role == "obs" and not matches:  # a nested observation that has been flattened, as in observation.position
-        keyed = [name for name in names if "/" in name.replace(".", "/") and tidy(re.split("[./]", name)[0]) in aliases]
-        matches += [keyed] if keyed else []
-    if len(matches) > 1 and role != "step":
-        first, second = (each if isinstance(each, str) else f"{each[0]}..." for each in matches[:2])
-        raise DataError(f"Both {first!r} and {second!r} could be the {role}. Say which: --column {role}=NAME.")
-    return matches[0] if matches else None
+def all_mapped(columns: Mapping[str, str | Sequence[str]]) -> list[str]:
+    return [each for wanted in columns.values() for each in ([wanted] if isinstance(wanted, str) else wanted)]
 
 
-def _parts(stem: str, names: Sequence[str]) -> list[str]:
-    """The columns stem_0, stem_1, ... in the order of their numbers."""
-    found = sorted((int(m[1]), name) for name in names if (m := re.fullmatch(rf"{re.escape(stem)}_?(\d+)", tidy(name))))
-    numbers = [number for number, _ in found]
-    if numbers and numbers != list(range(min(numbers[0], 1), min(numbers[0], 1) + len(numbers))):
-        raise DataError(
-            f"The columns {stem}_N are numbered {numbers}, with a gap or a repeat. List them with --column."
-        )
-    return [name for _, name in found]
+def lacking(wanted: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Those of the wanted names that stand for no column."""
+    known = _Names(names)
+    return [each for each in wanted if not (known.like(each) or known.parts(each))]
 
 
-def _mapped(role: str, wanted: str | Sequence[str], names: Sequence[str]) -> str | list[str]:
-    if role not in (*USUAL, CATEGORY):
-        raise SettingError(
-            f"A column cannot be mapped to {role!r}.{suggestion(role, USUAL)} Use: {', '.join(USUAL)}, {CATEGORY}."
-        )
+def _mapped(role: str, wanted: str | Sequence[str], names: _Names) -> str | list[str]:
+    if role not in (roles := (*USUAL, CATEGORY, UNUSED)):
+        raise SettingError(f"A column cannot be mapped to {role!r}.{suggestion(role, roles)} Use: {', '.join(roles)}.")
     found: list[str] = []
     for each in [wanted] if isinstance(wanted, str) else wanted:
-        if each.strip().startswith(("-", "\N{MINUS SIGN}")) and each not in names:
+        if each.strip().startswith(("-", "\N{MINUS SIGN}")) and each not in names.all:
             advice = f"For a cost, pass --column cost={each.strip()[1:]}." if role == "reward" else "Name it alone."
             raise SettingError(f"{role}={each} does not turn the sign of a column. {advice}")
-        exact = [name for name in names if name == each] or [name for name in names if tidy(name) == tidy(each)]
-        if len(exact) > 1:
+        if len(exact := names.like(each)) > 1:
             raise DataError(f"It has {len(exact)} columns named like {each!r}.")
-        prefixed = [name for name in names if role == MASK and tidy(name).startswith(f"{tidy(each)}_")]
-        if not (matches := exact or _parts(tidy(each), names) or prefixed):
-            raise DataError(f"It has no column {each!r} for the {role}.{suggestion(each, names)}")
+        prefixed = [name for name in names.all if tidy(name).startswith(f"{tidy(each)}_")] if role == MASK else []
+        if not (matches := exact or names.parts(each) or prefixed) and role != UNUSED:
+            raise DataError(f"It has no column {each!r} for the {role}.{suggestion(each, names.all)}")
         found += matches
-    if len(found) > 1 and role not in (*_VECTORS, "episode", MASK, CATEGORY):
+    if len(found) > 1 + (role == "step") and role not in (*_VECTORS, "episode", MASK, CATEGORY, UNUSED):
         raise SettingError(f"The {role} is one column, not {', '.join(found)}.")
     return found[0] if len(found) == 1 and (isinstance(wanted, str) or role not in _VECTORS) else found
-
-
-def _side_by_side(columns: dict[str, Tree]) -> np.ndarray:
-    if nested := [name for name, values in columns.items() if isinstance(values, dict)]:
-        raise DataError(f"Column {nested[0]} has parts of its own, and cannot lie beside others. Make it text.")
-    parts = [np.asarray(values) for values in columns.values()]
-    if len({len(part) for part in parts}) > 1:
-        raise DataError(f"The columns {', '.join(columns)} differ in length.")
-    return np.concatenate([part[:, None] if part.ndim == 1 else part for part in parts], axis=-1)
-
-
-def _counter(values: Tree, name: str, options: Options) -> np.ndarray | None:
-    """Step numbers or times, as float64. A column named `t` that nobody has mapped may as well hold a temperature."""
-    values, mapped = np.asarray(values), "step" in options.columns
-    if values.dtype.kind in "mM":
-        values, options.findings.timed = values.astype(f"{values.dtype.kind}8[us]").view(np.int64) / 1e6, True
-    if not (values.dtype.kind in "iuf" and values.ndim and values.size == len(values) and np.isfinite(values).all()):
-        if mapped:
-            raise DataError(f"Column {name} must hold one step number or time in every row.")
-        return None
-    whole = (np.abs(values) < 2**53).all() and (values % 1 == 0).all()
-    return values.reshape(-1).astype(np.float64) if whole or mapped or options.findings.timed else None
-
-
-def _add_done(piece: Piece, done: np.ndarray) -> None:
-    """`done` marks any end. Beside a flag for one kind of end, it marks the other kind."""
-    given = [flag for flag in ("terminated", "truncated") if flag in piece]
-    if not given:
-        piece["terminated"] = done
-    elif len(given) == 1 and np.size(piece[given[0]]) == done.size:
-        other = "truncated" if given == ["terminated"] else "terminated"
-        piece[other] = np.where(np.reshape(piece[given[0]], done.shape) != 0, 0, done)
-
-
-def _add_last(piece: Piece, last: np.ndarray, notes: list[str]) -> None:
-    """In RLDS an episode's last row holds only its final observation, unless each row has its next one."""
-    piece[END] = last
-    piece.setdefault("truncated", last)
-    if "next_obs" not in piece:
-        piece[PADDED] = padded = last.reshape(-1) != 0
-        rewards = np.asarray(piece.get("reward", ()))
-        if (
-            rewards.size == padded.size
-            and rewards.dtype.kind in "iuf"
-            and np.nan_to_num(rewards.reshape(-1)[padded]).any()
-        ):
-            notes.append("Some `is_last` rows have a reward. It is left out, as such a row is only an observation.")

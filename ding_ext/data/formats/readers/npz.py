@@ -4,6 +4,7 @@ import math
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import pairwise
 from typing import IO, Any
 
@@ -14,7 +15,8 @@ from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats.readers import arrow, imitation
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
-from ding_ext.data.formats.readers.names import Plan, plan_for, recognises
+from ding_ext.data.formats.readers.names import plan_for, recognises
+from ding_ext.data.formats.readers.plan import Plan
 from ding_ext.data.formats.readers.safe_pickle import unpickle
 from ding_ext.errors import DataError
 from ding_ext.limits import check_declared
@@ -73,6 +75,7 @@ def _members(source: LogFile, options: Options, names: Iterable[str]) -> Iterato
 
 def _pieces(source: LogFile, options: Options, plan: Plan) -> Iterator[Piece]:
     with _members(source, options, [*plan.used, *plan.further]) as members:
+        plan = plan.for_arrays(lambda name: members[name].shape)
         count = (members[plan.names("action")[0]].shape or (0,))[0]
         further = [
             name for name in plan.further if members[name].shape[:1] == (count,) and members[name].dtype.kind in "biuf"
@@ -85,7 +88,7 @@ def _pieces(source: LogFile, options: Options, plan: Plan) -> Iterator[Piece]:
                 members[name].dtype.kind == "U" for name in plan.used if name != plan.sources.get("episode")
             ):  # text is read as a table's is
                 columns = {name: array_of(values.tolist()) for name, values in block.items()}
-                yield arrow.piece(Plan(plan.sources, further), columns, options, rows.start or 0)
+                yield arrow.piece(replace(plan, further=further), columns, options, rows.start or 0)
                 continue
             yield {
                 **arrow.further_columns(further, block.__getitem__, options),

@@ -12,9 +12,9 @@ from ding_ext.cells.arrays import plain, values
 from ding_ext.data.episodes.columns import BLOCK_BYTES
 from ding_ext.data.episodes.pieces import Piece
 from ding_ext.data.formats import sniff
-from ding_ext.data.formats.readers import arrow, imitation
+from ding_ext.data.formats.readers import arrow, imitation, nested
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
-from ding_ext.data.formats.readers.names import Plan, plan_for
+from ding_ext.data.formats.readers.plan import Plan
 from ding_ext.data.formats.readers.records import are_steps, as_episode
 from ding_ext.limits import COLUMNS, check_declared
 
@@ -56,8 +56,8 @@ def read(source: LogFile, options: Options, further: bool = True) -> Iterator[Pi
     for batch in batches(source):
         if _is_list_of_structs(batch, "steps"):  # as RLDS nests them
             batch, first_episode = _unnested(batch["steps"], first_episode), first_episode + len(batch)
-        plan = plan_for(batch.schema.names, options)
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        plan = nested.plan_for_block(batch.schema.names, columns, len(batch), options)
         if _has_episodes(plan, columns):
             yield from (_episode(plan, batch.slice(row, 1), options) for row in range(len(batch)))
         else:
@@ -66,7 +66,7 @@ def read(source: LogFile, options: Options, further: bool = True) -> Iterator[Pi
 
 
 def _is_list(array: pa.Array) -> bool:
-    return hasattr(plain(array).type, "value_type")
+    return hasattr(plain(array).type, "value_type") and not pa.types.is_map(array.type)
 
 
 def _is_list_of_structs(batch: pa.RecordBatch, name: str) -> bool:
@@ -83,9 +83,10 @@ def _unnested(steps: pa.Array, first_episode: int) -> pa.RecordBatch:
 
 def _has_episodes(plan: Plan, columns: dict[str, pa.Array]) -> bool:
     """An episode has a list of actions, and as many rewards. An n-step row's rewards are not as many."""
-    obs, actions = (plain(columns[plan.names(role)[0]]) for role in ("obs", "action"))
-    if not (len(actions) and _is_list(actions)):
+    actions = plain(columns[plan.names("action")[0]])
+    if not (len(actions) and _is_list(actions) and "obs" in plan.sources):
         return False
+    obs = plain(columns[plan.names("obs")[0]])
     steps = pc.list_value_length(actions).fill_null(0).to_numpy()
     if plan.payoff is not None:
         rewards = plain(columns[plan.payoff])
@@ -105,13 +106,13 @@ def _episode(plan: Plan, row: pa.RecordBatch, options: Options) -> Piece:
         infos = row["infos"][0].as_py() if "infos" in row.schema.names else None
         return imitation.piece_of({**arrays, "terminal": row["terminal"][0].as_py(), "infos": infos}, options)
     steps, columns = len(_steps_in(row[plan.names("action")[0]])), {}
-    for name in plan.used:
+    for name in set(plan.used) & set(row.schema.names):
         if pa.types.is_nested(plain(row[name]).type):
             columns[name] = _steps_in(row[name])
         elif pa.types.is_boolean(row[name].type):  # how the episode ended
             columns[name] = pa.array((np.arange(steps) == steps - 1) & bool(row[name][0].as_py()))
     kept = {role: names for role, names in plan.sources.items() if isinstance(names, list) or names in columns}
-    return as_episode(arrow.piece(Plan(kept, []), columns, options, 0))
+    return as_episode(arrow.piece(Plan(kept, [], tentative=plan.tentative), columns, options, 0))
 
 
 def _steps_in(cell: pa.Array) -> pa.Array:

@@ -82,7 +82,7 @@ def _items(record: Any) -> Mapping[str, Any]:
 def _are_episodes(items: list[Mapping[str, Any]], options: Options) -> bool:
     """Whether each has several rewards. An n-step transition has too, but only one end flag and one action."""
     plan = plan_for(list(map(str, items[0])), options)
-    flags = [plan.names(role)[0] for role in ("done", "terminated") if role in plan.sources]
+    flags = [plan.names(role)[0] for role in ("done", "terminated", "not_terminal") if role in plan.sources]
 
     def is_episode(item: Mapping[str, Any]) -> bool:
         sizes = [math.prod(_shape(item.get(name))) for name in (plan.payoff, *flags) if name is not None]

@@ -73,4 +73,4 @@ def as_episode(piece: Piece) -> Piece:
     if any(len(each) == steps and each[:-1].any() for each in flags.values()):  # several episodes, or a goal's flags
         last = np.arange(steps) == steps - 1
         return {**piece, "truncated": last | (flags["truncated"] != 0) if "truncated" in flags else last}
-    return whole_episode(piece, "terminated" in flags and flags["terminated"][-1:].any())
+    return whole_episode(piece, None)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from ding_ext.data.episodes.pieces import Piece
+from ding_ext.data.episodes.pieces import OPEN, Piece
 from ding_ext.data.formats import sniff
 from ding_ext.data.formats.readers import json_lines, parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
@@ -65,6 +65,7 @@ def _column(values: Any, options: Options) -> Tree:
 
 
 def _noted(piece: Piece, options: Options) -> Piece:
+    piece.pop(OPEN, None)  # RLlib itself takes `dones` as terminal
     if NORMALISED not in options.carried:
         first = [np.asarray(leaf[:100]) for leaf in leaves(piece["action"]).values()]
         if any(each.dtype.kind == "f" and (each % 1 != 0).any() for each in first):

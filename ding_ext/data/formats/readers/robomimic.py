@@ -30,16 +30,8 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
                 raise SettingError(f"It has no split {options.subset!r}. It has: {', '.join(splits) or 'none'}.")
             chosen = set(splits[options.subset].asstr()[()])
             names = [name for name in names if name in chosen]
-        terminated = 0
         for name in names:
-            piece = _demonstration(file["data"][name], options)
-            terminated += piece["terminated"][-1:].any()
-            yield piece
-        if terminated == len(names) > 1:
-            options.notes.append(
-                "`dones` is set at the end of every demonstration, which robomimic does at a time limit too. They "
-                "count as terminal states. If some ran out of time after N steps, pass time_limit=N (--time-limit N)."
-            )
+            yield _demonstration(file["data"][name], options)
 
 
 def _demonstration(demo: h5py.Group, options: Options) -> Piece:
@@ -56,7 +48,7 @@ def _demonstration(demo: h5py.Group, options: Options) -> Piece:
     dones = hdf5.read(demo["dones"]).reshape(-1) != 0 if "dones" in demo else False
     if np.ndim(dones) and np.any(np.reshape(dones, -1)[:-1]):
         options.notes.append("Some `dones` flags mark success before a demonstration's end. They do not end it.")
-    return whole_episode(piece, dones)
+    return whole_episode(piece, dones, knows_limits=False)
 
 
 READER = Reader("robomimic HDF5", matches, read, has_subsets=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.episodes.pieces import EPISODE, Piece
+from ding_ext.data.episodes.pieces import EPISODE, OPEN, Piece
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.errors import SettingError
 from ding_ext.tree import slice_rows
@@ -37,6 +37,8 @@ def pieces_of(buffer: Mapping[str, Any], options: Options) -> Iterator[Piece]:
         if buffer.get("handle_timeout_termination"):
             piece["truncated"] = done & (buffer["timeouts"][rows, env] != 0)
             piece["terminated"] = done & ~piece["truncated"]
+        else:
+            piece[OPEN] = done
         yield piece
 
 

@@ -1,137 +1,189 @@
 """What reading the blocks of a table finds out about its columns, and the spec that follows at the end."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ding_ext.cells.times import Dates
-from ding_ext.data.episodes.collector import Steps
 from ding_ext.data.episodes.columns import Column, Mapped, Stored
-from ding_ext.data.episodes.pieces import NO_ACTION
+from ding_ext.data.episodes.pieces import NO_DISCOUNT, STEP
+from ding_ext.data.episodes.rows import Rows
 from ding_ext.data.formats.paths import natural
+from ding_ext.data.formats.readers import masks
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
-from ding_ext.errors import DataError
-from ding_ext.spec import masks
-from ding_ext.spec.features import Category, Feature, Flag
-from ding_ext.spec.labels import folded, places_in
-from ding_ext.spec.matching import distinct_actions
+from ding_ext.errors import DataError, suggestion
+from ding_ext.spec.features import Category, Constant, Feature, Flag
+from ding_ext.spec.labels import listed, tidy
 from ding_ext.spec.spec import MASK, ActionSpace, Objective, Spec
+
+#: Names that a table may use for something else than the role that they usually have.
+_EVERYDAY_NAMES = {"obs": ("state", "states", "context"), "cost": ("cost", "costs")}
+#: The words in the names of columns that are neither features nor rewards.
+_BOOKKEEPING = {"id", "index", "unnamed", "row", "step", "t", "time", "timestamp", "date", "datetime", "seed"}
 
 
 @dataclass
 class Findings:
     """Texts are numbered as they come. `finish` sorts them, so that their codes do not follow the order of rows."""
 
-    #: For each of our names, the source column or columns, as the first file had them.
-    sources: dict[str, str | list[str]] = field(default_factory=dict)
-    #: The shape of each feature's cell, if they are arrays that lie side by side.
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    #: By column name: number, flag or text, as the first block with any value had it.
+    # What holds for the whole log. If a block changes it after others were read, they are `stale` and are read again.
+    #: By column name: number, flag, text or the kind that has claimed it.
     kinds: dict[str, str] = field(default_factory=dict)
-    texts: dict[str, Vocabulary] = field(default_factory=dict)
     #: The columns that a kind of feature has recognised, and reads itself.
     claimed: dict[str, Feature] = field(default_factory=dict)
+    #: For each column whose cells have shown it, whether its decimal mark is a comma.
+    decimal_commas: dict[str, bool] = field(default_factory=dict)
+    #: For each nested column that is taken apart, the paths of its fields.
+    fields: dict[str, set[str]] = field(default_factory=dict)
+    stale: bool = False
+
+    #: For each role, the source column or columns, as the first file had them; and so before any was taken apart.
+    sources: dict[str, str | list[str]] = field(default_factory=dict)
+    first_sources: dict[str, str | list[str]] = field(default_factory=dict)
+    #: The latest names, and their plan.
+    planned: tuple[tuple[str, ...] | None, Any] = (None, None)
+    #: The tentative roles whose values did not fit.
+    lapsed: set[str] = field(default_factory=set)
+    #: The columns with no sure role, and those of them that do not hold a number in every row.
+    others: dict[str, None] = field(default_factory=dict)
+    not_numbers: set[str] = field(default_factory=set)
+    #: The values that the folders of the current file give.
+    partition: dict[str, str] = field(default_factory=dict)
+    #: The shape of each feature's cell, if they are arrays that lie side by side.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    #: The paths of a nested observation that keeps its structure.
+    trees: dict[str, set[str]] = field(default_factory=dict)
+    texts: dict[str, Vocabulary] = field(default_factory=dict)
     precise: bool = False
     gaps: set[str] = field(default_factory=set)
     ids: Vocabulary = field(default_factory=Vocabulary)
+    #: For each role, a cell to stand in where a whole block has none.
+    stand_ins: dict[str, pa.Array] = field(default_factory=dict)
+    #: The actions that are spelled in digits, and whether any other is a fraction.
+    action_digits: set[str] = field(default_factory=set)
+    has_fractions: bool = False
     mask_cells: Vocabulary = field(default_factory=Vocabulary)
     #: The type of a mask that was not mapped and is an array of numbers, which it keeps.
     mask_type: np.dtype | None = None
     dates: Dates = field(default_factory=Dates)
-    decimal_comma: bool = False
     timed: bool = False
+    #: For each column that has not shown its decimal mark, the first row and cell such as 1.250 or 1,250.
+    doubts: dict[str, tuple[int, str]] = field(default_factory=dict)
+    semicolons: bool = False
+    whole_numbers: set[str] = field(default_factory=set)
+
+    def again(self) -> "Findings":
+        """For reading the log from its start, with what is known of it by now."""
+        return Findings(self.kinds, self.claimed, self.decimal_commas, self.fields)
 
     def name(self, role: str) -> str:
         source = self.sources.get(role, role)
         return source if isinstance(source, str) else ",".join(source)
 
-    def finish(self, steps: Steps, notes: list[str]) -> Steps:
-        columns, features, lookups = dict(steps.columns), list[Feature](), {}
+    def finish(self, rows: Rows, notes: list[str]) -> None:
+        """Give the rows their spec, and their texts the final codes."""
+        self._require_plain_marks()
+        for role, mark in (("step", STEP), ("discount", NO_DISCOUNT)):
+            if role in self.lapsed:
+                rows.marks.pop(mark, None)
+        columns, choices = rows.columns, tuple[Any, ...]()
+        features = self._features(columns, notes)
+        if self.name("action") in self.texts:
+            choices, places = self.texts[self.name("action")].labels(self.name("action"), notes)
+            columns["action"] = Stored(places[columns["action"].span(slice(None)).reshape(-1).astype(np.int64)])
+        is_cost = "cost" in self.sources
+        rows.spec = Spec(
+            tuple(features),
+            ActionSpace(self.name("action"), choices=choices),
+            Objective(self.name("cost" if is_cost else "reward"), is_cost, rows.spec.objective.rewarded),
+            table=bool(features),
+            precise=bool(features) and columns["obs"].dtype == np.float64,
+            timed=self.timed and STEP in rows.marks,
+        )
+        if MASK in self.sources:
+            rows.spec = masks.with_mask(rows.spec, rows, self.sources[MASK], self.mask_cells, self.mask_type, notes)
+        if labels := list(self.ids.codes):
+            rows.ids = [labels[code] for code in rows.ids]
+            alike = [] if "".join(labels).isdecimal() else [each for each in self.ids.spellings() if each[1:]]
+            if alike:
+                notes.append(
+                    f"The episode ids {alike[0][0]!r} and {alike[0][1]!r} are spelled alike, but count as two."
+                )
+        rows.rank_ids = lambda: _natural_ranks(list(map(str, rows.ids)))
+
+    def _features(self, columns: dict[str, Any], notes: list[str]) -> list[Feature]:
+        if self.sources and "obs" not in self.sources:
+            return [Constant("constant")]
+        features, lookups, place = list[Feature](), {}, 0
         for name, shape in self.shapes.items():
             if name in self.texts:
-                labels, lookups[sum(each.size for each in features)] = self.texts[name].labels(name, notes)
+                labels, lookups[place] = self.texts[name].labels(name, notes)
                 features.append(Category(name, shape, labels))
             else:
                 plain = (Flag if self.kinds.get(name) == "flag" else Feature)(name, shape)
                 features.append(replace(self.claimed.get(name, plain), gaps=name in self.gaps))
+            place += features[-1].size
             if name in self.gaps and name not in self.kinds:
-                raise DataError(f"Column {name} has no value in any row.")
+                raise DataError(f"Column {name} has no value in any row.{suggestion(name, list(self.others))}")
         for name in {"obs", "next_obs"} & set(columns) if lookups else ():
             columns[name] = _changed(columns[name], lambda block: _sorted_codes(block, lookups))
-        choices: tuple[Any, ...] = ()
-        if self.name("action") in self.texts:
-            choices, places = self.texts[self.name("action")].labels(self.name("action"), notes)
-            columns["action"] = Stored(places[columns["action"].span(slice(None)).reshape(-1).astype(np.int64)])
-        spec = Spec(
-            tuple(features),
-            ActionSpace(self.name("action"), choices=choices),
-            Objective(self.name("cost" if "cost" in self.sources else "reward"), cost="cost" in self.sources),
-            table=bool(features),
-            precise=bool(features) and columns["obs"].dtype == np.float64,
-            timed=self.timed,
-        )
-        if MASK in self.sources:
-            spec = self._with_mask(spec, columns, notes)
-        return replace(steps, columns=columns, spec=spec, id_ranks=self._id_ranks(steps, notes))
+        return features
 
-    def _id_ranks(self, steps: Steps, notes: list[str]) -> np.ndarray | None:
-        """For each episode's number, its id's place in natural order."""
-        if not steps.id_labels:
-            return None
-        if alike := next((group for group in self.ids.spellings() if len(group) > 1), None):
-            notes.append(f"The episode ids {alike[0]!r} and {alike[1]!r} are spelled alike, but count as two.")
-        names = list(self.ids.codes)
-        labels = [names[each] for each in steps.id_labels] if names else list(map(str, steps.id_labels))
-        ordered = sorted(set(labels), key=lambda label: (natural(Path(label[:200])), label))
-        ranks = {label: rank for rank, label in enumerate(ordered)}
-        return np.array([ranks[label] for label in labels])
+    def _require_plain_marks(self) -> None:
+        """Other columns settle a doubt only where they agree with the way that the file's separator points."""
+        shown = set(self.decimal_commas.values())
+        for name, (row, cell) in self.doubts.items():
+            if "," in cell:
+                is_settled = self.semicolons and True in shown
+            else:
+                is_settled = True not in shown and not (self.semicolons and (name in self.whole_numbers or not shown))
+            if not is_settled and name not in self.others:
+                raise DataError(
+                    f"Column {name}, at row {row}, has {cell!r}, whose {'comma' if ',' in cell else 'point'} may mark "
+                    "decimals or thousands, and no other cell of it shows which. Save it with no thousands separators, "
+                    "and with commas between the cells."
+                )
 
-    def _with_mask(self, spec: Spec, columns: dict[str, Any], notes: list[str]) -> Spec:
-        """Give the mask a flag for each choice, in their order, and the actions their indices there."""
-        name, actions, mask = self.name(MASK), columns["action"].span(slice(None)), columns[MASK].span(slice(None))
-        source, choices = self.sources[MASK], spec.action.choices
-        form = masks.Mask(name, columns=tuple(source) if isinstance(source, list) else ())
-        if actions.dtype.kind == "f" and actions.ndim == 1 and (actions % 1 == 0).all():
-            actions = actions.astype(np.int64)
-        if actions.dtype.kind == "f" or actions.ndim > 1:
-            raise DataError(f"A mask needs one discrete action a step, and {self.name('action')} is not that.")
-        taken = ~columns[NO_ACTION].span(slice(None)) if NO_ACTION in columns else slice(None)
-        labels, indices = (list(choices), actions) if choices else distinct_actions(actions)
-        in_order = not choices and labels[0] >= 0
-        if len(self.mask_cells):
-            rows = [masks.items_of(cell, labels) for cell in self.mask_cells.codes]
-            flags, (listed, unknown) = masks.as_flags(rows), masks.as_labels(rows, labels)
-            if flags is not None and not unknown and all(len(set(row)) == len(row) for row in rows):
-                flags = None if listed[mask[taken], indices[taken]].all() and not flags.all() else flags  # [0, 1]
-            if flags is None and not listed.any():
-                raise DataError(f"Column {name} has {min(unknown, default='')!r:.40}, and names none of {labels[:9]}.")
-            if flags is None and unknown:
-                notes.append(f"Column {name} allows {min(unknown)!r}, which the log never takes.")
-                more = unknown if choices else {int(each) for each in unknown if re.fullmatch(r"-?\d+", each)}
-                taken_labels, labels = labels, sorted([*labels, *more], key=folded if choices else None)
-                indices, listed = places_in(labels, taken_labels)[indices], masks.as_labels(rows, labels)[0]
-            form = replace(form, lists=flags is None)
-            order, mask = (list(range(len(labels))), listed[mask]) if flags is None else (None, flags[mask])
-        else:
-            order = None
-            if mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
-                raise DataError(f"Column {name} must hold a flag for each action, or a list of the allowed ones.")
-            if isinstance(source, list):
-                order = masks.columns_by_name(source, labels)
-        if order is None and in_order and labels[-1] < mask.shape[1]:
-            columns[MASK] = Stored(mask.astype(self.mask_type or mask.dtype, copy=False))
-            columns["action"] = Stored(actions)
-            return replace(spec, mask=form)
-        if order is None and not choices and len(labels) == mask.shape[1]:
-            order = list(range(len(labels)))
-        order = order or masks.columns_by_use(name, mask[taken] != 0, indices[taken], labels)
-        columns[MASK], columns["action"] = Stored(np.ascontiguousarray(mask[:, order] != 0)), Stored(indices)
-        numbered = labels == list(range(len(labels))) and not form.lists
-        return replace(spec, mask=replace(form, order=tuple(order))).with_choices(() if numbered else labels)
+    def require_no_rivals(self, mapped: Collection[str], notes: list[str]) -> None:
+        """`state` may be California, and `cost` a part of the profit. Each counts only if no other column could."""
+        rivals = [name for name in self.others if not _BOOKKEEPING & set(tidy(name).split("_"))]
+        if rivals and self.sources and "obs" not in self.sources:
+            notes.append(f"No column is a feature. To decide by {listed(rivals)}, pass --column obs=NAME,NAME.")
+        for role, everyday in _EVERYDAY_NAMES.items():
+            name = self.name(role)
+            if role not in self.sources or role in mapped or tidy(name) not in everyday:
+                continue
+            if role == "obs" and rivals and self.shapes.get(name) == () and "next_obs" not in self.sources:
+                raise DataError(
+                    f"Column {name} may be the whole observation, or one feature beside {listed(rivals)}. "
+                    f"Say which are the features: --column obs={name}, or --column obs={','.join([name, *rivals[:8]])}."
+                )
+            if role == "cost" and (numbers := [each for each in rivals if each not in self.not_numbers]):
+                raise DataError(
+                    f"Column {name} may be what to minimise, or the aim may be another of {listed(numbers)}. "
+                    f"Say which: --column cost={name}, or --column reward={numbers[0]}."
+                )
+
+    def roles(self, rows: Rows) -> dict[str, str]:
+        """The role of each column that the spec does not name, once the rows are cut into episodes."""
+        idle = {role for role, mark in (("step", STEP), ("discount", NO_DISCOUNT)) if mark not in rows.marks}
+        idle |= {"done"} if {"terminated", "truncated"} <= self.sources.keys() else set()
+        idle |= {"action_prob"} if "action_logp" in self.sources else set()
+        others = self.sources.keys() - {"obs", "action", "reward", "cost", MASK}
+        named = {self.name(role): "unused" if role in idle else role for role in self.sources if role in others}
+        found = {name: role for name, role in named.items() if role != "unused" or name not in self.shapes}
+        return {**found, **{name: "unused" for name in self.others if name not in found and name not in self.shapes}}
+
+
+def _natural_ranks(labels: list[str]) -> np.ndarray:
+    """For each label, its place in the order that puts day2 before day10."""
+    are_numbers = all(label.isdecimal() and len(label) < 200 for label in labels)
+    keys: list[Any] = [(int(label) if are_numbers else natural(Path(label[:200])), label) for label in labels]
+    return np.argsort(sorted(range(len(labels)), key=keys.__getitem__))
 
 
 def _changed(column: Column, change: Callable[[np.ndarray], np.ndarray]) -> Column:

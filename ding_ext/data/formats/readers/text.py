@@ -1,7 +1,6 @@
 """Opens a text file, strictly."""
 
 import json
-import mmap
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +28,10 @@ def open_text(source: LogFile) -> Iterator[IO[str]]:
 
 def _eight_bit_encoding(source: LogFile) -> str:
     """The first letter outside ASCII may come anywhere, so the library is shown the words that have one."""
-    with source.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        words = b" ".join(match[0] for match in islice(re.finditer(rb"[\x80-\xff]{1,4096}", content), 1000))
+    with source.path.open("rb") as file:
+        blocks = (
+            block for block in iter(lambda: file.read(1 << 20) + file.readline(1 << 20), b"") if not block.isascii()
+        )
+        words = b" ".join(islice((word for block in blocks for word in re.findall(rb"[\x80-\xff]+", block)), 1000))
     matches = charset_normalizer.from_bytes(words, cp_isolation=["utf_8", "cp1252"], threshold=99, explain=False)
     return "cp1252" if matches and "utf_8" not in (each.encoding for each in matches) else "utf-8"

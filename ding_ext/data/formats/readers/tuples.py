@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.episodes.pieces import Piece
+from ding_ext.data.episodes.pieces import OPEN, Piece
 from ding_ext.errors import DataError
 from ding_ext.tree import Tree, leaves, stack_rows
 
@@ -31,7 +31,7 @@ def piece_of(rows: Sequence[Sequence[Tree]], notes: list[str]) -> Piece:
     if len(flags) == len(follows) and 0.5 < follows.mean() < 1 and np.mean((flags != 0) == follows) > 0.95:
         notes.append("The transitions' flag is 1 wherever the episode goes on, so it is read as `not done`.")
         piece["terminated"] = np.equal(piece["terminated"], 0)
-    return piece
+    return piece if "truncated" in piece else {**piece, OPEN: piece["terminated"]}
 
 
 def _is_like_obs(rows: Sequence[Sequence[Tree]], place: int) -> bool:

@@ -1,0 +1,126 @@
+"""Whether an episode reached a terminal state or was merely cut off, where the log leaves that open."""
+
+import numpy as np
+
+from ding_ext.data.episodes.pieces import EPISODE, OPEN, STEP
+from ding_ext.data.episodes.rows import Rows, Rules
+from ding_ext.tree import leaves
+
+#: Episodes are compared by this many of their last rows and this many others, and by features of up to this size.
+_SAMPLE_EPISODES, _SAMPLE_ROWS, _LARGEST_FEATURE = 500, 4096, 2048
+#: Fewer episodes than this say too little about their features.
+_FEW = 5
+
+
+def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rules, notes: list[str]) -> np.ndarray:
+    """(E,) flags. `unmarked` has the episodes that end with no flag, and are not cut at an outage or the like."""
+    last, lengths = starts[1:] - 1, np.diff(starts)
+    found = rows.flag("terminated")[last]
+    done = found & rows.flag(OPEN)[last] & ~(rows.flag(OPEN)[last - 1] & (lengths > 1))  # a goal's flags stay set
+    if rules.time_limit is not None:
+        found &= lengths < rules.time_limit
+        done, unmarked = done & found, unmarked & (lengths < rules.time_limit)
+    if rules.ends is not None:
+        return np.where(done | unmarked, rules.ends == "terminated", found)
+    if rules.literal:
+        return found
+    at_limit = _at_time_limit(lengths) & (rules.time_limit is None)
+    if (found & at_limit).sum() > 1 and not rows.marks_time_limits and not _shows_the_end(rows, starts, at_limit):
+        count, limit = (found & at_limit).sum(), lengths.max()
+        if (done & at_limit).any():
+            found &= ~(done & at_limit)
+            notes.append(
+                f"{count:,} episodes are done after {limit} steps, and none is longer. `done` is set at a time limit "
+                f"too, so they count as truncated, as with --time-limit {limit}. If nothing follows such an end, pass "
+                "--ends terminated."
+            )
+        else:
+            notes.append(
+                f"{count:,} terminated episodes stop at exactly {limit} steps and none is longer. If that is a time "
+                f"limit, pass time_limit={limit} (--time-limit {limit}), or values will be cut off there."
+            )
+    if "terminated" in rows.marks or len(lengths) < 2:
+        return found
+    return _inferred(rows, starts, unmarked & at_limit, unmarked & ~at_limit, notes)
+
+
+def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.ndarray, notes: list[str]) -> np.ndarray:
+    """For a log with no terminal flags."""
+    found = np.zeros(len(longest), bool)
+    is_many = EPISODE in rows.marks and longest.sum() >= _FEW
+    if (is_many or pays_at_the_end(rows, starts, longest)) and _shows_the_end(rows, starts, longest):
+        found |= longest
+    if rows.spec.timed and STEP in rows.marks:  # those that still ran when the log was taken
+        times = rows.marks[STEP][starts[1:] - 1]
+        shorter = shorter & (times < times.max())
+    if pays_at_the_end(rows, starts, shorter) or (shorter.sum() >= _FEW and _end_in_odd_states(rows, starts, shorter)):
+        found |= shorter
+    elif shorter.sum() > 1 and (np.diff(starts)[shorter] < _SAMPLE_ROWS // 10).any():
+        notes.append(
+            f"No flag says how episodes end, and {shorter.sum():,} stop early for no reason that the log shows. They "
+            "count as merely cut off (--ends truncated). If nothing follows their ends, pass --ends terminated."
+        )
+    if found.any():
+        notes.append(
+            f"No flag says how episodes end. {found.sum():,} count as terminated, as their last rows differ from "
+            "the others. If they were merely cut off, pass --ends truncated."
+        )
+    return found
+
+
+def _at_time_limit(lengths: np.ndarray) -> np.ndarray:
+    """(E,) flags for the longest episodes, if they are more than the lengths just below would lead one to expect."""
+    longest = int(lengths.max())
+    width = max(longest // 4, 2)
+    expected = ((lengths >= longest - width) & (lengths < longest)).sum() / width
+    return (lengths == longest) & (longest > 1 and (lengths == longest).sum() > 1 + 4 * expected)
+
+
+def pays_at_the_end(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
+    """Say whether the reward jumps at these episodes' last rows: twice as far as elsewhere, and not by chance."""
+    chosen = np.flatnonzero(chosen & (np.diff(starts) > 1))[:_SAMPLE_EPISODES]
+    if len(chosen) < 2:
+        return False
+    recent = np.maximum(starts[chosen + 1, None] - np.arange(20, 0, -1), starts[chosen, None] - 1)
+    inside = recent >= starts[chosen, None]
+    jumps = np.abs(np.diff(rows.columns["reward"].take(recent.clip(0)).numpy().astype(np.float64) * inside))
+    earlier = jumps[:, :-1][inside[:, 1:-1]]
+    usual = max(earlier.mean(), jumps[:, -2].mean())
+    return bool(jumps[:, -1].mean() - usual > max(usual, 4 * earlier.std() / np.sqrt(len(chosen))))
+
+
+def _features(rows: Rows, places: np.ndarray) -> np.ndarray:
+    columns = [each for each in leaves(rows.columns["obs"]).values() if np.prod(each.shape[1:]) <= _LARGEST_FEATURE]
+    parts = [column.take(places).numpy().reshape(len(places), -1) for column in columns]
+    return np.concatenate([np.zeros((len(places), 0)), *parts], axis=1)
+
+
+def _inner_rows(starts: np.ndarray) -> np.ndarray:
+    """A sample of the rows that end no episode."""
+    sample = np.random.default_rng(0).integers(0, starts[-1], _SAMPLE_ROWS)
+    return np.setdiff1d(np.append(sample, (starts[1:][:_SAMPLE_EPISODES] - 2).clip(0)), starts[1:] - 1)
+
+
+def _shows_the_end(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
+    """Say whether a feature has one value in these episodes' last rows and in no other, as a count of steps has."""
+    inner = _inner_rows(starts)
+    if not len(inner):
+        return False
+    ends = _features(rows, starts[1:][chosen][:_SAMPLE_EPISODES] - 1)
+    return bool(((ends == ends[0]).all(0) & (_features(rows, inner) != ends[0]).all(0)).any())
+
+
+def _end_in_odd_states(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
+    """Say whether these episodes' last observations differ from those of others that went on at the same step."""
+    lengths = np.diff(starts)
+    by_length = lengths.argsort()
+    ended = np.flatnonzero(chosen & (lengths < lengths.max()))[:_SAMPLE_EPISODES]
+    if len(ended) < _FEW:
+        return False
+    longer = lengths[by_length].searchsorted(lengths[ended], "right")
+    others = by_length[np.random.default_rng(0).integers(longer, len(lengths))]
+    ends, going = (_features(rows, starts[episodes] + lengths[ended] - 1) for episodes in (ended, others))
+    middle = np.median(np.nan_to_num(going), axis=0)
+    # A pole falls to either side, so distances from the middle count as well as the values.
+    gaps = np.nan_to_num(np.concatenate([ends - going, np.abs(ends - middle) - np.abs(going - middle)], axis=1))
+    return bool((np.abs(gaps.mean(0)) > gaps.std(0) * max(0.7, 5 / np.sqrt(len(ended)))).any())

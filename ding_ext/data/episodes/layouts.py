@@ -1,0 +1,114 @@
+"""Rows that are no decisions: padding, a first row that holds only the start, and a last that holds the outcome."""
+
+import numpy as np
+
+from ding_ext.data.episodes.columns import Reordered, Stored
+from ding_ext.data.episodes.pieces import END, ENDS, EPISODE, FIRST, NO_ACTION, NO_DISCOUNT, NO_OBS, OPEN, PADDED
+from ding_ext.data.episodes.rows import LAST, Rows, Rules, after, before, starts_of
+from ding_ext.errors import DataError, SettingError
+from ding_ext.spec.labels import tidy
+
+#: The columns that belong to a decision, and not to the observation beside it.
+_OF_A_DECISION = ("action", "reward", "action_logp", "weight")
+#: A mark: whether the row after this one held the observation that it led to.
+FINAL = "final observation"
+
+
+def drop_padding(rows: Rows, notes: list[str]) -> None:
+    """Drop the rows after an end flag, if the flag stays set to the episode's last row and nothing more happens."""
+    ends = rows.flag("terminated", "truncated")
+    if END in rows.marks or ends.all() or not (ends & before(ends)).any():
+        return
+    last = rows.marks[LAST].copy()
+    if EPISODE not in rows.marks:  # then only the one length of the padded episodes shows where they start
+        length = np.gcd.reduce(np.flatnonzero((ends & ~before(ends)) | last) + 1)
+        last[length - 1 :: length] = True
+        if length < 3 or last.sum() < 3:
+            return
+    bare = rows.flag(NO_ACTION, PADDED)
+    is_padding = after(ends & ~last) & ~(bare & ~after(bare))  # an outcome's row may follow the flag
+    places = np.flatnonzero(is_padding & ~bare)
+    if not is_padding.any() or not (ends | bare)[is_padding].all():
+        return
+    is_filler = (rows.same(places, others, ["action"]).all() for others in (places - 1, np.roll(places, 1)))
+    if not rows.rewards[places].any() or any(is_filler):
+        notes.append(f"{is_padding.sum():,} rows only pad their episodes after an end flag, and are left out.")
+        rows.marks[LAST] = last
+        rows.keep(np.flatnonzero(~is_padding))
+
+
+def shift_if_rows_hold_what_led_to_them(rows: Rows, rules: Rules, notes: list[str]) -> None:
+    """Where episodes begin with a row that has no action, each row's action and reward belong to the row before."""
+    has_next = not rows.columns.keys().isdisjoint(("next_obs", "final_obs"))
+    if has_next and rules.lagged:
+        raise SettingError("This log has next observations, so its rows are whole transitions. Leave out --lagged.")
+    if has_next or rules.lagged is False:
+        return
+    last = rows.marks[LAST] | rows.flag(END) | before(rows.flag(FIRST))
+    if rules.lagged and EPISODE not in rows.marks:
+        last |= rows.flag(*ENDS)
+    first, bare = np.roll(last, 1), rows.flag(NO_ACTION)
+    longer = first & ~last
+    if not rules.lagged:
+        if 2 * (bare & longer & ~before(bare)).sum() <= longer.sum() and not _begin_with_zeros(
+            rows, rules, first, last
+        ):
+            return
+        notes.append(
+            "An episode's first row has no action, so each row is read as holding the action and the reward that led "
+            "to it (--lagged). If they follow the row's observation, pass --not-lagged."
+        )
+    rows.lost_reward += float(np.abs(rows.rewards[first]).sum())
+    following = np.roll(np.arange(len(rows)), -1)
+    for name in rows.columns.keys() & _OF_A_DECISION:
+        rows.columns[name] = Reordered(rows.columns[name], following)
+    rows.marks[NO_ACTION] = last | before(bare)
+    rows.columns["reward"] = Stored(np.where(last, np.float32(0), rows.rewards))
+    rows.marks.pop(PADDED, None)
+
+
+def _begin_with_zeros(rows: Rows, rules: Rules, first: np.ndarray, last: np.ndarray) -> bool:
+    """Dreamer writes zeros for the first row's action and reward, beside `is_first`; DrQ does beside `discount`."""
+    is_marked = tidy(rules.names.get("is_first", "")) == "is_first"
+    if not (is_marked or NO_DISCOUNT in rows.marks):
+        return False
+    zeros = ~rows.columns["action"].span(slice(None)).reshape(len(rows), -1).any(1) & (rows.rewards == 0)
+    if not zeros[first].all() or zeros[last].all():
+        return False
+    return bool(zeros[~first].mean() ** (first.sum() if is_marked else 1) < 0.01)  # unlikely to be chance
+
+
+def fold_rows_with_no_action(rows: Rows, notes: list[str]) -> None:
+    """Such a row is the observation that the decision before it led to. Its flags and its reward go to that decision.
+
+    Inside an episode, a row with an observation and no action is a decision that was not logged, and cuts it.
+    """
+    bare, places = rows.flag(NO_ACTION, PADDED), np.arange(len(rows))
+    if bare.all():
+        raise DataError("No row has an action.")
+    last = rows.marks[LAST] | rows.flag(END) | before(rows.flag(FIRST))
+    starts = starts_of(last)
+    decision = np.maximum.accumulate(np.where(bare, -1, places))
+    is_owned = bare & (decision >= np.repeat(starts[:-1], np.diff(starts)))
+    is_final = is_owned & ~rows.flag(NO_OBS) & (decision == places - 1)
+    ends = rows.flag(*ENDS)
+    is_inner = is_final & (decision[np.repeat(starts[1:] - 1, np.diff(starts))] > places) & ~(ends | after(ends))
+    is_unlogged = is_inner if EPISODE in rows.marks else np.zeros_like(bare)
+    is_outcome = is_owned & ~is_unlogged & ~(rows.flag(PADDED) & ~rows.flag(NO_ACTION))
+    rewards = rows.rewards
+    lost = float(np.abs(rewards[bare & ~is_outcome]).sum())
+    if is_unlogged.any():
+        notes.append(f"{is_unlogged.sum():,} rows inside episodes have no action. Episodes are cut there.")
+    if lost:
+        kind = "`is_last` rows" if PADDED in rows.marks else "rows with no action"
+        notes.append(f"Some {kind} have a reward, {lost:,.6g} in all, which is of no logged decision and is left out.")
+    rows.lost_reward += lost
+    outcomes = np.bincount(decision[is_outcome], rewards[is_outcome], len(rows))
+    rows.columns["reward"] = Stored(np.where(outcomes != 0, rewards + outcomes, rewards).astype(np.float32))
+    for name in rows.marks.keys() & {*ENDS, OPEN, NO_DISCOUNT}:
+        rows.marks[name][decision[is_owned & rows.marks[name]]] = True
+    if EPISODE not in rows.marks:
+        last |= is_inner
+    rows.marks[FINAL] = before(is_final)
+    rows.marks[LAST] = last
+    rows.keep(np.flatnonzero(~bare))

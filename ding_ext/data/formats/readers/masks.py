@@ -1,0 +1,66 @@
+"""A table's mask, in whatever form it was logged, as a flag for each action."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from ding_ext.data.episodes.columns import Stored
+from ding_ext.data.episodes.pieces import NO_ACTION
+from ding_ext.data.episodes.rows import Rows
+from ding_ext.data.formats.readers.vocabulary import Vocabulary
+from ding_ext.errors import DataError
+from ding_ext.spec import masks
+from ding_ext.spec.labels import folded, places_in
+from ding_ext.spec.matching import distinct_actions
+from ding_ext.spec.spec import MASK, Spec
+
+
+def with_mask(
+    spec: Spec, rows: Rows, source: str | list[str], cells: Vocabulary, dtype: np.dtype | None, notes: list[str]
+) -> Spec:
+    """Give the mask a flag for each choice, in their order, and the actions their indices there.
+
+    `cells` has the texts of a mask that is one column, and `dtype` the type to keep, if any.
+    """
+    columns, choices = rows.columns, spec.action.choices
+    name = source if isinstance(source, str) else ",".join(source)
+    actions, mask = columns["action"].span(slice(None)), columns[MASK].span(slice(None))
+    form = masks.Mask(name, columns=tuple(source) if isinstance(source, list) else ())
+    if actions.dtype.kind == "f" and actions.ndim == 1 and (actions % 1 == 0).all():
+        actions = actions.astype(np.int64)
+    if actions.dtype.kind == "f" or actions.ndim > 1:
+        raise DataError(f"A mask needs one discrete action a step, and {spec.action.name} is not that.")
+    taken = ~rows.flag(NO_ACTION)
+    labels, indices = (list(choices), actions) if choices else distinct_actions(actions)
+    in_order = not choices and labels[0] >= 0
+    if len(cells):
+        items = [masks.items_of(cell, labels) for cell in cells.codes]
+        flags, (listed, unknown) = masks.as_flags(items), masks.as_labels(items, labels)
+        if flags is not None and not unknown and all(len(set(row)) == len(row) for row in items):
+            flags = None if listed[mask[taken], indices[taken]].all() and not flags.all() else flags  # [0, 1]
+        if flags is None and not listed.any():
+            raise DataError(f"Column {name} has {min(unknown, default='')!r:.40}, and names none of {labels[:9]}.")
+        if flags is None and unknown:
+            notes.append(f"Column {name} allows {min(unknown)!r}, which the log never takes.")
+            more = unknown if choices else {int(each) for each in unknown if re.fullmatch(r"-?\d+", each)}
+            taken_labels, labels = labels, sorted([*labels, *more], key=folded if choices else None)
+            indices, listed = places_in(labels, taken_labels)[indices], masks.as_labels(items, labels)[0]
+        form = replace(form, lists=flags is None)
+        order, mask = (list(range(len(labels))), listed[mask]) if flags is None else (None, flags[mask])
+    else:
+        order = None
+        if mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
+            raise DataError(f"Column {name} must hold a flag for each action, or a list of the allowed ones.")
+        if isinstance(source, list):
+            order = masks.columns_by_name(source, labels)
+    if order is None and in_order and labels[-1] < mask.shape[1]:
+        columns[MASK] = Stored(mask.astype(dtype or mask.dtype, copy=False))
+        columns["action"] = Stored(actions)
+        return replace(spec, mask=form)
+    if order is None and not choices and len(labels) == mask.shape[1]:
+        order = list(range(len(labels)))
+    order = order or masks.columns_by_use(name, mask[taken] != 0, indices[taken], labels)
+    columns[MASK], columns["action"] = Stored(np.ascontiguousarray(mask[:, order] != 0)), Stored(indices)
+    numbered = labels == list(range(len(labels))) and not form.lists
+    return replace(spec, mask=replace(form, order=tuple(order))).with_choices(() if numbered else labels)
