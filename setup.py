@@ -61,6 +61,7 @@ setup(
         "pydantic>=2.5",
         "pyyaml>=6",
         "rich>=13",
+        "scikit-learn>=1.3",
         "scipy>=1.10",
         "tensorboardX>=2.6",
         "wandb>=0.18",  # DI-engine imports it; unbounded, pip may pick one too old for its protobuf

@@ -60,6 +60,10 @@ def _named(target: Path) -> Iterator[None]:
         raise OSError(error.errno, os.strerror(error.errno), str(target)) from None
 
 
+def cache_folder(kind: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ding_ext", kind)
+
+
 def require_writable(folder: Path) -> None:
     """Fail now rather than after the work that is to be written there."""
     with _made(folder):

@@ -7,11 +7,11 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from ding_ext.cli.columns import spec_lines
+from ding_ext.cli.columns import share_text, spec_lines
 from ding_ext.cli.console import print_lines
 from ding_ext.data.dataset.summary import summarise
 from ding_ext.data.formats.load import Loaded
-from ding_ext.spec.spec import from_json
+from ding_ext.spec.spec import Spec, from_json
 
 _BAR_WIDTH = 40
 _MOST_SHOWN = 8
@@ -30,13 +30,17 @@ def _lines(s: dict[str, Any]) -> Iterator[str]:
     yield f"Episodes     {s['episodes']:,}: {s['terminated']:,} terminated, {s['truncated']:,} truncated"
     yield f"Length       mean {s['length_mean']:,.1f}, from {s['length_min']:,} to {s['length_max']:,}"
     yield f"Actions      {_actions(s['actions'])}"
+    if s["objective"]:
+        yield f"{s['objective'].capitalize():<12} {share_text(s['reward_used'])} of what is logged reaches a transition"
     yield f"Memory       {decimal(s['bytes'])}"
     yield ""
     yield "Schema"
     spec, actions = from_json(json.dumps(s["schema"])), s["actions"]
     labels = actions.get("labels", [])
     choices = () if labels == list(range(len(labels))) else tuple(labels)
-    yield from spec_lines(spec.with_choices(choices), actions["discrete"] or bool(labels))
+    yield from spec_lines(spec.with_choices(choices), actions["discrete"] or bool(labels), s["roles"])
+    yield ""
+    yield from _example(s["example"], spec)
     yield ""
     yield "Columns" + (", with costs as negative rewards" if spec.objective.cost else "")
     width = max(map(len, s["columns"]))
@@ -48,6 +52,21 @@ def _lines(s: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield "Warnings" if s["warnings"] else "Nothing looks wrong."
     yield from (f"  - {warning}" for warning in s["warnings"])
+
+
+def _example(transitions: list[dict[str, Any]], spec: Spec) -> Iterator[str]:
+    """A column for each transition."""
+    sign = -1 if spec.objective.cost else 1
+    columns = [["", *transitions[0]["obs"], spec.action.name, spec.objective.name, "then"]]
+    for title, each in zip(("first", "last"), transitions, strict=False):
+        following = each["next_obs"] or {}
+        features = [f"{value} -> {following[name]}" if following else value for name, value in each["obs"].items()]
+        end = "terminal" if not following else "cut off" if each is transitions[-1] else "goes on"
+        columns.append([title, *features, each["action"], f"{sign * each['reward'] + 0.0:.6g}", end])
+    widths = [max(map(len, column)) for column in columns]
+    yield "The first episode's transitions, as they are learned"
+    for row in zip(*columns, strict=True):
+        yield "  " + "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
 def _returns(s: dict[str, Any], cost: bool) -> Iterator[str]:

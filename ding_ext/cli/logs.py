@@ -12,6 +12,7 @@ from ding_ext import FileStream, OfflineDataset, load_dataset
 from ding_ext.data.dataset.mixing import alike, require_shares
 from ding_ext.data.formats.files import is_converted, places_of_logs
 from ding_ext.data.formats.paths import Place
+from ding_ext.data.formats.shards import regrouped
 from ding_ext.data.order import permutation
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Reading, Settings
@@ -43,7 +44,9 @@ def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_mix
     reading = {name: getattr(settings, name) for name in Reading.model_fields}
     read: Callable[[Any], OfflineDataset] = partial(load_dataset, **reading, trust_pickle=trust_pickle)
     if settings.stream:
-        return _streamed(places_of_logs(path), read, settings, seed, split_seed)
+        files = places_of_logs(path)
+        shards = regrouped(files, {**reading, "trust_pickle": trust_pickle})
+        return _streamed(shards or files, load_dataset if shards else read, settings, seed, split_seed)
     if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
         raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
     dataset = read(path)
@@ -93,6 +96,7 @@ def _streamed(
     if not sample:
         raise DataError("None of the files to train on can be read.")
     options: dict[str, Any] = dict(seed=seed, group=settings.stream_group, workers=settings.stream_workers)
+    options["independent"] = True
     rest = [path for path in files if path not in held]
     training = FileStream(rest, read, epochs=settings.stream_epochs, skip_bad_files=settings.skip_bad_files, **options)
     extent = f"a stream of {len(rest):,} files" + (f", with {count:,} held out" if count else "")

@@ -64,6 +64,7 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--subset", metavar="NAME", help="A workbook's sheet, a robomimic split, or an RLlib log's policy.")
     @click.option("--query", metavar="SQL", help="A database's table, or a SELECT statement.")
     @click.option("--ends", type=click.Choice(["terminated", "truncated"]), help="Where the log leaves that open.")
+    @click.option("--lagged/--not-lagged", default=None, help="Each row holds the action and reward that led to it.")
     @click.option("--bandit", flag_value=True, default=None, help="Each row is a decision of its own.")
     @click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files.")
     @functools.wraps(command)

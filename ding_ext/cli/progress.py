@@ -13,7 +13,7 @@ from ding.framework import task
 from rich import progress
 from rich.console import Console
 
-from ding_ext.cli.columns import spec_lines
+from ding_ext.cli.columns import share_text, spec_lines
 from ding_ext.cli.console import device_name, printable, uses_cuda
 from ding_ext.cli.logs import Logs
 from ding_ext.errors import RunError
@@ -36,8 +36,14 @@ class Progress(contextlib.AbstractContextManager):
         self._device = f"Using {device_name(cfg.policy.cuda and uses_cuda('auto'))}"
         self._device += ", for the first learner." if learners > 1 else "."
         spec = from_json(cfg.policy.schema) if cfg.policy.get("schema") else Spec()
-        discrete = bool(spec.action.choices) or logs.sample.log.columns["action"].dtype.kind != "f"
-        self._columns, self._cost = [*spec_lines(spec, discrete)] if spec.features else [], spec.objective.cost
+        log = logs.sample.log
+        discrete = bool(spec.action.choices) or log.columns["action"].dtype.kind != "f"
+        self._columns, self._cost = (
+            [*spec_lines(spec, discrete, log.roles)] if spec.features else [],
+            spec.objective.cost,
+        )
+        if log.reward_share < 1:
+            self._columns.append(f"{share_text(log.reward_share)} of the logged reward reaches a transition.")
         if source := cfg.offline.get("init_from"):
             self._columns.append(f"The first weights, the schema and the scaling are those of {source}.")
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -116,6 +116,8 @@ def _train_flags(data: Sequence[str], given: dict[str, Any]) -> list[str]:
             flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
     if "discrete" in given:
         flags.append("--discrete" if given["discrete"] else "--continuous")
+    if "lagged" in given:
+        flags.append("--lagged" if given["lagged"] else "--not-lagged")
     return flags
 
 

@@ -9,6 +9,7 @@ from easydict import EasyDict
 
 from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry, entry_named
+from ding_ext.atomic import cache_folder
 from ding_ext.cli.console import printable, uses_cuda
 from ding_ext.cli.logs import Logs, logs_of
 from ding_ext.cli.progress import Progress
@@ -16,7 +17,6 @@ from ding_ext.cli.request import Given, Request
 from ding_ext.configure.build import build, resolve
 from ding_ext.configure.checks import offline_equivalents
 from ding_ext.data.dataset.summary import doubts_for_training
-from ding_ext.data.formats.readers.video import cache_folder
 from ding_ext.errors import SettingError, warn
 from ding_ext.middleware.checkpointer import OfflineCheckpointer
 from ding_ext.middleware.collector import OnlineCollector, online_updates
@@ -39,7 +39,7 @@ def train(request: Request, given: Given, counts: dict[str, int]) -> None:
     columns = leaves(logs.sample.log.columns).values()
     if asked.obs_layout == "state_and_images" and any(each.on_disk for each in columns):
         if not task.router.node_id:
-            print(printable(f"Decoding the frames that {cache_folder()} does not have yet."), flush=True)
+            print(printable(f"Decoding the frames that {cache_folder('frames')} does not have yet."), flush=True)
         logs.sample.shrunk(asked.image_size)  # before the job begins, whose nodes may not keep each other waiting
     if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")

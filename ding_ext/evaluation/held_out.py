@@ -14,7 +14,6 @@ import torch
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import tensors_of
 from ding_ext.data.dataset.views import ViewSpec
-from ding_ext.data.formats.load import load_dataset
 from ding_ext.data.formats.paths import stored_size
 from ding_ext.data.sources.di_engine import STATES, Statistics, statistics_of
 from ding_ext.data.sources.file_stream import FileReader, FileStream
@@ -175,10 +174,9 @@ class _Streamed(_Sequential):
         return FileReader(self._stream).fingerprint()
 
     def origin(self) -> dict[str, Any] | None:
-        read = self._stream.read or partial(load_dataset)
-        if self._stream.make_transform is not None or not isinstance(read, partial) or read.func is not load_dataset:
+        if self._stream.make_transform is not None or (reading := self._stream.reading) is None:
             return None
-        options = {name: value for name, value in read.keywords.items() if name != "trust_pickle"}
+        options = {name: value for name, value in reading.items() if name != "trust_pickle"}
         return {"load": {"path": list(map(str, self._stream.paths)), **options}, "episodes": None}
 
     def close(self) -> None:

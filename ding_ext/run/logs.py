@@ -14,14 +14,15 @@ from ding_ext.data.formats.files import listed
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.data.formats.readers import READERS
 from ding_ext.data.formats.readers.base import LogFile
+from ding_ext.data.formats.readers.names import ALTERNATIVES
 from ding_ext.errors import DataError, RunError
 from ding_ext.modules import SOLE, config_for
 from ding_ext.run import layout
 from ding_ext.run.migration import stored_config
 from ding_ext.settings import Reading, merged, settings_of
 
-#: A log has one role of each pair, so mapping one replaces the run's mapping of the other.
-_ALTERNATIVE_ROLES = ({"reward", "cost"}, {"action_logp", "action_prob"})
+#: A log has one role of each group, so mapping one replaces the run's mapping of another.
+_ALTERNATIVE_ROLES = (*map(set, ALTERNATIVES), {"action_logp", "action_prob"})
 
 
 def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], module: str = SOLE) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], mo
     if held_out := layout.described(run).held_out.get(module):  # a script passes them to load_dataset itself
         reading = merged(held_out.load.model_dump(exclude={"path"}, exclude_defaults=True), reading)
     taken = {name for path in paths if reading for name in _settings_taken_by(path)}
-    reading = {name: value for name, value in reading.items() if name in taken}
+    reading = {name: value for name, value in reading.items() if name in taken - {"literal"}}
     if "columns" in reading and changes.get("columns"):
         replaced = {role for pair in _ALTERNATIVE_ROLES if pair & changes["columns"].keys() for role in pair}
         kept = {role: name for role, name in reading["columns"].items() if role not in replaced}
@@ -85,8 +86,10 @@ class RunLogs:
         first = layout.described(run).held_out.get(module)
         if first is None:
             raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
-        categories = settings_of(config_for(stored_config(run), module)).columns.get("category")
-        reading = {"columns": {"category": categories}} if categories else {}
+        stored = settings_of(config_for(stored_config(run), module))
+        reading: dict[str, Any] = {"literal": True} if stored.literal else {}
+        if "category" in stored.columns:
+            reading["columns"] = {"category": stored.columns["category"]}
         parts = [self._held_out(each, reading) for each in (first, *first.others)]
         if len(parts) == 1:
             return parts[0]

@@ -105,6 +105,12 @@ def _keep_dates_as_categories(cfg: Stored) -> None:
         cfg["offline"]["columns"] = {**(cfg["offline"].get("columns") or {}), "category": dates}
 
 
+def _keep_reading_literally(cfg: Stored) -> None:
+    """Usual names and flags were taken at their word, and nothing was inferred about how episodes end."""
+    if isinstance(cfg.get("offline"), dict):
+        cfg["offline"].setdefault("literal", True)
+
+
 def _keep_playing_as_logged(cfg: Stored) -> None:
     """Actions went to the run's environment as they were."""
     if lookup(cfg, "offline.env", "offline.online_env", "offline.online_steps"):
@@ -194,7 +200,7 @@ def _renamed(stored: Stored, prefixes: dict[str, str]) -> Stored:
 #: What turns a config of format n into n + 1. A run's folder and its checkpoints count their formats alike.
 CONFIG_STEPS: Steps = {
     1: [without_our_paths, _add_empty_schema],
-    2: [_add_first_release_settings, _keep_dates_as_categories, _keep_playing_as_logged],
+    2: [_add_first_release_settings, _keep_dates_as_categories, _keep_reading_literally, _keep_playing_as_logged],
 }
 #: What turns the rest of a checkpoint of format n into n + 1.
 CHECKPOINT_STEPS: Steps = {

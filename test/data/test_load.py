@@ -66,7 +66,7 @@ def test_a_format_is_known_by_its_content(name, wrapping):
         ("hillstrom/hillstrom.csv.gz", "action=segment reward=visit obs=recency,history,zip_code", 64_000, 0.1468),
         (
             "vowpal_wabbit/dsjson_cb.json",
-            "action=_label_Action cost=_label_cost action_prob=_label_probability obs=c.FromUrl.weather,c.FromUrl.0.name",
+            "action=a.0 cost=_label_cost action_prob=_label_probability obs=c.FromUrl.weather,c.FromUrl.0.name",
             23,
             0.522,
         ),

@@ -63,7 +63,10 @@ def test_rows_are_sorted_by_time_and_cut_at_a_long_gap(spelling, kind):
 )
 def test_times_that_give_no_order_are_refused(times, message):
     with pytest.raises(OfflineError, match=message):
-        read("when,obs,action,reward\n" + "".join(f"{each},0,0,0\n" for each in times), columns={"step": "when"})
+        read(
+            "when,obs,action,reward\n" + "".join(f"{t},{n},0,0\n" for n, t in enumerate(times)),
+            columns={"step": "when"},
+        )
 
 
 def test_a_sites_rows_may_lie_in_any_files():

@@ -3,11 +3,12 @@
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from ding_ext.data.dataset import outliers
+from ding_ext.data.dataset import outliers, suspicions
 from ding_ext.data.dataset.fitting import action_counts, has_choices, mask_column, with_features
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import is_measured
@@ -16,9 +17,9 @@ from ding_ext.data.episodes.log import Log
 from ding_ext.errors import DataError
 from ding_ext.spec.images import is_grid
 from ding_ext.spec.spec import NEXT_MASK
-from ding_ext.tree import leaves
+from ding_ext.tree import Tree, leaves, map_tree
 
-_BINS = 10
+_BINS, _SHOWN_FEATURES = 10, 8
 _MOST_COUNTED_ACTIONS = 10_000
 
 
@@ -57,9 +58,43 @@ def summarise(dataset: OfflineDataset) -> dict[str, Any]:
             for name, column in columns.items()
         },
         "actions": actions,
+        "roles": log.roles,
+        "reward_used": log.reward_share,
+        "example": _example(dataset),
         "bytes": log.nbytes,
         "warnings": _doubts(dataset, columns, ranges, actions),
     }
+
+
+def _example(dataset: OfflineDataset) -> list[dict[str, Any]]:
+    """The first and the last transition of the first episode, in the log's own terms."""
+    spec, length = (
+        with_features(dataset.log, find_levels=False),
+        int(dataset.episode_lengths[dataset.episode_lengths > 0][0]),
+    )
+    batch = map_tree(np.asarray, dataset[sorted({0, length - 1})])
+
+    def features(obs: Tree, row: int) -> dict[str, str]:
+        pairs = (pair for name, part in leaves(obs, "obs").items() for pair in spec.values_of(name, part))
+        return {each.name: _text(each.cells_of(values)[row]) for each, values in islice(pairs, _SHOWN_FEATURES)}
+
+    return [
+        {
+            "obs": features(batch["obs"], row),
+            "action": _text(spec.action.choices[action] if spec.action.choices else action),
+            "reward": float(batch["reward"][row]),
+            "next_obs": None if batch["done"][row] else features(batch["next_obs"], row),
+        }
+        for row, action in enumerate(batch["action"])
+    ]
+
+
+def _text(value: Any) -> str:
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf":
+        return str(value if array.ndim == 0 else array.tolist()).removesuffix(".000")[:24] or "(empty)"
+    numbers = ["(gap)" if np.isnan(each) else f"{each:.{3 if array.ndim else 6}g}" for each in array.reshape(-1)[:3]]
+    return numbers[0] if array.size == 1 else f"[{', '.join(numbers)}{', ...' * (array.size > 3)}]"
 
 
 def _range(column: Column) -> tuple[np.ndarray, np.ndarray]:
@@ -89,7 +124,10 @@ def doubts_for_training(dataset: OfflineDataset, uses_rewards: bool) -> list[str
     log = dataset.log
     columns = leaves({name: log.columns[name] for name in ("obs", "action", *["reward"] * uses_rewards)})
     ranges = {name: _range(column) for name, column in columns.items()}
-    return _of_values(dataset, columns, ranges, _actions(log, *ranges["action"]))
+    doubts = _of_values(dataset, columns, ranges, _actions(log, *ranges["action"]))
+    if (sample := suspicions.Sample.of(dataset)) is not None:
+        doubts += [*suspicions.copied_actions(sample), *suspicions.leaks(sample)]
+    return doubts
 
 
 def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:
@@ -106,7 +144,8 @@ def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict
             kind = "cost" if log.spec.objective.cost else "reward"
             doubts.append(f"Every {kind} is {value:g}, so only behaviour cloning can learn from this log.")
         elif name == "obs" and len(constant) and len(log.spec.features) == len(low) > 1:
-            doubts.append(f"Column {_listed([log.spec.features[place].name for place in constant])} never changes.")
+            if names := [log.spec.features[place].name for place in constant if not log.spec.features[place].gaps]:
+                doubts.append(f"Column {_listed(names)} never changes.")
         elif name.startswith(("obs", "action/")) or name == "action":
             if (
                 len(constant) == len(low)
@@ -153,6 +192,9 @@ def _outliers(dataset: OfflineDataset, columns: dict[str, Column]) -> Iterator[s
 
 def _doubts(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[str, Any], actions: Any) -> list[str]:
     doubts = _of_values(dataset, columns, ranges, actions)
+    if (rows := suspicions.Sample.of(dataset)) is not None:
+        doubts += [*suspicions.copies(rows), *suspicions.leaks(rows)]
+        doubts += [*suspicions.copied_actions(rows)] or suspicions.lack_of_exploration(rows, "labels" in actions)
     if (rewards := outliers.of_rewards(dataset)).has_outliers:
         doubts.append(outliers.cut_rewards(rewards, dataset.log.spec.objective))
     if len(dataset.episode_returns) == 1 and not dataset.log.spec.timed:

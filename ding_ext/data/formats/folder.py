@@ -28,13 +28,16 @@ def is_ours(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
-def write(dataset: OfflineDataset, target: Path, notes: list[str]) -> None:
-    """Into a new folder, a block at a time. Next observations are kept only where the observations do not give them."""
+def write(dataset: OfflineDataset, target: Path, notes: list[str], follows: bool | None = None) -> None:
+    """Into a new folder, a block at a time. Next observations are kept only where the observations do not give them.
+
+    `follows` is what `follows_on` gives, if that is known.
+    """
     log, episodes = dataset.log, dataset.episode_numbers
     lengths = np.diff(log.starts)[episodes]
     rows = rows_of(log.starts[episodes], lengths)
     columns = {name: tree for name, tree in log.columns.items() if name != "done" or len(log.inner_terminals)}
-    next_obs = columns.pop("next_obs") if follows_on(log) else None
+    next_obs = columns.pop("next_obs") if (follows_on(log) if follows is None else follows) else None
     target.mkdir()
     numbers = itertools.count()
 

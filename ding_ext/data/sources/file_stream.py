@@ -48,6 +48,9 @@ class FileStream:
     Files are shuffled for each pass, and their rows `group` files at a time, of which the share `held_back` waits to
     mix with the next group. It ends after `epochs`, or with None never. Up to `skip_bad_files` files that cannot be
     read are left out and listed in `skipped`; one more is an error.
+
+    If `load_dataset` reads the files, and episodes run across them, they are first regrouped into whole episodes.
+    With `independent`, each file is a log by itself.
     """
 
     files: Paths
@@ -62,6 +65,7 @@ class FileStream:
     read_augmented: Callable[[Path], Any] | None = None
     augmented_first: bool = False
     skip_bad_files: int = 0
+    independent: bool = False
 
     def __post_init__(self) -> None:
         from ding_ext.data.formats.files import places_of_logs
@@ -82,6 +86,19 @@ class FileStream:
         self.skip_bad_files = whole_number("skip_bad_files", self.skip_bad_files, least=0)
         #: Why each file was left out, of those that this process has come to.
         self.skipped: dict[str, str] = {}
+        if not self.independent and self.read_augmented is None and (reading := self.reading) is not None:
+            from ding_ext.data.formats.shards import regrouped
+
+            if shards := regrouped(self.paths, reading):
+                self.paths, self.read = shards, None
+
+    @property
+    def reading(self) -> dict[str, Any] | None:
+        """The arguments with which `load_dataset` reads the files. None if the user's own function does."""
+        from ding_ext.data.formats.load import load_dataset
+
+        read = self.read if isinstance(self.read, partial) else partial(self.read or load_dataset)
+        return dict(read.keywords) if read.func is load_dataset else None
 
     def __repr__(self) -> str:
         return f"FileStream({len(self.paths):,} files)"

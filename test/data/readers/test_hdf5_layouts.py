@@ -61,12 +61,15 @@ def test_robomimic_splits_and_success_in_mid_episode():
         load_dataset("log", subset="test")
 
 
-def test_done_at_a_time_limit_is_suspected_and_can_be_corrected():
+def test_done_at_a_time_limit_is_no_terminal_state_unless_the_user_says_so():
     columns = samples.steps([25, 25, 7, 25])
     done = columns.pop("terminated") | columns.pop("truncated")
     samples.write_hdf5("log", **columns, done=done)
+    with pytest.warns(UserWarning, match="--ends terminated"):
+        assert load_dataset("log").episode_terminated.tolist() == [False, False, True, False]
+    assert load_dataset("log", ends="terminated").episode_terminated.all()
     with pytest.warns(UserWarning, match="pass time_limit=25"):
-        assert load_dataset("log").episode_terminated.all()
+        assert load_dataset("log", columns={"terminated": "done"}).episode_terminated.all()
     assert load_dataset("log", time_limit=25).episode_terminated.tolist() == [False, False, True, False]
 
 

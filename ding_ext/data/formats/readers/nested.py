@@ -128,7 +128,7 @@ def with_fields(plan: Plan, columns: Columns, options: Options, first_row: int) 
                 names.append(name)
                 continue
             fields, known = _fields(array), found.fields.get(key, set())
-            is_tree = role != "action" and len(plan.names(role)) == 1 and key not in found.fields
+            is_tree = role != "action" and plan.sources[role] == name and key not in found.fields
             if is_tree and _is_regular(array, fields) and found.trees.setdefault(key, set(fields)) == set(fields):
                 names.append(name)
                 continue

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow.parquet as parquet
 import torch
 
-from ding_ext.atomic import atomically
+from ding_ext.atomic import atomically, cache_folder
 from ding_ext.data.episodes.columns import Column
 from ding_ext.errors import DataError, OfflineError, describe
 from ding_ext.spec import images
@@ -200,7 +200,7 @@ class _Cached(Frames):
 
     def _file(self, clip: Clip, identity: bytes) -> Path:
         key = f"{_CACHE_VERSION} {self._factor} {clip.path.resolve()} {clip.path.stat().st_mtime_ns}"
-        path = cache_folder() / hashlib.sha256(os.fsencode(key) + identity).hexdigest()[:32]
+        path = cache_folder("frames") / hashlib.sha256(os.fsencode(key) + identity).hexdigest()[:32]
         if not path.is_file() or path.stat().st_size != len(clip.places) * self.row_bytes:
             with atomically(path) as draft, draft.open("wb") as file:
                 for frame in self._whole.decoded(clip, np.arange(len(clip.places))):
@@ -221,7 +221,3 @@ class _Cached(Frames):
 
     def checksum(self) -> int:
         return self._whole.checksum()
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ding_ext", "frames")
