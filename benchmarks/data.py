@@ -1,4 +1,4 @@
-"""Loading, converting, views and shared memory: python benchmarks/data.py [load] [views] [mapped]
+"""Loading, converting, views and shared memory: python benchmarks/data.py [load] [csv] [views] [mapped]
 
 It writes up to 5 GB to the temporary folder.
 """
@@ -54,6 +54,39 @@ def load(scratch: Path) -> None:
 
     measure(10**6)
     measure(10**7)
+
+
+def csv(scratch: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.csv
+
+    from ding_ext import load_dataset
+
+    def measure(rows: int, width: int, digits: int | None) -> None:
+        random, path, row = np.random.default_rng(0), scratch / "log.csv", np.arange(rows)
+        features = random.normal(size=(width - 4, rows))
+        columns = {
+            f"obs_{index}": each if digits is None else each.round(digits) for index, each in enumerate(features)
+        }
+        own = dict(episode=row // 100, step=row % 100, action=random.integers(0, 4, rows), reward=random.random(rows))
+        pyarrow.csv.write_csv(pa.table({**own, **columns}), path)
+        contenders = {
+            "ours": harness.repeated(lambda: load_dataset(path), 1),
+            "pyarrow": harness.repeated(lambda: pyarrow.csv.read_csv(path), 1),
+        }
+        title = (
+            f"{rows:,} rows by {width} columns, with {digits or 'all'} decimals, {path.stat().st_size / 1e6:,.0f} MB"
+        )
+        harness.print_table(title, harness.compare(contenders, rounds=5), "ms", against="pyarrow")
+        code = f"harness.extra_memory(lambda: load_dataset({str(path)!r}))"
+        script = f"import harness; from ding_ext import load_dataset; print({code})"
+        peak = float(subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent))
+        arrays = load_dataset(path).log.nbytes
+        print(f"A new process peaks {peak / 1e6:,.0f} MB higher, {peak / arrays:.1f} times the arrays' memory.")
+
+    for rows, width in ((10**6, 20), (10**5, 500)):
+        measure(rows, width, None)
+        measure(rows, width, 3)
 
 
 def views(_: Path) -> None:

@@ -29,6 +29,7 @@ _NUMERAL = (
     r"^[-+\x{2212}(]?[$€£]? ?"
     r"((\d+([ '\x{2019}\x{a0}\x{202f},.]\d{3})*[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)[-)]?( ?[%$€£])?$"
 )
+_WITH_A_UNIT = r"^[-+]?\d+([.,]\d+ ?| )[°\pL/]{1,6}$"
 _FEW_LEVELS = 32
 _NEGATIVE = r"^(?:\x{2212}(.*)|\((\d.*)\)|(\d.*)-)$"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)$"
@@ -103,6 +104,8 @@ def kind_of(array: pa.Array) -> str | None:
         return "flag"
     others = len(texts) - pc.sum(pc.match_substring_regex(texts, _NUMERAL)).as_py()
     levels = len(distinct) <= _FEW_LEVELS and others >= max(len(texts) / 20, 3)  # such as 1, 2 and 3+
+    if len(distinct) > _FEW_LEVELS and 2 * pc.sum(pc.match_substring_regex(texts, _WITH_A_UNIT)).as_py() > len(texts):
+        return "number"
     return "text" if levels or 2 * others > len(texts) else "number"
 
 

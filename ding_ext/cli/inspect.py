@@ -61,7 +61,7 @@ def _example(transitions: list[dict[str, Any]], spec: Spec) -> Iterator[str]:
     for title, each in zip(("first", "last"), transitions, strict=False):
         following = each["next_obs"] or {}
         features = [f"{value} -> {following[name]}" if following else value for name, value in each["obs"].items()]
-        end = "terminal" if not following else "cut off" if each is transitions[-1] else "goes on"
+        end = "terminal" if each["next_obs"] is None else "cut off" if each is transitions[-1] else "goes on"
         columns.append([title, *features, each["action"], f"{sign * each['reward'] + 0.0:.6g}", end])
     widths = [max(map(len, column)) for column in columns]
     yield "The first episode's transitions, as they are learned"

@@ -10,7 +10,7 @@ import numpy as np
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.formats import folder
-from ding_ext.data.formats.files import listed
+from ding_ext.data.formats.files import is_converted, places_of_logs
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.data.formats.readers import READERS
 from ding_ext.data.formats.readers.base import LogFile
@@ -47,12 +47,14 @@ def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], mo
 def _settings_taken_by(path: str) -> set[str]:
     """Return the reading settings that apply to a log's format, going by its first file."""
     taken = set(Reading.model_fields)
-    files = listed(path)
-    if files and folder.is_ours(files[0]):
+    if is_converted(path):
         return set()
     try:
-        reader = next(each for each in READERS if each.matches(LogFile(files[0], path)))
-    except Exception:  # an archive, or a damaged file: loading it says what is wrong
+        first = next(each for each in places_of_logs(path) if isinstance(each, Path))
+        if folder.is_ours(first):
+            return set()
+        reader = next(each for each in READERS if each.matches(LogFile(first, path)))
+    except Exception:  # an address, an archive or a damaged file: loading it says what is wrong
         return taken
     if reader.whole is not None:
         return {"columns"}

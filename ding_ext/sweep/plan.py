@@ -18,7 +18,10 @@ from ding_ext.run import layout
 VERSION = 1
 _MOST_RUNS = 1000
 #: A plan may come from anyone, so it holds only flags whose effect we know.
-_FLAG = r"^--((data|set|column|steps|time-limit|subset|query|ends)=|(bandit|trust-pickle|discrete|continuous|(not-)?lagged)$)"
+_FLAG = (
+    r"^--((data|set|column|steps|time-limit|subset|query|ends)="
+    r"|(bandit|trust-pickle|discrete|continuous|lagged|not-lagged)$)"
+)
 
 
 class Trial(BaseModel):

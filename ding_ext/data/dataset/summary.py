@@ -76,7 +76,10 @@ def _example(dataset: OfflineDataset) -> list[dict[str, Any]]:
 
     def features(obs: Tree, row: int) -> dict[str, str]:
         pairs = (pair for name, part in leaves(obs, "obs").items() for pair in spec.values_of(name, part))
-        return {each.name: _text(each.cells_of(values)[row]) for each, values in islice(pairs, _SHOWN_FEATURES)}
+        return {
+            each.name: _text(each.cells_of(values)[row])
+            for each, values in islice(pairs, 0 if spec.is_featureless else _SHOWN_FEATURES)
+        }
 
     return [
         {
@@ -199,7 +202,8 @@ def _doubts(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict[st
         doubts.append(outliers.cut_rewards(rewards, dataset.log.spec.objective))
     if len(dataset.episode_returns) == 1 and not dataset.log.spec.timed:
         doubts.insert(0, "There is one episode. Are the end flags or episode ids missing?")
-    if unused := [action for action, count in enumerate(actions.get("counts", [])) if not count]:
+    counts = actions.get("counts", [0])
+    if counts[0] and 0 < 2 * len(unused := [action for action, count in enumerate(counts) if not count]) < len(counts):
         doubts.append(f"Action {_listed(unused)} is never taken.")
     sample = columns["action"].span(slice(0, 10_000))
     if not actions["discrete"] and len(sample) >= 10 and sample[0].size == 1 and (sample == sample.round()).all():

@@ -220,5 +220,6 @@ def _add_next_observations(
     unknown = ~(terminated | known)
     if not rules.literal:
         unknown &= ~(rows.flag(OPEN)[last] & (rules.time_limit is None))
-        unknown &= not endings.pays_at_the_end(rows, starts, unknown)
+        is_paid = bool(columns["reward"].take(last[unknown]).any())
+        unknown &= not (is_paid and endings.pays_at_the_end(rows, starts, unknown))
     return np.diff(starts) - unknown

@@ -73,7 +73,7 @@ class Collector:
 
     def rows(self, untyped: bool = False) -> Rows:
         if not self._template:
-            raise DataError("Column obs has no rows: the log is empty.")
+            raise DataError("The log is empty: obs has no rows.")
         numbers = np.arange(len(self._file_rows), dtype=np.min_scalar_type(len(self._file_rows)))
         marks = {FILE: np.repeat(numbers, self._file_rows)}
         while self._marks:

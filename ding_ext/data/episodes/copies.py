@@ -47,12 +47,11 @@ def at_one_step(rows: Rows, order: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     last = last_of(*(key[order] for key in keys))
     tied = ~(last & np.roll(last, 1))
     places, ties = order[tied], np.cumsum(np.roll(last, 1))[tied]
-    by_content = np.lexsort((_digests(rows, places), ties))
+    bare = rows.flag(NO_ACTION)  # such a row has stand-ins in its empty cells, so only its reward is compared
+    by_content = np.lexsort((np.where(bare[places], rows.rewards[places], _digests(rows, places)), bare[places], ties))
     places, ties = places[by_content], ties[by_content]
-    bare = rows.flag(NO_ACTION)
     first, second = places[:-1], places[1:]
-    # A row with no action has a stand-in for one, which may differ.
-    same = np.where(bare[first], rows.same(first, second, ["obs"]), rows.same(first, second))
+    same = np.where(bare[first], rows.same(first, second, []), rows.same(first, second))
     found = np.zeros(len(rows), bool)
     found[second[same & (ties[1:] == ties[:-1]) & (bare[first] == bare[second])]] = True
     return found

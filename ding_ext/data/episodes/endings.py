@@ -47,13 +47,15 @@ def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rule
 def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.ndarray, notes: list[str]) -> np.ndarray:
     """For a log with no terminal flags."""
     found = np.zeros(len(longest), bool)
-    is_many = EPISODE in rows.marks and longest.sum() >= _FEW
-    if (is_many or pays_at_the_end(rows, starts, longest)) and _shows_the_end(rows, starts, longest):
-        found |= longest
-    if rows.spec.timed and STEP in rows.marks:  # those that still ran when the log was taken
+    for chosen in (longest | shorter, longest):
+        is_many = EPISODE in rows.marks and chosen.sum() >= _FEW
+        if (is_many or pays_at_the_end(rows, starts, chosen)) and _shows_the_end(rows, starts, chosen):
+            found |= chosen
+    shorter = shorter & ~found
+    if rows.has_clock:  # those that still ran when the log was taken
         times = rows.marks[STEP][starts[1:] - 1]
-        shorter = shorter & (times < times.max())
-    if pays_at_the_end(rows, starts, shorter) or (shorter.sum() >= _FEW and _end_in_odd_states(rows, starts, shorter)):
+        shorter &= times < times.max()
+    if pays_at_the_end(rows, starts, shorter) or _end_in_odd_states(rows, starts, shorter):
         found |= shorter
     elif shorter.sum() > 1 and (np.diff(starts)[shorter] < _SAMPLE_ROWS // 10).any():
         notes.append(
@@ -91,7 +93,9 @@ def pays_at_the_end(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
 
 def _features(rows: Rows, places: np.ndarray) -> np.ndarray:
     columns = [each for each in leaves(rows.columns["obs"]).values() if np.prod(each.shape[1:]) <= _LARGEST_FEATURE]
-    parts = [column.take(places).numpy().reshape(len(places), -1) for column in columns]
+    parts = [
+        column.take(places).numpy().reshape(len(places), np.prod(column.shape[1:], dtype=int)) for column in columns
+    ]
     return np.concatenate([np.zeros((len(places), 0)), *parts], axis=1)
 
 
@@ -102,12 +106,18 @@ def _inner_rows(starts: np.ndarray) -> np.ndarray:
 
 
 def _shows_the_end(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
-    """Say whether a feature has one value in these episodes' last rows and in no other, as a count of steps has."""
-    inner = _inner_rows(starts)
-    if not len(inner):
-        return False
-    ends = _features(rows, starts[1:][chosen][:_SAMPLE_EPISODES] - 1)
-    return bool(((ends == ends[0]).all(0) & (_features(rows, inner) != ends[0]).all(0)).any())
+    """Say whether a feature has one value in these episodes' last rows and in no other, as a count of steps has.
+
+    A day's weather is such a feature too, if all sites share it. So it must rise evenly, be a flag, or mark a payoff.
+    """
+    inner, last = _inner_rows(starts), starts[1:][chosen][:_SAMPLE_EPISODES] - 1
+    ends, others = _features(rows, last), _features(rows, inner)
+    shows = (ends == ends[0]).all(0) & (others != ends[0]).all(0)
+    lengths = np.diff(starts) * chosen
+    if shows.any() and lengths.max() > 2 and not pays_at_the_end(rows, starts, chosen):
+        earlier, later = np.diff(_features(rows, starts[lengths.argmax() + 1] - np.array([3, 2, 1])), axis=0)
+        shows &= np.isclose(earlier, later, rtol=1e-3) | (others == others[0]).all(0)
+    return bool(len(inner) and shows.any())
 
 
 def _end_in_odd_states(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:

@@ -16,7 +16,7 @@ FINAL = "final observation"
 
 def drop_padding(rows: Rows, notes: list[str]) -> None:
     """Drop the rows after an end flag, if the flag stays set to the episode's last row and nothing more happens."""
-    ends = rows.flag("terminated", "truncated")
+    ends = rows.flag("terminated", "truncated") if "terminated" in rows.marks else rows.flag("truncated", NO_DISCOUNT)
     if END in rows.marks or ends.all() or not (ends & before(ends)).any():
         return
     last = rows.marks[LAST].copy()

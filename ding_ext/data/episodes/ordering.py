@@ -62,9 +62,10 @@ def _holds_steps(rows: Rows, rules: Rules) -> bool:
     if tidy(name) not in _LOOSE_NAMES:
         return True
     rises, falls = (moves > 0).sum(), (moves < 0).sum()
-    has_an_order = 10 * (waits == 0).sum() <= len(waits) or max(rises, falls) >= 2 * min(rises, falls)
-    counts_up = 2 * np.isin(least, (0, 1, clock.usual(waits))).sum() > len(least)
     is_a_time = rows.spec.timed or least.min() > LARGEST_COUNT
+    counts_up = 2 * np.isin(least, (0, 1, clock.usual(waits))).sum() > len(least)
+    has_an_order = 10 * (waits == 0).sum() <= len(waits) or max(rises, falls) >= 2 * min(rises, falls)
+    has_an_order |= EPISODE in rows.marks and (is_a_time or clock.are_even(waits))
     return bool(has_an_order and (counts_up or is_a_time or (not falls and clock.usual(waits) == 1)))
 
 

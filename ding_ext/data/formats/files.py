@@ -52,11 +52,6 @@ def places_of_logs(paths: Paths) -> list[Place]:
     return found
 
 
-def listed(paths: Paths) -> list[Path]:
-    """Those of the logs that are on this machine."""
-    return [log for place in located(paths) if isinstance(place, Path) for log in _logs_in(place.absolute())]
-
-
 def is_converted(path: str) -> bool:
     (place, *_) = located(path)
     if isinstance(place, Path):

@@ -27,7 +27,6 @@ from ding_ext.data.formats.readers.table import Findings
 from ding_ext.data.formats.sniff import HDF5, seems_to_be
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, warn
 from ding_ext.settings import Reading, reading_of
-from ding_ext.spec.labels import listed
 from ding_ext.spec.spec import MASK
 
 if TYPE_CHECKING:
@@ -192,12 +191,7 @@ class _Loader:
         rules = Rules(
             reading.time_limit, reading.ends, reading.lagged, reading.literal, names=names, mapped=options.columns
         )
-        log = cut(rows, rules, options.notes)
-        roles = found.roles(rows)
-        unread = [name for name, role in roles.items() if role == "unused" and name in found.not_numbers]
-        if unread and not {"obs", "unused"} & options.columns.keys():  # or else the user has left them out
-            options.notes.append(f"Column {listed(unread)} is left out, as it does not hold a number in every row.")
-        return replace(log, roles=roles)
+        return replace(cut(rows, rules, options.notes), roles=found.roles(rows))
 
 
 def _converted(source: LogFile, options: Options) -> Log:

@@ -35,6 +35,8 @@ def piece(plan: Plan, columns: nested.Columns, options: Options, first_row: int,
     if untyped:
         found.update({name: _as(np.float64, found[name]) for name in ("obs", "next_obs", "action") if name in found})
         further = _as(np.float64, further)
+    if block.no_next.any():
+        found["next_obs"] = _own_where(block.no_next, found["obs"], found["next_obs"])
     empty = {NO_ACTION: block.no_action, NO_OBS: block.no_obs}
     return {**further, **found, **{name: flags for name, flags in empty.items() if flags.any()}}
 
@@ -54,6 +56,12 @@ def further_columns(names: Sequence[str], column: Callable[[str], Tree], options
         else:
             others.add(name)
     return kept
+
+
+def _own_where(rows: np.ndarray, obs: Tree, next_obs: Tree) -> Tree:
+    return map_tree(
+        lambda now, then: np.where(rows, now.T, then.T).T if now.shape == then.shape else then, obs, next_obs
+    )
 
 
 def _as(dtype: type, tree: Tree) -> Tree:

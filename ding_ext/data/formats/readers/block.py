@@ -29,12 +29,22 @@ class Block:
         #: Whether other blocks came before this one.
         self._is_later = bool(self._found.sources)
         #: Rows that hold only an observation or an outcome, and those of them whose features are empty too.
-        self.no_action = np.logical_and.reduce(
-            [spelling.is_empty(plain(columns[name])) for name in plan.names("action")]
-        )
-        self.no_obs = self.no_action.copy()
-        for name in plan.names("obs") if self.no_action.any() else ():
-            self.no_obs &= spelling.is_empty(plain(columns[name]))
+        self.no_action = self._are_empty("action")
+        self.no_obs = self.no_action & (self.no_action.any() and self._are_empty("obs"))
+        #: Rows with no next observation, as loggers write terminal ones. If the following row has none, it is a gap.
+        self.no_next = np.zeros_like(self.no_action)
+        if "next_obs" in plan.sources and not options.literal and (empty := self._are_empty("next_obs")).any():
+            self.no_next = empty & ~np.append(self._are_empty("obs")[1:], False)
+        unread = {"obs": self.no_obs, "next_obs": self.no_action | self.no_next, "": self.no_action}
+        self._unread = {role: rows if rows.any() else None for role, rows in unread.items()}
+
+    def _are_empty(self, role: str) -> np.ndarray:
+        """For each row, whether all of that role's cells are."""
+        found = np.True_
+        for name in self._plan.names(role):
+            if not (found := found & spelling.is_empty(plain(self._columns[name]))).any():
+                break
+        return np.asarray(found)
 
     def read(self, name: str, role: str | None = None) -> Tree:
         try:
@@ -54,8 +64,21 @@ class Block:
             return self._steps(name, array)
         if role == MASK and isinstance(self._plan.sources[MASK], str):
             return self._mask(name, array)
-        if (unread := self.no_obs if role == "obs" else self.no_action).any():
-            array = self._filled(plain(array), role, unread)
+        stand_ins, unread = self._found.stand_ins, self._unread.get(role or "", self._unread[""])
+        if name not in stand_ins and len(array) and not (empty := spelling.is_empty(plain(array[:1000]))).all():
+            stand_ins[name] = array.take([empty.argmin()])
+        if unread is not None and role in (*FLAG_ROLES, "reward", "cost") and not pa.types.is_nested(array.type):
+            array = array.cast(pa.float64()) if pa.types.is_null(array.type) else array
+            array = pc.if_else(spelling.is_empty(array) & unread, pa.scalar(0).cast(array.type), array)
+        elif unread is not None and (missing := spelling.is_empty(plain(array)))[unread].any():
+            # These cells are never read. Another of the column stands in, so that the block has its usual type.
+            if not (missing & unread).all():
+                array = array.take(np.where(missing & unread, missing.argmin(), np.arange(len(array))))
+            elif name in stand_ins:
+                array = stand_ins[name].take(np.zeros(len(array), int))
+            else:
+                self._found.stale |= not self._found.attempt
+                return np.zeros(len(array))
         if role in ("obs", "next_obs") and _is_scalar(plain(array)):
             return self._feature(name, array, self._plan.feature_of(name, role))
         if role == "action" and len(self._plan.names(role)) == 1 and _is_scalar(plain(array)):
@@ -80,17 +103,6 @@ class Block:
         if found.semicolons and spelling.has_whole_numbers(array):
             found.whole_numbers.add(name)
         return "," in found.doubts.get(name, (0, ""))[1]
-
-    def _filled(self, array: pa.Array, role: str | None, unread: np.ndarray) -> pa.Array:
-        """In these rows an empty flag is not set and an empty reward is 0. Other empty cells get stand-ins."""
-        missing = spelling.is_empty(array)
-        if role in (*FLAG_ROLES, "reward", "cost") and not pa.types.is_nested(array.type):
-            zero = "0" if spelling.is_text(array.type) else pa.scalar(0).cast(_known(array.type))
-            return pc.if_else(missing & unread, zero, array.cast(_known(array.type)))
-        if missing.all() and role not in ("obs", "next_obs"):
-            return self._found.stand_ins.get(role or "", pa.array([1])).take(np.zeros(len(array), int))
-        self._found.stand_ins[role or ""] = array.take([missing.argmin()])
-        return array.take(np.where(missing & unread, missing.argmin(), np.arange(len(array))))
 
     def _kind(self, key: str, array: pa.Array, judge: Callable[[pa.Array], str | None]) -> str | None:
         """`key` is the feature's name, also for its twin in the next observation. A later block may show text."""
@@ -197,10 +209,6 @@ class Block:
         if hasattr(array.type, "value_type"):
             array = pc.binary_join(array.cast(pa.list_(pa.string())), "|")
         return found.mask_cells.encode(array.cast(pa.string()).fill_null(""))
-
-
-def _known(kind: pa.DataType) -> pa.DataType:
-    return pa.float64() if pa.types.is_null(kind) else kind
 
 
 def _is_scalar(array: pa.Array) -> bool:

@@ -40,10 +40,16 @@ def plan_for_block(names: Sequence[str], columns: Columns, rows: int, options: O
     for path in lacking(missing, added):
         dotted = re.sub(r"\[(\d+)\]", r".\1", path)
         field = next((_field(columns[name], dotted[len(name) + 1 :]) for name in names if _is_in(dotted, name)), None)
-        if field is not None or (sparse and path in features):
+        if field is not None or (path in features and (sparse or any(_is_in(dotted, name) for name in names))):
             added[path] = pa.nulls(rows) if field is None else field
     columns.update(added)
     plan = plan_for([*names, *added], options)
+    if isinstance(following := plan.sources.get("next_obs"), str) and added.keys() >= set(plan.names("obs")) != set():
+        # The features are fields of one column, so the next observation is the same fields of another.
+        fields = {f"{following}.{name.partition('.')[2]}": name.partition(".")[2] for name in plan.names("obs")}
+        for name, path in fields.items():
+            columns[name] = field if (field := _field(columns[following], path)) is not None else pa.nulls(rows)
+        plan = replace(plan, sources={**plan.sources, "next_obs": list(fields)})
     holders = [name for name in names if any(_is_in(path, name) for path in added)]
     for name in holders:
         found.others.pop(name, None)

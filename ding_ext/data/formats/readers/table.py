@@ -23,7 +23,7 @@ from ding_ext.spec.spec import MASK, ActionSpace, Objective, Spec
 #: Names that a table may use for something else than the role that they usually have.
 _EVERYDAY_NAMES = {"obs": ("state", "states", "context"), "cost": ("cost", "costs")}
 #: The words in the names of columns that are neither features nor rewards.
-_BOOKKEEPING = {"id", "index", "unnamed", "row", "step", "t", "time", "timestamp", "date", "datetime", "seed"}
+_BOOKKEEPING = {"id", "userid", "index", "unnamed", "row", "step", "t", "at", "time", "timestamp", "date", "seed"}
 
 
 @dataclass
@@ -39,6 +39,9 @@ class Findings:
     decimal_commas: dict[str, bool] = field(default_factory=dict)
     #: For each nested column that is taken apart, the paths of its fields.
     fields: dict[str, set[str]] = field(default_factory=dict)
+    #: For each column, a cell to stand in where a whole block has none.
+    stand_ins: dict[str, pa.Array] = field(default_factory=dict)
+    attempt: int = -1
     stale: bool = False
 
     #: For each role, the source column or columns, as the first file had them; and so before any was taken apart.
@@ -61,8 +64,6 @@ class Findings:
     precise: bool = False
     gaps: set[str] = field(default_factory=set)
     ids: Vocabulary = field(default_factory=Vocabulary)
-    #: For each role, a cell to stand in where a whole block has none.
-    stand_ins: dict[str, pa.Array] = field(default_factory=dict)
     #: The actions that are spelled in digits, and whether any other is a fraction.
     action_digits: set[str] = field(default_factory=set)
     has_fractions: bool = False
@@ -78,7 +79,7 @@ class Findings:
 
     def again(self) -> "Findings":
         """For reading the log from its start, with what is known of it by now."""
-        return Findings(self.kinds, self.claimed, self.decimal_commas, self.fields)
+        return Findings(self.kinds, self.claimed, self.decimal_commas, self.fields, self.stand_ins, self.attempt + 1)
 
     def name(self, role: str) -> str:
         source = self.sources.get(role, role)
@@ -150,9 +151,12 @@ class Findings:
 
     def require_no_rivals(self, mapped: Collection[str], notes: list[str]) -> None:
         """`state` may be California, and `cost` a part of the profit. Each counts only if no other column could."""
-        rivals = [name for name in self.others if not _BOOKKEEPING & set(tidy(name).split("_"))]
+        own = {self.name("step"), self.name("discount")}
+        rivals = [name for name in self.others if name not in own and not _BOOKKEEPING & set(tidy(name).split("_"))]
         if rivals and self.sources and "obs" not in self.sources:
             notes.append(f"No column is a feature. To decide by {listed(rivals)}, pass --column obs=NAME,NAME.")
+        elif "obs" not in mapped and (texts := [name for name in rivals if name in self.not_numbers]):
+            notes.append(f"Column {listed(texts)} is left out, as it does not hold a number in every row.")
         for role, everyday in _EVERYDAY_NAMES.items():
             name = self.name(role)
             if role not in self.sources or role in mapped or tidy(name) not in everyday:
