@@ -4,6 +4,7 @@ It writes up to 5 GB to the temporary folder.
 """
 
 import itertools
+import os
 import subprocess
 import sys
 import tempfile
@@ -77,10 +78,13 @@ def csv(scratch: Path) -> None:
         title = (
             f"{rows:,} rows by {width} columns, with {digits or 'all'} decimals, {path.stat().st_size / 1e6:,.0f} MB"
         )
-        harness.print_table(title, harness.compare(contenders, rounds=5), "ms", against="pyarrow")
+        for threads in sorted({1, os.cpu_count() or 1}):
+            pa.set_cpu_count(threads)
+            harness.print_table(f"{title}, {threads} threads", harness.compare(contenders, rounds=3), "ms", "pyarrow")
         code = f"harness.extra_memory(lambda: load_dataset({str(path)!r}))"
         script = f"import harness; from ding_ext import load_dataset; print({code})"
-        peak = float(subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent))
+        threaded = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+        peak = float(subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent, env=threaded))
         arrays = load_dataset(path).log.nbytes
         print(f"A new process peaks {peak / 1e6:,.0f} MB higher, {peak / arrays:.1f} times the arrays' memory.")
 
@@ -150,6 +154,6 @@ def mapped(scratch: Path) -> None:
 
 if __name__ == "__main__":
     harness.quiet_single_thread()
-    for part in sys.argv[1:] or ["load", "views", "mapped"]:
+    for part in sys.argv[1:] or ["load", "csv", "views", "mapped"]:
         with tempfile.TemporaryDirectory() as folder_name:
-            {"load": load, "views": views, "mapped": mapped}[part](Path(folder_name))
+            {"load": load, "csv": csv, "views": views, "mapped": mapped}[part](Path(folder_name))

@@ -31,7 +31,7 @@ def lines(records):
 def any_blocks(request, monkeypatch):
     if request.param == "a block a row":
         monkeypatch.setattr(csv, "_MOST_LINES_ABOVE", 2)
-        monkeypatch.setattr(csv, "_BLOCK_CHARACTERS", 1)
+        monkeypatch.setattr(csv, "_BLOCK_CHARACTERS", 0)
         monkeypatch.setattr(json_lines, "_RECORDS_A_BLOCK", 1)
 
 

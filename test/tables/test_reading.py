@@ -122,7 +122,7 @@ def test_texts_and_gaps_are_read_alike_in_any_blocks(monkeypatch):
     text = "sky,heat,action,reward,done\n" + "sun,1,b,0,0\nRain,,a,0,0\nrain,n/a,b,0,0\n rain,4,b,0,0\n,5,c,0,1\n"
     for lines in (100, 2):
         monkeypatch.setattr(csv, "_MOST_LINES_ABOVE", lines)
-        monkeypatch.setattr(csv, "_BLOCK_CHARACTERS", 1)
+        monkeypatch.setattr(csv, "_BLOCK_CHARACTERS", 0)
         with pytest.warns(UserWarning, match="'rain' and 'Rain' count as one"):
             dataset = read(text, columns={"obs": ["sky", "heat"]})
         np.testing.assert_array_equal(dataset[:]["obs"], [[2, 1], [1, np.nan], [1, np.nan], [1, 4], [0, 5]])

@@ -35,7 +35,8 @@ class Collector:
         self._template: Piece = {}
         self._first_file = ""
         self._left_out: set[str] = set()
-        self._parts: dict[str, list[np.ndarray]] = {}
+        #: A column's only part, or the bytes of all its parts. Those grow in place, so there are never two copies.
+        self._parts: dict[str, np.ndarray | bytearray] = {}
         self._lengths: dict[str, int] = {}
         #: For each mark, its parts by their first rows. A piece may lack it.
         self._marks: dict[str, dict[int, np.ndarray]] = {}
@@ -116,15 +117,20 @@ class Collector:
         if piece["action"].dtype != self._template["action"].dtype:
             raise DataError("Some rows have whole numbers as actions, and others not. Pass --discrete or --continuous.")
         if self._spool is None and _gains_gaps(self._template["obs"], piece["obs"]):
-            self._template.update({name: piece[name][:0] for name in ("obs", "next_obs") if name in piece})
+            for name in self._template.keys() & {"obs", "next_obs"} & piece.keys():
+                self._parts[name] = self._array(name, self._template[name]).astype(piece[name].dtype)
+                self._template[name] = piece[name][:0].copy()
         require_same_layout(layout(self._template), layout(piece), self._first_file, file)
         for name, array in leaves(piece).items():
             self._lengths[name] = self._lengths.get(name, 0) + len(array)
-            if self._spool is None:
-                self._parts.setdefault(name, []).append(array)
-            else:
+            if self._spool is not None:
                 with self._spool_file(self._spool, name).open("ab") as out:
                     out.write(array.data)
+            elif (earlier := self._parts.get(name)) is None:
+                self._parts[name] = array
+            else:
+                grown = self._parts[name] = earlier if isinstance(earlier, bytearray) else bytearray(earlier.data)
+                grown.extend(array.reshape(-1).view(np.uint8).data)
 
     def _spool_file(self, spool: Path, name: str) -> Path:
         return spool / str(list(self._lengths).index(name))
@@ -132,15 +138,11 @@ class Collector:
     def _column(self, name: str, empty: np.ndarray) -> Column:
         if self._spool is not None:
             return spooled(self._spool_file(self._spool, name), (self._lengths[name], *empty.shape[1:]), empty.dtype)
-        parts = self._parts.pop(name)
-        if len(parts) == 1:
-            return Stored(parts[0])
-        whole = np.empty((end := self._lengths[name], *empty.shape[1:]), empty.dtype)
-        while parts:  # each is freed as soon as it is copied
-            start = end - len(parts[-1])
-            whole[start:end] = parts.pop()
-            end = start
-        return Stored(whole)
+        return Stored(self._array(name, empty))
+
+    def _array(self, name: str, empty: np.ndarray) -> np.ndarray:
+        part = self._parts.pop(name)
+        return part if isinstance(part, np.ndarray) else np.frombuffer(part, empty.dtype).reshape(-1, *empty.shape[1:])
 
 
 def _gains_gaps(before: Tree, now: Tree) -> bool:

@@ -1,6 +1,7 @@
 """One block of a table's Arrow columns, each read as its role asks."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,9 @@ class Block:
             if len(set(map(int, found.action_digits))) < len(found.action_digits):  # such as 01 and 001
                 found.kinds[name] = "text"
                 found.stale |= self._is_later
+            elif found.kinds.get(name) == "number" and all(map(str.isdecimal, cells)):
+                with suppress(pa.ArrowInvalid):  # plain digits need no more looking at
+                    array = array.cast(pa.int64())
         if self._kind(name, array, spelling.kind_of_action) == "text":
             return self._codes(name, name, array, MOST_CHOICES)
         numbers = self._values(name, array)

@@ -27,7 +27,8 @@ _SEPARATORS = ",;\t|"
 _MOST_LINES_ABOVE, _MOST_LINES_A_CELL = 100, 1000
 #: A line is judged as a header by this much of it.
 _HEADER_CHARACTERS = 10_000
-_BLOCK_CHARACTERS = 8 << 20
+#: A block has this many characters for each column, and counts as having at least and at most so many columns.
+_BLOCK_CHARACTERS, _BLOCK_COLUMNS = 1 << 15, (100, 500)
 _NOTHING = " \t\r\n\x1a\xa0\ufeff"
 
 
@@ -45,7 +46,8 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
         COLUMNS.check(len(names), "It has more than {} columns.")
         options.findings.semicolons |= separator == ";"
         parser, first_row = _Parser(names, separator, options), 0
-        for text in _blocks("".join(above[place + 1 :]), file):
+        size = _BLOCK_CHARACTERS * sorted((*_BLOCK_COLUMNS, len(names)))[1]
+        for text in _blocks("".join(above[place + 1 :]), file, size):
             columns = parser.columns(text)
             if rows := len(columns[names[0]]):
                 parser.plan = nested.plan_for_block(names, columns, rows, options)
@@ -81,10 +83,10 @@ def _names(line: str, separator: str) -> list[str]:
     return names[: max((count for count, name in enumerate(names, 1) if name), default=0)]
 
 
-def _blocks(start: str, file: IO[str]) -> Iterator[str]:
+def _blocks(start: str, file: IO[str], size: int) -> Iterator[str]:
     """Whole lines, which do not end inside a quoted cell. The first block is small, as its cells are read as text."""
     text = start
-    while text or (text := file.read(_BLOCK_CHARACTERS) + file.readline()):
+    while text or (text := file.read(size) + file.readline()):
         more, quotes = [], text.count('"') if '"' in text else 0
         while quotes % 2 and len(more) < _MOST_LINES_A_CELL and (line := file.readline()):
             more.append(line)
@@ -136,7 +138,7 @@ class _Parser:
             pa.BufferReader(content),
             pa.csv.ReadOptions(
                 column_names=list(map(str, range(max(len(self._names), spare)))),
-                block_size=max(len(content) // min(pa.cpu_count(), 8) + 1, 1 << 20, 8 * line),
+                block_size=max(len(content) // min(pa.cpu_count(), 8) + 1, 1 << 18, 8 * line),
             ),
             pa.csv.ParseOptions(delimiter=self._separator, newlines_in_values='"' in text),
             pa.csv.ConvertOptions(column_types=types, null_values=[""]),
