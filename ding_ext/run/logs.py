@@ -89,7 +89,7 @@ class RunLogs:
         if first is None:
             raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
         stored = settings_of(config_for(stored_config(run), module))
-        reading: dict[str, Any] = {"literal": True} if stored.literal else {}
+        reading = {"literal": True} if stored.literal else {}
         if "category" in stored.columns:
             reading["columns"] = {"category": stored.columns["category"]}
         parts = [self._held_out(each, reading) for each in (first, *first.others)]

@@ -11,14 +11,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from ding_ext import limits
-from ding_ext.atomic import atomically
+from ding_ext.atomic import atomically, cache_folder
 from ding_ext.data.formats import folder, remote
 from ding_ext.data.formats.addresses import STORES, Address
 from ding_ext.data.formats.archives import Budget, is_packed, unpack
 from ding_ext.data.formats.paths import Paths, Place, is_journal, located, natural, outermost
 from ding_ext.data.formats.readers import lerobot, minari
 from ding_ext.data.formats.readers.base import LogFile
-from ding_ext.data.formats.readers.video import cache_folder
 from ding_ext.errors import DataError
 
 #: In a folder or an archive these are passed over. Any other file there must be a log.
@@ -78,7 +77,7 @@ def fetched(place: Place, scratch: Path | None = None) -> Iterator[Path]:
 
 def _cached(files: dict[str, Address]) -> Path:
     listing = repr([(file, file.size, file.version) for file in files.values()])
-    target = cache_folder().with_name("datasets") / hashlib.sha256(listing.encode()).hexdigest()[:32]
+    target = cache_folder("datasets") / hashlib.sha256(listing.encode()).hexdigest()[:32]
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():

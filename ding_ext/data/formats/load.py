@@ -73,7 +73,9 @@ def load_dataset(
     Whatever had to be assumed is issued as a warning.
     """
     mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
-    reading = dict(columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset, bandit=bandit)
+    reading: dict[str, Any] = dict(
+        columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset, bandit=bandit
+    )
     reading.update(query=query, ends=ends, lagged=lagged, literal=literal)
     loaded = load(path, trust_pickle=trust_pickle, **reading)
     for note in loaded.notes:

@@ -42,7 +42,7 @@ def regrouped(files: Sequence[Place], reading: dict[str, Any]) -> list[Place] | 
     for note in loaded.notes:
         warn(note)
     warn(f"The files make other episodes together than one by one, so whole episodes are streamed from {target}.")
-    return sorted(target.iterdir())
+    return [*sorted(target.iterdir())]
 
 
 def _checksum_of_spec(dataset: OfflineDataset) -> str:

@@ -87,7 +87,8 @@ def _blocks(start: str, file: IO[str], size: int) -> Iterator[str]:
     """Whole lines, which do not end inside a quoted cell. The first block is small, as its cells are read as text."""
     text = start
     while text or (text := file.read(size) + file.readline()):
-        more, quotes = [], text.count('"') if '"' in text else 0
+        more = list[str]()
+        quotes = text.count('"') if '"' in text else 0
         while quotes % 2 and len(more) < _MOST_LINES_A_CELL and (line := file.readline()):
             more.append(line)
             quotes += line.count('"')
