@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from ding_ext.algorithms.iql import IQLPolicy as IQLPolicy
     from ding_ext.algorithms.rebrac import ReBRACPolicy as ReBRACPolicy
     from ding_ext.algorithms.registry import register_algorithm as register_algorithm
+    from ding_ext.algorithms.schedules import Schedule as Schedule
     from ding_ext.configure.build import make_policy as make_policy
     from ding_ext.data.dataset.offline import OfflineDataset as OfflineDataset
     from ding_ext.data.formats.load import load_dataset as load_dataset
     from ding_ext.data.sources.file_stream import FileStream as FileStream
+    from ding_ext.data.sources.priorities import PrioritisedSampler as PrioritisedSampler
     from ding_ext.data.sources.training_data import TrainingData as TrainingData
     from ding_ext.errors import OfflineError as OfflineError
     from ding_ext.estimates.returns import estimate_return as estimate_return
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from ding_ext.middleware.fetcher import OfflineStreamFetcher as OfflineStreamFetcher
     from ding_ext.middleware.job import offline_job as offline_job
     from ding_ext.middleware.trainer import OfflineTrainer as OfflineTrainer
+    from ding_ext.notebook.fit import fit as fit
     from ding_ext.run.trained import load_policy as load_policy
 
 # Imported on first use: DI-engine takes five seconds to import, and reading data does not need it.
@@ -45,9 +48,12 @@ _HOMES = {
     "OfflineStreamFetcher": "middleware.fetcher",
     "OfflineTrainer": "middleware.trainer",
     "OnlineCollector": "middleware.collector",
+    "PrioritisedSampler": "data.sources.priorities",
     "ReBRACPolicy": "algorithms.rebrac",
+    "Schedule": "algorithms.schedules",
     "TrainingData": "data.sources.training_data",
     "estimate_return": "estimates.returns",
+    "fit": "notebook.fit",
     "load_dataset": "data.formats.load",
     "load_policy": "run.trained",
     "make_policy": "configure.build",
