@@ -1,4 +1,4 @@
-"""Loads a trained policy from its run."""
+"""Loads a trained policy, from its run or from memory."""
 
 import os
 from collections.abc import Collection
@@ -14,11 +14,12 @@ from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import algorithm_class_of, algorithm_of, policy_classes
 from ding_ext.config.plain import decode
-from ding_ext.errors import RunError
+from ding_ext.errors import RunError, SettingError
 from ding_ext.modules import SOLE
 from ding_ext.protocols import PolicyLike
 from ding_ext.run.checkpoint import OURS, in_use, modules_in, read
 from ding_ext.run.layout import locate
+from ding_ext.run.live import copy_for_acting, note_scaling, scaling_of
 from ding_ext.run.migration import library_of
 from ding_ext.run.transfer import take_state
 from ding_ext.settings import settings_of
@@ -31,7 +32,7 @@ _BUILD_IT = "Build the policy as for training, and pass it as load_policy(run, p
 
 
 def load_policy(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | PolicyLike,
     checkpoint: str = "final",
     *,
     module: str | None = None,
@@ -44,9 +45,18 @@ def load_policy(
     imported first. A model that you passed to the policy yourself is passed again as `model`; or pass a whole
     `policy` to load the weights into, which keeps its own rates and trains on with the run's scaling.
     Of a run with several policies, `module` names one.
+
+    `run` may also be a policy, as `make_policy` gives it. The result is a copy, which later training leaves alone.
     """
+    if not isinstance(run, str | os.PathLike):
+        if checkpoint != "final" or any(each is not None for each in (module, model, policy)):
+            raise SettingError("A policy in memory is loaded as it is now. Pass it alone, or pass its run's folder.")
+        algorithm = algorithm_of(run, learns=False)
+        return Agent(copy_for_acting(algorithm), *scaling_of(algorithm))
     saved, algorithm = restored(locate(Path(run).expanduser(), checkpoint), module, model, policy)
-    return Agent(algorithm, Processor.from_state(saved["scaler"]), settings_of(saved["config"]))
+    processor = Processor.from_state(saved["scaler"])
+    note_scaling(algorithm, processor, saved["config"])
+    return Agent(algorithm, processor, settings_of(saved["config"]))
 
 
 def restored(
