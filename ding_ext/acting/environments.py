@@ -1,10 +1,10 @@
-"""Environments by their names, and DI-engine's in Gymnasium's form."""
+"""Environments from their names, functions or managers, and DI-engine's in Gymnasium's form."""
 
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
@@ -22,19 +22,62 @@ _MOST_STEPS = 10_000
 _ROUNDING = 1e-3
 
 
-def make_env(env_id: str, rescaled: bool = False) -> gymnasium.Env:
-    """`env_id` is a Gymnasium id, or `module:function` for a function that makes an environment.
+class EnvManager(Protocol):
+    """DI-engine's `BaseEnvManager`, or a subclass."""
 
-    With `rescaled` it takes actions in [-1, 1], and maps them to its own box.
-    """
+    @property
+    def env_num(self) -> int: ...
+
+
+#: A Gymnasium id, `module:function`, a function that makes an environment, or an env manager.
+EnvSource = str | Callable[[], Any] | EnvManager
+
+
+def maker_of(source: Any, episode: int = 0) -> Any:
+    """An env manager's functions take turns by episode, and the manager itself is not used. Anything else is kept."""
+    if isinstance(source, getattr(sys.modules.get("ding.envs"), "BaseEnvManager", ())):
+        return source._env_fn[episode % source.env_num]
+    return source
+
+
+def require_source(source: Any) -> None:
+    maker = maker_of(source)
+    is_instance = hasattr(maker, "step") and not isinstance(maker, type)
+    if is_instance or not (isinstance(maker, str) or callable(maker)):
+        raise SettingError(
+            "Evaluation makes its own environments. So env must be a Gymnasium id, 'module:function', a function "
+            f"such as `lambda: gymnasium.make(...)`, or DI-engine's env manager, not {source!r:.40}."
+        )
+
+
+def name_of(source: Any) -> str:
+    return source if isinstance(source, str) else "env"
+
+
+def make_env(source: EnvSource, rescaled: bool = False, episode: int = 0) -> gymnasium.Env:
+    """With `rescaled` it takes actions in [-1, 1], and maps them to its own box."""
+    name = name_of(source)
     try:
-        factory = _factory(env_id)
-        env = as_gymnasium(gymnasium.make(env_id) if factory is None else factory(), env_id)
+        maker = _factory(source) if isinstance(source, str) else maker_of(source, episode)
+        env = as_gymnasium(gymnasium.make(name) if maker is None else maker(), name)
     except (gymnasium.error.Error, ImportError) as error:
-        raise SettingError(f"Gymnasium cannot make {env_id!r}. {describe(error)}") from None
+        raise SettingError(f"Gymnasium cannot make {name!r}. {describe(error)}") from None
     if env.spec is None or env.spec.max_episode_steps is None:
         env = gymnasium.wrappers.TimeLimit(env, _MOST_STEPS)
-    return rescale_actions(env, env_id) if rescaled else env
+    return rescale_actions(env, name) if rescaled else env
+
+
+def require_distinct(envs: Sequence[gymnasium.Env]) -> None:
+    """Episodes that were played side by side in one environment would give wrong returns."""
+    if len({id(_innermost(env)) for env in envs}) < len(envs):
+        raise SettingError("env gives the same environment at each call. It must make a new one each time.")
+
+
+def _innermost(env: Any) -> Any:
+    """Gymnasium's wrappers know it as `unwrapped`. DI-engine's, and ours around them, hold the next as `_env`."""
+    env = getattr(env, "unwrapped", env)
+    inner = vars(env).get("_env")
+    return _innermost(inner) if hasattr(inner, "step") and hasattr(inner, "__dict__") else env
 
 
 def rescale_actions(env: gymnasium.Env, name: str) -> gymnasium.Env:
@@ -67,10 +110,10 @@ def _factory(env_id: str) -> Callable[[], Any] | None:
     return found
 
 
-def check_env(env_id: str, processor: Processor, settings: Settings) -> None:
+def check_env(source: EnvSource, processor: Processor, settings: Settings) -> None:
     """Refuse an environment that is not the log's, before any training is spent."""
-    with make_env(env_id, settings.env_actions == "rescaled") as env:
-        check_spaces(env, env_id, processor, settings)
+    with make_env(source, settings.env_actions == "rescaled") as env:
+        check_spaces(env, name_of(source), processor, settings)
 
 
 def check_spaces(env: gymnasium.Env, name: str, processor: Processor, settings: Settings) -> None:

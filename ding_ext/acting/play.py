@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ding_ext.acting.environments import make_env
+from ding_ext.acting.environments import EnvSource, make_env, require_distinct
 from ding_ext.acting.rollout import Acts, rollout
 from ding_ext.spec.spec import MASK
 from ding_ext.tree import slice_rows, stack_rows
@@ -54,11 +54,13 @@ class Environments:
 
 
 def steps_of(
-    actor: Acts, env_id: str, seeds: Sequence[int], masked: bool = False, rescaled: bool = False
+    actor: Acts, env: EnvSource, seeds: Sequence[int], masked: bool = False, rescaled: bool = False
 ) -> Iterator[tuple[int, Step]]:
     """The steps of one episode for each seed, with its index. They run side by side, so that the actor gets batches."""
     with ExitStack() as stack:
-        world = Environments([stack.enter_context(make_env(env_id, rescaled)) for _ in seeds], seeds, masked)
+        envs = [stack.enter_context(make_env(env, rescaled, seed)) for seed in seeds]
+        require_distinct(envs)
+        world = Environments(envs, seeds, masked)
         for state in rollout(actor, world):
             for index, step in world.steps.items():
                 yield index, step if state.log_prob is None else {**step, "action_logp": state.log_prob[index]}

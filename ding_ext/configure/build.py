@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, suggestion
 from ding_ext.settings import Reading, Settings, Splitting, Streaming, lookup, merged, seed_of, settings_of
 from ding_ext.spec.spec import from_json
-from ding_ext.training.randomness import seeded
+from ding_ext.training.randomness import global_state, seeded
 
 _PICTURES_A_BATCH = 64
 #: What the command passes to load_dataset, split and FileStream.
@@ -39,8 +39,8 @@ def make_policy(
     """Return `(cfg, policy)` as `ding-ext train --policy NAME` would make them for this log.
 
     Give a setting by its last name (`batch_size=64`, `eval_every=500`, `seed=1`, `exp_name="runs/a"`), or in its
-    section (`policy=dict(learn=dict(batch_size=64))`). The first weights follow from the seed alone.
-    For a `mix`, give the list of datasets.
+    section (`policy=dict(learn=dict(batch_size=64))`). The first weights, and the random numbers of training,
+    follow from the seed alone. For a `mix`, give the list of datasets.
     """
     if isinstance(dataset, list | tuple) and dataset and all(isinstance(each, OfflineDataset) for each in dataset):
         dataset = OfflineDataset.join(alike(dataset))
@@ -48,24 +48,43 @@ def make_policy(
         raise DataError(
             f"make_policy takes an OfflineDataset, as load_dataset returns, not a {type(dataset).__name__}."
         )
-    import_all(settings.get("import_names") or lookup(undotted(settings), "policy.import_names", default=[]))
+    import_all(modules_to_import(settings))
     entry = entry_named(name)
-    known = _known_settings(entry, shapes.log_info(dataset))
-    given = merged(*(undotted({_full_name(key, known): value}) for key, value in settings.items()))
-    for_env = ["time_limit"] if lookup(given, "offline.online_steps") else []
-    if reading := [each for each in given.get("offline", {}) if each in _OF_READING and each not in for_env]:
-        raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to load_dataset, split or FileStream.")
+    given = in_sections(settings, entry, dataset)
+    refuse_reading(given, _OF_READING, "load_dataset, split or FileStream")
     given = merged({"exp_name": f"runs/{name}-seed{seed_of(given)}"}, given, {"policy": {"type": name}})
     if isinstance(source := lookup(given, "offline.init_from"), os.PathLike):
         given["offline"]["init_from"] = os.fspath(source)
     if lookup(given, "offline.online_steps") and lookup(given, "offline.steps"):
         given["offline"].setdefault("online_after", given["offline"]["steps"])
     cfg = resolve(given, "ours", {}, entry, dataset)
-    with seeded(cfg.seed, torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")):
+    device = device_of(cfg)
+    with seeded(cfg.seed, device):
         policy = build(entry, cfg)
+        MADE[policy] = Made(cfg, dataset, global_state(device))
     redirect_eval_mode(policy)
-    MADE[policy] = Made(cfg, dataset)
     return cfg, policy
+
+
+def device_of(cfg: EasyDict) -> torch.device:
+    return torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")
+
+
+def modules_to_import(settings: Config) -> Iterable[str]:
+    return settings.get("import_names") or lookup(undotted(settings), "policy.import_names", default=[])
+
+
+def in_sections(settings: Config, entry: Entry, dataset: OfflineDataset) -> Config:
+    """Return a config from settings that may be given by their last names."""
+    known = _known_settings(entry, shapes.log_info(dataset))
+    return merged(*(undotted({_full_name(key, known): value}) for key, value in settings.items()))
+
+
+def refuse_reading(given: Config, names: Collection[str], instead: str) -> None:
+    """For a log that has been read already. `time_limit` also applies to online steps."""
+    for_env = ["time_limit"] if lookup(given, "offline.online_steps") else []
+    if reading := [each for each in given.get("offline", {}) if each in names and each not in for_env]:
+        raise SettingError(f"offline.{reading[0]} is for reading a log. Pass it to {instead}.")
 
 
 def full_name(key: str, entry: Entry, dataset: OfflineDataset) -> str | None:

@@ -1,5 +1,7 @@
-"""Policies that `make_policy` built are scaled even where the middleware around them are not ours."""
+"""Policies that `make_policy` built train from their seed, and are scaled even among middleware that are not ours."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +22,7 @@ from ding_ext.settings import settings_of
 from ding_ext.spec.matching import action_converter
 from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import BatchBuilder
+from ding_ext.training.randomness import global_state, set_global_state
 from ding_ext.tree import map_tree
 
 
@@ -29,6 +32,19 @@ class Made:
 
     cfg: Config
     dataset: OfflineDataset
+    #: Where the seed's random numbers go on from, after the first weights and any training so far.
+    random_state: dict[str, Any]
+
+    @contextmanager
+    def generators(self, device: torch.device) -> Iterator[None]:
+        """Make the global generators draw the policy's numbers, and then give the caller's back."""
+        callers = global_state(device)
+        set_global_state(self.random_state, device)
+        try:
+            yield
+        finally:
+            self.random_state.update(global_state(device))
+            set_global_state(callers, device)
 
     def fit(self) -> Processor:
         return fit_processor(self.dataset.viewed(BatchBuilder(self.cfg).wanted), settings_of(self.cfg))

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ding_ext.acting.actor import Actor, Exploration
+from ding_ext.acting.environments import EnvSource, name_of, require_source
 from ding_ext.algorithms.acting import acts_plainly
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
@@ -50,7 +51,7 @@ class Evaluation:
         cfg: Config,
         algorithm: Algorithm,
         held_out: Any,
-        env: str | None = None,
+        env: EnvSource | None = None,
         metrics: OwnMetrics | None = None,
         reference: Predictor | PolicyLike | None = None,
         fit_on: OfflineDataset | None = None,
@@ -79,12 +80,10 @@ class Evaluation:
         self.held_out = held_out_of(held_out, size, self._build.wanted, settings.timeout)
 
     def _check(self) -> None:
-        if self.env is not None and not isinstance(self.env, str):
-            raise SettingError(
-                f"env must be a Gymnasium id such as 'Pendulum-v1', or 'module:function', not {self.env!r:.40}."
-            )
+        if self.env is not None:
+            require_source(self.env)
         if self.env is not None and not adapter_of(self._algorithm).can_act:
-            raise SettingError(f"To play {self.env}, build the policy with enable_field=['learn', 'eval'].")
+            raise SettingError(f"To play {name_of(self.env)}, build the policy with enable_field=['learn', 'eval'].")
         if self._data is None and self.env is None:
             raise DataError("There is nothing to evaluate on. Pass held-out data, a Gymnasium id, or both.")
         if wrong := sorted(set(self._names) - set(_NAMES)):

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from ding_ext.acting.environments import maker_of
 from ding_ext.algorithms.adapter import adapter_of, builder_of
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.distributed.messages import STEPS
@@ -31,6 +32,7 @@ class OnlineCollector(Middleware):
     the fetcher's batches. It stores them in the run's folder, and ends the run after `offline.online_steps`.
 
     `env` is a Gymnasium or DI-engine environment, a function that makes one, a Gymnasium id or `module:function`.
+    Of DI-engine's env manager, the first function is used.
 
     Reads `ctx.train_iter`. Writes `ctx.env_step` and `ctx.env_episode`, the steps and the finished episodes so far.
     """
@@ -47,7 +49,7 @@ class OnlineCollector(Middleware):
             algorithm.cfg, lookup(cfg, "policy.type", default=adapter_of(algorithm).name)
         )
         adapter_of(algorithm).require_eval_mode()
-        self._env = settings_of(cfg).online_env if env is None else env
+        self._env = settings_of(cfg).online_env if env is None else maker_of(env)
         if not isinstance(self._env, str) and not callable(self._env) and not hasattr(self._env, "step"):
             raise SettingError(f"env must be an environment, its id or a function that makes one, not {env!r:.40}.")
         self._folder = Path(cfg["exp_name"]).expanduser() / layout.ONLINE

@@ -6,6 +6,7 @@ from typing import Any
 
 from ding.framework import task
 
+from ding_ext.acting.environments import EnvSource
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.sources.iterables import BatchIterable, yields_batches
@@ -31,8 +32,9 @@ _PARTS = ("weights", "counters", "position")
 class OfflineEvaluator(Middleware):
     """Scores the policy every `offline.eval_every` updates and on its final weights, and changes nothing in it.
 
-    It gives losses, metrics and `offline.estimators` on `held_out`. With a Gymnasium id, as `env` or `offline.env`,
-    it also plays episodes, and `held_out` may be None. `metrics` maps names to functions of `(policy, batch)`.
+    It gives losses, metrics and `offline.estimators` on `held_out`. With `env` or `offline.env` it also plays
+    episodes, and `held_out` may be None. `env` is a Gymnasium id, a function that makes an environment, or DI-engine's
+    env manager, whose functions are used. `metrics` maps names to functions of `(policy, batch)`.
     `reference` is a second policy to compare actions with. `fit_on` is a larger dataset for the estimators' models.
 
     Reads `ctx.train_iter`. In a step that has a result, writes `ctx.eval_value` (higher is better) and
@@ -47,7 +49,7 @@ class OfflineEvaluator(Middleware):
         cfg: Config,
         policy: Policies,
         held_out: InMemory | Streamed | Mapping[str, InMemory | Streamed] | None,
-        env: str | None = None,
+        env: EnvSource | None = None,
         *,
         metrics: OwnMetrics | None = None,
         reference: Predictor | PolicyLike | Mapping[str, Predictor | PolicyLike] | None = None,
