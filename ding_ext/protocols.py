@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import numpy as np
+
 #: A DI-engine config, or any nested mapping with the same keys.
 Config = Mapping[str, Any]
 
@@ -33,6 +35,13 @@ class MapStyleDataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, row: int, /) -> Any: ...
+
+
+class Sampler(Protocol):
+    """Chooses a fetcher's rows. It may also have `update(index, priority)`, `state_dict` and `load_state_dict`."""
+
+    def sample(self, size: int, count: int, random: np.random.Generator, /) -> Any:
+        """Return `count` row numbers below `size`, or a tuple of those and their weights."""
 
 
 class Context(Protocol):

@@ -11,6 +11,7 @@ import torch
 from ding_ext.config.plain import encode
 from ding_ext.errors import OfflineError, RunError, SettingError, warn
 from ding_ext.evaluation.ranking import ranking
+from ding_ext.middleware.own_state import OwnState
 from ding_ext.middleware.pipeline import EvaluationResult, Middleware, algorithms_of
 from ding_ext.modules import within_module
 from ding_ext.protocols import Config, Context, Policies
@@ -39,9 +40,10 @@ class OfflineCheckpointer(Middleware):
     """Writes the config, the metrics and periodic, best and final checkpoints to the folder `cfg.exp_name`.
 
     With `offline.resume` it first restores the newest checkpoint there, and `max_step` counts from the run's very
-    start. Ctrl-C and SIGTERM save, then raise. Of several learners only the first writes.
+    start. Ctrl-C and SIGTERM save, then raise. Of several learners only the first writes. A checkpoint also holds each
+    learner's `ctx.keep` values, and the `state_dict` of its other middleware.
 
-    Reads `ctx.train_iter`, `ctx.train_output` and `ctx.eval_value`. On resuming it writes ctx's counters.
+    Reads `ctx.train_iter`, `ctx.train_output` and `ctx.eval_value`. Resuming writes the counters and kept values.
     """
 
     kind = "checkpointer"
@@ -62,11 +64,13 @@ class OfflineCheckpointer(Middleware):
         self._logged = self._saved = 0
         self._best = -math.inf
         self._best_by: str | None = None
+        self._before_idle_step: tuple[Context, dict[str, Any], dict[str, Any]] | None = None
         super().__init__(cfg)
 
     def on_start(self, ctx: Context) -> None:
         learners, again = self._pipeline.learners, self._has_started
         self._known_fingerprint = self._pipeline.fingerprint()
+        self._own = OwnState(self._pipeline.stages, self._device, skipped=_COUNTERS)
         saved, path = None, self._path
         if learners.rank == 0:
             self._folder = RunFolder(self._path, resume=self.settings.resume or again)
@@ -80,6 +84,7 @@ class OfflineCheckpointer(Middleware):
             with in_use(path):
                 self._resume(ctx, saved)
         if self._pipeline.idle:
+            self._before_idle_step = (ctx, self._own.state(ctx), global_state(self._device))
             if self._folder is not None:
                 warn(f"{self._path} {self._pipeline.idle} to train on.")
         elif self._folder is not None:
@@ -101,6 +106,7 @@ class OfflineCheckpointer(Middleware):
             self._pipeline.evaluations.append(evaluation)
 
     def after_step(self, ctx: Context, last: bool) -> None:
+        self._own.check(ctx)
         if self._metrics is not None:
             self.on_step(ctx)
             self._log(ctx, self._metrics, last)
@@ -171,6 +177,7 @@ class OfflineCheckpointer(Middleware):
         own = {
             "random": global_state(self._device),
             "middleware": {name: stage.saved_state() for name, stage in _named(self._pipeline.stages).items()},
+            **self._own.state(ctx),
         }
         return {
             "total_step": ctx.total_step,
@@ -192,6 +199,8 @@ class OfflineCheckpointer(Middleware):
         pipeline.resume_at(ctx, progress["total_step"] + 1)
         known = pipeline.learners.rank < len(progress["learners"])
         own = progress["learners"][pipeline.learners.rank if known else 0]
+        self._own.require_same_objects(own, known)
+        self._own.restore(ctx, own)
         if known:
             set_global_state(own["random"], self._device)
         for name, stage in _named(pipeline.stages).items():
@@ -210,11 +219,18 @@ class OfflineCheckpointer(Middleware):
     def restore_state(self, state: dict[str, Any]) -> None:
         self._sums, self._logged, self._saved = dict(state["sums"]), state["logged"], state["saved"]
 
+    def on_finish(self) -> None:
+        """A resumed script passes through each finished `task.run` in one step, which must leave no trace."""
+        if self._before_idle_step is not None:
+            ctx, own, random = self._before_idle_step
+            self._own.restore(ctx, own)
+            set_global_state(random, self._device)
+
     def close(self) -> None:
         for resource in (self._metrics, self._folder):
             if resource is not None:
                 resource.close()
-        self._metrics = self._folder = None
+        self._metrics = self._folder = self._before_idle_step = None
 
 
 def _require_unchanged(saved: Mapping[str, str], fingerprint: Mapping[str, str]) -> None:

@@ -9,16 +9,18 @@ import torch
 from ding_ext.configure.made import act_in_logs_units
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.sources.base import Learner, Source
+from ding_ext.data.sources.dataset import IndexedSource
 from ding_ext.data.sources.file_stream import FileStream
 from ding_ext.data.sources.iterables import SharedPasses
 from ding_ext.data.sources.iterator import IteratorSource
 from ding_ext.data.sources.mix import MixSource, source_for
+from ding_ext.data.sources.sampling import Sampling
 from ding_ext.data.sources.training_data import Minibatches, TrainingData
 from ding_ext.distributed.feeding import Fetchers
 from ding_ext.errors import DataError, RunError, SettingError
 from ding_ext.middleware.pipeline import Middleware
-from ding_ext.modules import SOLE, blamed, by_module, config_for, prefixed
-from ding_ext.protocols import Config, Context, MapStyleDataset
+from ding_ext.modules import SOLE, blamed, by_module, config_for, prefixed, require_known
+from ding_ext.protocols import Config, Context, MapStyleDataset, Sampler
 from ding_ext.settings import lookup, settings_of
 from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import Loader, request_of
@@ -35,11 +37,14 @@ class Fetcher(Middleware):
     #: Whether it iterates over a user's own object, or indexes it.
     _iterates: ClassVar[bool]
 
-    def __init__(self, cfg: Config, data: Any) -> None:
+    def __init__(self, cfg: Config, data: Any, sampler: Any = None) -> None:
         self.loaders: dict[str, Loader] = {}
         for module, each in by_module(data, "data").items():
             with blamed(module):
                 self.loaders[module] = self._loader(config_for(cfg, module), each)
+        self.samplers = {} if sampler is None else by_module(sampler, "sampler")
+        require_known(self.samplers, self.loaders, "a sampler", "data")
+        self._samplings = {module: self._sampling(module) for module in self.samplers}
         #: Set by a collector, to make each batch in place of the loader.
         self.draw: Callable[[Context, Loader], Any] | None = None
         self._fetchers: Fetchers | None = None
@@ -67,6 +72,15 @@ class Fetcher(Middleware):
         if self._iterates and cfg.get("modules") and "policy" not in cfg:  # until before_start makes one for each
             cfg = config_for(cfg, min(cfg["modules"]))
         return Loader(cfg, source_for(request_of(cfg), data, self._iterates))
+
+    def _sampling(self, module: str) -> Sampling:
+        source = self._sources[module]
+        if not isinstance(source, IndexedSource):
+            raise SettingError(
+                "A sampler chooses rows by their index, so it needs one OfflineDataset or map-style dataset, and "
+                "no offline.mix or TrainingData. OfflineDataset.join makes one dataset of several."
+            )
+        return source.use_sampler(self.samplers[module])
 
     @property
     def _sources(self) -> dict[str, Source]:
@@ -147,6 +161,14 @@ class Fetcher(Middleware):
         ctx.trained_env_step = sum(source.drawn for source in sources)
         return any(source.ended for source in sources)
 
+    def after_step(self, ctx: Context, last: bool) -> None:
+        """Hand the samplers the priorities that this step's update has given, by any trainer."""
+        for module, sampling in self._samplings.items() if ctx.train_output is not None else ():
+            with blamed(module):
+                name = "priority" if module == SOLE else f"{module}/priority"
+                priority = ctx.train_output.get(name) if isinstance(ctx.train_output, Mapping) else None
+                sampling.report(priority, self._pipeline.learners, has_more_rows=self.draw is not None)
+
     def saved_state(self) -> dict[str, Any]:
         return {module: source.state() for module, source in self._sources.items()}
 
@@ -177,12 +199,21 @@ class OfflineMemoryDataFetcher(Fetcher):
     first row, and `ctx.trained_env_step`, the rows drawn so far by all learners.
 
     With `offline.mix` it takes a list of sources, and each has its share of every batch.
+
+    A batch's `index` holds its rows' numbers in the dataset. A `sampler`, or a mapping from module id to sampler,
+    chooses the rows in place of the shuffled epochs. One with `update` is given `ctx.train_output["priority"]`.
     """
 
     _iterates = False
 
-    def __init__(self, cfg: Config, dataset: InMemory | Sequence[InMemory] | Mapping[str, InMemory]) -> None:
-        super().__init__(cfg, dataset)
+    def __init__(
+        self,
+        cfg: Config,
+        dataset: InMemory | Sequence[InMemory] | Mapping[str, InMemory],
+        *,
+        sampler: Sampler | Mapping[str, Sampler] | None = None,
+    ) -> None:
+        super().__init__(cfg, dataset, sampler)
 
 
 class OfflineStreamFetcher(Fetcher):

@@ -1,6 +1,7 @@
 """The hooks that DI-engine's task lacks, worked round.
 
-It tells no middleware of the last step or of a signal, calls none on leaving, and keeps no list of what it was given.
+It tells no middleware of the last step or of a signal, calls none at the start of a step or on leaving, and keeps no
+list of what it was given.
 """
 
 import contextlib
@@ -10,14 +11,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import partial, wraps
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ding.framework import task
 
+from ding_ext.protocols import Context
+
 #: How many functions and objects may lie between `task.use` and a middleware, and how many are looked at.
-_DEEPEST, _MOST_OBJECTS, _LONGEST = 12, 20_000, 256
+_DEEPEST, _MOST_OBJECTS, _LONGEST = 13, 20_000, 256
 #: A terminal's Ctrl-C arrives twice when a launcher passes it on too. Only a later one means "now".
 _SAME_SIGNAL_WITHIN = 1.0
 
@@ -44,22 +47,75 @@ def when_task_stops(callback: Callable[[], None]) -> None:
     task.use_wrapper(unchanged)
 
 
-def in_use(kind: type) -> list[Any]:
-    """Return the objects of that kind which `task.use` was given, as they are or inside a function or an object."""
+def before_each_step(opening: Callable[[Context], Any], unless_first: type) -> None:
+    """Run a middleware ahead of all others, whenever those were passed to `task.use`, and so last after its `yield`."""
+    is_placed = False
+
+    def place(middleware: Any) -> Any:
+        nonlocal is_placed
+        is_first = not is_placed
+        is_placed = True
+        if not is_first or isinstance(middleware, unless_first):
+            return middleware
+
+        @wraps(middleware if hasattr(middleware, "__name__") else type(middleware), updated=())
+        def first(ctx: Context) -> Any:
+            task.forward(opening, ctx, async_mode=False)
+            return middleware(ctx)
+
+        return first
+
+    task.use_wrapper(place)
+
+
+def kept_names(ctx: Any) -> set[str]:
+    """Return the names of what `ctx.keep` carries into the next step."""
+    return {name for name in getattr(ctx, "_kept_keys", ()) if hasattr(ctx, name)}
+
+
+def given_to_task() -> list[Any]:
+    """Return what `task.use` was given, in order, from behind wrappers, `task.serial`, partials and bound methods."""
+    found: dict[int, Any] = {}
+
+    def unwrap(value: Any) -> None:
+        if id(value) in found:
+            return
+        found[id(value)] = value
+        if isinstance(value, MethodType):
+            found.setdefault(id(value.__self__), value.__self__)
+        elif isinstance(value, partial):
+            unwrap(value.func)
+        elif isinstance(value, FunctionType) and (hasattr(value, "__wrapped__") or value.__module__ == task.__module__):
+            for held in _closure_of(value):
+                for inner in filter(callable, held if type(held) is tuple else [held]):
+                    unwrap(inner)
+
+    for middleware in task._middleware:
+        unwrap(middleware)
+    return list(found.values())
+
+
+def in_use(is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """Return the wanted objects which `task.use` was given, as they are or inside a function or an object."""
     found, seen, level = [], {id(task)}, list(task._middleware)
     for _ in range(_DEEPEST):
         fresh = {id(each): each for each in level[:_MOST_OBJECTS] if id(each) not in seen}
         seen.update(fresh)
-        found += [each for each in fresh.values() if isinstance(each, kind)]
-        level = [held for each in fresh.values() if not isinstance(each, kind) for held in _held_by(each)]
+        wanted = {key: each for key, each in fresh.items() if is_wanted(each)}
+        found += wanted.values()
+        level = [held for key, each in fresh.items() if key not in wanted for held in _held_by(each)]
     return found
+
+
+def _closure_of(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not yet bound
+            yield cell.cell_contents
 
 
 def _held_by(value: Any) -> Iterator[Any]:
     if isinstance(value, FunctionType):
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not yet bound
-                yield cell.cell_contents
+        yield from _closure_of(value)
         yield from (value.__defaults__, value.__kwdefaults__)
         names = value.__code__.co_names
         named = [value.__globals__.get(name) for name in names]

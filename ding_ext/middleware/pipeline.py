@@ -1,7 +1,8 @@
 """The life cycle that the middleware of one task share.
 
-    begin        at the first call of a run: join the job, compare fingerprints, then `on_start` on each
-    enter        at every call; the step's first also gets the end of the step, `after_step` on each
+    begin        before any middleware of a run: join the job, compare fingerprints, then `on_start` on each
+    enter        at every call of one of ours
+    end of step  after all middleware of a step, the user's too: `after_step` on each
     finish       after the last step: `on_finish` on each, leave the job, then `close` on each
     fail         instead, after an error or when the task stops: `close` on each
 
@@ -27,9 +28,16 @@ from ding_ext.configure.made import made_for
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners, refuse_lone_ranks
 from ding_ext.errors import Interrupted, JobError, RunError
-from ding_ext.middleware.hooks import StopSignals, in_use, steps_left, task_is_running, when_task_stops
+from ding_ext.middleware.hooks import (
+    StopSignals,
+    before_each_step,
+    in_use,
+    steps_left,
+    task_is_running,
+    when_task_stops,
+)
 from ding_ext.modules import by_module, within_module
-from ding_ext.protocols import Config, Context, Policies
+from ding_ext.protocols import Config, Context, Policies, Sampler
 from ding_ext.settings import seed_of, settings_of
 from ding_ext.spec.processor import Processor
 
@@ -79,6 +87,8 @@ class Middleware:
     kind: ClassVar[str]
     #: The policies that it was given, by module.
     algorithms: Mapping[str, Algorithm] = {}
+    #: A fetcher's samplers, by module.
+    samplers: Mapping[str, Sampler] = {}
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         middleware: Any = super().__new__(cls)
@@ -98,6 +108,8 @@ class Middleware:
 
     def __call__(self, ctx: Context) -> Step:
         if not self._pipeline.in_task and task_is_running():
+            if self.kind == "checkpointer" and self.settings.resume:  # other middleware may have run already
+                raise _built_outside(self)
             self.close()
             self._pipeline = Pipeline.current()
             self._pipeline.built.append(self)
@@ -153,6 +165,10 @@ class Middleware:
         """At any end, perhaps more than once. It must not wait for another node."""
 
 
+def _built_outside(stage: Middleware) -> RunError:
+    return RunError(f"Build {type(stage).__name__} inside `with task.start(...)`, and pass it to task.use.")
+
+
 def algorithms_of(policies: Policies) -> dict[str, Algorithm]:
     return {module: algorithm_of(policy) for module, policy in by_module(policies, "policy").items()}
 
@@ -196,6 +212,7 @@ class Pipeline:
             cls._of_task = pipeline = cls()
             pipeline.in_task = True
             when_task_stops(pipeline._release)
+            before_each_step(pipeline._open_step, unless_first=Middleware)
         return cls._of_task
 
     @property
@@ -215,26 +232,41 @@ class Pipeline:
         if self.job is not None:
             self.job.advance()
 
+    def _open_step(self, ctx: Context) -> Step:
+        """Where a user's middleware comes first. It then sees a restored run, and its step ends before a save."""
+        if not self._running and not task.async_mode and (used := self._used()):
+            self._begin(used, ctx)
+        return self._claim_end_of_step(ctx) if self._running and self._ends_steps else None
+
     def enter(self, stage: Middleware, ctx: Context) -> Step:
         """Each middleware calls this first, and returns the result: for the step's first, the end of the step."""
         if not self._running:
-            self._begin(stage, ctx)
+            self._begin(self.built if steps_left() is None else self._used(stage), ctx)
         elif stage not in self.stages:
             if self.job is not None or stage.settings.resume:
-                raise RunError(f"Build {type(stage).__name__} inside `with task.start(...)`, and pass it to task.use.")
+                raise _built_outside(stage)
             self._start(ctx, [stage])
         if self.job is not None:
             self.job.advance()
-        ends_step = self._ends_steps or (self.job is None and self.is_last_step(ctx) and not task.async_mode)
-        if self._phase is Phase.IN_STEP or not ends_step:
+        is_last = self.is_last_step(ctx)
+        if not self._ends_steps and not (is_last and self.job is None and not task.async_mode):
+            return None
+        if is_last:
+            task.finish = True  # task.run sets it only afterwards, too late for DI-engine's CkptSaver as well
+        return self._claim_end_of_step(ctx)
+
+    def _claim_end_of_step(self, ctx: Context) -> Step:
+        if self._phase is Phase.IN_STEP:
             return None
         if self.in_task:
             self._phase = Phase.IN_STEP
-        if self.is_last_step(ctx):
-            task.finish = True  # task.run sets it only afterwards, too late for DI-engine's CkptSaver as well
         return self._end_step(ctx)
 
-    def _begin(self, first: Middleware, ctx: Context) -> None:
+    def _used(self, *calling: Middleware) -> list[Middleware]:
+        used = [*calling, *in_use(lambda each: isinstance(each, Middleware))]
+        return [stage for stage in self.built if stage in used]
+
+    def _begin(self, stages: list[Middleware], ctx: Context) -> None:
         steps = steps_left()
         first_step: float = ctx.total_step
         if self._phase is Phase.FINISHED:
@@ -251,9 +283,8 @@ class Pipeline:
         self._planned_steps = first_step + (math.inf if steps is None else steps)
         self._last_total_step, self.idle = self._planned_steps - 1, ""
         self.resume_at(ctx, ctx.total_step)
-        used = self.built if steps is None else [first, *in_use(Middleware)]
         self._phase, self.stages = Phase.BETWEEN_STEPS, []
-        self._start(ctx, [stage for stage in self.built if stage in used])
+        self._start(ctx, stages)
 
     def _start(self, ctx: Context, stages: list[Middleware]) -> None:
         self.stages = sorted([*self.stages, *stages], key=lambda stage: list(_ROLES).index(stage.kind))
@@ -266,7 +297,8 @@ class Pipeline:
             if not set(self.job.me.roles) <= {role.value for role in task.roles} <= self.job.granted:
                 raise JobError("Call task.add_role before entering offline_job, not inside it.")
             self.job.agree(self.fingerprint())
-        self._ends_steps = not self.serves if self.job else any(stage.kind != "fetcher" for stage in self.stages)
+        has_work_after = any(stage.kind != "fetcher" or stage.samplers for stage in self.stages)
+        self._ends_steps = not self.serves if self.job else has_work_after
         if self._ends_steps and self.in_task and task.async_mode:
             raise RunError("async_mode runs a step's middleware at once, but each needs the one before. Turn it off.")
         if (self.job is not None or self._saves) and self.in_task and self._signals is None:
@@ -282,7 +314,7 @@ class Pipeline:
         yield  # the task comes back here after all other middleware
         self._phase = Phase.BETWEEN_STEPS
         reason = self._stop_request
-        flags = [self.in_task and task.finish, reason is not None]
+        flags = [self.in_task and (task.finish or self.is_last_step(ctx)), reason is not None]
         last, stopping = self.learners.any(*flags) if self._ends_steps else flags  # a fetcher alone waits for nobody
         self.interrupted = stopping and not last
         if not self.idle:

@@ -16,6 +16,7 @@ from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, modules_in, read
+from ding_ext.run.live import note_scaling
 from ding_ext.run.trained import module_in
 from ding_ext.run.transfer import take_weights
 from ding_ext.settings import seed_of, settings_of, source_of
@@ -63,6 +64,7 @@ class OfflineTrainer(Middleware):
 
     def on_start(self, ctx: Context) -> None:
         learners, job = self._pipeline.learners, self._pipeline.job
+        self._has_noted_scaling = False
         if fed := [module for stage in self._pipeline.stages if stage is not self for module in stage.processors()]:
             require_known(fed, self.algorithms, "data", "policy")
             require_known(self.algorithms, fed, "a policy", "data")
@@ -72,6 +74,8 @@ class OfflineTrainer(Middleware):
                 self._raw[module] = RawBatches(made, made.fit())
             move_to_own_gpu(algorithm, job, learners)
             adapter.require_rewards(self._pipeline.processors([module])[module].spec, adapter.name)
+            samplers = [stage.samplers.get(module) for stage in self._pipeline.stages]
+            adapter.wants_priorities = any(hasattr(sampler, "update") for sampler in samplers)
             self._start_from_weights(module, algorithm)
             if learners.count > 1:
                 self._join_learners(algorithm)
@@ -104,6 +108,9 @@ class OfflineTrainer(Middleware):
     def on_step(self, ctx: Context) -> None:
         if ctx.train_data is None:
             return
+        if not self._has_noted_scaling:  # not before, as a stream's is fitted with its first batch
+            self._note_scaling()
+            self._has_noted_scaling = True
         with self._noise or nullcontext():
             output = self._update(SOLE, ctx.train_data) if SOLE in self._updates else self._update_all(ctx.train_data)
         self._unchecked.append((ctx.train_iter + 1, output))
@@ -111,6 +118,10 @@ class OfflineTrainer(Middleware):
             self._check_losses()
         ctx.train_output = output
         ctx.train_iter += 1
+
+    def _note_scaling(self) -> None:
+        for module, processor in self._pipeline.processors(self.algorithms).items():
+            note_scaling(self.algorithms[module], processor, config_for(self._cfg, module))
 
     def _check_losses(self) -> None:
         """Stop at a loss that is not finite. That waits for a GPU, so there it is done only to log or to save."""
@@ -152,6 +163,7 @@ class OfflineTrainer(Middleware):
         return {"rank": self._pipeline.learners.rank, "noise": None if self._noise is None else self._noise.state}
 
     def restore_state(self, state: dict[str, Any]) -> None:
+        self._note_scaling()  # a finished run makes no update
         if self._noise is not None and state["rank"] == self._pipeline.learners.rank:
             self._noise.load(state["noise"])
 

@@ -63,6 +63,8 @@ class _Module(_Stored):
 class _Learner(_Stored):
     random: dict
     middleware: dict[str, dict]
+    objects: dict[str, list] = {}
+    kept: dict[str, Any] = {}
 
 
 class _Progress(_Stored):

@@ -21,7 +21,7 @@ from ding_ext.data.episodes.pieces import RESERVED
 from ding_ext.data.episodes.recoding import chained, recoded
 from ding_ext.data.episodes.rows import Rules
 from ding_ext.data.order import permutation
-from ding_ext.data.table import Table, rows_in
+from ding_ext.data.table import Table, rows_in, table_of
 from ding_ext.errors import DataError, SettingError, warn
 from ding_ext.settings import whole_number
 from ding_ext.spec import images
@@ -184,10 +184,41 @@ class OfflineDataset:
         """Every reward becomes `reward * scale + shift`."""
         if not math.isfinite(scale + shift):
             raise SettingError(f"The reward's scale and shift must be finite, not {scale!r} and {shift!r}.")
-        return self.with_rewards(self.log.rewards * np.float32(scale) + np.float32(shift), given=shift != 0)
+        return self.with_log_rewards(self.log.rewards * np.float32(scale) + np.float32(shift), given=shift != 0)
 
-    def with_rewards(self, rewards: np.ndarray, given: bool = False) -> OfflineDataset:
-        """`given` says that a log with no rewards now has some."""
+    def with_rewards(self, rewards: Any) -> OfflineDataset:
+        """With a new reward for each transition, in the order of `dataset[:]`. Each is of one step, whatever the view.
+
+        The episodes' returns are then the sums of these.
+        """
+        column = self.log.rewards
+        column[self.log.starts[self.episode_numbers + 1] - 1] = 0  # a last row may make no transition
+        column[self.log_rows(np.arange(len(self)))] = self._one_each("rewards", rewards)
+        return replace(self, log=replace(self.log, lost_reward=0.0)).with_log_rewards(column, given=True)
+
+    def with_weights(self, weights: Any) -> OfflineDataset:
+        """With a `weight` for each transition, in the order of `dataset[:]`: how much it counts in the losses."""
+        weights = self._one_each("weights", weights)
+        if weights.min() < 0:
+            raise DataError(f"A weight cannot be negative, and that of row {weights.argmin()} is {weights.min():g}.")
+        if not weights.any():
+            raise DataError("All weights are 0, so nothing would be learned.")
+        column = np.ones(self.log.starts[-1], np.float32)
+        column[self.log_rows(np.arange(len(self)))] = weights
+        columns = {**self.log.columns, "weight": Stored(column)}
+        return replace(self, log=replace(self.log, columns=columns, origin=None))
+
+    def _one_each(self, name: str, given: Any) -> np.ndarray:
+        values = table_of({name: given})[name]
+        if getattr(values, "shape", None) not in ((len(self),), (len(self), 1)):
+            raise DataError(
+                f"Give {len(self):,} {name}, one for each transition in the order of dataset[:]. "
+                f"These have shape {list(np.shape(values))}."
+            )
+        return values.reshape(-1)
+
+    def with_log_rewards(self, rewards: np.ndarray, given: bool) -> OfflineDataset:
+        """With one for each row of the log. `given` says that a log with no rewards now has some."""
         spec = self.log.spec.with_objective(rewarded=self.log.spec.objective.rewarded or given)
         columns = {**self.log.columns, "reward": Stored(rewards)}
         return replace(self, log=replace(self.log, columns=columns, origin=None, spec=spec))
@@ -215,7 +246,7 @@ class OfflineDataset:
         """With what a config asks for. A view that the user has taken already stands."""
         dataset, taken, view = self.recoded(wanted.spec), self.view, wanted.view
         if wanted.changes_rewards:
-            dataset = dataset.with_rewards(wanted.rewards(dataset.log.rewards), given=wanted.reward_shift != 0)
+            dataset = dataset.with_log_rewards(wanted.rewards(dataset.log.rewards), given=wanted.reward_shift != 0)
         if view.frames > 1 and taken.frames == 1:
             dataset = dataset.stack_frames(view.frames)
         if view.window and taken.window is None:

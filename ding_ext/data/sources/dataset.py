@@ -1,5 +1,6 @@
-"""Datasets that every learner holds whole. All learners take their rows from one shared order."""
+"""Datasets that every learner holds whole. All learners take their rows from one shared order, or from a sampler."""
 
+import itertools
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,13 +11,17 @@ import numpy as np
 import torch
 
 from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.order import RowOrder
 from ding_ext.data.sources.base import Request, Shape, Source
 from ding_ext.data.sources.prefetch import Prefetch
+from ding_ext.data.sources.sampling import Sampling, weighted
 from ding_ext.data.sources.scaling import SAMPLE_BYTES
 from ding_ext.data.table import Table, bytes_in
+from ding_ext.errors import SettingError
+from ding_ext.protocols import Sampler
 from ding_ext.tree import leaves, map_tree
-from ding_ext.upload import finish_upload, start_uploads
+from ding_ext.upload import finish_upload, send, send_all, start_uploads
 
 #: Large enough to spread Python's cost over many batches, and small beside any dataset.
 _CHUNK_BYTES = 2 << 20
@@ -32,6 +37,8 @@ class IndexedSource(Source):
 
     #: Whether reading is slow or blocks, and so belongs in a background thread.
     _is_slow = True
+    #: The GPU that `_move_to` has put the data on.
+    _device: torch.device | None = None
 
     def __init__(self, request: Request, size: int) -> None:
         super().__init__(request)
@@ -39,6 +46,10 @@ class IndexedSource(Source):
         #: Of each episode, as the log has them: unscaled, and positive for a cost.
         self.returns = np.zeros(0)
         self.order = RowOrder(size, request.seed)
+        #: Chooses the indices in place of `order`.
+        self.sampling: Sampling | None = None
+        #: Each row's index in the dataset that the user gave, where only a part of that is used.
+        self._given_rows: np.ndarray | None = None
         self._chunks: Iterator[Any] | None = None
         self._prefetch: Prefetch[Any] | None = None
 
@@ -53,9 +64,20 @@ class IndexedSource(Source):
         """Keep the data on that GPU if there is room, and say whether there was."""
         return False
 
+    def use_sampler(self, sampler: Sampler) -> Sampling:
+        """Batches are then read one by one, and none ahead, as each may depend on the update before it."""
+        if self._given_rows is not None:
+            raise SettingError(
+                "A sampler draws from all of the dataset. In place of offline.keep_best, "
+                "pass the fetcher dataset.best_episodes(fraction)."
+            )
+        self.sampling = Sampling(sampler, self.size, self.request.seed)
+        self.batches_per_chunk = 1
+        return self.sampling
+
     def read(self) -> Any:
         if self._chunks is None:
-            self._chunks = self._open()
+            self._chunks = self._open() if self.sampling is None else self._open_sampled(self.sampling)
         return next(self._chunks)
 
     def advance(self) -> None:
@@ -64,7 +86,25 @@ class IndexedSource(Source):
 
     def serve(self, position: int, rank: int, shape: Shape) -> Any:
         batches, batch_size = shape
-        return self._gather(self.order.share(position, batches, batch_size, rank, self.learner.count))
+        return self._indexed(self.order.share(position, batches, batch_size, rank, self.learner.count))
+
+    def _indexed(self, indices: np.ndarray) -> Any:
+        """The rows, with their `index`, unless the data has a column of that name or no names."""
+        rows = self._gather(indices)
+        if isinstance(rows, dict) and "index" not in rows:
+            index = torch.from_numpy(indices if self._given_rows is None else self._given_rows.take(indices))
+            rows["index"] = index if self._device is None else send(index, self._device)
+        return rows
+
+    def _open_sampled(self, sampling: Sampling) -> Iterator[Any]:
+        learner = self.learner
+        if learner.fetchers is not None:
+            raise SettingError("Dedicated fetchers read ahead, which a sampler cannot. Use offline_job(fetchers=0).")
+        if learner.device.type == "cuda":
+            self._move_to(learner.device)
+        draws = (sampling.draw(self.batch_size, learner.rank, learner.count) for _ in itertools.count())
+        chunks = self._prepared(weighted(self._indexed(indices), weights) for indices, weights in draws)
+        return (send_all(chunk, learner.device) for chunk in chunks)
 
     def _open(self) -> Iterator[Any]:
         learner, settings = self.learner, self.request.settings
@@ -92,9 +132,15 @@ class IndexedSource(Source):
         return summary([self])
 
     def state(self) -> dict[str, Any]:
-        return {"position": self.drawn}
+        sampled = {} if self.sampling is None else {"random": self.sampling.random.bit_generator.state}
+        return {"position": self.drawn, **sampled}
 
     def restore(self, state: dict[str, Any]) -> None:
+        if ("random" in state) != (self.sampling is not None):
+            change = "had a sampler, and has none now" if self.sampling is None else "had no sampler, and has one now"
+            raise SettingError(f"Cannot resume: the fetcher {change}. Start anew, with offline.init_from.")
+        if self.sampling is not None:
+            self.sampling.random.bit_generator.state = state["random"]
         self.drawn = state["position"]
 
     def close(self) -> None:
@@ -109,10 +155,15 @@ class DatasetSource(IndexedSource):
     dataset: OfflineDataset
 
     def __init__(self, request: Request, dataset: OfflineDataset) -> None:
+        given = dataset
         if request.settings.keep_best < 1:
             dataset = dataset.best_episodes(request.settings.keep_best)
         self.dataset = self._on_device = dataset.viewed(request.wanted)
         super().__init__(request, len(self.dataset))
+        if dataset is not given:
+            lengths = given.episode_lengths
+            kept = np.isin(given.episode_numbers, dataset.episode_numbers)
+            self._given_rows = rows_of((lengths.cumsum() - lengths)[kept], lengths[kept]).astype(np.int64)
         self.returns = -dataset.episode_returns if dataset.log.spec.objective.cost else dataset.episode_returns
         self._is_slow = any(column.on_disk for column in leaves(self.dataset.log.columns["obs"]).values())
         self._row_bytes = bytes_in(self.dataset[[0]])
@@ -127,6 +178,7 @@ class DatasetSource(IndexedSource):
         if self.dataset.log.nbytes > _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
             return False
         self._on_device = replace(self.dataset, log=self.dataset.log.to(device))
+        self._device = device
         return True
 
     def sample(self) -> Table:

@@ -35,7 +35,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 class Peers(Protocol):
     """Exchanges between the learners."""
 
+    rank: int
     count: int
+
+    def all_reduce(self, values: torch.Tensor) -> None: ...
 
     def counts(self, own: int) -> list[int]: ...
 
