@@ -199,13 +199,13 @@ class OfflineCheckpointer(Middleware):
         pipeline.resume_at(ctx, progress["total_step"] + 1)
         known = pipeline.learners.rank < len(progress["learners"])
         own = progress["learners"][pipeline.learners.rank if known else 0]
+        for name, stage in _named(pipeline.stages).items():
+            if name in own["middleware"]:
+                stage.restore_state(own["middleware"][name])
         self._own.require_same_objects(own, known)
         self._own.restore(ctx, own)
         if known:
             set_global_state(own["random"], self._device)
-        for name, stage in _named(pipeline.stages).items():
-            if name in own["middleware"]:
-                stage.restore_state(own["middleware"][name])
 
     @property
     def _device(self) -> torch.device:

@@ -9,7 +9,7 @@ import torch
 
 from ding_ext.errors import OfflineError, RunError, describe, warn
 from ding_ext.middleware.hooks import given_to_task, in_use, kept_names, task_is_running
-from ding_ext.middleware.pipeline import Middleware
+from ding_ext.middleware.stage import Stage
 from ding_ext.protocols import Context
 from ding_ext.run.storable import restored, stored
 
@@ -17,15 +17,14 @@ from ding_ext.run.storable import restored, stored
 class OwnState:
     """That of one process. Objects are known by the name of their class, and those of one class by their order."""
 
-    def __init__(self, stages: Sequence[Middleware], device: torch.device, skipped: Collection[str] = ()) -> None:
+    def __init__(self, stages: Sequence[Stage], device: torch.device, skipped: Collection[str] = ()) -> None:
         self._device = device
         self._skipped = set(skipped)
         #: The kept names that have been tried, once a step has ended.
         self._checked: set[str] | None = None
         self._objects: dict[str, list[Any]] = {}
         for each in _stateful_objects(stages):
-            name = each.__name__ if isinstance(each, FunctionType) else type(each).__name__
-            self._objects.setdefault(name, []).append(each)
+            self._objects.setdefault(_name_of(each), []).append(each)
 
     def state(self, ctx: Context) -> dict[str, Any]:
         objects = {
@@ -71,7 +70,17 @@ class OwnState:
             setattr(ctx, name, restored(saved, self._device))
 
 
-def _stateful_objects(stages: Sequence[Middleware]) -> list[Any]:
+def warn_of_unsaved_state(node: str) -> None:
+    """For a node that is no learner. It does not step with them, so no state of its own belongs to a checkpoint."""
+    if names := ", ".join(dict.fromkeys(map(_name_of, _stateful_objects([])))):
+        warn(f"Checkpoints hold the learners' middleware alone, so on {node} {names} starts afresh.")
+
+
+def _name_of(value: Any) -> str:
+    return value.__name__ if isinstance(value, FunctionType) else type(value).__name__
+
+
+def _stateful_objects(stages: Sequence[Stage]) -> list[Any]:
     found = [sampler for stage in stages for sampler in stage.samplers.values()]
     policies = {id(algorithm.policy) for stage in stages for algorithm in stage.algorithms.values()}
     if task_is_running():
@@ -96,4 +105,4 @@ def _has_state(value: Any) -> bool:
     if isinstance(value, FunctionType):  # a wrapper has copies of the attributes of what it wraps
         return not hasattr(getattr(value, "__wrapped__", None), "state_dict")
     # Ours have `saved_state`. A user's subclass may add state of its own.
-    return not (isinstance(value, Middleware) and save.__module__.startswith("ding_ext."))
+    return not (isinstance(value, Stage) and save.__module__.startswith("ding_ext."))

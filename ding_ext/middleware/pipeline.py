@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NoReturn
@@ -23,7 +23,6 @@ from ding.framework.task import Role
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import algorithm_of, load_built_in
-from ding_ext.config.plain import encode, flatten
 from ding_ext.configure.made import made_for
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners, refuse_lone_ranks
@@ -36,9 +35,10 @@ from ding_ext.middleware.hooks import (
     task_is_running,
     when_task_stops,
 )
-from ding_ext.modules import by_module, within_module
-from ding_ext.protocols import Config, Context, Policies, Sampler
-from ding_ext.settings import seed_of, settings_of
+from ding_ext.middleware.own_state import warn_of_unsaved_state
+from ding_ext.middleware.stage import Stage
+from ding_ext.modules import by_module
+from ding_ext.protocols import Config, Context, Policies
 from ding_ext.spec.processor import Processor
 
 Step = Generator[None, None, None] | None
@@ -51,15 +51,6 @@ _ROLES = dict(
     collector=Role.COLLECTOR,
     evaluator=Role.EVALUATOR,
     checkpointer=Role.LEARNER,
-)
-#: Settings that may differ between the nodes of a job.
-_LOCAL = (
-    "policy.cuda",
-    "policy.multi_gpu",
-    "policy.collect.",
-    "policy.eval.",
-    "policy.other.",
-    "policy.learn.learner.",
 )
 
 load_built_in()  # a script that has imported a middleware may ask DI-engine for our policies by name
@@ -81,14 +72,8 @@ class EvaluationResult:
     checkpoint: dict[str, Any]
 
 
-class Middleware:
-    """The base of our middleware: its role in a job, and the calls that the pipeline makes on it."""
-
-    kind: ClassVar[str]
-    #: The policies that it was given, by module.
-    algorithms: Mapping[str, Algorithm] = {}
-    #: A fetcher's samplers, by module.
-    samplers: Mapping[str, Sampler] = {}
+class Middleware(Stage):
+    """The base of our middleware: its role in a job, and its place in a pipeline."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         middleware: Any = super().__new__(cls)
@@ -101,8 +86,7 @@ class Middleware:
         return task.void()
 
     def __init__(self, cfg: Config) -> None:
-        self._cfg = cfg
-        self.settings = settings_of(cfg)
+        super().__init__(cfg)
         self._pipeline = Pipeline.current()
         self._pipeline.built.append(self)
 
@@ -121,48 +105,6 @@ class Middleware:
         for _ in end_of_step:  # called by hand: no task will come back to it
             pass
         return None
-
-    def fingerprint(self) -> dict[str, str]:
-        """Return what the nodes of a job must agree on, and a resumed run with its checkpoint."""
-        config = {name: self._cfg.get(name) or {} for name in ("policy", "modules")}
-        flat = flatten(encode({"seed": seed_of(self._cfg), **config, "offline": dict(self.settings)}))
-        return {name: repr(value) for name, value in flat.items() if not within_module(name).startswith(_LOCAL)}
-
-    def processors(self) -> dict[str, Processor]:
-        """Return a fetcher's scaling for each module."""
-        return {}
-
-    def adopt(self, module: str, processor: Processor) -> None:
-        """Take the scaling that a module's weights were trained with."""
-
-    def describe(self) -> dict[str, Any]:
-        """Return what a run's folder should say of its data."""
-        return {}
-
-    def before_start(self) -> None:
-        """Once `stages` is known, and before fingerprints are compared."""
-
-    def on_start(self, ctx: Context) -> None:
-        """Before the first step."""
-
-    def on_step(self, ctx: Context) -> None:
-        """At this middleware's place in the step."""
-
-    def after_step(self, ctx: Context, last: bool) -> None:
-        """On learners, after all middleware of a step."""
-
-    def saved_state(self) -> dict[str, Any]:
-        """Return this learner's part of a checkpoint."""
-        return {}
-
-    def restore_state(self, state: dict[str, Any]) -> None:
-        """After `on_start`. A learner that the checkpoint does not know is given the first learner's state."""
-
-    def on_finish(self) -> None:
-        """After a clean last step."""
-
-    def close(self) -> None:
-        """At any end, perhaps more than once. It must not wait for another node."""
 
 
 def _built_outside(stage: Middleware) -> RunError:
@@ -297,6 +239,8 @@ class Pipeline:
             if not set(self.job.me.roles) <= {role.value for role in task.roles} <= self.job.granted:
                 raise JobError("Call task.add_role before entering offline_job, not inside it.")
             self.job.agree(self.fingerprint())
+            if self.serves and any(stage.settings.resume for stage in stages):
+                warn_of_unsaved_state(str(self.job.me))
         has_work_after = any(stage.kind != "fetcher" or stage.samplers for stage in self.stages)
         self._ends_steps = not self.serves if self.job else has_work_after
         if self._ends_steps and self.in_task and task.async_mode:
