@@ -1,7 +1,7 @@
 """Makes one update a step."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,7 @@ class OfflineTrainer(Middleware):
         self._noise: OwnNoise | None = None
         #: Outputs whose losses have not been looked at, each with the number of its update.
         self._unchecked: list[tuple[int, Any]] = []
+        self._generators = ExitStack()
         super().__init__(cfg)
 
     def fingerprint(self) -> dict[str, str]:
@@ -80,6 +81,16 @@ class OfflineTrainer(Middleware):
             if learners.count > 1:
                 self._join_learners(algorithm)
             self._updates[module] = Update(algorithm, settings_of(config_for(self._cfg, module)), learners)
+        if self._pipeline.in_task:
+            self._generators = self._seeds_generators()
+
+    def _seeds_generators(self) -> ExitStack:
+        """Until it is closed, a policy from `make_policy` has its seed's random numbers, and not the caller's."""
+        stack = ExitStack()
+        for algorithm in self.algorithms.values():
+            if (made := made_for(algorithm)) is not None:
+                stack.enter_context(made.generators(algorithm.device))
+        return stack
 
     def _join_learners(self, algorithm: Algorithm) -> None:
         """Every learner starts from the first one's state, and the others draw noise of their own."""
@@ -111,7 +122,8 @@ class OfflineTrainer(Middleware):
         if not self._has_noted_scaling:  # not before, as a stream's is fitted with its first batch
             self._note_scaling()
             self._has_noted_scaling = True
-        with self._noise or nullcontext():
+        generators = nullcontext() if self._pipeline.in_task else self._seeds_generators()
+        with generators, self._noise or nullcontext():
             output = self._update(SOLE, ctx.train_data) if SOLE in self._updates else self._update_all(ctx.train_data)
         self._unchecked.append((ctx.train_iter + 1, output))
         if not is_waiting(output) or not (ctx.train_iter + 1) % self.settings.log_every:
@@ -170,3 +182,4 @@ class OfflineTrainer(Middleware):
     def close(self) -> None:
         for update in self._updates.values():
             update.close()
+        self._generators.close()

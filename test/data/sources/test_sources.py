@@ -158,7 +158,7 @@ def test_a_stream_has_the_views_of_the_dataset(name, settings):
     stream = sources()["stream"][1]
     for fetcher, data in ((OfflineStreamFetcher, stream), (OfflineMemoryDataFetcher, samples.dataset())):
         batches = [
-            each if isinstance(each, list) else [each[key] for key in sorted(each.keys())]
+            each if isinstance(each, list) else [each[key] for key in sorted(set(each.keys()) - {"index"})]
             for each in drawn(fetcher, cfg, data, 15)
         ]
         found.append(
