@@ -34,7 +34,10 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     packages=find_packages(include=["ding_ext", "ding_ext.*", "dizoo_examples", "dizoo_examples.*"]),
-    package_data={"ding_ext": ["py.typed", "report/*.html", "report/*.css", "training/speed/c/*.[ch]"]},
+    package_data={
+        "ding_ext": ["py.typed", "report/*.html", "report/*.css", "training/speed/c/*.[ch]"],
+        "dizoo_examples": ["*.ipynb"],
+    },
     ext_modules=kernels(),
     python_requires=">=3.10,<3.13",  # treevalue has no wheel for 3.13
     install_requires=[
@@ -83,7 +86,9 @@ setup(
             "ding-ext[excel,http,mahjong,minari,mujoco,onnx,postgres,ray,s3,video]",
             "hypothesis",
             "import-linter",
+            "ipykernel",
             "mypy",
+            "nbclient",
             "odfpy",
             "openpyxl",
             "pytest",

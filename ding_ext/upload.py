@@ -22,7 +22,10 @@ def send_all(batch: Any, device: torch.device) -> Any:
 
 def start_uploads(chunks: Iterator[Any], device: torch.device) -> Iterator[tuple[Any, Any]]:
     """For the background thread: pin each chunk and start its copy on a side stream."""
-    stream = torch.cuda.Stream(device)
+    if device.index is not None:
+        torch.cuda.set_device(device)  # a new thread is on GPU 0, and pinning memory would open that one too
+    # torch hands out each priority's 32 streams in turn, and graphs are captured on one of the usual priority.
+    stream = torch.cuda.Stream(device, priority=-1)
     for chunk in chunks:
         with torch.cuda.stream(stream):
             sent = send_all(chunk, device)

@@ -36,6 +36,7 @@ def values(critics: nn.ModuleList, obs: Tensor, action: Tensor) -> Tensor:
 @register_algorithm("awac")
 class AWAC(Algorithm):
     networks = Networks
+    replay = True
     settings = {
         "learn.temperature": Algorithm.Setting(1.0, "lower follows the advantage more, lambda", above=0),
         "learn.max_weight": Algorithm.Setting(100.0, "the largest weight of a row in the actor's loss", above=0),
@@ -59,7 +60,8 @@ class AWAC(Algorithm):
             weight = (advantage / learn.temperature).exp().clamp(max=learn.max_weight)
         critic_loss = self.mean((logged - target).square().sum(0), batch)
         actor_loss = self.mean(-weight * policy.log_prob(action).sum(1), batch)
-        return {"critic_loss": critic_loss, "actor_loss": actor_loss, "total_loss": critic_loss + actor_loss}
+        losses = {"critic_loss": critic_loss, "actor_loss": actor_loss, "total_loss": critic_loss + actor_loss}
+        return {**losses, **self.priorities(logged, target)}
 
     def update(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         losses = self.losses(batch)

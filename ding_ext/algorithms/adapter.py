@@ -16,6 +16,7 @@ from treevalue import TreeValue
 from ding_ext.algorithms import batches
 from ding_ext.algorithms.base import Algorithm, PolicyView
 from ding_ext.algorithms.builder import Builder
+from ding_ext.algorithms.changes import Changes
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.windows import WindowOutput, act_on_last_steps, window_output
 from ding_ext.data.dataset.views import Batch
@@ -65,6 +66,8 @@ class Adapter(Builder, PolicyView):
     update_methods: ClassVar[tuple[str, ...]] = ("_forward_learn",)
     #: How many standard normal numbers `act_with_noise` makes an action from; 0 if acting draws no noise.
     noise_size = 0
+    #: Whether updates are to return "priority". The trainer sets it before the first update.
+    wants_priorities = False
 
     def __init_subclass__(cls, of: type[Algorithm]) -> None:
         _ADAPTERS[of] = cls
@@ -77,7 +80,9 @@ class Adapter(Builder, PolicyView):
         self.processor: Processor | None = None
         self.algorithm = self.algorithm_class(self)
         self.set_up()
-        self.algorithm.set_up()
+        self.changes = Changes(self)
+        with self.changes.setting_up():
+            self.algorithm.set_up()
         #: Loading puts every network in eval mode. These go back to training; those that began in eval mode stay so.
         self._in_training = [name for name, part in vars(self.algorithm).items() if getattr(part, "training", False)]
         return self.algorithm
@@ -89,6 +94,14 @@ class Adapter(Builder, PolicyView):
     def name(self) -> str:
         return type(self.policy).__name__
 
+    @property
+    def is_declared(self) -> bool:
+        """Whether the policy was made from the algorithm, and so keeps no setting of its own."""
+        return hasattr(self.policy, "_algorithm_class")
+
+    def count_update(self) -> None:
+        self.policy._forward_learn_cnt = self.update_count + 1
+
     def set_device(self, device: torch.device) -> None:
         self.policy._device = str(device)
 
@@ -99,7 +112,10 @@ class Adapter(Builder, PolicyView):
     @property
     def gamma(self) -> float:
         gamma = getattr(self.policy, "_gamma", None)
-        return discount_of({"policy": self.cfg}) if gamma is None else gamma
+        if gamma is None:
+            gamma = lookup(self.cfg, "discount_factor", "learn.discount_factor")
+            return gamma if torch.is_tensor(gamma) else discount_of({"policy": self.cfg})  # type: ignore[return-value]
+        return gamma
 
     @property
     def discrete(self) -> bool | None:
@@ -247,10 +263,14 @@ class Adapter(Builder, PolicyView):
         for network in networks:
             if getattr(network, "training", True) is False:
                 network.train()
+        self.changes.notice()
         self.algorithm.schedule()
+        self.changes.notice()
         outputs = update(batch)
-        self.policy._forward_learn_cnt = self.update_count + 1
-        return self.after_update(outputs)
+        self.count_update()
+        outputs = self.after_update(outputs)
+        self.changes.advance()
+        return outputs
 
     def after_update(self, outputs: Outputs) -> Outputs:
         """Do what cannot be recorded, and add the outputs that DI-engine's policy gives beside its losses."""

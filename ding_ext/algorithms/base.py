@@ -1,6 +1,6 @@
 """What the author of an algorithm declares, and may call. What ding_ext alone needs is in adapter.py and builder.py."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
@@ -55,6 +55,8 @@ class Algorithm(PolicyView):
     exploration_noise: ClassVar[float | None] = None
     #: The reason why it cannot learn online, if it cannot.
     offline_only: ClassVar[str | None] = None
+    #: True in a class's own body asks for its update to be recorded and replayed. A subclass must ask again.
+    replay: ClassVar[bool] = False
 
     def __init__(self, adapter: Any) -> None:
         self._adapter = adapter
@@ -109,9 +111,22 @@ class Algorithm(PolicyView):
         self._adapter.engine.step(optimizer, loss, max_norm)
 
     @torch.no_grad()
-    def follow(self, target: nn.Module, source: nn.Module, rate: float) -> None:
+    def follow(self, target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
         """Move the target network's parameters that share of the way to the source's."""
-        torch._foreach_lerp_([*target.parameters()], [*source.parameters()], rate)
+        moved = [*target.parameters()]
+        rates: Any = [rate] * len(moved) if isinstance(rate, Tensor) else rate
+        torch._foreach_lerp_(moved, [*source.parameters()], rates)
+
+    def priorities(self, values: Tensor | Sequence[Tensor], target: Tensor) -> dict[str, Tensor]:
+        """Return `{"priority": ...}` for the update's outputs if a sampler wants it, and otherwise nothing.
+
+        It is each row's absolute TD error, averaged over critics. `values` are (B,) or (critics, B), and `target` (B,).
+        """
+        if not self._adapter.wants_priorities:
+            return {}
+        with torch.no_grad():
+            values = values if isinstance(values, Tensor) else torch.stack(list(values))
+            return {"priority": (values - target).abs().reshape(-1, len(target)).mean(0)}
 
     def mean(self, values: Tensor, batch: Batch) -> Tensor:
         """Average (B, ...) values, with each row multiplied by the batch's `weight` if it has one."""

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import TRANSITION, BatchSpec, flat
-from ding_ext.algorithms.settings import LogInfo, check_values
+from ding_ext.algorithms.settings import LogInfo, check_values, start_schedules
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
+from ding_ext.gpu import gpu_works
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings
 from ding_ext.spec.spec import MASK, NO_REWARDS, Spec
@@ -44,7 +46,8 @@ class Builder:
         return {"model": model}
 
     def check(self, cfg: Config) -> None:
-        """Refuse settings that are out of bounds, or do not go together."""
+        """Refuse settings that are out of bounds, or do not go together. Schedules become their first values."""
+        start_schedules(self.algorithm_class.settings, cfg)
         check_values(self.algorithm_class.settings, cfg, of_model=False)
 
     def model_class(self, cfg: Config) -> Callable[..., nn.Module] | None:
@@ -53,6 +56,9 @@ class Builder:
 
     def build(self, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
         """Return a policy that learns and acts. It has no collect mode, as several offline policies crash on it."""
+        start_schedules(self.algorithm_class.settings, cfg)
+        if cfg.get("cuda") and torch.cuda.is_available() and not gpu_works():
+            cfg["cuda"] = False
         if model is None and (model_class := self.model_class(cfg)) is not None:
             model = model_class(**cfg["model"])
         return policy_class(cfg, model=model, enable_field=["learn", "eval"])

@@ -87,13 +87,14 @@ class DiscreteIQL(Algorithm):
                 next_value = best + self.pull(next_value - best, batch)
             target = batch["reward"] + batch["discount"] * next_value
         advantage = logged_value - model.value(obs).squeeze(1)
+        value = of_action(model.q_table(obs), action)
         by_row = {
             "value_loss": torch.where(advantage > 0, expectile, 1 - expectile) * advantage.square(),
-            "critic_loss": (of_action(model.q_table(obs), action) - target).square(),
+            "critic_loss": (value - target).square(),
             "behaviour_loss": -of_action(mask_forbidden(model.behaviour(obs), batch).log_softmax(1), action),
         }
         losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
-        return with_total({**losses, "q_value": logged_value.mean()})
+        return with_total({**losses, "q_value": logged_value.mean(), **self.priorities(value, target)})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)

@@ -62,6 +62,7 @@ class FQL(FromNoise):
             "critic_loss": self.mean((first - target).square() + (second - target).square(), batch),
             "flow_loss": self.mean(model.flow.errors(obs, action), batch),
             "q_value": first.mean(),
+            **self.priorities([first, second], target),
         }
 
     def actor_loss(self, batch: Batch) -> Tensor:

@@ -108,7 +108,7 @@ class IQL(Algorithm):
 
         by_row = {"value_loss": value_loss, "critic_loss": critic_loss, "actor_loss": actor_loss}
         losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
-        return with_total({**losses, "q_value": logged_value.mean()})
+        return with_total({**losses, "q_value": logged_value.mean(), **self.priorities([first, second], target)})
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)

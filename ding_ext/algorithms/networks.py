@@ -30,7 +30,7 @@ class TwinCritic(nn.Module):
 @torch.no_grad()
 def update_average(averaged: nn.Module, model: nn.Module, age: Tensor, least_rate: float) -> None:
     """Update a moving average of the weights, and count that in `age`. Early on it spans the last tenth of the run."""
-    rate = (10 / age.add_(1)).clamp(least_rate, 1)
+    rate = (10 / age.add_(1)).clamp(min=least_rate).clamp(max=1)
     for average, weight in zip(averaged.parameters(), model.parameters(), strict=True):
         average.lerp_(weight, rate)
     for layer, source in zip(averaged.modules(), model.modules(), strict=True):

@@ -14,6 +14,7 @@ from ding_ext.algorithms.encoders import IMAGE_SETTINGS, MLPModel, encoded, feat
 from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
+from ding_ext.algorithms.schedules import Scheduled
 from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, Setting, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.protocols import Config
@@ -62,13 +63,14 @@ class ReBRAC(Algorithm):
             noise = (torch.randn_like(action) * learn.noise_sigma).clamp(-learn.noise_clip, learn.noise_clip)
             action = (action + noise).clamp(-1, 1)
             next_value = torch.minimum(*self.target_model.critic(batch["next_obs"], action))
-            if learn.critic_beta:
+            if torch.is_tensor(learn.critic_beta) or learn.critic_beta:  # a tensor if it has a schedule
                 penalty = (action - batch["next_action"]).square().sum(1) * batch["next_action_known"]
                 next_value = next_value - learn.critic_beta * self.pull(penalty, batch)
             target = batch["reward"] + batch["discount"] * next_value
         first, second = self.model.critic(batch["obs"], batch["action"])
         errors = (first - target).square() + (second - target).square()
-        return {"critic_loss": self.mean(errors, batch), "q_value": torch.minimum(first, second).mean()}
+        metrics = {"critic_loss": self.mean(errors, batch), "q_value": torch.minimum(first, second).mean()}
+        return {**metrics, **self.priorities([first, second], target)}
 
     def actor_loss(self, batch: Batch) -> Tensor:
         obs = batch["obs"].detach()  # an encoder learns from the critics alone
@@ -105,7 +107,8 @@ class ReBRACAdapter(Adapter, of=ReBRAC):
     def batch_spec_for(self, cfg: Config) -> BatchSpec:
         """`next_action` is needed only when `critic_beta` is not 0."""
         spec = self.algorithm_class.batch_spec
-        return replace(spec, next_action=False) if lookup(cfg, "learn.critic_beta") == 0 else spec
+        beta = lookup(cfg, "learn.critic_beta")
+        return replace(spec, next_action=False) if beta == 0 and not isinstance(beta, Scheduled) else spec
 
 
 ReBRACPolicy = ReBRAC.policy_class

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import ConfigDict, Field, InstanceOf, TypeAdapter, ValidationError
 
+from ding_ext.algorithms.schedules import Scheduled, schedule_in, value_after
 from ding_ext.errors import SettingError
 from ding_ext.protocols import Config
 
@@ -72,6 +73,14 @@ class Setting:
         return ", ".join(filter(None, [words, bounds, "or None" if self.optional or self.default is None else ""]))
 
     @property
+    def is_real(self) -> bool:
+        return self._kind is float
+
+    @property
+    def is_whole(self) -> bool:
+        return self._kind is int
+
+    @property
     def _kind(self) -> type | tuple[Any, ...]:
         if self.kind is None and isinstance(self.default, list | tuple):
             return list
@@ -132,11 +141,45 @@ def check_values(settings: Mapping[str, Setting], policy_cfg: Config, of_model: 
         place = policy_cfg
         for section in sections:
             place = place.get(section) or {}
-        if last in place and not setting.accepts(place[last]):
+        if last in place:
+            check_value(name, setting, place[last])
+
+
+def check_value(name: str, setting: Setting, value: Any) -> None:
+    """A schedule stays between its points, so those are checked."""
+    for each in value.schedule.points.values() if isinstance(value, Scheduled) else [value]:
+        if not setting.accepts(each):
             wanted = setting.allowed
-            if isinstance(place[last], str) and wanted.startswith(("a number", "a whole number")):
+            if isinstance(each, str) and (setting.is_real or setting.is_whole):
                 wanted = wanted.partition(",")[0]  # the bounds are beside the point
-            raise SettingError(f"policy.{name} must be {wanted}, not {place[last]!r}.")
+            raise SettingError(f"policy.{name} must be {wanted}, not {each!r}.")
+
+
+def sections_of(cfg: Any, prefix: str = "") -> dict[str, dict[str, Any]]:
+    """Return a config and the dicts in it, each by the prefix of its settings' dotted names."""
+    if not isinstance(cfg, dict):
+        return {}
+    found = {prefix: cfg}
+    for key, value in cfg.items():
+        found.update(sections_of(value, f"{prefix}{key}."))
+    return found
+
+
+def put(cfg: Any, name: str, value: Any) -> None:
+    *sections, last = name.split(".")
+    for section in sections:
+        cfg = cfg[section]
+    cfg[last] = value
+
+
+def start_schedules(settings: Mapping[str, Setting], policy_cfg: Config) -> None:
+    """Replace each schedule in the config, or its text, by its first value, which carries the schedule along."""
+    for prefix, section in sections_of(policy_cfg).items():
+        for key, value in list(section.items()):
+            setting = settings.get(f"{prefix}{key}")
+            is_text = isinstance(value, str) and setting is not None and setting.accepts(value)
+            if not is_text and not isinstance(value, Scheduled) and (schedule := schedule_in(value)) is not None:
+                section[key] = value_after(schedule, 0, whole=setting is not None and setting.is_whole)
 
 
 def batch_size(default: int) -> Setting:

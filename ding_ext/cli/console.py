@@ -79,10 +79,14 @@ def limit_threads(processes: int) -> None:
 def uses_cuda(device: str) -> bool:
     import torch
 
+    from ding_ext.gpu import gpu_fault, gpu_works
+
+    if device == "cuda" and (fault := gpu_fault()) is not None:
+        raise SettingError(f"--device cuda cannot be used. {fault}")
     if device == "cuda" and not torch.cuda.is_available():
         why = "This build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU on this host"
         raise SettingError(f"--device cuda needs a GPU. {why}. Use --device cpu or auto.")
-    return device != "cpu" and torch.cuda.is_available()
+    return device != "cpu" and gpu_works()
 
 
 def device_name(cuda: bool) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ding_ext.algorithms.schedules import Schedule, Scheduled, schedule_in
 from ding_ext.data.formats.addresses import hidden, is_address
 from ding_ext.errors import RunError
 
@@ -17,7 +18,7 @@ _LAYER, _LOST = "torch.nn", "not stored"
 def encode(value: Any) -> Any:
     """Default layers, such as `activation=nn.ReLU()`, are stored by name, and other objects only by their type.
 
-    An address loses its secrets.
+    An address loses its secrets, and a schedule becomes its text.
     """
     if isinstance(value, Mapping):
         return {str(key): encode(child) for key, child in value.items()}
@@ -25,6 +26,8 @@ def encode(value: Any) -> Any:
         return [encode(child) for child in value]
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return value.tolist()
+    if isinstance(value, Schedule | Scheduled):
+        return str(schedule_in(value))
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, str) and is_address(value):

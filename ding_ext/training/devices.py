@@ -11,14 +11,17 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners
 from ding_ext.errors import warn
+from ding_ext.gpu import gpu_fault, gpu_works
 from ding_ext.training.traversal import find, named_parameters
 
 
 def device_for(wants_cuda: bool, job: Job | None, learners: Learners) -> torch.device:
     if wants_cuda and torch.cuda.is_available():
-        return torch.device("cuda", _own_gpu(job, learners))
+        device = torch.device("cuda", _own_gpu(job, learners))
+        with torch.cuda.device(device):
+            return device if gpu_works() else torch.device("cpu")
     if wants_cuda:
-        warn("policy.cuda is set, but there is no GPU. Using the CPU.")
+        warn(f"{gpu_fault() or 'policy.cuda is set, but there is no GPU.'} Using the CPU.")
     return torch.device("cpu")
 
 

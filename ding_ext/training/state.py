@@ -13,10 +13,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import parameters_of
+from ding_ext.algorithms.schedules import Scheduled
 from ding_ext.errors import RunError
-from ding_ext.training.traversal import fields, named_buffers, named_parameters, walk
+from ding_ext.training.traversal import fields, find, named_buffers, named_parameters, walk
 
 State = dict[str, Any]
 _PLAIN = bool | int | float | str | None
@@ -68,6 +70,8 @@ def restore(policy: object, state: State) -> None:
         elif not isinstance(value, tuple) and (held := fields(value)) is not None:
             for key, child in saved.items():
                 _assign(value, key, _unpack(child, held.get(key), device))
+    for adapter in find(policy, Adapter).values():
+        adapter.changes.restored()
 
 
 def stock_state(algorithm: Algorithm) -> State:
@@ -96,6 +100,8 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, torch.Tensor):
         return value.detach()
+    if isinstance(value, Scheduled):
+        return value + 0
     return value if type(value) in (bool, int, float, str, type(None)) else repr(value)
 
 

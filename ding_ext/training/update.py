@@ -32,6 +32,7 @@ class Update:
         self._learners = learners
         self._patches = Patches()
         self._declared = self._adapter.declares_update()
+        self._adapter.changes.start(chunked=bool(settings.action_chunk))
         policy = algorithm.policy
         #: Whether a batch may have columns that the policy's own update would pass over.
         self._checks_columns = not isinstance(algorithm, Generic) and not isinstance(policy, DeclaredPolicy)
@@ -69,6 +70,7 @@ class Update:
         return output
 
     def close(self) -> None:
+        self._adapter.changes.stop()
         if self._averager is not None:
             self._averager.close()
 
@@ -78,7 +80,7 @@ class Update:
             outputs = self._engine.learn(adapter.inputs(data))
             return Deferred(outputs) if adapter.device.type == "cuda" else finished(outputs)
         unread = adapter.unread_by_stock_update(data) if self._checks_columns else set()
-        if unread and self._declared:
+        if self._declared and (unread or adapter.wants_priorities):
             return finished(adapter.learn(adapter.batch(data), adapter.algorithm.update))
         if "weight" in unread:
             warn(
@@ -86,7 +88,17 @@ class Update:
                 "DI-engine's updates weigh the critics' errors at most."
             )
         self._checks_columns &= self._declared  # one warning is enough
-        return detached(adapter.stock_update(adapter.stock_batch(data)))
+        return detached(self._stock_update(data))
+
+    def _stock_update(self, data: Any) -> Any:
+        adapter = self._adapter
+        adapter.changes.notice()
+        before = adapter.update_count
+        outputs = adapter.stock_update(adapter.stock_batch(data))
+        if adapter.changes.has_schedules and adapter.update_count == before:  # not every policy counts its updates
+            adapter.count_update()
+        adapter.changes.advance()
+        return outputs
 
     def _average(self, optimizer: Optimizer, as_before: bool = False) -> None:
         if self._averager is not None:

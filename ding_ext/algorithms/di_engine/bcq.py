@@ -58,11 +58,11 @@ class BCQ(ActorCritic):
             candidates = self._propose(policy._target_model, next_obs, self._draw_latents(len(next_obs)))
             low, high = self._critics(policy._target_model, {"obs": next_obs}, candidates).aminmax(dim=0)
             next_value = (policy.lmbda * low + (1 - policy.lmbda) * high).view(-1, _TARGET_CANDIDATES).amax(1)
-        errors = (values - (batch["reward"] + batch["discount"] * next_value)).square()
+        target = batch["reward"] + batch["discount"] * next_value
+        errors = (values - target).square()
         first, second = (self.mean(error, batch) for error in errors)
-        return dict(
-            critic_loss=first, twin_critic_loss=second, td_error=errors.mean(), target_q_value=next_value.mean()
-        )
+        metrics = {"td_error": errors.mean(), "target_q_value": next_value.mean(), **self.priorities(values, target)}
+        return {"critic_loss": first, "twin_critic_loss": second, **metrics}
 
     def actor_loss(self, batch: Batch) -> Tensor:
         obs = batch["obs"]

@@ -56,7 +56,8 @@ class CQL(SAC):
             ]
             uniform = torch.empty_like(proposals[0][0]).uniform_(-1, 1)
             proposals.append((uniform, uniform.new_full((), uniform.shape[1] * math.log(0.5))))
-        errors = (values - (batch["reward"] + batch["discount"] * next_value)).square()
+        target = batch["reward"] + batch["discount"] * next_value
+        errors = (values - target).square()
 
         repeated = {"obs": batch["obs"].repeat_interleave(count, 0)}
         sampled = [
@@ -71,7 +72,7 @@ class CQL(SAC):
         metrics = {"priority": errors.mean(0), "td_error": errors.mean(), "target_q_value": next_value.mean()}
         for name, error, penalty in zip(("critic_loss", "twin_critic_loss"), errors, weighted, strict=True):
             metrics[name] = self.mean(error, batch) + penalty
-        return metrics, penalties.detach()
+        return {**metrics, **self.priorities(values, target)}, penalties.detach()
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         return with_total({**self.critic_losses(batch)[0], **self._actor_losses(batch)})

@@ -59,12 +59,14 @@ class DiscreteCQL(DQN):
             target = batch["reward"][:, None] + batch["discount"][:, None] * _quantiles_of(next_quantiles, next_action)
 
         logged = _quantiles_of(quantiles, action)
+        priorities = self.priorities(logged.mean(1), target.mean(1))
         predicted, target = torch.broadcast_tensors(logged[:, :, None], target[:, None])  # (B, N, N)
         side = (output["tau"] - (target <= predicted).float()).abs()
         errors = (smooth_l1_loss(predicted, target, reduction="none") * side).sum(2).mean(1)
         penalty = mask_forbidden(quantiles.mean(2), batch).logsumexp(1) - logged.mean(1)
         loss = self.mean(errors + policy._min_q_weight * self.pull(penalty, batch), batch)
-        return {"total_loss": loss, "priority": errors, "q_target": next_quantiles.mean(), "q_value": quantiles.mean()}
+        metrics = {"priority": errors, "q_target": next_quantiles.mean(), "q_value": quantiles.mean()}
+        return {"total_loss": loss, **metrics, **priorities}
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)

@@ -31,10 +31,12 @@ class EDAC(SAC):
             target = batch["reward"] + batch["discount"] * self._next_value(batch, self._gaussian(batch["next_obs"]))
         errors = (values - target).square().sum(0)
         loss = self.mean(errors, batch)
-        if self.policy._eta > 0:
-            loss = loss + self.policy._eta * (self.mean(self.similarity(batch), batch) / (len(values) - 1))
+        if torch.is_tensor(self.policy._eta) or self.policy._eta > 0:  # a tensor if it has a schedule
+            eta = self.policy._eta.clamp(min=0) if torch.is_tensor(self.policy._eta) else self.policy._eta
+            loss = loss + eta * (self.mean(self.similarity(batch), batch) / (len(values) - 1))
         error = errors.mean()
-        return {"critic_loss": loss, "priority": error, "td_error": error, "target_q_value": target.mean()}
+        metrics = {"critic_loss": loss, "priority": error, "td_error": error, "target_q_value": target.mean()}
+        return {**metrics, **self.priorities(values, target)}
 
     @torch.enable_grad()
     def similarity(self, batch: Batch) -> Tensor:

@@ -48,7 +48,7 @@ class TD3BC(DDPG):
         metrics = {"priority": errors.mean(0), "td_error": errors.mean(), "action": batch["action"].mean()}
         for suffix, value, error in zip(("", "_twin"), values, errors, strict=False):
             metrics.update({f"critic{suffix}_loss": self.mean(error, batch), f"q_value{suffix}": value.mean()})
-        return metrics
+        return {**metrics, **self.priorities(values, target)}
 
     def actor_loss(self, batch: Batch) -> Tensor:
         model = self.policy._learn_model
