@@ -20,6 +20,7 @@ from ding_ext import (
     OfflineEvaluator,
     OfflineMemoryDataFetcher,
     OfflineTrainer,
+    PrioritisedSampler,
     offline_job,
 )
 
@@ -45,6 +46,9 @@ def run(node, out, policy="td3_bc", steps=12, job=None, settings=None, fault=Non
             next(policy._model.parameters()).add_(1)
     seen = {"rows": [], "evaluations": [], "gradients": []}
 
+    sampler = PrioritisedSampler(beta_steps=150) if options.get("prioritised") else None
+    shaping = RewardShaping()
+
     def record(ctx):
         time.sleep(options.get("pause", 0))
         if ctx.train_output is not None:
@@ -63,20 +67,52 @@ def run(node, out, policy="td3_bc", steps=12, job=None, settings=None, fault=Non
                 policy = type(policy)(cfg.policy, enable_field=["learn", "eval"])
             rows = Failing(training, options["failing_dataset"]) if "failing_dataset" in options else training
             middleware = [
-                OfflineMemoryDataFetcher(cfg, rows),
+                OfflineMemoryDataFetcher(cfg, rows, sampler=sampler),
                 OfflineTrainer(cfg, policy),
                 OfflineEvaluator(cfg, policy, held_out),
                 OfflineCheckpointer(cfg, policy),
             ]
-            for each in [*middleware[: options.get("used")], record]:
+            used = middleware[: options.get("used")]
+            if options.get("stateful"):
+                used = [shaping.count, used[0], shaping, *used[1:]]
+            for each in [*used, record]:
                 task.use(each)
             seen.update(rank=get_rank(), world_size=get_world_size(), roles=sorted(role.value for role in task.roles))
             task.run(max_step=steps)
             seen["rank_after"] = get_rank(), get_world_size()
             if options.get("twice"):
                 task.run(max_step=steps)
+    if options.get("stateful"):
+        seen.update(shaping=shaping.state_dict(), reward_sum=getattr(task.ctx, "reward_sum", None))
+    if sampler is not None:
+        seen["priorities"] = torch.from_numpy(sampler.state_dict()["values"])
     void = [isinstance(each, VoidMiddleware) for each in middleware]
     return {**seen, "void": void, "weights": pipelines.weights(policy), "eval_output": task.ctx.eval_output}
+
+
+class RewardShaping:
+    """Centres rewards by a running mean of this learner's own batches, so that training depends on all its state."""
+
+    def __init__(self):
+        self.mean, self.steps = 0.0, 0
+
+    def count(self, ctx):
+        yield
+        self.steps += 1
+
+    def __call__(self, ctx):
+        if ctx.train_data is not None:
+            reward = ctx.train_data["reward"]
+            ctx.reward_sum = getattr(ctx, "reward_sum", 0.0) + reward.sum().item()
+            ctx.keep("reward_sum")
+            self.mean += (reward.mean().item() - self.mean) / (self.steps + 1)
+            reward -= self.mean + 1e-3 * ctx.reward_sum
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
 
 
 class Failing:

@@ -13,6 +13,8 @@ from ding_ext.settings import whole_number
 _BITS = 4
 _WIDTH = 1 << _BITS
 _MOST_AT_TOP = 4096
+#: A product with it is several times as quick as `cumsum`.
+_RUNNING_SUMS = np.tri(_WIDTH)
 
 
 class PrioritisedSampler:
@@ -114,13 +116,8 @@ class _SumTree:
         at_top, *below = random.random((len(self._levels) + 1, count))
         ends = self._top.cumsum()
         nodes = ends.searchsorted(at_top * ends[-1], "right")
-        bounds = np.zeros(count * _WIDTH + 1)
         for level, shares in zip(reversed(self._levels), below, strict=True):
-            # One running sum over the children of all chosen nodes lets one search serve them all.
-            level.take(nodes, 0).cumsum(out=bounds[1:])
-            starts = bounds[:-1:_WIDTH]
-            targets = starts + shares * (bounds[_WIDTH::_WIDTH] - starts)
-            np.minimum(targets, math.nextafter(bounds[-1], 0), out=targets)  # rounding must not lead past the end
-            places = bounds[1:].searchsorted(targets, "right")
-            nodes = nodes.take(places >> _BITS) << _BITS | places & (_WIDTH - 1)
+            ends = _RUNNING_SUMS @ level.take(nodes, 0).T  # (_WIDTH, count)
+            passed = ends <= shares * ends[-1]
+            nodes = (nodes << _BITS) + passed.sum(0, np.uint8)
         return nodes
