@@ -87,7 +87,7 @@ def test_a_run_is_never_overwritten_and_resumes_from_its_folder_alone():
 
 def test_a_table_with_a_mapping_and_a_policy_of_ones_own():
     Path("log.csv").write_text(
-        "x,choice,profit,done\n" + "".join(f"{row},{row % 2},1,{row % 3 // 2}\n" for row in range(12))
+        "x,choice,profit,terminal\n" + "".join(f"{row},{row % 2},1,{int(row in (1, 4, 11))}\n" for row in range(12))
     )
     Path("custom.py").write_text(
         "from ding.policy import DQNPolicy\nfrom ding.utils import POLICY_REGISTRY\n"

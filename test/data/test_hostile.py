@@ -190,7 +190,7 @@ def test_a_newline_in_a_name_stays_text():
         *mapped[1:],
         *call("train", "--data=log", "--policy=bc", "--out", forged)[1:],
     ]
-    assert not code and "x\\nerror: forged" in out and "x\\nerror: forged" in err
+    assert not code and "x\\nerror: forged" in out and "Not used: x\\nerror: forged" in out.replace("row, ", "")
     assert not any(line.startswith("error: forged") for text in said for line in text.splitlines())
 
 

@@ -120,7 +120,7 @@ def test_the_command_mixes_tables_by_their_names_and_evaluates_on_all():
     [
         (table(["sun"]).rename(columns={"heat": "cold"}), "--mix=1,1", "heat"),
         (table([1.5, 2.5]), "--mix=1,1", "weather holds numbers"),
-        (table(["sun"], weight=2.0), "--mix=1,1", "Column weight is missing in source 0"),
+        (table(["sun"], weight=2.0), "--mix=1,1 --column=weight=weight", "no column 'weight'"),
         (table(["sun"]), "--mix=1,1,1", "3 shares for 2"),
         (table(["sun"]), "--mix=1,0", "greater than 0"),
         (table(["sun"]), "--mix=1,nan", "offline.mix"),
@@ -132,7 +132,13 @@ def test_sources_that_disagree_and_wrong_shares_are_named(other, flags, message)
     table(["rain", "sun"]).to_csv("a.csv", index=False)
     other.to_csv("b.csv", index=False)
     assert message in refuse(
-        "train", "--data=a.csv", "--data=b.csv", "--column=obs=heat,weather", "--policy=bc", flags, after_warnings=True
+        "train",
+        "--data=a.csv",
+        "--data=b.csv",
+        "--column=obs=heat,weather",
+        "--policy=bc",
+        *flags.split(),
+        after_warnings=True,
     )
     assert not Path("runs").exists()
 

@@ -86,7 +86,8 @@ def of_rewards(dataset: OfflineDataset) -> Statistics:
     """A reward may pay for a whole episode, so the fences lie further out for long ones."""
     log, steps = dataset.log, min(float(dataset.episode_lengths.mean()), 100)
     whole, inliers, (below, above) = _split(log.columns["reward"], dataset, max(_CUT_FACTOR, 30 * steps))
-    at_ends = log.rewards[log.terminal_rows] if inliers is not whole and steps > 1 else np.zeros(0)
+    ends = np.union1d(log.terminal_rows, log.starts[1:] - 1)
+    at_ends = log.rewards[ends] if inliers is not whole and steps > 1 else np.zeros(0)
     if ((at_ends < below) | (at_ends > above)).sum() >= 2:  # they are a goal's, or a crash's
         inliers = whole
     return Statistics(whole, inliers, (below, above), _are_few(whole, inliers))

@@ -220,6 +220,6 @@ def _add_next_observations(
     unknown = ~(terminated | known)
     if not rules.literal:
         unknown &= ~(rows.flag(OPEN)[last] & (rules.time_limit is None))
-        is_paid = bool(columns["reward"].take(last[unknown]).any())
+        is_paid = unknown.sum() >= endings.FEW_EPISODES and bool(columns["reward"].take(last[unknown]).any())
         unknown &= not (is_paid and endings.pays_at_the_end(rows, starts, unknown))
     return np.diff(starts) - unknown

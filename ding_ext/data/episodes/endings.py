@@ -9,7 +9,7 @@ from ding_ext.tree import leaves
 #: Episodes are compared by this many of their last rows and this many others, and by features of up to this size.
 _SAMPLE_EPISODES, _SAMPLE_ROWS, _LARGEST_FEATURE = 500, 4096, 2048
 #: Fewer episodes than this say too little about their features.
-_FEW = 5
+FEW_EPISODES = 5
 
 
 def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rules, notes: list[str]) -> np.ndarray:
@@ -48,7 +48,7 @@ def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.n
     """For a log with no terminal flags."""
     found = np.zeros(len(longest), bool)
     for chosen in (longest | shorter, longest):
-        is_many = EPISODE in rows.marks and chosen.sum() >= _FEW
+        is_many = EPISODE in rows.marks and chosen.sum() >= FEW_EPISODES
         if (is_many or pays_at_the_end(rows, starts, chosen)) and _shows_the_end(rows, starts, chosen):
             found |= chosen
     shorter = shorter & ~found
@@ -88,7 +88,8 @@ def pays_at_the_end(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
     jumps = np.abs(np.diff(rows.columns["reward"].take(recent.clip(0)).numpy().astype(np.float64) * inside))
     earlier = jumps[:, :-1][inside[:, 1:-1]]
     usual = max(earlier.mean(), jumps[:, -2].mean())
-    return bool(jumps[:, -1].mean() - usual > max(usual, 4 * earlier.std() / np.sqrt(len(chosen))))
+    chance = 4 * np.sqrt(np.mean(np.square(earlier - usual)) / len(chosen)) * (1 + 10 / len(earlier))
+    return bool(jumps[:, -1].mean() - usual > max(usual, chance))
 
 
 def _features(rows: Rows, places: np.ndarray) -> np.ndarray:
@@ -125,7 +126,7 @@ def _end_in_odd_states(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bo
     lengths = np.diff(starts)
     by_length = lengths.argsort()
     ended = np.flatnonzero(chosen & (lengths < lengths.max()))[:_SAMPLE_EPISODES]
-    if len(ended) < _FEW:
+    if len(ended) < FEW_EPISODES:
         return False
     longer = lengths[by_length].searchsorted(lengths[ended], "right")
     others = by_length[np.random.default_rng(0).integers(longer, len(lengths))]
