@@ -118,9 +118,16 @@ def kind_of_action(array: pa.Array) -> str | None:
     return kind_of(array)
 
 
+def _unwrapped(texts: pa.Array) -> pa.Array:
+    """The list inside `tensor([...])` or `array([...], dtype=float32)`."""
+    if not len(texts) or not str(texts[0]).startswith(("tensor([", "array([")):
+        return texts
+    return pc.replace_substring_regex(texts, r"(?s)^\w+\((\[.*\])[^\]]*\)$", r"\1")
+
+
 def are_vectors(texts: pa.Array) -> bool:
     """Some numbers in parentheses among others are negative, as in accounts. If all are, they are tuples."""
-    first = trimmed(texts.slice(0, 100).drop_null())
+    first = _unwrapped(trimmed(texts.slice(0, 100).drop_null()))
     first = first.filter(pc.not_equal(first, ""))
     return len(first) > 0 and (str(first[0])[0] in "[{" or pc.all(pc.starts_with(first, "(")).as_py())
 
@@ -129,7 +136,7 @@ def parse(texts: pa.Array, decimal_comma: bool | None, place: Callable[[int], st
     """`place` names the cell at an index, for messages."""
     given, texts = texts, trimmed(texts)
     if are_vectors(texts):
-        return _vectors(texts, place)
+        return _vectors(_unwrapped(texts), place)
     if not decimal_comma and (numbers := _numbers(texts)) is not None:
         return numbers
     lower = pc.utf8_lower(texts)

@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 from ding_ext.errors import DataError
 
 _DAY = 86_400
+#: pandas puts a date with no year, such as `May`, in the year 1.
+_EARLIEST = -3e10
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -33,6 +35,16 @@ def of_compact_dates(numbers: np.ndarray) -> np.ndarray | None:
     ) * _DAY
 
 
+def are_times_of_day(texts: pa.Array) -> bool:
+    return bool(pc.all(pc.match_substring_regex(texts, r"(?i)^\d\d?:[\d:.]+ ?([ap]m)?$")).as_py())
+
+
+def may_be_steps(texts: pa.Array) -> np.ndarray:
+    """Whether each text is a number, or has two groups of digits as a date or a time has."""
+    found = pc.match_substring_regex(texts, r"(?i)^[-+]?[\d.,]+(e[-+]?\d+)?$|\d\D+\d")
+    return found.fill_null(False).to_numpy(zero_copy_only=False)
+
+
 class Dates:
     """Reads one column. Once a block has shown whether the day comes first, that holds for the rest."""
 
@@ -49,12 +61,16 @@ class Dates:
     def _distinct(self, name: str, texts: pa.Array) -> np.ndarray:
         from pandas.tseries.api import guess_datetime_format
 
+        # A zone's abbreviation does not give its offset, but does say whether it is summer time, which gives the order.
+        texts = pc.replace_substring_regex(texts, r"(:\d\d) ([A-Z]{1,2}DT|[CEW]EST|BST)$", r"\1+01:00")
+        texts = pc.replace_substring_regex(texts, r"(:\d\d) [A-Z]{2,3}T$", r"\1+00:00")
+        texts = pc.replace_substring_regex(texts, r"^(\pL{3})-(\d\d)$", r"1 \1 20\2")  # a spreadsheet's months
         cells = texts.to_pylist()
         if pc.all(pc.match_substring_regex(texts, r"^\d\d-\d\d-\d\d(\D|$)")).as_py():
             raise DataError(f"Column {name} has {cells[0]!r}, whose year may come first or last. Write it in full.")
         if not np.isnan(found := _parsed(cells, "ISO8601")).any():
             return found
-        if pc.all(pc.match_substring_regex(texts, r"(?i)^\d\d?:[\d:.]+ ?([ap]m)?$")).as_py():
+        if are_times_of_day(texts):
             found = _parsed(cells, "mixed") % _DAY
             if not np.ptp(found) < _DAY * 5 / 6:
                 raise DataError(f"Column {name} has times of day that may cross midnight. Give their dates too.")
@@ -96,4 +112,5 @@ def _parsed(cells: list[str], form: str, day_first: bool = False) -> np.ndarray:
     import pandas as pd
 
     times = pd.to_datetime(cells, format=form, dayfirst=day_first, utc=True, errors="coerce")
-    return np.asarray((times - pd.Timestamp(0, tz="UTC")).total_seconds())
+    seconds = (times.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    return np.where(seconds > _EARLIEST, seconds, np.nan)

@@ -245,3 +245,29 @@ def test_train_lists_the_columns_that_it_does_not_use():
     bandit().to_csv("log.csv", index=False)
     flags = "--data=log.csv", "--bandit", "--policy=bc", "--steps=1"
     assert "Not used: y" in succeed("train", *flags, "--column=obs=x")
+
+
+def test_rows_between_two_stray_quotes_are_not_swallowed():
+    with pytest.raises(OfflineError, match="Is a quote open"):
+        read('obs,action,reward,note\n0,0,0,"12 pipe\n1,0,0,x\n2,0,0,x\n3,0,0,"12 pipe\n')
+
+
+def test_printed_tensors_are_numbers():
+    text = 'obs,action,reward\n"tensor([1., 2.])",0,0\n"tensor([3., 4.], device=\'cuda:0\')",0,0\n'
+    assert read(text)[:]["obs"].tolist() == [[1, 2], [3, 4]]
+
+
+SAVED = {
+    **{
+        each: lambda table, each=each: table.to_json("log", orient=each)
+        for each in ("columns", "index", "split", "table")
+    },
+    "flags only where set": lambda table: table.assign(done=table["done"].map({True: 1})).to_csv("log"),
+    "merged ids": lambda table: table.set_index(["patient", "step"]).to_excel("log.xlsx", startrow=2, startcol=1),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_pandas_saves_it(form):
+    SAVED[form](clinic.log(6))
+    assert clinic.transitions(load_dataset("log*", columns=clinic.COLUMNS)[:]) == clinic.truth(clinic.log(6))

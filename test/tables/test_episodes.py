@@ -282,3 +282,64 @@ def test_a_stream_of_daily_files_trains_resumes_and_is_evaluated():
     succeed("train", *flags, "--policy=discrete_iql", "--steps=4")
     assert "Resuming after update 4" in succeed("train", "--resume", "--out=run", "--steps=6")
     assert succeed("evaluate", "run", "--json", "--set=offline.fqe_steps=2", "--set=offline.model_steps=2")
+
+
+def test_a_flag_on_all_of_an_ids_rows_says_how_it_ended():
+    assert transitions(read(CLINIC.assign(done=True))[:]) == truth(CLINIC)
+    dataset = read(
+        CLINIC.drop(columns="done").assign(terminated=CLINIC["patient"] % 2, truncated=1 - CLINIC["patient"] % 2)
+    )
+    assert dataset.episode_terminated.tolist() == [False, True] * 20 and len(dataset) == len(CLINIC)
+
+
+@pytest.mark.parametrize("cell", ["", "5?"])
+def test_one_bad_step_is_refused_unless_the_rows_are_in_order(cell):
+    table = CLINIC.drop(columns="done").assign(step=CLINIC["step"].astype(str).mask(CLINIC.index == 5, cell))
+    assert transitions(read(table)[:]) == truth(CLINIC)
+    with pytest.raises(OfflineError, match="no step or time at row 314"):
+        read(table[::-1])
+
+
+WHEN = pd.date_range("2025-10-25 22:00", periods=6, freq="h", tz="Europe/Berlin")
+NAMED_STEPS = {
+    "zones by name": {"timestamp": WHEN.strftime("%Y-%m-%d %H:%M:%S %Z")},
+    "a date and a time": {"date": WHEN.tz_convert("UTC").date, "time": WHEN.tz_convert("UTC").strftime("%H:%M")},
+    "words": {"step": [f"step_{number}" for number in range(7, 13)]},
+    "months": {"date": pd.date_range("2024-10-01", periods=6, freq="MS").strftime("%b-%y")},
+    "nanoseconds": {"timestamp": 17 * 10**17 + 7 * np.arange(6)},
+}
+
+
+@pytest.mark.parametrize("form", NAMED_STEPS)
+def test_steps_as_people_write_them(form):
+    table = series(range(6), episode=0).drop(columns="when").assign(**NAMED_STEPS[form])
+    assert pairs(read(table.iloc[[3, 0, 5, 1, 4, 2]], {})) == in_a_row(6)
+
+
+def test_a_day_and_a_step_within_it():
+    table = series([0, 0, 1, 1, 2], "day", slot=[0, 1, 0, 1, 0], episode=0)
+    assert pairs(read(table.iloc[[3, 0, 4, 1, 2]], {"step": ["day", "slot"]})) == in_a_row(5)
+
+
+def test_a_steps_length_orders_nothing():
+    assert pairs(read(series([0.021, 0.019, 0.02, 0.023], "timestep", episode=0), {})) == in_a_row(4)
+
+
+@pytest.mark.parametrize("without", [["step"], ["patient", "step"]])
+def test_files_that_overlap_count_each_row_once(without):
+    table = CLINIC.drop(columns=without)
+    table[:160].to_csv("1.csv", index=False)
+    table[123:].to_csv("2.csv", index=False)
+    assert transitions(load_dataset("*.csv", columns=FEATURES if "patient" in without else COLUMNS)[:]) == truth(CLINIC)
+
+
+def test_a_next_observation_that_is_missing():
+    table = series(range(4), "step", episode=0, next_obs=[1, None, 3, None], truncated=[0, 0, 0, 1])
+    assert pairs(read(table, {})) == in_a_row(4)
+
+
+def test_doubts_about_a_layout_name_the_flag_that_settles_them():
+    with pytest.warns(UserWarning, match="pass --lagged"):
+        read(clinic.lagged(CLINIC).fillna({"action": "start", "reward": 0}))
+    with pytest.warns(UserWarning, match="--column episode=patient"):
+        read(CLINIC, FEATURES)

@@ -19,7 +19,7 @@ from ding_ext.data.episodes.columns import Following, Reordered, Stored
 from ding_ext.data.episodes.layouts import FINAL
 from ding_ext.data.episodes.log import Log, breaks, rows_of
 from ding_ext.data.episodes.ordering import put_in_order
-from ding_ext.data.episodes.pieces import END, ENDS, EPISODE, FIRST, NO_ACTION, NO_DISCOUNT, OPEN, PADDED, STEP
+from ding_ext.data.episodes.pieces import END, ENDS, EPISODE, FIRST, NO_ACTION, NO_DISCOUNT, NO_NEXT, OPEN, PADDED, STEP
 from ding_ext.data.episodes.rows import LAST, Rows, Rules, before, starts_of
 from ding_ext.errors import DataError
 from ding_ext.spec.spec import MASK, NEXT_MASK
@@ -43,8 +43,11 @@ def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
     """Add to `notes` whatever had to be assumed. `rows` is used up."""
     if rules.from_files:
         copies.drop_repeated_export(rows, notes)
+    if rules.names and "final_obs" not in rows.columns:
+        copies.drop_overlaps_of_files(rows, notes)
     put_in_order(rows, rules, notes)
     if rules.from_files:
+        layouts.move_flags_of_whole_episodes(rows, rules, notes)
         layouts.drop_padding(rows, notes)
         layouts.shift_if_rows_hold_what_led_to_them(rows, rules, notes)
     every_row = dict(rows.columns)
@@ -54,6 +57,8 @@ def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
     _take_discount_as_flags(rows, rules, notes)
     flagged = _flagged_ends(rows, rules, notes)
     ends = rows.marks[LAST] | flagged | before(rows.flag(FIRST))
+    if NO_NEXT in rows.marks:
+        layouts.fill_in_next_observations(rows, ends)
     ends |= _unflagged_resets(rows, ends, rules, notes)
     unmarked = ends & ~flagged
     ends |= rows.flag(FINAL) | _outages(rows, ends, flagged, rules, notes)
@@ -206,15 +211,16 @@ def _add_next_observations(
             unknown = breaks(columns["obs"], columns["next_obs"])
             unknown[last] = True
             columns[NEXT_MASK] = Stored(np.maximum(np.roll(columns[MASK].span(slice(None)), -1, 0), unknown[:, None]))
-        return np.diff(starts)
-    known = rows.flag(FINAL)[last] | (final is not None)
-    if FINAL in rows.marks:
-        places = rows.marks[_PLACE][last] + known
-        final = rows.settled(map_tree(lambda obs: Reordered(obs, places), every_row["obs"]))
-        if MASK in columns:
-            columns[NEXT_MASK] = Following(columns[MASK], rows.settled(Reordered(every_row[MASK], places)), starts)
-    finals = [] if final is None else [final]
-    columns["next_obs"] = map_tree(lambda obs, last=None: Following(obs, last, starts), columns["obs"], *finals)
+        known = ~rows.flag(NO_NEXT)[last]
+    else:
+        known = rows.flag(FINAL)[last] | (final is not None)
+        if FINAL in rows.marks:
+            places = rows.marks[_PLACE][last] + known
+            final = rows.settled(map_tree(lambda obs: Reordered(obs, places), every_row["obs"]))
+            if MASK in columns:
+                columns[NEXT_MASK] = Following(columns[MASK], rows.settled(Reordered(every_row[MASK], places)), starts)
+        finals = [] if final is None else [final]
+        columns["next_obs"] = map_tree(lambda obs, last=None: Following(obs, last, starts), columns["obs"], *finals)
     # Where a truncated episode's last step led is not known, so it makes no transition, unless its reward cannot be
     # spared: it was flagged `done`, or is a payoff. Then its own observation stands in for the next.
     unknown = ~(terminated | known)

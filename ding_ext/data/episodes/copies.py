@@ -7,11 +7,12 @@ import numpy as np
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.episodes.pieces import ENDS, EPISODE, NO_ACTION, STEP
-from ding_ext.data.episodes.rows import Rows, last_of, starts_of
+from ding_ext.data.episodes.rows import FILE, Rows, last_of, starts_of
 from ding_ext.tree import leaves
 
 #: An export has at least this many rows, and is appended at most this often. Anything else is a world that cycles.
 _FEWEST_ROWS, _MOST_REPEATS = 10, 4
+_SHORTEST_OVERLAP = 16
 
 
 def drop(rows: Rows, kept: np.ndarray, notes: list[str]) -> None:
@@ -31,15 +32,37 @@ def drop_repeated_export(rows: Rows, notes: list[str]) -> None:
         drop(rows, np.arange(period), notes)
 
 
+def drop_overlaps_of_files(rows: Rows, notes: list[str]) -> None:
+    """If a file begins with the rows that the one before it ends with."""
+    starts, found = starts_of(last_of(rows.marks[FILE])), np.zeros(len(rows), bool)
+    for previous, start, end in zip(starts, starts[1:], starts[2:], strict=False):
+        places = np.arange(max(previous + 1, 2 * start - end), start - _SHORTEST_OVERLAP + 1)
+        rewards = rows.columns["reward"].span(slice(previous, end))
+        for offset in range(_SHORTEST_OVERLAP):
+            places = places[rewards[places - previous + offset] == rewards[min(start + offset, end - 1) - previous]]
+        for offset in range(_SHORTEST_OVERLAP):
+            places = (
+                places[_are_equal(rows, places + offset, np.full(len(places), start + offset))]
+                if len(places)
+                else places
+            )
+        if len(places) == 1:  # or else the world repeats itself
+            overlap = np.arange(start - places[0])
+            found[start + overlap] = _are_equal(rows, places[0] + overlap, start + overlap).all()
+    if found.any():
+        drop(rows, np.flatnonzero(~found), notes)
+
+
+def _are_equal(rows: Rows, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    found = rows.same(first, second)
+    for mark in (rows.marks[name] for name in (EPISODE, STEP, *ENDS) if name in rows.marks):
+        found &= np.nan_to_num(mark[first]) == np.nan_to_num(mark[second])
+    return found
+
+
 def _repeats(rows: Rows, length: int, period: int) -> bool:
-    marks = [rows.marks[name] for name in (EPISODE, STEP, *ENDS) if name in rows.marks]
-    for count in (min(64, length - period), length - period):  # a few rows rule out most logs
-        first = np.arange(count)
-        if not all(np.array_equal(mark[first], mark[first + period], equal_nan=True) for mark in marks):
-            return False
-        if not rows.same(first, first + period).all():
-            return False
-    return True
+    parts = (np.arange(count) for count in (min(64, length - period), length - period))  # a few rows rule out most logs
+    return all(_are_equal(rows, first, first + period).all() for first in parts)
 
 
 def at_one_step(rows: Rows, order: np.ndarray, *keys: np.ndarray) -> np.ndarray:

@@ -2,16 +2,43 @@
 
 import numpy as np
 
-from ding_ext.data.episodes.columns import Reordered, Stored
-from ding_ext.data.episodes.pieces import END, ENDS, EPISODE, FIRST, NO_ACTION, NO_DISCOUNT, NO_OBS, OPEN, PADDED
-from ding_ext.data.episodes.rows import LAST, Rows, Rules, after, before, starts_of
+from ding_ext.data.episodes.columns import Chained, Reordered, Stored
+from ding_ext.data.episodes.pieces import (
+    END,
+    ENDS,
+    EPISODE,
+    FIRST,
+    NO_ACTION,
+    NO_DISCOUNT,
+    NO_NEXT,
+    NO_OBS,
+    OPEN,
+    PADDED,
+    STEP,
+)
+from ding_ext.data.episodes.rows import LAST, Rows, Rules, after, before, last_of, starts_of
 from ding_ext.errors import DataError, SettingError
 from ding_ext.spec.labels import tidy
+from ding_ext.tree import map_tree
 
 #: The columns that belong to a decision, and not to the observation beside it.
 _OF_A_DECISION = ("action", "reward", "action_logp", "weight")
 #: A mark: whether the row after this one held the observation that it led to.
 FINAL = "final observation"
+
+
+def move_flags_of_whole_episodes(rows: Rows, rules: Rules, notes: list[str]) -> None:
+    """A flag that never changes within an id says how its episode ended, and so belongs to the last row."""
+    last, everywhere = rows.marks[LAST], rows.flag(*ENDS).all()
+    if EPISODE not in rows.marks or rules.literal or last.all() or (everywhere and STEP not in rows.marks):
+        return
+    if everywhere:
+        notes.append(
+            "Every row has an end flag, so the ids decide. If each row is a decision of its own, pass --bandit."
+        )
+    for name in rows.marks.keys() & {"terminated", "truncated", OPEN}:
+        if (last_of(rows.marks[name]) <= last).all():
+            rows.marks[name] = rows.marks[name] & last
 
 
 def drop_padding(rows: Rows, notes: list[str]) -> None:
@@ -53,6 +80,7 @@ def shift_if_rows_hold_what_led_to_them(rows: Rows, rules: Rules, notes: list[st
         if 2 * (bare & longer & ~before(bare)).sum() <= longer.sum() and not _begin_with_zeros(
             rows, rules, first, last
         ):
+            _suspect_a_placeholder(rows, first, notes)
             return
         notes.append(
             "An episode's first row has no action, so each row is read as holding the action and the reward that led "
@@ -67,6 +95,18 @@ def shift_if_rows_hold_what_led_to_them(rows: Rows, rules: Rules, notes: list[st
     rows.marks.pop(PADDED, None)
 
 
+def _suspect_a_placeholder(rows: Rows, first: np.ndarray, notes: list[str]) -> None:
+    places = np.flatnonzero(first)
+    if 5 <= len(places) < len(rows) / 2 and not rows.columns["reward"].take(places).any():
+        sample = np.random.default_rng(0).integers(0, len(rows), 2048)
+        actions, others = (rows.columns["action"].take(each).reshape(len(each), -1) for each in (places, sample))
+        if (actions == actions[0]).all() and (others == actions[0]).all(1).numpy().tolist() == first[sample].tolist():
+            notes.append(
+                "Every episode begins with no reward, and with an action that no other row has. If that only marks the "
+                "start, and each row holds what led to it, pass --lagged. Otherwise pass --not-lagged."
+            )
+
+
 def _begin_with_zeros(rows: Rows, rules: Rules, first: np.ndarray, last: np.ndarray) -> bool:
     """Dreamer writes zeros for the first row's action and reward, beside `is_first`; DrQ does beside `discount`."""
     is_marked = tidy(rules.names.get("is_first", "")) == "is_first"
@@ -76,6 +116,14 @@ def _begin_with_zeros(rows: Rows, rules: Rules, first: np.ndarray, last: np.ndar
     if not zeros[first].all() or zeros[last].all():
         return False
     return bool(zeros[~first].mean() ** (first.sum() if is_marked else 1) < 0.01)  # unlikely to be chance
+
+
+def fill_in_next_observations(rows: Rows, last: np.ndarray) -> None:
+    """A row that lacks one gets the following row's observation, or its own if it is an episode's last."""
+    places = np.arange(len(rows))
+    order = np.where(rows.marks[NO_NEXT], len(rows) + places + ~last, places)
+    pair = rows.columns["next_obs"], rows.columns["obs"]
+    rows.columns["next_obs"] = map_tree(lambda *both: Reordered(Chained(both), order), *pair)
 
 
 def fold_rows_with_no_action(rows: Rows, notes: list[str]) -> None:

@@ -24,7 +24,7 @@ def put_in_order(rows: Rows, rules: Rules, notes: list[str]) -> None:
     if "final_obs" in rows.columns or (END in marks and EPISODE not in marks):  # the format keeps episodes in order
         marks.pop(STEP, None)
         marks.pop(EPISODE, None)
-    if STEP in marks and not _holds_steps(rows, rules):
+    if STEP in marks and not _holds_steps(rows, rules, notes):
         del marks[STEP]
     rows.spec = replace(rows.spec, timed=STEP in marks and (rows.spec.timed or _are_times(rows, rules)))
     if STEP in marks and rows.flag(*ENDS).all() and (rows.spec.timed or EPISODE not in marks):  # each row stands alone
@@ -48,18 +48,32 @@ def _waits_when_sorted(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return moves, np.diff(steps)[~last[:-1]], steps[starts_of(last)[:-1]]
 
 
-def _holds_steps(rows: Rows, rules: Rules) -> bool:
+def _holds_steps(rows: Rows, rules: Rules, notes: list[str]) -> bool:
     name, missing = rules.names.get("step", "step"), np.isnan(rows.marks[STEP])
+    lacking = missing & ~rows.flag(NO_ACTION, PADDED)
     if "step" in rules.mapped:
-        if (missing := missing & ~rows.flag(NO_ACTION, PADDED)).any():
-            raise DataError(f"Column {name} has no value at row {missing.argmax()}.")
+        if lacking.any():
+            raise DataError(f"Column {name} has no value at row {lacking.argmax()}.")
         return True
-    if missing.all() or (missing & ~rows.flag(NO_ACTION, PADDED)).any():
+    if 2 * missing.sum() > len(missing):
         return False
     moves, waits, least = _waits_when_sorted(rows)
-    if len(waits) and not waits.any():
+    if (len(waits) and not waits.any()) or not _look_like_steps(rows, name, moves, waits, least):
         return False
-    if tidy(name) not in _LOOSE_NAMES:
+    falls = (moves < 0).mean() if len(moves) else 0
+    if lacking.any() and falls > (0 if EPISODE in rows.marks else 0.25):
+        raise DataError(
+            f"Column {name} has no step or time at row {lacking.argmax()}, and the others are out of order. "
+            f"Mend that cell, or if {name} does not order the rows, pass --column unused={name}."
+        )
+    if tidy(name) in _LOOSE_NAMES and not rows.spec.timed and falls > 0.25 and not rows.flag(*ENDS).any():
+        notes.append(f"The rows are sorted by {name}. If it is no step or time, pass --column unused={name}.")
+    return not lacking.any()
+
+
+def _look_like_steps(rows: Rows, name: str, moves: np.ndarray, waits: np.ndarray, least: np.ndarray) -> bool:
+    """A `timestep` with fractions may be the length of a step."""
+    if tidy(name) not in _LOOSE_NAMES and (tidy(name) == "timestamp" or not (rows.marks[STEP] % 1 > 0).any()):
         return True
     rises, falls = (moves > 0).sum(), (moves < 0).sum()
     is_a_time = rows.spec.timed or least.min() > LARGEST_COUNT
@@ -200,6 +214,11 @@ class _Sorter:
             rows.marks[LAST] = last_of(rows.marks[FILE])
             del rows.marks[STEP]
             return True
+        if sound and self._has_ids and not by_file and not rows.flag(*ENDS).any():
+            self._notes.append(
+                f"The steps of an id start again in {again.sum():,} places, and each begins an episode. If they count "
+                "within a day, name both columns: --column step=DATE,STEP."
+            )
         if sound:
             copies.drop(rows, order, self._notes)
             rows.marks[LAST] = last

@@ -15,6 +15,7 @@
 | STEP | each row's number within its episode, or its time |
 | NO_ACTION | flags for the rows whose action's cell is empty, which hold an observation or an outcome |
 | NO_OBS | flags for those of them whose features are empty too |
+| NO_NEXT | flags for the rows whose next observation is empty |
 | PADDED | flags for the rows whose action and reward mean nothing, which hold only an observation |
 | any other | a further column, passed on to batches |
 """
@@ -34,9 +35,9 @@ Piece = dict[str, Tree]
 
 EPISODE, STEP, NO_ACTION = "episode id", "step number", "no action"
 END, FIRST, PADDED = "episode end", "episode start", "padded row"
-OPEN, NO_DISCOUNT, NO_OBS = "open end", "no discount", "no observation"
+OPEN, NO_DISCOUNT, NO_OBS, NO_NEXT = "open end", "no discount", "no observation", "no next observation"
 ENDS = ("terminated", "truncated", END)
-FLAGS = (*ENDS, FIRST, NO_ACTION, NO_OBS, PADDED, OPEN, NO_DISCOUNT)
+FLAGS = (*ENDS, FIRST, NO_ACTION, NO_OBS, NO_NEXT, PADDED, OPEN, NO_DISCOUNT)
 _OBSERVATIONS = ("obs", "next_obs", "final_obs")
 #: Keys that batches use for values of their own.
 RESERVED = ("done", "value_gamma", "return_to_go")

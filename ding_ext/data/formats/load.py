@@ -187,7 +187,7 @@ class _Loader:
                 "A cost, a mask and --bandit are for tables. This format says itself what its columns are."
             )
         if not reading.literal:
-            found.require_no_rivals(options.columns, options.notes)
+            found.require_no_rivals(options.columns, options.bandit, options.notes)
         found.finish(rows, options.notes)
         names = {role: found.name(role) for role in found.sources}
         rules = Rules(

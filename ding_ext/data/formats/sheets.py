@@ -8,9 +8,11 @@ import csv
 import json
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 
 def write_sheets(workbook: str, folder: str, most_bytes: str, wanted: str | None = None) -> None:
@@ -26,9 +28,25 @@ def write_sheets(workbook: str, folder: str, most_bytes: str, wanted: str | None
         if wanted in (None, name):
             sheet = book.get_sheet_by_name(name)
             with Path(folder, f"{number}.csv").open("w", encoding="utf-8-sig", newline="") as out:
-                rows = sheet.iter_rows() if sheet.start else []
+                rows = _unmerged(sheet) if sheet.start else []
                 csv.writer(out).writerows(map(_cell, row) for row in rows if row.count("") < len(row))
     print(json.dumps(names))
+
+
+def _unmerged(sheet: Any) -> Iterator[list[Any]]:
+    """A cell that is merged with those below it, as an episode's id may be, stands in each of them."""
+    ranges = sheet.merged_cell_ranges or []
+    tops: dict[int, list[tuple[int, int]]] = {}
+    for (top, left), (bottom, _) in ranges:
+        tops.setdefault(top, []).append((left - sheet.start[1], bottom))
+    held: dict[int, tuple[Any, int]] = {}
+    for number, row in enumerate(sheet.iter_rows()):
+        held.update(
+            {column: (row[column], bottom) for column, bottom in tops.get(number, ()) if 0 <= column < len(row)}
+        )
+        for column, (value, bottom) in held.items():
+            row[column] = value if number <= bottom else row[column]
+        yield row
 
 
 def _cell(value: object) -> object:

@@ -28,7 +28,7 @@ _DATE = (
     r"($|[T ,]+\d\d?:\d\d)"
 )
 _NO_DATE = r"^\s*\d\d?:"
-_ZONE = r"(?i)(:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$"
+_ZONE = r"(?i)(:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:Z|UTC|[A-Z]{2,3}T|[-+]\d\d(?::?\d\d)?)$"
 
 
 @dataclass(frozen=True)

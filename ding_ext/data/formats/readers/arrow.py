@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.episodes.pieces import NO_ACTION, NO_OBS, Piece
+from ding_ext.data.episodes.pieces import NO_ACTION, NO_NEXT, NO_OBS, Piece
 from ding_ext.data.formats.readers import nested
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.data.formats.readers.block import Block
@@ -35,9 +35,7 @@ def piece(plan: Plan, columns: nested.Columns, options: Options, first_row: int,
     if untyped:
         found.update({name: _as(np.float64, found[name]) for name in ("obs", "next_obs", "action") if name in found})
         further = _as(np.float64, further)
-    if block.no_next.any():
-        found["next_obs"] = _own_where(block.no_next, found["obs"], found["next_obs"])
-    empty = {NO_ACTION: block.no_action, NO_OBS: block.no_obs}
+    empty = {NO_ACTION: block.no_action, NO_OBS: block.no_obs, NO_NEXT: block.no_next}
     return {**further, **found, **{name: flags for name, flags in empty.items() if flags.any()}}
 
 
@@ -56,12 +54,6 @@ def further_columns(names: Sequence[str], column: Callable[[str], Tree], options
         else:
             others.add(name)
     return kept
-
-
-def _own_where(rows: np.ndarray, obs: Tree, next_obs: Tree) -> Tree:
-    return map_tree(
-        lambda now, then: np.where(rows, now.T, then.T).T if now.shape == then.shape else then, obs, next_obs
-    )
 
 
 def _as(dtype: type, tree: Tree) -> Tree:

@@ -68,6 +68,8 @@ class Block:
         stand_ins, unread = self._found.stand_ins, self._unread.get(role or "", self._unread[""])
         if name not in stand_ins and len(array) and not (empty := spelling.is_empty(plain(array[:1000]))).all():
             stand_ins[name] = array.take([empty.argmin()])
+        if role in FLAG_ROLES and not pa.types.is_nested(array.type) and self._is_blank_unless_set(name, array):
+            return ~spelling.is_empty(array)
         if unread is not None and role in (*FLAG_ROLES, "reward", "cost") and not pa.types.is_nested(array.type):
             array = array.cast(pa.float64()) if pa.types.is_null(array.type) else array
             array = pc.if_else(spelling.is_empty(array) & unread, pa.scalar(0).cast(array.type), array)
@@ -85,6 +87,10 @@ class Block:
         if role == "action" and len(self._plan.names(role)) == 1 and _is_scalar(plain(array)):
             return self._action(name, _as_text(array))
         return self._values(name, array)
+
+    def _is_blank_unless_set(self, name: str, array: pa.Array) -> bool:
+        empty = spelling.is_empty(array)
+        return bool(empty.any() and (empty.all() or (self._values(name, array.filter(~empty)) == 1).all()))
 
     def _values(self, name: str, array: Any) -> Tree:
         return values(name, array, self._first_row, self._has_decimal_commas(name, array))
@@ -177,25 +183,38 @@ class Block:
         return self._found.ids.encode(pc.binary_join_element_wise(*parts, "\x1f") if parts[1:] else parts[0])
 
     def _steps(self, name: str, array: pa.Array) -> np.ndarray:
-        """NaN for an empty cell. Two columns are a date and a time of day."""
-        if others := self._plan.names("step")[1:]:
-            parts = (array, plain(self._columns[others[0]]))
-            array = pc.binary_join_element_wise(*(spelling.trimmed(each.cast(pa.string())) for each in parts), " ")
+        """NaN for an empty cell; and for a stray word, if the user has not mapped the column."""
+        within = [plain(self._columns[each]) for each in self._plan.names("step")[1:]]
+        if within and times.are_times_of_day(clock := spelling.as_labels(within[0])):
+            array, within = pc.binary_join_element_wise(spelling.as_labels(array), clock, " "), []
         known = ~spelling.is_empty(array)
-        steps, array = np.full(len(array), np.nan), array if known.all() else array.filter(known)
-        if not len(array):
-            return steps
+        if spelling.is_text(array.type):
+            array = pc.replace_substring_regex(spelling.trimmed(array), r"(?i)^(step|t)[ _]?(\d+)$", r"\2")
+            if "step" in self._plan.tentative and 2 * (plausible := times.may_be_steps(array)).sum() > known.sum():
+                known &= plausible
+        steps = np.full(len(array), np.nan)
+        if known.any():
+            steps[known] = self._seconds_or_numbers(name, array if known.all() else array.filter(known))
+        if within and "step" not in self._plan.tentative:  # a count within the day
+            steps = steps * (1 if self._found.timed else 2**20) + self._values(self._plan.names("step")[1], within[0])
+        return steps
+
+    def _seconds_or_numbers(self, name: str, array: pa.Array) -> np.ndarray:
+        found = self._found
         if pa.types.is_temporal(array.type):
-            steps[known], self._found.timed = times.typed_seconds(array), True
+            seconds = times.typed_seconds(array)
         elif spelling.is_text(array.type) and spelling.kind_of(array.slice(0, 100)) == "text":
-            steps[known], self._found.timed = self._found.dates.seconds(name, spelling.trimmed(array)), True
+            seconds = found.dates.seconds(name, array)
         elif not isinstance(numbers := self._values(name, array), np.ndarray) or numbers.ndim > 1:
             raise DataError(f"Column {name} must hold one step number or time in every row.")
-        elif (seconds := times.of_compact_dates(numbers)) is not None and (self._found.timed or not self._is_later):
-            steps[known], self._found.timed = seconds, True
+        elif (found.timed or not self._is_later) and (compact := times.of_compact_dates(numbers)) is not None:
+            seconds = compact
         else:
-            steps[known] = numbers
-        return steps
+            if not self._is_later and numbers.dtype.kind == "i" and numbers[0] > 2**53:  # float64 would merge them
+                found.step_origin = int(numbers[0]) - 2**51
+            return numbers - found.step_origin
+        found.timed = True
+        return seconds
 
     def _mask(self, name: str, array: pa.Array) -> np.ndarray:
         found = self._found

@@ -49,10 +49,25 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
         size = _BLOCK_CHARACTERS * sorted((*_BLOCK_COLUMNS, len(names)))[1]
         for text in _blocks("".join(above[place + 1 :]), file, size):
             columns = parser.columns(text)
+            if '"' in text and len(columns[names[0]]) < text.count("\n") - 1:
+                _require_no_rows_in_cells(columns, separator, len(names))
             if rows := len(columns[names[0]]):
                 parser.plan = nested.plan_for_block(names, columns, rows, options)
                 yield arrow.piece(parser.plan, columns, options, first_row, untyped=True)
                 first_row += rows
+
+
+def _require_no_rows_in_cells(columns: dict[str, pa.Array], separator: str, width: int) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
+    for name, column in columns.items():
+        if spelling.is_text(column.type) and not spelling.are_vectors(column):
+            for cell in column.filter(pc.match_substring(column, "\n")).to_pylist():
+                if len(lines := cell.split("\n")[1:]) > 1 and all(
+                    line.count(separator) == width - 1 for line in lines[:-1]
+                ):
+                    raise DataError(
+                        f"Column {name} has a cell that holds whole rows, from {cell[:40]!r}. Is a quote open?"
+                    )
 
 
 def _has_cells(line: str) -> bool:

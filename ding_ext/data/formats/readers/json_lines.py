@@ -62,13 +62,31 @@ class _Columns(dict[str, pa.Array]):
 
 
 def _steps(records: Iterator[Record]) -> Iterator[Record]:
-    """RLDS nests an episode's steps in its record."""
+    """RLDS nests an episode's steps in its record, and pandas writes a whole table as one."""
     for number, (line, record) in enumerate(records):
         steps = record.get("steps")
         if isinstance(steps, list) and all(isinstance(step, dict) for step in steps):
             yield from ((line, {"episode": number, **step}) for step in steps)
+        elif not number and (rows := _rows_of_a_frame(record)):
+            yield from ((line, row) for row in rows)
         else:
             yield line, record
+
+
+def _rows_of_a_frame(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """From DataFrame.to_json, whose `orient` is table, split, index or columns."""
+    if record.keys() == {"schema", "data"}:
+        return list(record["data"])
+    if record.keys() - {"index"} == {"columns", "data"}:
+        return [dict(zip(record["columns"], row, strict=True)) for row in record["data"]]
+    if not record or not all(isinstance(each, dict) for each in record.values()):
+        return []
+    if all(map(str.isdecimal, record)):
+        return list(record.values())
+    index = next(iter(record.values()))
+    if all(map(str.isdecimal, index)) and all(each.keys() == index.keys() for each in record.values()):
+        return [{name: cells[row] for name, cells in record.items()} for row in index]
+    return []
 
 
 def _is_episode(record: dict[str, Any], plan: Plan) -> bool:

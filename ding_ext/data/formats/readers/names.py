@@ -23,10 +23,29 @@ USUAL = {
         *("next_obs", "next_observation", "next_observations", "new_obs", "obs_next"),
         *("next_state", "next_states", "next_state_features"),
     ),
-    "terminated": ("terminated", "terminateds", "terminal", "terminals", "termination", "terminations", "is_terminal"),
+    "terminated": (
+        "terminated",
+        "terminateds",
+        "terminal",
+        "terminals",
+        "termination",
+        "terminations",
+        "is_terminal",
+        "is_terminated",
+    ),
     "not_terminal": ("not_terminal", "non_terminal", "nonterminal", "nonterminals", "not_done", "not_dones"),
     "discount": ("discount", "discounts", "masks"),
-    "truncated": ("truncated", "truncateds", "timeout", "timeouts", "truncation", "truncations", "time_limit"),
+    "truncated": (
+        "truncated",
+        "truncateds",
+        "timeout",
+        "timeouts",
+        "truncation",
+        "truncations",
+        "time_limit",
+        "is_truncated",
+        "time_limit_truncated",
+    ),
     "done": ("done", "dones", "is_done", "dones_float"),
     "is_first": ("is_first", "episode_starts", "episode_start"),
     "is_last": ("is_last",),
@@ -149,6 +168,8 @@ def _recognised(mapped: Sources, free: list[str], options: Options) -> Sources:
         if len(matches) > 1 and role not in ("step", "discount"):
             first, second = (each if isinstance(each, str) else f"{each[0]}..." for each in matches[:2])
             raise DataError(f"Both {first!r} and {second!r} could be the {role}. Say which: --column {role}=NAME.")
+        if role == "step" and [tidy(str(each)) for each in matches[:2]] == ["date", "time"]:
+            matches = [[str(each) for each in matches[:2]]]
         if matches:
             found[role] = matches[0]
     return found

@@ -86,10 +86,15 @@ class Plan:
         found.sources = {**self.sources, **found.sources}
         for role, mark, convert in (("step", STEP, _steps), ("discount", NO_DISCOUNT, _zeros_of_a_discount)):
             if role in self.sources and role not in found.lapsed:
-                with suppress(*[DataError] * (role in self.tentative)):
-                    name = self.names(role)[0]
+                name = self.names(role)[0]
+                try:
                     piece[mark] = convert(_one_a_row(name, column(name, role), len(piece["action"])), options)
-                found.lapsed.update([role] * (mark not in piece))
+                except DataError as error:
+                    if role not in self.tentative:
+                        raise
+                    found.lapsed.add(role)
+                    if role == "step":
+                        options.notes.append(f"{error} So it orders nothing, and the rows are taken as they stand.")
         return _in_our_terms(piece, options)
 
 

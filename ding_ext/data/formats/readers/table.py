@@ -1,5 +1,6 @@
 """What reading the blocks of a table finds out about its columns, and the spec that follows at the end."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from ding_ext.spec.spec import MASK, ActionSpace, Objective, Spec
 
 #: Names that a table may use for something else than the role that they usually have.
 _EVERYDAY_NAMES = {"obs": ("state", "states", "context"), "cost": ("cost", "costs")}
+_LIKE_AN_ID = r"(?!row|event|record|log|sample|transition)\w+_id|env|patient|user|customer|session|site"
 #: The words in the names of columns that are neither features nor rewards.
 _BOOKKEEPING = {"id", "userid", "index", "unnamed", "row", "step", "t", "at", "time", "timestamp", "date", "seed"}
 
@@ -72,6 +74,7 @@ class Findings:
     mask_type: np.dtype | None = None
     dates: Dates = field(default_factory=Dates)
     timed: bool = False
+    step_origin: int = 0
     #: For each column that has not shown its decimal mark, the first row and cell such as 1.250 or 1,250.
     doubts: dict[str, tuple[int, str]] = field(default_factory=dict)
     semicolons: bool = False
@@ -149,9 +152,14 @@ class Findings:
                     "and with commas between the cells."
                 )
 
-    def require_no_rivals(self, mapped: Collection[str], notes: list[str]) -> None:
+    def require_no_rivals(self, mapped: Collection[str], bandit: bool, notes: list[str]) -> None:
         """`state` may be California, and `cost` a part of the profit. Each counts only if no other column could."""
         own = {self.name("step"), self.name("discount")}
+        ids = [name for name in self.others if re.fullmatch(_LIKE_AN_ID, tidy(name))]
+        if ids and "episode" not in self.sources and not bandit:
+            notes.append(
+                f"The rows are read as one series. If {ids[0]} tells several apart, pass --column episode={ids[0]}."
+            )
         rivals = [name for name in self.others if name not in own and not _BOOKKEEPING & set(tidy(name).split("_"))]
         if rivals and self.sources and "obs" not in self.sources:
             notes.append(f"No column is a feature. To decide by {listed(rivals)}, pass --column obs=NAME,NAME.")
@@ -178,7 +186,12 @@ class Findings:
         idle |= {"done"} if {"terminated", "truncated"} <= self.sources.keys() else set()
         idle |= {"action_prob"} if "action_logp" in self.sources else set()
         others = self.sources.keys() - {"obs", "action", "reward", "cost", MASK}
-        named = {self.name(role): "unused" if role in idle else role for role in self.sources if role in others}
+        named = {
+            name: "unused" if role in idle else role
+            for role, source in self.sources.items()
+            for name in (source if role == "step" and isinstance(source, list) else [self.name(role)])
+            if role in others
+        }
         found = {name: role for name, role in named.items() if role != "unused" or name not in self.shapes}
         return {**found, **{name: "unused" for name in self.others if name not in found and name not in self.shapes}}
 
