@@ -343,3 +343,10 @@ def test_doubts_about_a_layout_name_the_flag_that_settles_them():
         read(clinic.lagged(CLINIC).fillna({"action": "start", "reward": 0}))
     with pytest.warns(UserWarning, match="--column episode=patient"):
         read(CLINIC, FEATURES)
+
+
+def test_a_literal_reading_infers_nothing():
+    assert not read(CLINIC.drop(columns="done"), literal=True).episode_terminated.any()
+    assert read(CLINIC.assign(health=0), {**COLUMNS, "obs": "health"}, literal=True).episode_terminated.all()
+    assert len(read(CLINIC[CLINIC["step"] != 3], literal=True).episode_lengths) == 80
+    assert read(CLINIC.assign(weight=2), literal=True)[:]["weight"].tolist() == [2] * len(CLINIC)
