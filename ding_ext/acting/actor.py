@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,12 +14,14 @@ from torch import Tensor
 from ding_ext.acting.greedy import Greedy
 from ding_ext.acting.play import Step, steps_of
 from ding_ext.acting.rollout import State
-from ding_ext.algorithms.acting import DEFAULT_NOISE, action_count, exploring, masked_values
+from ding_ext.algorithms.acting import DEFAULT_NOISE, action_count, exploring, masked_values, values_of
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.errors import SettingError
+from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings
+from ding_ext.spec.actions import DiscreteActions
 from ding_ext.spec.inputs import Observation, read, rows_in
+from ding_ext.spec.labels import UNSEEN
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK
 from ding_ext.tree import Tree, map_tree, slice_rows
@@ -99,7 +102,9 @@ class Actor:
             obs = _appended(earlier, obs, window)
         now = State(obs, observation.mask)
         if state is not None:
-            now = replace(now, timestep=state.timestep + 1, plan=state.plan)
+            now = replace(now, timestep=state.timestep + 1, plan=state.plan, memory=state.next_memory)
+        if self.greedy.memory is not None and now.memory is None:
+            now = replace(now, memory=self.greedy.memory.initial(rows_in(obs)).cpu())
         if self.greedy.target_return is None:
             return now
         return self._prompted(now, state, reward, self.greedy.target_return if target_return is None else target_return)
@@ -121,25 +126,64 @@ class Actor:
             adapter.reset_own_eval_mode()
         if noise is None and adapter.noise_size and adapter.acts_as_declared and self._generator is not None:
             noise = torch.randn(rows_in(state.obs), adapter.noise_size, generator=self._generator)
-        inputs = self.greedy.inputs(state.obs)
+        inputs, memory = self._recalled(state)
         chosen = self.greedy(inputs, further_inputs(state, self.greedy.window, noise))
         log_prob = None if chosen.is_floating_point() else np.zeros(len(chosen), np.float32)
         if self._exploration is not None:
             chosen, log_prob = self._explored(inputs, chosen, state.mask, self._exploration.noise)
         chosen = chosen.cpu()
-        return replace(
-            state, action=actions.decode(chosen) if chosen.is_floating_point() else chosen, log_prob=log_prob
-        )
+        action = actions.decode(chosen) if chosen.is_floating_point() else chosen
+        return replace(state, action=action, log_prob=log_prob, next_memory=memory)
 
     @torch.no_grad()
     def values(self, state: State) -> np.ndarray:
         """Return (B, actions) scores in the log's unit, with -inf for those that the mask forbids."""
         adapter, values = self._adapter, None
         if adapter.acts_as_declared and not self.greedy.window:
-            values = masked_values(self.algorithm, self.greedy.inputs(state.obs), self.greedy.on_device(state.mask))
+            values = masked_values(self.algorithm, self._recalled(state)[0], self.greedy.on_device(state.mask))
         if values is None:
-            raise SettingError(f"{adapter.name} gives no value for each of a set of discrete actions.")
-        return self.processor.spec.objective.logged_value(values.cpu(), adapter.gamma).numpy()
+            hint = "" if self.greedy.discrete else " For continuous ones, call q_values(obs, actions)."
+            raise SettingError(f"{adapter.name} gives no value for each of a set of discrete actions.{hint}")
+        return self._in_logs_unit(values)
+
+    @torch.no_grad()
+    def q_values(self, state: State, actions: np.ndarray) -> np.ndarray:
+        """Return the (B,) values in the log's unit, of actions as the log has them."""
+        values = None
+        if not self.greedy.window:
+            taken = self.greedy.on_device(self._encoded(actions, rows_in(state.obs)))
+            values = values_of(self.algorithm, self._recalled(state)[0], taken)
+        if values is None:
+            raise SettingError(
+                f"{self._adapter.name} has no critic that values an action at one observation. "
+                "Train one that has, such as iql or discrete_iql; an Algorithm of your own declares q_values."
+            )
+        return self._in_logs_unit(values)
+
+    def _recalled(self, state: State) -> tuple[Tree, Tensor | None]:
+        return self.greedy.recalled(self.greedy.inputs(state.obs), state.memory)
+
+    def _encoded(self, actions: np.ndarray, rows: int) -> Tensor:
+        """From an action or a chunk for each row, as the log has them, to the policy's."""
+        space = self.processor.actions
+        if not actions.ndim or len(actions) != rows:
+            raise DataError(f"There are {rows} observations, and the actions have shape {list(actions.shape)}.")
+        if self.greedy.discrete:
+            indices = DiscreteActions(space.space).read(actions, self.labels)
+            if (unknown := actions[(indices == UNSEEN).numpy()]).size:
+                raise DataError(f"The policy has no action {unknown[0].tolist()!r}. It has: {self.labels}.")
+            return indices
+        step = list(actions.shape[1:]) if space.shape is None else space.shape
+        shape = [rows, space.chunk, *step] if space.chunk else [rows, *step]
+        if actions.dtype.kind not in "biuf" or actions.size != math.prod(shape) or not np.isfinite(actions).all():
+            raise DataError(f"Actions are finite numbers of shape {shape}, not {actions.dtype} {list(actions.shape)}.")
+        return space.encode(torch.tensor(actions.astype(np.float32)).reshape(shape))
+
+    def _in_logs_unit(self, values: Tensor) -> np.ndarray:
+        """Log probabilities stay as they are, as cloning scales no rewards."""
+        logged = self.processor.spec.objective.logged_value(values.cpu(), self._adapter.gamma)
+        learns_values = "reward" in self.algorithm.batch_spec.columns
+        return (logged / self.settings.reward_scale if learns_values else logged).numpy()
 
     def _explored(
         self, inputs: Tree, best: Tensor, mask: Tensor | None, noise: float | None
@@ -177,7 +221,8 @@ def further_inputs(state: State, window: int, noise: Tensor | None = None) -> di
         if state.return_to_go is not None:
             given["timestep"] = torch.arange(state.timestep + 1 - steps, state.timestep + 1).repeat(rows, 1)
         given["length"] = torch.full((rows,), steps)
-    return {name: values for name, values in {**given, MASK: state.mask, "noise": noise}.items() if values is not None}
+    given.update({MASK: state.mask, "noise": noise, "state": state.memory})
+    return {name: values for name, values in given.items() if values is not None}
 
 
 def _appended(earlier: Tree, now: Tree, most: int) -> Tree:

@@ -2,6 +2,8 @@
 
 import io
 import pickle
+from dataclasses import replace
+from types import EllipsisType
 from typing import Any
 
 import cloudpickle
@@ -14,7 +16,7 @@ from ding_ext.acting.actor import Actor
 from ding_ext.acting.rollout import State
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings
 from ding_ext.spec.inputs import Observation, require_shapes, rows_in
 from ding_ext.spec.processor import Processor
@@ -42,7 +44,8 @@ class Agent:
         reward: ArrayLike | None = None,
         target_return: float | None = None,
         noise: ArrayLike | None = None,
-    ) -> np.ndarray:
+        state: ArrayLike | EllipsisType | None = ...,
+    ) -> Any:
         """Return greedy actions as the log has them, for a batch of raw observations.
 
         A policy that was trained on a table also takes its columns by name, the mask among them: as a DataFrame, a
@@ -54,19 +57,40 @@ class Agent:
 
         With `offline.action_chunk` it returns (B, chunk, ...), of which the first `chunk_steps` are meant to be played.
         A flow policy draws its actions: from a generator of its own, or from `noise`, of the result's size.
-        """
-        state = self.actor.observe(self._read(obs), None if reward is None else self._state, reward, target_return)
-        state = self.actor.choose(state, None if noise is None else self._noise(noise, rows_in(state.obs)))
-        assert state.action is not None
-        self._state = state
-        return self.actor.as_logged(state.action.clone())
 
-    def action_values(self, obs: Tree) -> np.ndarray:
+        A recurrent policy takes a `state`, with a row for each episode, or None at their start. It returns the actions
+        and the next state, and keeps nothing itself.
+        """
+        now = self.actor.observe(self._read(obs), None if reward is None else self._state, reward, target_return)
+        now = self._with_memory(now, state)
+        now = self.actor.choose(now, None if noise is None else self._noise(noise, rows_in(now.obs)))
+        assert now.action is not None
+        actions = self.actor.as_logged(now.action.clone())
+        if now.next_memory is not None:
+            return actions, now.next_memory.numpy()
+        self._state = now
+        return actions
+
+    def initial_state(self, rows: int = 1) -> np.ndarray:
+        """Return a recurrent policy's (rows, size) state at the start of that many episodes."""
+        if self.actor.greedy.memory is None:
+            raise SettingError(f"{adapter_of(self.actor.algorithm).name} is not recurrent, and has no state.")
+        return self.actor.greedy.memory.initial(rows).cpu().numpy()
+
+    def action_values(self, obs: Tree, *, state: ArrayLike | EllipsisType | None = ...) -> np.ndarray:
         """Return (B, actions) scores, in the order of `actions`. `predict` takes the highest; masked ones are -inf.
 
         They are discounted returns in the log's unit, a cost's being negative; or from cloning, log probabilities.
         """
-        return self.actor.values(self.actor.observe(self._read(obs), None))
+        return self.actor.values(self._with_memory(self.actor.observe(self._read(obs), None), state))
+
+    def q_values(self, obs: Tree, actions: ArrayLike, *, state: ArrayLike | EllipsisType | None = ...) -> np.ndarray:
+        """Return the (B,) values of one action for each observation, both as the log has them.
+
+        They are the mean of the policy's critics: discounted returns in the log's unit, a cost's being negative.
+        """
+        now = self._with_memory(self.actor.observe(self._read(obs), None), state)
+        return self.actor.q_values(now, np.asarray(actions))
 
     @property
     def actions(self) -> list[Any]:
@@ -84,6 +108,20 @@ class Agent:
         if not observation.history and not observation.by_name:
             require_shapes(observation.obs, self.actor.processor.obs_shapes)
         return observation
+
+    def _with_memory(self, now: State, state: ArrayLike | EllipsisType | None) -> State:
+        """Put a recurrent policy's `state` in the place of the initial one."""
+        if state is None or (state is ... and now.memory is None):
+            return now
+        if state is ...:
+            raise SettingError(
+                f"{adapter_of(self.actor.algorithm).name} is recurrent. Pass state=None at an episode's start, and "
+                "then the state that comes back: `actions, state = policy.predict(obs, state=state)`."
+            )
+        shape, given = self.initial_state(rows_in(now.obs)).shape, np.array(state, np.float32)
+        if given.shape != shape or not np.isfinite(given).all():
+            raise DataError(f"The state must be finite, with a row for each observation: {shape}, not {given.shape}.")
+        return replace(now, memory=torch.from_numpy(given))
 
     def _noise(self, noise: ArrayLike, rows: int) -> torch.Tensor:
         adapter, given = adapter_of(self.actor.algorithm), torch.tensor(np.array(noise), dtype=torch.float32)

@@ -17,13 +17,17 @@ from ding_ext.tree import stack_rows
 class EvalMode:
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
-        self._remembers = bool(actor.greedy.window or actor.chunk_steps or actor.processor.frames > 1)
+        self._remembers = bool(
+            actor.greedy.window or actor.greedy.memory or actor.chunk_steps or actor.processor.frames > 1
+        )
         #: By environment. Their episodes begin at different times, so each has a batch of its own.
         self._states: dict[int, State] = {}
 
     def forward(self, data: Mapping[int, Any]) -> dict[int, dict[str, Any]]:
         """From each environment's id and observation to its id and action."""
         self._actor.algorithm.model.eval()
+        if (pictures := adapter_of(self._actor.algorithm).pictures) is not None:
+            pictures.encoder.eval()
         rows = {env: obs if isinstance(obs, torch.Tensor | np.ndarray) else as_dict(obs) for env, obs in data.items()}
         if self._remembers:
             actions = [self._act(env, obs) for env, obs in rows.items()]

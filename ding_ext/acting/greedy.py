@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.errors import SettingError
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK
-from ding_ext.tree import Tree, map_tree
+from ding_ext.tree import Tree, map_tree, slice_rows
 
 
 class Greedy:
@@ -19,19 +20,29 @@ class Greedy:
         self._algorithm, self._adapter, self._processor = algorithm, adapter_of(algorithm), processor
         #: The steps that the policy looks at; 0 for one observation.
         self.window = self._adapter.window
+        #: A recurrent policy's.
+        self.memory = self._adapter.memory
         #: The return that it is prompted with, if it is; in rewards times `offline.reward_scale`.
         self.target_return = self._adapter.target_return
         self.discrete = processor.actions.discrete if self._adapter.discrete is None else self._adapter.discrete
 
     def inputs(self, obs: Tree) -> Tree:
         """What the model gets, from observations as a log stores them."""
-        return self.on_device(self._processor(map_tree(torch.clone, obs), 2 if self.window else 1))
+        processed = self._processor(map_tree(torch.clone, obs), 2 if self.window else 1)
+        return self._adapter.encoded(self.on_device(processed))
+
+    def recalled(self, inputs: Tree, memory: Tensor | None) -> tuple[Tree, Tensor | None]:
+        """What the policy acts on, and its next state. One that is not recurrent acts on the inputs themselves."""
+        if self.memory is None:
+            return inputs, None
+        outputs, memory = self.memory.recall(slice_rows(inputs, np.s_[:, None]), self.on_device(memory))
+        return slice_rows(outputs, np.s_[:, 0]), memory.cpu()
 
     def on_device(self, tree: Tree) -> Tree:
         return None if tree is None else map_tree(lambda values: values.to(self._algorithm.device), tree)
 
     def __call__(self, inputs: Tree, given: Mapping[str, Tensor]) -> Tensor:
-        """Return actions in the policy's units.
+        """Return actions in the policy's units, for `recalled` inputs.
 
         `given` has the names of an export's further inputs: `action_mask` and `noise`; for a window, `length`; and
         for a prompted policy, `past_action`, `return_to_go` and `timestep`.

@@ -23,6 +23,9 @@ class State:
     return_to_go: Tensor | None = None
     #: (B, chunk, ...): the chunk of actions that is being played.
     plan: Tensor | None = None
+    #: (B, size): a recurrent policy's state before the present observation, and after it once an action is chosen.
+    memory: Tensor | None = None
+    next_memory: Tensor | None = None
     #: (B, ...): the action at the present step, once it is chosen. A discrete one is its index.
     action: Tensor | None = None
     #: (B,): its log probability, where that is known.

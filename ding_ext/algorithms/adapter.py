@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from treevalue import TreeValue
 
@@ -18,6 +18,9 @@ from ding_ext.algorithms.base import Algorithm, PolicyView
 from ding_ext.algorithms.builder import Builder
 from ding_ext.algorithms.changes import Changes
 from ding_ext.algorithms.engine import Engine
+from ding_ext.algorithms.memory import Memory, is_recurrent
+from ding_ext.algorithms.pictures import SETTINGS, Pictures
+from ding_ext.algorithms.settings import check_values
 from ding_ext.algorithms.windows import WindowOutput, act_on_last_steps, window_output
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
@@ -37,7 +40,7 @@ EvalForward = Callable[[dict[int, Any]], dict[int, Any]]
 
 @dataclass
 class Redirect:
-    """Stands in for a method of one policy's eval mode. It calls that method until it is given another `target`."""
+    """Stands in for a method of one policy. It calls that method until it is given another `target`."""
 
     own: Callable[..., Any]
     target: Callable[..., Any] | None = None
@@ -69,8 +72,36 @@ class Adapter(Builder, PolicyView):
     #: Whether updates are to return "priority". The trainer sets it before the first update.
     wants_priorities = False
 
+    #: The encoder in front of a model that takes no pictures itself.
+    pictures: Pictures | None = None
+
     def __init_subclass__(cls, of: type[Algorithm]) -> None:
         _ADAPTERS[of] = cls
+
+    def build(self, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
+        """The model is built without the settings of an encoder in front of it."""
+        given = {name: cfg.model.pop(name) for name in self.encoder_settings(cfg) if name in cfg.model}
+        try:
+            policy = super().build(policy_class, cfg, model)
+        finally:
+            cfg.model.update(given)
+        if given:
+            adapter_of(attached_algorithm(self.algorithm_class, policy)).add_encoder(given)
+        return policy
+
+    def add_encoder(self, settings: dict[str, Any]) -> None:
+        """The stock update knows no encoder, so the declared one takes its place, under DI-engine's trainer too."""
+        check_values(SETTINGS, {"model": settings}, of_model=True)
+        if not self.declares_update():
+            raise SettingError(
+                f"With these settings {self.name} runs its own _forward_learn, which trains no encoder for pictures. "
+                "Name a model that takes them, or set offline.obs_layout=flat."
+            )
+        size = lookup(self.cfg, "model.obs_shape", "model.state_dim")
+        self.pictures = Pictures(self.algorithm, size, settings["images"], settings)
+        self._in_training.append("picture_encoder")
+        if not self.is_declared:
+            self.policy._forward_learn = Redirect(self.policy._forward_learn, self.declared_update)
 
     def attach(self, policy: Any) -> Algorithm:
         """Set the algorithm up on a policy. Until then, only the members of Builder work."""
@@ -159,6 +190,14 @@ class Adapter(Builder, PolicyView):
             if isinstance(method, Redirect):
                 method.target = target
 
+    def encoded(self, obs: Tree) -> Tree:
+        """Return processed observations as the algorithm takes them: as one vector, if an encoder is in front of it."""
+        return obs if self.pictures is None or isinstance(obs, Tensor) else self.pictures.encoder(obs)
+
+    @cached_property
+    def memory(self) -> Memory | None:
+        return Memory(self.algorithm) if is_recurrent(self.algorithm_class) else None
+
     def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -170,7 +209,7 @@ class Adapter(Builder, PolicyView):
     @cached_property
     def _window_output(self) -> WindowOutput | None:
         window = self.algorithm.batch_spec.window
-        return window_output(self.algorithm, window) if window and self.acts_as_declared else None
+        return window_output(self.algorithm, window) if window and self.acts_as_declared and not self.memory else None
 
     @property
     def target_return(self) -> float | None:
@@ -239,6 +278,10 @@ class Adapter(Builder, PolicyView):
     def completed(self, batch: Batch) -> Batch:
         """Add to `inputs` what follows from them. It is work on tensors alone, and is recorded with the update."""
         spec = self.algorithm.batch_spec
+        if self.pictures is not None:
+            batch = self.pictures.encoded(batch, in_windows=spec.window is not None)
+        if spec.window is not None and (spec.next_action or is_recurrent(self.algorithm_class)):
+            return batches.completed_windows(batch, self.gamma, bool(lookup(self.cfg, "learn.ignore_done")))
         if spec.window is not None:
             return batch
         for name in ("action", "next_action"):
@@ -267,10 +310,16 @@ class Adapter(Builder, PolicyView):
         self.algorithm.schedule()
         self.changes.notice()
         outputs = update(batch)
+        if self.pictures is not None:
+            self.pictures.finish(self.engine.step)
         self.count_update()
         outputs = self.after_update(outputs)
         self.changes.advance()
         return outputs
+
+    def declared_update(self, data: Any) -> Outputs:
+        """Make one declared update with autograd, on any fetcher's batch, as a policy's `_forward_learn` would."""
+        return finished(self.learn(self.batch(data), self.algorithm.update))
 
     def after_update(self, outputs: Outputs) -> Outputs:
         """Do what cannot be recorded, and add the outputs that DI-engine's policy gives beside its losses."""
@@ -304,7 +353,7 @@ class Adapter(Builder, PolicyView):
     def unread_by_stock_update(self, data: Any) -> set[str]:
         """Return the batch's columns that DI-engine's updates leave out of some losses, or of all."""
         unread = {"weight", batches.PULL, MASK} if self.discrete else {"weight", batches.PULL}
-        return unread & set(self.columns(data))
+        return (unread & set(self.columns(data))) | ({"obs"} if self.pictures else set())
 
     def patch_stock_update(self, patches: Patches) -> None:
         """Add what makes the stock update agree with the declared one."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,7 +12,7 @@ from ding_ext.algorithms import batches
 from ding_ext.algorithms import settings as declared
 from ding_ext.algorithms.losses import weighted_mean
 from ding_ext.data.dataset.views import Batch
-from ding_ext.tree import Tree
+from ding_ext.tree import Tree, map_tree, slice_rows
 
 
 class PolicyView:
@@ -80,6 +81,17 @@ class Algorithm(PolicyView):
         """Return (B, ...) greedy actions: in [-1, 1], or the indices of discrete ones."""
         raise NotImplementedError
 
+    def initial_state(self, rows: int) -> Tree:
+        """Return a recurrent algorithm's state at the start of that many episodes: a tensor, or a tuple of them."""
+        raise NotImplementedError
+
+    def remember(self, obs: Tree, state: Tree) -> tuple[Tree, Tree]:
+        """Read (B, T, size) observations, and return (B, T, ...) outputs and the state after them, as nn.GRU does.
+
+        Declaring it makes the algorithm recurrent. `act` and the three methods below then get an output as their `obs`.
+        """
+        raise NotImplementedError
+
     def distribution(self, obs: Tree) -> Any:
         """Return what the policy draws from when it explores, as a torch distribution; or None."""
         return None
@@ -108,7 +120,19 @@ class Algorithm(PolicyView):
 
     def step(self, optimizer: Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
         """Descend the loss in the optimiser's own parameters, with gradients averaged over learners, then clipped."""
-        self._adapter.engine.step(optimizer, loss, max_norm)
+        engine, pictures = self._adapter.engine, self._adapter.pictures
+        if pictures is not None:
+            pictures.learn_from(loss, engine.step, max_norm)
+        engine.step(optimizer, loss, max_norm)
+
+    def unrolled(self, batch: Batch) -> Batch:
+        """Return the windows with `remember`'s outputs as `obs` and `next_obs`. Each starts from the initial state."""
+        state = self.initial_state(len(batch["mask"]))
+        if "next_obs" not in batch:
+            return {**batch, "obs": self.remember(batch["obs"], state)[0]}
+        path = map_tree(lambda obs, later: torch.cat([obs[:, :1], later], 1), batch["obs"], batch["next_obs"])
+        outputs = self.remember(path, state)[0]
+        return {**batch, "obs": slice_rows(outputs, np.s_[:, :-1]), "next_obs": slice_rows(outputs, np.s_[:, 1:])}
 
     @torch.no_grad()
     def follow(self, target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:

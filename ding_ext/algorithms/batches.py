@@ -26,7 +26,8 @@ class BatchSpec:
     columns: tuple[str, ...] = TRANSITION
     #: Adds `next_action`, the logged action at `next_obs`, and `next_action_known`, which is 0 where the log has none.
     next_action: bool = False
-    #: Makes each row this many consecutive steps, with `mask`, `timestep` and `return_to_go`, and no `next_obs`.
+    #: Makes each row this many consecutive steps, with `mask`, `timestep` and `return_to_go`. It has `next_obs`
+    #: and `discount` only with `next_action`, or for a recurrent algorithm.
     window: int | None = None
     #: Gives one-dimensional continuous actions as (B,), not (B, 1).
     flat_actions: bool = False
@@ -34,7 +35,8 @@ class BatchSpec:
 
 def require_columns(spec: BatchSpec, present: Collection[str], who: str) -> None:
     wanted = [*spec.columns, "next_action"] if spec.next_action else spec.columns
-    if missing := [name for name in wanted if name not in present and not (spec.window and name == "next_obs")]:
+    left_out = ["next_obs"] if spec.window and not spec.next_action else []
+    if missing := [name for name in wanted if name not in present and name not in left_out]:
         derived = set(missing) <= {"next_obs", "done", "next_action"}
         advice = "An OfflineDataset works those out itself, and a stream's `read` may return one."
         raise DataError(
@@ -95,6 +97,15 @@ def mask_forbidden(values: Tensor, batch: Batch, at_next_obs: bool = False) -> T
 def aligned(values: Any) -> Any:
     """Copy a tensor that is not on a 64-byte boundary. BLAS may round otherwise there, and resuming would differ."""
     return values.clone() if isinstance(values, Tensor) and values.data_ptr() % 64 else values
+
+
+def completed_windows(batch: Batch, gamma: float, ignore_done: bool) -> Batch:
+    """Add (B, T) `discount`, and a `weight` by which a mean over all steps is the mean over the real ones."""
+    real = batch["mask"].float()
+    batch = {**batch, "weight": batch.get("weight", 1) * real / real.mean()}
+    if "next_obs" in batch and "done" in batch:
+        batch["discount"] = gamma * (real if ignore_done else real * (1 - batch["done"]))
+    return batch
 
 
 def reward_and_discount(batch: Batch, gamma: float) -> tuple[Tensor, Tensor]:

@@ -1,19 +1,23 @@
 """What ding_ext needs to know of an algorithm before there is a policy: how to configure, check and build one."""
 
+import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
+from ding_ext.algorithms import pictures
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import TRANSITION, BatchSpec, flat
+from ding_ext.algorithms.memory import is_recurrent
 from ding_ext.algorithms.settings import LogInfo, check_values, start_schedules
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
 from ding_ext.gpu import gpu_works
 from ding_ext.protocols import Config
-from ding_ext.settings import Settings
+from ding_ext.settings import Settings, lookup
 from ding_ext.spec.spec import MASK, NO_REWARDS, Spec
 
 
@@ -22,8 +26,6 @@ class Builder:
 
     #: Whether the model takes an observation that is one image. DI-engine's do only with discrete actions.
     takes_images: ClassVar[bool] = False
-    #: Whether the model has encoders for a state vector and pictures together.
-    takes_pictures: ClassVar[bool] = False
     #: The command's defaults under `offline`.
     offline_defaults: ClassVar[Config] = {}
     #: How rewards are brought to a size of one: by their root mean square, or centred too where that is safe.
@@ -36,9 +38,33 @@ class Builder:
     def __init__(self, algorithm_class: type[Algorithm]) -> None:
         self.algorithm_class = algorithm_class
 
+    @property
+    def has_encoder(self) -> bool:
+        """Whether the model takes a state and pictures together. If not, `Pictures` makes one vector of them."""
+        networks = getattr(self.algorithm_class, "networks", None)
+        return networks is not None and "images" in inspect.signature(networks).parameters
+
+    @property
+    def takes_pictures(self) -> bool:
+        """An encoder in front of the model learns only in a declared update."""
+        return self.has_encoder or self.algorithm_class.update is not Algorithm.update
+
+    def obs_shape(self, log: LogInfo) -> int | list[int]:
+        """Return the model's `obs_shape`, which counts the features of an encoder in front of it."""
+        if self.has_encoder or not isinstance(log.obs_shape, int):
+            return log.obs_shape
+        return log.obs_shape + pictures.FEATURES * len(log.images)
+
+    def encoder_settings(self, cfg: Config) -> list[str]:
+        """Return the names under `model` that belong to an encoder in front of the model, if there is one."""
+        if self.has_encoder or not lookup(cfg, "model.images"):
+            return []
+        names = (name for name in pictures.SETTINGS if name not in self.algorithm_class.settings)
+        return ["images", *(name.removeprefix("model.") for name in names)]
+
     def needs(self, log: LogInfo) -> dict[str, Any]:
         """Return the settings that the policy cannot be built without."""
-        model: dict[str, Any] = {"obs_shape": log.obs_shape, "action_shape": log.action_shape}
+        model: dict[str, Any] = {"obs_shape": self.obs_shape(log), "action_shape": log.action_shape}
         if self.algorithm_class.actions == "both" and hasattr(self.algorithm_class, "networks"):
             model["discrete"] = log.discrete
         if log.images:
@@ -49,6 +75,8 @@ class Builder:
         """Refuse settings that are out of bounds, or do not go together. Schedules become their first values."""
         start_schedules(self.algorithm_class.settings, cfg)
         check_values(self.algorithm_class.settings, cfg, of_model=False)
+        if is_recurrent(self.algorithm_class) and lookup(cfg, "nstep", default=1) != 1:
+            raise SettingError("A recurrent algorithm's windows have each step's own reward. Leave policy.nstep at 1.")
 
     def model_class(self, cfg: Config) -> Callable[..., nn.Module] | None:
         """Return the model to build from `cfg.model`, for a policy that cannot build its own."""
@@ -64,7 +92,9 @@ class Builder:
         return policy_class(cfg, model=model, enable_field=["learn", "eval"])
 
     def batch_spec_for(self, cfg: Config) -> BatchSpec:
-        return self.algorithm_class.batch_spec
+        spec = self.algorithm_class.batch_spec
+        looks_ahead = is_recurrent(self.algorithm_class) and "next_obs" in spec.columns
+        return replace(spec, next_action=True) if looks_ahead else spec
 
     def served(self, cfg: Config, batch: Batch) -> Batch | list[Tensor]:
         """Return the batch as a fetcher gives it, which DI-engine's own trainer can take too."""

@@ -56,11 +56,14 @@ class Encoder(nn.Module):
         self.train()
 
     def forward(self, obs: dict[str, Tensor]) -> Tensor:
+        """From (B, ...) rows or (B, T, ...) windows. All of a window's pictures are shifted alike."""
         found = [obs["state"]] if "state" in obs else []
         for index, part in enumerate(self.parts):
             pictures = obs[f"image_{index}"]
-            found.append(part(shifted(pictures, self.shift) if self.training and self.shift else pictures).flatten(1))
-        return torch.cat(found, 1)
+            if self.training and self.shift:
+                pictures = shifted(pictures.flatten(1, -3), self.shift).view_as(pictures)
+            found.append(part(pictures.flatten(0, -4)).reshape(*pictures.shape[:-3], -1))
+        return torch.cat(found, -1)
 
 
 def shifted(pictures: Tensor, most: int) -> Tensor:

@@ -9,10 +9,11 @@ from ding.utils.data import default_collate, default_decollate
 from torch import nn
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import adapter_of, builder_of, finished
+from ding_ext.algorithms.adapter import adapter_of, builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import Engine, parameters_of
 from ding_ext.algorithms.settings import check_values
+from ding_ext.errors import SettingError
 from ding_ext.patches import Patches
 from ding_ext.tree import map_tree
 
@@ -54,7 +55,7 @@ class DeclaredPolicy(Policy):
         if self._cfg.multi_gpu:
             patches.add(adapter, "engine", Engine(self._average))
         with patches:
-            return finished(adapter.learn(adapter.batch(data), self._algorithm.update))
+            return adapter.declared_update(data)
 
     def _average(self, optimizer: Optimizer) -> None:
         self.sync_gradients(nn.ParameterList(each for each in parameters_of(optimizer) if each.grad is not None))
@@ -82,9 +83,18 @@ class DeclaredPolicy(Policy):
 
     @torch.no_grad()
     def _forward_eval(self, data: dict[int, Any]) -> dict[int, Any]:
+        adapter = adapter_of(self._algorithm)
+        if adapter.memory is not None:
+            raise SettingError(
+                f"{adapter.name} is recurrent, and its eval mode keeps a state only if make_policy built it and it has "
+                "been given a fetcher. Use OfflineEvaluator, or load_policy(policy).predict(obs, state=state)."
+            )
         self._eval_model.eval()
+        if adapter.pictures is not None:
+            adapter.pictures.encoder.eval()
         obs = map_tree(lambda values: values.to(self._device), default_collate(list(data.values()), cat_1dim=False))
-        return dict(zip(data, default_decollate({"action": self._algorithm.act(obs).cpu()}), strict=True))
+        actions = self._algorithm.act(adapter.encoded(obs)).cpu()
+        return dict(zip(data, default_decollate({"action": actions}), strict=True))
 
     def _init_collect(self) -> None:
         """There is nothing to set up, but DI-engine enables this mode by default."""

@@ -15,6 +15,7 @@ from ding_ext import algorithms
 from ding_ext.algorithms import BUILT_IN
 from ding_ext.algorithms.adapter import Generic, attached_algorithm, own_method
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.memory import is_recurrent
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.algorithms.settings import LogInfo, ModelDefault, batch_size
 from ding_ext.errors import SettingError, suggestion
@@ -52,6 +53,13 @@ def register_algorithm(name: str) -> Callable[[A], A]:
             raise SettingError(f"register_algorithm takes a subclass of ding_ext.Algorithm, not {algorithm!r}.")
         if not algorithm.__module__.startswith(__package__):
             _refuse_replacing(name, algorithm)
+        if is_recurrent(algorithm) and (
+            algorithm.initial_state is Algorithm.initial_state or not algorithm.batch_spec.window
+        ):
+            raise SettingError(
+                f"{algorithm.__name__} declares remember, and so is recurrent. It must also declare initial_state, "
+                "and a batch_spec with a window."
+            )
         if "policy_class" not in vars(algorithm):
             algorithm.policy_class = _new_policy_class(name, algorithm)
         return describes(algorithm.policy_class, name)(algorithm)

@@ -77,20 +77,19 @@ def model_arguments(policy_cfg: Config, entry: Entry) -> list[str] | None:
         model = MODEL_REGISTRY.get(name)
     parameters = inspect.signature(model).parameters.values()
     open_ended = any(each.kind is each.VAR_KEYWORD for each in parameters) and not model.__module__.startswith("ding.")
-    return None if open_ended else [each.name for each in parameters]
+    of_encoder = builder_of(entry.algorithm).encoder_settings(policy_cfg)
+    return None if open_ended else [*(each.name for each in parameters), *of_encoder]
 
 
 def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool, takes_pictures: bool) -> str:
-    """DI-engine's models take one vector, or one image with its channels first. Some of ours take both together."""
+    """DI-engine's models take one vector, or one image with its channels first. Other pictures get our encoder."""
     obs = dataset.log.columns["obs"]
     has_pictures = any(images.is_picture(each.shape[1:], each.dtype) for each in leaves(obs).values())
-    if takes_pictures and has_pictures and (isinstance(obs, dict | tuple) or not takes_images):
-        return "state_and_images"
-    if isinstance(obs, dict | tuple):
-        return "flat"
-    shape = obs.shape[1:]
+    shape = () if isinstance(obs, dict | tuple) else obs.shape[1:]
     if takes_images and len(shape) in (2, 3) and sorted(shape)[-2] >= _SMALLEST_IMAGE:
         return "channels_first"
+    if takes_pictures and has_pictures:
+        return "state_and_images"
     return "as_logged" if len(shape) == 1 and settings.frame_stack == 1 else "flat"
 
 
@@ -111,7 +110,7 @@ def _seen(dataset: OfflineDataset, settings: Settings) -> tuple[list[int], list[
 
 def check_stock_model(policy_cfg: Config, entry: Entry, log: LogInfo) -> None:
     check_values(entry.algorithm.settings, policy_cfg, of_model=True)
-    found = {"obs_shape": log.obs_shape, "state_dim": log.obs_shape}
+    found = dict.fromkeys(("obs_shape", "state_dim"), builder_of(entry.algorithm).obs_shape(log))
     for name, shape in {**found, "action_shape": log.action_shape, "act_dim": log.action_shape}.items():
         value, needed = np.reshape(lookup(policy_cfg, f"model.{name}", default=shape), -1), np.reshape(shape, -1)
         spare_actions = log.discrete and name not in found and value.shape == needed.shape and (value >= needed).all()

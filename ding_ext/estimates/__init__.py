@@ -33,7 +33,7 @@ def why_no_estimates(algorithm: Algorithm, data: object, settings: Settings) -> 
         return f"With no rewards to go by, the policy cannot be judged. {NO_REWARDS.partition('. ')[2]}"
     if settings.action_chunk:
         return "The policy plays chunks of actions, which only learned models can play out."
-    if adapter_of(algorithm).window:
+    if adapter_of(algorithm).window or adapter_of(algorithm).memory:
         return f"{adapter_of(algorithm).name} acts on a history, which only learned models can play out."
     if not adapter_of(algorithm).can_act:
         return "The policy cannot act. Build it with enable_field=['learn', 'eval']."

@@ -25,6 +25,7 @@ from ding_ext.tree import map_named, map_tree
 class Candidate(ABC):
     #: Whether it costs so much to act that it gets fewer rollouts.
     is_slow = False
+    is_recurrent = False
 
     def __init__(self, processor: Processor, labels: list[Any]) -> None:
         """The log's processor, and its discrete actions if it has any."""
@@ -63,6 +64,7 @@ class Trained(Candidate):
         own, settings = actor.processor, actor.settings
         self._actor = Actor(actor.algorithm, own, settings, Exploration.in_evaluation(settings), seed=0)
         self.is_slow = bool(actor.greedy.window)
+        self.is_recurrent = actor.greedy.memory is not None
         self._converters = observation_converters(processor.spec, own.spec) if own.has_spec else {}
         self._reorder = None if labels else action_converter(own.spec.action, processor.spec.action)
         self._places = torch.from_numpy(places_in(labels, actor.labels))

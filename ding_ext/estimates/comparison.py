@@ -138,6 +138,11 @@ class Comparison:
         found = [] if gains.keys() & {"model", "dr"} else [_TOO_WIDE]
         if (count := len(self._data.episode_lengths)) < FEWEST_EPISODES:
             found.append(f"A check takes {FEWEST_EPISODES} episodes, and the log has {count}. More would help.")
+        if candidate.is_recurrent:
+            found.append(
+                "The policy is recurrent, and the learned models see only the present observation, so they miss what "
+                "its memory is for. Play it in an environment."
+            )
         if candidate.unknown is not None:
             found.append(f"The policy takes the action {candidate.unknown!r}, which the log never takes.")
         if candidate.forbidden and (share := np.mean(candidate.forbidden)) > _MOST_FORBIDDEN:

@@ -13,6 +13,7 @@ from ding_ext.errors import DataError
 from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
 from ding_ext.estimates.objective import Objective
 from ding_ext.estimates.results import Estimate, Improvement
+from ding_ext.gpu import gpu_works
 from ding_ext.settings import USUAL_DISCOUNT, Settings
 from ding_ext.spec.spec import NO_REWARDS
 from ding_ext.training.dry_run import dry_run
@@ -50,7 +51,7 @@ def compare(
     objective = Objective.of(data, horizon, discount, adapter_of(actor.algorithm).gamma if actor else USUAL_DISCOUNT)
     known = _COMPARISONS.setdefault(dataset, {})
     if data.log.stretch not in known:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = torch.device("cuda" if gpu_works() else "cpu")
         known[data.log.stretch] = Comparison(data, Settings(), device, quietly, None)
     with dry_run(actor.algorithm.policy) if actor else contextlib.nullcontext(), torch.no_grad():
         return known[data.log.stretch].judge(actor or policy, objective)[0]

@@ -12,7 +12,8 @@ from ding_ext.algorithms.acting import acts_plainly, exploring, greedy, values_o
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import reward_and_discount
-from ding_ext.errors import DataError
+from ding_ext.data.dataset.views import Batch
+from ding_ext.errors import DataError, SettingError
 from ding_ext.evaluation.held_out import HeldBatch
 from ding_ext.protocols import Predictor
 from ding_ext.settings import Settings
@@ -36,9 +37,23 @@ class Rows:
     reference: Predictor | Algorithm | None
 
     def has(self, *columns: str) -> bool:
-        """False for windows, whose rows are not single steps."""
-        are_steps = isinstance(self.batch, Mapping) and not self.algorithm.batch_spec.window
-        return are_steps and set(columns) <= set(self.batch)
+        return set(columns) <= set(self.steps)
+
+    @cached_property
+    def steps(self) -> Batch:
+        """Single steps, with observations as `act` takes them. Only a recurrent algorithm's windows give any."""
+        adapter = adapter_of(self.algorithm)
+        if adapter.memory is not None:
+            return adapter.memory.steps_of(adapter.batch(self.batch))
+        if not isinstance(self.batch, Mapping) or self.algorithm.batch_spec.window:
+            return {}
+        seen = {name: adapter.encoded(self.batch[name]) for name in ("obs", "next_obs") if name in self.batch}
+        return {**self.batch, **seen}
+
+    @property
+    def knows_episodes(self) -> bool:
+        """Whether each step is one row of a log. Windows overlap."""
+        return self.held.dataset is not None and not self.algorithm.batch_spec.window
 
     @cached_property
     def actions(self) -> tuple[Tensor, Tensor] | None:
@@ -51,7 +66,7 @@ class Rows:
             logged = steps["action"][steps["mask"]]
             logged = logged if logged.is_floating_point() else logged.reshape(-1)
         elif self.has("obs", "action") and adapter_of(self.algorithm).can_act:
-            chosen, logged = self.act(self.batch["obs"], self.mask(MASK)), self.batch["action"]
+            chosen, logged = self.act(self.steps["obs"], self.mask(MASK)), self.steps["action"]
         else:
             return None
         if chosen is not None and chosen.numel() != logged.numel():
@@ -61,7 +76,7 @@ class Rows:
         return None if chosen is None else (chosen.to(logged.device).reshape(logged.shape), logged)
 
     def mask(self, name: str) -> Tensor | None:
-        return self.batch.get(name) if self.processor.spec.mask else None
+        return self.steps.get(name) if self.processor.spec.mask else None
 
     def act(self, obs: Tree, mask: Tensor | None) -> Tensor | None:
         actions = greedy(self.algorithm, obs, mask)
@@ -83,17 +98,17 @@ class Rows:
     @cached_property
     def logged_value(self) -> Any:
         """(B,), or None from a policy with no critic."""
-        return values_of(self.algorithm, self.batch["obs"], self.batch["action"])
+        return values_of(self.algorithm, self.steps["obs"], self.steps["action"])
 
     @cached_property
     def own_value(self) -> Tensor:
         assert self.actions is not None
-        return self._value(self.batch["obs"], self.actions[0])
+        return self._value(self.steps["obs"], self.actions[0])
 
     @cached_property
     def next_value(self) -> Tensor:
         """Within an episode it is the next row's own value, which saves passes where they would give the same."""
-        obs, following = self.batch["obs"], self.batch["next_obs"]
+        obs, following = self.steps["obs"], self.steps["next_obs"]
         plain = self.settings.eval_mode == "inference" and acts_plainly(self.algorithm) and self.mask(MASK) is None
         if plain and isinstance(obs, Tensor):
             apart = (following != obs.roll(-1, 0)).reshape(len(obs), -1).any(1)
@@ -119,7 +134,7 @@ SUCCESSES, ALL_EPISODES = "value in successes", "value in all episodes"
 def td_error(rows: Rows) -> Tensor | None:
     if not (rows.is_valued and rows.has("reward", "next_obs", "done")):
         return None
-    reward, discount = reward_and_discount(rows.batch, rows.gamma)
+    reward, discount = reward_and_discount(rows.steps, rows.gamma)
     return ((rows.logged_value - reward - discount * rows.next_value) / rows.processor.spec.objective.scale).square()
 
 
@@ -128,9 +143,10 @@ def mean_value(rows: Rows) -> Tensor | None:
 
 
 def initial_value(rows: Rows) -> Tensor | None:
-    if not rows.is_valued or rows.held.dataset is None:
+    if not rows.is_valued or not (rows.knows_episodes or rows.algorithm.batch_spec.window):
         return None
-    return rows.in_logs_unit(rows.own_value)[rows.held.timesteps() == 0]
+    timesteps = rows.held.timesteps() if rows.knows_episodes else rows.steps["timestep"]
+    return rows.in_logs_unit(rows.own_value)[timesteps == 0]
 
 
 def value_gap(rows: Rows) -> Tensor | None:
@@ -142,7 +158,7 @@ def advantage_sum(rows: Rows) -> Tensor | None:
 
     The advantage at step t is in the sums of steps 0 to t, so that a weight for each row gives the same mean.
     """
-    if not rows.is_valued or rows.held.dataset is None:
+    if not rows.is_valued or not rows.knows_episodes:
         return None
     sums = rows.held.timesteps().double() + 1
     weight = sums if rows.gamma == 1 else (1 - rows.gamma**sums) / (1 - rows.gamma)
@@ -151,7 +167,7 @@ def advantage_sum(rows: Rows) -> Tensor | None:
 
 def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
     """Irpan et al. (2019). It is the difference of these two means, taken once all rows are in."""
-    if not rows.is_valued or rows.held.dataset is None:
+    if not rows.is_valued or not rows.knows_episodes:
         return None
     successes = rows.held.successes(rows.settings.success_return)
     values = rows.in_logs_unit(rows.logged_value)
@@ -174,7 +190,7 @@ def energy_score(rows: Rows) -> Tensor | None:
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None
     first, logged = map(rows.processor.actions.decode, rows.actions)
-    again = rows.act(rows.batch["obs"], None) if draws else None
+    again = rows.act(rows.steps["obs"], None) if draws else None
     second = first if again is None else rows.processor.actions.decode(again).reshape(first.shape)
     apart = [_distance(*pair).sqrt() for pair in ((first, logged), (second, logged), (first, second))]
     return (apart[0] + apart[1] - apart[2]) / 2
@@ -185,11 +201,14 @@ def action_match(rows: Rows) -> Tensor | None:
 
 
 def policy_distance(rows: Rows) -> Tensor | None:
-    if rows.reference is None or rows.actions is None or not rows.has("obs"):
+    if rows.reference is None or rows.actions is None or not rows.has("obs") or rows.algorithm.batch_spec.window:
         return None
     own = rows.processor.actions.decode(rows.actions[0]).cpu()
     if isinstance(rows.reference, Algorithm):
-        theirs = rows.processor.actions.decode(greedy(rows.reference, rows.batch["obs"], rows.mask(MASK))).cpu()  # type: ignore[arg-type]
+        if (reference := adapter_of(rows.reference)).memory is not None:
+            raise SettingError(f"{reference.name} is recurrent, and cannot be the reference for single steps.")
+        obs = reference.encoded(rows.batch["obs"])
+        theirs = rows.processor.actions.decode(greedy(rows.reference, obs, rows.mask(MASK))).cpu()  # type: ignore[arg-type]
     else:
         raw, spec = rows.held.raw(), rows.processor.spec
         chosen = rows.reference.predict({"obs": raw["obs"], MASK: raw[MASK]} if spec.has_mask_column else raw["obs"])

@@ -12,7 +12,7 @@ import torch
 from onnx import TensorProto, helper
 
 from ding_ext.acting.actor import Actor
-from ding_ext.export.program import REFUSALS, takes_columns
+from ding_ext.export.program import REFUSALS, outputs_in, takes_columns
 from ding_ext.export.spellings import pattern_of
 from ding_ext.spec.features import Feature
 from ding_ext.spec.labels import UNSEEN, places_in
@@ -51,32 +51,35 @@ def write(traced: torch.export.ExportedProgram, actor: Actor, path: Path, descri
         add("Identity", name, output=inner.name)
     add.nodes += graph.node
     actions, *refused = (each.name for each in graph.output)
+    output, *states = outputs_in(description)
+    for each in states:
+        add("Identity", refused.pop(0), output=each["name"])
     for flag, reason in zip(refused, REFUSALS, strict=False):
         actions = _unless(add, flag, reason, actions)
     if actor.processor.spec.action.is_text:
         actions = add("Gather", add.constant(actor.labels, object), actions)
-    output = description["output"]
     add("Identity", actions, output=output["name"])
     shape = [each.dim_value for each in graph.output[0].type.tensor_type.shape.dim[1:]]
     inputs = [_declared(each, each["shape"]) for each in description["inputs"]]
-    graph.CopyFrom(helper.make_graph(add.nodes, "policy", inputs, [_declared(output, shape)], graph.initializer))
+    outputs = [_declared(output, shape), *(_declared(each, each["shape"]) for each in states)]
+    graph.CopyFrom(helper.make_graph(add.nodes, "policy", inputs, outputs, graph.initializer))
     helper.set_model_props(model, {"ding_ext": json.dumps(description, ensure_ascii=False)})
     onnx.save(model, path)
 
 
-def runner(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., np.ndarray]:
-    """Return the file as a function with the inputs and the output of the traced program."""
+def runner(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., list[np.ndarray]]:
+    """Return the file as a function with the inputs and the outputs of the traced program."""
     session, spec = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), actor.processor.spec
 
-    def run(obs: Tree, *further: torch.Tensor) -> np.ndarray:
+    def run(obs: Tree, *further: torch.Tensor) -> list[np.ndarray]:
         values = [part.numpy() for part in leaves(obs).values()]
         if takes_columns(actor):
             columns = ((each, part.reshape(-1, *each.shape)) for each, part in spec.values_of("obs", values[0]))
             values = [each.cells_of(part) if each.is_text else part for each, part in columns]
         values += [each.numpy() for each in further]
         feed = {each["name"]: part for each, part in zip(description["inputs"], values, strict=True)}
-        actions = session.run(None, feed)[0]
-        return places_in(spec.action.choices, actions) if spec.action.is_text else actions
+        actions, *states = session.run(None, feed)
+        return [places_in(spec.action.choices, actions) if spec.action.is_text else actions, *states]
 
     return run
 

@@ -23,10 +23,10 @@ REFUSALS = (
 
 
 class Program(nn.Module):
-    """It keeps no state, so the caller of a policy that looks at earlier steps passes those."""
+    """It keeps no state, so the caller passes a policy's earlier steps, or its recurrent state."""
 
     def __init__(self, actor: Actor, raises: bool) -> None:
-        """Unless it `raises`, it gives a flag for each of REFUSALS beside the actions."""
+        """Unless it `raises`, it gives a flag for each of REFUSALS after the actions and any next state."""
         super().__init__()
         self._greedy, self._raises = actor.greedy, raises
         self._names = [each["name"] for each in further_descriptions(actor)]
@@ -43,8 +43,10 @@ class Program(nn.Module):
         refused = [torch.stack(unreadable).any(), *([~given[MASK].any(1).all()] if MASK in given else [])]
         for flag, reason in zip(refused, REFUSALS, strict=False) if self._raises else ():
             torch_internals.assert_in_graph(~flag, reason)
-        actions = self.processor.actions.decode(self._greedy(self._greedy.inputs(obs), given))
-        return actions if self._raises else (actions, *refused)
+        inputs, memory = self._greedy.recalled(self._greedy.inputs(obs), given.get("state"))
+        actions = self.processor.actions.decode(self._greedy(inputs, given))
+        outputs = (actions, *([] if memory is None else [memory]), *([] if self._raises else refused))
+        return outputs if len(outputs) > 1 else actions
 
 
 def _without_padding(steps: Tensor, length: Tensor) -> Tensor:
@@ -68,14 +70,20 @@ def describe(actor: Actor, onnx: bool) -> dict[str, Any]:
     if actor.chunk_steps:
         output["chunk_steps"] = actor.chunk_steps
     further, taken = further_descriptions(actor), {each["name"] for each in inputs}
-    for each in (*further, output):  # a table's column keeps its name, and ours gives way
+    description: dict[str, Any] = {"version": 1, "inputs": [*inputs, *further], "output": output}
+    if (memory := actor.greedy.memory) is not None:
+        description["next_state"] = {"name": "next_state", "type": "float32", "shape": [memory.size]}
+    for each in (*further, *outputs_in(description)):  # a table's column keeps its name, and ours gives way
         while each["name"] in taken:
             each["name"] += "_"
-    description = {"version": 1, "inputs": [*inputs, *further], "output": output}
     if actor.greedy.target_return is not None:
         scaling = {"reward_scale": actor.settings.reward_scale, "reward_shift": actor.settings.reward_shift}
         description["history"] = {"target_return": float(actor.greedy.target_return), **scaling}
     return description
+
+
+def outputs_in(description: dict[str, Any]) -> list[dict[str, Any]]:
+    return [description[key] for key in ("output", "next_state") if key in description]
 
 
 def takes_columns(actor: Actor) -> bool:
@@ -101,11 +109,14 @@ def further_descriptions(actor: Actor) -> list[dict[str, Any]]:
         inputs.append({"name": MASK, "type": "bool", "shape": [len(actor.labels)], "actions": actor.labels})
     if size := adapter_of(actor.algorithm).noise_size:
         inputs.append({"name": "noise", "type": "float32", "shape": [size]})
+    if (memory := actor.greedy.memory) is not None:
+        initial = memory.initial(1)[0].tolist()
+        inputs.append({"name": "state", "type": "float32", "shape": [memory.size], "initial": initial})
     return inputs
 
 
-def example(actor: Actor, rows: int, steps: int) -> tuple[tuple[Tree, ...], np.ndarray]:
-    """Return inputs for that many episodes after that many steps, and what the actor does on them."""
+def example(actor: Actor, rows: int, steps: int) -> tuple[tuple[Tree, ...], list[np.ndarray]]:
+    """Return inputs for that many episodes after that many steps, and the actor's outputs for them."""
     random, window, state = np.random.default_rng(rows), actor.greedy.window, None
     size = adapter_of(actor.algorithm).noise_size
     noise = torch.tensor(random.normal(size=(rows, size)), dtype=torch.float32) if size else None
@@ -117,7 +128,8 @@ def example(actor: Actor, rows: int, steps: int) -> tuple[tuple[Tree, ...], np.n
     for name in given.keys() - {"length", MASK, "noise"} if window else ():
         given[name] = map_tree(lambda part: torch.cat([part, *[part[:, -1:]] * (window - steps)], 1), given[name])
     wanted = state.action if state.action.is_floating_point() else actor.processor.actions.decode(state.action)
-    return (given["obs"], *(given[each["name"]] for each in further_descriptions(actor))), wanted.numpy()
+    outputs = [each.numpy() for each in (wanted, state.next_memory) if each is not None]
+    return (given["obs"], *(given[each["name"]] for each in further_descriptions(actor))), outputs
 
 
 def _observation(actor: Actor, rows: int, random: np.random.Generator) -> Observation:

@@ -17,7 +17,7 @@ from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.atomic import atomically
 from ding_ext.errors import RunError, describe
 from ding_ext.export import program
-from ding_ext.tree import map_tree
+from ding_ext.tree import leaves, map_tree
 
 #: torch 2.6 writes no ONNX of ours, and no program of BCQ.
 _OLDEST_TORCH = "2.8"
@@ -33,12 +33,12 @@ def export(actor: Actor, target: Path) -> dict[str, Any]:
         raise RunError(f"{refusal} its own _forward_eval takes observations one by one, which fixes the batch size.")
     if not actor.processor.obs_shapes:
         raise RunError(f"{refusal} it was trained on a dataset whose observations' shapes were not recorded.")
-    description, window = program.describe(actor, onnx), max(adapter.window, 1)
+    description, steps = program.describe(actor, onnx), max(adapter.window, 1 if adapter.memory is None else 3)
     with atomically(target) as draft:
         try:
             with _quietly():
                 run = (_write_onnx if onnx else _write_program)(actor, draft, description)
-            examples = program.example(actor, 1, window), program.example(actor, 37, (window + 1) // 2)
+            examples = program.example(actor, 1, steps), program.example(actor, 37, (steps + 1) // 2)
             results = [(run(*inputs), wanted) for inputs, wanted in examples]
         except OSError:
             raise
@@ -52,7 +52,13 @@ def export(actor: Actor, target: Path) -> dict[str, Any]:
     return description
 
 
-def _agree(actor: Actor, found: np.ndarray, wanted: np.ndarray) -> bool:
+def _agree(actor: Actor, found: list[np.ndarray], wanted: list[np.ndarray]) -> bool:
+    states = zip(found[1:], wanted[1:], strict=True)
+    same_state = all(first.shape == second.shape and np.allclose(first, second, 1e-3, 1e-3) for first, second in states)
+    return same_state and _same_actions(actor, found[0], wanted[0])
+
+
+def _same_actions(actor: Actor, found: np.ndarray, wanted: np.ndarray) -> bool:
     if found.shape != wanted.shape:
         return False
     same = found == wanted
@@ -71,15 +77,15 @@ def _traced(actor: Actor, raises: bool) -> torch.export.ExportedProgram:
     return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
 
 
-def _write_program(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., np.ndarray]:
+def _write_program(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., list[np.ndarray]]:
     content = io.BytesIO()  # torch's own writer aborts the process when a write fails
     torch.export.save(_traced(actor, raises=True), content, extra_files={"ding_ext.json": json.dumps(description)})
     path.write_bytes(content.getbuffer())
     module = torch.export.load(path).module()
-    return lambda *inputs: module(*inputs).detach().numpy()
+    return lambda *inputs: [each.detach().numpy() for each in leaves(module(*inputs)).values()]
 
 
-def _write_onnx(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., np.ndarray]:
+def _write_onnx(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., list[np.ndarray]]:
     from ding_ext.export import onnx_graph  # an extra
 
     onnx_graph.write(_traced(actor, raises=False), actor, path, description)

@@ -136,7 +136,7 @@ class Processor(nn.Module):
             flat = [parts[name].reshape(*parts[name].shape[:batch_dims], -1) for name in self.obs_shapes]
             return flat[0] if len(flat) == 1 else torch.cat(flat, dim=-1)
         if self.obs_layout == "state_and_images":
-            return self._state_and_images(leaves(obs, "obs"))
+            return self._state_and_images(leaves(obs, "obs"), batch_dims)
         if self.obs_layout == "channels_first":
             return map_named(lambda _, values: self._channels_first(values, batch_dims), obs)
         return obs
@@ -179,16 +179,18 @@ class Processor(nn.Module):
             return self._encodings[name](values, scale)
         return values.float() if scale is None else scale(values)
 
-    def _state_and_images(self, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _state_and_images(self, parts: dict[str, Tensor], batch_dims: int) -> dict[str, Tensor]:
         """`image_0` and so on, with their channels first, and all the rest as one vector, `state`."""
-        rest = [parts[name].reshape(parts[name].shape[0], -1) for name in self.obs_shapes if name not in self.pictures]
-        inputs = {"state": torch.cat(rest, 1)} if rest else {}
+        rest = [parts[name] for name in self.obs_shapes if name not in self.pictures]
+        rest = [part.reshape(*part.shape[:batch_dims], -1) for part in rest]
+        inputs = {"state": torch.cat(rest, -1)} if rest else {}
         for index, (name, factor) in enumerate(self.pictures.items()):
-            picture = self._channels_first(parts[name], 1)
-            full_size = list(parts[name].shape[1:]) == self.obs_shapes[name]  # training reads them already shrunk
-            inputs[f"image_{index}"] = (
-                nn.functional.avg_pool2d(picture, factor) if factor > 1 and full_size else picture
-            )
+            picture = self._channels_first(parts[name], batch_dims)
+            full_size = list(parts[name].shape[batch_dims:]) == self.obs_shapes[name]  # training reads them shrunk
+            if factor > 1 and full_size:
+                shrunk = nn.functional.avg_pool2d(picture.flatten(1, -3), factor)
+                picture = shrunk.unflatten(1, picture.shape[1:-2])
+            inputs[f"image_{index}"] = picture
         return inputs
 
     def _channels_first(self, values: Tensor, batch_dims: int) -> Tensor:

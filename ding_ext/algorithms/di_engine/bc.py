@@ -91,7 +91,7 @@ class BC(Algorithm):
 
 class BCAdapter(Adapter, of=BC):
     takes_images = True
-    takes_pictures = True
+    has_encoder = True
 
     def needs(self, log: LogInfo) -> dict[str, Any]:
         needs = {**super().needs(log), "continuous": not log.discrete}

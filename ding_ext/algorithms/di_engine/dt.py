@@ -18,6 +18,7 @@ from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
+from ding_ext.tree import map_tree
 from ding_ext.upload import send
 
 #: The order of DI-engine's list.
@@ -90,7 +91,11 @@ class DTAdapter(Adapter, of=DT):
     reads_returns = True
 
     def needs(self, log: LogInfo) -> dict[str, Any]:
-        model: dict[str, Any] = dict(state_dim=log.obs_shape, act_dim=log.action_shape, continuous=not log.discrete)
+        model: dict[str, Any] = dict(
+            state_dim=self.obs_shape(log), act_dim=log.action_shape, continuous=not log.discrete
+        )
+        if log.images:
+            model["images"] = log.images
         model.update(n_blocks=3, h_dim=128, context_len=20, n_heads=1, drop_p=0.1)
         return {
             "model": {**model, "max_timestep": self.algorithm_class.settings["model.max_timestep"].default(log)},
@@ -149,17 +154,21 @@ class DTAdapter(Adapter, of=DT):
 
     def stock_batch(self, data: Any) -> list[Tensor]:
         data = _as_list(as_dict(data), self.policy.rtg_scale) if isinstance(data, TreeValue | Mapping) else data
-        timestep, *rest = (aligned(send(part, self.device)) for part in data)
+        timestep, *rest = map_tree(lambda part: aligned(send(part, self.device)), tuple(data))
         return [self.algorithm.clamp_timestep(timestep), *rest]
 
     def inputs(self, data: Any) -> Batch:
         return dict(zip(_PARTS, self.stock_batch(data), strict=True))
 
     def completed(self, batch: Batch) -> Batch:
+        if self.pictures is not None:
+            batch = self.pictures.encoded(batch, in_windows=True)
         weight = batch["mask"].float().reshape(batch["timestep"].shape)
         return {**batch, "mask": weight > 0, "weight": weight * (weight > 2 * _WEIGHTLESS)}
 
     def unread_by_stock_update(self, data: Any) -> set[str]:
+        if self.pictures is not None:
+            return {"obs"}
         return {"weight"} if self.stock_batch(data)[-1].is_floating_point() else set()
 
     def after_update(self, outputs: Outputs) -> Outputs:

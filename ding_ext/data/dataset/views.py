@@ -31,6 +31,7 @@ class View:
     n_step: int = 1
     gamma: float | None = None
     window: int | None = None
+    #: Adds the next logged action. Windows then also have `next_obs` and its mask, which they otherwise leave out.
     next_action: bool = False
     #: Makes each action the `n_step` from its row on, as (B, n_step, ...). An episode's last stands in for later ones.
     chunks: bool = False
@@ -97,9 +98,9 @@ class View:
         newest = _take(log.columns["next_obs"], rows)
         if self.frames == 1:
             return newest
-        frames = (rows[:, None] + np.arange(2 - self.frames, 2)).clip(first[:, None], rows[:, None])
+        frames = (rows[..., None] + np.arange(2 - self.frames, 2)).clip(first[..., None], rows[..., None])
         stacks = _take(log.columns["obs"], frames)
-        map_tree(lambda stack, frame: stack[:, -1].copy_(frame), stacks, newest)
+        map_tree(lambda stack, frame: stack.select(rows.ndim, -1).copy_(frame), stacks, newest)
         return stacks
 
     def _windows(self, log: Log, rows: np.ndarray, first: np.ndarray, last: np.ndarray, length: int) -> Batch:
@@ -110,8 +111,10 @@ class View:
         batch = {
             name: self._obs(tree, steps, first[:, None]) if name == "obs" else _take(tree, steps)
             for name, tree in log.columns.items()
-            if name not in ("next_obs", NEXT_MASK)
+            if name != "next_obs" and (name != NEXT_MASK or self.next_action)
         }
+        if self.next_action:
+            batch.update(_next_action(log, steps), next_obs=self._next_obs(log, steps, first[:, None]))
         device = batch["reward"].device
         batch["return_to_go"] = _tensor(log.returns_to_go.take(steps), device)
         batch["timestep"] = _tensor(steps - first[:, None], device)
@@ -164,7 +167,10 @@ class ViewSpec:
         if to_indices and "action" in table:
             table = {**table, "action": to_indices(table["action"])}
         if view.next_action and "next_action_known" not in table:
-            table = {**table, "next_action_known": np.ones(len(table["next_action"]), np.float32)}
+            table = {
+                **table,
+                "next_action_known": np.ones(table["next_action"].shape[: 2 if view.window else 1], np.float32),
+            }
         if not self.changes_rewards or "reward" not in table:
             return table
         return {**table, "reward": self.rewards(table["reward"])}
@@ -173,7 +179,7 @@ class ViewSpec:
 def _next_action(log: Log, rows: np.ndarray) -> Batch:
     """After an episode's last row no action is known, unless the log has a column of them."""
     if "next_action" in log.columns:
-        actions, known = log.columns["next_action"].take(rows), np.ones(len(rows), bool)
+        actions, known = log.columns["next_action"].take(rows), np.ones(rows.shape, bool)
     else:
         known = rows + 1 < log.starts[log.episode_of(rows) + 1]
         actions = log.columns["action"].take(rows + known)
