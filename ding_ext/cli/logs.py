@@ -34,6 +34,7 @@ class Logs:
 
 
 def logs_of(path: Any, settings: Settings, seed: int, trust_pickle: bool) -> Logs:
+    """`path` may also be a DataFrame or a dataset."""
     if settings.mix is not None:
         return _mixed(path if isinstance(path, list) else [path], settings, seed, trust_pickle)
     return _source(path, settings, seed, trust_pickle, in_mix=False)
@@ -49,7 +50,7 @@ def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_mix
         return _streamed(shards or files, load_dataset if shards else read, settings, seed, split_seed)
     if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
         raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
-    dataset = read(path)
+    dataset = path if isinstance(path, OfflineDataset) else read(path)
     if not settings.held_out or (in_mix and len(dataset.in_stretches().episode_lengths) == 1):
         return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
     pieces = dataset.in_stretches() if settings.split_stretches and dataset.has_long_episodes else dataset

@@ -46,8 +46,9 @@ class Progress(contextlib.AbstractContextManager):
             self._columns.append(f"{share_text(log.reward_share)} of the logged reward reaches a transition.")
         if source := cfg.offline.get("init_from"):
             self._columns.append(f"The first weights, the schema and the scaling are those of {source}.")
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
         self._bar: progress.Progress | None = None
+        self._has_bar = False
         self._first_iter: int | None = None
         self._began = self._shown = 0.0
         self._evaluated, self._env_steps = -1, 0
@@ -63,15 +64,20 @@ class Progress(contextlib.AbstractContextManager):
             self._print(f"{self._place(ctx.train_iter)}  Learning online. The steps go to {folder}.")
         self._env_steps = steps or 0
         self._show_evaluation(ctx)
-        if now - self._shown >= (_SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES):
-            self._shown, metrics = now, f"{self._rate(ctx, now):,.0f} updates/s  {_loss(ctx.train_output)}"
-            metrics += f"  {self._env_steps:,} online steps" if self._env_steps else ""
-            if self._bar is None:
-                self._print(f"{self._place(ctx.train_iter)}  {metrics}")
+        if now - self._shown >= (_SECONDS_BETWEEN_FRAMES if self._has_bar else _SECONDS_BETWEEN_LINES):
+            self._shown = now
+            if self._has_bar:
+                self._draw_bar(ctx.train_iter, self._status(ctx, now))
             else:
-                self._bar.update(self._bar.task_ids[0], completed=ctx.train_iter, description=metrics, refresh=True)
+                self._print(f"{self._place(ctx.train_iter)}  {self._status(ctx, now)}")
+
+    def _status(self, ctx: Any, now: float) -> str:
+        online = f"  {self._env_steps:,} online steps" if self._env_steps else ""
+        return f"{self._rate(ctx, now):,.0f} updates/s  {_loss(ctx.train_output)}{online}"
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._has_bar:
+            self._draw_bar(task.ctx.train_iter, "")
         if self._bar is not None:
             self._bar.stop()
         if error_type is None and self._first_iter is not None:
@@ -85,12 +91,21 @@ class Progress(contextlib.AbstractContextManager):
         for line in (*self._logs.sources, *self._columns):
             self._print(line)
         self._print(self._device)
+        self._has_bar = self._start_bar(ctx.train_iter)
+
+    def _start_bar(self, train_iter: int) -> bool:
+        """Return whether there is a bar."""
         if self._console.is_terminal:
             text = progress.TextColumn("{task.description}", markup=False)
             columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn(), text
             self._bar = progress.Progress(*columns, console=self._console, auto_refresh=False, transient=True)
-            self._bar.add_task("", total=self._steps, completed=ctx.train_iter)
+            self._bar.add_task("", total=self._steps, completed=train_iter)
             self._bar.start()
+        return self._bar is not None
+
+    def _draw_bar(self, train_iter: int, text: str) -> None:
+        assert self._bar is not None
+        self._bar.update(self._bar.task_ids[0], completed=train_iter, description=text, refresh=True)
 
     def _show_evaluation(self, ctx: Any) -> None:
         if ctx.eval_output and ctx.last_eval_iter != self._evaluated:
@@ -118,7 +133,10 @@ class Progress(contextlib.AbstractContextManager):
             self._print(f"  log    {kind} {sign * log.rewards.mean():,.4g} a step")
         elif log.spec.objective.rewarded:
             self._print(f"  log    return {self._logs.sample.episode_returns.mean():,.1f}")
-        if self._logs.held_out is not None and log.spec.objective.rewarded:
+        self._print_next_steps()
+
+    def _print_next_steps(self) -> None:
+        if self._logs.held_out is not None and self._logs.sample.log.spec.objective.rewarded:
             command = f"ding-ext evaluate {shlex.quote(str(self._folder))} --all"
             self._print(f"To estimate each checkpoint's {'cost' if self._cost else 'return'}: {command}")
         self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations).")

@@ -65,6 +65,11 @@ class Request:
     #: The modules of --import.
     imports: tuple[str, ...]
     device: str = "auto"
+    #: What only `fit` gives: a DataFrame or a dataset in place of paths, and an environment in place of its name.
+    data: Any = None
+    env: Any = None
+    #: Whether it is a mistake to name no policy. `fit` chooses one once it has read the log.
+    needs_policy: bool = True
 
     @classmethod
     def of(cls, config: Path | None, assignments: tuple[str, ...], reading: Config, **flags: Any) -> Request:
@@ -98,20 +103,30 @@ class Request:
             _check_sections(cfg, {})
             require_trusted([cfg], self._trusted(own), folder / layout.CONFIG)
             origin = "run" if _is_compiled(stored) else origin
-        elif resume and lookup(own, "policy.type", "offline.init_from") is None:
+        elif resume and self.needs_policy and lookup(own, "policy.type", "offline.init_from") is None:
             raise SettingError(f"There is no run to resume in {folder}.")
         if settings_of(cfg).init_from is not None and origin != "run":
             cfg = self._with_source(cfg)
-        settings, paths = settings_of(cfg), _paths_of(cfg)
-        if settings.mix is not None and len(settings.mix) != len(paths):
-            raise SettingError(f"--mix has {len(settings.mix)} shares for {len(paths)} --data. Give one for each.")
-        _check_online(settings)
-        several = isinstance(lookup(cfg, *_DATA), list)
-        policy: Config = {"collect": {"data_path": paths if several else paths[0]}, "type": _policy_of(cfg)}
+        policy = self._data_path(cfg)
+        _check_online(settings_of(cfg), self.env is not None)
+        if self.needs_policy:
+            policy["type"] = _policy_of(cfg)
         if self.imports:  # the run's config then says what it needs
             earlier = lookup(cfg, "policy.import_names", default=[])
             policy["import_names"] = list(dict.fromkeys([*earlier, *self.imports]))
         return Given(merged(cfg, {"exp_name": str(folder), "policy": policy}), origin, own, own_origin)
+
+    def _data_path(self, cfg: Config) -> Config:
+        """Return the policy's setting that says where the log is."""
+        settings = settings_of(cfg)
+        if self.data is not None:
+            if settings.stream or settings.mix is not None:
+                raise SettingError("stream and mix read files. Give the paths of the logs.")
+            return {}
+        paths = _paths_of(cfg)
+        if settings.mix is not None and len(settings.mix) != len(paths):
+            raise SettingError(f"--mix has {len(settings.mix)} shares for {len(paths)} --data. Give one for each.")
+        return {"collect": {"data_path": paths if isinstance(lookup(cfg, *_DATA), list) else paths[0]}}
 
     def _trusted(self, own: Config) -> list[str]:
         return [*self.imports, *modules_named(own)]
@@ -138,7 +153,8 @@ class Request:
         require_trusted([{"policy": source}], self._trusted(cfg), run / layout.CONFIG)
         from ding_ext.run.logs import reading_like  # it imports torch
 
-        offline = {**reading_like(run, _paths_of(cfg), cfg["offline"]), "init_from": f"{run.absolute()}:{name}"}
+        paths = _paths_of(cfg) if self.data is None else []
+        offline = {**reading_like(run, paths, cfg["offline"]), "init_from": f"{run.absolute()}:{name}"}
         policy = {key: value for key in ("type", "import_names") if (value := lookup(source, key))}
         return merged({"policy": policy}, cfg, {"offline": offline})
 
@@ -181,11 +197,11 @@ def _check_sections(cfg: Config, strict: Config) -> None:
         raise SettingError(f"There is no setting {min(unknown)}.{suggestion(min(unknown), known)}")
 
 
-def _check_online(settings: Settings) -> None:
+def _check_online(settings: Settings, has_env: bool) -> None:
     if settings.online_steps is None:
         if given := [name for name in settings.model_fields_set if name.startswith("online_")]:
             raise SettingError(f"offline.{min(given)} is for learning online. Add --online-steps N.")
-    elif settings.env is None and settings.online_env is None:
+    elif not has_env and settings.env is None and settings.online_env is None:
         raise SettingError("Online steps are taken in an environment. Name it: --env ID.")
     elif settings.stream_epochs:
         raise SettingError("offline.stream_epochs would end the run before its online steps. Leave it out.")

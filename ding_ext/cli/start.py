@@ -44,9 +44,13 @@ def _training(request: Request, given: Given, counts: dict[str, int]) -> Callabl
     console.import_di_engine()
     for names in ("policy.import_names", "policy.model.import_names"):
         console.import_own(lookup(given.cfg, names, default=[]))
-    from ding_ext.cli.train import train
+    from ding_ext.cli.train import read_logs, train
 
-    return lambda: train(request, given, counts)
+    def read_and_train() -> None:
+        console.uses_cuda(request.device)
+        train(request, given, read_logs(request, given), counts)
+
+    return read_and_train
 
 
 def _launch(request: Request, counts: dict[str, int], size: int) -> int:

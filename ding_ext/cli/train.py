@@ -1,20 +1,20 @@
-"""The entry script behind `ding-ext train`. Every process of a job runs it."""
+"""The entry script behind `ding-ext train` and `fit`. Every process of a job runs it."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from ding.framework import OfflineRLContext, task
-from ding.utils import set_pkg_seed
 from easydict import EasyDict
 
 from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry, entry_named
 from ding_ext.atomic import cache_folder
-from ding_ext.cli.console import printable, uses_cuda
+from ding_ext.cli.console import printable
 from ding_ext.cli.logs import Logs, logs_of
 from ding_ext.cli.progress import Progress
 from ding_ext.cli.request import Given, Request
-from ding_ext.configure.build import build, resolve
+from ding_ext.configure.build import build, device_of, resolve
 from ding_ext.configure.checks import offline_equivalents
 from ding_ext.data.dataset.summary import doubts_for_training
 from ding_ext.errors import SettingError, warn
@@ -26,13 +26,21 @@ from ding_ext.middleware.job import offline_job
 from ding_ext.middleware.trainer import OfflineTrainer
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup, merged, seed_of, settings_of
+from ding_ext.training.randomness import seeded
 from ding_ext.tree import leaves
 
 
-def train(request: Request, given: Given, counts: dict[str, int]) -> None:
-    uses_cuda(request.device)
-    cfg, logs, entry = _resolved(request, given)
+def read_logs(request: Request, given: Given) -> Logs:
+    data = given.cfg["policy"]["collect"]["data_path"] if request.data is None else request.data
+    return logs_of(data, settings_of(given.cfg), seed_of(given.cfg), request.trust_pickle)
+
+
+def train(
+    request: Request, given: Given, logs: Logs, counts: dict[str, int], progress: Callable[..., Progress] = Progress
+) -> None:
+    cfg, entry = _resolved(request, given, logs)
     asked = settings_of(cfg)
+    env = request.env or asked.env
     for doubt in doubts_for_training(logs.sample, "reward" in entry.algorithm.batch_spec.columns):
         warn(doubt)
 
@@ -41,41 +49,39 @@ def train(request: Request, given: Given, counts: dict[str, int]) -> None:
         if not task.router.node_id:
             print(printable(f"Decoding the frames that {cache_folder('frames')} does not have yet."), flush=True)
         logs.sample.shrunk(asked.image_size)  # before the job begins, whose nodes may not keep each other waiting
-    if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and asked.env is None:
+    if (asked.best_by or asked.patience or asked.estimators) and logs.held_out is None and env is None:
         raise SettingError("offline.best_by, patience and estimators need held-out data or --env.")
     steps = None if asked.stream_epochs and "steps" not in asked.model_fields_set else asked.steps
     if asked.online_steps:
         steps = asked.online_after + online_updates(asked.online_steps, asked.online_updates)
     with task.start(ctx=OfflineRLContext()), offline_job(**counts), ExitStack() as stack:
-        set_pkg_seed(cfg.seed, use_cuda=cfg.policy.cuda)
-        policy = build(entry, cfg)  # inside the job, and so on this process's own GPU
+        stack.enter_context(seeded(cfg.seed, device_of(cfg)))  # inside the job, and so on this process's own GPU
+        policy = build(entry, cfg)
         task.use((OfflineStreamFetcher if asked.stream else OfflineMemoryDataFetcher)(cfg, logs.training))
         task.use(OfflineTrainer(cfg, policy))
         if asked.online_steps:
-            task.use(OnlineCollector(cfg, policy, asked.online_env or asked.env))
-        if logs.held_out is not None or asked.env is not None:
-            task.use(OfflineEvaluator(cfg, policy, logs.held_out, fit_on=logs.sample))
+            task.use(OnlineCollector(cfg, policy, asked.online_env or env))
+        if logs.held_out is not None or env is not None:
+            task.use(OfflineEvaluator(cfg, policy, logs.held_out, env, fit_on=logs.sample))
         task.use(OfflineCheckpointer(cfg, policy))
         if not task.router.node_id:
-            task.use(stack.enter_context(Progress(cfg, logs, steps, counts["learners"])))
+            task.use(stack.enter_context(progress(cfg, logs, steps, counts["learners"])))
         task.run(max_step=sys.maxsize if asked.online_steps else steps or sys.maxsize)
 
 
-def _resolved(request: Request, given: Given) -> tuple[EasyDict, Logs, Entry]:
-    """Read the log, and complete the config from it."""
+def _resolved(request: Request, given: Given, logs: Logs) -> tuple[EasyDict, Entry]:
+    """Complete the config from the log."""
     asked, origin = given.cfg, given.origin
     entry = entry_named(asked["policy"]["type"], prefer_stock=given.own_origin == "DI-engine")
     if origin != given.own_origin:  # what the command now says by DI-engine's names also outranks the stored settings
         for name, value in offline_equivalents(given.own).items():
             asked = merged(asked, {"offline": {name: lookup(given.own, f"offline.{name}", default=value)}})
-    paths = asked["policy"]["collect"]["data_path"]
-    logs = logs_of(paths, settings_of(asked), seed_of(asked), request.trust_pickle)
     checked = given.own if given.own_origin == "ours" and entry.exact else request.overrides
     cfg = resolve(asked, origin, checked, entry, logs.sample)
     if lookup(cfg, "offline.online_steps"):
         builder_of(entry.algorithm).require_online(cfg.policy, cfg.policy.type)
         cfg.offline.online_after = _offline_updates(cfg, asked, request.overrides)
-    return cfg, logs, entry
+    return cfg, entry
 
 
 def _offline_updates(cfg: Config, given: Config, overrides: Config) -> int:

@@ -70,8 +70,9 @@ def device_of(cfg: EasyDict) -> torch.device:
     return torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")
 
 
-def modules_to_import(settings: Config) -> Iterable[str]:
-    return settings.get("import_names") or lookup(undotted(settings), "policy.import_names", default=[])
+def modules_to_import(settings: Config) -> list[str]:
+    names = settings.get("import_names") or lookup(undotted(settings), "policy.import_names", default=[])
+    return [names] if isinstance(names, str) else list(names)
 
 
 def in_sections(settings: Config, entry: Entry, dataset: OfflineDataset) -> Config:

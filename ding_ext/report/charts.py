@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,16 +52,35 @@ class Chart:
 
     @contextmanager
     def axes(self, label: str, counts: bool = True) -> Iterator[Any]:
-        with matplotlib.rc_context(_STYLE):
+        with styled():
             figure = Figure(self._size, layout="constrained")
             axes = figure.subplots()
             yield axes
-            axes.set_xlabel(label)
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=counts, steps=[1, 2, 5, 10]))
-            if counts:
-                axes.xaxis.set_major_formatter(lambda value, _: EngFormatter(sep="")(value) if value >= 0 else "")
+            label_x(axes, label, counts)
             figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
         self.uri = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+def styled() -> AbstractContextManager[None]:
+    return matplotlib.rc_context(_STYLE)
+
+
+def label_x(axes: Any, label: str, counts: bool = True) -> None:
+    axes.set_xlabel(label)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=counts, steps=[1, 2, 5, 10]))
+    if counts:
+        axes.xaxis.set_major_formatter(lambda value, _: EngFormatter(sep="")(value) if value >= 0 else "")
+
+
+def draw_curves(axes: Any, lines: Sequence[Curve]) -> None:
+    for colour, held_out, points in lines:
+        parts = np.array_split(points, min(points.shape[1], _MOST_POINTS), axis=1)
+        updates, values = np.stack([part.mean(1) for part in parts], axis=1)
+        marked = {"marker": "o", "markersize": 3.5} if (held_out and len(parts) < 40) or len(parts) == 1 else {}
+        axes.plot(updates, values, color=colour, alpha=1 if held_out else 0.45, linewidth=1.4, **marked)
+    every = np.concatenate([points[1] for *_, points in lines])
+    if every.min() > 0 and every.max() > 100 * every.min():
+        axes.set_yscale("log")
 
 
 def curves(lines: Sequence[Curve], switches: Collection[int]) -> str:
@@ -69,14 +88,7 @@ def curves(lines: Sequence[Curve], switches: Collection[int]) -> str:
     with chart.axes("update") as axes:
         for update in switches:
             axes.axvline(update, **_SWITCH)
-        for colour, held_out, points in lines:
-            parts = np.array_split(points, min(points.shape[1], _MOST_POINTS), axis=1)
-            updates, values = np.stack([part.mean(1) for part in parts], axis=1)
-            marked = {"marker": "o", "markersize": 3.5} if (held_out and len(parts) < 40) or len(parts) == 1 else {}
-            axes.plot(updates, values, color=colour, alpha=1 if held_out else 0.45, linewidth=1.4, **marked)
-        every = np.concatenate([points[1] for *_, points in lines])
-        if every.min() > 0 and every.max() > 100 * every.min():
-            axes.set_yscale("log")
+        draw_curves(axes, lines)
     return chart.uri
 
 

@@ -9,15 +9,10 @@ import numpy as np
 
 from ding_ext.modules import SOLE
 from ding_ext.report import charts, wording
+from ding_ext.report.curves import SHOWN_FIRST, in_order, series_of
 from ding_ext.report.runs import Subject, by_log, pooled
 from ding_ext.run import layout
-from ding_ext.settings import ESTIMATORS, lookup
-
-_FIRST = ("episode_return", "total_loss", "critic_loss", "td_error", "action_error", "action_match", "initial_value")
-_UNDRAWN = ("value", "episode_return_std", *(f"{name}_{end}" for name in ESTIMATORS for end in ("low", "high")))
-#: Only a loss means the same in training as in evaluation. A policy's own td_error, for one, does not.
-_OWN = ", in training"
-_OPEN_CHARTS = 6
+from ding_ext.settings import lookup
 
 
 def is_report(path: Path) -> bool:
@@ -46,12 +41,9 @@ def render(subjects: Sequence[Subject]) -> str:
     curves: dict[str, list[charts.Curve]] = {}
     for run in reversed(ordered):  # the best are drawn on top
         for (name, held_out), points in run["series"].items():
-            curves.setdefault(name, []).append((run["colour"], held_out, np.array(points).T))
-    order = sorted(
-        curves, key=lambda name: (name.endswith(_OWN), name not in _FIRST, (*_FIRST, name).index(name), name)
-    )
+            curves.setdefault(name, []).append((run["colour"], held_out, points))
     online = [(run["colour"], run["online"]) for run in reversed(ordered) if run["online"]]
-    drawn = [(name, charts.curves(curves[name], {each.switch for _, each in online})) for name in order]
+    drawn = [(name, charts.curves(curves[name], {each.switch for _, each in online})) for name in in_order(curves)]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("ding_ext.report", ""), autoescape=True)
     environment.filters["number"] = lambda value, sign="": wording.number(value, sign).replace("-", "\N{MINUS SIGN}")
     environment.globals.update(wording=wording, draw=charts, run_of=runs.get)
@@ -59,8 +51,8 @@ def render(subjects: Sequence[Subject]) -> str:
         runs=ordered,
         logs=logs,
         online=online and charts.online_returns(online),
-        curves=drawn[:_OPEN_CHARTS],
-        more_curves=drawn[_OPEN_CHARTS:],
+        curves=drawn[:SHOWN_FIRST],
+        more_curves=drawn[SHOWN_FIRST:],
     )
 
 
@@ -73,24 +65,9 @@ def _run(subject: Subject, name: str) -> dict[str, Any]:
         "policy": lookup(subject.config, "policy.type", default="a policy"),
         "updates": max((record["train_iter"] for record in records), default=0),
         "data": layout.described(subject.path).training.get(subject.module, layout.TrainingSummary()),
-        "series": _series(records, subject.module),
+        "series": series_of(records, subject.module),
         "online": _online(records),
     }
-
-
-def _series(records: Sequence[dict[str, Any]], module: str) -> dict[tuple[str, bool], list[tuple[int, float]]]:
-    """The points of each curve, by its title and whether it is from evaluation."""
-    series: dict[tuple[str, bool], list[tuple[int, float]]] = {}
-    for section in ("train", "eval"):
-        prefix = f"{section}/{module}/" if module else f"{section}/"
-        for record in records:
-            for key, value in record.items():
-                name = key.removeprefix(prefix)
-                if name != key and name not in _UNDRAWN and value is not None:
-                    title = name + _OWN if section == "train" and "loss" not in name else name
-                    series.setdefault((title, section == "eval"), []).append((record["train_iter"], value))
-    # A training figure that never changes, such as a learning rate, makes a chart that says nothing.
-    return {key: points for key, points in series.items() if key[1] or len(points) == 1 or np.ptp(points, axis=0)[1]}
 
 
 def _online(records: Sequence[dict[str, Any]]) -> charts.Online | None:

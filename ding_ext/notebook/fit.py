@@ -1,0 +1,139 @@
+"""Trains a policy in one call."""
+
+import os
+import signal
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from pandas import DataFrame
+
+from ding_ext.acting.environments import EnvSource, require_source
+from ding_ext.algorithms.registry import entry_named
+from ding_ext.cli.logs import Logs
+from ding_ext.cli.request import Request
+from ding_ext.cli.train import read_logs, train
+from ding_ext.config.files import Config, undotted
+from ding_ext.configure.build import import_all, in_sections, modules_to_import, refuse_reading
+from ding_ext.data.dataset.fitting import has_choices
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.formats.paths import Paths
+from ding_ext.errors import DataError, Interrupted, SettingError
+from ding_ext.notebook.fitted import FittedAgent
+from ding_ext.notebook.own_task import own_task
+from ding_ext.notebook.progress import FitProgress
+from ding_ext.settings import Reading, Settings, lookup, merged, settings_of, whole_number
+from ding_ext.training.randomness import seeded
+
+_ONE_PROCESS = {"learners": 1}
+
+
+def fit(
+    data: Paths | DataFrame | OfflineDataset,
+    policy: str | None = None,
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    env: EnvSource | None = None,
+    **settings: Any,
+) -> FittedAgent:
+    """Train as `ding-ext train` does. Return the final policy as `load_policy` would, with `history` and `plot()`.
+
+    `policy` is an algorithm's name. By default it is `iql`, or `discrete_iql` for discrete actions, or `bc` for a log
+    with no rewards. `env` is played at each evaluation: a Gymnasium id, a function that makes an environment, or
+    DI-engine's env manager. `out` is a folder to keep the run in; without it, nothing stays on disk.
+    `settings` are those of `load_dataset` (`columns=`, `bandit=`) and of `make_policy` (`batch_size=`, `held_out=`).
+
+    The result follows from `seed`. The caller's random generators are left as they were.
+    """
+    if policy is not None and not isinstance(policy, str):
+        raise SettingError(f"policy is an algorithm's name, such as 'iql', not a {type(policy).__name__}.")
+    if "exp_name" in settings:
+        raise SettingError("Name the run's folder by out=, not by exp_name.")
+    with own_task(), seeded(0, torch.device("cpu")), ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ding_ext-")) if out is None else out)
+        arguments = {"exp_name": str(folder), "seed": whole_number("seed", seed, least=0)}
+        if steps is not None:
+            settings["steps"] = whole_number("steps", steps)
+        request, logs = _prepared(data, policy, env, arguments, settings)
+        if out is None and settings_of(request.overrides).resume:
+            raise SettingError("resume goes on with the run in a folder. Name it: out=FOLDER.")
+        try:
+            train(request, request.given(), logs, _ONE_PROCESS, partial(FitProgress, is_kept=out is not None))
+        except Interrupted as error:
+            reason, train_iter, _ = error.args
+        else:
+            return FittedAgent(folder.expanduser())
+    outcome = "" if out is None else f" It is saved in {out}: go on with resume=True."
+    _pass_on(reason, f"Stopped after update {train_iter:,}.{outcome}")
+
+
+def default_policy(dataset: OfflineDataset, discrete: bool | None) -> str:
+    """These stay near the logged actions, and need little tuning."""
+    if not dataset.log.spec.objective.rewarded:
+        return "bc"
+    return "discrete_iql" if has_choices(dataset.log, "both", discrete) else "iql"
+
+
+def _prepared(
+    data: Any, policy: str | None, env: EnvSource | None, arguments: Config, settings: Config
+) -> tuple[Request, Logs]:
+    """Read the log first. The default policy depends on it, and so do the names of a policy's settings."""
+    import_all(modules_to_import(settings))
+    if policy is not None:
+        entry_named(policy)  # a misspelling shows before the log is read
+    if isinstance(env, str):
+        settings = {**settings, "env": env}
+    elif env is not None:
+        require_source(env)
+    general, of_policy = _divided(settings)
+    trust_pickle = bool(of_policy.pop("trust_pickle", False))
+    overrides = merged(arguments, general, {"policy": {"type": policy}} if policy else {})
+    if isinstance(data, OfflineDataset):
+        refuse_reading(overrides, Reading.model_fields, "load_dataset")
+    in_memory = isinstance(data, DataFrame | OfflineDataset)
+    if not in_memory:
+        overrides = merged(overrides, {"policy": {"collect": {"data_path": _paths(data)}}})
+    imports = tuple(modules_to_import(settings))
+    request = Request(None, overrides, trust_pickle, imports, needs_policy=False)
+    request = replace(request, data=data if in_memory else None, env=None if isinstance(env, str) else env)
+
+    given = request.given()
+    logs = read_logs(request, given)
+    name = lookup(given.cfg, "policy.type") or default_policy(logs.sample, settings_of(given.cfg).discrete)
+    named = in_sections(of_policy, entry_named(name), logs.sample)
+    return replace(request, overrides=merged(named, overrides, {"policy": {"type": name}})), logs
+
+
+def _divided(settings: Config) -> tuple[Config, Config]:
+    """Return the section `offline`, and the other settings as they were given."""
+    sections, others = [], {}
+    for key, value in settings.items():
+        name = f"offline.{key}" if key in Settings.model_fields else key
+        if name.partition(".")[0] != "offline":
+            others[key] = value
+        elif value is not None:
+            sections.append(undotted({name: os.fspath(value) if isinstance(value, os.PathLike) else value}))
+    return merged(*sections), others
+
+
+def _paths(data: Any) -> str | list[str]:
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    if isinstance(data, list | tuple) and data and all(isinstance(each, str | os.PathLike) for each in data):
+        return [os.fspath(each) for each in data]
+    raise DataError(
+        f"fit takes a path, a list of paths, a DataFrame or an OfflineDataset, not this {type(data).__name__}."
+    )
+
+
+def _pass_on(reason: str, message: str) -> NoReturn:
+    """The run held a signal back until its step was over. Now it goes to the caller's own handler."""
+    print(message, flush=True)
+    signal.raise_signal(signal.Signals[reason])
+    raise KeyboardInterrupt(message)  # the handler has returned, but there is no policy to give
