@@ -275,8 +275,12 @@ def report(runs: tuple[Path, ...], out: Path | None, **flags: Any) -> None:
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="A setting of every run.")
 @click.option("--all", "every", is_flag=True, help="Rank all the runs' checkpoints, and not only the final ones.")
 @click.option("--env", metavar="ID", help="A Gymnasium id or module:function, to play the best candidates in.")
+@click.option("--benchmark", is_flag=True, help="Play every run in --env as it trains, and estimate nothing.")
 @click.option(
-    "--episodes", type=click.IntRange(1), metavar="N", help="To play in all.  [default: 5 for each candidate]"
+    "--episodes",
+    type=click.IntRange(1),
+    metavar="N",
+    help="To play in all, or in each evaluation of a benchmark.  [default: 5 for each candidate, or 10]",
 )
 @_objective_options
 @click.option("--out", metavar="FOLDER", type=_PATH, help="[default: runs/sweep-DATA]")

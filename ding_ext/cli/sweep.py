@@ -23,12 +23,14 @@ from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import RunError, SettingError
 from ding_ext.run import layout
 from ding_ext.run.imports import require_trusted
-from ding_ext.settings import Reading, merged, settings_of, source_of
+from ding_ext.settings import Reading, Settings, merged, settings_of, source_of
 from ding_ext.sweep.plan import Plan, trials_of
 from ding_ext.sweep.running import OUTPUT, run_all
 
 if TYPE_CHECKING:
     from ding_ext.run.assessment import Assessment
+
+_OF_RANKING = {f"offline.{name}" for name in ("horizon", "discount", "eval_episodes", "score_range")}
 
 
 def sweep(
@@ -44,7 +46,10 @@ def sweep(
         raise SettingError(f"{out} exists, and holds no sweep. Name another folder.")
     if flags["episodes"] and not flags["env"] and flags["data"]:
         raise SettingError("--episodes are played in an environment. Name it: --env ID.")
-    settings_of(assigned(flags["assignments"]))
+    settings = settings_of(assigned(flags["assignments"]))
+    if flags["benchmark"] and flags["data"]:
+        flags["assignments"] = _benchmark_assignments(settings, flags)
+        flags["episodes"] = None
     plan = None if flags["data"] else _resumed(out, imports, **flags)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not as_json:
@@ -63,12 +68,28 @@ def sweep(
         lock.release()
 
 
+def _benchmark_assignments(settings: Settings, flags: dict[str, Any]) -> list[str]:
+    """What --set gives every run. With nothing to estimate, no episode is held out unless the user asks."""
+    if not flags["env"]:
+        raise SettingError("A benchmark plays its runs in an environment. Name it: --env ID.")
+    if flags["every"] or {flags["horizon"], flags["discount"], settings.horizon, settings.discount} != {None}:
+        raise SettingError("A benchmark counts whole, undiscounted episodes. It takes no --all, horizon or discount.")
+    own = {"env": flags["env"], "eval_episodes": flags["episodes"]}
+    own = {name: value for name, value in own.items() if value is not None}
+    if twice := own.keys() & settings.model_fields_set:
+        raise SettingError(f"A flag already sets offline.{min(twice)}. Leave out that --set.")
+    added = [f"offline.{name}={json.dumps(value)}" for name, value in own.items()]
+    return ["offline.held_out=0", *flags["assignments"], *added]
+
+
 def _resumed(out: Path, imports: Sequence[str], trust_pickle: bool, episodes: int | None, **others: Any) -> Plan:
     """Return the stored plan. It runs no code that the user has not allowed again."""
     changes = {**others.pop("reading"), **{name: each for name, each in others.items() if each is not False}}
     if given := [name for name, value in changes.items() if value not in (None, (), {})]:
         raise SettingError(f"To change a sweep's {min(given)}, give its whole command again, with --data.")
     plan = Plan.at(out)
+    if episodes and plan.benchmark:
+        raise SettingError("A benchmark's runs all play the same episodes. For other --episodes, begin a new one.")
     if episodes and plan.env is None:
         raise SettingError("This sweep has no environment. Give its whole command again, with --env.")
     own = {"policy": {"import_names": plan.imports}, "offline": {"env": plan.env}}
@@ -102,6 +123,7 @@ def _planned(out: Path, imports: Sequence[str], data: Sequence[str], reading: di
         every_checkpoint=flags["every"],
         env=flags["env"],
         episodes=flags["episodes"],
+        benchmark=flags["benchmark"],
     )
 
 
@@ -147,6 +169,8 @@ def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading
     entries = {name: entry_named(name) for name in grid}
     for policy, key, values in (each.groups() for each in matches):
         owners = {name: full_name(key, entries[name], dataset) for name in ([policy] if policy else grid)}
+        if shared := _OF_RANKING.intersection(owners.values()):
+            raise SettingError(f"Runs are compared with one {min(shared)}. Give it by --set, and not by --grid.")
         if not any(owners.values()):
             raise SettingError(f"{key} is no setting of {' or '.join(owners)}. `ding-ext settings POLICY` lists them.")
         for name, setting in owners.items():
@@ -167,6 +191,7 @@ def _slots(jobs: int | None, cuda: bool) -> list[str | None]:
 def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None:
     from ding_ext.cli import report
     from ding_ext.cli.evaluate import as_data
+    from ding_ext.report.page import render
     from ding_ext.run.assessment import Assessor
     from ding_ext.run.logs import RunLogs
     from ding_ext.sweep.candidates import play, ranked
@@ -175,6 +200,8 @@ def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None
     report.require_free(page)
     cuda = uses_cuda(device)
     failed = _train_and_score(plan, _slots(jobs, cuda), device, quiet=as_json)
+    if plan.benchmark:
+        return _report_benchmark(plan, failed, page, as_json)
     with stages() as stage:
         assessor = Assessor(RunLogs(plan.trusts_pickles), plan.overrides, cuda, stage)
         subjects = [each for run in plan.begun() for each in report.subjects_of(run, plan, assessor)]
@@ -188,12 +215,41 @@ def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None
     order = ranked(candidates, [plan.played.get(each.key, []) for each in candidates])
     plan.chosen = order[0].key
     plan.save()
-    report.write(subjects, page)
+    report.write(render(subjects), page)
     if as_json:
         rows = [{"run": str(each.run), "played": plan.played.get(each.key, []), **as_data(each)} for each in order]
         print(json.dumps({"chosen": rows[0], "ranking": rows, "failed": failed, "report": str(page)}))
     else:
         print_lines([*_lines(plan, order, failed), f"The report is {page}."])
+
+
+def _report_benchmark(plan: Plan, failed: dict[str, str], page: Path, as_json: bool) -> None:
+    from ding_ext.cli.report import write_benchmarks
+    from ding_ext.report.benchmark import final_rows
+    from ding_ext.sweep.results import STATISTICS, Results
+
+    results = Results.of(plan)
+    failed = {**dict.fromkeys(results.missing, "It has no final return."), **failed}
+    if not results.experiments:
+        raise RunError(f"Every run failed. The first: {next(iter(failed.values()))}")
+    _, *tables = map(str, write_benchmarks([results], page))
+    finals = final_rows(results)
+    if as_json:
+        print(json.dumps({"results": finals, "failed": failed, "report": str(page), "tables": tables}))
+        return
+    rows = [["Policy", "Seeds", "Mean", "Interquartile mean"]]
+    for row in finals:
+        rows.append([row["policy"], str(row["seeds"]), *(_figure(row, name) for name in STATISTICS)])
+    print_lines(["", f"The final return in {plan.env}, with 95% intervals over seeds.", "", *aligned(rows)])
+    print_lines([*(f"{name}  failed: {cause}" for name, cause in failed.items()), ""])
+    print_lines([f"The report is {page}, with CSV files beside it."])
+
+
+def _figure(row: dict[str, Any], name: str) -> str:
+    from ding_ext.report.wording import number
+
+    interval = f" ({number(row[f'{name}_low'])} to {number(row[f'{name}_high'])})"
+    return number(row[name]) + (interval if row["seeds"] > 1 else "")
 
 
 def _train_and_score(plan: Plan, slots: Sequence[str | None], device: str, quiet: bool) -> dict[str, str]:
@@ -202,7 +258,7 @@ def _train_and_score(plan: Plan, slots: Sequence[str | None], device: str, quiet
     if not quiet:
         print_lines([f"{count} runs, {min(len(slots), count)} at a time. Each writes its own {OUTPUT}."])
     with stages() as stage, closing(run_all(plan, slots, device)) as tasks:
-        advance = stage("Training and scoring", 2 * count)
+        advance = stage("Training", count) if plan.benchmark else stage("Training and scoring", 2 * count)
         for task, cause in tasks:
             advance()
             if cause is not None:

@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
+from pandas import DataFrame
 
 from ding_ext.run.assessment import Assessment
 
@@ -89,6 +90,20 @@ def curves(lines: Sequence[Curve], switches: Collection[int]) -> str:
         for update in switches:
             axes.axvline(update, **_SWITCH)
         draw_curves(axes, lines)
+    return chart.uri
+
+
+def bands(curves: Sequence[tuple[str, DataFrame]], statistic: str) -> str:
+    """Each table has a row for each update, and columns for the statistic and the ends of its interval."""
+    chart = Chart(5.2, 3.1)
+    with chart.axes("update") as axes:
+        for colour, table in curves:
+            low, high = (table[f"{statistic}_{end}"].to_numpy(float) for end in ("low", "high"))
+            if len(table) == 1:
+                axes.vlines(table.index, low, high, color=colour, alpha=0.5)
+            axes.fill_between(table.index, low, high, color=colour, alpha=0.18, linewidth=0)
+            axes.plot(table[statistic], "o-" if len(table) < 40 else "-", color=colour, linewidth=1.6, markersize=3)
+        axes.set_ylabel("return")
     return chart.uri
 
 

@@ -24,6 +24,13 @@ def is_report(path: Path) -> bool:
     return head.startswith(b"<!doctype html>") and " \N{MIDDLE DOT} ding_ext</title>".encode() in head
 
 
+def template(name: str, **functions: Any) -> jinja2.Template:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("ding_ext.report", ""), autoescape=True)
+    environment.filters["number"] = lambda value, sign="": wording.number(value, sign).replace("-", "\N{MINUS SIGN}")
+    environment.globals.update(functions, wording=wording, draw=charts)
+    return environment.get_template(name)
+
+
 def render(subjects: Sequence[Subject]) -> str:
     names = [each.path.absolute().name for each in subjects]
     if len(set(names)) < len({each.path for each in subjects}):
@@ -44,10 +51,7 @@ def render(subjects: Sequence[Subject]) -> str:
             curves.setdefault(name, []).append((run["colour"], held_out, points))
     online = [(run["colour"], run["online"]) for run in reversed(ordered) if run["online"]]
     drawn = [(name, charts.curves(curves[name], {each.switch for _, each in online})) for name in in_order(curves)]
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("ding_ext.report", ""), autoescape=True)
-    environment.filters["number"] = lambda value, sign="": wording.number(value, sign).replace("-", "\N{MINUS SIGN}")
-    environment.globals.update(wording=wording, draw=charts, run_of=runs.get)
-    return environment.get_template("page.html").render(
+    return template("page.html", run_of=runs.get).render(
         runs=ordered,
         logs=logs,
         online=online and charts.online_returns(online),

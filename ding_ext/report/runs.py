@@ -19,9 +19,13 @@ from ding_ext.sweep.plan import Plan
 
 #: D4RL's returns of random and expert play (Fu and others, 2020).
 _RANGES = {"hopper": (-20.27, 3234.3), "halfcheetah": (-280.18, 12135.0), "walker2d": (1.63, 4592.3)}
-_RANGE_STEPS = 1000
+RANGE_STEPS = 1000
 #: Settings that may differ between the seeds of one experiment.
 _OF_A_SEED = ("policy.schema", "policy.cuda", "offline.resume", "policy.rtg_", "policy.model.max_timestep")
+
+
+def d4rl_range(names: str) -> tuple[float, float] | None:
+    return next((span for name, span in _RANGES.items() if name in names.lower()), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +71,7 @@ class Subject:
         names = f"{self.plan and self.plan.env} {lookup(self.config, 'offline.env')} "
         names += Path(str(np.ravel(lookup(self.config, "policy.collect.data_path", default=""))[0])).name
         objective = self.best.result.objective
-        known = (span for name, span in _RANGES.items() if name in names.lower())
-        return next(known, None) if (objective.horizon, objective.discount) == (_RANGE_STEPS, 1) else None
+        return d4rl_range(names) if (objective.horizon, objective.discount) == (RANGE_STEPS, 1) else None
 
     @cached_property
     def settings(self) -> dict[str, str]:

@@ -77,14 +77,14 @@ class RunLogs:
 
     def __init__(self, trust_pickle: bool, paths: Sequence[str] = (), changes: Mapping[str, Any] | None = None) -> None:
         self._trust_pickle = trust_pickle
-        self._paths = list(paths)
+        self.paths = list(paths)
         self._changes = changes or {}
         self._loaded: dict[str, OfflineDataset] = {}
 
     def of(self, run: Path, module: str) -> ScoringData:
-        if self._paths:
-            reading = reading_like(run, self._paths, self._changes, module)
-            return ScoringData(self._load({"path": self._paths, **reading}))
+        if self.paths:
+            reading = reading_like(run, self.paths, self._changes, module)
+            return ScoringData(self._load({"path": self.paths, **reading}))
         first = layout.described(run).held_out.get(module)
         if first is None:
             raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")

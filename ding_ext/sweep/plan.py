@@ -15,7 +15,7 @@ from ding_ext.config.files import Config, assigned
 from ding_ext.errors import SettingError
 from ding_ext.run import layout
 
-VERSION = 1
+VERSION = 2
 _MOST_RUNS = 1000
 #: A plan may come from anyone, so it holds only flags whose effect we know.
 _FLAG = (
@@ -31,6 +31,10 @@ class Trial(BaseModel):
     settings: dict[str, str]
     seed: int
 
+    @property
+    def described_settings(self) -> list[str]:
+        return _described(self.settings)
+
 
 class Plan(BaseModel):
     version: int = VERSION
@@ -43,6 +47,8 @@ class Plan(BaseModel):
     every_checkpoint: bool = False
     env: str | None = None
     episodes: int | None = None
+    #: Every run plays in `env` as it trains, and nothing is estimated.
+    benchmark: bool = False
     #: For each `run:checkpoint`, the returns of the episodes played so far. Episode i has seed i for all.
     played: dict[str, list[float]] = {}
     chosen: str | None = None
@@ -73,6 +79,9 @@ class Plan(BaseModel):
         shared = [flag.removeprefix("--set=") for flag in self.flags if flag.startswith("--set=")]
         return assigned([*shared, *(f"{key}={value}" for key, value in trial.settings.items())])
 
+    def is_trained(self, trial: Trial) -> bool:
+        return layout.checkpoint_path(self.folder / trial.name, "final").exists()
+
     def begun(self) -> list[Path]:
         return [run for trial in self.trials if ((run := self.folder / trial.name) / layout.MARKER).exists()]
 
@@ -88,12 +97,16 @@ class Plan(BaseModel):
         return self.model_copy(update={"played": earlier.played if same else {}})
 
 
+def _described(settings: dict[str, str]) -> list[str]:
+    return [f"{key.rpartition('.')[2]}={value}" for key, value in settings.items()]
+
+
 def trials_of(grid: Grid, seeds: int) -> list[Trial]:
     trials: dict[str, Trial] = {}
     for seed, (policy, axes) in itertools.product(range(seeds), grid):
         for values in itertools.product(*axes.values()):
             settings = dict(zip(axes, values, strict=True))
-            parts = [policy, *(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items()), f"seed{seed}"]
+            parts = [policy, *_described(settings), f"seed{seed}"]
             name = re.sub(r"[^\w.=+-]+", "_", "-".join(parts), flags=re.ASCII)[-200:]
             trial = Trial(name=name, policy=policy, settings=settings, seed=seed)
             if trials.setdefault(name, trial) != trial:

@@ -4,16 +4,17 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
 
 from ding_ext.data.formats.addresses import for_children
+from ding_ext.errors import RunError
 from ding_ext.run import layout
 from ding_ext.sweep.plan import Plan, Trial
 
 OUTPUT = "output.txt"
-_SECONDS_TO_SAVE = 30
 
 
 @dataclass(frozen=True)
@@ -38,47 +39,52 @@ def _arguments(plan: Plan, task: Task, device: str) -> list[str]:
 
 def run_all(plan: Plan, slots: Sequence[str | None], device: str) -> Generator[tuple[Task, str | None], None, None]:
     """Give each task as it ends, with the cause if it failed. A slot is a GPU's index, or None."""
-    trained = [trial for trial in plan.trials if layout.checkpoint_path(plan.folder / trial.name, "final").exists()]
-    waiting = [Task(trial, "evaluate" if trial in trained else "train") for trial in plan.trials]
-    running: dict[int, tuple[Task, subprocess.Popen[bytes]]] = {}
-    try:
+    waiting = [Task(trial, "evaluate" if plan.is_trained(trial) else "train") for trial in plan.trials]
+    waiting = [task for task in waiting if task.command == "train" or not plan.benchmark]
+    if not waiting:
+        return
+    running: dict[int, Task] = {}
+    with _worker() as worker:
         while waiting or running:
-            for slot in sorted(set(range(len(slots))) - set(running)):
-                # The first to be scored fits the log's models. Others would only wait for it, while they could train.
-                fitting = not (plan.folder / layout.MODELS).exists()
-                scores = not (fitting and any(task.command == "evaluate" for task, _ in running.values()))
-                ready = sorted(waiting, key=lambda task: (task.command == "evaluate") != scores)
-                if ready:
-                    waiting.remove(ready[0])
-                    running[slot] = ready[0], _start(plan, ready[0], slots[slot], device)
-            time.sleep(0.1)
-            for slot, (task, process) in [each for each in running.items() if each[1][1].poll() is not None]:
-                del running[slot]
-                process.communicate()
-                if not process.returncode and task.command == "train":
-                    waiting.append(Task(task.trial, "evaluate"))
-                yield task, _cause(plan, task, process.returncode) if process.returncode else None
-    finally:
-        for _, process in running.values():
-            process.terminate()
-        for _, process in running.values():
-            try:
-                process.communicate(timeout=_SECONDS_TO_SAVE)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.communicate()
+            for slot in sorted(set(range(len(slots))) - set(running))[: len(waiting)]:
+                running[slot] = _next_task(plan, waiting, running.values())
+                waiting.remove(running[slot])
+                run = plan.folder / running[slot].trial.name
+                run.mkdir(exist_ok=True)
+                worker.send((slot, str(run), str(run / OUTPUT), slots[slot], _arguments(plan, running[slot], device)))
+            slot, code = worker.recv()
+            task = running.pop(slot)
+            if not code and task.command == "train" and not plan.benchmark:
+                waiting.append(Task(task.trial, "evaluate"))
+            yield task, _cause(plan, task, code) if code else None
 
 
-def _start(plan: Plan, task: Task, gpu: str | None, device: str) -> subprocess.Popen[bytes]:
-    run = plan.folder / task.trial.name
-    run.mkdir(exist_ok=True)
-    variables = {**os.environ, "OMP_NUM_THREADS": "1", **({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})}
-    variables.update(for_children())
-    command = [sys.executable, "-m", "ding_ext.sweep.worker", str(run), *_arguments(plan, task, device)]
-    with (run / OUTPUT).open("ab") as output:
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=variables, start_new_session=True
+def _next_task(plan: Plan, waiting: Sequence[Task], running: Iterable[Task]) -> Task:
+    """The first to be scored fits the log's models. Others would only wait for it, while they could train."""
+    fitting = not (plan.folder / layout.MODELS).exists() and any(task.command == "evaluate" for task in running)
+    return min(waiting, key=lambda task: (task.command == "evaluate") == fitting)
+
+
+@contextmanager
+def _worker() -> Iterator[Connection]:
+    """Start the process that forks the runs. On leaving, they save themselves and end."""
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "ding_ext.sweep.worker", str(theirs.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env={**os.environ, "OMP_NUM_THREADS": "1", **for_children()},
+            start_new_session=True,
         )
+    try:
+        yield ours
+    except (EOFError, ConnectionError):
+        raise RunError("The process that starts the runs has ended. To go on, give the same command again.") from None
+    finally:
+        ours.close()
+        process.communicate()
 
 
 def _cause(plan: Plan, task: Task, code: int) -> str:

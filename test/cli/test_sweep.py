@@ -46,6 +46,19 @@ def test_a_sweep_outlives_a_kill_and_a_failed_run_and_spends_its_episodes():
     assert "sweep format 99" in refuse("report", "sweep")
 
 
+@pytest.mark.slow
+def test_a_horizon_among_the_settings_counts_and_the_runs_share_one_import(monkeypatch, capfd):
+    succeed("collect", "Pendulum-v1", "log.npz", "--episodes", 10)
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    settings = [f"--set=offline.{each}" for each in ("horizon=20", "discount=1", "fqe_steps=2", "model_steps=2")]
+    flags = "--data=log.npz", "--policy=bc", "--steps=1", "--seeds=2", "--env=Pendulum-v1", "--episodes=2"
+    chosen = succeed("sweep", *flags, *settings, "--out=sweep", "--json")["chosen"]
+    rewards = [step["reward"] for _, step in load_policy(chosen["run"]).actor.play("Pendulum-v1", [0])]
+    assert chosen["horizon"] == 20 and chosen["played"][0] == pytest.approx(sum(rewards[:20]))
+    outputs = [capfd.readouterr().err, *(path.read_text() for path in Path("sweep").glob("*/output.txt"))]
+    assert [" ding.policy.cql\n" in each for each in outputs] == [True, False, False]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
