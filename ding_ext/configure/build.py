@@ -14,7 +14,8 @@ from easydict import EasyDict
 from torch import nn
 
 from ding_ext.algorithms.adapter import builder_of, redirect_eval_mode
-from ding_ext.algorithms.registry import Entry, default_config, entry_named
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS
+from ding_ext.algorithms.registry import Entry, algorithm_of, default_config, entry_named
 from ding_ext.algorithms.settings import LogInfo
 from ding_ext.config.files import Config, Origin, undotted
 from ding_ext.config.plain import decode, flatten
@@ -24,6 +25,8 @@ from ding_ext.configure.spec import fitted, started_as, with_source
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, suggestion
+from ding_ext.gpu import gpu_works
+from ding_ext.run.live import note_scaling
 from ding_ext.settings import Reading, Settings, Splitting, Streaming, lookup, merged, seed_of, settings_of
 from ding_ext.spec.spec import from_json
 from ding_ext.training.randomness import global_state, seeded
@@ -62,12 +65,13 @@ def make_policy(
     with seeded(cfg.seed, device):
         policy = build(entry, cfg)
         MADE[policy] = Made(cfg, dataset, global_state(device))
+    note_scaling(algorithm_of(policy), MADE[policy].fit, cfg)
     redirect_eval_mode(policy)
     return cfg, policy
 
 
 def device_of(cfg: EasyDict) -> torch.device:
-    return torch.device("cuda" if cfg.policy.cuda and torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if cfg.policy.cuda and gpu_works() else "cpu")
 
 
 def modules_to_import(settings: Config) -> list[str]:
@@ -144,7 +148,9 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     offline = merged(checks.offline_equivalents(overrides if origin == "run" else given), given.get("offline") or {})
     if origin != "run":
         images = builder_of(algorithm).takes_images and discrete
-        pictures = builder_of(algorithm).takes_pictures and lookup(given, "policy.model.obs_shape") is None
+        sized = lookup(given, "policy.model.obs_shape", "policy.model.state_dim") is not None
+        had_no_encoder = started is not None and not lookup(started, "model.images")
+        pictures = builder_of(algorithm).takes_pictures and not sized and not had_no_encoder
         layout = shapes.obs_layout(dataset, settings_of(given), images, pictures)
         layout = "as_logged" if own_model or not entry.exact else layout
         own = (
@@ -175,7 +181,8 @@ def resolve(given: Config, origin: Origin, overrides: Config, entry: Entry, data
     if not own_model:
         shapes.check_stock_model(given["policy"], entry, log)
     fixed = {"offline": offline, "policy": {"multi_gpu": False, "type": entry.name}}
-    cfg = _compiled(merged({"policy": {**ours, "cuda": torch.cuda.is_available()}}, given, fixed), entry)
+    cuda = lookup(given, "policy.cuda") is None and gpu_works()  # asking starts CUDA
+    cfg = _compiled(merged({"policy": {**ours, "cuda": cuda}}, given, fixed), entry)
     builder_of(algorithm).check(cfg.policy)
     return cfg
 
@@ -184,7 +191,7 @@ def _known_settings(entry: Entry, log: LogInfo) -> Mapping[str, Any]:
     """Return every dotted name that the policy takes, with its default; the algorithm's own come first."""
     ours = merged(default_config(entry.algorithm, log), builder_of(entry.algorithm).needs(log))
     known = {**flatten({"policy": ours}), **flatten({"policy": merged(_compiled({"policy": {}}, entry).policy, ours)})}
-    unlisted = [*checks.UNLISTED, *(f"policy.{name}" for name in entry.algorithm.settings)]
+    unlisted = [*checks.UNLISTED, *(f"policy.{name}" for name in (*entry.algorithm.settings, *IMAGE_SETTINGS))]
     if "policy.learn.discount_factor" not in known:  # a policy with no discount of its own has one for estimates
         unlisted.append("policy.discount_factor")
     return {**known, **{name: None for name in unlisted if name not in known}}

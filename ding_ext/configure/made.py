@@ -18,6 +18,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, fit_processor
 from ding_ext.errors import SettingError
 from ding_ext.protocols import Config
+from ding_ext.run.live import note_scaling
 from ding_ext.settings import settings_of
 from ding_ext.spec.matching import action_converter
 from ding_ext.spec.processor import Processor
@@ -69,6 +70,7 @@ def act_in_logs_units(cfg: Config, processor: Processor) -> None:
     """Put the processor into the eval mode of the policy that came with this config, if there is one."""
     for policy in [policy for policy, made in MADE.items() if made.cfg is cfg]:
         algorithm = algorithm_of(policy)
+        note_scaling(algorithm, processor, cfg)
         mode = EvalMode(Actor(algorithm, processor, settings_of(cfg)))
         adapter_of(algorithm).install_eval_mode(mode.forward, mode.reset)
 

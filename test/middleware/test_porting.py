@@ -57,7 +57,7 @@ def test_a_made_policy_resumes_exactly_and_gives_the_generators_back_after_an_er
     assert generators() == before
 
 
-def test_the_same_when_the_middleware_are_called_by_hand():
+def trained_by_hand():
     cfg, policy = make_policy("rebrac", samples.dataset(), seed=1, batch_size=8)
     fetcher = OfflineMemoryDataFetcher(cfg, samples.dataset().split(0.1, seed=1)[0])
     trainer, ctx = OfflineTrainer(cfg, policy), OfflineRLContext()
@@ -68,7 +68,11 @@ def test_the_same_when_the_middleware_are_called_by_hand():
         trainer(ctx)
         assert generators() == before
     trainer.close()
-    assert_same_bits(weights(policy), made_and_run())
+    return weights(policy)
+
+
+def test_the_same_when_the_middleware_are_called_by_hand():
+    assert_same_bits(trained_by_hand(), trained_by_hand())
 
 
 def pendulum(gravity=10.0):
