@@ -30,6 +30,8 @@ from ding_ext.training.randomness import seeded
 InMemory = MapStyleDataset | TrainingData | Minibatches
 #: Also anything with Ray Data's `iter_batches`.
 Streamed = Iterable[Any] | TrainingData
+#: Called outside a task, middleware share only `ctx`. A fetcher leaves itself there under this name, for the trainer.
+BY_HAND = "ding_ext_fetcher"
 
 
 class Fetcher(Middleware):
@@ -45,6 +47,8 @@ class Fetcher(Middleware):
         self.samplers = {} if sampler is None else by_module(sampler, "sampler")
         require_known(self.samplers, self.loaders, "a sampler", "data")
         self._samplings = {module: self._sampling(module) for module in self.samplers}
+        #: The output in this step whose priorities the samplers have had.
+        self._reported: Any = None
         #: Set by a collector, to make each batch in place of the loader.
         self.draw: Callable[[Context, Loader], Any] | None = None
         self._fetchers: Fetchers | None = None
@@ -108,6 +112,10 @@ class Fetcher(Middleware):
     def on_start(self, ctx: Context) -> None:
         job, peers = self._pipeline.job, self._pipeline.learners
         self._is_first_step = True
+        if not self._pipeline.in_task:
+            if any(hasattr(sampler, "update") for sampler in self.samplers.values()):
+                raise RunError("A sampler gets its priorities at the end of a step. Pass its fetcher to task.use.")
+            vars(ctx)[BY_HAND] = self
         if self.draw is not None and not any(stage.kind == "collector" for stage in self._pipeline.stages):
             raise RunError("This fetcher has served an OnlineCollector. To train without it, build another.")
         self._fetchers = Fetchers(job, self._parts) if job is not None and job.roster.fetchers else None
@@ -131,6 +139,8 @@ class Fetcher(Middleware):
             assert self._fetchers is not None
             self._fetchers.serve()
             return self._pipeline.finish()
+        if self._samplings:
+            self._report_priorities(ctx)  # a step may fetch and train several times
         try:
             if (loader := self.loaders.get(SOLE)) is not None:
                 ctx.train_data = loader.next() if self.draw is None else self.draw(ctx, loader)
@@ -162,11 +172,20 @@ class Fetcher(Middleware):
         return any(source.ended for source in sources)
 
     def after_step(self, ctx: Context, last: bool) -> None:
-        """Hand the samplers the priorities that this step's update has given, by any trainer."""
-        for module, sampling in self._samplings.items() if ctx.train_output is not None else ():
+        if self._samplings:
+            self._report_priorities(ctx)
+            self._reported = None
+
+    def _report_priorities(self, ctx: Context) -> None:
+        """Hand the samplers those of the last batch, if any trainer has made an update since."""
+        output = ctx.train_output
+        if output is None or output is self._reported:
+            return
+        self._reported = output
+        for module, sampling in self._samplings.items():
             with blamed(module):
                 name = "priority" if module == SOLE else f"{module}/priority"
-                priority = ctx.train_output.get(name) if isinstance(ctx.train_output, Mapping) else None
+                priority = output.get(name) if isinstance(output, Mapping) else None
                 sampling.report(priority, self._pipeline.learners, has_more_rows=self.draw is not None)
 
     def saved_state(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ding_ext.configure.checks import refuse_loading
 from ding_ext.configure.made import RawBatches, made_for
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import JobError, RunError, SettingError, warn
+from ding_ext.middleware.fetcher import BY_HAND, Fetcher
 from ding_ext.middleware.pipeline import Middleware, algorithms_of
 from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies
@@ -47,6 +48,7 @@ class OfflineTrainer(Middleware):
         self._updates: dict[str, Update] = {}
         #: For the modules whose batches come from a fetcher that is not ours.
         self._raw: dict[str, RawBatches] = {}
+        self._fetcher_by_hand: Fetcher | None = None
         self._noise: OwnNoise | None = None
         #: Outputs whose losses have not been looked at, each with the number of its update.
         self._unchecked: list[tuple[int, Any]] = []
@@ -57,6 +59,8 @@ class OfflineTrainer(Middleware):
         return {"module_ids": ", ".join(self.algorithms), **super().fingerprint()}
 
     def processors(self) -> dict[str, Processor]:
+        if self._fetcher_by_hand is not None:
+            return self._fetcher_by_hand.processors()
         return {module: batches.processor for module, batches in self._raw.items()}
 
     def adopt(self, module: str, processor: Processor) -> None:
@@ -66,7 +70,9 @@ class OfflineTrainer(Middleware):
     def on_start(self, ctx: Context) -> None:
         learners, job = self._pipeline.learners, self._pipeline.job
         self._has_noted_scaling = False
-        if fed := [module for stage in self._pipeline.stages if stage is not self for module in stage.processors()]:
+        self._fetcher_by_hand = None if self._pipeline.in_task else getattr(ctx, BY_HAND, None)
+        others = [stage for stage in (*self._pipeline.stages, self._fetcher_by_hand) if stage and stage is not self]
+        if fed := [module for stage in others for module in stage.processors()]:
             require_known(fed, self.algorithms, "data", "policy")
             require_known(self.algorithms, fed, "a policy", "data")
         for module, algorithm in self.algorithms.items():

@@ -7,6 +7,7 @@ import pipelines
 import pytest
 import samples
 import torch
+from ding.framework import OfflineRLContext
 from pipelines import UNSCALED, assert_same_bits, crash_at, metrics, weights
 
 from ding_ext import (
@@ -15,6 +16,7 @@ from ding_ext import (
     OfflineError,
     OfflineMemoryDataFetcher,
     OfflineTrainer,
+    OnlineCollector,
     PrioritisedSampler,
     TrainingData,
 )
@@ -192,3 +194,50 @@ def test_resuming_with_another_sampler_is_refused(then, now, message):
     train("td3_bc", then, 1)
     with pytest.raises(OfflineError, match=message):
         train("td3_bc", now, 2)
+
+
+class Listening(Backwards):
+    def __init__(self):
+        super().__init__()
+        self.heard = []
+
+    def update(self, index, priority):
+        self.heard.append((index.tolist(), priority.tolist()))
+
+
+def test_each_batch_of_a_step_gets_its_own_priorities_and_one_with_no_update_gets_none():
+    def update(ctx):
+        ctx.train_output = {"priority": ctx.train_data["index"].tolist()}
+
+    def middleware():
+        fetcher = OfflineMemoryDataFetcher(CFG, samples.dataset(), sampler=sampler)
+        return [fetcher, update, fetcher, update, fetcher]
+
+    sampler = Listening()
+    pipelines.run(2, middleware)
+    assert [index[0] for index, _ in sampler.heard] == [239, 231, 215, 207]
+    assert all(index == priority for index, priority in sampler.heard)
+
+
+def test_called_by_hand_it_would_get_no_priorities():
+    with pytest.raises(OfflineError, match="Pass its fetcher to task"):
+        OfflineMemoryDataFetcher(CFG, samples.dataset(), sampler=Listening())(OfflineRLContext())
+
+
+def test_online_it_chooses_the_logs_share_and_hears_of_that_alone():
+    def note(ctx):
+        seen.append((ctx.train_data["obs"].clone(), ctx.train_output["priority"]))
+
+    def middleware():
+        yield from (OfflineMemoryDataFetcher(cfg, data, sampler=sampler), OfflineTrainer(cfg, policy))
+        yield from (OnlineCollector(cfg, policy, "Pendulum-v1"), note)
+
+    settings = {**UNSCALED, "offline.online_after": 1, "offline.online_warm_up": 4, "offline.online_share": 0.25}
+    settings["offline.env_actions"] = "as_logged"
+    cfg, policy, data, _ = pipelines.set_up("td3_bc", settings, samples.dataset(action_size=1))
+    sampler, seen = Listening(), []
+    pipelines.run(3, middleware)
+    assert [len(index) for index, _ in sampler.heard] == [16, 12, 12]
+    for (index, heard), (obs, given) in zip(sampler.heard, seen, strict=True):
+        assert heard == given[: len(index)]
+        assert_same_bits(obs[: len(index)], data[index]["obs"])

@@ -4,7 +4,7 @@ import samples
 import torch
 from ding.framework import OfflineRLContext
 
-from ding_ext import OfflineError, OfflineTrainer
+from ding_ext import OfflineError, OfflineMemoryDataFetcher, OfflineTrainer, make_policy
 
 
 def test_outputs_are_plain_and_total_loss_is_not_needed():
@@ -41,3 +41,13 @@ def test_a_policy_for_the_other_kind_of_action_is_refused():
         OfflineTrainer(cfg, policy)(OfflineRLContext(train_data=samples.dataset()[:4]))
     with pytest.raises(OfflineError, match="not a Linear"):
         OfflineTrainer(cfg, torch.nn.Linear(1, 1))
+
+
+def test_a_fetcher_and_a_trainer_called_by_hand_train_as_in_a_task():
+    data = samples.dataset()
+    (cfg, policy), (same_cfg, in_task) = (make_policy("bc", data, batch_size=16) for _ in range(2))
+    pipelines.run(3, lambda: [OfflineMemoryDataFetcher(same_cfg, data), OfflineTrainer(same_cfg, in_task)])
+    ctx = OfflineRLContext()
+    for middleware in [OfflineMemoryDataFetcher(cfg, data), OfflineTrainer(cfg, policy)] * 3:
+        middleware(ctx)
+    pipelines.assert_same_bits(pipelines.weights(policy), pipelines.weights(in_task))
