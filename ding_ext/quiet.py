@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import logging
+import random
 import sys
 import warnings
 
@@ -14,6 +15,7 @@ def import_quietly() -> None:
     with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(), contextlib.ExitStack() as after:
         after.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
+        after.callback(random.setstate, random.getstate())  # the import draws from it
         if gc.isenabled():  # there is little to collect, and looking takes a fifth of the time
             after.callback(gc.enable)
             gc.disable()

@@ -6,6 +6,8 @@ import pickle
 import random
 import re
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -164,6 +166,30 @@ def test_mistakes_are_refused(arguments, message):
     with pytest.raises(OfflineError, match=message):
         fit(**{"data": samples.dataset(), **SMALL, **arguments})
     assert not list(Path().iterdir())
+
+
+FIRST_CALL = """
+import random, numpy, torch, ding_ext
+
+def draws():
+    return random.random(), numpy.random.random(), torch.rand(1).item()
+
+def seed():
+    random.seed(5), numpy.random.seed(5), torch.manual_seed(5)
+
+seed()
+expected = draws()
+seed()
+ding_ext.fit("log.h5", steps=2).plot()
+assert draws() == expected
+"""
+
+
+@pytest.mark.slow
+def test_the_first_call_imports_di_engine_quietly_and_leaves_the_generators_alone():
+    samples.write_d4rl("log.h5", samples.steps())
+    done = subprocess.run([sys.executable, "-c", FIRST_CALL], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.slow
