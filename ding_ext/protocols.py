@@ -1,9 +1,10 @@
 """What ding_ext needs of the objects that users hand it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
 #: A DI-engine config, or any nested mapping with the same keys.
 Config = Mapping[str, Any]
@@ -40,7 +41,7 @@ class MapStyleDataset(Protocol):
 class Sampler(Protocol):
     """Chooses a fetcher's rows. It may also have `update(index, priority)`, `state_dict` and `load_state_dict`."""
 
-    def sample(self, size: int, count: int, random: np.random.Generator, /) -> Any:
+    def sample(self, size: int, count: int, random: "np.random.Generator", /) -> Any:
         """Return `count` row numbers below `size`, or a tuple of those and their weights."""
 
 

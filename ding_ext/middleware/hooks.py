@@ -97,7 +97,9 @@ def given_to_task() -> list[Any]:
 
 def in_use(is_wanted: Callable[[Any], bool]) -> list[Any]:
     """Return the wanted objects which `task.use` was given, as they are or inside a function or an object."""
-    found, seen, level = [], {id(task)}, list(task._middleware)
+    found: list[Any] = []
+    seen = {id(task)}
+    level = list(task._middleware)
     for _ in range(_DEEPEST):
         fresh = {id(each): each for each in level[:_MOST_OBJECTS] if id(each) not in seen}
         seen.update(fresh)

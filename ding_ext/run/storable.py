@@ -60,7 +60,7 @@ def restored(data: Any, device: torch.device) -> Any:
         return content.to("cpu" if detail else device, copy=True)
     if kind == "array":
         dtype, shape, is_array = detail
-        array = np.ndarray(shape, dtype)
+        array = np.empty(shape, dtype)
         array.reshape(-1).view(np.uint8)[:] = content.numpy()
         return array if is_array else array[()]
     if kind == "treetensor":

@@ -1,7 +1,6 @@
 """Proportional prioritised replay (Schaul et al., 2016), with no Python per row."""
 
 import math
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -28,9 +27,9 @@ class PrioritisedSampler:
         self, alpha: float = 0.6, beta: float = 0.4, *, beta_steps: int | None = None, epsilon: float = 1e-6
     ) -> None:
         for name, value in (("alpha", alpha), ("beta", beta)):
-            if not isinstance(value, Real) or not 0 <= value <= 1:
+            if not isinstance(value, int | float | np.floating) or not 0 <= value <= 1:
                 raise SettingError(f"{name} must lie between 0 and 1, not {value!r}.")
-        if not isinstance(epsilon, Real) or not 0 < epsilon < math.inf:
+        if not isinstance(epsilon, int | float | np.floating) or not 0 < epsilon < math.inf:
             raise SettingError(f"epsilon must be above 0, so that every row can be drawn, not {epsilon!r}.")
         self._alpha = float(alpha)
         self._epsilon = float(epsilon)
