@@ -23,7 +23,7 @@ MANUAL = "\n".join(text for name, text in PAGES.items() if name not in ("archite
 CODE = "\n".join(re.findall(r"(?s)```.*?```|`[^`]+`", MANUAL))
 PUBLIC = {name: getattr(ding_ext, name) for name in ding_ext.__all__}
 #: What the docs call instances of our classes.
-INSTANCES = {"policy": typing.get_type_hints(ding_ext.load_policy)["return"], "evaluator": ding_ext.OfflineEvaluator}
+INSTANCES = {"policy": typing.get_type_hints(ding_ext.fit)["return"], "evaluator": ding_ext.OfflineEvaluator}
 
 
 def flags_of(command):

@@ -35,9 +35,8 @@ EnvSource = str | Callable[[], Any] | EnvManager
 
 def maker_of(source: Any, episode: int = 0) -> Any:
     """An env manager's functions take turns by episode, and the manager itself is not used. Anything else is kept."""
-    if isinstance(source, getattr(sys.modules.get("ding.envs"), "BaseEnvManager", ())):
-        return source._env_fn[episode % source.env_num]
-    return source
+    is_manager = isinstance(source, getattr(sys.modules.get("ding.envs"), "BaseEnvManager", ()))
+    return source._env_fn[episode % source.env_num] if is_manager else source
 
 
 def require_source(source: Any) -> None:

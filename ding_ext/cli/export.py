@@ -43,6 +43,8 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
     for column in description["inputs"][0].get("columns", []):
         if any(isinstance(label, str) for label in column.get("categories", [])):
             lines.append(f"{column['name']} goes in as an index into: {', '.join(column['categories'])[:200]}.")
+    if "next_state" in description:
+        lines.append("Start the state at the description's `initial`, and pass each next_state back in.")
     labels = description["output"].get("labels")
     lines.append(f"It gives an index into: {', '.join(labels)}." if labels else "It gives actions as the log has them.")
     print_lines(lines)

@@ -8,12 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ding_ext import FileStream, OfflineDataset, load_dataset
 from ding_ext.data.dataset.mixing import alike, require_shares
+from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.formats.files import is_converted, places_of_logs
+from ding_ext.data.formats.load import load_dataset
 from ding_ext.data.formats.paths import Place
 from ding_ext.data.formats.shards import regrouped
 from ding_ext.data.order import permutation
+from ding_ext.data.sources.file_stream import FileStream
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Reading, Settings
 

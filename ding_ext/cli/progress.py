@@ -13,6 +13,8 @@ from ding.framework import task
 from rich import progress
 from rich.console import Console
 
+from ding_ext.algorithms.memory import is_recurrent
+from ding_ext.algorithms.registry import entry_named
 from ding_ext.cli.columns import share_text, spec_lines
 from ding_ext.cli.console import device_name, printable, uses_cuda
 from ding_ext.cli.logs import Logs
@@ -31,6 +33,7 @@ class Progress(contextlib.AbstractContextManager):
 
     def __init__(self, cfg: Any, logs: Logs, steps: int | None, learners: int) -> None:
         self._folder, self._steps = Path(cfg.exp_name), steps
+        self._policy = cfg.policy.type
         self._logs, self._opening = logs, f"Training {cfg.policy.type} on {logs.extent}"
         self._opening += f", on {learners} learners." if learners > 1 else "."
         self._device = f"Using {device_name(cfg.policy.cuda and uses_cuda('auto'))}"
@@ -139,7 +142,8 @@ class Progress(contextlib.AbstractContextManager):
         if self._logs.held_out is not None and self._logs.sample.log.spec.objective.rewarded:
             command = f"ding-ext evaluate {shlex.quote(str(self._folder))} --all"
             self._print(f"To estimate each checkpoint's {'cost' if self._cost else 'return'}: {command}")
-        self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations).")
+        state = ", state=None" if is_recurrent(entry_named(self._policy).algorithm) else ""
+        self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations{state}).")
 
     def _rate(self, ctx: Any, now: float) -> float:
         return (ctx.train_iter - (self._first_iter or 0)) / max(now - self._began, 1e-9)
