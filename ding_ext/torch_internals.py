@@ -34,8 +34,9 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Say whether it is an ordinary tensor, with a value in memory for each element."""
-    return tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter) and not tensor._is_zerotensor()
+    """Say whether it is an ordinary tensor, whose memory holds the very value of each element."""
+    lazy = tensor._is_zerotensor() or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and type(tensor) in (Tensor, nn.Parameter) and not lazy
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -13,7 +13,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def clip(gradients: list[Tensor], max_norm: float) -> None:
+def clip(gradients: list[Tensor], max_norm: float | Tensor) -> None:
     """As torch's clip_grad_norm_, on the gradients themselves."""
     norm = norms(gradients).norm()
     torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
@@ -25,7 +25,7 @@ class Engine:
     def __init__(self, average: Callable[[Optimizer], None] | None = None) -> None:
         self._average = average
 
-    def step(self, optimizer: Optimizer, loss: Tensor, max_norm: float | None) -> None:
+    def step(self, optimizer: Optimizer, loss: Tensor, max_norm: float | Tensor | None) -> None:
         parameters = parameters_of(optimizer)
         for parameter in parameters:
             parameter.grad = None
@@ -33,7 +33,7 @@ class Engine:
             torch.autograd.backward(loss, inputs=trained)
         self.apply(optimizer, max_norm)
 
-    def apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
+    def apply(self, optimizer: Optimizer, max_norm: float | Tensor | None) -> None:
         if self._average is not None:
             self._average(optimizer)
         gradients = [parameter.grad for parameter in parameters_of(optimizer) if parameter.grad is not None]

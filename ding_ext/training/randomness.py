@@ -12,12 +12,12 @@ from ding_ext.training.state import generator_state, set_generator_state
 
 
 def global_state(device: torch.device) -> dict[str, Any]:
-    generators = {"python": random, "numpy": np.random, **_torch_generators(device)}
+    generators = {"python": random, "numpy": np.random, **torch_generators(device)}
     return {name: generator_state(generator) for name, generator in generators.items()}
 
 
 def set_global_state(state: dict[str, Any], device: torch.device) -> None:
-    for name, generator in {"python": random, "numpy": np.random, **_torch_generators(device)}.items():
+    for name, generator in {"python": random, "numpy": np.random, **torch_generators(device)}.items():
         if name in state:
             set_generator_state(generator, state[name])
 
@@ -29,7 +29,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     try:
         random.seed(seed)
         np.random.seed(seed)
-        for generator in _torch_generators(device).values():
+        for generator in torch_generators(device).values():
             generator.manual_seed(seed)
         yield
     finally:
@@ -43,7 +43,7 @@ class OwnNoise:
     """
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._generators = _torch_generators(device)
+        self._generators = torch_generators(device)
         self.state = {
             name: torch.Generator(generator.device).manual_seed(seed).get_state()
             for name, generator in self._generators.items()
@@ -79,7 +79,7 @@ class OwnGlobals(OwnNoise):
         np.random.set_state(numpy)
 
 
-def _torch_generators(device: torch.device) -> dict[str, torch.Generator]:
+def torch_generators(device: torch.device) -> dict[str, torch.Generator]:
     if device.type != "cuda":
         return {"torch": torch.default_generator}
     torch.cuda.init()

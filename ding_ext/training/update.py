@@ -1,7 +1,7 @@
 """One update of a policy: on the right batch, in step with the other learners, and as fast as it can go."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -63,8 +63,9 @@ class Update:
 
     def __call__(self, data: Any) -> Any:
         device = self._adapter.device
-        on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-        with on_device, self._patches, self._averager or nullcontext():
+        on_device = _on_gpu(device) if device.type == "cuda" else nullcontext()
+        casts = _fresh_casts() if torch.is_autocast_enabled(device.type) else nullcontext()
+        with on_device, casts, self._patches, self._averager or nullcontext():
             output = self._learn(data)
             self._share_buffers()
         return output
@@ -111,6 +112,30 @@ class Update:
             self._learners.copy_first(flat)
             for buffer, values in zip(bucket, flat.split([buffer.numel() for buffer in bucket]), strict=True):
                 buffer.copy_(values.view_as(buffer))
+
+
+@contextmanager
+def _on_gpu(device: torch.device) -> Iterator[None]:
+    """cuDNN's default gradients of a convolution add in no fixed order, and resuming would not be exact."""
+    found = torch.backends.cudnn.deterministic
+    torch.backends.cudnn.deterministic = True
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        torch.backends.cudnn.deterministic = found
+
+
+@contextmanager
+def _fresh_casts() -> Iterator[None]:
+    """Autocast keeps its cast of each weight until its block ends, which may be round the whole run."""
+    found = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(found)
+        torch.clear_autocast_cache()  # evaluation and play have cast the weights from before this update
 
 
 def _step(before: Callable[[], None], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

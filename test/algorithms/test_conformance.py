@@ -70,7 +70,7 @@ def outputs_and_policy(name, steps, settings=None, **options):
 
 def test_replaying_gives_autograds_bits(name, backend, monkeypatch):
     outputs, policy = outputs_and_policy(name, 25)
-    monkeypatch.setattr(replay, "_foreign_code", lambda _: "the test says so")
+    monkeypatch.setattr(replay, "_all_ask", lambda _: False)
     expected, unrecorded = outputs_and_policy(name, 25)
     assert outputs == expected and whole_state(policy) == whole_state(unrecorded)
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -61,6 +63,9 @@ class _Graph:
         else:
             self._graph.replay()
 
+    def drop(self) -> None:
+        self._graph = None
+
     def _launch_each(self) -> None:
         for call in self._calls:
             call()
@@ -68,16 +73,30 @@ class _Graph:
     def _capture(self) -> None:
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         state = generator.clone_state()
+        stream = _capture_stream(torch.cuda.current_device())
         try:
             graph = torch.cuda.CUDAGraph()
             # The outer block restores the stream, which the inner one does not if it fails. Other threads go on
             # uploading batches meanwhile, which only the thread-local mode allows.
             with torch.cuda.stream(torch.cuda.current_stream()):  # noqa: SIM117
-                with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     self._launch_each()
             self._graph = graph
+            _CAPTURED.add(self)
         except RuntimeError as error:
             if generator.device.type == "cuda":  # a failed capture leaves it expecting to be in one
                 generator.graphsafe_set_state(state)
+            for other in _CAPTURED:  # they draw from the state that was replaced, and would repeat its numbers
+                other.drop()
             self._graphs.failure = describe(error).partition("\n")[0]
             warn(f"The update could not be captured as a CUDA graph, and goes on without one: {self._graphs.failure}")
+
+
+#: Of every policy, as they share a GPU's generator.
+_CAPTURED: WeakSet[_Graph] = WeakSet()
+
+
+@cache
+def _capture_stream(gpu: int) -> torch.cuda.Stream:
+    """One for all captures. torch has 32 to hand out in turn, so a new one each time would come to be somebody's."""
+    return torch.cuda.Stream(gpu)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,8 @@ class FusedStep:
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer, self._stock, self._scheduled = optimizer, optimizer.step, "step" in vars(optimizer)
+        #: The options that a CUDA graph keeps from its capture; None once they have changed, as under a schedule.
+        self._steady_options: list[Any] | None = self._options()
 
     def __call__(self, closure: Any = None) -> Any:
         kernels = self.kernels([each.grad for each in parameters_of(self._optimizer)]) if closure is None else None
@@ -59,23 +62,35 @@ class FusedStep:
         if present and getattr(optimizer, "_grad_clip_type", None):
             compiled = native.library() is not None and native.suits(*present)
             bind = native.clip if compiled else partial(partial, clip)
-            kernels.append(Kernel(bind(present, optimizer._clip_value), place_of(present)))
+            if self._steady_options is None:
+                kernels.append(Kernel(lambda: bind(present, optimizer._clip_value)()))
+            else:
+                kernels.append(Kernel(bind(present, optimizer._clip_value), place_of(present)))
         for options in optimizer.param_groups:
             pairs = zip(options["params"], remaining, strict=False)
             rows = [(each, grad, *self._state(each)) for each, grad in pairs if grad is not None]
             if rows:
                 kernels += _group_step(rows, options, isinstance(optimizer, AdamW))
+        if self._steady_options is None:
+            return [replace(kernel, place=Place.HOST) for kernel in kernels]
         return kernels
 
     def assumptions(self) -> list[Any]:
-        """Return what `kernels` takes as fixed. Learning rates are read at each step."""
+        """Return what `kernels` takes as fixed. Rates are read at each step, as are options that have changed."""
         optimizer = self._optimizer
+        if self._steady_options != self._options():
+            self._steady_options = None
         return [
             _hooked(optimizer),
-            *map(vars(optimizer).get, ("_grad_clip_type", "_clip_value")),
-            *((id(group), group["betas"], group["eps"], group["weight_decay"]) for group in optimizer.param_groups),
+            self._steady_options is None,
+            vars(optimizer).get("_grad_clip_type"),
+            *map(id, optimizer.param_groups),
             *(id(tensor) for state in optimizer.state.values() for tensor in state.values()),
         ]
+
+    def _options(self) -> list[Any]:
+        groups = [(group["betas"], group["eps"], group["weight_decay"]) for group in self._optimizer.param_groups]
+        return [vars(self._optimizer).get("_clip_value"), *groups]
 
     def _state(self, parameter: Tensor) -> list[Tensor]:
         if not (state := self._optimizer.state[parameter]):
@@ -92,9 +107,13 @@ def _group_step(rows: list[Row], options: dict[str, Any], decoupled: bool) -> li
     decoupled = decoupled or bool(options.get("decoupled_weight_decay"))
     parameters, gradients, means, squares, counts = map(list, zip(*rows, strict=True))
     if native.library() is not None and all(native.suits(*row) and row[2].is_contiguous() for row in rows):
-        step, decay = native.adam(rows), options["weight_decay"]
-        settings = *options["betas"], options["eps"], *((0, decay) if decoupled else (decay, 0))
-        return [Kernel(lambda: step(float(options["lr"]), *settings))]
+        step = native.adam(rows)
+
+        def compiled() -> None:
+            decays = (0, options["weight_decay"]) if decoupled else (options["weight_decay"], 0)
+            step(float(options["lr"]), *options["betas"], options["eps"], *decays)
+
+        return [Kernel(compiled)]
 
     def fused(counts: list[Tensor], rate: Any) -> None:
         (torch._fused_adamw_ if decoupled else torch._fused_adam_)(

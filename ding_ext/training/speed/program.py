@@ -60,9 +60,19 @@ class Program:
         own = {region.block: blocks[region.block].clone() for region in lasting if region.block in made}
         placed = partial(tree_map_only, Region, partial(_tensor, {**blocks, **own, **shared}))
         self._inputs = [(index, placed(region)) for index, region in enumerate(inputs) if region.block in used]
-        kernels = (_kernels(call, constants, *placed((call.args, call.kwargs, call.result))) for call in calls)
-        self._calls = graphs.launches([kernel for each in kernels for kernel in each])
+        bound = [(call, placed((call.args, call.kwargs, call.result))) for call in calls]
+        #: Each call's function, arguments and kernels.
+        self._bound: list[tuple[Any, tuple[Any, ...], list[Kernel]]] = [
+            (call.function, parts[0], _kernels(call, constants, *parts)) for call, parts in bound
+        ]
+        self._calls = graphs.launches([kernel for _, _, kernels in self._bound for kernel in kernels])
         self._outputs = placed(outputs)
+        inside = made | constants | {region.block for region in inputs}
+        read = {region.block: region for call in calls for region in regions_in((call.args, call.kwargs))}
+        #: What it reads or changes that is not its own: weights and other tensors, and generators that it was given.
+        self.outside: list[Tensor] = [placed(region) for block, region in read.items() if block not in inside]
+        arguments = tree_leaves([(call.args, call.kwargs) for call in calls])
+        self.generators = [each for each in arguments if isinstance(each, torch.Generator)]
 
     @torch.no_grad()
     def __call__(self, inputs: list[Tensor]) -> dict[str, Any]:
@@ -75,6 +85,24 @@ class Program:
             name: value.clone() if isinstance(value, Tensor) and value.numel() != 1 else value
             for name, value in self._outputs.items()
         }
+
+    @torch.no_grad()
+    def rehearse(self, inputs: list[Tensor], step: Callable[..., None]) -> dict[str, Any]:
+        """Run the kernels, with `step(optimizer, max_norm, *gradients)` in place of each optimiser's step."""
+        for index, buffer in self._inputs:
+            buffer.copy_(inputs[index])
+        for function, args, kernels in self._bound:
+            if not is_operator(function):
+                step(function.optimizer, *args)
+                continue
+            for kernel in kernels:
+                kernel.run()
+        return self._outputs
+
+
+def whole_block(tensor: Tensor) -> Tensor:
+    """Return all the memory that a tensor lies in, as a flat one of its type."""
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def _constants(calls: list[Call], returned: set[int]) -> set[int]:
@@ -181,7 +209,9 @@ def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
         return partial(_BINDINGS[function], *args, **kwargs, out=result)
     if function in (aten.clone.default, TO_COPY):
         return partial(_copy, result, args[0])
-    writer, names = _out_form(function)
+    if function is aten.mkldnn_rnn_layer.default and targets[-1] is not None:
+        function = torch.enable_grad()(function)  # or it leaves out the workspace that its backward pass reads
+    writer, names = _out_form(function) if is_operator(function) else (None, [])
     if len(names) == len(targets) and all(target is not None for target in targets):
         kwargs = {name: value for name, value in kwargs.items() if name in _names(writer)}
         return partial(writer, *args, **kwargs, **dict(zip(names, targets, strict=True)))

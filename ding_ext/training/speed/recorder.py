@@ -36,11 +36,11 @@ class Recorder(Engine):
         finally:
             self.recording = None
 
-    def apply(self, optimizer: Optimizer, max_norm: float | None) -> None:
+    def apply(self, optimizer: Optimizer, max_norm: float | Tensor | None) -> None:
         if self.recording is None:
             return self.apply_unrecorded(optimizer, max_norm)
-        step = _Step(self, optimizer, max_norm)
-        with self.recording.as_one_call(step, *(parameter.grad for parameter in parameters_of(optimizer))):
+        step = _Step(self, optimizer)
+        with self.recording.as_one_call(step, max_norm, *(parameter.grad for parameter in parameters_of(optimizer))):
             self.apply_unrecorded(optimizer, max_norm)
         step.means = [parameter.grad for parameter in parameters_of(optimizer)]
 
@@ -52,7 +52,7 @@ class Recorder(Engine):
             if self.recording is not None:
                 self.recording.refuse(OWN_STEP)
 
-    def apply_unrecorded(self, optimizer: Optimizer, max_norm: float | None) -> None:
+    def apply_unrecorded(self, optimizer: Optimizer, max_norm: float | Tensor | None) -> None:
         self._applying = True
         try:
             super().apply(optimizer, max_norm)
@@ -62,26 +62,25 @@ class Recorder(Engine):
 
 @dataclass(eq=False)
 class _Step:
-    """A recorded step. Given the program's buffers for the gradients, it returns its kernels."""
+    """A recorded step. Given the largest norm and the program's buffers for the gradients, it returns its kernels."""
 
     engine: Recorder
     optimizer: Optimizer
-    max_norm: float | None
     #: The gradients as the optimiser got them. With several learners they lie in the buffer of the exchange.
     means: list[Tensor | None] | None = None
 
-    def __call__(self, *grads: Tensor | None) -> list[Kernel]:
+    def __call__(self, max_norm: float | Tensor | None, *grads: Tensor | None) -> list[Kernel]:
         engine, optimizer = self.engine, self.optimizer
         hand_over = partial(_hand_over, parameters_of(optimizer), grads)
         stepped = grads if engine.average is None else self.means or []
         fused = engine.fused[optimizer].kernels(stepped) if optimizer in engine.fused else None
         if fused is None:
-            return [Kernel(hand_over), Kernel(partial(engine.apply_unrecorded, optimizer, self.max_norm))]
+            return [Kernel(hand_over), Kernel(partial(engine.apply_unrecorded, optimizer, max_norm))]
         kernels = [Kernel(hand_over, Place.AHEAD)]
         if engine.average is not None:
             kernels.append(Kernel(partial(engine.average, optimizer, as_before=True)))
-        if self.max_norm is not None and (present := [grad for grad in stepped if grad is not None]):
-            kernels.append(Kernel(partial(clip, present, self.max_norm), place_of(present)))
+        if max_norm is not None and (present := [grad for grad in stepped if grad is not None]):
+            kernels.append(Kernel(partial(clip, present, max_norm), place_of(present)))
         return kernels + fused
 
 

@@ -78,7 +78,7 @@ class Recording(TorchDispatchMode):
 
     def _region(self, tensor: Tensor) -> Region | None:
         if not is_dense(tensor):
-            self.refuse("it uses a tensor that is not a plain dense one")
+            self.refuse("it uses a tensor that is not a plain dense one, such as a sparse one or an FFT's conjugate")
             return None
         storage = tensor.untyped_storage()
         block = storage_id(storage)
