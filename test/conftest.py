@@ -21,6 +21,7 @@ settings.load_profile("quick")
 def pytest_configure(config):
     """A loss that broadcasts (B,) against (B, 1) fails its test."""
     config.addinivalue_line("filterwarnings", "error:Using a target size")
+    config.addinivalue_line("filterwarnings", "ignore:ding_ext's C kernels are not built")
     for pattern in MEANT_BROADCASTS:
         config.addinivalue_line("filterwarnings", f"ignore:{pattern}")
 

@@ -8,6 +8,8 @@ streams or NCCL.
 import contextlib
 import sys
 import threading
+from collections import defaultdict
+from itertools import count
 from types import SimpleNamespace
 
 import torch
@@ -18,6 +20,8 @@ from torch.utils._pytree import tree_leaves
 Tensor = torch.Tensor
 #: `waits` lists the places of host syncs, `launches` counts kernels outside graphs, and `graphs` those captured.
 host = SimpleNamespace(waits=[], launches=0, graphs=[], replays=0, free=1 << 34, can_capture=True, pinned=0)
+#: `opened` holds the GPUs that were current where memory was pinned, and `streams` those that copied or captured.
+vars(host).update(has_kernels=True, opened=set(), streams={"upload": set(), "capture": set()})
 _own = threading.local()
 _CPU = -1
 #: Their indices may be on the host, which then waits for their copy.
@@ -106,6 +110,7 @@ class _Calls(TorchFunctionMode):
         if _gpu_of(tensor) != _CPU:
             raise RuntimeError("only dense CPU tensors can be pinned")
         host.pinned += 1
+        host.opened.add(_current())
         return _mark(tensor.clone(), pinned=True)
 
     def on_record_stream(self, *_):
@@ -142,6 +147,8 @@ class _Kernels(TorchDispatchMode):
         if gpus and making_on is None and operator.namespace != "c10d" and name != "set_":
             self._check(name, args, given, gpus)
         gpu = next(iter(gpus), _CPU) if making_on is None else making_on
+        if gpu != _CPU and not host.has_kernels and name not in ("_to_copy", "copy_", "empty"):
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nSearch for it.")
         graph = getattr(_own, "capturing", None)
         if graph is not None:
             graph.before(operator, given)
@@ -186,8 +193,9 @@ class _Graph:
                 self._saved[storage._cdata] = storage, _bytes(storage).copy()
 
     @contextlib.contextmanager
-    def capturing(self, **_):
+    def capturing(self, stream, **_):
         """Kernels have to run here, to make their results. What they did is undone, as a capture runs nothing."""
+        host.streams["capture"].add(stream.number)
         if not host.can_capture:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture\nSearch for it.")
         drawn = torch.get_rng_state()
@@ -222,6 +230,18 @@ class _Stream:
         return lambda *_, **__: 0.0
 
 
+class _PooledStream(_Stream):
+    """torch hands out each priority's 32 streams in turn."""
+
+    turns = defaultdict(count)
+
+    def __init__(self, device=None, priority=0):
+        self.number = priority, next(self.turns[priority]) % 32
+
+    def record_event(self):
+        host.streams["upload"].add(self.number)
+
+
 def install(names=("first", "second")):
     """`names` are the UUIDs of the GPUs that this process sees."""
     real_device = Tensor.device
@@ -244,7 +264,7 @@ def install(names=("first", "second")):
         manual_seed=lambda _: None,
         manual_seed_all=lambda _: None,
         synchronize=lambda *_: _wait(),
-        Stream=_Stream,
+        Stream=_PooledStream,
         Event=_Stream,
         current_stream=_Stream,
         stream=lambda _: contextlib.nullcontext(),

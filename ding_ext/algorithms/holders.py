@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
+from ding.model.wrapper.model_wrappers import IModelWrapper
 from easydict import EasyDict
 from torch import Tensor
 from torch.optim import Optimizer
@@ -23,7 +24,7 @@ _IN_DI_ENGINE = {
     "alpha": "_alpha",
     "eta": "_eta",
     "lmbda": "lmbda",
-    "phi": "_model.phi _target_model._model.phi",
+    "phi": "_model.phi _target_model.phi",
     "min_q_weight": "_min_q_weight",
     "num_actions": "_num_actions",
     "lagrange_thresh": "_lagrange_thresh target_action_gap",
@@ -53,6 +54,9 @@ def in_di_engine(adapter: Any, name: str) -> list[Holder]:
     for dotted in _IN_DI_ENGINE.get(name.rpartition(".")[2], "").split():
         *path, last = "policy", *dotted.split(".")
         owner = reduce(_member, path, adapter)
+        while isinstance(owner, IModelWrapper) and last not in vars(owner):  # it would only pass a read on
+            path.append("_model")
+            owner = reduce(_member, path, adapter)
         if isinstance(owner, Optimizer) and last in owner.defaults:
             # A group whose option is not the optimiser's default, such as biases with no decay, keeps its own.
             found += [

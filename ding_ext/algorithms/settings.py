@@ -147,7 +147,8 @@ def check_values(settings: Mapping[str, Setting], policy_cfg: Config, of_model: 
 
 def check_value(name: str, setting: Setting, value: Any) -> None:
     """A schedule stays between its points, so those are checked."""
-    for each in value.schedule.points.values() if isinstance(value, Scheduled) else [value]:
+    schedule = schedule_in(value) if setting.is_real or setting.is_whole else None
+    for each in [value] if schedule is None else schedule.points.values():
         if not setting.accepts(each):
             wanted = setting.allowed
             if isinstance(each, str) and (setting.is_real or setting.is_whole):

@@ -1,6 +1,7 @@
 """Sends a run's metrics to Weights & Biases."""
 
 import hashlib
+import re
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,9 +29,11 @@ class Tracker:
                 name=folder.absolute().name,
                 dir=str(folder.absolute()),
             )
-        except wandb.Error as error:
+        except (wandb.Error, ValueError) as error:
+            # This version's login takes only keys of 40 characters, though the variable takes today's longer ones.
+            cause = "It has no API key that it can store." if re.search("(?i)api.key", str(error)) else describe(error)
             advice = "Set WANDB_API_KEY, or WANDB_MODE=offline."
-            raise RunError(f"Weights & Biases cannot start. {describe(error)} {advice}") from None
+            raise RunError(f"Weights & Biases cannot start. {cause} {advice}") from None
         # W&B's own step may only rise, and another process's evaluation belongs to an earlier update.
         for section in ("train", "eval", "online"):
             self._run.define_metric(f"{section}/*", step_metric="train_iter")

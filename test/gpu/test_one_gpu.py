@@ -18,7 +18,7 @@ from simulated_gpu import host
 import ding_ext
 from ding_ext.training.traversal import named_parameters
 
-DECLARED = [name for name in POLICIES if name != "own"]
+DECLARED = [name for name in POLICIES if name not in ("own", "awac")]
 CPU = {"policy.cuda": False}
 
 

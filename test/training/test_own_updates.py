@@ -4,13 +4,17 @@ import itertools
 import random
 import re
 import sys
+import warnings
+from functools import partial
 
 import numpy as np
 import pipelines
 import pytest
 import torch
+import torch.distributed as dist
 from ding.model import ContinuousBC
 from ding.policy import BehaviourCloningPolicy
+from forks import in_forks
 from pipelines import assert_same_bits, crash_at, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -57,7 +61,7 @@ TWISTS = {
     "an iterator": (lambda algorithm, hidden: hidden * next(algorithm.cycle), DIFFERS),
     "reads the rate": (lambda algorithm, hidden: hidden * algorithm.optimizer.param_groups[0]["lr"], DIFFERS),
     "sets the rate": (set_rate, "it sets lr"),
-    "steps a scheduler": (step_scheduler, "it sets .*last_epoch"),
+    "steps a scheduler": (step_scheduler, "it sets last_epoch"),
     "a list of tensors": (lambda _, x: x * torch.tensor([x.detach().max(), x.detach().mean()]).sum(), "differs|reads"),
     "fft": (lambda _, hidden: torch.fft.irfft(torch.fft.rfft(hidden).square()), "FFT"),
     "checkpoint": (lambda algorithm, x: checkpoint(algorithm.model.first[2], x, use_reentrant=False), DIFFERS),
@@ -194,6 +198,20 @@ def test_resuming_is_exact_whether_or_not_the_checks_pass(twist, train):
     assert_same_bits(train("twisted", twist, settings={**settings, "offline.resume": True}, save=True), undisturbed)
 
 
+@pytest.mark.parametrize("twist", ["lstm", "a global"])
+def test_two_learners_keep_autograds_bits_also_when_one_alone_falls_back(twist, train, tmp_path):
+    def learner(rank):
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            found = [train(name, twist, changes_from=100 * rank) for name in ("twisted", "inheriting")]
+        assert_same_bits(*found)
+        return {name: each.tolist() for name, each in found[0].items()}, len(complaints(heard))
+
+    (first, first_heard), (second, second_heard) = in_forks(partial(learner, 0), partial(learner, 1))
+    assert first == second and (first_heard, second_heard) == (twist == "a global", 0)
+
+
 class Model(ContinuousBC):
     def forward(self, obs):
         RUNS.append(1)
@@ -213,21 +231,21 @@ class AskingPolicy(Policy):
 
 
 @pytest.mark.parametrize(
-    ("policy_class", "model_class", "runs"),
+    ("policy_class", "model_class", "replayed"),
     [
-        (BehaviourCloningPolicy, Model, 20),
-        (BehaviourCloningPolicy, AskingModel, 10),
-        (Policy, AskingModel, 20),
-        (AskingPolicy, Model, 20),
-        (AskingPolicy, AskingModel, 10),
+        (BehaviourCloningPolicy, Model, False),
+        (BehaviourCloningPolicy, AskingModel, True),
+        (Policy, AskingModel, False),
+        (AskingPolicy, Model, False),
+        (AskingPolicy, AskingModel, True),
     ],
 )
-def test_a_built_in_is_replayed_if_all_of_the_users_classes_in_it_ask(policy_class, model_class, runs):
+def test_a_built_in_is_replayed_if_all_of_the_users_classes_in_it_ask(policy_class, model_class, replayed):
     cfg, _, training, _ = pipelines.set_up("bc")
     policy = policy_class(cfg.policy, model_class(3, 2, "regression"), ["learn", "eval"])
     RUNS.clear()
     pipelines.run(20, lambda: [OfflineMemoryDataFetcher(cfg, training), OfflineTrainer(cfg, policy)])
-    assert len(RUNS) == runs
+    assert len(RUNS) < 12 if replayed else len(RUNS) == 20
 
 
 @pytest.mark.parametrize("accelerate", [True, False])

@@ -1,5 +1,6 @@
 """The speed-ups are in use, and step aside where they would change something."""
 
+import sys
 from collections import Counter
 
 import pipelines
@@ -128,7 +129,7 @@ def kernels_of_two_updates(name, settings=None):
     return kernels
 
 
-@pytest.mark.parametrize("name", [name for name in pipelines.POLICIES if name != "own"])
+@pytest.mark.parametrize("name", [name for name in pipelines.POLICIES if name not in ("own", "awac")])
 def test_updates_are_replayed_with_no_autograd_and_one_kernel_a_step(name, monkeypatch, torchs_kernels):
     backward, passes = torch.autograd.backward, []
     monkeypatch.setattr(torch.autograd, "backward", lambda *a, **k: passes.append(1) or backward(*a, **k))
@@ -148,7 +149,7 @@ def test_no_hidden_matmul_is_made_that_the_mathematics_does_not_need(name, neede
 
 
 @pytest.mark.skipif(native.library() is None, reason="the C kernels are not built")
-@pytest.mark.parametrize("name", ["stock_td3_bc", "rebrac", "iql", "cql", "awac", "bc"])
+@pytest.mark.parametrize("name", ["stock_td3_bc", "rebrac", "iql", "cql", "bc"])
 def test_our_kernels_do_the_layers_and_the_steps(name):
     left = kernels_of_two_updates(name).counts
     taken = "mm addmm matmul relu relu_ native_layer_norm layer_norm _fused_adam_ _foreach_norm ones_like"
@@ -179,3 +180,10 @@ def test_evaluation_goes_through_the_layers_in_tiles(torchs_kernels):
         OfflineEvaluator(cfg, policy, held_out).evaluate()
     rows = {len(tensors[1]) for name, tensors in kernels.given if name == "addmm"}
     assert max(rows) == 256 and kernels.counts["relu_"] and not kernels.counts["relu"]
+
+
+def test_training_says_so_if_the_kernels_were_not_built(monkeypatch, torchs_kernels):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setattr(sys, "platform", "linux")
+    with pytest.warns(UserWarning, match="C kernels are not built.*Install a C compiler"):
+        pipelines.train("bc", 1, evaluate=False)

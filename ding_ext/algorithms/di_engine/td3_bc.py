@@ -93,12 +93,11 @@ class TD3BCAdapter(DDPGAdapter, of=TD3BC):
         target = self.policy._target_model
         while not isinstance(target, TargetNetworkWrapper) and hasattr(target, "_model"):
             target = target._model
-        period = self.algorithm.target_period
-        if period > 1:
+        if "target_update_freq" in self.cfg.learn:
             move = patches.latest(target, "update")
 
             def move_when_due(state_dict: dict[str, Any], direct: bool = False) -> None:
-                if direct or self.update_count % period == 0:  # the stock update has counted itself by now
+                if direct or self.update_count % self.algorithm.target_period == 0:  # the stock update has counted
                     move(state_dict, direct)
 
             patches.add(target, "update", move_when_due)

@@ -32,9 +32,15 @@ class Contents:
 
     def new_names(self) -> list[str]:
         """Return the keys whose values were not there before."""
-        known = set(map(id, self._values))
-        items = (item for holder in self._holders if isinstance(holder, dict) for item in holder.items())
-        return [key for key, value in items if id(value) not in known and isinstance(key, str)]
+        items = [
+            item for each in self._holders for item in (each.items() if isinstance(each, dict) else enumerate(each))
+        ]
+        if len(items) == len(self._values):
+            keys = [key for (key, value), before in zip(items, self._values, strict=True) if value is not before]
+        else:
+            known = set(map(id, self._values))
+            keys = [key for key, value in items if id(value) not in known]
+        return [key for key in keys if isinstance(key, str)]
 
 
 class Assumptions:

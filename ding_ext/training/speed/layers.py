@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.errors import warn
+from ding_ext.errors import warn, warn_once
 from ding_ext.patches import Patches
 from ding_ext.torch_internals import has_hooks
 from ding_ext.training.speed import native, native_layers
@@ -29,6 +29,11 @@ def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, pat
     on_cpu = algorithm.device.type == "cpu"
     if precision == "bf16" and on_cpu and emulates_bf16():
         warn("This processor has no bf16 instructions, so offline.precision=bf16 will be slower than fp32.")
+    if declared and on_cpu and native.is_missing():
+        warn_once(
+            "ding_ext's C kernels are not built, so training on the CPU is slower. Install a C compiler with OpenMP, "
+            "such as GCC 9 or later, and then install ding_ext again with pip's --no-cache-dir."
+        )
     best = best_linear() if declared and on_cpu else functional.linear
     compiled = best is native_layers.linear
     wide = bf16_linear if precision == "bf16" else best

@@ -4,6 +4,7 @@ They are compiled when ding_ext is installed. Without them `library()` is None, 
 """
 
 import ctypes
+import sys
 import sysconfig
 import zlib
 from collections.abc import Callable, Sequence
@@ -33,6 +34,12 @@ def library() -> Any:
         return None
     sources = b"".join(file.read_bytes() for file in sorted(_SOURCES.glob("*.[ch]")))
     return loaded if ctypes.c_uint.in_dll(loaded, "checksum").value == zlib.crc32(sources) else None
+
+
+def is_missing() -> bool:
+    """Say whether the kernels could run here, and were not built, or were built from other sources."""
+    could_run = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in _BUILDS
+    return could_run and library() is None
 
 
 def suits(*tensors: Tensor | None) -> bool:
