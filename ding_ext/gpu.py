@@ -1,5 +1,7 @@
 """Whether torch can compute on this host's GPU. That it sees one does not mean that it has kernels for it."""
 
+import os
+import sys
 from functools import cache
 
 import torch
@@ -13,7 +15,7 @@ _ABSENT = ("no NVIDIA driver", "No CUDA GPUs")
 def gpu_fault() -> str | None:
     """Say why a GPU that is there cannot be used; None if it can, or if there is none."""
     if torch.cuda.is_available():
-        return _kernel_fault(torch.cuda.current_device())
+        return _kernel_fault(_likely_gpu())
     if torch.version.cuda is None:
         return None
     try:
@@ -29,6 +31,13 @@ def gpu_works() -> bool:
     if (fault := gpu_fault()) is not None:
         warn_once(f"{fault} Using the CPU.")
     return fault is None and torch.cuda.is_available()
+
+
+def _likely_gpu() -> int:
+    """A kernel opens its GPU for good. A node of a job asks before it is given one, and must not open another's."""
+    framework = sys.modules.get("ding.framework")
+    node = getattr(framework.task.router, "node_id", 0) if framework else 0
+    return torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK") or node or 0) % torch.cuda.device_count()
 
 
 @cache

@@ -90,7 +90,7 @@ def noting_reads(cfg: Any, declared: Mapping[str, Setting]) -> Iterator[dict[str
 
     class Noting(EasyDict):
         def __getitem__(self, key: str) -> Any:
-            value = dict.__getitem__(self, key)
+            value: Any = dict.__getitem__(self, key)
             name = prefixes.get(id(self), "") + str(key)
             if isinstance(value, float) or (isinstance(value, int) and name in declared and declared[name].is_real):
                 value = value * 1.0

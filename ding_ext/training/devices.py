@@ -17,9 +17,7 @@ from ding_ext.training.traversal import find, named_parameters
 
 def device_for(wants_cuda: bool, job: Job | None, learners: Learners) -> torch.device:
     if wants_cuda and torch.cuda.is_available():
-        device = torch.device("cuda", _own_gpu(job, learners))
-        with torch.cuda.device(device):
-            return device if gpu_works() else torch.device("cpu")
+        return torch.device("cuda", _own_gpu(job, learners)) if gpu_works() else torch.device("cpu")
     if wants_cuda:
         warn(f"{gpu_fault() or 'policy.cuda is set, but there is no GPU.'} Using the CPU.")
     return torch.device("cpu")

@@ -100,8 +100,8 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, torch.Tensor):
         return value.detach()
-    if isinstance(value, Scheduled):
-        return value + 0
+    if isinstance(value, Scheduled) and isinstance(value, int | float):
+        return value.real
     return value if type(value) in (bool, int, float, str, type(None)) else repr(value)
 
 

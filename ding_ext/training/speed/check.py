@@ -120,7 +120,7 @@ def _copy(value: Any) -> Any:
 
 def _require_same(found: Any, wanted: Any, what: str) -> None:
     if not isinstance(found, Tensor) or not isinstance(wanted, Tensor):
-        same = type(found) is type(wanted) and np.all(found == wanted)
+        same = type(found) is type(wanted) and bool(np.all(found == wanted))
     elif (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         same = False
     elif found.equal(wanted):

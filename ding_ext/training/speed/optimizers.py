@@ -61,7 +61,7 @@ class FusedStep:
         kernels, remaining = [], iter(gradients)
         if present and getattr(optimizer, "_grad_clip_type", None):
             compiled = native.library() is not None and native.suits(*present)
-            bind = native.clip if compiled else partial(partial, clip)
+            bind: Any = native.clip if compiled else partial(partial, clip)
             if self._steady_options is None:
                 kernels.append(Kernel(lambda: bind(present, optimizer._clip_value)()))
             else:

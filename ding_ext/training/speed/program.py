@@ -209,10 +209,10 @@ def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
         return partial(_BINDINGS[function], *args, **kwargs, out=result)
     if function in (aten.clone.default, TO_COPY):
         return partial(_copy, result, args[0])
+    writer, names = _out_form(function)
     if function is aten.mkldnn_rnn_layer.default and targets[-1] is not None:
         function = torch.enable_grad()(function)  # or it leaves out the workspace that its backward pass reads
-    writer, names = _out_form(function) if is_operator(function) else (None, [])
-    if len(names) == len(targets) and all(target is not None for target in targets):
+    elif len(names) == len(targets) and all(target is not None for target in targets):
         kwargs = {name: value for name, value in kwargs.items() if name in _names(writer)}
         return partial(writer, *args, **kwargs, **dict(zip(names, targets, strict=True)))
 
