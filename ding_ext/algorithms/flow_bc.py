@@ -69,7 +69,6 @@ class FlowBC(FromNoise):
 
 
 class FlowBCAdapter(FromNoiseAdapter, of=FlowBC):
-    takes_pictures = True
     offline_defaults = {"steps": 50_000}
 
 

@@ -97,7 +97,6 @@ class FQL(FromNoise):
 
 
 class FQLAdapter(FromNoiseAdapter, of=FQL):
-    takes_pictures = True
     offline_defaults = {"steps": 30_000}
 
 

@@ -129,7 +129,6 @@ class IQL(Algorithm):
 
 
 class IQLAdapter(Adapter, of=IQL):
-    takes_pictures = True
     anneals_regularisation = False
 
 

@@ -101,7 +101,6 @@ class ReBRAC(Algorithm):
 
 
 class ReBRACAdapter(Adapter, of=ReBRAC):
-    takes_pictures = True
     offline_defaults = {"steps": 30_000}
 
     def batch_spec_for(self, cfg: Config) -> BatchSpec:

@@ -114,7 +114,7 @@ def scalars(output: Any) -> dict[str, float]:
     return {
         str(name): float(value.item() if isinstance(value, torch.Tensor) else value)
         for name, value in (dict.items(output) if isinstance(output, Deferred) else output.items())
-        if name != "priority" and (isinstance(value, int | float | np.number) or _is_single(value))
+        if isinstance(value, int | float | np.number) or _is_single(value)
     }
 
 
