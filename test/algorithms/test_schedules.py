@@ -216,3 +216,22 @@ def test_bounds_hold_for_every_point_and_every_change():
     for points, curve in (({}, "linear"), ({-1: 1}, "linear"), ({0: math.nan}, "linear"), ({0: 0}, "geometric")):
         with pytest.raises(SettingError, match="schedule"):
             Schedule(points, curve)
+
+
+@pytest.mark.parametrize("name", ["td3", "dqn"])
+def test_a_policy_with_no_declared_update_follows_a_schedule(name, monkeypatch):
+    monkeypatch.setitem(POLICIES, name, (name, name == "dqn", {}))
+    key = "learn.learning_rate" if name == "dqn" else "learn.learning_rate_critic"
+    stopped = trained(name, {key: Schedule({0: 0.01, 3: 0}, "step")}, steps=6)
+    expected = trained(name, {key: 0.01}, steps=3)
+    assert_same_bits(*({key: each[key] for key in each if "actor" not in key} for each in (stopped, expected)))
+
+
+@pytest.mark.slow
+def test_a_scheduled_setting_that_acting_reads_is_the_same_when_loaded_and_exported():
+    schedule = {"policy.learn.inverse_temperature": Schedule({0: 100, 4: 0.01})}
+    policy, _ = pipelines.train("discrete_iql", 4, {**schedule, **pipelines.UNSCALED}, save=True)
+    obs = samples.dataset(discrete=True)[:200]["obs"]
+    np.testing.assert_array_equal(ding_ext.load_policy("run").predict(obs.numpy()), policy._algorithm.act(obs))
+    succeed("export", "run", "policy.pt2")
+    assert_same_bits(torch.export.load("policy.pt2").module()(obs), policy._algorithm.act(obs))

@@ -50,7 +50,10 @@ INLINE Matrix from(Matrix matrix, Size row, Size column) {
 
 INLINE void transpose_8_by_4(float *to, Size to_stride, const float *source, Size stride) {
     __m256 pair[4];
-    for (int i = 0; i < 4; i++) pair[i] = _mm256_loadu2_m128(source + (i + 4) * stride, source + i * stride);
+    for (int i = 0; i < 4; i++) { /* GCC 9 has no _mm256_loadu2_m128 */
+        __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(source + i * stride));
+        pair[i] = _mm256_insertf128_ps(low, _mm_loadu_ps(source + (i + 4) * stride), 1);
+    }
     __m256 low_a = _mm256_unpacklo_ps(pair[0], pair[1]), low_b = _mm256_unpacklo_ps(pair[2], pair[3]);
     __m256 high_a = _mm256_unpackhi_ps(pair[0], pair[1]), high_b = _mm256_unpackhi_ps(pair[2], pair[3]);
     _mm256_storeu_ps(to, _mm256_shuffle_ps(low_a, low_b, 0x44));
