@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_ext.acting.environments import EnvSource
 from ding_ext.acting.greedy import Greedy
 from ding_ext.acting.play import Step, steps_of
 from ding_ext.acting.rollout import State
@@ -68,11 +69,9 @@ class Actor:
         assert state.action is not None
         return self.as_logged(state.action), state
 
-    def play(self, env_id: str, seeds: Sequence[int]) -> Iterator[tuple[int, Step]]:
+    def play(self, env: EnvSource, seeds: Sequence[int]) -> Iterator[tuple[int, Step]]:
         """The steps of one episode for each seed in that environment, with its index."""
-        return steps_of(
-            self, env_id, seeds, self.processor.spec.has_mask_column, self.settings.env_actions == "rescaled"
-        )
+        return steps_of(self, env, seeds, self.processor.spec.has_mask_column, self.settings.env_actions == "rescaled")
 
     def read(self, obs: Any) -> Observation:
         """A prompted policy needs its own past actions too, so it takes no window from the caller."""

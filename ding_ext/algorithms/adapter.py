@@ -19,8 +19,7 @@ from ding_ext.algorithms.builder import Builder
 from ding_ext.algorithms.changes import Changes
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.memory import Memory, is_recurrent
-from ding_ext.algorithms.pictures import SETTINGS, Pictures
-from ding_ext.algorithms.settings import check_values
+from ding_ext.algorithms.pictures import Pictures
 from ding_ext.algorithms.windows import WindowOutput, act_on_last_steps, window_output
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
@@ -71,7 +70,6 @@ class Adapter(Builder, PolicyView):
     noise_size = 0
     #: Whether updates are to return "priority". The trainer sets it before the first update.
     wants_priorities = False
-
     #: The encoder in front of a model that takes no pictures itself.
     pictures: Pictures | None = None
 
@@ -91,14 +89,12 @@ class Adapter(Builder, PolicyView):
 
     def add_encoder(self, settings: dict[str, Any]) -> None:
         """The stock update knows no encoder, so the declared one takes its place, under DI-engine's trainer too."""
-        check_values(SETTINGS, {"model": settings}, of_model=True)
         if not self.declares_update():
             raise SettingError(
                 f"With these settings {self.name} runs its own _forward_learn, which trains no encoder for pictures. "
                 "Name a model that takes them, or set offline.obs_layout=flat."
             )
-        size = lookup(self.cfg, "model.obs_shape", "model.state_dim")
-        self.pictures = Pictures(self.algorithm, size, settings["images"], settings)
+        self.pictures = Pictures(self.algorithm, settings)
         self._in_training.append("picture_encoder")
         if not self.is_declared:
             self.policy._forward_learn = Redirect(self.policy._forward_learn, self.declared_update)
@@ -223,7 +219,7 @@ class Adapter(Builder, PolicyView):
 
         - `length`, (B,) int64: the number of real steps, from 1 to T. The last of them is the step to act at.
           Padding comes after them, and may hold any finite observations and valid actions and timesteps.
-        - `obs`, (B, T, ...): processed observations.
+        - `obs`, (B, T, ...): processed and `encoded` observations.
         - `action`: the actions taken, (B, T, size) in [-1, 1] or (B, T) int64. The last real step's is not read.
         - `return_to_go`, (B, T): the target return less the rewards before each step, in the rewards of training.
         - `timestep`, (B, T) int64: each step's number in its episode, from 0.
@@ -254,13 +250,7 @@ class Adapter(Builder, PolicyView):
         batch = {name: values for name, values in batches.as_dict(data).items() if values is not None}
         batch = map_tree(batches.aligned, batch)
         batches.require_columns(spec, batch, self.name)
-        action = batch.get("action")
-        if torch.is_tensor(action) and action.is_floating_point() == self.discrete:
-            needs, has = ("discrete", "continuous") if self.discrete else ("continuous", "discrete")
-            raise DataError(
-                f"{self.name} is set up for {needs} actions, but the data's are {has}. "
-                "`ding-ext settings` lists the kind of action that each algorithm takes."
-            )
+        batches.require_kind(batch.get("action"), self.discrete, self.name)
         if spec.flat_actions:
             batch["action"] = batches.flat(batch["action"])
         if "weight" in batch and spec.window is None:
@@ -280,20 +270,11 @@ class Adapter(Builder, PolicyView):
         spec = self.algorithm.batch_spec
         if self.pictures is not None:
             batch = self.pictures.encoded(batch, in_windows=spec.window is not None)
-        if spec.window is not None and (spec.next_action or is_recurrent(self.algorithm_class)):
-            return batches.completed_windows(batch, self.gamma, bool(lookup(self.cfg, "learn.ignore_done")))
-        if spec.window is not None:
-            return batch
-        for name in ("action", "next_action"):
-            if name in batch and batch[name].ndim == 1 and batch[name].is_floating_point() and not spec.flat_actions:
-                batch[name] = batch[name][:, None]
-        if "next_action" in batch and "next_action_known" not in batch:
-            batch["next_action_known"] = torch.ones(len(batch["next_action"]), device=self.device)
-        if "done" in spec.columns:
-            if lookup(self.cfg, "learn.ignore_done"):
-                batch["done"] = torch.zeros_like(batch["done"])
-            batch["reward"], batch["discount"] = batches.reward_and_discount(batch, self.gamma)
-        return batch
+        ignore_done = bool(lookup(self.cfg, "learn.ignore_done"))
+        if spec.window is None:
+            return batches.completed_transitions(batch, spec, self.gamma, ignore_done)
+        looks_ahead = spec.next_action or is_recurrent(self.algorithm_class)
+        return batches.completed_windows(batch, self.gamma, ignore_done) if looks_ahead else batch
 
     def batch(self, data: Any) -> Batch:
         """Return any fetcher's batch as the algorithm's `losses` and `update` take it."""

@@ -137,7 +137,7 @@ class Algorithm(PolicyView):
     @torch.no_grad()
     def follow(self, target: nn.Module, source: nn.Module, rate: float | Tensor) -> None:
         """Move the target network's parameters that share of the way to the source's."""
-        moved = [*target.parameters()]
+        moved: list[Tensor] = [*target.parameters()]
         rates: Any = [rate] * len(moved) if isinstance(rate, Tensor) else rate
         torch._foreach_lerp_(moved, [*source.parameters()], rates)
 

@@ -45,6 +45,15 @@ def require_columns(spec: BatchSpec, present: Collection[str], who: str) -> None
         )
 
 
+def require_kind(action: Any, discrete: bool | None, who: str) -> None:
+    if torch.is_tensor(action) and action.is_floating_point() == discrete:
+        needs, has = ("discrete", "continuous") if discrete else ("continuous", "discrete")
+        raise DataError(
+            f"{who} is set up for {needs} actions, but the data's are {has}. "
+            "`ding-ext settings` lists the kind of action that each algorithm takes."
+        )
+
+
 def treetensor(batch: Batch) -> ttorch.Tensor:
     """Built on its storage: `ttorch.Tensor(a_dict)` takes milliseconds, as it prints every tensor to itself."""
     return ttorch.Tensor(_storage(batch))
@@ -97,6 +106,20 @@ def mask_forbidden(values: Tensor, batch: Batch, at_next_obs: bool = False) -> T
 def aligned(values: Any) -> Any:
     """Copy a tensor that is not on a 64-byte boundary. BLAS may round otherwise there, and resuming would differ."""
     return values.clone() if isinstance(values, Tensor) and values.data_ptr() % 64 else values
+
+
+def completed_transitions(batch: Batch, spec: BatchSpec, gamma: float, ignore_done: bool) -> Batch:
+    """Give actions their axis, and add `next_action_known` and `discount`, in place."""
+    for name in ("action", "next_action"):
+        if name in batch and batch[name].ndim == 1 and batch[name].is_floating_point() and not spec.flat_actions:
+            batch[name] = batch[name][:, None]
+    if "next_action" in batch and "next_action_known" not in batch:
+        batch["next_action_known"] = torch.ones(len(batch["next_action"]), device=batch["next_action"].device)
+    if "done" in spec.columns:
+        if ignore_done:
+            batch["done"] = torch.zeros_like(batch["done"])
+        batch["reward"], batch["discount"] = reward_and_discount(batch, gamma)
+    return batch
 
 
 def completed_windows(batch: Batch, gamma: float, ignore_done: bool) -> Batch:

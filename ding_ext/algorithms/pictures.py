@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Encoder, Images
-from ding_ext.algorithms.settings import ModelDefault
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, Encoder
+from ding_ext.algorithms.settings import ModelDefault, check_values
 from ding_ext.data.dataset.views import Batch
+from ding_ext.settings import lookup
 from ding_ext.tree import map_tree
 
 #: The values that each picture becomes.
@@ -25,8 +26,11 @@ Step = Callable[[Optimizer, Tensor, float | None], None]
 class Pictures:
     """The encoder learns from an update's first loss that depends on it. Usually that is the critic's."""
 
-    def __init__(self, algorithm: Algorithm, size: int, images: Images, settings: dict[str, Any]) -> None:
-        """`size` is that of the networks' inputs. It puts what checkpoints must hold on the algorithm."""
+    def __init__(self, algorithm: Algorithm, settings: dict[str, Any]) -> None:
+        """`settings` are the encoder's, by their names under `model`. What checkpoints hold goes on the algorithm."""
+        check_values(SETTINGS, {"model": settings}, of_model=True)
+        size = lookup(algorithm.cfg, "model.obs_shape", "model.state_dim")
+        images = settings["images"]
         own = {name: settings.get(name.removeprefix("model."), each.default) for name, each in SETTINGS.items()}
         encoder = Encoder(size - FEATURES * len(images), images, own["model.encoder"], own["model.shift"])
         resized = [] if encoder.size == size else [nn.Linear(encoder.size, size)]

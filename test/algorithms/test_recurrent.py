@@ -240,6 +240,18 @@ def test_it_resumes_exactly():
     pipelines.assert_same_bits(pipelines.weights(resumed), pipelines.weights(undisturbed))
 
 
+def test_a_mask_rules_actions_out_in_training_windows_and_in_predict():
+    columns = samples.steps(discrete=True)
+    mask = np.eye(2, dtype=bool)[columns["action"]]
+    _, ctx = trained("lstm_dqn", data := OfflineDataset.from_arrays(**columns, action_mask=mask), 1, data)
+    assert ctx.eval_output["action_match"] == 1
+    batch = ctx.train_data.json()
+    inside = batch["mask"][:, 1:]
+    assert torch.equal(batch["next_action_mask"][:, :-1][inside], batch["action_mask"][:, 1:][inside])
+    actions, _ = load_policy("run").predict({"obs": columns["obs"], "action_mask": mask}, state=None)
+    np.testing.assert_array_equal(actions, columns["action"])
+
+
 def test_mistakes_are_refused(cue_run):
     agent = load_policy(cue_run[0])
     with pytest.raises(OfflineError, match="Pass state=None"):
