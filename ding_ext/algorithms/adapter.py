@@ -260,8 +260,7 @@ class Adapter(Builder, PolicyView):
     def inputs(self, data: Any) -> Batch:
         """Return any fetcher's batch as checked columns on the policy's device."""
         batch = self.columns(data)
-        device = self.device
-        if device.type == "cpu":
+        if (device := self.device).type == "cpu":
             return batch
         return map_tree(lambda values: send(values, device) if torch.is_tensor(values) else values, batch)
 

@@ -21,6 +21,7 @@ from ding_ext import (
     OfflineEvaluator,
     OfflineMemoryDataFetcher,
     OfflineTrainer,
+    PrioritisedSampler,
     estimate_return,
     load_dataset,
     load_policy,
@@ -250,6 +251,19 @@ def test_a_mask_rules_actions_out_in_training_windows_and_in_predict():
     assert torch.equal(batch["next_action_mask"][:, :-1][inside], batch["action_mask"][:, 1:][inside])
     actions, _ = load_policy("run").predict({"obs": columns["obs"], "action_mask": mask}, state=None)
     np.testing.assert_array_equal(actions, columns["action"])
+
+
+def test_it_can_give_a_priority_for_each_window():
+    @register_algorithm("prioritised_windows")
+    class Prioritised(recurrent.Recurrent):
+        def update(self, batch):
+            return {**super().update(batch), "priority": 1e6 * (batch["row"][:, 0] == 7)}
+
+    data = samples.dataset(lengths=(5, 3, 8))
+    cfg, policy = make_policy("prioritised_windows", data, batch_size=16, width=8)
+    sampler = PrioritisedSampler()
+    ctx = pipelines.run(8, lambda: [OfflineMemoryDataFetcher(cfg, data, sampler=sampler), OfflineTrainer(cfg, policy)])
+    assert (ctx.train_data["row"][:, 0] == 7).float().mean() > 0.8
 
 
 def test_mistakes_are_refused(cue_run):

@@ -10,7 +10,6 @@ from ding.framework.middleware import trainer
 from ding.utils import MODEL_REGISTRY
 from torch import nn
 
-import dizoo_examples.recurrent  # noqa: F401
 from ding_ext import (
     OfflineCheckpointer,
     OfflineDataset,
@@ -19,9 +18,11 @@ from ding_ext import (
     OfflineTrainer,
     load_policy,
     make_policy,
+    register_algorithm,
 )
 from ding_ext.algorithms.registry import algorithm_of
 from ding_ext.training.state import capture
+from dizoo_examples.recurrent import Recurrent
 
 NAMES = ["td3_bc", "cql", "edac", "bcq", "awac", "discrete_iql", "discrete_cql", "dt", "discrete_dt"]
 
@@ -46,7 +47,7 @@ def first_convolution(policy):
 
 
 def fit(name, data, steps, **settings):
-    cfg, policy = make_policy(name, data, exp_name="run", batch_size=8, **settings)
+    cfg, policy = make_policy(name, data, batch_size=8, **{"exp_name": "run", **settings})
     stages = OfflineMemoryDataFetcher, OfflineTrainer, OfflineCheckpointer
     pipelines.run(steps, lambda: [stage(cfg, policy if index else data) for index, stage in enumerate(stages)])
     return policy
@@ -122,6 +123,21 @@ def test_a_recurrent_algorithm_trains_it_too():
     policy, untrained = fit("recurrent", spots(), 1), make_policy("recurrent", spots())[1]
     assert not torch.equal(first_convolution(policy), first_convolution(untrained))
     assert load_policy("run").predict(spots()[:3]["obs"], state=None)[1].shape == (3, 64)
+
+
+def test_an_update_that_calls_backward_itself_trains_it_too():
+    @register_algorithm("by_hand")
+    class ByHand(Recurrent):
+        def update(self, batch):
+            losses = self.losses(batch)
+            losses["total_loss"].backward()
+            self.optimizer.step()
+            return losses
+
+    by_hand, by_step = (
+        first_convolution(fit(name, spots(), 1, exp_name=name)).grad for name in ("by_hand", "recurrent")
+    )
+    torch.testing.assert_close(by_hand / by_hand.norm(), by_step / by_step.norm())  # the second is clipped
 
 
 def test_di_engines_own_trainer_trains_it_too():
