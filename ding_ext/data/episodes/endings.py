@@ -10,6 +10,8 @@ from ding_ext.tree import leaves
 _SAMPLE_EPISODES, _SAMPLE_ROWS, _LARGEST_FEATURE = 500, 4096, 2048
 #: Fewer episodes than this say too little about their features.
 FEW_EPISODES = 5
+#: A flag that says `terminated` is believed. It gets a warning only at a length that is usual for a time limit.
+_SHORTEST_SUSPECT = 20
 
 
 def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rules, notes: list[str]) -> np.ndarray:
@@ -34,7 +36,7 @@ def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rule
                 f"too, so they count as truncated, as with --time-limit {limit}. If nothing follows such an end, pass "
                 "--ends terminated."
             )
-        else:
+        elif count >= 3 and limit >= _SHORTEST_SUSPECT:
             notes.append(
                 f"{count:,} terminated episodes stop at exactly {limit} steps and none is longer. If that is a time "
                 f"limit, pass time_limit={limit} (--time-limit {limit}), or values will be cut off there."
