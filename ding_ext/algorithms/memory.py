@@ -50,11 +50,11 @@ class Memory:
         return map_tree(lambda values: values[mask], by_step)
 
     def _packed(self, state: Tree) -> Tensor:
-        def in_rows(values: Tensor, part: Tensor, axis: int) -> Tensor:
+        def in_rows(part: Tensor, axis: int, values: Tensor) -> Tensor:
             shaped = values.reshape(*part.shape[:axis], -1, *part.shape[axis:])  # a traced nn.LSTM adds an axis
             return shaped.movedim(axis, 0).reshape(-1, part.numel()).float()
 
-        return torch.cat([*leaves(map_tree(in_rows, state, self._parts, self._axes)).values()], 1)
+        return torch.cat([*leaves(map_tree(in_rows, self._parts, self._axes, state)).values()], 1)
 
     def _episode_axis(self, one: Tensor, two: Tensor) -> int:
         shapes = zip(one.shape, two.shape, strict=True) if isinstance(one, Tensor) else ()

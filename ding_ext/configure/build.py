@@ -14,7 +14,7 @@ from easydict import EasyDict
 from torch import nn
 
 from ding_ext.algorithms.adapter import builder_of, redirect_eval_mode
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS
+from ding_ext.algorithms.pictures import SETTINGS as PICTURE_SETTINGS
 from ding_ext.algorithms.registry import Entry, algorithm_of, default_config, entry_named
 from ding_ext.algorithms.settings import LogInfo
 from ding_ext.config.files import Config, Origin, undotted
@@ -191,7 +191,7 @@ def _known_settings(entry: Entry, log: LogInfo) -> Mapping[str, Any]:
     """Return every dotted name that the policy takes, with its default; the algorithm's own come first."""
     ours = merged(default_config(entry.algorithm, log), builder_of(entry.algorithm).needs(log))
     known = {**flatten({"policy": ours}), **flatten({"policy": merged(_compiled({"policy": {}}, entry).policy, ours)})}
-    unlisted = [*checks.UNLISTED, *(f"policy.{name}" for name in (*entry.algorithm.settings, *IMAGE_SETTINGS))]
+    unlisted = [*checks.UNLISTED, *(f"policy.{name}" for name in (*entry.algorithm.settings, *PICTURE_SETTINGS))]
     if "policy.learn.discount_factor" not in known:  # a policy with no discount of its own has one for estimates
         unlisted.append("policy.discount_factor")
     return {**known, **{name: None for name in unlisted if name not in known}}

@@ -56,6 +56,9 @@ def fit(
     if "exp_name" in settings:
         raise SettingError("Name the run's folder by out=, not by exp_name.")
     with own_task(), seeded(0, torch.device("cpu")), ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # it also turns gradients on
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ding_ext-")) if out is None else out)
         arguments = {"exp_name": str(folder), "seed": whole_number("seed", seed, least=0)}
         if steps is not None:

@@ -29,6 +29,7 @@ from ding_ext import (
     register_algorithm,
 )
 from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.algorithms.memory import Memory
 from ding_ext.algorithms.registry import algorithm_of
 from dizoo_examples import recurrent
 from dizoo_examples.pendulum_log import record
@@ -302,3 +303,16 @@ def test_the_example_swings_a_pendulum_up_with_no_velocity_and_cannot_without_it
     assert returns["recurrent"] > -300 and returns["forgetful"] < -700, returns
     for path in ("policy.pt2", "policy.onnx"):
         assert_export_agrees("recurrent", path, seen["obs"].reshape(50, 200, 2)[:3].swapaxes(0, 1))
+
+
+def test_the_parts_of_a_state_are_matched_by_their_keys():
+    class Counting:
+        def initial_state(self, rows):
+            return {"up": torch.zeros(rows, 1), "down": torch.zeros(rows, 1)}
+
+        def remember(self, obs, state):
+            return state["up"], {"down": state["down"] - 1, "up": state["up"] + 1}
+
+    memory = Memory(Counting())
+    _, state = memory.recall(None, memory.initial(1))
+    assert memory.recall(None, state)[0].item() == 1

@@ -211,3 +211,17 @@ def test_the_notebook_runs(monkeypatch):
     assert sum('<progress value="1000" max="1000">' in each.get("text/html", "") for each in shown) == 1
     desk, learned = map(int, re.findall(r"\d+", outputs[-1].text))
     assert learned > 1.05 * desk
+
+
+def test_torchs_modes_in_the_notebook_change_nothing():
+    dataset = samples.dataset()
+    obs = dataset[:3]["obs"].numpy()
+    plain = fit(dataset, "bc", steps=2).predict(obs)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.no_grad():
+            policy = fit(dataset, "bc", steps=2)
+            assert not torch.is_grad_enabled() and torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_array_equal(policy.predict(obs), plain)
