@@ -155,7 +155,7 @@ class Actor:
         if values is None:
             raise SettingError(
                 f"{self._adapter.name} has no critic that values an action at one observation. "
-                "Train one that has, such as iql or discrete_iql; an Algorithm of your own declares q_values."
+                "Train one that has. An Algorithm of your own declares q_values."
             )
         return self._in_logs_unit(values)
 

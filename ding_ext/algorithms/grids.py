@@ -1,4 +1,4 @@
-"""What a sweep tries on each kind of log, when it is given no grid."""
+"""What a sweep tries on each kind of log, when it is given no grid, and what `fit` trains when given no policy."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,3 +16,10 @@ DISCRETE: Grid = [("discrete_iql", {"policy.learn.expectile": ["0.5", "0.7", "0.
 BANDIT: Grid = [("discrete_iql", {"policy.learn.inverse_temperature": ["3", "100"]}), ("discrete_cql", {}), ("bc", {})]
 CLONING: Grid = [("bc", {"policy.learn.learning_rate": ["0.0003", "0.001", "0.003"]})]
 DEMONSTRATIONS: Grid = [("flow_bc", {}), *CLONING]
+
+
+def safest(discrete: bool, rewarded: bool) -> str:
+    """These stay near the logged actions, and need little tuning."""
+    if not rewarded:
+        return "bc"
+    return "discrete_iql" if discrete else "iql"

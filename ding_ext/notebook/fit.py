@@ -13,6 +13,7 @@ import torch
 from pandas import DataFrame
 
 from ding_ext.acting.environments import EnvSource, require_source
+from ding_ext.algorithms import grids
 from ding_ext.algorithms.registry import entry_named
 from ding_ext.cli.logs import Logs
 from ding_ext.cli.request import Request
@@ -44,8 +45,8 @@ def fit(
 ) -> FittedAgent:
     """Train as `ding-ext train` does. Return the final policy as `load_policy` would, with `history` and `plot()`.
 
-    `policy` is an algorithm's name. By default it is `iql`, or `discrete_iql` for discrete actions, or `bc` for a log
-    with no rewards. `env` is played at each evaluation: a Gymnasium id, a function that makes an environment, or
+    `policy` is an algorithm's name. The default goes by the kind of action, and by whether the log has
+    rewards. `env` is played at each evaluation: a Gymnasium id, a function that makes an environment, or
     DI-engine's env manager. `out` is a folder to keep the run in; without it, nothing stays on disk.
     `settings` are those of `load_dataset` (`columns=`, `bandit=`) and of `make_policy` (`batch_size=`, `held_out=`).
 
@@ -77,10 +78,7 @@ def fit(
 
 
 def default_policy(dataset: OfflineDataset, discrete: bool | None) -> str:
-    """These stay near the logged actions, and need little tuning."""
-    if not dataset.log.spec.objective.rewarded:
-        return "bc"
-    return "discrete_iql" if has_choices(dataset.log, "both", discrete) else "iql"
+    return grids.safest(has_choices(dataset.log, "both", discrete), dataset.log.spec.objective.rewarded)
 
 
 def _prepared(
