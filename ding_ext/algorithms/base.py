@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ding_ext.algorithms import batches
 from ding_ext.algorithms import settings as declared
-from ding_ext.algorithms.losses import weighted_mean
+from ding_ext.algorithms.losses import times_rows, weighted_mean
 from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree, map_tree, slice_rows
 
@@ -153,11 +153,11 @@ class Algorithm(PolicyView):
             return {"priority": (values - target).abs().reshape(-1, len(target)).mean(0)}
 
     def mean(self, values: Tensor, batch: Batch) -> Tensor:
-        """Average (B, ...) values, with each row multiplied by the batch's `weight` if it has one."""
+        """Average (B, ...) or (critics, B) values, with each row multiplied by the batch's `weight` if it has one."""
         return weighted_mean(values, batch)
 
     def pull(self, values: Tensor, batch: Batch) -> Tensor:
         """Mark (B, ...) values as behaviour regularisation. They stay as they are offline, and are annealed online."""
         if (share := batch.get(batches.PULL)) is None:
             return values
-        return values * share.view(-1, *[1] * (values.ndim - 1))
+        return times_rows(values, share.view(-1))

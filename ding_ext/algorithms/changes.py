@@ -15,10 +15,12 @@ from ding_ext.algorithms import holders
 from ding_ext.algorithms.holders import Holder
 from ding_ext.algorithms.schedules import Scheduled, value_after
 from ding_ext.algorithms.settings import check_value, put, sections_of, start_schedules
-from ding_ext.errors import SettingError
+from ding_ext.errors import SettingError, suggestion
 
 #: The algorithm's attribute for the changes that were made by hand, so that checkpoints hold them.
 _SAVED = "_changed_settings"
+#: The parts of the config that belong to DI-engine's own learner and collectors.
+_NOT_OURS = ("collect.", "eval.", "other.", "learn.learner.")
 _OF_BATCHES = ("batch_size", "nstep", "rtg_scale")
 #: Of DI-engine's policies: the settings that they, or our updates for them, read from the config each time.
 _READ_LIVE = ("learn.target_update_freq", "learn.kl_weight", "learn.noise_range.min", "learn.noise_range.max")
@@ -39,7 +41,8 @@ class Changes:
         self._tensors: dict[str, Tensor] = {}
         self._sections: list[dict[str, Any]] = []
         self._seen: list[Any] = []
-        self._running = False
+        self._known: set[str] = set()
+        self._running = self._has_run = False
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -63,7 +66,7 @@ class Changes:
         """Take what was changed before the run. A setting that cannot change later may still shape the batches."""
         self._running = False
         self.notice()
-        self._running = True
+        self._running = self._has_run = True
         if chunked or self._adapter.cfg.get("nstep", 1) != 1:
             reason = "the rewards of several steps are added up with it as batches are made"
             self._fixed.update(dict.fromkeys(("discount_factor", "learn.discount_factor"), reason))
@@ -82,6 +85,8 @@ class Changes:
         now = self._contents()
         if len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
             return
+        if self._running:
+            self._refuse_new_names()
         start_schedules(self._declared, self._adapter.cfg)
         for name, value in self._read().items():
             before = self._values.get(name)
@@ -95,10 +100,16 @@ class Changes:
                 check_value(name, self._declared[name], value)
             self._write(name, value)
             attributes = vars(self._adapter.algorithm)
-            if self._running or name in attributes.get(_SAVED, ()):
+            if self._has_run or name in attributes.get(_SAVED, ()):
                 attributes.setdefault(_SAVED, {})[name] = _stored(value)
         self._note_config()
         self.advance()
+
+    def undo(self) -> None:
+        """Take back what has been assigned and not yet followed, but for settings that checkpoints do not restore."""
+        for name, value in self._values.items():
+            if self._obstacle(name, value) is None:
+                put(self._adapter.cfg, name, value)
 
     def advance(self) -> None:
         """Give each scheduled setting its value for the next update."""
@@ -154,14 +165,29 @@ class Changes:
                 tensor.fill_(number)
 
     def _read(self) -> dict[str, Any]:
-        """Return the declared settings and all numbers, but for those of DI-engine's own learner and collectors."""
+        """Return the declared settings and all numbers."""
+        return {
+            name: value
+            for name, value in self._entries().items()
+            if name in self._declared or (isinstance(value, Real) and not isinstance(value, bool))
+        }
+
+    def _entries(self) -> dict[str, Any]:
         return {
             prefix + key: value
             for prefix, section in sections_of(self._adapter.cfg).items()
             for key, value in section.items()
-            if isinstance(key, str) and not prefix.startswith(("collect.", "eval.", "other.", "learn.learner."))
-            if prefix + key in self._declared or (isinstance(value, Real) and not isinstance(value, bool))
+            if isinstance(key, str) and not f"{prefix}{key}.".startswith(_NOT_OURS)
         }
+
+    def _refuse_new_names(self) -> None:
+        """A policy class of the user's own may read any name."""
+        adapter = self._adapter
+        if not adapter.is_declared and not type(adapter.policy).__module__.startswith(("ding.", "ding_ext.")):
+            return
+        if new := self._entries().keys() - self._known:
+            name, known = f"policy.{min(new)}", [f"policy.{each}" for each in sorted(self._known)]
+            raise SettingError(f"{name} was assigned during a run, but is no setting.{suggestion(name, known)}")
 
     def _contents(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._sections)))
@@ -169,6 +195,7 @@ class Changes:
     def _note_config(self) -> None:
         self._sections = list(sections_of(self._adapter.cfg).values())
         self._seen = self._contents()
+        self._known = {*self._declared, *self._entries()}
         self._scheduled = [name for name, value in self._values.items() if isinstance(value, Scheduled)]
         for name in self._scheduled:
             self._require_changeable(name)

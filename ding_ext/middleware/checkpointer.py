@@ -19,7 +19,7 @@ from ding_ext.run.checkpoint import OURS, Checkpoint, in_use, modules_in, restor
 from ding_ext.run.folder import RunFolder
 from ding_ext.run.metrics import MetricsLog
 from ding_ext.run.tracking import Tracker
-from ding_ext.settings import Processing, Reading, lookup
+from ding_ext.settings import Processing, Reading, lookup, merged
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import from_json
 from ding_ext.training.outputs import fetch, is_waiting, scalars
@@ -56,6 +56,7 @@ class OfflineCheckpointer(Middleware):
         self._folder: RunFolder | None = None
         self._metrics: MetricsLog | None = None
         self._has_started = False
+        self._known_fingerprint: dict[str, str] = {}
         #: The update of the final weights that this run trains on from, while they are in the folder.
         self._earlier_final: int | None = None
         self._sums: dict[str, tuple[float, int]] = {}
@@ -69,7 +70,9 @@ class OfflineCheckpointer(Middleware):
 
     def on_start(self, ctx: Context) -> None:
         learners, again = self._pipeline.learners, self._has_started
-        self._known_fingerprint = self._pipeline.fingerprint()
+        if not again:  # a resumed script starts from these too, and checkpoints hold what is assigned later
+            self._first_cfg = merged(self._cfg)
+        self._known_fingerprint = {**self._pipeline.fingerprint(), **self._known_fingerprint}
         self._own = OwnState(self._pipeline.stages, self._device, skipped=_COUNTERS)
         saved, path = None, self._path
         if learners.rank == 0:
@@ -83,14 +86,17 @@ class OfflineCheckpointer(Middleware):
         if (saved := learners.from_rank(0, saved)) is not None:
             with in_use(path):
                 self._resume(ctx, saved)
+        self._pipeline.last_warning = ""
         if self._pipeline.idle:
             self._before_idle_step = (ctx, self._own.state(ctx), global_state(self._device))
             if self._folder is not None:
-                warn(f"{self._path} {self._pipeline.idle} to train on.")
+                self._pipeline.last_warning = f"{self._path} {self._pipeline.idle} to train on."
+                if not self._pipeline.in_task:
+                    warn(self._pipeline.last_warning)
         elif self._folder is not None:
             self._earlier_final = self._saved if self._earlier_final is None else self._earlier_final
             data = {name: value for stage in self._pipeline.stages for name, value in stage.describe().items()}
-            self._folder.describe(self._cfg, {"modules": list(self.algorithms), **data})
+            self._folder.describe(self._first_cfg, {"modules": list(self.algorithms), **data})
             project = self.settings.wandb
             tracker = None if project is None else Tracker(project, self._path, encode(self._cfg))
             self._metrics = MetricsLog(self._path, self._saved, tracker)
@@ -190,7 +196,7 @@ class OfflineCheckpointer(Middleware):
         pipeline = self._pipeline
         progress = saved["progress"]
         _require_unchanged(progress["fingerprint"], self._known_fingerprint)
-        restore_all(self.algorithms, saved)
+        restore_all(self.algorithms, saved, resuming=True)
         for stage in pipeline.stages:  # the weights go on with the scaling that they were trained with
             for module, own in modules_in(saved).items():
                 stage.adopt(module, Processor.from_state(own["scaler"]))

@@ -26,7 +26,7 @@ from ding_ext.algorithms.registry import algorithm_of, load_built_in
 from ding_ext.configure.made import made_for
 from ding_ext.distributed.job import Job
 from ding_ext.distributed.learners import Learners, refuse_lone_ranks
-from ding_ext.errors import Interrupted, JobError, RunError
+from ding_ext.errors import Interrupted, JobError, RunError, warn
 from ding_ext.middleware.hooks import (
     StopSignals,
     before_each_step,
@@ -132,6 +132,10 @@ class Pipeline:
         self.online_metrics: list[dict[str, float]] = []
         #: Why the run has nothing left to do, if it has not.
         self.idle = ""
+        #: Whether an earlier `task.run` has restored a checkpoint that covers some of this one's steps.
+        self.goes_on_midway = False
+        #: A warning for the end of the task, which a later `task.run` may take back.
+        self.last_warning = ""
         #: Set once all learners know that this step is the last because of a signal.
         self.interrupted = False
         #: The last update before the online ones, which gets a checkpoint.
@@ -222,6 +226,7 @@ class Pipeline:
             self._join_by_roles()
         refuse_lone_ranks()
         self.learners = Learners() if self.job is None else self.job.learners
+        self.goes_on_midway = first_step < ctx.total_step
         self._planned_steps = first_step + (math.inf if steps is None else steps)
         self._last_total_step, self.idle = self._planned_steps - 1, ""
         self.resume_at(ctx, ctx.total_step)
@@ -319,6 +324,8 @@ class Pipeline:
         self.fail(sys.exc_info()[1])
         self.built, self.stages, self.job = [], [], None
         self.serves = False
+        if self.last_warning:
+            warn(self.last_warning)
 
     def is_last_step(self, ctx: Context) -> bool:
         return ctx.total_step >= self._last_total_step

@@ -70,6 +70,8 @@ class OfflineTrainer(Middleware):
     def on_start(self, ctx: Context) -> None:
         learners, job = self._pipeline.learners, self._pipeline.job
         self._has_noted_scaling = False
+        self._offline = [dict(section) for section in self._offline_sections()]
+        self._started_with = {module: settings_of(config_for(self._cfg, module)) for module in self.algorithms}
         self._fetcher_by_hand = None if self._pipeline.in_task else getattr(ctx, BY_HAND, None)
         others = [stage for stage in (*self._pipeline.stages, self._fetcher_by_hand) if stage and stage is not self]
         if fed := [module for stage in others for module in stage.processors()]:
@@ -86,7 +88,9 @@ class OfflineTrainer(Middleware):
             self._start_from_weights(module, algorithm)
             if learners.count > 1:
                 self._join_learners(algorithm)
-            self._updates[module] = Update(algorithm, settings_of(config_for(self._cfg, module)), learners)
+            if self._pipeline.goes_on_midway:  # the checkpoint holds what the script assigned before this task.run
+                adapter.changes.undo()
+            self._updates[module] = Update(algorithm, self._started_with[module], learners)
         if self._pipeline.in_task:
             self._generators = self._seeds_generators()
 
@@ -162,8 +166,24 @@ class OfflineTrainer(Middleware):
         require_known(self._updates, batches, "a policy", "batch")
         return joined({module: self._update(module, batches[module]) for module in self._updates})
 
+    def _offline_sections(self) -> list[Any]:
+        return [cfg.get("offline") or {} for cfg in (self._cfg, *(self._cfg.get("modules") or {}).values()) if cfg]
+
+    def _follow_config(self) -> None:
+        """Follow or refuse what was assigned in this step, before a checkpoint is written."""
+        for algorithm in self.algorithms.values():
+            adapter_of(algorithm).changes.notice()
+        if self._offline_sections() == self._offline:
+            return
+        for module, settings in self._started_with.items():
+            for name, value in settings_of(config_for(self._cfg, module)):
+                if value != getattr(settings, name):
+                    raise SettingError(f"offline.{name} cannot change during a run: it is read only at the start.")
+        self._offline = [dict(section) for section in self._offline_sections()]
+
     def after_step(self, ctx: Context, last: bool) -> None:
         """Check that the learners' weights agree: every so often, and before each checkpoint."""
+        self._follow_config()
         learners, settings = self._pipeline.learners, self.settings
         if last or self._pipeline.evaluations:
             self._check_losses()
@@ -184,6 +204,11 @@ class OfflineTrainer(Middleware):
         self._note_scaling()  # a finished run makes no update
         if self._noise is not None and state["rank"] == self._pipeline.learners.rank:
             self._noise.load(state["noise"])
+
+    def on_finish(self) -> None:
+        if self._pipeline.idle:  # such a step must leave no trace
+            for algorithm in self.algorithms.values():
+                adapter_of(algorithm).changes.undo()
 
     def close(self) -> None:
         for update in self._updates.values():

@@ -50,6 +50,9 @@ class _State(_Stored):
     weights: dict
     gradients: dict
     objects: dict
+    layers: dict[str, dict] = {}
+    requires_grad: dict[str, bool] = {}
+    optimizers: dict[str, list] = {}
 
 
 class _Module(_Stored):
@@ -104,12 +107,12 @@ def modules_in(saved: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return saved.get("modules") or {SOLE: saved}
 
 
-def restore_all(algorithms: Mapping[str, Algorithm], saved: dict[str, Any]) -> None:
+def restore_all(algorithms: Mapping[str, Algorithm], saved: dict[str, Any], resuming: bool = False) -> None:
     modules = modules_in(saved)
     require_known(modules, algorithms, "saved weights", "policy")
     require_known(algorithms, modules, "a policy", "saved weights")
     for module, algorithm in algorithms.items():
-        restore(algorithm.policy, modules[module]["state"])
+        restore(algorithm.policy, modules[module]["state"], resuming)
 
 
 def write(path: Path, checkpoint: Checkpoint) -> None:

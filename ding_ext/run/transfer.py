@@ -19,14 +19,14 @@ def take_weights(algorithm: Algorithm, saved: dict[str, Any]) -> None:
 
 
 def take_state(algorithm: Algorithm, saved: dict[str, Any]) -> None:
-    """Load the whole state, except learning rates and the attributes that hold a setting which now differs."""
+    """Load the whole state, except learning rates, the layers' options, and what holds a setting that now differs."""
     then, now = (
         flatten({"learn": cfg.get("learn") or {}}) for cfg in (saved["config"]["policy"], encode(algorithm.cfg))
     )
     changed = [(then[name], now[name]) for name in then.keys() & now.keys() if then[name] != now[name]]
     state: State = saved["state"]
     objects = _keeping_own_settings(state["objects"], capture(algorithm.policy)["objects"], changed)
-    restore(algorithm.policy, {**state, "objects": objects})
+    restore(algorithm.policy, {**state, "objects": objects, "layers": {}, "requires_grad": {}})
     adapter_of(algorithm).processor = Processor.from_state(saved["scaler"])
     if (stored := saved["config"]["policy"].get("schema")) or "schema" in algorithm.cfg:
         algorithm.cfg["schema"] = stored

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
@@ -22,6 +23,11 @@ from ding_ext.training.traversal import fields, find, named_buffers, named_param
 
 State = dict[str, Any]
 _PLAIN = bool | int | float | str | None
+_NUMBER = int | float | np.floating | np.integer | None
+_MAKE_IN_SET_UP = (
+    "If the run made or replaced it while training, as in schedule(), it cannot be restored: make every network, "
+    "optimiser, parameter group and scheduler in set_up, and only turn it on later."
+)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -42,26 +48,44 @@ def capture(policy: object) -> State:
         "weights": {name: value.detach() for name, value in {**parameters, **named_buffers(policy)}.items()},
         "gradients": {name: value.grad for name, value in parameters.items() if value.grad is not None},
         "objects": objects,
+        "layers": {path: plain(_numbers_of(layer)) for path, layer in _layers(policy).items()},
+        "requires_grad": {path: tensor.requires_grad for path, tensor in _leaves(policy).items()},
+        "optimizers": _optimizers(policy, names),
     }
 
 
 @torch.no_grad()
-def restore(policy: object, state: State) -> None:
+def restore(policy: object, state: State, resuming: bool = False) -> None:
+    """Unless it is `resuming`, an optimiser that does not fit the saved one is left as it is."""
+    for path, tensor in _leaves(policy).items():  # first, as it decides which tensors count as parameters
+        tensor.requires_grad_(state.get("requires_grad", {}).get(path, tensor.requires_grad))
     parameters = named_parameters(policy)
     weights = {**parameters, **named_buffers(policy)}
     for name in {**weights, **state["weights"]}:
         ours, saved = (list(side[name].shape) if name in side else "missing" for side in (weights, state["weights"]))
         if ours != saved:
-            raise RunError(f"The model's shape has changed: {name} is {saved} in the checkpoint and {ours} here.")
+            advice = f" {_MAKE_IN_SET_UP}" if "missing" in (ours, saved) else ""
+            raise RunError(
+                f"The model's shape has changed: {name} is {saved} in the checkpoint and {ours} here.{advice}"
+            )
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    now = _optimizers(policy, names)
+    then = state.get("optimizers", now)
+    unlike = [path for path in {**then, **now} if then.get(path) != now.get(path)]
+    if unlike and resuming:
+        name = unlike[0].removeprefix("_algorithm.")
+        raise RunError(f"Cannot resume: the policy's `{name}` is not built as the checkpoint's was. {_MAKE_IN_SET_UP}")
+    for path, layer in _layers(policy).items():
+        numbers = state.get("layers", {}).get(path, {})
+        vars(layer).update({name: numbers[name] for name in _numbers_of(layer) if name in numbers})
     for name, value in weights.items():
         value.copy_(state["weights"][name])
     for name, value in parameters.items():
         gradient = state["gradients"].get(name)
         value.grad = None if gradient is None else gradient.to(value.device, copy=True)
-    names = {id(parameter): name for name, parameter in parameters.items()}
     device = next(iter(weights.values())).device if weights else torch.device("cpu")
     for path, value in walk(policy):
-        if (saved := state["objects"].get(path)) is None:
+        if (saved := state["objects"].get(path)) is None or path in unlike:
             continue
         if isinstance(value, Optimizer):
             _restore_optimizer(value, saved, names)
@@ -116,6 +140,33 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+
+
+def _layers(policy: object) -> dict[str, nn.Module]:
+    networks = find(policy, nn.Module)
+    return {f"{path}.{name}": layer for path, network in networks.items() for name, layer in network.named_modules()}
+
+
+def _numbers_of(layer: nn.Module) -> dict[str, Any]:
+    """Its mode, and options such as a dropout's rate."""
+    return {name: value for name, value in vars(layer).items() if name[0] != "_" and isinstance(value, _NUMBER)}
+
+
+def _leaves(policy: object) -> dict[str, torch.Tensor]:
+    """Return the tensors that can be frozen or trained."""
+    tensors = find(policy, torch.Tensor)
+    for path, network in find(policy, nn.Module).items():
+        tensors.update({f"{path}.{name}": value for name, value in network.named_parameters()})
+    return {path: tensor for path, tensor in tensors.items() if tensor.is_leaf and tensor.is_floating_point()}
+
+
+def _optimizers(policy: object, names: dict[int, str]) -> dict[str, list[Any]]:
+    """Return the class of each optimiser and scheduler, and then the names of each group's parameters."""
+    found: dict[str, list[Any]] = {path: [type(each).__name__] for path, each in find(policy, LRScheduler).items()}
+    for path, optimizer in find(policy, Optimizer).items():
+        groups = [sorted(names[id(each)] for each in group["params"]) for group in optimizer.param_groups]
+        found[path] = [type(optimizer).__name__, *groups]
+    return found
 
 
 def _pack(value: Any) -> Any:
