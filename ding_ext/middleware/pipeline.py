@@ -310,7 +310,8 @@ class Pipeline:
 
     def _close(self, phase: Phase) -> None:
         self._phase = phase
-        self._signal = None
+        if phase is not Phase.FINISHED:  # one that came in the last step stops the next task.run
+            self._signal = None
         if self._signals is not None:
             self._signals.restore()
             self._signals = None

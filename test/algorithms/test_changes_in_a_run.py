@@ -1,6 +1,7 @@
 """What is changed during a run is resumed exactly, or refused by name."""
 
 import copy
+import signal
 import warnings
 
 import pipelines
@@ -95,6 +96,12 @@ def test_assignments_in_a_step_and_between_runs_count_once(crashes, given):
         warnings.simplefilter("always", OfflineWarning)
         assert_same_bits(script([4, 4, 4], "run", meddle, resume=True, **given), expected)
     assert not [each for each in said if "already" in str(each.message)]
+
+
+def test_ctrl_c_in_the_last_step_stops_the_next_run():
+    with pytest.raises(OfflineError, match="SIGINT after update 5"):
+        script([4, 4], meddle=lambda _, updates: signal.raise_signal(signal.SIGINT) if updates == 4 else None)
+    assert_same_bits(script([4, 4], resume=True), script([4, 4], "undisturbed"))
 
 
 @pytest.mark.parametrize("change", ["freeze", "freeze a tensor", "eval mode", "dropout"])
