@@ -53,7 +53,9 @@ def fit(
     The result follows from `seed`. The caller's random generators are left as they were.
     """
     if policy is not None and not isinstance(policy, str):
-        raise SettingError(f"policy is an algorithm's name, such as 'iql', not a {type(policy).__name__}.")
+        raise SettingError(
+            f"policy is an algorithm's name, which `ding-ext settings` lists, not a {type(policy).__name__}."
+        )
     if "exp_name" in settings:
         raise SettingError("Name the run's folder by out=, not by exp_name.")
     with own_task(), seeded(0, torch.device("cpu")), ExitStack() as stack:
