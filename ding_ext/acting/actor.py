@@ -18,6 +18,7 @@ from ding_ext.acting.rollout import State
 from ding_ext.algorithms.acting import DEFAULT_NOISE, action_count, exploring, masked_values, values_of
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.data.dataset.trained_rows import TrainedRows
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings
 from ding_ext.spec.actions import DiscreteActions
@@ -40,6 +41,9 @@ class Exploration:
 
 class Actor:
     """Call it with the policy's dropout off."""
+
+    #: The rows that trained the policy, if they are known.
+    trained_on: TrainedRows | None = None
 
     def __init__(
         self,

@@ -31,6 +31,8 @@ class BatchSpec:
     window: int | None = None
     #: Gives one-dimensional continuous actions as (B,), not (B, 1).
     flat_actions: bool = False
+    #: Adds `time`: the rank of the episode's time within the whole log, in [-1, 1]. Zeros if the log has no times.
+    time: bool = False
 
 
 def require_columns(spec: BatchSpec, present: Collection[str], who: str) -> None:

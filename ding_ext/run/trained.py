@@ -14,6 +14,7 @@ from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import algorithm_class_of, algorithm_of, policy_classes
 from ding_ext.config.plain import decode
+from ding_ext.data.dataset.trained_rows import TrainedRows
 from ding_ext.errors import RunError, SettingError
 from ding_ext.modules import SOLE
 from ding_ext.protocols import PolicyLike
@@ -78,6 +79,11 @@ def restored(
     for network in find(algorithm.policy, nn.Module).values():
         network.eval()
     return saved, algorithm
+
+
+def trained_rows(saved: dict[str, Any], run: Path) -> TrainedRows | None:
+    """Return the rows that trained a module, from what `restored` gives and the run's folder or checkpoint file."""
+    return None
 
 
 def module_in(modules: Collection[str], module: str | None) -> str:

@@ -37,6 +37,7 @@ class BatchBuilder:
             gamma=discount_of(cfg) if self._n_step > 1 or settings.action_chunk else None,
             window=needs.window,
             next_action=needs.next_action,
+            time=needs.time,
             chunks=bool(settings.action_chunk),
             without_next=bool(image_size and needs.columns) and "next_obs" not in needs.columns,
         )

@@ -117,6 +117,27 @@ class OfflineDataset:
         """Whether each episode reached a terminal state; the others were truncated."""
         return self.log.terminated[self.episode_numbers]
 
+    @property
+    def episode_times(self) -> np.ndarray | None:
+        """When each episode starts, on any increasing scale. None if the log has no times."""
+        return None if self.log.episode_times is None else self.log.episode_times[self.episode_numbers]
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        """How much each transition counts, in the order of `dataset[:]`. Ones if the log has no weights."""
+        if (weights := self.log.weights) is None:
+            return np.ones(len(self))
+        return weights[self.log_rows(np.arange(len(self)))]
+
+    @property
+    def episode_weights(self) -> np.ndarray:
+        """The mean weight of each episode's transitions."""
+        if self.log.weights is None:
+            return np.ones(len(self.episode_numbers))
+        lengths = self.episode_lengths
+        sums = np.bincount(np.repeat(np.arange(len(lengths)), lengths), self.row_weights, len(lengths))
+        return np.where(lengths > 0, sums / lengths.clip(1), self.log.weights[self.log.starts[self.episode_numbers]])
+
     def split(self, fraction: float, seed: int = 0) -> tuple[OfflineDataset, OfflineDataset]:
         """`(train, held_out)`, with `fraction` of the episodes held out and at least one on each side.
 
@@ -259,6 +280,8 @@ class OfflineDataset:
             dataset = dataset.shrunk(wanted.image_size).with_view(without_next=view.without_next)
         if view.gamma is not None and taken.gamma is None and taken.window is None:
             dataset = dataset.n_step(view.n_step, view.gamma)
+        if view.time:
+            dataset = dataset.with_view(time=True)
         return dataset.with_view(next_action=True) if view.next_action else dataset
 
     def shrunk(self, size: int) -> OfflineDataset:

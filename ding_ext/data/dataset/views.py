@@ -37,6 +37,8 @@ class View:
     chunks: bool = False
     #: Spares the gathering of next observations.
     without_next: bool = False
+    #: Adds `time`: the rank of the episode's time within the whole log, in [-1, 1]. Zeros if the log has no times.
+    time: bool = False
 
     @property
     def looks_ahead(self) -> bool:
@@ -45,6 +47,11 @@ class View:
     def gather(self, log: Log, rows: np.ndarray) -> Batch:
         if self == PLAIN:
             return map_tree(lambda column: column.take(rows), log.columns)
+        if self.time:
+            batch = replace(self, time=False).gather(log, rows)
+            ranks = log.time_ranks[log.episode_of(rows)]
+            ranks = ranks if self.window is None else ranks[:, None].repeat(self.window, 1)
+            return {**batch, "time": _tensor(ranks, batch["reward"].device)}
         episodes = log.episode_of(rows)
         first = log.starts[episodes]
         last = first + log.sizes[episodes] - 1
@@ -142,7 +149,7 @@ class ViewSpec:
 
     @property
     def needs_episodes(self) -> bool:
-        return replace(self.view, without_next=False) != PLAIN
+        return replace(self.view, without_next=False, time=False) != PLAIN
 
     @property
     def changes_rewards(self) -> bool:
@@ -171,6 +178,8 @@ class ViewSpec:
                 **table,
                 "next_action_known": np.ones(table["next_action"].shape[: 2 if view.window else 1], np.float32),
             }
+        if view.time:
+            table = {**table, "time": np.zeros(table["action"].shape[: 2 if view.window else 1], np.float32)}
         if not self.changes_rewards or "reward" not in table:
             return table
         return {**table, "reward": self.rewards(table["reward"])}

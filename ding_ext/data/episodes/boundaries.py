@@ -76,7 +76,9 @@ def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
     if rows.untyped:
         rows.columns["action"] = whole_if_possible(rows.columns["action"])
     log = Log.of(rows.columns, starts, sizes, terminated, np.flatnonzero(rows.flag("terminated") & ~ends))
-    return replace(log, spec=rows.spec, lost_reward=rows.lost_reward)
+    return replace(
+        log, spec=rows.spec, lost_reward=rows.lost_reward, times=rows.marks[STEP] if rows.has_clock else None
+    )
 
 
 def _take_discount_as_flags(rows: Rows, rules: Rules, notes: list[str]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ding_ext.data.episodes.columns import Chained, Column, Following, Stored, blocks
+from ding_ext.spec.features import Time
 from ding_ext.spec.spec import MASK, NEXT_MASK, Spec
 from ding_ext.tree import Tree, leaves, map_tree
 
@@ -37,6 +38,8 @@ class Log:
     lost_reward: float = 0.0
     #: For a table: the role of each column that is no feature, or "unused".
     roles: dict[str, str] = field(default_factory=dict)
+    #: (N,) float64, when each row was logged, if its step column says. No batch and no checksum has it.
+    times: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -61,6 +64,7 @@ class Log:
     @classmethod
     def chain(cls, logs: Sequence[Log]) -> Log:
         lengths = np.concatenate([np.diff(log.starts) for log in logs])
+        times = [log.times for log in logs if log.times is not None]
         return cls(
             map_tree(lambda *parts: Chained(parts), *(log.columns for log in logs)),
             np.concatenate([[0], lengths.cumsum()]),
@@ -69,6 +73,7 @@ class Log:
             copy_of=_copies(logs),
             lost_reward=sum(log.lost_reward for log in logs),
             roles=logs[0].roles,
+            times=np.concatenate(times) if len(times) == len(logs) else None,
         )
 
     def in_stretches(self, length: int) -> Log:
@@ -98,6 +103,14 @@ class Log:
     def rewards(self) -> np.ndarray:
         column = self.columns["reward"]
         return column.take(np.arange(len(column))).cpu().numpy()
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        """(N,) float64, if the log has a weight for each row."""
+        column = self.columns.get("weight")
+        if not isinstance(column, Column) or column.row_bytes != column.dtype.itemsize:
+            return None
+        return column.take(np.arange(len(column))).cpu().numpy().reshape(-1).astype(np.float64)
 
     @property
     def reward_share(self) -> float:
@@ -130,6 +143,28 @@ class Log:
     def returns(self) -> np.ndarray:
         """(E,) every logged reward counts, also that of a last row which makes no transition."""
         return np.add.reduceat(self.rewards, self.starts[:-1], dtype=np.float64)
+
+    @cached_property
+    def episode_times(self) -> np.ndarray | None:
+        """(E,) when each episode starts: by the step column, or else by the first feature that is a timestamp."""
+        firsts = self.starts[:-1]
+        found = None if self.times is None else self.times[firsts]
+        spans = [span for feature, span in self.spec.spans() if isinstance(feature, Time)]
+        if found is None and spans:
+            obs = self.columns["obs"]
+            parts = (obs.take(firsts[rows]).cpu().numpy() for rows in blocks(len(firsts), obs.row_bytes))
+            found = np.concatenate([part.reshape(len(part), -1)[:, spans[0].start].copy() for part in parts])
+        if found is None or not len(known := np.flatnonzero(~np.isnan(found))):
+            return None
+        # An episode with no time takes that of the one before it.
+        return found[known[np.maximum(known.searchsorted(np.arange(len(found)), "right") - 1, 0)]].astype(np.float64)
+
+    @cached_property
+    def time_ranks(self) -> np.ndarray:
+        """(E,) the rank of each episode's time, within [-1, 1]. Equal times share one, so a log with none has zeros."""
+        times = np.zeros(len(self.sizes)) if self.episode_times is None else self.episode_times
+        _, places, counts = np.unique(times, return_inverse=True, return_counts=True)
+        return ((2 * counts.cumsum() - counts - len(times)) / max(len(times) - 1, 1)).astype(np.float32)[places]
 
     @cached_property
     def returns_to_go(self) -> np.ndarray:
