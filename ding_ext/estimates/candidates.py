@@ -1,5 +1,7 @@
 """A policy that is to be judged. It acts on observations, and gives actions, in the codes of the log that judges it."""
 
+import contextlib
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,18 +27,42 @@ from ding_ext.tree import map_named, map_tree
 class Candidate(ABC):
     #: Whether it costs so much to act that it gets fewer rollouts.
     is_slow = False
-    is_recurrent = False
+    #: Whether it remembers earlier steps, so that a logged row alone does not say what it would do.
+    remembers = False
 
     def __init__(self, processor: Processor, labels: list[Any]) -> None:
         """The log's processor, and its discrete actions if it has any."""
         self._log_processor, self._labels = processor, labels
+        self._noise = torch.Generator().manual_seed(2)
         #: An action that it has taken and the log never has.
         self.unknown: Any = None
-        #: For each batch of the log's states, the share in which it took an action that was not allowed.
-        self.forbidden: list[float] = []
+        #: The chances that it gave to actions that a mask forbade, summed over the states that it was asked about.
+        self._forbidden, self._states = 0.0, 0
+
+    @property
+    def share_forbidden(self) -> float:
+        return self._forbidden / max(self._states, 1)
+
+    def choice(self, observation: Observation) -> Tensor:
+        """At these logged states, each taken as an episode's start: (B,) indices into the log's actions, or
+        (B, actions) float probabilities of them, or continuous actions in the log's units and shape.
+        """
+        choice, mask = self._choice(observation, None, None)[0], observation.mask
+        if mask is not None:
+            forbidden = ~mask & mask.any(1, keepdim=True)
+            taken = choice[forbidden] if choice.is_floating_point() else forbidden.gather(1, choice[:, None])
+            self._forbidden += float(taken.sum())
+            self._states += len(choice)
+        return choice
 
     def act(self, observation: Observation, state: State | None, reward: Tensor | None = None) -> tuple[Tensor, State]:
         """Return indices into the log's actions, or continuous actions in its units."""
+        choice, state = self._choice(observation, state, reward)
+        if self._labels and choice.is_floating_point():
+            choice = torch.multinomial(choice, 1, generator=self._noise)[:, 0]
+        return choice, state
+
+    def _choice(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Tensor, State]:
         actions, state = self._as_logged(observation, state, reward)
         if is_frame(actions) or isinstance(actions, Mapping):
             actions = self._in_logs_order(pd.DataFrame(actions))
@@ -44,18 +70,42 @@ class Candidate(ABC):
         if not actions.ndim or len(actions) != rows_in(observation.obs):
             count = rows_in(observation.obs)
             raise DataError(f"The policy gave actions of shape {actions.shape} for {count} observations.")
+        if self._are_probabilities(actions):
+            return _probabilities(actions.astype(np.float32)), state
         stored = self._log_processor.actions.read(actions, self._labels)
         if self._labels and (stored == UNSEEN).any():
             self.unknown = np.asarray(actions[int(stored.argmin())]).tolist()
             return stored.clamp(min=0), state
         return stored, state
 
+    def _are_probabilities(self, actions: np.ndarray) -> bool:
+        """An action of several whole numbers may have as many parts as there are actions."""
+        if len(self._labels) < 2 or actions.shape[1:] != (len(self._labels),):
+            return False
+        return actions.dtype.kind in ("f" if isinstance(self._labels[0], tuple) else "fbiu")
+
     def _in_logs_order(self, actions: pd.DataFrame) -> pd.DataFrame:
-        order = order_by_name(list(map(str, actions.columns)), self._log_processor.spec.action.parts, "action")
+        """Its columns are the action's parts, or labels with their probabilities."""
+        names, labels = list(map(str, actions.columns)), list(map(str, self._labels))
+        if {*names} & {*labels} and all(dtype.kind in "fbiu" for dtype in actions.dtypes) and len(names) > 1:
+            given = actions.set_axis(names, axis=1)
+            if unknown := [name for name in names if name not in labels and given[name].any()]:
+                raise DataError(f"The policy gives a chance to {unknown[0]!r}. The log's actions are {labels[:8]}.")
+            return given.reindex(columns=labels, fill_value=0).astype(np.float32)
+        order = order_by_name(names, self._log_processor.spec.action.parts, "action")
         return actions if order is None else actions.iloc[:, order]
 
     @abstractmethod
     def _as_logged(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Any, State]: ...
+
+
+def _probabilities(given: np.ndarray) -> Tensor:
+    if (wrong := ~((given >= 0).all(1) & (abs(given.sum(1) - 1) < 1e-3))).any():
+        raise DataError(
+            f"The policy gave a number for each action, {given[wrong.argmax()].round(4)!s:.60}. "
+            "As probabilities, they must be at least 0 and add up to 1."
+        )
+    return torch.from_numpy(given / given.sum(1, keepdims=True))
 
 
 class Trained(Candidate):
@@ -64,7 +114,7 @@ class Trained(Candidate):
         own, settings = actor.processor, actor.settings
         self._actor = Actor(actor.algorithm, own, settings, Exploration.in_evaluation(settings), seed=0)
         self.is_slow = bool(actor.greedy.window)
-        self.is_recurrent = actor.greedy.memory is not None
+        self.remembers = bool(self.is_slow or actor.greedy.memory is not None or own.frames > 1 or actor.chunk_steps)
         self._converters = observation_converters(processor.spec, own.spec) if own.has_spec else {}
         self._reorder = None if labels else action_converter(own.spec.action, processor.spec.action)
         self._places = torch.from_numpy(places_in(labels, actor.labels))
@@ -83,26 +133,68 @@ class Trained(Candidate):
         return torch.from_numpy(self._converters[name](part.numpy())) if name in self._converters else part
 
 
-class Function(Candidate):
-    """It gets arrays; or for a table with named columns a DataFrame of them, with the mask as the table had it."""
+class Constant(Candidate):
+    """One action in every state: a label, a number, or the numbers of an action with several."""
 
-    def __init__(self, function: Callable[[Any], Any], processor: Processor, labels: list[Any]) -> None:
-        if not callable(function):
-            raise SettingError(f"A policy is what load_policy gives, or a function, not a {type(function).__name__}.")
+    def __init__(self, action: Any, processor: Processor, labels: list[Any]) -> None:
         super().__init__(processor, labels)
-        self._function = function
+        if labels:
+            names = list(map(_spelled, labels))
+            if _spelled(action) not in names:
+                raise SettingError(f"The log has no action {action!r}. It has: {', '.join(names[:20])}.")
+            self._action = np.asarray(labels[names.index(_spelled(action))])
+            return
+        shape = processor.actions.shape or []
+        try:
+            self._action = np.array(_spelled(action).split(","), np.float32).reshape(shape)
+        except ValueError:
+            raise SettingError(f"The log's actions are numbers of shape {shape}, and {action!r} is none.") from None
 
     def _as_logged(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Any, State]:
+        return self._action[None].repeat(rows_in(observation.obs), 0), State()
+
+
+def _spelled(action: Any) -> str:
+    """As on a command line, so that 2, 2.0 and "2" are one action."""
+    return ",".join(str(each).removesuffix(".0") for each in np.ravel(action).tolist())
+
+
+class Function(Candidate):
+    """It gets arrays; or for a table with named columns a DataFrame of them, with the mask as the table had it.
+
+    One with a parameter named `state` gives `(actions, state)`. An object's `reset` is called as episodes start.
+    """
+
+    def __init__(self, function: Callable[..., Any], processor: Processor, labels: list[Any]) -> None:
+        super().__init__(processor, labels)
+        self._function = function
+        self._reset = getattr(getattr(function, "__self__", function), "reset", None)
+        self._takes_state = False
+        with contextlib.suppress(ValueError, TypeError):  # a built-in function may have no signature
+            self._takes_state = "state" in list(inspect.signature(function).parameters)[1:]
+        self.remembers = self._takes_state or self._reset is not None
+
+    def _as_logged(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Any, State]:
+        if state is None and self._reset is not None:
+            self._reset()
+        if not self._takes_state:
+            return self._function(self._rows(observation)), State()
+        given = self._function(self._rows(observation), state=state and state.memory)
+        if not isinstance(given, tuple) or len(given) != 2:
+            raise DataError("A policy with a parameter named `state` must return `(actions, state)`.")
+        return given[0], State(memory=given[1])
+
+    def _rows(self, observation: Observation) -> Any:
         spec, obs = self._log_processor.spec, map_tree(lambda part: part.numpy().copy(), observation.obs)
         if not _has_named_columns(spec):
-            return self._function(obs), State()
+            return obs
         columns: dict[str, Any] = {}
         for feature, values in spec.values_of("obs", obs):
             cells = feature.cells_of(values.reshape(-1, *feature.shape))
             columns[feature.name] = list(cells) if feature.shape else cells
         if observation.mask is not None and spec.mask is not None:
             columns.update(spec.mask.cells_of(usable(observation.mask).numpy(), self._labels))
-        return self._function(pd.DataFrame(columns)), State()
+        return pd.DataFrame(columns)
 
 
 def _has_named_columns(spec: Spec) -> bool:

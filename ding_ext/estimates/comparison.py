@@ -1,7 +1,7 @@
 """Compares any number of policies with one log. What depends on the log alone is computed once."""
 
+import contextlib
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,33 +9,31 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ding_ext.acting.actor import Actor
 from ding_ext.data.dataset import fitting
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, fit_processor, require_fit
 from ding_ext.data.dataset.views import PLAIN
-from ding_ext.estimates import estimators_of, why_no_estimates
-from ding_ext.estimates.candidates import Candidate, Function, Trained
+from ding_ext.estimates.candidates import Candidate, Constant, Function, Trained
 from ding_ext.estimates.divergence import policy_divergence
-from ding_ext.estimates.estimators import FEWEST_EPISODES, Estimators, out_of_distribution
-from ding_ext.estimates.model_based import ModelBased, Stages
-from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
-from ding_ext.estimates.results import Diagnostic, Estimate, Improvement, bootstrap_mean
-from ding_ext.estimates.transitions import MOST_FEATURES, Target, bounded, greedy_choice, transitions_of
-from ding_ext.estimates.verdict import MORE_VARIETY, SHARED_ERROR, combined, corrected
-from ding_ext.models.fitting import Advance
+from ding_ext.estimates.estimators import FEWEST_EPISODES
+from ding_ext.estimates.model_based import ModelBased
+from ding_ext.estimates.objective import Objective, logged_returns
+from ding_ext.estimates.results import Improvement
+from ding_ext.estimates.transitions import MOST_FEATURES, bounded
+from ding_ext.models.fitting import Advance, Stages
 from ding_ext.models.world import EncodedLog
 from ding_ext.settings import Settings
-from ding_ext.spec.inputs import Observation
-from ding_ext.spec.processor import Processor
-from ding_ext.training.randomness import seeded
-from ding_ext.tree import Tree
+from ding_ext.training.dry_run import dry_run
 
-#: The shares of states in which a trusted policy's action may be forbidden, or out of distribution.
-_MOST_FORBIDDEN, _MOST_OUTSIDE = 0.01, 0.5
+#: The share of states in which a trusted policy's action may be forbidden.
+_MOST_FORBIDDEN = 0.01
 _TOO_WIDE = f"Observations of over {MOST_FEATURES} values, such as images, are too wide for the learned models."
+_NONE_LEFT = (
+    "The policy was trained on every episode of this log, so none is left to judge it. "
+    "Train it on a split (dataset.split, or offline.held_out), or judge it on a later log."
+)
 
 
 def quietly(label: str, steps: int) -> Advance:
@@ -65,106 +63,52 @@ class Comparison:
             mask = fitting.mask_column(self._data.log)
             count = int(action_range(self._data)[1].max()) + 1 if mask is None else mask.shape[1]
             self._labels = list(self._processor.spec.action.choices or range(count))
-        self._is_bandit = bool((data.episode_lengths == 1).all() and data.episode_terminated.all())
-        #: FQE's (members, episodes) values for the logging policy.
-        self._logging_values: dict[Objective, np.ndarray] = {}
 
-    def judge(
-        self, policy: Actor | Callable[[Any], Any], objective: Objective, held_out: OfflineDataset | None = None
-    ) -> tuple[Improvement, Estimators | None]:
-        """Also return the policy's other estimators, which average over the `held_out` episodes."""
-        candidate, estimators, processor = self._prepared(policy, objective, held_out)
-        returns = logged_returns(self._data, objective)
-        logged = float(returns.mean())
-        gains, diagnostics = dict[str, Estimate](), dict[str, Diagnostic]()
-        # The sampling error of the log's mean, where no diagnostic has allowed for it.
-        noise = 0.0
-        if estimators is not None and self._is_bandit and estimators.data.log_prob is not None:
-            gains["dr"], noise = _doubly_robust(estimators, returns)
-        elif self._models is not None:
-            found = self._models.improvement(candidate, objective, returns)
-            gains["model"], diagnostics["model"], extrapolated = found
-            logged += extrapolated
-        if estimators is not None and "dr" not in gains and objective.horizon <= covered_steps(self._data):
-            gains["fqe"], diagnostics["fqe"] = self._by_fqe(estimators, objective, returns)
-        if not gains:
-            return Improvement.unknown(objective, returns, _TOO_WIDE), estimators
+    def judge(self, policy: Any, objective: Objective, against: Any = None, name: str | None = None) -> Improvement:
+        """Each policy is an `Actor`, a function or a constant action. `name` is what to call the baseline."""
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            for actor in (each for each in (policy, against) if isinstance(each, Actor)):
+                stack.enter_context(dry_run(actor.algorithm.policy))
+            baseline = None if against is None else self._candidate(against)
+            fresh = self._fresh(policy) & self._fresh(against)
+            return replace(self._improvement(self._candidate(policy), baseline, objective, fresh), against=name)
 
-        outside, divergence = None, None
-        if estimators is not None:
-            outside = estimators.share_outside
-            divergence = policy_divergence(self._data, self._processor.spec, estimators.fit_on, processor)
-        main, *second = gains.values()
-        if outside is not None and outside > _MOST_OUTSIDE:
-            main = main.with_warnings(f"{out_of_distribution(outside)} {MORE_VARIETY}")
-        gain = combined(main, *second).with_warnings(*self._warnings(candidate, gains))
-        return Improvement(
-            **vars(gain),
-            objective=objective,
-            episodes=len(returns),
-            logged=logged,
-            policy=gain.widened(noise, shift=logged),
-            by_estimator={name: each.widened(noise, shift=logged) for name, each in gains.items()},
-            checks={name: logged + each.bias for name, each in diagnostics.items()},
-            share_outside=outside,
-            divergence=divergence,
-        ), estimators
+    def _improvement(
+        self, candidate: Candidate, baseline: Candidate | None, objective: Objective, fresh: np.ndarray
+    ) -> Improvement:
+        count = len(self._data.episode_lengths)
+        logged = float(np.average(logged_returns(self._data, objective), weights=self._data.episode_weights))
+        if self._method is None:
+            return Improvement.unknown(objective, logged, count, _TOO_WIDE)
+        warnings = []
+        if count < FEWEST_EPISODES:
+            warnings.append(f"A check takes {FEWEST_EPISODES} episodes, and the log has {count}. More would help.")
+        elif not fresh.any():
+            warnings.append(_NONE_LEFT)
+        found = self._method.improvement(candidate, baseline, objective, fresh if fresh.any() else ~fresh)
+        divergence = None
+        if not candidate.remembers:
+            divergence = policy_divergence(self._data, self._processor, self._labels, candidate)
+        warnings += _misuses(candidate, "policy") + ([] if baseline is None else _misuses(baseline, "baseline"))
+        found = replace(found, episodes=int(fresh.sum()), left_out=int((~fresh).sum()), divergence=divergence)
+        return found.with_warnings(*warnings)
 
-    def _prepared(
-        self, policy: Actor | Callable[[Any], Any], objective: Objective, held_out: OfflineDataset | None
-    ) -> tuple[Candidate, Estimators | None, Processor]:
-        """The policy as the learned models play it, its other estimators, and the processor whose units those use."""
-        advance = self._stages("Fitted Q evaluation", self._settings.fqe_steps)
+    def _candidate(self, policy: Any) -> Candidate:
         if not isinstance(policy, Actor):
-            candidate = Function(policy, self._processor, self._labels)
-            return candidate, self._estimators(_target(candidate, self._processor), objective, advance), self._processor
-        processor = policy.processor
-        recoded = self._given.recoded(processor.spec if processor.has_spec else None)
-        require_fit(processor, recoded.stack_frames(processor.frames))
-        estimators = None
-        if why_no_estimates(policy.algorithm, self._given, policy.settings) is None:
-            data, fit_on = (self._given, None) if held_out is None else (held_out, self._given)
-            estimators = estimators_of(policy, data, fit_on, objective.discount, 0, advance)
-            estimators = replace(estimators, fqe_steps=self._settings.fqe_steps, horizon=objective.horizon)
-        return Trained(policy, self._processor, self._labels), estimators, processor
+            return (Function if callable(policy) else Constant)(policy, self._processor, self._labels)
+        own = policy.processor
+        require_fit(own, self._given.recoded(own.spec if own.has_spec else None).stack_frames(own.frames))
+        return Trained(policy, self._processor, self._labels)
 
-    def _estimators(self, target: Target, objective: Objective, advance: Advance) -> Estimators:
-        with seeded(0, torch.device("cpu")):
-            (found,) = transitions_of([self._data], self._processor, target, lambda: None)
-        steps = self._settings.fqe_steps
-        return Estimators(found, found, objective.discount, steps, 0, advance, self._device, objective.horizon)
-
-    def _warnings(self, candidate: Candidate, gains: dict[str, Estimate]) -> list[str]:
-        found = [] if gains.keys() & {"model", "dr"} else [_TOO_WIDE]
-        if (count := len(self._data.episode_lengths)) < FEWEST_EPISODES:
-            found.append(f"A check takes {FEWEST_EPISODES} episodes, and the log has {count}. More would help.")
-        if candidate.is_recurrent:
-            found.append(
-                "The policy is recurrent, and the learned models see only the present observation, so they miss what "
-                "its memory is for. Play it in an environment."
-            )
-        if candidate.unknown is not None:
-            found.append(f"The policy takes the action {candidate.unknown!r}, which the log never takes.")
-        if candidate.forbidden and (share := np.mean(candidate.forbidden)) > _MOST_FORBIDDEN:
-            found.append(f"In {share:.0%} of states the policy takes an action that the mask forbids.")
-        return found
-
-    def _by_fqe(self, estimators: Estimators, objective: Objective, returns: np.ndarray) -> tuple[Estimate, Diagnostic]:
-        if objective not in self._logging_values:
-            advance = self._stages("Checking FQE on the log's own policy", self._settings.fqe_steps)
-            own = self._estimators(lambda obs, mask, logged: (logged[:, None], None), objective, advance)
-            # The last step of an episode that was cut off has no next action, so it repeats its own.
-            following, ends = own.data.choice.roll(-1, 0), own.data.lengths.cumsum(0) - 1
-            following[ends] = own.data.choice[ends]
-            data = replace(own.data, next_choice=following)
-            self._logging_values[objective] = replace(own, data=data, fit_on=data).start_values.numpy()
-        logging = self._logging_values[objective]
-        diagnostic = Diagnostic.of(logging.mean(0), returns)
-        gain = corrected((estimators.start_values.numpy() - logging).mean(1), 0, diagnostic, "FQE misses")
-        return gain.with_warnings(*estimators.estimate("fqe").warnings[:1]), diagnostic
+    def _fresh(self, policy: Any) -> np.ndarray:
+        """(episodes,) whether the policy has learned from none of an episode's rows."""
+        if not isinstance(policy, Actor) or getattr(policy, "trained_on", None) is None:
+            return np.ones(len(self._data.episode_lengths), bool)
+        fresh = self._given.episode_numbers[policy.trained_on.fresh(self._given)]
+        return np.isin(self._data.episode_numbers, fresh)
 
     @cached_property
-    def _models(self) -> ModelBased | None:
+    def _method(self) -> ModelBased | None:
         if sum(map(math.prod, self._processor.obs_shapes.values())) > MOST_FEATURES:
             return None
         log = EncodedLog(self._data, self._processor, len(self._labels))
@@ -173,24 +117,10 @@ class Comparison:
         return ModelBased(log, self._settings.model_steps, self._device, self._stages, self._cache)
 
 
-def _target(candidate: Candidate, processor: Processor) -> Target:
-    """It also records how often the candidate takes a forbidden action."""
-
-    def target(obs: Tree, mask: Tensor | None, logged: Tensor) -> tuple[Tensor, Tensor | None]:
-        actions, _ = candidate.act(Observation(obs, None if mask is None else mask != 0), None)
-        if mask is not None:
-            is_forbidden = (mask.gather(1, actions[:, None])[:, 0] == 0) & mask.any(1)
-            candidate.forbidden.append(float(is_forbidden.float().mean()))
-        return greedy_choice(processor.actions.encode(actions).reshape(logged.shape), logged)
-
-    return target
-
-
-def _doubly_robust(estimators: Estimators, returns: np.ndarray) -> tuple[Estimate, float]:
-    """The improvement on a bandit log, and the error that the policy's own return has beyond that."""
-    own = estimators.estimate("wdr")
-    gain = bootstrap_mean(estimators.doubly_robust_gains(), 0).with_warnings(*own.warnings)
-    if own.behaviour == "fitted":  # a model of the logging policy may be wrong in ways that the interval does not show
-        gain = gain.widened(SHARED_ERROR * gain.margins[0])
-    own_width, gain_width = ((each.high or 0) - (each.low or 0) for each in (own, gain))
-    return gain, math.sqrt(max((own_width**2 - gain_width**2) / 4, 1.96**2 * float(returns.var()) / len(returns)))
+def _misuses(candidate: Candidate, role: str) -> list[str]:
+    found = []
+    if candidate.unknown is not None:
+        found.append(f"The {role} takes the action {candidate.unknown!r}, which the log never takes.")
+    if candidate.share_forbidden > _MOST_FORBIDDEN:
+        found.append(f"In {candidate.share_forbidden:.0%} of states the {role} takes an action that the mask forbids.")
+    return found

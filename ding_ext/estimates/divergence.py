@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.order import permutation
+from ding_ext.estimates.candidates import Candidate
 from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
 from ding_ext.models.states import flattened
+from ding_ext.spec.inputs import Observation
 from ding_ext.spec.processor import Processor
-from ding_ext.spec.spec import Spec
+from ding_ext.spec.spec import MASK, Spec
 
 _SAMPLE, _MOST_ACTIONS, _FEATURES, _BINS, _MOST_GROUPS, _GRID = 20_000, 6, 3, 6, 24, 20
 _PROBES, _NEIGHBOURS = 500, 30
@@ -44,41 +47,44 @@ def share_out_of_distribution(data: Transitions) -> float:
     return max(float((own > far).float().mean() - (logged > far).float().mean()), 0)
 
 
-def policy_divergence(data: OfflineDataset, spec: Spec, found: Transitions, processor: Processor) -> dict[str, Any]:
+def policy_divergence(
+    data: OfflineDataset, processor: Processor, labels: list[Any], candidate: Candidate
+) -> dict[str, Any]:
     """Plain data for a report: the policy's actions against the log's, overall and by the features that explain most.
 
-    `found` are the transitions of `data`, with actions in the codes and units of `processor`.
+    `data` is in the codes of `processor`, and has those discrete actions if any.
     """
-    rows = permutation(len(data), 0, "divergence")[:_SAMPLE].astype(np.int64)
-    index, pairs = torch.from_numpy(rows), list[Any]()
-    if found.actions:
-        chances = found.chances(index).numpy()
-        taken = np.bincount(found.action[index], minlength=found.actions) + chances.sum(0)
+    batch, spec = data[permutation(len(data), 0, "divergence")[:_SAMPLE].astype(np.int64)], processor.spec
+    mask = batch[MASK] != 0 if spec.has_mask_column else processor.mask_in(batch["obs"])
+    choice, count, pairs = candidate.choice(Observation(batch["obs"], mask)), len(batch["action"]), list[Any]()
+    if labels:
+        actions, rows = batch["action"].reshape(-1).numpy(), np.arange(count)
+        chances = csr_array(
+            choice.numpy() if choice.is_floating_point() else (np.ones(count), (rows, choice.numpy())),
+            shape=(count, len(labels)),
+        )
+        taken = np.bincount(actions, minlength=len(labels)) + chances.sum(0)
         kept = np.sort(np.argsort(-taken, kind="stable")[: min(_MOST_ACTIONS, np.count_nonzero(taken))])
-        logged, own = (found.action[index].numpy()[:, None] == kept) * 1.0, chances[:, kept]
-        choices = processor.spec.action.choices
-        names = [str(choices[place] if choices else place) for place in kept]
+        logged, own = (actions[:, None] == kept) * 1.0, chances[:, kept].toarray()
+        names = [str(labels[place]) for place in kept]
         if np.count_nonzero(taken) > len(kept):
             logged, own = (np.column_stack([each, 1 - each.sum(1)]) for each in (logged, own))
             names.append("(others)")
-        pairs = (logged.T @ own / len(rows)).round(4).tolist()
-        more = {"changed": float(1 - found.chance_of_logged()[index].mean())}
+        pairs = (logged.T @ own / count).round(4).tolist()
+        more = {"changed": float(1 - chances[rows, actions].mean())}
     else:
-        scaled = found.action[index], found.choice[index, 0]
-        logged, own = (
-            processor.actions.decode(each).reshape(len(rows), -1).numpy()[:, :_MOST_ACTIONS] for each in scaled
-        )
+        logged, own = (each.reshape(count, -1).numpy()[:, :_MOST_ACTIONS] for each in (batch["action"], choice))
         name, size = spec.action.name, logged.shape[1]
         names = [f"{name}[{place}]" for place in range(size)] if size > 1 else [name]
         for first, second in zip(logged.T, own.T, strict=True):
             edges = np.histogram_bin_edges(np.append(first, second), _GRID)
             pairs.append({"edges": edges.tolist(), "counts": np.histogram2d(first, second, [edges, edges])[0].tolist()})
         more = {}
-    shifts = (own - logged) / (1 if found.actions else logged.std(0) + 1e-12)
-    values = flattened(data[rows]["obs"], None)[:, :MOST_FEATURES]
+    shifts = (own - logged) / (1 if labels else logged.std(0) + 1e-12)
+    values = flattened(batch["obs"], None)[:, :MOST_FEATURES]
     features = [_by_feature(*each, shifts, logged, own) for each in _grouped(values, spec)]
     features = sorted(features, key=lambda each: -each["explains"])[:_FEATURES]
-    return {"discrete": bool(found.actions), "actions": names, "pairs": pairs, "features": features, **more}
+    return {"discrete": bool(labels), "actions": names, "pairs": pairs, "features": features, **more}
 
 
 def _grouped(values: np.ndarray, spec: Spec) -> Iterator[tuple[str, list[str], np.ndarray]]:

@@ -1,7 +1,6 @@
 """The model-based estimator: a policy and a model of the logging policy are rolled out in the same learned dynamics."""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +12,12 @@ from torch import Tensor, nn
 from ding_ext.acting.rollout import Acts, State, rollout
 from ding_ext.data.order import permutation
 from ding_ext.estimates.candidates import Candidate
-from ding_ext.estimates.objective import Objective, covered_steps
-from ding_ext.estimates.results import Diagnostic, Estimate, sampling_error
+from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
+from ding_ext.estimates.results import Diagnostic, Estimate, Improvement, sampling_error
 from ding_ext.estimates.verdict import MORE_VARIETY, SHARED_ERROR, corrected
 from ding_ext.models.behaviour import BehaviourPolicy
 from ding_ext.models.dynamics import MEMBERS, Dynamics
-from ding_ext.models.fitting import BATCH, Advance, fit_once, fit_rows
+from ding_ext.models.fitting import BATCH, Advance, Stages, fit_once, fit_rows
 from ding_ext.models.outliers import standardiser
 from ding_ext.models.world import EncodedLog, LearnedWorld, Rollouts
 from ding_ext.spec.inputs import Observation
@@ -27,8 +26,6 @@ from ding_ext.upload import send
 
 #: Raise this whenever the same log would give other models or results, so that cached ones are not used.
 METHOD = 2
-#: From the label of a stage of work and its number of steps, to what is called after each step.
-Stages = Callable[[str, int], Advance]
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 25, 300, 9000
 #: A policy is rolled out for this many steps for each row of the log, within these bounds.
 _STEPS_A_ROW, _MOST_STEPS = 8, 400_000
@@ -79,6 +76,16 @@ class ModelBased:
             fit_once(nn.ModuleList([self._dynamics, self._behaviour]), cache, key, fit)
 
     def improvement(
+        self, candidate: Candidate, baseline: Candidate | None, objective: Objective, fresh: np.ndarray
+    ) -> Improvement:
+        returns = logged_returns(self._log.data, objective)
+        gain, _, more = self._improvement(candidate, objective, returns)
+        logged = float(returns.mean()) + more
+        return Improvement(
+            **vars(gain), objective=objective, episodes=len(returns), logged=logged, policy=gain.widened(0, logged)
+        )
+
+    def _improvement(
         self, candidate: Candidate, objective: Objective, returns: np.ndarray
     ) -> tuple[Estimate, Diagnostic, float]:
         """Also return the diagnostic, and what the logging policy earns after the steps that the log covers."""

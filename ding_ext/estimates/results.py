@@ -20,6 +20,12 @@ _TOO_CLOSE = (
     "The interval holds 0. More episodes, with more varied actions, would narrow it. "
     "So would a few in a real environment: ding-ext sweep --env."
 )
+_FRAGILE = (
+    "A slight hidden bias would overturn this. If the actions were drawn at random, give their probabilities: "
+    "--column action_prob=NAME. If not, log what else the decisions went by."
+)
+#: A verdict that a smaller factor on the odds would overturn is unclear.
+_SLIGHT_BIAS = 1.1
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,13 @@ class Estimate:
     @property
     def trusted(self) -> bool:
         return self.value is not None and not self.warnings
+
+    @property
+    def sign(self) -> str:
+        """For an improvement: the side of 0 on which its whole interval lies, if it is trusted."""
+        if self.warnings or self.low is None or self.high is None:
+            return "unclear"
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "unclear"
 
     @property
     def margins(self) -> tuple[float, float, float]:
@@ -107,44 +120,93 @@ class Diagnostic:
         return cls(float(errors.mean()), noise, bool(abs(errors.mean()) <= noise + _MOST_BIAS * size))
 
 
+@dataclass(frozen=True)
+class HiddenBias:
+    """How far an unlogged cause of the logger's decisions could go, in the marginal sensitivity model (Tan, 2006)."""
+
+    #: The factor on the odds of the logged decisions at which the interval would reach 0; None if none would.
+    overturns: float | None
+    #: For comparison: the logged feature that moves those odds most, and by what factor.
+    feature: str | None = None
+    feature_odds: float | None = None
+
+    @property
+    def is_slight(self) -> bool:
+        return self.overturns is not None and self.overturns < _SLIGHT_BIAS
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A rival to the policy: its name, its mean return, and the policy's paired improvement over it."""
+
+    name: str
+    value: float
+    improvement: Estimate
+
+
 @dataclass(frozen=True, kw_only=True)
 class Improvement(Estimate):
-    """A policy's return less the log's, and the figures behind that. A cost is negative, so above 0 is always good."""
+    """A policy's return less the baseline's, and the figures behind that. Above 0 is good, also for a log of costs."""
 
     objective: Objective
+    #: The episodes that were scored, and those that were left out because the policy had learned from them.
     episodes: int
+    left_out: int = 0
     #: The mean return of the log's episodes, and the policy's.
     logged: float
     policy: Estimate
+    #: The baseline's name and mean return, if it is not the log.
+    against: str | None = None
+    baseline: float | None = None
+    #: For a bandit log.
+    best_constant: Baseline | None = None
+    #: For a log with no propensities.
+    hidden_bias: HiddenBias | None = None
     #: Each estimator's own figure for the policy's return.
     by_estimator: dict[str, Estimate] = field(default_factory=dict)
     #: Each estimator's figure for the logging policy's return, to compare with `logged`.
     checks: dict[str, float] = field(default_factory=dict)
-    #: The share of states in which the policy's action is out of distribution.
+    #: The share of states in which the log gives the policy's action next to no chance.
     share_outside: float | None = None
     #: What `policy_divergence` gives.
     divergence: dict[str, Any] | None = None
 
     @classmethod
-    def unknown(cls, objective: Objective, returns: np.ndarray, reason: str) -> Improvement:
-        logged, policy = float(returns.mean()), Estimate(warnings=[reason])
-        return cls(warnings=[reason], objective=objective, episodes=len(returns), logged=logged, policy=policy)
+    def unknown(cls, objective: Objective, logged: float, episodes: int, reason: str) -> Improvement:
+        policy = Estimate(warnings=[reason])
+        return cls(warnings=[reason], objective=objective, episodes=episodes, logged=logged, policy=policy)
 
     @property
     def verdict(self) -> str:
-        if self.warnings or self.low is None or self.high is None:
-            return "unclear"
-        return "better" if self.low > 0 else "worse" if self.high < 0 else "unclear"
+        return "unclear" if self.hidden_bias and self.hidden_bias.is_slight else self.sign
 
     @property
     def advice(self) -> list[str]:
         """Why the verdict is unclear, and what would help."""
-        return self.warnings or ([_TOO_CLOSE] if self.verdict == "unclear" else [])
+        if self.warnings or self.verdict != "unclear":
+            return self.warnings
+        return [_TOO_CLOSE if self.sign == "unclear" else _FRAGILE]
+
+    def with_warnings(self, *warnings: str) -> Improvement:
+        """What casts doubt on the improvement casts it on the policy's return too."""
+        return replace(self, warnings=[*self.warnings, *warnings], policy=self.policy.with_warnings(*warnings))
 
     def as_cost(self) -> Improvement:
         """With the returns as costs. The improvement itself stays as it is: a saving."""
-        by_estimator = {name: each.as_cost() for name, each in self.by_estimator.items()}
-        checks = {name: -each for name, each in self.checks.items()}
+        constant = self.best_constant
         return replace(
-            self, logged=-self.logged, policy=self.policy.as_cost(), by_estimator=by_estimator, checks=checks
+            self,
+            logged=-self.logged,
+            policy=self.policy.as_cost(),
+            baseline=self.baseline and -self.baseline,
+            best_constant=constant and replace(constant, value=-constant.value),
+            by_estimator={name: each.as_cost() for name, each in self.by_estimator.items()},
+            checks={name: -each for name, each in self.checks.items()},
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Return(Estimate):
+    """What `estimate_return` gives: the policy's return, and its improvement over the baseline."""
+
+    improvement: Improvement

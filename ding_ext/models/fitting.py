@@ -18,6 +18,8 @@ from ding_ext.upload import send
 
 #: Called after each step of some work, to move a progress bar.
 Advance = Callable[[], None]
+#: From the label of a stage of work and its number of steps, to what is called after each step.
+Stages = Callable[[str, int], Advance]
 BATCH = 512
 _RATE, _VALIDATIONS = 2.5e-2, 10
 #: SOAP's cost grows with the cube of a layer's width, so wider layers get Adam, at this share of the learning rate.

@@ -25,11 +25,12 @@ from ding_ext.data.dataset.scaling import action_range, require_fit
 from ding_ext.errors import DataError, RunError, warn
 from ding_ext.estimates import estimators_of, why_no_estimates
 from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
-from ding_ext.estimates.model_based import METHOD, Stages
+from ding_ext.estimates.model_based import METHOD
 from ding_ext.estimates.objective import Objective, logged_returns
 from ding_ext.estimates.results import Estimate, Improvement, logged_return
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, metrics_of
+from ding_ext.models.fitting import Stages
 from ding_ext.protocols import Config
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read
@@ -163,19 +164,18 @@ class Assessor:
         reason = why_no_estimates(algorithm, data, settings)
         held_out = None if data is whole else data
         estimates = dict.fromkeys(settings.estimators or ESTIMATORS, Estimate(warnings=[str(reason)]))
-        with dry_run(algorithm.policy), torch.no_grad():
-            if whole.log.spec.objective.rewarded and adapter_of(algorithm).can_act and not settings.estimators:
+        if whole.log.spec.objective.rewarded and adapter_of(algorithm).can_act and not settings.estimators:
+            actor = Actor(algorithm, processor, settings)
+            result = self._comparison(run, whole, actor).judge(actor, objective)
+        else:
+            returns = logged_returns(whole, objective)
+            result = Improvement.unknown(objective, float(returns.mean()), len(returns), reason or _NOT_ASKED)
+        if reason is None:
+            with dry_run(algorithm.policy), torch.no_grad():
                 actor = Actor(algorithm, processor, settings)
-                result, estimators = self._comparison(run, whole, actor).judge(actor, objective, held_out)
-            else:
-                result = Improvement.unknown(objective, logged_returns(whole, objective), reason or _NOT_ASKED)
-                estimators = None
-                if reason is None:
-                    actor = Actor(algorithm, processor, settings)
-                    advance = self.stages("Estimating", settings.fqe_steps)
-                    estimators = estimators_of(actor, data, held_out and whole, objective.discount, 0, advance)
-                    estimators = replace(estimators, horizon=objective.horizon)
-            if estimators is not None:
+                advance = self.stages("Estimating", settings.fqe_steps)
+                estimators = estimators_of(actor, data, held_out and whole, objective.discount, 0, advance)
+                estimators = replace(estimators, horizon=objective.horizon)
                 estimates = {name: estimators.estimate(name) for name in estimates}
         logged, cost = logged_return(data, objective), data.log.spec.objective.cost
         if cost:

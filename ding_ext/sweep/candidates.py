@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ding_ext.estimates.model_based import Stages
 from ding_ext.estimates.results import Estimate
 from ding_ext.evaluation.ranking import PLAYED, best_first
+from ding_ext.models.fitting import Stages
 from ding_ext.run.assessment import Assessment
 from ding_ext.run.trained import load_policy
 from ding_ext.sweep.plan import Plan
