@@ -15,6 +15,7 @@ from ding_ext.data.dataset import fitting
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, fit_processor, require_fit
 from ding_ext.data.dataset.views import PLAIN
+from ding_ext.estimates.bandit import Bandit
 from ding_ext.estimates.candidates import Candidate, Constant, Function, Trained
 from ding_ext.estimates.divergence import policy_divergence
 from ding_ext.estimates.estimators import FEWEST_EPISODES
@@ -108,7 +109,9 @@ class Comparison:
         return np.isin(self._data.episode_numbers, fresh)
 
     @cached_property
-    def _method(self) -> ModelBased | None:
+    def _method(self) -> Bandit | ModelBased | None:
+        if (self._data.episode_lengths == 1).all():
+            return Bandit(self._data, self._processor, self._labels, self._stages)
         if sum(map(math.prod, self._processor.obs_shapes.values())) > MOST_FEATURES:
             return None
         log = EncodedLog(self._data, self._processor, len(self._labels))

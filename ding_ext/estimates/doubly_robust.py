@@ -1,0 +1,268 @@
+"""Self-normalised doubly robust scores for one-step decisions, and intervals for their paired differences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.stats import pearson3, qmc
+from sklearn.isotonic import IsotonicRegression
+
+from ding_ext.estimates.results import Estimate
+from ding_ext.estimates.sensitivity import hidden_bias
+from ding_ext.models.propensities import ContinuousLogger, DiscreteLogger, Logger
+from ding_ext.models.tabular import FOLDS, Contexts, Regression
+
+#: A region lacks overlap if it has at most this many matches, and the region beside it has this many times more.
+_FEW_MATCHES, _CONTRAST = 4, 10
+_FEWEST_EFFECTIVE = 10
+#: Logged propensities are contradicted if the mean weight is this far from 1, and by this many standard errors.
+_MOST_MISFIT, _MISFIT_ERRORS = 0.1, 4
+_GRID, _MOST_GRID, _MOST_PAIRS = 16, 64, 100_000
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a policy does in each scored row. It takes the logged action with chance `agreement`, and else `other`.
+
+    For a policy that gives probabilities, `other` is one draw from the rest, which keeps every estimate unbiased.
+    """
+
+    agreement: np.ndarray
+    other: np.ndarray
+
+    def differs_from(self, rival: Choice) -> np.ndarray:
+        same_other = (self.other == rival.other).reshape(len(self.other), -1).all(1)
+        return (self.agreement != rival.agreement) | ~(same_other | (self.agreement == 1))
+
+
+@dataclass(frozen=True)
+class Scores:
+    """(rows,) each. The weighted mean of `values` is the estimate."""
+
+    values: np.ndarray
+    #: The importance weight, and the square that it is expected to have.
+    ratios: np.ndarray
+    expected_squares: np.ndarray
+    #: The chance of an action of which the log says nothing here. Its value is taken to be the logged reward.
+    unknown: np.ndarray
+    #: How much of its importance weight stands in for rows that did not match.
+    stands_in: np.ndarray
+    #: What the reward model adds for the distance between matching continuous actions.
+    smoothing: np.ndarray
+    #: Each is the end of a sentence that starts with whose actions they are.
+    faults: tuple[str, ...] = ()
+
+    @classmethod
+    def known(cls, values: np.ndarray, ratio: float) -> Scores:
+        zeros = np.zeros(len(values))
+        return cls(values, zeros + ratio, zeros + ratio, zeros, zeros, zeros)
+
+
+class Decisions:
+    """A log of one-step decisions with its models. Actions are as `Regression` takes them."""
+
+    def __init__(
+        self,
+        contexts: Contexts,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        propensities: np.ndarray | None,
+        count: int,
+        mask: np.ndarray | None,
+    ) -> None:
+        """There are `count` discrete actions, or 0. A continuous action's propensity is its density."""
+        self.actions, self.rewards, self.weights = actions, rewards, contexts.weights
+        self.propensities, self._count, self._mask = propensities, count, mask
+        self._model = Regression(contexts, actions, rewards)
+        self._predicted = self._model(np.arange(len(rewards)), actions)
+        self.residuals = rewards - self._predicted
+        self.logger: Logger = (
+            DiscreteLogger(contexts, actions, count, mask) if count else ContinuousLogger(contexts, actions)
+        )
+
+    def choice_of(self, rows: np.ndarray, actions: np.ndarray) -> Choice:
+        """Of a policy that takes these actions for certain."""
+        return Choice(1.0 * (actions == self.actions[rows]) if self._count else np.zeros(len(rows)), actions)
+
+    def scores(self, scored: np.ndarray, choice: Choice) -> Scores:
+        """For the rows with these numbers. It works on pairs of a row and an action that the policy may take there."""
+        shares = np.append(choice.agreement, 1 - choice.agreement)
+        places = np.tile(np.arange(len(scored)), 2)[shares > 0]
+        actions, shares = np.concatenate([self.actions[scored], choice.other])[shares > 0], shares[shares > 0]
+        rows = scored[places]
+        weights, matches = self.weights[rows], self.logger.matches(rows, actions)
+        chances = self.logger.chance_for_policy(rows, actions, shares, np.isin(np.arange(len(self.rewards)), scored))
+        covered = ~lacks_overlap(chances, matches, shares)
+
+        def by_row(values: np.ndarray) -> np.ndarray:
+            return np.bincount(places, values, len(scored))
+
+        if not covered.any():
+            scores = Scores.known(self.rewards[scored], 1)
+            return Scores(**{**vars(scores), "unknown": by_row(shares * ~matches)})
+        fitted = _calibrated(chances, matches, weights * shares * covered)
+        chances = fitted if self.propensities is None else self.propensities[rows] * self.logger.volume(actions)
+        inside = shares * covered
+        ratios, expected = inside * matches / chances, inside**2 / fitted
+        mean_ratio = float(weights @ ratios / (weights @ inside))
+        variance = max(weights**2 @ (ratios - inside) ** 2, weights**2 @ (expected - inside**2))
+        faults = _faults(weights * ratios, mean_ratio, np.sqrt(variance) / (weights @ inside))
+
+        ratios /= mean_ratio
+        residuals, predicted = self.residuals[rows], self._model(rows, actions)
+        correction = float((weights * ratios) @ residuals / (weights @ inside))
+        values = inside * (predicted + correction) + ratios * (residuals - correction)
+        outside = shares - inside
+        return Scores(
+            by_row(values + outside * self.rewards[rows]),
+            by_row(ratios + outside),
+            by_row(expected + outside),
+            by_row(outside * ~matches),
+            by_row((ratios - inside).clip(0)),
+            by_row(ratios * (predicted - self._predicted[rows])),
+            faults,
+        )
+
+    def difference(
+        self, scored: np.ndarray, own: Scores, rival: Scores, differ: np.ndarray
+    ) -> tuple[Estimate, Estimate]:
+        """The mean of one policy's scores less another's, which is 0 wherever they do not `differ`.
+
+        It comes with the interval of sampling alone, and with one that also allows any logged reward for the actions
+        of which the log says nothing.
+        """
+        shares = self.weights[scored] / self.weights[scored].sum()
+        gains = (own.values - rival.values) * differ
+        value, counted = float(shares @ gains), shares * differ
+        low, high = self.rewards.min(), self.rewards.max()
+        # A weight that depends on the reward, as thinning gives, is that of the rows with such a reward.
+        extremes = [
+            (end - np.average(self.rewards, weights=self.weights)) * self.weights[self.rewards == end].mean()
+            for end in (low, high)
+        ]
+        typical = [_typical_ratio(own, counted), -_typical_ratio(rival, counted)]
+        unseen = np.outer(typical, extremes).ravel() / self.weights[scored].sum()
+        below, above = _margins(shares * (gains - value), unseen)
+        # The reward model alone vouches for the slope inside a box, so the interval also holds the value without it.
+        smoothing = float(counted @ (own.smoothing - rival.smoothing))
+        sampled = Estimate().with_margins(value, below + max(smoothing, 0), above + max(-smoothing, 0))
+        fall, rise = self.rewards[scored] - low, high - self.rewards[scored]
+        _, below, above = sampled.margins
+        below += float(counted @ (own.unknown * fall + rival.unknown * rise))
+        above += float(counted @ (own.unknown * rise + rival.unknown * fall))
+        return sampled, sampled.with_margins(value, below, above)
+
+    def overturning_odds(
+        self, scored: np.ndarray, gain: Estimate, own: Scores, rival: Scores, differ: np.ndarray
+    ) -> float | None:
+        counted = self.weights[scored] * differ / self.weights[scored].sum()
+        weights = np.append(counted * own.stands_in, counted * rival.stands_in)
+        residuals = self.residuals[scored]
+        return hidden_bias(gain, np.append(residuals, -residuals), float(weights.sum()), weights)
+
+    def best_constant(self, scored: np.ndarray) -> tuple[np.ndarray, Choice, Choice]:
+        """The action that is best on the whole log, its choice, and the choice that is fair to score.
+
+        In that one, each fold takes the action that is best on the other rows, so the luck of the winner is not counted.
+        Where a mask forbids an action, the next best is taken.
+        """
+        rows, grid = np.arange(len(self.rewards)), self._grid[0]
+        ranking = self._ranking(np.ones(len(rows), bool))
+        actions = self._first_allowed(scored, ranking)
+        fair = actions.copy()
+        for fold in range(FOLDS):
+            own = scored % FOLDS == fold
+            fair[own] = self._first_allowed(scored[own], self._ranking(~np.isin(rows, scored[own])))
+        return grid[ranking[0]], self.choice_of(scored, grid[actions]), self.choice_of(scored, grid[fair])
+
+    def _first_allowed(self, rows: np.ndarray, ranking: np.ndarray) -> np.ndarray:
+        if self._mask is None:
+            return np.full(len(rows), ranking[0])
+        return ranking[self._mask[rows][:, ranking].argmax(1)]
+
+    def _ranking(self, used: np.ndarray) -> np.ndarray:
+        """Places in the grid, by a doubly robust estimate from these rows less its standard error."""
+        grid, nearest, advantages, inverses = self._grid
+        weights = (self.weights * used)[: len(advantages), None]
+        weights = weights if self._mask is None else weights * self._mask[: len(advantages)]
+        ratios = self.weights * used * inverses
+        total, sums, squares = (
+            np.bincount(nearest, each, len(grid)) for each in (ratios, ratios * self.residuals, ratios**2)
+        )
+        with np.errstate(invalid="ignore"):  # an action with no rows comes last
+            direct = (weights * advantages).sum(0) / weights.sum(0)
+            return np.argsort(-direct - (sums - self.residuals.std() * np.sqrt(squares)) / total, kind="stable")
+
+    @cached_property
+    def _grid(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The constant actions; each row's nearest; their (some rows, actions) predicted advantages over the logged
+        action; and each row's inverse propensity.
+        """
+        rows, grid, nearest = np.arange(len(self.rewards)), np.arange(self._count), self.actions
+        if not self._count:
+            parts = self.actions.shape[1]
+            levels = np.vstack([qmc.Halton(parts, scramble=False).random(min(_GRID * parts, _MOST_GRID)), [1] * parts])
+            columns = [np.quantile(*each, method="nearest") for each in zip(self.actions.T, levels.T, strict=True)]
+            grid = np.unique(np.column_stack(columns), axis=0)
+            nearest = (np.square(grid).sum(1) - 2 * self.actions @ grid.T).argmin(1)
+        some = rows[: max(min(_MOST_PAIRS // len(grid), 5000), 100)]
+        predicted = self._model(some.repeat(len(grid)), np.concatenate([grid] * len(some)))
+        chances = self.logger.chance(rows, self.actions) if self.propensities is None else self.propensities
+        advantages = predicted.reshape(len(some), -1) - self._predicted[some, None]
+        return grid, nearest, advantages, 1 / chances.clip(chances.mean() / len(rows))
+
+
+def lacks_overlap(chances: np.ndarray, matches: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Flags for the pairs where the logger gives the policy's action next to no chance.
+
+    In the order of that chance, they are the longest prefix with next to no matches: a few at most, and far fewer than
+    as many of the pairs that follow have. So a thin but even exploration of many actions is no lack of overlap.
+    """
+    if not matches.any():
+        return ~matches
+    levels, places = np.unique(chances, return_inverse=True)
+    mass, matched = (np.bincount(places, each).cumsum() for each in (shares, shares * matches))
+    # A match whose importance weight is under 1 is that much less evidence.
+    evidence = np.bincount(places, matches * shares / np.maximum(shares, chances)).cumsum()
+    following = np.interp(2 * mass, mass, matched) - matched + (2 * mass - mass[-1]).clip(0)
+    is_empty = (evidence <= _FEW_MATCHES) & (following >= _CONTRAST * (matched + 1))
+    return chances <= levels[is_empty].max(initial=0)
+
+
+def _calibrated(chances: np.ndarray, matches: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The rate of matches among pairs with a like chance, by isotonic regression. It keeps weights from exploding."""
+    rates = IsotonicRegression(out_of_bounds="clip").fit(chances, 1.0 * matches, weights).predict(chances)
+    return rates.clip(rates[rates > 0].min(initial=1))
+
+
+def _faults(weights: np.ndarray, mean_ratio: float, error: float) -> tuple[str, ...]:
+    if abs(mean_ratio - 1) > max(_MOST_MISFIT, _MISFIT_ERRORS * error):
+        return (
+            f"actions have importance weights that average {mean_ratio:.2g}, not 1, so the log contradicts its "
+            "propensities. Each must be the chance of the action that was logged, and no action's rows may be missing.",
+        )
+    if (effective := weights.sum() ** 2 / (weights @ weights)) < _FEWEST_EFFECTIVE:
+        return (f"actions are seldom logged: the effective sample size is {effective:.1f}. Log them more often.",)
+    return ()
+
+
+def _typical_ratio(scores: Scores, counted: np.ndarray) -> float:
+    """The importance weight of a match, for a row drawn at random: as seen, or as expected if large ones are missing."""
+    if not counted.any():
+        return 0.0
+    return float(max(counted @ scores.ratios**2, counted @ scores.expected_squares) / counted.sum())
+
+
+def _margins(terms: np.ndarray, unseen: np.ndarray) -> tuple[float, float]:
+    """How far the 95% interval of a sum reaches below and above it, from its centred terms.
+
+    It is the Bayesian bootstrap's, by its first three cumulants, with half a row for each `unseen` term. For the rate
+    of a rare event that is Jeffreys's interval, which stays calibrated when no event has been seen.
+    """
+    shift, variance, third = (np.sum(terms**power) + np.sum(unseen**power) / 2 for power in (1, 2, 3))
+    if not variance > 0:
+        return 0.0, 0.0
+    low, high = pearson3.ppf([0.025, 0.975], 2 * third / variance**1.5, shift, np.sqrt(variance))
+    return max(-float(low), 0), max(float(high), 0)

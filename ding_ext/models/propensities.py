@@ -1,0 +1,189 @@
+"""Cross-fitted models of the policy that logged one-step decisions.
+
+A `Logger` gives the chance that the logged action of a row *matches* a given one: equals it if actions are discrete,
+and lies in a small box around it if they are continuous.
+"""
+
+import warnings
+from abc import ABC, abstractmethod
+from functools import partial
+
+import numpy as np
+from scipy.special import logit, ndtr
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from ding_ext.data.episodes.columns import blocks
+from ding_ext.models.tabular import (
+    FEWEST_ROWS,
+    MOST_ARMS,
+    Contexts,
+    Regression,
+    boosted_trees,
+    step_size,
+    tree_inputs,
+)
+
+_LEAST_CHANCE = 1e-9
+#: Inverse penalties for the logistic model. Each is tried only if the one before it has helped.
+_LOOSENESS = 0.01, 1.0, 100.0
+
+
+class Logger(ABC):
+    #: Whether any feature moves `log_odds`.
+    uses_features = False
+
+    def __init__(self, contexts: Contexts, actions: np.ndarray) -> None:
+        self._contexts, self._actions = contexts, actions
+
+    @abstractmethod
+    def matches(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Whether each row's logged action matches the given one."""
+
+    @abstractmethod
+    def chance(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The chance of a match, by a model that was fitted once for the log."""
+
+    @abstractmethod
+    def log_odds(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Of a match, for features that are not the log's. Masks are left out."""
+
+    def volume(self, actions: np.ndarray) -> np.ndarray:
+        """What turns a logged probability, or density, into the chance of matching each action."""
+        return np.ones(len(actions))
+
+    def chance_for_policy(
+        self, rows: np.ndarray, actions: np.ndarray, shares: np.ndarray, is_scored: np.ndarray
+    ) -> np.ndarray:
+        """The chance of a match for a policy that takes these actions with these probabilities.
+
+        Trees refine `chance` just where the policy needs it, which is one binary problem however many actions there
+        are. A policy may have learned the logged actions of rows that are not scored, so those borrow other rows'.
+        """
+        spare = np.flatnonzero(~is_scored)
+        borrowed = np.random.default_rng(0).choice(len(rows), len(spare), p=shares / shares.sum())
+        order = np.argsort(np.append(rows, spare), kind="stable")
+        rows_, actions_ = np.append(rows, spare)[order], np.concatenate([actions, actions[borrowed]])[order]
+        weights = np.append(shares, np.ones(len(spare)))[order] * self._contexts.weights[rows_]
+        return self._refined(rows_, actions_, weights)[np.argsort(order)[: len(rows)]]
+
+    def _refined(self, rows: np.ndarray, actions: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        contexts, matches, prior = self._contexts, self.matches(rows, actions), self.chance(rows, actions)
+        given = np.column_stack([_log_odds(prior), tree_inputs(np.zeros((len(rows), 0)), actions)])
+        found = np.zeros(len(rows))
+        for seen, held_out in contexts.splits(rows):
+            if min(matches[seen].sum(), (~matches[seen]).sum()) < FEWEST_ROWS:
+                return prior
+            inputs = tree_inputs(contexts.features[rows[seen]], given[seen])
+            trees = boosted_trees(inputs, matches[seen], weights[seen], actions.ndim == 1)
+            found[held_out] = contexts.predicted(partial(_match_chance, trees), rows[held_out], given[held_out])
+        before, after = (np.where(matches, each, 1 - each) for each in (prior, found))
+        step = step_size(partial(_log_losses, before, after), weights)
+        return np.where(prior > 0, prior + step * (found - prior), 0)
+
+
+class DiscreteLogger(Logger):
+    """Actions are numbered from the most frequent. The rare ones form one class, which they divide by their shares."""
+
+    def __init__(self, contexts: Contexts, actions: np.ndarray, count: int, mask: np.ndarray | None) -> None:
+        super().__init__(contexts, actions)
+        self._mask, weights, rows = mask, contexts.weights, np.arange(len(contexts))
+        common = min(int((np.bincount(actions) >= FEWEST_ROWS).sum()), MOST_ARMS)
+        self._classes = np.arange(count).clip(max=common)
+        taken = np.bincount(actions, weights, count)
+        if mask is not None:
+            taken /= sum(weights[part] @ mask[part] for part in blocks(len(rows), 8 * count)) + _LEAST_CHANCE
+        totals = np.bincount(self._classes, taken)
+        self._within = taken / totals[self._classes].clip(_LEAST_CHANCE)
+        #: (N, classes) the share of each class that the mask allows.
+        self._allowed = np.ones((1, len(totals)))
+        if mask is not None:
+            members = np.eye(len(totals))[self._classes] * self._within[:, None]
+            self._allowed = np.concatenate([mask[part] @ members for part in blocks(len(rows), 8 * count)])
+        self._table = self._normalised(np.tile(totals, (len(rows), 1)))
+        self._models: list[tuple[float, LogisticRegression]] = []
+        self._fit_linear(rows, self._classes[actions])
+
+    def _fit_linear(self, rows: np.ndarray, classes: np.ndarray) -> None:
+        features, weights = self._contexts.features, self._contexts.weights
+        splits = list(self._contexts.splits(rows, 4 * self._table.shape[1]))
+        if any(np.bincount(classes[seen], minlength=2)[1:].sum() < FEWEST_ROWS / 2 for seen, _ in splits):
+            return
+        for looseness in _LOOSENESS:
+            table = np.zeros_like(self._table)
+            for seen, held_out in splits:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", ConvergenceWarning)  # the out-of-fold loss judges the fit
+                    model = LogisticRegression(C=looseness, max_iter=50, tol=1e-3)
+                    model.fit(features[seen], classes[seen], weights[seen])
+                table[held_out[:, None], model.classes_] = model.predict_proba(features[held_out])
+            table = self._normalised(table)
+            step = step_size(partial(_log_losses, self._table[rows, classes], table[rows, classes]), weights)
+            if not step:
+                return
+            self._table += step * (table - self._table)
+            self._models = [*((share * (1 - step), each) for share, each in self._models), (step, model)]
+            self.uses_features = True
+
+    def _normalised(self, table: np.ndarray) -> np.ndarray:
+        return table / (table * self._allowed).sum(1, keepdims=True).clip(_LEAST_CHANCE)
+
+    def matches(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return self._actions[rows] == actions
+
+    def chance(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        chances = (self._table[rows, self._classes[actions]] * self._within[actions]).clip(max=1)
+        return chances if self._mask is None else chances * self._mask[rows, actions]
+
+    def log_odds(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        table = np.tile(self._table.mean(0) * (1 - sum(share for share, _ in self._models)), (len(actions), 1))
+        for share, model in self._models:
+            table[:, model.classes_] += share * model.predict_proba(features)
+        return _log_odds(table[np.arange(len(actions)), self._classes[actions]] * self._within[actions])
+
+
+class ContinuousLogger(Logger):
+    """Actions are (N, parts), standardised. The box is measured by what is left of them once features predict them."""
+
+    def __init__(self, contexts: Contexts, actions: np.ndarray) -> None:
+        super().__init__(contexts, actions)
+        rows, none = np.arange(len(contexts)), actions[:, :0]
+        self._models = [Regression(contexts, none, part) for part in actions.T]
+        self.uses_features = bool(np.ptp([model(rows[:100], none[:100]) for model in self._models], axis=1).any())
+        self._means = np.column_stack([model(rows, none) for model in self._models])
+        variances = np.average(np.square(actions - self._means), 0, contexts.weights)
+        self._std = np.sqrt(variances).clip(1e-3)
+        # It shrinks faster than is best for the squared error, so that smoothing adds less bias than noise.
+        self._reach = 2 * self._std * len(rows) ** (-1 / (3 + max(np.count_nonzero(variances), 1)))
+        self._low, self._high = actions.min(0), actions.max(0)
+
+    def matches(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return (np.abs(self._actions[rows] - actions) <= self._reach).all(1)
+
+    def chance(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return self._in_box(np.abs(actions - self._means[rows]))
+
+    def log_odds(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        means = np.column_stack([model.at(features, actions[:, :0]) for model in self._models])
+        return _log_odds(self._in_box(np.abs(actions - means)))
+
+    def volume(self, actions: np.ndarray) -> np.ndarray:
+        sides = np.minimum(actions + self._reach, self._high) - np.maximum(actions - self._reach, self._low)
+        return sides[:, self._high > self._low].clip(_LEAST_CHANCE).prod(1)
+
+    def _in_box(self, distances: np.ndarray) -> np.ndarray:
+        sides = ndtr((self._reach - distances) / self._std) - ndtr((-self._reach - distances) / self._std)
+        return sides.prod(1).clip(1e-300)
+
+
+def _match_chance(trees: LogisticRegression, features: np.ndarray, given: np.ndarray) -> np.ndarray:
+    return trees.predict_proba(tree_inputs(features, given))[:, 1]
+
+
+def _log_odds(chances: np.ndarray) -> np.ndarray:
+    return logit(chances.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE))
+
+
+def _log_losses(before: np.ndarray, after: np.ndarray, step: float) -> np.ndarray:
+    """From the chances that two models give to what was observed."""
+    return -np.log((before + step * (after - before)).clip(_LEAST_CHANCE))
