@@ -23,13 +23,12 @@ D3RLPY_GRID = [(0.99, 25), (0.998, 5)]
 
 
 def ours(path: Path, dataset: object) -> dict:
-    from ding_ext.estimates.returns import compare
+    from ding_ext import estimate_return
 
     policy, began = policy_at(path), time.process_time()
-    result = compare(policy, dataset, HORIZON, 1.0)
-    parts = {name: each.value for name, each in result.by_estimator.items()}
-    more = dict(trusted=result.policy.trusted, verdict=result.verdict, seconds=time.process_time() - began)
-    return {**vars(result.policy), **parts, **more}
+    found = estimate_return(policy, dataset, horizon=HORIZON, discount=1.0)
+    figures = {name: getattr(found, name) for name in ("value", "low", "high", "trusted", "warnings")}
+    return dict(figures, verdict=found.improvement.verdict, seconds=time.process_time() - began)
 
 
 def d3rlpy(path: Path, dataset: object, work: Path, setting: tuple[float, int]) -> dict:
@@ -41,16 +40,16 @@ def d3rlpy(path: Path, dataset: object, work: Path, setting: tuple[float, int]) 
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
 
 
-def row(name: str, true: np.ndarray, found: list[dict], key: str = "value") -> tuple[float, str]:
+def row(name: str, true: np.ndarray, found: list[dict]) -> tuple[float, str]:
     from scipy.stats import spearmanr
 
-    values, seconds = np.array([each[key] for each in found]), [each["seconds"] for each in found]
+    values, seconds = np.array([each["value"] for each in found]), [each["seconds"] for each in found]
     spearman, regret = spearmanr(values, true).statistic, (true.max() - true[values.argmax()]) / np.ptp(true)
     trusted = [
         each["low"] <= value <= each["high"] for each, value in zip(found, true, strict=True) if each.get("trusted")
     ]
     more = f"{sum(trusted)} of {len(trusted)}" if trusted else "", f"{seconds[0]:.0f}", f"{np.median(seconds[1:]):.0f}"
-    return spearman, f"| {name} | {spearman:.2f} | {regret:.2f} | {' | '.join(more if key == 'value' else [''] * 3)} |"
+    return spearman, f"| {name} | {spearman:.2f} | {regret:.2f} | {' | '.join(more)} |"
 
 
 def d3rlpy_row(task: str, truth: dict[Path, float], dataset: object, work: Path, setting: tuple[float, int]) -> float:
@@ -83,8 +82,7 @@ def main() -> None:
         )
         if "ours" in args.libraries:
             found = [harness.kept(args.work / f"{task}-ours.json", path, ours, path, dataset) for path in truth]
-            for name, key in (("ours", "value"), ("the models alone", "model"), ("our FQE alone", "fqe")):
-                print(row(name, true, found, key)[1], flush=True)
+            print(row("ours", true, found)[1], flush=True)
         if "d3rlpy" in args.libraries:
             if len(grid) > 1:
                 published = {path: value for path, value in truth.items() if path.suffix == ".npz"}

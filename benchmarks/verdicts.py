@@ -1,204 +1,242 @@
 """How often a verdict is right, over pairs of a log and a policy whose true returns are known.
 
-    python benchmarks/verdicts.py WORK [--heating FILE] [--only LOG...]
+    python benchmarks/verdicts.py prepare WORK [--public FOLDER] [--plants FILE] [--locomotion FOLDER] [--heating FILE]
+    python benchmarks/verdicts.py judge WORK [--label NAME] [--verbose]
 
-FILE is a simulator of heated buildings, with make_log, logged_policy and truth. Each result is kept in WORK.
+Both take `--families design|unseen|all` and `--only LOG_OR_FAMILY...`, and do only what WORK does not have yet.
+`prepare` makes the logs, the policies and their truths, in WORK/logs. It skips a log whose paths are not given.
+`judge` estimates, and keeps the results in WORK/results/NAME. It unpickles what `prepare` wrote.
 """
 
 import argparse
-import runpy
-from collections.abc import Callable, Iterator
+import inspect
+import json
+import pickle
+import sys
+import time
+import traceback
+import warnings
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import harness
 import numpy as np
+from problems import DESIGN, UNSEEN
+from problems.problem import PEEKED, Log, Problem, Training
 
-#: Each log gets these beside its rules: a policy that has learned, a clone, and two untrained ones.
-TRAINED = {
-    "trained": (None, 5000, 0),
-    "cloned": ("bc", 2000, 0),
-    "untrained": (None, 1, 1),
-    "untrained 2": ("bc", 1, 2),
+PATHS = {
+    "public": "a folder with NeoRL-2's logs in neorl2/ and DOPE's policies in dope/, as npz files",
+    "plants": "simulators of NeoRL-2's tasks: dmsd(act, episodes) and safety_half_cheetah(act) give returns",
+    "locomotion": "a folder with the locomotion logs that docs/benchmarks.md describes",
+    "heating": "a simulator of heated buildings, with make_log, logged_policy, Sim and ACTIONS",
 }
-EPISODES = 200
-RANDOM = np.random.default_rng(0)
+HEADINGS = (
+    "Family | Logs | Policies | Better / worse / unclear | Wrong | Trusted improvements that hold | "
+    "Trusted returns that hold | Gains of a tenth found | CPU seconds"
+)
 
 
 @dataclass(frozen=True)
-class Problem:
-    dataset: Any
-    algorithm: str
-    logging: Callable
-    rules: dict[str, Callable]
-    #: From a policy and an objective to its mean return.
-    truth: Callable[[Callable, Any], float]
+class Prepared:
+    log: Log
+    horizon: int
+    discount: float
+    explores: bool
+    #: Each function is pickled alone, so that what it draws does not depend on the others. None for a trained run.
+    policies: dict[str, bytes | None]
 
 
-def gym_problem(env_id: str, algorithm: str, logging: Callable, episodes: int, rules: dict[str, Callable]) -> Problem:
-    from playing import steps_of
-
-    from ding_ext import OfflineDataset
-
-    def steps(policy: Callable, seeds: range) -> Iterator[tuple[int, dict]]:
-        return steps_of(policy, env_id, seeds)
-
-    def truth(policy: Callable, objective: Any) -> float:
-        weights, counts, total = np.pad(objective.weights, (0, 500)), np.zeros(EPISODES, int), 0.0
-        for index, step in steps(policy, range(EPISODES)):
-            total, counts[index] = total + weights[counts[index]] * step["reward"], counts[index] + 1
-        return total / EPISODES
-
-    rows = [step for _, step in sorted(steps(logging, range(1000, 1000 + episodes)), key=lambda each: each[0])]
-    dataset = OfflineDataset.from_arrays(**{name: np.array([row[name] for row in rows]) for name in rows[0]})
-    return Problem(dataset, algorithm, logging, rules, truth)
-
-
-def pendulum(logging: str, episodes: int) -> Problem:
-    from dizoo_examples.pendulum_log import controller
-
-    def scripted(noise: float, gain: float = 1) -> Callable:
-        def act(obs: np.ndarray) -> np.ndarray:
-            torque = gain * np.array([[controller(each)] for each in obs]).clip(-2, 2)
-            return (torque + RANDOM.normal(0, noise, torque.shape)).clip(-2, 2).astype(np.float32)
-
-        return act
-
-    rules = {"scripted": scripted(0), "noisier": scripted(5), "reversed": scripted(0.5, -1)}
-    rules["random"] = lambda obs: RANDOM.uniform(-2, 2, (len(obs), 1)).astype(np.float32)
-    return gym_problem("Pendulum-v1", "iql", rules.get(logging, scripted(2.5)), episodes, rules)
-
-
-def cartpole(noise: float, episodes: int) -> Problem:
-    def balancing(noise: float) -> Callable:
-        def act(obs: np.ndarray) -> np.ndarray:
-            push = obs @ np.array([0.1, 0.5, 10, 2]) > 0
-            return np.where(RANDOM.random(len(obs)) < noise, RANDOM.integers(2, size=len(obs)), push)
-
-        return act
-
-    rules = {"balancing": balancing(0), "calmer": balancing(noise - 0.15), "left": lambda obs: np.zeros(len(obs), int)}
-    rules["by the angle"] = lambda obs: (obs[:, 2] > 0).astype(int)
-    return gym_problem("CartPole-v1", "discrete_iql", balancing(noise), episodes, rules)
-
-
-def fares_problem(trips: int) -> Problem:
-    from tables import COLUMNS
-
-    from ding_ext import load_dataset
-    from dizoo_examples import fares
-
-    def truth(policy: Callable, _: Any) -> float:
-        names = fares.FARES.index.to_numpy()
-        return fares.revenue(
-            policy if policy is fares.desk else lambda rows: np.asarray(policy(rows))[:, None] == names
-        )
-
-    rules = {name: lambda rows, name=name: np.full(len(rows), name) for name in ("standard", "peak", "premium")}
-    rules["by route"] = lambda rows: np.where(rows.route == "capital", "peak", "standard")
-    return Problem(load_dataset(fares.make_log(trips), columns=COLUMNS), "discrete_iql", fares.desk, rules, truth)
-
-
-def heating_problem(file: Path, days: int) -> Problem:
-    from ding_ext import load_dataset
-
-    heating = runpy.run_path(str(file))
-    features = ["indoor_temp", "outdoor_temp", "price", "hour", "occupied", "grid_limit", "weekday", "weather"]
-    columns = dict(
-        episode="site_id", step="timestamp", action="heater", cost="cost", action_mask="allowed", obs=features
-    )
-    dataset = load_dataset(heating["make_log"](days), columns=columns)
-
-    def thermostat(target: Callable) -> Callable:
-        def act(rows: Any) -> np.ndarray:
-            below = target(rows) - rows.indoor_temp.fillna(20)
-            high, off = (below > 1) & (rows.grid_limit == 0), (below < -1) & (rows.indoor_temp >= 14)
-            return np.where(high, "high", np.where(off, "off", "low"))
-
-        return act
-
-    def truth(policy: Callable, objective: Any) -> float:
-        def with_mask(rows: Any) -> np.ndarray:
-            off, high = np.where(rows.indoor_temp >= 14, "off|", ""), np.where(rows.grid_limit == 0, "|high", "")
-            return policy(rows.assign(allowed=np.char.add(np.char.add(off, "low"), high)))
-
-        starts = np.resize(np.arange(0, days * 24 - objective.horizon + 1, objective.horizon), 800)
-        return -heating["truth"](with_mask, 800, objective.horizon, objective.discount, start_hour=starts)[
-            "discounted_cost"
-        ]
-
-    rules = {"thermostat": thermostat(lambda rows: 20.5), "hot": thermostat(lambda rows: 24)}
-    rules["set back"] = thermostat(lambda rows: np.where(rows.hour.between(4, 15), 20.5, 15))
-    rules["cold"] = thermostat(lambda rows: 16)
-    return Problem(dataset, "discrete_iql", heating["logged_policy"](), rules, truth)
-
-
-def trained(problem: Problem, algorithm: str | None, steps: int, seed: int, folder: Path) -> Any:
+def trained(dataset: Any, training: Training, folder: Path) -> Any:
     from ding.framework import OfflineRLContext, task
 
     import ding_ext
 
     if not (folder / "ckpt/final.pth.tar").exists():
-        cfg, policy = ding_ext.make_policy(
-            algorithm or problem.algorithm, problem.dataset, exp_name=str(folder), seed=seed
-        )
+        rows = dataset.split(0.1)[0]
+        cfg, policy = ding_ext.make_policy(training.algorithm, dataset, exp_name=str(folder), seed=training.seed)
         with task.start(ctx=OfflineRLContext()):
-            task.use(ding_ext.OfflineMemoryDataFetcher(cfg, problem.dataset))
+            task.use(ding_ext.OfflineMemoryDataFetcher(cfg, rows))
             task.use(ding_ext.OfflineTrainer(cfg, policy))
             task.use(ding_ext.OfflineCheckpointer(cfg, policy))
-            task.run(max_step=steps)
+            task.run(max_step=training.steps)
     return ding_ext.load_policy(folder)
 
 
-def judged(problem: Problem, name: str, folder: Path) -> dict:
-    from ding_ext.estimates.returns import compare
+def standard_error(values: np.ndarray) -> float:
+    return float(np.std(values) / np.sqrt(np.size(values)))
 
-    policy = problem.rules[name] if name in problem.rules else trained(problem, *TRAINED[name], folder)
-    result = compare(policy, problem.dataset)
-    logged, own = (
-        problem.truth(getattr(each, "predict", each), result.objective) for each in (problem.logging, policy)
-    )
-    gain = {name: getattr(result, name) for name in ("value", "low", "high", "warnings")}
-    return dict(logged=logged, gain=own - logged, verdict=result.verdict, **gain)
+
+def prepare(problem: Problem, folder: Path) -> None:
+    dataset = problem.log.load()
+    logged = dataset.episode_returns if problem.logger is None else problem.returns(problem.logger)
+    baseline = float(np.mean(logged))
+
+    def truth(name: str) -> dict[str, float]:
+        policy = problem.policies[name]
+        if isinstance(policy, Training):
+            policy = trained(dataset, policy, folder / name).predict
+        own = logged if policy is problem.logger else problem.returns(policy)
+        value, error = float(np.mean(own)), standard_error(own)
+        if problem.logger is None:  # by neighbours' differences, since a log may be several policies' in turn
+            gain_error = float(np.hypot(error, standard_error(np.diff(logged)) / np.sqrt(2)))
+        else:
+            gain_error = standard_error(own - logged)
+        gain = round(value - baseline, 9)  # exactly 0 where actions change nothing
+        return dict(logged=baseline, value=value, error=error, gain=gain, gain_error=gain_error)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in problem.policies:
+        harness.kept(folder / "truths.json", name, truth, name)
+    policies = {
+        name: None if isinstance(policy, Training) else cloudpickle.dumps(policy)
+        for name, policy in problem.policies.items()
+    }
+    prepared = Prepared(problem.log, problem.horizon, problem.discount, problem.explores, policies)
+    (folder / "prepared.pickle").write_bytes(pickle.dumps(vars(prepared)))
+
+
+def prepare_all(logs: dict[str, Callable[..., Problem]], args: argparse.Namespace) -> None:
+    for log, make in logs.items():
+        folder, began = args.work / "logs" / log, time.process_time()
+        if (folder / "prepared.pickle").exists():
+            continue
+        given = {**vars(args), "random": np.random.default_rng(zlib.crc32(log.encode()))}
+        needed = {name: given[name] for name in inspect.signature(make).parameters}
+        if missing := [f"--{name}" for name, value in needed.items() if value is None]:
+            print(f"{log}: skipped, as it needs {' and '.join(missing)}", flush=True)
+            continue
+        prepare(make(**needed), folder)
+        print(f"{log}: prepared in {time.process_time() - began:.0f} CPU seconds", flush=True)
+
+
+def judge(folder: Path, results: Path, verbose: bool) -> list[dict]:
+    """A result for each policy. One that fails has the verdict "failed", and is tried again the next time."""
+    import ding_ext
+
+    prepared = Prepared(**pickle.loads((folder / "prepared.pickle").read_bytes()))
+    truths, dataset = json.loads((folder / "truths.json").read_text()), cache(prepared.log.load)
+
+    def estimated(name: str) -> dict:
+        pickled, data = prepared.policies[name], dataset()
+        policy = ding_ext.load_policy(folder / name) if pickled is None else pickle.loads(pickled)
+        began = time.process_time()
+        found = ding_ext.estimate_return(policy, data, horizon=prepared.horizon, discount=prepared.discount)
+        seconds, gain = time.process_time() - began, found.improvement
+        return dict(value=figures(found), gain=figures(gain), verdict=gain.verdict, seconds=seconds)
+
+    pairs = []
+    for name, truth in truths.items():
+        if prepared.log.is_cost:
+            truth["value"] = -truth["value"]
+        pair = dict(log=folder.name, policy=name, explores=prepared.explores, truth=truth)
+        try:
+            pair |= harness.kept(results, name, estimated, name)
+        except Exception:
+            print(f"{folder.name}, {name}: {traceback.format_exc()}", file=sys.stderr)
+            pair |= dict(verdict="failed", seconds=0)
+        pairs.append(pair)
+        if verbose and pair["verdict"] != "failed":
+            print(line(pair), flush=True)
+    return pairs
+
+
+def figures(estimate: Any) -> dict:
+    ends = {name: getattr(estimate, name) for name in ("value", "low", "high")}
+    ends = {name: None if each is None else float(each) for name, each in ends.items()}
+    return dict(ends, trusted=bool(estimate.trusted), warnings=list(estimate.warnings))
+
+
+def true_share(pair: dict) -> float:
+    return pair["truth"]["gain"] / abs(pair["truth"]["logged"])
+
+
+def is_wrong(pair: dict) -> bool:
+    gain = pair["truth"]["gain"]
+    return (pair["verdict"] == "better" and gain <= 0) or (pair["verdict"] == "worse" and gain >= 0)
+
+
+def holds(pair: dict, figure: str) -> bool | None:
+    """Whether the interval of the "gain" or the "value" holds the truth, up to rounding. None if it is not trusted."""
+    found, rounding = pair.get(figure), 1e-6 * abs(pair["truth"]["logged"])
+    if not found or not found["trusted"]:
+        return None
+    return found["low"] is not None and found["low"] - rounding <= pair["truth"][figure] <= found["high"] + rounding
+
+
+def line(pair: dict) -> str:
+    def shown(figure: str, error: str) -> str:
+        value, low, high = ("none" if pair[figure][end] is None else f"{pair[figure][end]:.4g}" for end in ends)
+        mark = {True: "", False: " MISSES", None: " untrusted"}[holds(pair, figure)]
+        return f"{pair['truth'][figure]:.4g} ± {pair['truth'][error]:.1g} as {value} ({low} to {high}){mark}"
+
+    ends = "value", "low", "high"
+    cells = [f"{pair['log']}, {pair['policy']} ({true_share(pair):+.0%})", pair["verdict"] + " WRONG" * is_wrong(pair)]
+    cells += [f"gain {shown('gain', 'gain_error')}", f"return {shown('value', 'error')}", f"{pair['seconds']:.1f} s"]
+    return " | ".join([*cells, *(pair["gain"]["warnings"] or pair["value"]["warnings"])[:1]])
+
+
+def row(title: str, pairs: list[dict]) -> str:
+    verdicts = [pair["verdict"] for pair in pairs]
+    held = ([each for pair in pairs if (each := holds(pair, figure)) is not None] for figure in ("gain", "value"))
+    gainers = [pair for pair in pairs if pair["explores"] and true_share(pair) >= 0.1]
+    cells = [title, len({pair["log"] for pair in pairs}), len(pairs)]
+    cells += [" / ".join(str(verdicts.count(each)) for each in ("better", "worse", "unclear"))]
+    cells += [sum(map(is_wrong, pairs))]
+    cells += [f"{sum(each)} of {len(each)}" for each in (*held, [pair["verdict"] == "better" for pair in gainers])]
+    cells += [f"{sum(pair['seconds'] for pair in pairs):.0f}"]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def judge_all(families: dict[str, dict], args: argparse.Namespace) -> None:
+    results, found = args.work / "results" / args.label, {family: [] for family in families}
+    results.mkdir(parents=True, exist_ok=True)
+    for family, logs in families.items():
+        for log in logs:
+            if (args.work / "logs" / log / "prepared.pickle").exists():
+                found[family] += judge(args.work / "logs" / log, results / f"{log}.json", args.verbose)
+            else:
+                print(f"{log}: skipped, as it is not prepared", flush=True)
+    groups = {"**design**": DESIGN, "**unseen**": UNSEEN, "**all**": families if args.families == "all" else {}}
+    totals = {title: [pair for family in group for pair in found.get(family, [])] for title, group in groups.items()}
+    pairs = totals["**design**"] + totals["**unseen**"]
+    totals["of those, functions fitted on the rows that judge them"] = [p for p in pairs if p["policy"] == PEEKED]
+    print(f"\n| {HEADINGS} |\n" + "|---" * (HEADINGS.count("|") + 1) + "|")
+    print("\n".join(row(title, each) for title, each in (found | totals).items() if each))
+    if failed := [f"{pair['log']}, {pair['policy']}" for pair in pairs if pair["verdict"] == "failed"]:
+        sys.exit(f"These raised an error: {'; '.join(failed)}.")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stage", choices=("prepare", "judge"))
     parser.add_argument("work", type=Path)
-    parser.add_argument("--heating", type=Path)
-    parser.add_argument("--only", nargs="+")
+    for name, meaning in PATHS.items():
+        parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), help=meaning)
+    parser.add_argument("--families", choices=("design", "unseen", "all"), default="design")
+    parser.add_argument("--only", nargs="+", metavar="LOG_OR_FAMILY")
+    parser.add_argument("--label", default="latest", help="a name for the results of this version of the code")
+    parser.add_argument("--verbose", action="store_true", help="print a line for each policy")
     args = parser.parse_args()
-    logs = {"fares": (fares_problem, 3000), "fares-small": (fares_problem, 300)}
-    logs.update({"pendulum-noisy": (pendulum, "noisy", 200), "pendulum-random": (pendulum, "random", 50)})
-    logs.update({"cartpole-noisy": (cartpole, 0.7, 300), "cartpole-random": (cartpole, 1.0, 500)})
-    if args.heating:
-        logs.update(
-            {"heating": (heating_problem, args.heating, 365), "heating-small": (heating_problem, args.heating, 60)}
-        )
-    args.work.mkdir(parents=True, exist_ok=True)
-    print("| Log | Rows | Pairs | Better | Worse | Unclear | Wrong | Gains of a tenth found | Intervals that hold |")
-    print("|---" * 9 + "|")
-    for log in args.only or logs:
-        RANDOM.bit_generator.state = np.random.default_rng(0).bit_generator.state
-        problem, results = logs[log][0](*logs[log][1:]), args.work / f"{log}.json"
-        names = [*TRAINED, *problem.rules]
-        found = [harness.kept(results, name, judged, problem, name, args.work / f"{log}-{name}") for name in names]
-        verdicts = [each["verdict"] for each in found]
-        wrong = sum(each["verdict"] == ("worse" if each["gain"] > 0 else "better") for each in found)
-        gainers = [each["verdict"] == "better" for each in found if each["gain"] >= abs(each["logged"]) / 10]
-        hold = [each["low"] <= each["gain"] <= each["high"] for each in found if not each["warnings"]]
-        cells = [
-            log,
-            f"{len(problem.dataset):,}",
-            len(found),
-            *map(verdicts.count, ("better", "worse", "unclear")),
-            wrong,
-        ]
-        cells += [f"{sum(each)} of {len(each)}" for each in (gainers, hold)]
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    families = {"design": DESIGN, "unseen": UNSEEN, "all": DESIGN | UNSEEN}[args.families]
+    known = [name for family, logs in families.items() for name in (family, *logs)]
+    if unknown := [name for name in args.only or () if name not in known]:
+        parser.error(f"--families {args.families} has no {unknown[0]}. It has: {', '.join(known)}.")
+    families = {
+        family: {log: make for log, make in logs.items() if not args.only or {family, log} & {*args.only}}
+        for family, logs in families.items()
+    }
+    harness.quiet_single_thread()
+    if args.stage == "prepare":
+        prepare_all({log: make for logs in families.values() for log, make in logs.items()}, args)
+    else:
+        warnings.simplefilter("ignore")  # `prepare` has shown what reading each log assumes
+        judge_all(families, args)
 
 
 if __name__ == "__main__":
-    harness.quiet_single_thread()
     main()
