@@ -23,10 +23,12 @@ from ding_ext.estimates.model_based import ModelBased
 from ding_ext.estimates.objective import Objective, logged_returns
 from ding_ext.estimates.results import Improvement
 from ding_ext.estimates.transitions import MOST_FEATURES, bounded
+from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import Advance, Stages
-from ding_ext.models.world import EncodedLog
+from ding_ext.models.learned import LearnedModels
 from ding_ext.settings import Settings
 from ding_ext.training.dry_run import dry_run
+from ding_ext.training.randomness import seeded
 
 #: The share of states in which a trusted policy's action may be forbidden.
 _MOST_FORBIDDEN = 0.01
@@ -115,9 +117,11 @@ class Comparison:
         if sum(map(math.prod, self._processor.obs_shapes.values())) > MOST_FEATURES:
             return None
         log = EncodedLog(self._data, self._processor, len(self._labels))
-        if log.coding.numbers + sum(map(len, log.coding.ranks)) + len(self._labels) > 3 * MOST_FEATURES:
+        if log.width > 3 * MOST_FEATURES:
             return None
-        return ModelBased(log, self._settings.model_steps, self._device, self._stages, self._cache)
+        with seeded(0, torch.device("cpu")):
+            models = LearnedModels(log, self._settings.model_steps, self._device, self._stages, self._cache)
+        return ModelBased(models, self._stages)
 
 
 def _misuses(candidate: Candidate, role: str) -> list[str]:

@@ -1,37 +1,45 @@
-"""The model-based estimator: a policy and a model of the logging policy are rolled out in the same learned dynamics."""
+"""The estimator for episodes: a policy and its baseline are rolled out in the same learned dynamics, and the difference
+is corrected by the log's real steps.
+"""
 
-import hashlib
-from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from scipy import stats
+from torch import Tensor
 
 from ding_ext.acting.rollout import Acts, State, rollout
 from ding_ext.data.order import permutation
 from ding_ext.estimates.candidates import Candidate
+from ding_ext.estimates.correction import Correction, Corrector
 from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
-from ding_ext.estimates.results import Diagnostic, Estimate, Improvement, sampling_error
-from ding_ext.estimates.verdict import MORE_VARIETY, SHARED_ERROR, corrected
+from ding_ext.estimates.results import MORE_VARIETY, Diagnostic, Estimate, HiddenBias, Improvement, sampling_error
+from ding_ext.estimates.sensitivity import hidden_bias
 from ding_ext.models.behaviour import BehaviourPolicy
-from ding_ext.models.dynamics import MEMBERS, Dynamics
-from ding_ext.models.fitting import BATCH, Advance, Stages, fit_once, fit_rows
-from ding_ext.models.outliers import standardiser
-from ding_ext.models.world import EncodedLog, LearnedWorld, Rollouts
+from ding_ext.models.dynamics import MEMBERS
+from ding_ext.models.fitting import Stages
+from ding_ext.models.learned import LearnedModels
+from ding_ext.models.world import LearnedWorld, Rollouts
 from ding_ext.spec.inputs import Observation
 from ding_ext.training.randomness import seeded
 from ding_ext.upload import send
 
-#: Raise this whenever the same log would give other models or results, so that cached ones are not used.
-METHOD = 2
-_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 25, 300, 9000
 #: A policy is rolled out for this many steps for each row of the log, within these bounds.
-_STEPS_A_ROW, _MOST_STEPS = 8, 400_000
+_STEPS_A_ROW, _FEWEST_STEPS, _MOST_STEPS = 8, 40_000, 300_000
 _FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 128, 8192
-_MOST_OUT_OF_DISTRIBUTION = 0.5
-_CPU = torch.device("cpu")
+#: An ensemble's members share errors that their spread does not show. This share of a figure is allowed for those.
+_SHARED_ERROR = 0.25
+#: The shares of a trusted policy's steps, beyond the logging policy's own: on which the members disagree, whose action
+#: the logger never takes, and that go beyond a logged range.
+_MOST_DISPUTED, _MOST_OUTSIDE, _MOST_BEYOND = 0.5, 0.25, 0.005
+
+
+@dataclass(frozen=True)
+class _Valued:
+    played: Rollouts
+    correction: Correction
 
 
 class _LoggingPolicy:
@@ -46,122 +54,183 @@ class _LoggingPolicy:
         return self._model.sample(inputs, observation.mask, self._noise), State()
 
 
-def _played(actor: Acts, world: LearnedWorld, advance: Advance) -> Rollouts:
-    for _ in rollout(actor, world):
-        advance()
-    return world.rollouts()
-
-
 class ModelBased:
-    def __init__(
-        self, log: EncodedLog, updates: int | None, device: torch.device, stages: Stages, cache: Path | None
-    ) -> None:
-        """Fit the models to `log`, unless the file `cache` has them."""
-        self._log, self._device, self._stages = log, device, stages
-        data = log.data
-        self._covered = covered_steps(data)
-        self._width = 128 if len(data) > 10_000 else 64
-        updates = updates or min(max(_EPOCHS * len(data) // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
-        self._behaviour_updates = updates // 3 + 1
+    def __init__(self, models: LearnedModels, stages: Stages) -> None:
+        self._models, self._log, self._stages = models, models.log, stages
+        self._corrector = Corrector(models)
+        self._covered = covered_steps(self._log.data)
         self._logging_rollouts: dict[tuple[Objective, int, bool], Rollouts] = {}
-
-        def fit() -> None:
-            self._dynamics.fit(log.steps, updates, stages("Learning models of the log", updates))
-            fit_rows(self._behaviour, [log.steps.state, log.steps.action], self._behaviour_updates, lambda: None)
-
-        with seeded(0, _CPU):
-            self._dynamics = Dynamics(log.coding, log.actions, log.rewards, log.steps, self._width).to(device)
-            self._behaviour = self._new_behaviour(0)
-            key = hashlib.sha256(repr((METHOD, data.checksum(), updates)).encode()).hexdigest()
-            fit_once(nn.ModuleList([self._dynamics, self._behaviour]), cache, key, fit)
 
     def improvement(
         self, candidate: Candidate, baseline: Candidate | None, objective: Objective, fresh: np.ndarray
     ) -> Improvement:
-        returns = logged_returns(self._log.data, objective)
-        gain, _, more = self._improvement(candidate, objective, returns)
-        logged = float(returns.mean()) + more
+        data, returns = self._log.data, logged_returns(self._log.data, objective)
+        count = _FEWEST_ROLLOUTS if candidate.is_slow or (baseline and baseline.is_slow) else self._count(objective)
+        # Where several policies wrote the log, one model of them all switches between them within an episode.
+        by_return = (
+            not self._diagnostic(objective, returns, False).passed and self._diagnostic(objective, returns, True).passed
+        )
+        diagnostic = self._diagnostic(objective, returns, by_return)
+
+        def valued(each: Candidate | None) -> _Valued:
+            if each is None:
+                played = self._of_logging(objective, count, by_return)
+            else:
+                played = self._played(each, self._world(objective, count), objective, "Playing in the learned models")
+            return _Valued(played, self._corrector.of(played, each, objective.discount, fresh))
+
+        logging, own = valued(None), valued(candidate)
+        logged = float(np.average(returns, weights=data.episode_weights) + logging.played.extrapolated.mean())
+        gain = _over_the_log(_difference(own, logging, fresh), diagnostic)
+        policy = gain.widened(0, shift=logged).with_warnings(*self._doubts(own, logging, "policy"))
+        gain, rivals = replace(gain, warnings=policy.warnings), None
+        if baseline is not None:
+            other = valued(baseline)
+            gain = _difference(own, other, fresh).widened(diagnostic.noise * 0)
+            gain = gain.with_warnings(*policy.warnings, *self._doubts(other, logging, "baseline"))
+            rivals = policy.margins[0] - gain.margins[0]
+        bias = None
+        if "action_logp" not in data.log.columns:
+            bias = HiddenBias(hidden_bias(gain, logging.correction.surprises, 1.0, logging.correction.weights))
         return Improvement(
-            **vars(gain), objective=objective, episodes=len(returns), logged=logged, policy=gain.widened(0, logged)
+            **vars(gain),
+            objective=objective,
+            episodes=len(returns),
+            logged=logged,
+            policy=policy,
+            baseline=rivals,
+            hidden_bias=bias,
+            by_estimator={"model": policy},
+            checks={"model": logged + diagnostic.bias},
+            share_outside=own.correction.share_outside,
         )
 
-    def _improvement(
-        self, candidate: Candidate, objective: Objective, returns: np.ndarray
-    ) -> tuple[Estimate, Diagnostic, float]:
-        """Also return the diagnostic, and what the logging policy earns after the steps that the log covers."""
-        diagnostic, extrapolated = self._diagnostic(objective, returns, by_return=False)
-        # Where several policies wrote the log, one model of them all switches between them within an episode.
-        by_return = not diagnostic.passed and self._diagnostic(objective, returns, by_return=True)[0].passed
-        if by_return:
-            diagnostic, extrapolated = self._diagnostic(objective, returns, by_return=True)
-        count = _FEWEST_ROLLOUTS if candidate.is_slow else self._count(objective)
-        advance = self._stages("Playing in the learned models", len(objective.weights))
-        own = _played(candidate, self._world(objective, count), advance)
-        return _difference(own, self._of_logging(objective, count, by_return), diagnostic), diagnostic, extrapolated
+    def _doubts(self, own: _Valued, logging: _Valued, role: str) -> list[str]:
+        """Why the log cannot speak for this policy."""
+        found, played = [], own.played
+        if (share := own.correction.share_outside) - logging.correction.share_outside > _MOST_OUTSIDE:
+            found.append(
+                f"In {share:.0%} of its steps the {role} takes an action that the log never takes in such states."
+            )
+        share = played.share_out_of_distribution
+        if share - logging.played.share_out_of_distribution > _MOST_DISPUTED:
+            found.append(f"The learned models disagree on {share:.0%} of the {role}'s steps.")
+        excess = played.shares_beyond - 2 * np.maximum(logging.played.shares_beyond, self._held_out_beyond())
+        if excess.max() > _MOST_BEYOND:
+            gain = float((played.returns - logging.played.returns).mean())
+            found.append(
+                f"In {played.shares_beyond[excess.argmax()]:.1%} of its steps the {role} takes "
+                f"{self._log.names[excess.argmax()]} beyond the range that the log has seen. "
+                f"If nothing changes out there, it gains {gain:+.4g} over the log."
+            )
+        return [*found[:-1], f"{found[-1]} {MORE_VARIETY}"] if found else []
 
-    def _diagnostic(self, objective: Objective, returns: np.ndarray, by_return: bool) -> tuple[Diagnostic, float]:
-        """It takes twice the rollouts, to start from as many of the log's episodes as it can."""
-        count = 2 * self._count(objective)
-        found, episodes = self._of_logging(objective, count, by_return), self._episodes(count)
-        seen, places = np.unique(episodes, return_inverse=True)
-        means = np.bincount(places, found.returns - found.extrapolated) / np.bincount(places)
-        diagnostic = Diagnostic.of(means, returns[seen])
+    def _held_out_beyond(self) -> np.ndarray:
+        """(numbers + 1,) the share of the log's steps that lie beyond the range of all the other episodes."""
+        steps, episodes = self._log.steps, self._log.episodes
+        values = torch.cat([steps.next_state[:, : self._log.coding.numbers], steps.reward[:, None]], 1)
+        both = torch.stack([values, -values])
+        of_others = both.masked_fill(episodes[:, None] == episodes[both.argmax(1, keepdim=True)], -math.inf).amax(
+            1, True
+        )
+        return (both > of_others).any(0).float().mean(0).numpy()
+
+    def _diagnostic(self, objective: Objective, returns: np.ndarray, by_return: bool) -> Diagnostic:
+        count = self._count(objective)
+        found = self._of_logging(objective, count, by_return)
+        seen, places = np.unique(self._episodes(count), return_inverse=True)
+        visits = np.bincount(places)
+        means = np.bincount(places, found.returns - found.extrapolated) / visits
+        diagnostic = Diagnostic.of(means, returns[seen], visits)
         # The bias is assumed to go on at the same rate after the steps that the log covers.
         factor = float(objective.weights.sum() / objective.weights[: int(min(self._covered, objective.horizon))].sum())
-        scaled = replace(diagnostic, bias=diagnostic.bias * factor, noise=diagnostic.noise * factor)
-        return scaled, float(found.extrapolated.mean())
+        return replace(diagnostic, bias=diagnostic.bias * factor, noise=diagnostic.noise * factor)
 
     def _of_logging(self, objective: Objective, count: int, by_return: bool) -> Rollouts:
         """Rollouts of the logging policy's model; `by_return`, of the one that is also given its episode's return."""
         if (key := (objective, count, by_return)) not in self._logging_rollouts:
-            world = self._world(objective, count)
-            behaviour, returns = self._conditioned if by_return else (self._behaviour, None)
-            given = [] if returns is None else [returns[self._episodes(count)]]
-            advance = self._stages("Checking the models on the log's own policy", len(objective.weights))
-            self._logging_rollouts[key] = _played(_LoggingPolicy(behaviour, world, given, self._device), world, advance)
+            world, models = self._world(objective, count), self._models
+            with seeded(2, torch.device("cpu")):
+                behaviour, returns = models.behaviour_by_return if by_return else (models.behaviour, None)
+            actor = _LoggingPolicy(
+                behaviour, world, [] if returns is None else [returns[self._episodes(count)]], models.device
+            )
+            self._logging_rollouts[key] = self._played(
+                actor, world, objective, "Checking the models on the log's own policy"
+            )
         return self._logging_rollouts[key]
 
-    @cached_property
-    def _conditioned(self) -> tuple[BehaviourPolicy, Tensor]:
-        """The return-conditioned model of the logging policy, and the (episodes, 1) standardised returns."""
-        log, updates = self._log, self._behaviour_updates
-        returns = torch.tensor(log.returns, dtype=torch.float32)[:, None]
-        returns = standardiser(returns)(returns)
-        state = torch.cat([returns.repeat_interleave(torch.tensor(log.data.episode_lengths), 0), log.steps.state], 1)
-        with seeded(2, _CPU):
-            behaviour = self._new_behaviour(1)
-            advance = self._stages("Cloning the log's policies by return", updates)
-            fit_rows(behaviour, [state, log.steps.action], updates, advance)
-        return behaviour, returns
-
-    def _new_behaviour(self, conditions: int) -> BehaviourPolicy:
-        encoder = self._dynamics.encoder
-        return BehaviourPolicy(conditions + encoder.outputs, self._log.actions, self._width, encoder).to(self._device)
+    def _played(self, actor: Acts, world: LearnedWorld, objective: Objective, label: str) -> Rollouts:
+        advance = self._stages(label, len(objective.weights))
+        for _ in rollout(actor, world):
+            advance()
+        return world.rollouts()
 
     def _world(self, objective: Objective, count: int) -> LearnedWorld:
-        return LearnedWorld(self._log, self._dynamics, self._episodes(count), objective.weights, self._covered)
+        starts = self._models.steps.state[self._log.starts[self._episodes(count)]]
+        return LearnedWorld(self._log, self._models.dynamics, starts, objective.weights, self._covered)
 
     def _count(self, objective: Objective) -> int:
-        steps = min(_MOST_STEPS, _STEPS_A_ROW * len(self._log.data))
+        steps = min(max(_STEPS_A_ROW * len(self._log.data), _FEWEST_STEPS), _MOST_STEPS)
         count = min(max(steps // len(objective.weights), _FEWEST_ROLLOUTS), _MOST_ROLLOUTS)
         return count - count % MEMBERS
 
     def _episodes(self, count: int) -> np.ndarray:
-        """Where that many rollouts start. With few start states, every ensemble member rolls out from all of them."""
+        """Where that many rollouts start, by the episodes' weights. With few, every member rolls out from all."""
         episodes = permutation(len(self._log.starts), 0, "starts")
         repeats = MEMBERS if len(episodes) * MEMBERS <= count else 1
-        return np.resize(episodes, count // repeats).repeat(repeats)
+        shares = self._log.data.episode_weights[episodes].cumsum(dtype=np.float64)
+        marks = (np.arange(count // repeats) + 0.5) / (count // repeats) * shares[-1]
+        return episodes[shares.searchsorted(marks)].repeat(repeats)
 
 
-def _difference(own: Rollouts, logging: Rollouts, diagnostic: Diagnostic) -> Estimate:
-    """The improvement of one policy's rollouts over the logging policy's, from the same start states."""
-    penalty = own.penalty - logging.penalty
-    # A policy earns nothing by staying in distribution more than the logging policy does.
-    gains = own.pessimistic - logging.pessimistic + min(penalty, 0)
-    found = corrected(gains.reshape(-1, MEMBERS).mean(0), sampling_error(gains), diagnostic, "the learned models miss")
-    value, below, above = found.widened(SHARED_ERROR * float(own.assumed.mean())).margins
-    found = found.with_margins(value, below, above + 2 * max(penalty, 0))
-    share = own.share_out_of_distribution
-    if share - logging.share_out_of_distribution <= _MOST_OUT_OF_DISTRIBUTION:
+def _difference(own: _Valued, other: _Valued, fresh: np.ndarray) -> Estimate:
+    """The improvement of one policy over another, from the same start states and random numbers."""
+    gains = own.played.pessimistic - other.played.pessimistic
+    corrections = (own.correction.by_episode - other.correction.by_episode)[fresh]
+    corrections = corrections[corrections != 0] if corrections.any() else corrections
+    # A policy earns nothing by staying in distribution more than the other does.
+    value = float(gains.mean() + corrections.sum()) + min(own.played.penalty - other.played.penalty, 0)
+    sampling = abs(corrections.sum())
+    if len(corrections) > 1:
+        sampling = stats.t.ppf(0.975, len(corrections) - 1) * corrections.std(ddof=1) * math.sqrt(len(corrections))
+    parts = (
+        max(2 * float(gains.reshape(-1, MEMBERS).mean(0).std(ddof=1)), sampling_error(gains)),
+        sampling,
+        1.96 * float(np.linalg.norm(own.correction.unmatched - other.correction.unmatched)),
+        1.96 * abs(own.correction.unchecked - other.correction.unchecked),
+        _SHARED_ERROR * value,
+        _SHARED_ERROR * float(own.played.assumed.mean()),
+    )
+    DEBUG.update(
+        raw=float(gains.mean()),
+        corr=float(corrections.sum()),
+        parts=parts,
+        bonus=own.played.bonus,
+        obonus=other.played.bonus,
+        out=own.correction.share_outside,
+        ood=own.played.share_out_of_distribution,
+    )
+    margin, bonus = math.hypot(*parts), own.played.bonus - other.played.bonus
+    return Estimate().with_margins(value, margin + max(-bonus, 0), margin + max(bonus, 0))
+
+
+DEBUG: dict = {}
+
+
+def _over_the_log(gain: Estimate, diagnostic: Diagnostic) -> Estimate:
+    """From the improvement over our model of the logging policy, to that over the log itself.
+
+    The diagnostic's bias may lie in the dynamics, and then cancels. Or it lies in that model, and then belongs to the
+    improvement. So half of it is added, and the interval holds both cases.
+    """
+    value, below, above = gain.widened(diagnostic.noise).margins
+    DEBUG.update(bias=diagnostic.bias, noise=diagnostic.noise)
+    half = abs(diagnostic.bias) / 2
+    found = gain.with_margins(value + diagnostic.bias / 2, below + half, above + half)
+    if diagnostic.passed:
         return found
-    return found.with_warnings(f"The learned models disagree on {share:.0%} of the policy's steps. {MORE_VARIETY}")
+    return found.with_warnings(
+        f"Given the log's own policy, the learned models miss the log's return by {abs(diagnostic.bias):.4g}. The "
+        "observations may lack something that matters. Logging more features would help."
+    )

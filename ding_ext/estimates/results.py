@@ -20,6 +20,7 @@ _TOO_CLOSE = (
     "The interval holds 0. More episodes, with more varied actions, would narrow it. "
     "So would a few in a real environment: ding-ext sweep --env."
 )
+MORE_VARIETY = "A log with more varied actions would help, or a policy that keeps nearer to this one."
 _FRAGILE = (
     "A slight hidden bias would overturn this. If the actions were drawn at random, give their probabilities: "
     "--column action_prob=NAME. If not, log what else the decisions went by."
@@ -112,12 +113,12 @@ class Diagnostic:
     passed: bool
 
     @classmethod
-    def of(cls, estimated: np.ndarray, logged: np.ndarray) -> Diagnostic:
+    def of(cls, estimated: np.ndarray, logged: np.ndarray, weights: np.ndarray) -> Diagnostic:
         """(episodes,) each, from the same start states."""
-        errors = estimated - logged
-        size = float(np.sqrt(np.square(logged).mean()))
-        noise = sampling_error(errors) if len(errors) > 1 else size
-        return cls(float(errors.mean()), noise, bool(abs(errors.mean()) <= noise + _MOST_BIAS * size))
+        errors, shares = estimated - logged, weights / weights.sum()
+        bias, size = float(shares @ errors), math.sqrt(shares @ np.square(logged))
+        noise = sampling_error(len(errors) * shares * (errors - bias)) if len(errors) > 1 else size
+        return cls(bias, noise, bool(abs(bias) <= noise + _MOST_BIAS * size))
 
 
 @dataclass(frozen=True)

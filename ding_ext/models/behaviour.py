@@ -1,7 +1,7 @@
 """A model of the logging policy, and the kinds of action that models read and predict.
 
-A kind of action has `encode`, which gives `inputs` numbers for a network to read; and `log_prob` and `sample`, which
-take a distribution's parameters from `outputs` numbers that a network gives. Actions are in the log's units.
+A kind of action has `encode`, which gives `inputs` numbers for a network to read; and `log_prob`, `mean` and `sample`,
+which take a distribution's parameters from `outputs` numbers that a network gives. Actions are in the log's units.
 """
 
 import math
@@ -30,6 +30,9 @@ class Labels(nn.Module):
     def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
         return -functional.cross_entropy(outputs, action, reduction="none")
 
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
+
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: torch.Generator) -> Tensor:
         logits = outputs.cpu() if mask is None else outputs.cpu().masked_fill(~mask, -1e9)
         return torch.multinomial(logits.softmax(1), 1, generator=noise)[:, 0]
@@ -57,6 +60,10 @@ class Numbers(nn.Module):
         errors = (self.encode(action)[:, None] - mean) / log_std.exp()
         log_densities = -(errors.square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(2)
         return (logits.log_softmax(1) + log_densities).logsumexp(1)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        logits, mean, _ = self._mixture(outputs)
+        return (logits.softmax(1)[..., None] * mean.clamp(-1, 1)).sum(1)
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: torch.Generator) -> Tensor:
         logits, mean, log_std = self._mixture(outputs.cpu())
@@ -88,6 +95,11 @@ class BehaviourPolicy(nn.Module):
     def log_prob(self, state: Tensor, action: Tensor) -> Tensor:
         """(B,) in the units of the actions that it was fitted to."""
         return -self.loss(state, action) - self.actions.log_scale
+
+    @torch.no_grad()
+    def mean(self, state: Tensor) -> Tensor:
+        """Of the encoded action."""
+        return self.actions.mean(self.network(state)[0])
 
     @torch.no_grad()
     def sample(self, state: Tensor, mask: Tensor | None, noise: torch.Generator) -> Tensor:

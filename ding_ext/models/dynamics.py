@@ -1,127 +1,194 @@
 """An ensemble of models of a log's environment."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ding_ext.models.behaviour import ActionKind
 from ding_ext.models.fitting import Advance, fit_rows
-from ding_ext.models.networks import bounded_log_std, ensemble
+from ding_ext.models.history import History
+from ding_ext.models.networks import EnsembleLinear, bounded_log_std, ensemble
+from ding_ext.models.outliers import LoggedRange
 from ding_ext.models.rewards import RewardHead
-from ding_ext.models.states import StateCoding, StateEncoder
 from ding_ext.upload import send
 
 MEMBERS = 4
 #: With more discrete parts than this, they are drawn independently of each other.
 _MOST_DEPENDENT_PARTS = 64
+#: A number may stay exactly as it is if it does so on this share of the log's steps.
+_STICKY = 0.3
+#: The linear part learns at this share of the network's rate.
+_LINEAR_RATE = 0.5
+_SAMPLE = 4000
 
 
 class Steps(NamedTuple):
+    """`state` has its `History` in front, and `next_state` has none."""
+
     state: Tensor
     action: Tensor
     reward: Tensor
     next_state: Tensor
     done: Tensor
 
+    def at(self, rows: Tensor) -> "Steps":
+        return Steps(*(each[rows] for each in self))
+
 
 class Prediction(NamedTuple):
+    #: With its history in front.
     next_state: Tensor
     #: (B,) each: the mean reward, and the probability of a terminal state.
     reward: Tensor
     termination: Tensor
-    #: How far the members are apart, in units of the 99th percentile on the log's held-out rows.
+    #: How far the members are apart, in units of the 99th percentile on the log's rows.
     disagreement: Tensor | None
+    #: (B, numbers + 1) whether each number, and the reward, lies beyond the range that the log has seen.
+    beyond: Tensor
+
+
+class Outputs(NamedTuple):
+    """(members, B, ...) each."""
+
+    #: For each number: its standardised change, the log std of that, and the logit of its staying exactly as it is.
+    change: Tensor
+    log_std: Tensor
+    stays: Tensor
+    #: What the reward head reads, the logit of termination, and the logits of the discrete values.
+    reward: Tensor
+    termination: Tensor
+    logits: Tensor
 
 
 class Dynamics(nn.Module):
     """Each member predicts a Gaussian for the change in each number, a softmax for each discrete part given the parts
-    before it, the mean reward, and the probability of a terminal state.
+    before it, the mean reward, and the probability of a terminal state. For a number that often stays exactly as it
+    is, as a set point does, it also predicts the chance of that.
     """
 
-    def __init__(self, coding: StateCoding, actions: ActionKind, rewards: RewardHead, steps: Steps, width: int) -> None:
-        """`steps` set the scales."""
+    def __init__(self, history: History, rewards: RewardHead, irregular: list[int], steps: Steps, width: int) -> None:
+        """`steps` set the scales. The `irregular` numbers have gaps or outliers."""
         super().__init__()
-        self.encoder = StateEncoder(coding)
-        self.actions = actions
-        self.rewards = rewards
-        self.irregular = nn.Buffer(torch.tensor(coding.irregular, dtype=torch.int64))
+        self.history, self.encoder, self.actions, self.rewards = history, history.encoder, history.actions, rewards
+        self.irregular = nn.Buffer(torch.tensor(irregular, dtype=torch.int64))
         self._terminates = bool(steps.done.any())
 
-        before, after = steps.state[:, : coding.numbers], steps.next_state[:, : coding.numbers]
+        before, after = self._numbers(steps.state), self.encoder.split(steps.next_state)[0]
         change = (after - before)[steps.done == 0 if (steps.done == 0).sum() > 1 else slice(None)]
-        self.change_mean = nn.Buffer(change.mean(0))
-        self.change_std = nn.Buffer((change - self.change_mean).square().mean(0).sqrt().clamp(min=1e-6))
-        low, high = after.aminmax(dim=0)
-        self.low, self.high = nn.Buffer(low - (high - low) / 10), nn.Buffer(high + (high - low) / 10)
+        self.sticky = nn.Buffer(((change == 0).float().mean(0) > _STICKY).float())
+        moves = 1 - self.sticky * (change == 0)
+        self.change_mean = nn.Buffer((change * moves).sum(0) / moves.sum(0).clamp(min=1))
+        variance = ((change - self.change_mean).square() * moves).sum(0) / moves.sum(0).clamp(min=1)
+        self.change_std = nn.Buffer(variance.sqrt().clamp(min=1e-6))
+        self.range = LoggedRange(torch.cat([before, after]))
+        self.reward_range = LoggedRange(steps.reward[:, None])
         self.usual_disagreement = nn.Buffer(torch.ones(()))
 
-        part, parts = self.encoder.part, len(self.encoder.sizes)
-        self._outputs = [coding.numbers, coding.numbers, self.rewards.outputs, 1, len(part), len(part)]
-        inputs = self.encoder.outputs + actions.inputs
+        part, parts, numbers = self.encoder.part, len(self.encoder.sizes), after.shape[1]
+        self._outputs = [numbers, numbers, numbers, self.rewards.outputs, 1, len(part), len(part)]
+        inputs = history.size + self.encoder.outputs + self.actions.inputs
         self.network = ensemble(MEMBERS, [inputs, width, width, width, sum(self._outputs)])
+        #: Most plants are nearly linear, and a linear part holds beyond the logged actions too.
+        self.linear = EnsembleLinear(MEMBERS, inputs, numbers, gain=0)
         #: What each value of a discrete part adds to the logits of the later parts.
         self.links = nn.Parameter(torch.zeros(MEMBERS, len(part), len(part)), 1 < parts <= _MOST_DEPENDENT_PARTS)
         self.is_later = nn.Buffer(part[:, None] < part)
 
-    def fit(self, steps: Steps, updates: int, advance: Advance) -> None:
-        state, action, _, next_state, _ = fit_rows(self, steps, updates, advance, MEMBERS)
+    def fit(self, steps: Steps, weights: Tensor, folds: Tensor, updates: int, advance: Advance) -> None:
+        """Member k never sees the rows of fold k."""
+        fit_rows(self, steps, updates, advance, weights, folds)
+        sample = [send(each, self.links.device) for each in steps.at(torch.randperm(len(folds))[:_SAMPLE])]
         with torch.no_grad():
-            disagreement = self._disagreement(self(state, action), self.encoder.split(next_state)[1])
+            disagreement = self._disagreement(self(*sample[:2]), self.encoder.split(sample[3])[1])
         self.usual_disagreement.copy_(disagreement.cpu().quantile(0.99).clamp(min=1e-6))
 
-    def forward(self, state: Tensor, action: Tensor) -> list[Tensor]:
-        """(members, B, ...) each: the standardised change, its log std, the reward head's outputs, the logit of
-        termination, and the logits of the discrete values.
-        """
+    def forward(self, state: Tensor, action: Tensor) -> Outputs:
         encoder = self.encoder
-        outputs = self.network(torch.cat([encoder(state), self.actions.encode(action)], -1))
-        change, log_std, reward, termination, logits, by_offset = outputs.split(self._outputs, -1)
-        # A value also has a logit for its offset from the present one, so that "one less" is learned once for a count.
-        present = (encoder.split(state)[1] + encoder.starts)[..., encoder.part]
-        offsets = (torch.arange(len(encoder.part), device=state.device) - present).remainder(encoder.size)
-        logits = logits + 2 * by_offset.gather(-1, (offsets + encoder.starts[encoder.part]).expand_as(logits))
-        return [change, bounded_log_std(log_std), reward, termination[..., 0], logits]
+        inputs = torch.cat([encoder(state), self.actions.encode(action)], -1)
+        change, log_std, stays, reward, termination, logits, by_offset = self.network(inputs).split(self._outputs, -1)
+        if encoder.sizes:
+            # A value also has a logit for its offset from the present one, so a count's "one less" is learned once.
+            present = (encoder.split(state)[1] + encoder.starts)[..., encoder.part]
+            offsets = (torch.arange(len(encoder.part), device=state.device) - present).remainder(encoder.size)
+            logits = logits + 2 * by_offset.gather(-1, (offsets + encoder.starts[encoder.part]).expand_as(logits))
+        change = change + _LINEAR_RATE * self.linear(inputs)
+        return Outputs(change, bounded_log_std(log_std), stays, reward, termination[..., 0], logits)
 
     def loss(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, done: Tensor) -> Tensor:
-        change, log_std, predicted_reward, termination, logits = self(state, action)
+        found = self(state, action)
         numbers, codes = self.encoder.split(next_state)
-        error = (numbers - self.encoder.split(state)[0] - self.change_mean) / self.change_std - change
+        change = numbers - self._numbers(state)
+        error = (change - self.change_mean) / self.change_std - found.change
         if self.training:
             # Weighting by the std (Seitzer and others, 2022) keeps hard rows from being passed off as noise.
-            losses = ((error / log_std.exp()).square() / 2 + log_std) * log_std.detach().exp()
+            std = found.log_std.exp()
+            losses = ((error / std).square() / 2 + found.log_std) * std.detach()
         else:
             losses = error.square()
-        total = (losses * self._is_ordinary(numbers, codes)).sum(2)
+        if self._has_sticky:
+            stays = self.sticky * (change == 0)
+            losses = losses * (1 - stays) + self.sticky * _cross_entropy(found.stays, stays)
+        total = (losses * self._is_ordinary(numbers, codes) if len(self.irregular) else losses).sum(2)
         if self.encoder.sizes:
-            total = total - (self._log_probs(logits, codes) * self.encoder.one_hot(codes)).sum(2)
-        ending = functional.binary_cross_entropy_with_logits(termination, done.expand_as(total), reduction="none")
-        return total * (1 - done) + self.rewards.loss(predicted_reward, reward) + ending * self._terminates
+            total = total - (self._log_probs(found.logits, codes) * self.encoder.one_hot(codes)).sum(2)
+        total = total * (1 - done) + self.rewards.loss(found.reward, reward)
+        return total + _cross_entropy(found.termination, done) if self._terminates else total
 
-    @torch.no_grad()
     def sample(self, state: Tensor, action: Tensor, noise: torch.Generator, compare: bool) -> Prediction:
-        """Row i follows member i % MEMBERS. To `compare` the members, each of them predicts every row."""
+        """Row i follows member i % MEMBERS. To `compare` the members, each of them predicts every row.
+
+        Gradients pass through the numbers, the reward, the termination and the disagreement.
+        """
         device = self.links.device
         state, action = send(state, device), send(action, device)
-        rows = torch.arange(len(state), device=device)
-        members = rows % MEMBERS
+        members = torch.arange(len(state), device=device) % MEMBERS
         if compare:
             outputs = self(state, action)
+            own = Outputs(*(each[members, torch.arange(len(state), device=device)] for each in outputs))
         else:
             outputs = self(*(each.unflatten(0, (-1, MEMBERS)).transpose(0, 1) for each in (state, action)))
-        change, log_std, reward, termination, logits = (
-            each[members, rows if compare else rows // MEMBERS] for each in outputs
+            own = Outputs(*(each.transpose(0, 1).flatten(0, 1) for each in outputs))
+
+        before = self._numbers(state)
+        change = own.change + own.log_std.exp() * send(torch.randn(before.shape, generator=noise), device)
+        change = change * self.change_std + self.change_mean
+        if self._has_sticky:
+            chance = send(torch.rand(before.shape, generator=noise), device)
+            change = change * (chance >= self.sticky * own.stays.sigmoid())
+        codes = self._sample_codes(own.logits.detach(), members, noise)
+        numbers = self.range.bounded(before + change).where(self._is_ordinary(before, codes) > 0, before)
+        reward = self.reward_range.bounded(self.rewards(own.reward)[:, None])
+        return Prediction(
+            self.history.advanced(state, action, torch.cat([numbers, codes], 1)),
+            reward[:, 0].cpu(),
+            (own.termination.sigmoid() * self._terminates).cpu(),
+            (self._disagreement(outputs, codes) / self.usual_disagreement).cpu() if compare else None,
+            torch.cat([self.range.beyond(numbers), self.reward_range.beyond(reward)], 1).cpu(),
         )
 
-        before = self.encoder.split(state)[0]
-        change = change + log_std.exp() * send(torch.randn(change.shape, generator=noise), device)
-        numbers = (before + change * self.change_std + self.change_mean).clamp(self.low, self.high)
-        codes = self._sample_codes(logits, members, noise)
-        numbers = numbers.where(self._is_ordinary(numbers, codes) > 0, before)
-        disagreement = (self._disagreement(outputs, codes) / self.usual_disagreement).cpu() if compare else None
-        termination = termination.sigmoid() * self._terminates
-        return Prediction(torch.cat([numbers, codes], 1), self.rewards(reward).cpu(), termination.cpu(), disagreement)
+    @torch.no_grad()
+    def errors(self, steps: Steps) -> Tensor:
+        """(N, outputs) of the mean predictions, in units of each output's spread. Row i goes to member i % MEMBERS."""
+        state, action, reward, next_state, done = (
+            send(each, self.links.device).unflatten(0, (-1, MEMBERS)).transpose(0, 1) for each in steps
+        )
+        found, (numbers, codes) = self(state, action), self.encoder.split(next_state)
+        change = (found.change * self.change_std + self.change_mean) * (1 - self.sticky * found.stays.sigmoid())
+        errors = (numbers - self._numbers(state) - change) / self.change_std * self._is_ordinary(numbers, codes)
+        values = 2 * (self.encoder.one_hot(codes) - self._log_probs(found.logits, codes).exp())
+        errors = torch.cat([errors, values], -1) * (1 - done[..., None])
+        reward = (reward - self.rewards(found.reward)) / self.rewards.overall_std
+        ending = (done - found.termination.sigmoid() * self._terminates) / done.std().clamp(min=1e-3)
+        return torch.cat([errors, reward[..., None], ending[..., None]], -1).transpose(0, 1).flatten(0, 1).cpu()
+
+    @cached_property
+    def _has_sticky(self) -> bool:
+        return bool(self.sticky.any())
+
+    def _numbers(self, state: Tensor) -> Tensor:
+        return self.encoder.split(state)[0][..., self.history.size :]
 
     def _sample_codes(self, logits: Tensor, members: Tensor, noise: torch.Generator) -> Tensor:
         """One part after another, by the Gumbel-max trick."""
@@ -144,11 +211,17 @@ class Dynamics(nn.Module):
         """Of each discrete value, given the `codes` of the parts before it."""
         return self.encoder.log_softmax(logits + self.encoder.one_hot(codes) @ (self.links * self.is_later))
 
-    def _disagreement(self, outputs: list[Tensor], next_codes: Tensor) -> Tensor:
+    def _disagreement(self, outputs: Outputs, next_codes: Tensor) -> Tensor:
         """(B,) the root of the summed variances of the members' predictions."""
-        change, _, reward, termination, logits = outputs
-        termination = termination.sigmoid()[..., None] * self._terminates
-        probabilities = self._log_probs(logits, next_codes).exp()
-        values = torch.cat([change, self.rewards.standardised(reward), termination, probabilities], -1)
+        change = outputs.change * (1 - self.sticky * outputs.stays.sigmoid()) if self._has_sticky else outputs.change
+        values = [change, self.rewards.standardised(outputs.reward)]
+        values.append(outputs.termination.sigmoid()[..., None] * self._terminates)
+        if self.encoder.sizes:
+            values.append(self._log_probs(outputs.logits, next_codes).exp())
+        joined = torch.cat(values, -1)
         # torch's own variance is several times slower along this axis.
-        return ((values - values.mean(0)).square_().sum(0).sum(1) / (MEMBERS - 1)).sqrt()
+        return ((joined - joined.mean(0)).square().sum(0).sum(1) / (MEMBERS - 1) + 1e-12).sqrt()
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(logits, targets.expand_as(logits), reduction="none")

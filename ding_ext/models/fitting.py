@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock
-from torch import Tensor, nn
+from torch import Tensor
 
 from ding_ext.atomic import atomically
 from ding_ext.models.soap import Soap
@@ -20,11 +20,11 @@ from ding_ext.upload import send
 Advance = Callable[[], None]
 #: From the label of a stage of work and its number of steps, to what is called after each step.
 Stages = Callable[[str, int], Advance]
-BATCH = 512
+BATCH = 256
 _RATE, _VALIDATIONS = 2.5e-2, 10
 #: SOAP's cost grows with the cube of a layer's width, so wider layers get Adam, at this share of the learning rate.
 _WIDEST, _ADAM_SHARE = 2048, 0.12
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 4000
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 3000
 #: As shares of the steps: the warm-up, the window of the weights' average, and the patience of early stopping.
 _WARM_UP, _AVERAGED, _PATIENCE = 0.02, 0.05, 0.4
 #: The weights with the lowest held-out loss understate what actions do, so later ones may be this much worse.
@@ -32,21 +32,32 @@ _TOLERANCE = 0.05
 
 
 @torch.enable_grad()
-def fit_rows(model: Any, columns: Sequence[Tensor], steps: int, advance: Advance, members: int = 1) -> list[Tensor]:
-    """Minimise `model.loss(*columns)`, which gives a loss for each row. Return the rows that were held out.
+def fit_rows(
+    model: Any,
+    columns: Sequence[Tensor],
+    steps: int,
+    advance: Advance,
+    weights: Tensor | None = None,
+    folds: Tensor | None = None,
+) -> None:
+    """Minimise `model.loss(*columns)`, which gives a loss for each row. Rows are drawn by their `weights`.
 
-    With several members, each is fitted to its own bootstrap resample, and a batch's columns are (members, B, ...).
-    The fit stops early, and ends on a moving average of the weights: the noise in a single step's weights would be a
-    steady drift in a rollout.
+    With `folds`, the model is an ensemble whose member k never sees the rows of fold k, and a batch's columns are
+    (members, B, ...). With none, a tenth of the rows is held out. The fit stops early, and ends on a moving average of
+    the weights: the noise in a single step's weights would be a steady drift in a rollout.
     """
     device = next(model.parameters()).device
     columns = [send(each, device) for each in columns]
-    order = torch.randperm(len(columns[0]))
-    count = min(max(int(_HELD_OUT_SHARE * len(order)), 1), _MOST_HELD_OUT)
-    held_out, pool = order[:count], order[min(count, len(order) - 1) :]
-    size = len(pool)
-    if members > 1:
-        pool = pool[torch.randint(size, (members, size))]
+    count = len(columns[0])
+    weights = torch.ones(count) if weights is None else weights
+    if folds is None:
+        is_held_out = torch.randperm(count) < _HELD_OUT_SHARE * count
+    else:
+        is_held_out = folds == torch.arange(int(folds.max()) + 1)[:, None]
+    size = min(BATCH, count)
+    # In a tiny log a fold may be empty, or hold all the weight. Its member then draws from every row.
+    held_out = torch.multinomial(weights * is_held_out + 1e-20, min(count, _MOST_HELD_OUT), True)
+    drawn = torch.multinomial(weights * ~is_held_out + 1e-20, steps * size, True)
     trained = [each for each in model.parameters() if each.requires_grad]
     soaps = {each: Soap(each) for each in trained if max(each.shape) <= _WIDEST}
     adam = torch.optim.Adam([{"params": [each for each in trained if each not in soaps]}])
@@ -64,7 +75,7 @@ def fit_rows(model: Any, columns: Sequence[Tensor], steps: int, advance: Advance
             continue
         for parameter in trained:
             parameter.grad = None
-        model.loss(*batch(pool[..., torch.randint(size, (min(BATCH, size),))])).mean().backward()
+        model.loss(*batch(drawn[..., (step - 1) * size : step * size])).mean().backward()
         done = (step - 1) / steps
         rate = _RATE * min((done + 1 / steps) / _WARM_UP, 1 - done)
         for parameter, soap in soaps.items():
@@ -78,22 +89,22 @@ def fit_rows(model: Any, columns: Sequence[Tensor], steps: int, advance: Advance
             lowest = min(loss, lowest)
             kept, kept_at = copy.deepcopy(average), step
     model.load_state_dict(kept.state_dict())
-    return batch(held_out)
 
 
-def fit_once(model: nn.Module, path: Path | None, key: str, fit_model: Callable[[], None]) -> None:
-    """Load the weights that are cached at `path` under `key`, or else fit them and cache them there.
+def fit_once(fit: Callable[[], dict[str, Tensor]], path: Path | None, key: str) -> dict[str, Tensor]:
+    """Return the tensors that are cached at `path` under `key`, or else those of `fit`, which are then cached there.
 
     Of several processes, one fits and the others wait. In a read-only folder, each fits for itself.
     """
     if path is None:
-        return fit_model()
+        return fit()
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             stack.enter_context(FileLock(path.with_suffix(".lock")))
         with contextlib.suppress(Exception), np.load(path) as cached:  # it may be missing, damaged or another log's
-            model.load_state_dict({name: torch.from_numpy(cached[f"{key}/{name}"]) for name in model.state_dict()})
-            return None
-        fit_model()
+            if str(cached["key"]) == key:
+                return {name: torch.from_numpy(cached[name]) for name in cached.files if name != "key"}
+        fitted = fit()
         with contextlib.suppress(OSError), atomically(path) as draft:
-            np.savez(draft, **{f"{key}/{name}": each.cpu().numpy() for name, each in model.state_dict().items()})
+            np.savez(draft, key=key, **{name: each.cpu().numpy() for name, each in fitted.items()})
+        return fitted

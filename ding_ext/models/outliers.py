@@ -1,14 +1,16 @@
-"""Which values are so far from the rest that they must not set a scale."""
+"""Which values are so far from the rest that they must not set a scale, and which lie beyond what a log has seen."""
 
 from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 #: An outlier lies this many times the range of the central 98% beyond that range.
 _REACH = 10
 _SAMPLE = 20_000
+#: A value lies beyond a logged range if it passes it by this share of the range.
+_MARGIN = 0.01
 
 
 def outlier_bounds(values: np.ndarray) -> tuple[float, float]:
@@ -32,3 +34,26 @@ def standardiser(sample: Tensor) -> Callable[[Tensor], Tensor]:
     # A rare flag would be blown up by its own small std.
     std = std.maximum((ordinary.amax(0) - ordinary.amin(0)) / 8).where(std > 0, 1)
     return lambda values: ((values - mean.float()) / std.float()).clamp(-_REACH, _REACH)
+
+
+class LoggedRange(nn.Module):
+    """The range of each column of a log, and how far past it a model's predictions may go.
+
+    That is twice the width of the outermost 1% of the values, and at most a tenth of the range. So where values pile up
+    at a bound, as a tank's level does at 0, the bound holds.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        low, high = values.aminmax(dim=0)
+        inner = values[:: len(values) // _SAMPLE + 1].quantile(torch.tensor([0.01, 0.99]), 0) if low.numel() else (0, 0)
+        span = high - low
+        self.lowest = nn.Buffer(low - (2 * (inner[0] - low)).minimum(span / 10))
+        self.highest = nn.Buffer(high + (2 * (high - inner[1])).minimum(span / 10))
+        self.low, self.high = nn.Buffer(low - _MARGIN * span), nn.Buffer(high + _MARGIN * span)
+
+    def bounded(self, values: Tensor) -> Tensor:
+        return values.clamp(self.lowest, self.highest)
+
+    def beyond(self, values: Tensor) -> Tensor:
+        return (values < self.low) | (values > self.high)

@@ -24,7 +24,7 @@ class RewardHead(nn.Module):
         selections = rewards < low, (rewards >= low) & (rewards <= high), rewards > high
         groups = [rewards[rows].double() for rows in selections if rows.any()]
         self.outputs = 2 * len(groups)
-        self._overall_std = float(rewards.double().std(correction=0))
+        self.overall_std = float(rewards.double().std(correction=0)) or 1.0
         #: (groups,) each
         self.low, self.high, self.mean, self.std = (
             nn.Buffer(torch.tensor([float(statistic(each)) for each in groups]))
@@ -34,7 +34,8 @@ class RewardHead(nn.Module):
     def forward(self, outputs: Tensor) -> Tensor:
         """The mean reward, in the log's unit."""
         values, logits = outputs.chunk(2, -1)
-        return (logits.softmax(-1) * (values * self.std + self.mean).clamp(self.low, self.high)).sum(-1)
+        values = values * self.std + self.mean
+        return (logits.softmax(-1) * (values.clamp(self.low, self.high) if len(self.mean) > 1 else values)).sum(-1)
 
     def loss(self, outputs: Tensor, reward: Tensor) -> Tensor:
         values, logits = outputs.chunk(2, -1)
@@ -44,7 +45,7 @@ class RewardHead(nn.Module):
         if len(self.mean) == 1:
             return loss
         # An outlier must weigh as much in the loss as it does in the return.
-        error = ((logits.softmax(-1) * (values * self.std + self.mean)).sum(-1) - reward) / self._overall_std
+        error = ((logits.softmax(-1) * (values * self.std + self.mean)).sum(-1) - reward) / self.overall_std
         return loss + error.square()
 
     def standardised(self, outputs: Tensor) -> Tensor:

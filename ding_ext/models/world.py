@@ -1,4 +1,4 @@
-"""A log as the models learn from it, and the learned environment that policies are rolled out in."""
+"""The learned environment that policies are rolled out in."""
 
 from dataclasses import dataclass
 
@@ -6,15 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_ext.data.dataset.offline import OfflineDataset
-from ding_ext.models.behaviour import Labels, Numbers
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Steps
-from ding_ext.models.rewards import RewardHead
-from ding_ext.models.states import StateCoding, flattened, unflattened
+from ding_ext.models.encoded import EncodedLog
 from ding_ext.spec.inputs import Observation
-from ding_ext.spec.processor import Processor
-from ding_ext.spec.spec import MASK, NEXT_MASK
-from ding_ext.tree import map_tree
 
 #: At each step, a rollout's confidence decays at this rate for each unit of disagreement above the tolerated.
 _HAZARD, _TOLERATED = 0.1, 2.0
@@ -23,43 +17,8 @@ _HAZARD, _TOLERATED = 0.1, 2.0
 _RECOVERY = 0.05
 #: After the first steps, the members are compared only this often. It is prime, so as not to match a cycle.
 _COMPARE_EVERY = 5
-
-
-class EncodedLog:
-    def __init__(self, data: OfflineDataset, processor: Processor, labels: int) -> None:
-        """`data` is in the codes of `processor`, and has that many discrete actions, or 0."""
-        batch = data[:]
-        self.data, self._processor = data, processor
-        self._like = map_tree(lambda part: part[:0], batch["obs"])
-        mask, next_mask = (batch[name] if processor.spec.has_mask_column else None for name in (MASK, NEXT_MASK))
-        done = batch["done"].numpy()
-        now = flattened(batch["obs"], mask)
-        following = np.where(done[:, None], now, flattened(batch["next_obs"], next_mask))
-        categorical = set()
-        for feature, span in processor.spec.spans():
-            if feature.categories or not feature.standardised:
-                categorical.add(span.start)
-                now[:, span], following[:, span] = feature.coarse(now[:, span]), feature.coarse(following[:, span])
-        self.coding = StateCoding(np.concatenate([now, following[~done]]), categorical)
-
-        lengths = data.episode_lengths
-        state, next_state = self.coding.encode(now, following, lengths)
-        action = batch["action"] if labels else batch["action"].reshape(len(now), -1)
-        self.actions = Labels(labels) if labels else Numbers(action)
-        self.rewards = RewardHead(batch["reward"], len(lengths))
-        self.steps = Steps(state, action, batch["reward"], next_state, batch["done"].float())
-        self.terminates = bool(done.any())
-        #: (episodes,) each: the first row, and the undiscounted return.
-        self.starts = lengths.cumsum() - lengths
-        self.returns = np.add.reduceat(batch["reward"].double().numpy(), self.starts)
-        #: The mean reward in the log's worst episodes. Where episodes can terminate, a step may also earn nothing.
-        self.worst_reward = min(float(np.quantile(self.returns / lengths, 0.01)), 0 if self.terminates else np.inf)
-
-    def observation(self, state: Tensor) -> Observation:
-        obs, mask = unflattened(self.coding.decode(state), self._like)
-        mask = self._processor.mask_in(obs) if mask is None else mask
-        # A predicted mask may allow nothing, and then allows everything.
-        return Observation(obs, None if mask is None else mask | ~mask.any(1, keepdim=True))
+#: About this many of the steps are kept, and fewer of wide states.
+_KEPT_STEPS, _KEPT_VALUES = 20_000, 5_000_000
 
 
 @dataclass(frozen=True)
@@ -68,18 +27,32 @@ class Rollouts:
 
     #: As the models predict them.
     returns: np.ndarray
-    #: With out-of-distribution steps scored at the lower of their predicted reward and the log's `worst_reward`.
+    #: With out-of-distribution steps scored at the lower of their predicted reward and the log's `worst_reward`, and at
+    #: the higher of that and its `best_reward`.
     pessimistic: np.ndarray
+    optimistic: np.ndarray
     #: The part of `pessimistic` that comes from those steps.
     assumed: np.ndarray
     #: The part of `returns` that comes after the steps that the log covers.
     extrapolated: np.ndarray
-    #: The discounted share of all steps that are out of distribution.
+    #: The discounted shares of all steps: that are out of distribution; and (numbers + 1,) in which each number, and
+    #: the reward, is beyond its logged range.
     share_out_of_distribution: float
+    shares_beyond: np.ndarray
+    #: The share of the steps that the horizon, and no terminal state, made a rollout's last.
+    share_cut_off: float
+    #: A sample of the steps, whose next states have their history and whose `done` is a probability; and how often a
+    #: rollout takes each, discounted.
+    steps: Steps
+    visits: Tensor
 
     @property
     def penalty(self) -> float:
         return float((self.returns - self.pessimistic).mean())
+
+    @property
+    def bonus(self) -> float:
+        return float((self.optimistic - self.pessimistic).mean())
 
 
 class LearnedWorld:
@@ -89,30 +62,34 @@ class LearnedWorld:
     """
 
     def __init__(
-        self, log: EncodedLog, dynamics: Dynamics, episodes: np.ndarray, discounts: np.ndarray, covered: float
+        self, log: EncodedLog, dynamics: Dynamics, starts: Tensor, discounts: np.ndarray, covered: float
     ) -> None:
-        """It starts where those episodes start, and takes a step for each discount. The log covers `covered` steps."""
-        assert len(episodes) % MEMBERS == 0
-        self._log, self._dynamics = log, dynamics
-        self._episodes = episodes
+        """It starts from those states, and takes a step for each discount. The log covers `covered` steps."""
+        assert len(starts) % MEMBERS == 0
+        self._log, self._dynamics, self._starts = log, dynamics, starts
         self._discounts, self._covered = discounts.tolist(), covered
+        kept = min(_KEPT_STEPS, _KEPT_VALUES // (log.width + dynamics.history.size))
+        self._kept_each_step = max(int(kept / min(len(discounts), 2 * log.data.episode_lengths.mean())), 1)
 
     def reset(self) -> Observation:
         #: What the models see, and so what a `BehaviourPolicy` acts on.
-        self.state = self._log.steps.state[self._log.starts[self._episodes]]
+        self.state = self._starts
         self._time = 0
         self._noise = torch.Generator().manual_seed(0)
         self._alive, self._confidence = torch.ones(2, len(self.state), dtype=torch.float64)
         sums = torch.zeros(5, len(self.state), dtype=torch.float64)
         self._returns, self._extrapolated, self._steps, self._outside_returns, self._outside_steps = sums
+        self._beyond = torch.zeros(len(self._log.names), dtype=torch.float64)
+        self._kept: list[tuple[Tensor, ...]] = []
         return self._log.observation(self.state)
 
+    @torch.no_grad()
     def step(self, action: Tensor) -> tuple[Observation, Tensor, bool]:
         """Return the observation, the reward, and whether all episodes are over. One that is over earns 0."""
-        logged = self._log.steps.action
+        logged, before = self._log.steps.action, self.state
         action = action.reshape(len(action), *logged.shape[1:]).to(logged.dtype)
         compare = self._time < _COMPARE_EVERY or not self._time % _COMPARE_EVERY
-        self.state, reward, termination, disagreement = self._dynamics.sample(self.state, action, self._noise, compare)
+        self.state, reward, ending, disagreement, beyond = self._dynamics.sample(before, action, self._noise, compare)
         if disagreement is not None:
             self._disagreement = disagreement
         self._confidence *= (-_HAZARD * (self._disagreement - _TOLERATED).clamp(min=0) * self._alive).exp()
@@ -125,17 +102,33 @@ class LearnedWorld:
         self._extrapolated += weight * reward * (self._time >= self._covered)
         self._outside_steps += weight * (1 - self._confidence)
         self._outside_returns += weight * (1 - self._confidence) * reward
+        self._beyond += (weight * (1 - ending)) @ beyond.double()
+        order = torch.randperm(len(weight), generator=self._noise)
+        kept = order[self._alive[order] > 0][: self._kept_each_step]
+        visits = (weight.mean() / len(kept)).float().expand(len(kept))
+        self._kept.append((*(each.cpu()[kept] for each in (before, action, reward, self.state, ending)), visits))
 
         reward = reward.where(self._alive > 0, 0)
         self._time += 1
-        self._alive *= torch.rand(len(reward), generator=self._noise) >= termination
+        self._alive *= torch.rand(len(reward), generator=self._noise) >= ending
         return self._log.observation(self.state), reward, not self._alive.any() or self._time == len(self._discounts)
 
     def rollouts(self) -> Rollouts:
         """What the episodes have earned since the reset."""
         # One member's reward says little out of distribution, so the mean of all members' is taken.
         predicted = float(self._outside_returns.sum() / self._outside_steps.sum().clamp(min=1e-12))
+        known, total = self._returns - self._outside_returns, self._steps.sum()
         assumed = self._outside_steps * min(self._log.worst_reward, predicted)
-        pessimistic = self._returns - self._outside_returns + assumed
-        share = float(self._outside_steps.sum() / self._steps.sum())
-        return Rollouts(self._returns.numpy(), pessimistic.numpy(), assumed.numpy(), self._extrapolated.numpy(), share)
+        *steps, visits = map(torch.cat, zip(*self._kept, strict=True))
+        return Rollouts(
+            returns=self._returns.numpy(),
+            pessimistic=(known + assumed).numpy(),
+            optimistic=(known + self._outside_steps * max(self._log.best_reward, predicted)).numpy(),
+            assumed=assumed.numpy(),
+            extrapolated=self._extrapolated.numpy(),
+            share_out_of_distribution=float(self._outside_steps.sum() / total),
+            shares_beyond=(self._beyond / total).numpy(),
+            share_cut_off=float(self._discounts[self._time - 1] * self._alive.sum() / total),
+            steps=Steps(*steps),
+            visits=visits,
+        )

@@ -25,12 +25,12 @@ from ding_ext.data.dataset.scaling import action_range, require_fit
 from ding_ext.errors import DataError, RunError, warn
 from ding_ext.estimates import estimators_of, why_no_estimates
 from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
-from ding_ext.estimates.model_based import METHOD
 from ding_ext.estimates.objective import Objective, logged_returns
 from ding_ext.estimates.results import Estimate, Improvement, logged_return
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, metrics_of
 from ding_ext.models.fitting import Stages
+from ding_ext.models.learned import METHOD
 from ding_ext.protocols import Config
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read

@@ -1,0 +1,166 @@
+"""Checks a model-based estimate against the log's real steps, as the doubly robust estimator does.
+
+The models' error in a policy's return is the sum, over the steps that it takes, of their error in one step's reward
+plus the next state's value (Kallus and Uehara, 2020). The log shows that error at its own rows, each predicted by the
+member that never saw it. The rows are weighted so that their mean features match those of the policy's steps, with the
+least variance (Duan and Wang, 2020). The weighted error corrects the estimate, and its spread over episodes is the
+sampling error. What no weighting can match is what the log cannot tell.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ding_ext.estimates.candidates import Candidate
+from ding_ext.models.learned import LearnedModels
+from ding_ext.models.networks import RandomFeatures
+from ding_ext.models.world import Rollouts
+from ding_ext.upload import send
+
+_STATE_FEATURES, _ACTION_FEATURES = 96, 256
+#: The next states that are drawn for each row, to take the models' mean.
+_DRAWS = 3
+_VALUE_RIDGE, _LEAST_RIDGE = 1e-4, 1e-2
+#: A discrete action has next to no chance below this share of an even one's. A continuous one has, if it is this many
+#: times as far from the logger's mean as 99% of the logged ones are.
+_LEAST_CHANCE, _FURTHEST = 0.02, 3.0
+
+
+@dataclass(frozen=True)
+class Correction:
+    #: (episodes,) their sum is to be added to the models' return.
+    by_episode: np.ndarray
+    #: The features of the policy's steps, less the nearest that the whole log can match, times how much each may matter.
+    unmatched: np.ndarray
+    #: The standard deviation of the error in what the scored rows could not match.
+    unchecked: float
+    #: The share of the policy's steps whose action the logger gives next to no chance.
+    share_outside: float
+    #: The part of each checked episode's return that the models did not foresee, and those episodes' weights.
+    surprises: np.ndarray
+    weights: np.ndarray
+
+
+class Corrector:
+    def __init__(self, models: LearnedModels) -> None:
+        self.models = models
+        log, history = models.log, models.dynamics.history
+        self._encoder = log.history(0).encoder
+        steps = models.steps.at(log.sample())
+        states, actions = self._encoder(steps.state), log.actions.encode(steps.action)
+        groups = [int(history.timed), history.size - history.timed, self._encoder.outputs]
+        self._of_state = RandomFeatures(states, groups, _STATE_FEATURES)
+        both = torch.cat([states, actions - actions.mean(0)], 1)
+        self._of_action = RandomFeatures(both, [*groups, actions.shape[1]], _ACTION_FEATURES)
+        self._action_variance = actions.var(0, correction=0).sum().clamp(min=1e-12)
+        self._all = _Rows(self, log.sample())
+        self._fresh = self._all
+
+    def state_features(self, state: Tensor) -> Tensor:
+        return self._of_state(self._encoder(state))
+
+    def action_features(self, state: Tensor, departure: Tensor) -> Tensor:
+        """An action counts by its departure from the logger's mean, which is all that can show its effect."""
+        return self._of_action(torch.cat([self._encoder(state), departure], 1))
+
+    def departures(self, state: Tensor, action: Tensor) -> Tensor:
+        mean = self.models.behaviour.mean(send(state, self.models.device))
+        return (self.models.behaviour.actions.encode(send(action, self.models.device)) - mean).cpu()
+
+    def of(self, played: Rollouts, candidate: Candidate | None, discount: float, fresh: np.ndarray) -> Correction:
+        """Only the `fresh` episodes correct the estimate. With no candidate, the logging policy's model has played."""
+        log, everything = self.models.log, self._all
+        if not torch.equal(rows := log.sample(fresh), self._fresh.rows):
+            self._fresh = everything if torch.equal(rows, everything.rows) else _Rows(self, rows)
+        scored, (state, action, *_) = self._fresh, played.steps
+        discount *= max(1 - 2 * played.share_cut_off, 0)  # on average, half of the horizon is left
+        state_features, departures = self.state_features(state), self.departures(state, action)
+        values = discount * self._values(played, state_features, discount)
+        target = played.visits @ self.action_features(state, departures)
+
+        errors = everything.errors(values)
+        noise, signal = float(errors.var(correction=0)), everything.signal(values, discount)
+        ridge = max(noise / (signal or 1), _LEAST_RIDGE)
+        unmatched = _solve(everything.gram, target, ridge) * ridge * signal**0.5
+
+        features, gram = scored.features, scored.gram
+        if candidate is not None and not candidate.remembers:
+            # A policy may have learned the log's noise, row by row. Only its own actions at those rows can show that.
+            own = self.departures(scored.steps.state, scored.actions_of(candidate))
+            agreement = (scored.departures * own).sum(1, keepdim=True) / self._action_variance
+            features = torch.cat([features, agreement * scored.state_features], 1)
+            distance = departures.square().sum(1) / self._action_variance
+            target = torch.cat([target, (played.visits * distance) @ state_features])
+            gram = features.T @ (scored.weights[:, None] * features)
+        solution = _solve(gram, target, 1.0)
+        weighted = scored.weights * (features @ solution) * scored.errors(values)
+
+        episodes, places = log.episodes[everything.rows].unique(return_inverse=True)
+        return Correction(
+            by_episode=np.bincount(log.episodes[scored.rows], weighted, len(log.starts)),
+            unmatched=unmatched.numpy(),
+            unchecked=float(solution.norm()) * noise**0.5,
+            share_outside=float(played.visits @ self._outside(action, departures).float() / played.visits.sum()),
+            surprises=np.bincount(places, errors * discount ** log.timesteps[everything.rows]),
+            weights=log.data.episode_weights[episodes.numpy()],
+        )
+
+    def _values(self, played: Rollouts, features: Tensor, discount: float) -> Tensor:
+        """The coefficients of the policy's value in the models, by least-squares temporal differences."""
+        steps, weighted = played.steps, (played.visits / played.visits.sum())[:, None] * features
+        following = discount * (1 - steps.done[:, None]) * self.state_features(steps.next_state)
+        ridge = torch.full((features.shape[1],), _VALUE_RIDGE).index_fill_(0, torch.tensor(0), 1e-8)
+        matrix = (weighted.T @ (features - following)).double() + ridge.diag()
+        return torch.linalg.solve(matrix, (steps.reward @ weighted).double()).float()
+
+    def _outside(self, action: Tensor, departures: Tensor) -> Tensor:
+        if not action.is_floating_point():
+            return 1 - departures.gather(1, action[:, None])[:, 0] < _LEAST_CHANCE / departures.shape[1]
+        return departures.norm(dim=1) > _FURTHEST * self._all.departures.norm(dim=1).quantile(0.99)
+
+
+def _solve(gram: Tensor, target: Tensor, ridge: float) -> Tensor:
+    return torch.linalg.solve(gram.double() + ridge * torch.eye(len(gram)), target.double()).float()
+
+
+class _Rows:
+    """Some of the log's rows, with all that does not depend on the policy."""
+
+    def __init__(self, corrector: Corrector, rows: Tensor) -> None:
+        models, log = corrector.models, corrector.models.log
+        self._log, self.rows, self.steps, self.weights = log, rows, models.steps.at(rows), log.weights[rows]
+        state, action, reward, after, done = self.steps
+        self.departures = corrector.departures(state, action)
+        self.state_features = corrector.state_features(state)
+        self.features = corrector.action_features(state, self.departures)
+        after = log.history(models.dynamics.history.length).advanced(state, action, after)
+        self._following = (1 - done[:, None]) * corrector.state_features(after)
+
+        padded, places = log.by_fold(rows)
+        self._unforeseen, noise = self._following.clone(), torch.Generator().manual_seed(0)
+        for _ in range(_DRAWS):
+            found = models.dynamics.sample(*models.steps.at(padded)[:2], noise, compare=False)
+            features = corrector.state_features(found.next_state.cpu()[places])
+            self._unforeseen -= (1 - found.termination[places, None]) * features / _DRAWS
+        self._reward_errors = reward - found.reward[places]
+
+    @cached_property
+    def gram(self) -> Tensor:
+        return self.features.T @ (self.weights[:, None] * self.features)
+
+    def errors(self, values: Tensor) -> Tensor:
+        """(N,) in the reward plus the next state's value, which has these coefficients."""
+        return self._reward_errors + self._unforeseen @ values
+
+    def signal(self, values: Tensor, discount: float) -> float:
+        """How much a state and an action may matter: the variance of the reward, plus that of the advantage."""
+        reward = self.steps.reward
+        advantages = reward + self._following @ values - self.state_features @ values / (discount or 1)
+        return float(reward.var(correction=0) + advantages.var(correction=0))
+
+    def actions_of(self, candidate: Candidate) -> Tensor:
+        logged = self.steps.action
+        return candidate.act(self._log.observation(self.steps.state), None)[0].reshape(logged.shape).to(logged.dtype)

@@ -1,0 +1,108 @@
+"""A log as the models learn from it."""
+
+import numpy as np
+import torch
+from scipy.stats import rankdata
+from torch import Tensor
+
+from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.episodes.log import rows_of
+from ding_ext.data.order import permutation
+from ding_ext.models.behaviour import Labels, Numbers
+from ding_ext.models.dynamics import MEMBERS, Steps
+from ding_ext.models.history import History
+from ding_ext.models.rewards import RewardHead
+from ding_ext.models.states import StateCoding, StateEncoder, flattened, unflattened
+from ding_ext.spec.inputs import Observation
+from ding_ext.spec.processor import Processor
+from ding_ext.spec.spec import MASK, NEXT_MASK
+from ding_ext.tree import map_tree
+
+#: A sample of the log has at most this many rows, and this many values in their states and actions.
+_SAMPLE_ROWS, _SAMPLE_VALUES = 30_000, 8_000_000
+
+
+class EncodedLog:
+    def __init__(self, data: OfflineDataset, processor: Processor, labels: int) -> None:
+        """`data` is in the codes of `processor`, and has that many discrete actions, or 0."""
+        batch = data[:]
+        self.data, self._processor = data, processor
+        self._like = map_tree(lambda part: part[:0], batch["obs"])
+        mask, next_mask = (batch[name] if processor.spec.has_mask_column else None for name in (MASK, NEXT_MASK))
+        done = batch["done"].numpy()
+        now = flattened(batch["obs"], mask)
+        following = np.where(done[:, None], now, flattened(batch["next_obs"], next_mask))
+        categorical, names = set(), []
+        for feature, span in processor.spec.spans():
+            names += [f"{feature.name}[{place}]" for place in range(feature.size)] if feature.shape else [feature.name]
+            if feature.categories or not feature.standardised:
+                categorical.add(span.start)
+                now[:, span], following[:, span] = feature.coarse(now[:, span]), feature.coarse(following[:, span])
+        self.coding = StateCoding(np.concatenate([now, following[~done]]), categorical)
+        names += [f"obs[{place}]" for place in range(len(names), now.shape[1])]
+        #: What the log calls each of the state's numbers, and the reward.
+        self.names = [*(names[column] for column in self.coding.columns), processor.spec.objective.name]
+
+        lengths = data.episode_lengths
+        state, next_state = self.coding.encode(now, following, lengths)
+        action = batch["action"] if labels else batch["action"].reshape(len(now), -1)
+        self.actions = Labels(labels) if labels else Numbers(action)
+        self.rewards = RewardHead(batch["reward"], len(lengths))
+        #: With no history in front of the states.
+        self.steps = Steps(state, action, batch["reward"], next_state, batch["done"].float())
+        self.terminates = bool(done.any())
+        #: (episodes,) each: the first row, and the undiscounted return.
+        self.starts = lengths.cumsum() - lengths
+        self.returns = np.add.reduceat(batch["reward"].double().numpy(), self.starts)
+        #: (N,) each: a row's episode, its place in that, its weight, and the ensemble member that never sees it.
+        self.episodes = torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int64))
+        self.timesteps = torch.arange(len(now)) - torch.tensor(self.starts)[self.episodes]
+        self.weights = torch.tensor(data.row_weights / data.row_weights.mean(), dtype=torch.float32)
+        self.folds = torch.arange(len(now)) * MEMBERS // len(now)
+        if len(lengths) >= 2 * MEMBERS:
+            self.folds = torch.tensor(permutation(len(lengths), 0, "folds").astype(np.int64))[self.episodes] % MEMBERS
+        #: The mean reward in the log's worst and best episodes. Where episodes can terminate, a step may earn nothing.
+        ends = np.append(np.quantile(self.returns / lengths, [0.01, 0.99]), [0] * self.terminates)
+        self.worst_reward, self.best_reward = float(ends.min()), float(ends.max())
+
+    @property
+    def width(self) -> int:
+        """The inputs of a network that reads a state and an action."""
+        return self.coding.numbers + sum(len(each) + 1 for each in self.coding.ranks) + self.actions.inputs
+
+    def history(self, length: int) -> History:
+        times, some = self.data.episode_times, self.steps.at(self.sample())
+        timed = times is not None and np.ptp(times) > 0
+        return History(StateEncoder(self.coding), self.actions, some.state, some.next_state, bool(timed), length)
+
+    def with_history(self, history: History) -> Steps:
+        state, action, _, next_state, _ = self.steps
+        parts = []
+        if history.timed:
+            ranks = rankdata(self.data.episode_times) / (len(self.starts) + 1)
+            parts.append(torch.tensor(3 * ranks - 1.5, dtype=torch.float32)[self.episodes, None])
+        if history.length:
+            parts.append(history.earlier(history.step(state, action, next_state), self.timesteps, history.length))
+        return self.steps._replace(state=torch.cat([*parts, state], 1))
+
+    def sample(self, among: np.ndarray | None = None) -> Tensor:
+        """The rows of some whole episodes, of those that are flagged."""
+        episodes = permutation(len(self.starts), 0, "sample")
+        episodes = episodes if among is None else episodes[among[episodes]]
+        lengths = self.data.episode_lengths[episodes]
+        count = max(int((lengths.cumsum() <= min(_SAMPLE_ROWS, _SAMPLE_VALUES // self.width)).sum()), 1)
+        return torch.tensor(rows_of(self.starts[episodes[:count]], lengths[:count]), dtype=torch.int64)
+
+    def by_fold(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """These rows, padded, so that the one at place i is in fold i % MEMBERS; and the place of each."""
+        flags = self.folds[rows, None] == torch.arange(MEMBERS)
+        places = ((flags.cumsum(0) - 1) * MEMBERS + torch.arange(MEMBERS))[flags]
+        return rows.new_zeros(int(flags.sum(0).max()) * MEMBERS).index_put_((places,), rows), places
+
+    def observation(self, state: Tensor) -> Observation:
+        """`state` may have a history in front."""
+        size = self.steps.state.shape[1]
+        obs, mask = unflattened(self.coding.decode(state[:, state.shape[1] - size :]), self._like)
+        mask = self._processor.mask_in(obs) if mask is None else mask
+        # A predicted mask may allow nothing, and then allows everything.
+        return Observation(obs, None if mask is None else mask | ~mask.any(1, keepdim=True))

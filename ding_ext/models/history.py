@@ -1,0 +1,81 @@
+"""What the models know beside the present state: when the episode began, and its last few steps."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ding_ext.models.behaviour import ActionKind
+from ding_ext.models.networks import RandomFeatures
+from ding_ext.models.states import StateEncoder
+
+#: The numbers of earlier steps that are tried, and the most values that those may add to a state.
+_LENGTHS, _MOST_VALUES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32), 256
+#: Earlier steps count if they explain this share of the variance of something that is predicted, by this many
+#: standard errors. As many are taken as give most of that gain.
+_LEAST_GAIN, _STANDARD_ERRORS, _MOST_OF_GAIN = 0.005, 3, 0.9
+_FEATURES, _FOLDS, _RIDGE = 128, 4, 10.0
+
+
+class History(nn.Module):
+    """Numbers that go in front of a state: the episode's time if the log has times, then `length` steps, latest first.
+
+    A step is its action, its change of state, and a 1. Those before an episode's start are all 0.
+    """
+
+    def __init__(
+        self, encoder: StateEncoder, actions: ActionKind, before: Tensor, after: Tensor, timed: bool, length: int
+    ) -> None:
+        """The states `before` and `after` some steps set the scale of a change."""
+        super().__init__()
+        self.encoder, self.actions, self.timed, self.length = encoder, actions, timed, length
+        change = encoder(after) - encoder(before)
+        self.scale = nn.Buffer(change.square().mean(0).sqrt().maximum(change.abs().amax(0) / 8).clamp(min=1e-6))
+        self.step_size = actions.inputs + encoder.outputs + 1
+        self.size = timed + length * self.step_size
+
+    def step(self, before: Tensor, action: Tensor, after: Tensor) -> Tensor:
+        change = (self.encoder(after) - self.encoder(before)) / self.scale
+        return torch.cat([self.actions.encode(action), change, torch.ones_like(after[..., :1])], -1)
+
+    def advanced(self, state: Tensor, action: Tensor, after: Tensor) -> Tensor:
+        """The plain state `after` an action, with the history of `state` one step on."""
+        if not self.length:
+            return torch.cat([state[..., : self.size], after], -1)
+        step = self.step(state[..., self.size :], action, after)
+        earlier = state[..., self.timed : self.size - self.step_size]
+        return torch.cat([state[..., : self.timed], step, earlier, after], -1)
+
+    def earlier(self, steps: Tensor, timesteps: Tensor, length: int) -> Tensor:
+        """(N, length * step_size), from the `step` of each of a log's rows and its place in its episode."""
+        lags = [steps.roll(lag, 0) * (timesteps >= lag)[:, None] for lag in range(1, length + 1)]
+        return torch.cat([steps[:, :0], *lags], 1)
+
+
+def useful_length(history: History, steps: Tensor, timesteps: Tensor, inputs: Tensor, errors: Tensor) -> int:
+    """How many earlier steps it takes to explain what a model of the present `inputs` gets wrong; 0 if none help.
+
+    The rows are whole episodes, and `errors` are (N, outputs) out of fold, in units of each output's own spread. The
+    errors are regressed on the present and on ever more earlier steps, and scored on rows left out of the regression.
+    """
+    lengths = [each for each in _LENGTHS if each <= timesteps.max() and each * history.step_size <= _MOST_VALUES]
+    if not lengths or len(steps) < 10 * _FOLDS:
+        return 0
+    present = RandomFeatures(inputs, [inputs.shape[1]], _FEATURES)(inputs) * _FEATURES**0.5
+    features = torch.cat([present, history.earlier(steps, timesteps, lengths[-1])], 1)
+    folds = list(zip(features.tensor_split(_FOLDS), errors.tensor_split(_FOLDS), strict=True))
+    moments = [((rows.T @ rows).double(), (rows.T @ targets).double()) for rows, targets in folds]
+    gram, cross = (sum(each) for each in zip(*moments, strict=True))
+
+    def squared_errors(length: int) -> Tensor:
+        size, found = present.shape[1] + length * history.step_size, []
+        for (rows, targets), (own_gram, own_cross) in zip(folds, moments, strict=True):
+            others = (gram - own_gram)[:size, :size] + _RIDGE * torch.eye(size)
+            found.append(targets - rows[:, :size] @ torch.linalg.solve(others, (cross - own_cross)[:size]).float())
+        return torch.cat(found).square()
+
+    without, gains = squared_errors(0), []
+    for length in lengths:
+        gain = without - squared_errors(length)
+        is_real = gain.mean(0) > (_STANDARD_ERRORS * gain.std(0) / len(gain) ** 0.5).clamp(min=_LEAST_GAIN)
+        gains.append(float((gain.mean(0) * is_real).sum()))
+    return lengths[int(np.argmax(np.array(gains) >= _MOST_OF_GAIN * max(gains)))] if max(gains) else 0

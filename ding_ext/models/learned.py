@@ -1,0 +1,81 @@
+"""The models of one log, fitted together: its dynamics, with the history that those need, and its logging policy."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ding_ext.models.behaviour import BehaviourPolicy
+from ding_ext.models.dynamics import Dynamics
+from ding_ext.models.encoded import EncodedLog
+from ding_ext.models.fitting import BATCH, Stages, fit_once, fit_rows
+from ding_ext.models.history import useful_length
+from ding_ext.models.outliers import standardiser
+
+#: Raise this whenever the same log would give other models or results, so that cached ones are not used.
+METHOD = 3
+_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 20, 400, 5000
+
+
+class LearnedModels:
+    """It draws from torch's global generator."""
+
+    def __init__(
+        self, log: EncodedLog, updates: int | None, device: torch.device, stages: Stages, cache: Path | None
+    ) -> None:
+        """Fit the models to `log`, unless the file `cache` has them."""
+        self.log, self.device, self._stages = log, device, stages
+        self._width = 128 if len(log.data) > 10_000 else 64
+        self._updates = updates or min(max(_EPOCHS * len(log.data) // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
+        times = log.data.episode_times
+        inputs = METHOD, log.data.checksum(), self._updates, None if times is None else times.tobytes()
+        fitted = fit_once(self._fit, cache, hashlib.sha256(repr(inputs).encode()).hexdigest())
+        self._build(int(fitted.pop("history"))).load_state_dict(fitted)
+
+    def _build(self, history_length: int) -> nn.Module:
+        log, history = self.log, self.log.history(history_length)
+        #: The log's steps, with their history.
+        self.steps = log.with_history(history)
+        self.dynamics = Dynamics(history, log.rewards, log.coding.irregular, self.steps, self._width)
+        self.behaviour = self._new_behaviour(0)
+        return nn.ModuleList([self.dynamics, self.behaviour]).to(self.device)
+
+    def _new_behaviour(self, conditions: int) -> BehaviourPolicy:
+        inputs = conditions + self.dynamics.history.size + self.dynamics.encoder.outputs
+        return BehaviourPolicy(inputs, self.log.actions, self._width, self.dynamics.encoder).to(self.device)
+
+    def _fit(self) -> dict[str, Tensor]:
+        def with_dynamics(history_length: int, label: str) -> nn.Module:
+            models, log = self._build(history_length), self.log
+            self.dynamics.fit(self.steps, log.weights, log.folds, self._updates, self._stages(label, self._updates))
+            return models
+
+        models = with_dynamics(0, "Learning models of the log")
+        if length := self._history_length():
+            models = with_dynamics(length, f"Learning them again, with the last {length} steps")
+        self._fit_behaviour(self.behaviour, self.steps.state, "Cloning the log's policy")
+        return {**models.state_dict(), "history": torch.tensor(length)}
+
+    def _fit_behaviour(self, model: BehaviourPolicy, state: Tensor, label: str) -> None:
+        updates = self._updates // 2 + 1
+        fit_rows(model, [state, self.steps.action], updates, self._stages(label, updates), self.log.weights)
+
+    def _history_length(self) -> int:
+        log, history, rows = self.log, self.log.history(0), self.log.sample()
+        padded, places = log.by_fold(rows)
+        errors = self.dynamics.errors(self.steps.at(padded))[places]
+        state, action, _, next_state, _ = log.steps.at(rows)
+        inputs = torch.cat([history.encoder(state), log.actions.encode(action)], 1)
+        return useful_length(history, history.step(state, action, next_state), log.timesteps[rows], inputs, errors)
+
+    @cached_property
+    def behaviour_by_return(self) -> tuple[BehaviourPolicy, Tensor]:
+        """A model of the logging policy that is also given its episode's return, and those (episodes, 1) returns."""
+        returns = torch.tensor(self.log.returns, dtype=torch.float32)[:, None]
+        returns = standardiser(returns)(returns)
+        model = self._new_behaviour(1)
+        state = torch.cat([returns[self.log.episodes], self.steps.state], 1)
+        self._fit_behaviour(model, state, "Cloning the log's policies by return")
+        return model, returns
