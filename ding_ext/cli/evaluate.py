@@ -1,6 +1,7 @@
 """`ding-ext evaluate`."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,21 +14,30 @@ from ding_ext.evaluation.ranking import ESTIMATE, LOW_END
 from ding_ext.report import wording
 from ding_ext.report.wording import NAMES, number, with_interval
 from ding_ext.run import layout
-from ding_ext.run.assessment import Assessment, Assessor
-from ding_ext.run.choice import Choice, best_by_of, choose
+from ding_ext.run.assessment import Assessment, Assessor, best_by_of, best_of
+from ding_ext.run.choice import Choice, choose
 from ding_ext.run.migration import stored_config
 from ding_ext.run.trained import module_in
+from ding_ext.settings import ESTIMATORS
 
 
 def evaluate(
-    run: Path, assessor: Assessor, checkpoint: str, every: bool, by: str | None, module: str | None, as_json: bool
+    run: Path,
+    assessor: Assessor,
+    checkpoint: str,
+    every: bool,
+    by: str | None,
+    module: str | None,
+    as_json: bool,
+    verbose: bool,
 ) -> None:
     module = module_in(layout.described(run).modules, module)
     data = assessor.logs.of(run, module)
-    ranks = bool(every or by)
+    ranks, singly = bool(every or by), as_json or verbose or (by or "").lstrip("+-") in ESTIMATORS
     with stages() as stage:
-        assessments = replace(assessor, stages=stage).assess(run, module, data, None if ranks else checkpoint)
-    choice = choose(assessments, by or best_by_of(stored_config(run))) if ranks else None
+        assessor = replace(assessor, stages=stage, single_estimates=singly)
+        assessments = assessor.assess(run, module, data, None if ranks else checkpoint)
+    choice = choose(best_of(assessments), by or best_by_of(stored_config(run))) if ranks else None
     best = choice.ranked[0] if choice else assessments[0]
     if as_json:
         content = as_data(best)
@@ -35,14 +45,18 @@ def evaluate(
             content.update(ranked_by=choice.metric, why=choice.why, checkpoints=list(map(as_data, choice.ranked)))
         print(json.dumps(content))
         return
-    count = len(data.episodes.episode_lengths)
-    episodes = "the same episodes" if data.whole is None else f"{count:,} held-out episode{'s' * (count != 1)}"
     print_lines(_verdict_lines(best))
     if choice:
         print_lines(_ranking_lines(choice))
-    print_lines(_details(best, episodes))
+    if verbose or best.result.policy.value is None:
+        print_lines(_details(best))
     if assessor.cuda:
         print_lines([f"Worked out on {device_name(cuda=True)}."])
+    if best.result.verdict == "better":
+        chosen = "" if "final" in best.names else f" --checkpoint {best.names[0]}"
+        print_lines(["", f"To deploy it: ding-ext export {shlex.quote(str(run))} policy.pt2{chosen}"])
+    elif best.result.verdict == "worse":
+        print_lines(["", f"Keep to {best.result.against or 'the policy that wrote the log'}, or train another policy."])
 
 
 def _ends(found: Estimate) -> dict[str, float | None]:
@@ -50,14 +64,31 @@ def _ends(found: Estimate) -> dict[str, float | None]:
 
 
 def as_data(shown: Assessment) -> dict[str, Any]:
-    result = shown.result
+    result, constant = shown.result, shown.result.best_constant
     return {
-        "improvement": {**_ends(result), "verdict": result.verdict, "warnings": result.advice},
+        "improvement": {
+            **_ends(result),
+            "verdict": result.verdict,
+            "trusted": result.trusted,
+            "warnings": result.advice,
+            "against": result.against or "the log",
+            "baseline": result.logged if result.baseline is None else result.baseline,
+            "assumes": wording.assumption(result) or None,
+            "hidden_bias": result.hidden_bias and asdict(result.hidden_bias),
+            "candidates": result.candidates,
+        },
+        "best_constant": constant
+        and {
+            "action": constant.name,
+            "value": constant.value,
+            "improvement": {**_ends(constant.improvement), "verdict": constant.improvement.sign},
+        },
         "estimate": {
             **_ends(result.policy),
             "trusted": result.policy.trusted,
             "log": result.logged,
             "episodes": result.episodes,
+            "episodes_left_out": result.left_out,
             "by_estimator": {
                 name: {**_ends(each), "trusted": each.trusted} for name, each in result.by_estimator.items()
             },
@@ -81,12 +112,9 @@ def _verdict_lines(shown: Assessment) -> Iterator[str]:
     if result.policy.value is None:
         return
     yield ""
-    yield f"{wording.basis(shown)}, for checkpoint {shown.names[0]} (update {shown.train_iter:,})"
-    yield f"  {'The log':<35}{number(result.logged)}"
+    yield f"Checkpoint {shown.names[0]} (update {shown.train_iter:,}). {wording.basis(shown)}:"
+    yield from (f"  {name:<34} {number(value)}" for name, value in wording.rivals(result))
     yield f"  {'The policy':<35}{number(result.policy.value)} ({wording.span(result.policy)})"
-    for name, found in result.by_estimator.items():
-        check = f"; it puts the log at {number(result.checks[name])}" if name in result.checks else ""
-        yield f"    {NAMES[name]:<33}{with_interval(found)}{check}"
 
 
 def _ranking_lines(choice: Choice) -> Iterator[str]:
@@ -99,10 +127,11 @@ def _ranking_lines(choice: Choice) -> Iterator[str]:
     yield from ["", *aligned(rows), "", f"Chosen: {choice.ranked[0].names[0]}. {choice.why}"]
 
 
-def _details(shown: Assessment, episodes: str) -> Iterator[str]:
-    first = next(iter(shown.estimates.values()))
-    verdict_said_why = shown.result.policy.value is None and shown.result.advice[:1] == first.warnings
-    if not verdict_said_why:
+def _details(shown: Assessment) -> Iterator[str]:
+    episodes = f"{shown.episodes:,} episode{'s' * (shown.episodes != 1)}"
+    for name, value in shown.result.checks.items():
+        yield f"  {NAMES[name]} put the log's own policy at {number(value)}."
+    if any(each.warnings != shown.result.advice[:1] for each in shown.estimates.values()):
         yield from ["", f"Single estimates, on {episodes}", f"  {'The log itself':<35}{with_interval(shown.logged)}"]
         for name, found in shown.estimates.items():
             if found.trusted:

@@ -208,11 +208,20 @@ def _assessor(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False)
     console.limit_threads(1)
     console.import_di_engine()
     from ding_ext.run.assessment import Assessor
+    from ding_ext.run.baselines import module_in_name
     from ding_ext.run.logs import RunLogs
 
+    if (against := flags.pop("against")) and (module := module_in_name(against)):
+        console.import_own([module])
     logs = RunLogs(flags.pop("trust_pickle"), data, reading)
-    return Assessor(logs, overrides, console.uses_cuda(flags.pop("device")))
+    return Assessor(logs, overrides, console.uses_cuda(flags.pop("device")), against=against)
 
+
+_AGAINST = click.option(
+    "--against",
+    metavar="RUN|ACTION|MODULE:FUNCTION",
+    help="Compare with another run, a constant action or a function.  [default: the log]",
+)
 
 _CHECKPOINT = click.option(
     "--checkpoint", metavar="NAME", default="final", help="Which checkpoint: final (the default), best, or iteration_N."
@@ -233,6 +242,8 @@ def _objective_options(command: Callable[..., None]) -> Callable[..., None]:
 @_CHECKPOINT
 @click.option("--all", "every", is_flag=True, help="Rank all the run's checkpoints.")
 @click.option("--by", metavar="METRIC", help="What to rank them by, such as fqe or td_error.")
+@_AGAINST
+@click.option("--verbose", is_flag=True, help="Also print the single estimates and the held-out metrics.")
 @_JSON
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Such as offline.eval_mode=exploration.")
 @_objective_options
@@ -251,6 +262,7 @@ def evaluate(run: Path, **flags: Any) -> None:
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=_PATH)
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.html in the first RUN]")
 @_OTHER_LOG
+@_AGAINST
 @_objective_options
 @_DEVICE
 @_IMPORT

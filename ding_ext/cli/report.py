@@ -14,8 +14,8 @@ from ding_ext.report import benchmark
 from ding_ext.report.page import is_report, render
 from ding_ext.report.runs import Subject
 from ding_ext.run import layout
-from ding_ext.run.assessment import Assessor
-from ding_ext.run.choice import Choice, best_by_of, choose
+from ding_ext.run.assessment import Assessor, best_by_of
+from ding_ext.run.choice import Choice, choose
 from ding_ext.run.migration import stored_config
 from ding_ext.settings import merged
 from ding_ext.sweep.plan import Plan

@@ -107,7 +107,9 @@ class Estimators:
         values = self._q.values(data.obs[data.starts], data.choice[data.starts]).double()
         needs = f"It needs {FEWEST_EPISODES} episodes to start from, and has {episodes}."
         few = [needs] if episodes < FEWEST_EPISODES else []
-        found = bootstrap_mean(values.mean(0), self.seed).widened(STUDENTS_T * float(values.mean(1).std()))
+        found = bootstrap_mean(values.mean(0), self.seed, data.weights).widened(
+            STUDENTS_T * float(values.mean(1).std())
+        )
         value, below, above = found.margins
         return Estimate(
             value,
@@ -122,7 +124,10 @@ class Estimators:
         data = self.data
         behaviour = self._fitted_log_prob() if data.logged_log_prob is None else data.logged_log_prob
         assert data.log_prob is not None
-        return Weighted(self._padded(data.log_prob - behaviour), self._padded(data.reward), self.gamma)
+        log_ratios = self._padded(data.log_prob - behaviour)
+        if data.weights is not None:
+            log_ratios[:, 0] += (data.weights / data.weights.mean()).log()
+        return Weighted(log_ratios, self._padded(data.reward), self.gamma)
 
     def _fitted_log_prob(self) -> Tensor:
         """(N,) of the logged actions, under a model of the logging policy."""
@@ -132,16 +137,12 @@ class Estimators:
         width = 64 if len(obs) > 10_000 else 32
         with self._seeded(2):
             behaviour = BehaviourPolicy(obs.shape[1], actions, width).to(self.device)
-            fit_rows(behaviour, [obs, action], steps, lambda: None)
+            fit_rows(behaviour, [obs, action], steps, lambda: None, self.fit_on.row_weights)
         blocks = (send(each, self.device).split(_BLOCK) for each in (self.data.obs, self.data.action))
         return torch.cat(list(map(behaviour.log_prob, *blocks))).cpu()
 
     def _padded(self, values: Tensor) -> Tensor:
         return self.data.padded(values.where(self.data.counted(self.horizon), 0))
-
-    def doubly_robust_gains(self) -> Tensor:
-        """(episodes,) the self-normalised estimate less the logged reward, for a log of one-step episodes."""
-        return self._weighted.doubly_robust(*self._model_values, True) - self.data.reward
 
     @cached_property
     def _model_values(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -159,7 +160,7 @@ class Estimators:
         left_out = ["rare episodes of great weight that the log does not hold"]
         left_out += ["the bias of normalising"] if normalised else []
         if kind == "dr":
-            values = weighted.doubly_robust(*self._model_values, normalised)
+            values = weighted.doubly_robust(*self._model_values, normalised, self.data.weights)
         else:
             values = weighted.trajectory(normalised) if kind == "is" else weighted.per_decision(normalised)
         if self.data.done.sum() < episodes and self.horizon is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import ndtri
 from torch import Tensor
 
 from ding_ext.data.dataset.offline import OfflineDataset
@@ -75,11 +76,14 @@ class Estimate:
         return replace(self, value=value, low=low, high=high)
 
 
-def bootstrap_mean(values: Tensor, seed: int) -> Estimate:
+def bootstrap_mean(values: Tensor, seed: int, weights: Tensor | None = None) -> Estimate:
     """Each end of the interval is the farther of the percentile and the studentised bootstrap's.
 
     Importance weights are so skewed that the percentile interval alone misses too often on the high side.
     """
+    if weights is not None:  # each value becomes the weighted mean, plus its own influence on that
+        centre = (weights * values).sum() / weights.sum()
+        values = centre + weights / weights.mean() * (values - centre)
     generator = torch.Generator().manual_seed(seed)
     std, mean = torch.std_mean(values, correction=0)
     moments = [
@@ -94,8 +98,9 @@ def bootstrap_mean(values: Tensor, seed: int) -> Estimate:
 
 def logged_return(data: OfflineDataset, objective: Objective) -> Estimate:
     """What the log's own episodes earned. Resampling a single one would give an interval of no width."""
-    returns = logged_returns(data, objective)
-    return Estimate(float(returns[0])) if len(returns) == 1 else bootstrap_mean(torch.from_numpy(returns), 0)
+    returns = torch.from_numpy(logged_returns(data, objective))
+    weights = torch.from_numpy(data.episode_weights)
+    return Estimate(float(returns[0])) if len(returns) == 1 else bootstrap_mean(returns, 0, weights)
 
 
 def sampling_error(values: np.ndarray) -> float:
@@ -153,6 +158,8 @@ class Improvement(Estimate):
     #: The episodes that were scored, and those that were left out because the policy had learned from them.
     episodes: int
     left_out: int = 0
+    #: How many policies it is chosen from, which its intervals allow for.
+    candidates: int = 1
     #: The mean return of the log's episodes, and the policy's.
     logged: float
     policy: Estimate
@@ -191,6 +198,17 @@ class Improvement(Estimate):
     def with_warnings(self, *warnings: str) -> Improvement:
         """What casts doubt on the improvement casts it on the policy's return too."""
         return replace(self, warnings=[*self.warnings, *warnings], policy=self.policy.with_warnings(*warnings))
+
+    def among(self, candidates: int) -> Improvement:
+        """With Bonferroni's correction, for a policy that is chosen from that many on the same episodes."""
+        if self.value is None or candidates == 1:
+            return self
+        factor = float(ndtri(0.025 / candidates) / ndtri(0.025))
+        gain, policy = (
+            each.with_margins(each.margins[0], factor * each.margins[1], factor * each.margins[2])
+            for each in (self, self.policy)
+        )
+        return replace(self, low=gain.low, high=gain.high, policy=policy, candidates=candidates)
 
     def as_cost(self) -> Improvement:
         """With the returns as costs. The improvement itself stays as it is: a saving."""

@@ -50,10 +50,16 @@ class Transitions:
     logged_log_prob: Tensor | None = None
     #: The values in an observation, before any projection.
     width: int = 0
+    #: (episodes,) if they have weights.
+    weights: Tensor | None = None
 
     @property
     def starts(self) -> Tensor:
         return self.lengths.cumsum(0) - self.lengths
+
+    @property
+    def row_weights(self) -> Tensor | None:
+        return None if self.weights is None else self.weights.float().repeat_interleave(self.lengths)
 
     @property
     def timesteps(self) -> Tensor:
@@ -144,6 +150,7 @@ def transitions_of(
     def transitions(dataset: OfflineDataset) -> Transitions:
         parts = [columns(dataset, block) for block in blocks(len(dataset), max(4 * width, 4096))]
         lengths = torch.tensor(dataset.episode_lengths, dtype=torch.int64)
-        return Transitions(lengths=lengths, width=width, **stack_rows(parts, torch.cat))
+        weights = torch.from_numpy(dataset.episode_weights) if "weight" in dataset.log.columns else None
+        return Transitions(lengths=lengths, width=width, weights=weights, **stack_rows(parts, torch.cat))
 
     return list(map(transitions, datasets))

@@ -36,13 +36,17 @@ class Weighted:
     def per_decision(self, normalised: bool) -> Tensor:
         return _weighted_sum(self.log_weights, self.rewards * self._discounts, normalised)
 
-    def doubly_robust(self, logged: Tensor, now: Tensor, following: Tensor, normalised: bool) -> Tensor:
+    def doubly_robust(
+        self, logged: Tensor, now: Tensor, following: Tensor, normalised: bool, weights: Tensor | None = None
+    ) -> Tensor:
         """Jiang and Li (2016), and normalised, Thomas and Brunskill (2016).
 
         `logged` is Q(s, a), `now` is V(s), and `following` is V(s'), which is zero at a terminal state.
+        `weights` are the episodes' own, if the first of the `log_ratios` hold such.
         """
         residuals = (self.rewards + self.gamma * following - logged) * self._discounts
-        return now[:, 0] + _weighted_sum(self.log_weights, residuals, normalised)
+        starts = now[:, 0] if weights is None else _weighted_sum(weights.log()[:, None], now[:, :1], True)
+        return starts + _weighted_sum(self.log_weights, residuals, normalised)
 
     def effective_episodes(self, per_decision: bool) -> float:
         """Kish's effective sample size."""

@@ -127,8 +127,7 @@ def by_log(subjects: Sequence[Subject]) -> list[list[Subject]]:
     logs: dict[Any, list[Subject]] = {}
     for each in subjects:
         if each.checkpoints:
-            result = each.best.result
-            logs.setdefault((result.objective, result.episodes, f"{result.logged:.3g}"), []).append(each)
+            logs.setdefault((each.best.result.objective, each.best.log), []).append(each)
     return [_best_first(each) for each in logs.values()]
 
 

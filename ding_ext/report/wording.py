@@ -1,6 +1,8 @@
 """Figures and verdicts in words, the same for the terminal and the page."""
 
-from ding_ext.estimates.results import Estimate
+import re
+
+from ding_ext.estimates.results import Estimate, Improvement
 from ding_ext.run.assessment import Assessment
 
 NAMES = {
@@ -30,9 +32,9 @@ def with_interval(found: Estimate, sign: str = "") -> str:
 
 
 def verdict(shown: Assessment) -> list[str]:
-    """The verdict with its figure, and then a line for each piece of advice."""
-    headline = f"Verdict: {shown.result.verdict}. {improvement(shown)}".rstrip()
-    return [headline, *(f"  {each}" for each in shown.result.advice)]
+    """The verdict with its figure, what it assumes, and then its reasons."""
+    headline = f"Verdict: {shown.result.verdict}. {improvement(shown)} {assumption(shown.result)}".rstrip()
+    return [headline, *(f"  {each}" for each in remarks(shown))]
 
 
 def improvement(shown: Assessment) -> str:
@@ -41,10 +43,51 @@ def improvement(shown: Assessment) -> str:
     if gain.value is None:
         return ""
     # A share means nothing of a return that is near 0 only because its rewards cancel.
-    share = f", or {gain.value / abs(gain.logged):+.0%}" if abs(gain.value) < 10 * abs(gain.logged) else ""
-    what = "Saving" if shown.cost else "Improvement"
+    size = abs(gain.logged if gain.baseline is None else gain.baseline)
+    share = f", or {gain.value / size:+.0%}" if abs(gain.value) < 10 * size else ""
+    what = f"{'Saving' if shown.cost else 'Improvement'} over {gain.against or 'the log'}"
     doubt = "" if gain.trusted else " This figure is in doubt."
-    return f"{what} over the log: {number(gain.value, '+')}{share} (95% interval {span(gain, '+')}).{doubt}"
+    return f"{what}: {number(gain.value, '+')}{share} (95% interval {span(gain, '+')}).{doubt}"
+
+
+def assumption(result: Improvement) -> str:
+    if (bias := result.hidden_bias) is None:
+        return ""
+    said = "It assumes that the logged decisions used only the log's own columns."
+    if result.sign == "unclear":
+        return said
+    if bias.overturns is None:
+        return f"{said} No hidden bias would overturn it."
+    said += f" A hidden bias that changes their odds by a factor of {bias.overturns:.3g} would overturn it"
+    if bias.feature is None:
+        return f"{said}."
+    return f"{said}; the strongest logged feature, {bias.feature}, changes them by {bias.feature_odds:.3g}."
+
+
+def remarks(shown: Assessment) -> list[str]:
+    """The reasons for an unclear verdict, and what to read beside any."""
+    result = shown.result
+    lines = list(result.advice)
+    if (constant := result.best_constant) is not None:
+        gain = constant.improvement
+        found = {"better": "beats", "worse": "does worse than", "unclear": "is not shown to differ from"}[gain.sign]
+        lines.append(
+            f"The policy {found} the best constant action, always {constant.name}: "
+            f"{number(gain.value, '+')} ({span(gain, '+')})."
+        )
+    if result.candidates > 1:
+        lines.append(f"The interval allows for having chosen the best of {result.candidates}.")
+    return lines
+
+
+def rivals(result: Improvement) -> list[tuple[str, float]]:
+    """What the policy is compared with, each with its mean return."""
+    found = [("The log", result.logged)]
+    if result.against is not None and result.baseline is not None:
+        found.append((re.sub("^(the|always) ", lambda word: word[0].capitalize(), result.against), result.baseline))
+    if result.best_constant is not None and result.against != f"always {result.best_constant.name}":
+        found.append((f"Always {result.best_constant.name}", result.best_constant.value))
+    return found
 
 
 def doubts(shown: Assessment) -> list[tuple[str, str]]:
@@ -58,5 +101,6 @@ def doubts(shown: Assessment) -> list[tuple[str, str]]:
 
 def basis(shown: Assessment) -> str:
     result = shown.result
-    unit = "rows" if result.objective.horizon == 1 else "start" if result.episodes == 1 else "starts"
-    return f"{'Cost' if shown.cost else 'Return'} {result.objective}, from the log's {result.episodes:,} {unit}"
+    unit = ("row" if result.objective.horizon == 1 else "episode") + "s" * (result.episodes != 1)
+    left_out = f", leaving out the {result.left_out:,} that trained a policy" if result.left_out else ""
+    return f"{'Cost' if shown.cost else 'Return'} {result.objective}, scored on {result.episodes:,} {unit}{left_out}"

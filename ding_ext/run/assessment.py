@@ -5,12 +5,12 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pydantic import TypeAdapter
@@ -33,9 +33,10 @@ from ding_ext.models.fitting import Stages
 from ding_ext.models.learned import METHOD
 from ding_ext.protocols import Config
 from ding_ext.run import layout
+from ding_ext.run.baselines import baseline_named
 from ding_ext.run.checkpoint import OURS, read
 from ding_ext.run.logs import RunLogs, ScoringData
-from ding_ext.run.trained import restored
+from ding_ext.run.trained import restored, trained_rows
 from ding_ext.settings import ESTIMATORS, discount_of, lookup, merged, settings_of
 from ding_ext.spec.processor import Processor
 from ding_ext.training.dry_run import dry_run
@@ -43,7 +44,8 @@ from ding_ext.training.state import digest
 
 #: What steered evaluation during training, and has no say afterwards.
 _OF_TRAINING: dict[str, Any] = {"eval_batches": None, "metrics": None, "estimators": [], "best_by": None}
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
+Result = TypeVar("Result")
 _NOT_ASKED = "offline.estimators names the only estimates to make. Leave it out for a verdict."
 
 
@@ -58,12 +60,14 @@ class Assessment:
     training_metrics: dict[str, float]
     train_iter: int
     metrics: dict[str, float]
-    #: Over the held-out episodes, as is the log's own return.
+    #: The single estimates, if they were asked for. They are over the held-out episodes, as is the log's own return.
     estimates: dict[str, Estimate]
     logged: Estimate
-    #: Over all the log's episodes.
     result: Improvement
     cost: bool
+    #: The log's checksum, and the number of its episodes that the metrics are over.
+    log: str
+    episodes: int
 
     @property
     def key(self) -> str:
@@ -87,9 +91,6 @@ class Assessment:
         if (low := self.reward_estimate.low) is not None:
             estimates[LOW_END] = low
         return {**self.training_metrics, **self.metrics, **estimates}
-
-
-_STORED = TypeAdapter(Assessment)
 
 
 @contextlib.contextmanager
@@ -120,6 +121,10 @@ class Assessor:
     overrides: Config
     cuda: bool
     stages: Stages = quietly
+    #: Whether to make the single estimates too, which no verdict needs.
+    single_estimates: bool = False
+    #: What `--against` names.
+    against: str | None = None
     _comparisons: dict[Any, Comparison] = field(default_factory=dict)
     _objectives: dict[str, Objective] = field(default_factory=dict)
 
@@ -138,7 +143,6 @@ class Assessor:
         return found
 
     def _assess(self, run: Path, path: Path, names: list[str], module: str, scoring: ScoringData) -> Assessment:
-        """Results are cached in the run's folder, under a digest of all that they depend on."""
         saved, algorithm = restored(path, module, cuda=self.cuda)
         cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, self.overrides)
         settings = settings_of(cfg)
@@ -151,41 +155,48 @@ class Assessor:
         code = version("ding-ext"), METHOD, _CACHE_VERSION
         chosen = settings.model_dump(exclude={"horizon", "discount"}), saved["config"]["seed"], discount_of(cfg)
         inputs = code, chosen, objective, digest(algorithm.policy), scoring.episodes.checksum(), checksum
-        key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-        cache, train_iter = _read_cache(run), saved["train_iter"]
-        in_training = _training_metrics(run, module, train_iter)
-        uncached = {"run": run, "names": names, "training_metrics": in_training}
-        with contextlib.suppress(ValueError, TypeError, KeyError):
-            return _STORED.validate_python({**(cache or {})[key], **uncached, "train_iter": train_iter})
-
-        data = whole if scoring.whole is None else scoring.episodes
-        processor = Processor.from_state(saved["scaler"])
-        metrics = _metrics(cfg, algorithm, processor, scoring.episodes)
+        processor, trained_on = Processor.from_state(saved["scaler"]), trained_rows(saved, run)
+        data = scoring.episodes
+        if scoring.whole is None:
+            fresh = whole.episode_numbers[slice(None) if trained_on is None else trained_on.fresh(whole)]
+            data = replace(whole, episode_numbers=fresh) if len(fresh) else whole
         reason = why_no_estimates(algorithm, data, settings)
-        held_out = None if data is whole else data
-        estimates = dict.fromkeys(settings.estimators or ESTIMATORS, Estimate(warnings=[str(reason)]))
-        if whole.log.spec.objective.rewarded and adapter_of(algorithm).can_act and not settings.estimators:
+
+        def verdict() -> Improvement:
+            if not whole.log.spec.objective.rewarded or not adapter_of(algorithm).can_act or settings.estimators:
+                returns = logged_returns(whole, objective)
+                return Improvement.unknown(objective, float(returns.mean()), len(returns), reason or _NOT_ASKED)
             actor = Actor(algorithm, processor, settings)
-            result = self._comparison(run, whole, actor).judge(actor, objective)
-        else:
-            returns = logged_returns(whole, objective)
-            result = Improvement.unknown(objective, float(returns.mean()), len(returns), reason or _NOT_ASKED)
-        if reason is None:
+            actor.trained_on = trained_on
+            against = () if self.against is None else baseline_named(self.against)
+            return self._comparison(run, whole, actor).judge(actor, objective, *against)
+
+        def single_estimates() -> dict[str, Estimate]:
+            names = settings.estimators or ESTIMATORS
+            if reason is not None:
+                return dict.fromkeys(names, Estimate(warnings=[reason]))
             with dry_run(algorithm.policy), torch.no_grad():
-                actor = Actor(algorithm, processor, settings)
-                advance = self.stages("Estimating", settings.fqe_steps)
-                estimators = estimators_of(actor, data, held_out and whole, objective.discount, 0, advance)
-                estimators = replace(estimators, horizon=objective.horizon)
-                estimates = {name: estimators.estimate(name) for name in estimates}
+                actor, advance = Actor(algorithm, processor, settings), self.stages("Estimating", settings.fqe_steps)
+                fit_on = whole if len(data) < len(whole) else None
+                estimators = estimators_of(actor, data, fit_on, objective.discount, 0, advance)
+                return dict(
+                    zip(names, map(replace(estimators, horizon=objective.horizon).estimate, names), strict=True)
+                )
+
+        metrics = _cached(run, inputs, dict[str, float], lambda: _metrics(cfg, algorithm, processor, data))
+        result = verdict() if self.against else _cached(run, inputs, Improvement, verdict)
+        estimates = {}
+        if self.single_estimates or settings.estimators or best_by_of(saved["config"], signed=False) in ESTIMATORS:
+            estimates = _cached(run, inputs, dict[str, Estimate], single_estimates)
         logged, cost = logged_return(data, objective), data.log.spec.objective.cost
         if cost:
             estimates = {name: each.as_cost() for name, each in estimates.items()}
             logged, result = logged.as_cost(), result.as_cost()
-        found = Assessment(run, names, in_training, train_iter, metrics, estimates, logged, result, cost)
-        if cache is not None:
-            with contextlib.suppress(OSError), atomically(run / layout.ASSESSED) as draft:  # a run may be read-only
-                draft.write_text(json.dumps({**cache, key: _STORED.dump_python(found, exclude=set(uncached))}))
-        return found
+        in_training = _training_metrics(run, module, saved["train_iter"])
+        count = len(data.episode_lengths)
+        return Assessment(
+            run, names, in_training, saved["train_iter"], metrics, estimates, logged, result, cost, checksum, count
+        )
 
     def _comparison(self, run: Path, log: OfflineDataset, actor: Actor) -> Comparison:
         settings, device = actor.settings, actor.algorithm.device
@@ -193,6 +204,30 @@ class Assessor:
         if key not in self._comparisons:
             self._comparisons[key] = Comparison(log, settings, device, self.stages, layout.models_path(run))
         return self._comparisons[key]
+
+
+def best_of(candidates: Sequence[Assessment]) -> list[Assessment]:
+    """With intervals that hold for all at once, and so for whichever of them is then chosen by its estimate."""
+    return [replace(each, result=each.result.among(len(candidates))) for each in candidates]
+
+
+def best_by_of(cfg: Config, signed: bool = True) -> str | None:
+    """Return `offline.best_by`, without the module that it may name."""
+    best_by = lookup(cfg, "offline.best_by")
+    return re.sub(r"^([+-]?)(.*/)?", r"\1" if signed else "", str(best_by)) if best_by else None
+
+
+def _cached(run: Path, inputs: object, kind: type[Result], work_out: Callable[[], Result]) -> Result:
+    """Results are kept in the run's folder, under a digest of all that they depend on."""
+    key, stored = hashlib.sha256(repr((inputs, kind)).encode()).hexdigest()[:16], TypeAdapter(kind)
+    cache = _read_cache(run)
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        return stored.validate_python((cache or {})[key])
+    found = work_out()
+    if cache is not None:
+        with contextlib.suppress(OSError), atomically(run / layout.ASSESSED) as draft:  # a run may be read-only
+            draft.write_text(json.dumps({**cache, key: stored.dump_python(found)}))
+    return found
 
 
 def _read_cache(run: Path) -> dict[str, Any] | None:

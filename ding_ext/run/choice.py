@@ -1,13 +1,11 @@
 """Which of a run's checkpoints to deploy, and why, in words."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, PLAYED, best_first
-from ding_ext.protocols import Config
 from ding_ext.run.assessment import Assessment
-from ding_ext.settings import ESTIMATORS, lookup
+from ding_ext.settings import ESTIMATORS
 
 
 @dataclass(frozen=True)
@@ -16,12 +14,6 @@ class Choice:
     ranked: list[Assessment]
     metric: str
     why: str
-
-
-def best_by_of(cfg: Config) -> str | None:
-    """Return `offline.best_by` with its sign, and without the module that it may name."""
-    best_by = lookup(cfg, "offline.best_by")
-    return re.sub(r"^([+-]?).*/", r"\1", str(best_by)) if best_by else None
 
 
 def choose(checkpoints: Sequence[Assessment], by: str | None) -> Choice:
