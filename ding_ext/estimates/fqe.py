@@ -110,7 +110,8 @@ class FittedQ(nn.Module):
         episode_weights = torch.empty(_MEMBERS, len(data.lengths)).exponential_().to(device)
         episodes = torch.repeat_interleave(data.lengths).to(device)
         logged_steps = data.timesteps % self._length
-        cumulative = (data.chance_of_logged() + _BASE_WEIGHT).double().cumsum(0)
+        chances = (data.chance_of_logged() + _BASE_WEIGHT).double()
+        cumulative = (chances if data.row_weights is None else chances * data.row_weights).cumsum(0)
         starts = data.obs[data.starts], data.choice[data.starts]
         data = data.to(device)
         for index in range(rounds):
