@@ -31,9 +31,9 @@ _LEAST_CHANCE, _FURTHEST = 0.02, 3.0
 
 @dataclass(frozen=True)
 class Correction:
-    #: (episodes,) their sum is to be added to the models' return.
+    #: For each scored episode. Their sum is to be added to the models' return.
     by_episode: np.ndarray
-    #: The features of the policy's steps, less the nearest that the whole log can match, times how much each may matter.
+    #: The features of the policy's steps that the whole log cannot match, times how much each may matter.
     unmatched: np.ndarray
     #: The standard deviation of the error in what the scored rows could not match.
     unchecked: float
@@ -58,6 +58,10 @@ class Corrector:
         self._action_variance = actions.var(0, correction=0).sum().clamp(min=1e-12)
         self._all = _Rows(self, log.sample())
         self._fresh = self._all
+        #: The share of a continuous action's spread that is left, at the median, once the state has predicted it.
+        self.exploration = 1.0
+        if steps.action.is_floating_point():
+            self.exploration = float(self._all.departures.norm(dim=1).median() / self._action_variance.sqrt())
 
     def state_features(self, state: Tensor) -> Tensor:
         return self._of_state(self._encoder(state))
@@ -98,14 +102,13 @@ class Corrector:
         solution = _solve(gram, target, 1.0)
         weighted = scored.weights * (features @ solution) * scored.errors(values)
 
-        episodes, places = log.episodes[everything.rows].unique(return_inverse=True)
         return Correction(
-            by_episode=np.bincount(log.episodes[scored.rows], weighted, len(log.starts)),
+            by_episode=np.bincount(scored.episodes, weighted),
             unmatched=unmatched.numpy(),
             unchecked=float(solution.norm()) * noise**0.5,
             share_outside=float(played.visits @ self._outside(action, departures).float() / played.visits.sum()),
-            surprises=np.bincount(places, errors * discount ** log.timesteps[everything.rows]),
-            weights=log.data.episode_weights[episodes.numpy()],
+            surprises=np.bincount(everything.episodes, errors * discount ** log.timesteps[everything.rows]),
+            weights=np.bincount(everything.episodes, everything.weights) / np.bincount(everything.episodes),
         )
 
     def _values(self, played: Rollouts, features: Tensor, discount: float) -> Tensor:
@@ -132,6 +135,7 @@ class _Rows:
     def __init__(self, corrector: Corrector, rows: Tensor) -> None:
         models, log = corrector.models, corrector.models.log
         self._log, self.rows, self.steps, self.weights = log, rows, models.steps.at(rows), log.weights[rows]
+        self.episodes = log.episodes[rows].unique(return_inverse=True)[1]
         state, action, reward, after, done = self.steps
         self.departures = corrector.departures(state, action)
         self.state_features = corrector.state_features(state)

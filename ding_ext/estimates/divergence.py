@@ -58,9 +58,9 @@ def policy_divergence(
     mask = batch[MASK] != 0 if spec.has_mask_column else processor.mask_in(batch["obs"])
     choice, count, pairs = candidate.choice(Observation(batch["obs"], mask)), len(batch["action"]), list[Any]()
     if labels:
-        actions, rows = batch["action"].reshape(-1).numpy(), np.arange(count)
+        actions, rows = np.array(batch["action"].reshape(-1)), np.arange(count)
         chances = csr_array(
-            choice.numpy() if choice.is_floating_point() else (np.ones(count), (rows, choice.numpy())),
+            choice.numpy() if choice.is_floating_point() else (np.ones(count), (rows, np.array(choice))),
             shape=(count, len(labels)),
         )
         taken = np.bincount(actions, minlength=len(labels)) + chances.sum(0)
@@ -71,7 +71,7 @@ def policy_divergence(
             logged, own = (np.column_stack([each, 1 - each.sum(1)]) for each in (logged, own))
             names.append("(others)")
         pairs = (logged.T @ own / count).round(4).tolist()
-        more = {"changed": float(1 - chances[rows, actions].mean())}
+        more = {"changed": float(1 - chances[rows, actions.copy()].mean())}
     else:
         logged, own = (each.reshape(count, -1).numpy()[:, :_MOST_ACTIONS] for each in (batch["action"], choice))
         name, size = spec.action.name, logged.shape[1]

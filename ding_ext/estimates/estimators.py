@@ -15,7 +15,7 @@ from ding_ext.estimates.results import Estimate, bootstrap_mean
 from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
 from ding_ext.estimates.weighting import Weighted
 from ding_ext.models.behaviour import BehaviourPolicy, Labels, Numbers
-from ding_ext.models.fitting import BATCH, Advance, fit_rows
+from ding_ext.models.fitting import BATCH, Advance
 from ding_ext.training.randomness import seeded
 from ding_ext.upload import send
 
@@ -137,7 +137,7 @@ class Estimators:
         width = 64 if len(obs) > 10_000 else 32
         with self._seeded(2):
             behaviour = BehaviourPolicy(obs.shape[1], actions, width).to(self.device)
-            fit_rows(behaviour, [obs, action], steps, lambda: None, self.fit_on.row_weights)
+            behaviour.fit(obs, action, self.fit_on.row_weights, steps, lambda: None)
         blocks = (send(each, self.device).split(_BLOCK) for each in (self.data.obs, self.data.action))
         return torch.cat(list(map(behaviour.log_prob, *blocks))).cpu()
 

@@ -34,6 +34,7 @@ _SHARED_ERROR = 0.25
 #: The shares of a trusted policy's steps, beyond the logging policy's own: on which the members disagree, whose action
 #: the logger never takes, and that go beyond a logged range.
 _MOST_DISPUTED, _MOST_OUTSIDE, _MOST_BEYOND = 0.5, 0.25, 0.005
+_LEAST_EXPLORATION = 0.05
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,13 @@ class ModelBased:
 
         logging, own = valued(None), valued(candidate)
         logged = float(np.average(returns, weights=data.episode_weights) + logging.played.extrapolated.mean())
-        gain = _over_the_log(_difference(own, logging, fresh), diagnostic)
-        policy = gain.widened(0, shift=logged).with_warnings(*self._doubts(own, logging, "policy"))
+        gain = _over_the_log(_difference(own, logging), diagnostic)
+        policy = gain.widened(diagnostic.noise, shift=logged).with_warnings(*self._doubts(own, logging, "policy"))
         gain, rivals = replace(gain, warnings=policy.warnings), None
         if baseline is not None:
             other = valued(baseline)
-            gain = _difference(own, other, fresh).widened(diagnostic.noise * 0)
-            gain = gain.with_warnings(*policy.warnings, *self._doubts(other, logging, "baseline"))
+            gain = _difference(own, other)
+            gain = gain.with_warnings(*dict.fromkeys([*policy.warnings, *self._doubts(other, logging, "baseline")]))
             rivals = policy.margins[0] - gain.margins[0]
         bias = None
         if "action_logp" not in data.log.columns:
@@ -108,6 +109,11 @@ class ModelBased:
     def _doubts(self, own: _Valued, logging: _Valued, role: str) -> list[str]:
         """Why the log cannot speak for this policy."""
         found, played = [], own.played
+        if (left := self._corrector.exploration) < _LEAST_EXPLORATION:
+            return [
+                f"The logger hardly explored: the state and its history predict all but {left:.1%} of its actions' spread, "
+                "so the log cannot show what another action does. Add some random noise to the actions, and log again."
+            ]
         if (share := own.correction.share_outside) - logging.correction.share_outside > _MOST_OUTSIDE:
             found.append(
                 f"In {share:.0%} of its steps the {role} takes an action that the log never takes in such states."
@@ -184,35 +190,35 @@ class ModelBased:
         return episodes[shares.searchsorted(marks)].repeat(repeats)
 
 
-def _difference(own: _Valued, other: _Valued, fresh: np.ndarray) -> Estimate:
+def _difference(own: _Valued, other: _Valued) -> Estimate:
     """The improvement of one policy over another, from the same start states and random numbers."""
     gains = own.played.pessimistic - other.played.pessimistic
-    corrections = (own.correction.by_episode - other.correction.by_episode)[fresh]
-    corrections = corrections[corrections != 0] if corrections.any() else corrections
     # A policy earns nothing by staying in distribution more than the other does.
-    value = float(gains.mean() + corrections.sum()) + min(own.played.penalty - other.played.penalty, 0)
-    sampling = abs(corrections.sum())
-    if len(corrections) > 1:
-        sampling = stats.t.ppf(0.975, len(corrections) - 1) * corrections.std(ddof=1) * math.sqrt(len(corrections))
-    parts = (
-        max(2 * float(gains.reshape(-1, MEMBERS).mean(0).std(ddof=1)), sampling_error(gains)),
-        sampling,
-        1.96 * float(np.linalg.norm(own.correction.unmatched - other.correction.unmatched)),
-        1.96 * abs(own.correction.unchecked - other.correction.unchecked),
-        _SHARED_ERROR * value,
-        _SHARED_ERROR * float(own.played.assumed.mean()),
-    )
+    in_models = float(gains.mean()) + min(own.played.penalty - other.played.penalty, 0)
+    spread = max(2 * float(gains.reshape(-1, MEMBERS).mean(0).std(ddof=1)), sampling_error(gains))
+    spread = math.hypot(spread, _SHARED_ERROR * in_models, _SHARED_ERROR * float(own.played.assumed.mean()))
+
+    corrections = own.correction.by_episode - other.correction.by_episode
+    value, count = in_models + float(corrections.sum()), len(corrections)
+    sampling = abs(value - in_models)
+    if count > 1:
+        sampling = float(stats.t.ppf(0.975, count - 1) * corrections.std(ddof=1)) * math.sqrt(count)
+    unmatched = float(np.linalg.norm(own.correction.unmatched - other.correction.unmatched))
+    unchecked = own.correction.unchecked - other.correction.unchecked
+    margin = math.hypot(spread, sampling, 1.96 * unmatched, 1.96 * unchecked)
     DEBUG.update(
-        raw=float(gains.mean()),
+        raw=in_models,
         corr=float(corrections.sum()),
-        parts=parts,
+        parts=(spread, sampling, 1.96 * unmatched, 1.96 * unchecked),
         bonus=own.played.bonus,
         obonus=other.played.bonus,
         out=own.correction.share_outside,
         ood=own.played.share_out_of_distribution,
     )
-    margin, bonus = math.hypot(*parts), own.played.bonus - other.played.bonus
-    return Estimate().with_margins(value, margin + max(-bonus, 0), margin + max(bonus, 0))
+    # Where the correction is large, the policy may have been fitted to these very rows. So both figures are held.
+    low, high = min(value - margin, in_models - spread), max(value + margin, in_models + spread)
+    bonus = own.played.bonus - other.played.bonus
+    return Estimate(value, low + min(bonus, 0), high + max(bonus, 0))
 
 
 DEBUG: dict = {}
@@ -224,7 +230,7 @@ def _over_the_log(gain: Estimate, diagnostic: Diagnostic) -> Estimate:
     The diagnostic's bias may lie in the dynamics, and then cancels. Or it lies in that model, and then belongs to the
     improvement. So half of it is added, and the interval holds both cases.
     """
-    value, below, above = gain.widened(diagnostic.noise).margins
+    value, below, above = gain.widened(diagnostic.noise / 2).margins
     DEBUG.update(bias=diagnostic.bias, noise=diagnostic.noise)
     half = abs(diagnostic.bias) / 2
     found = gain.with_margins(value + diagnostic.bias / 2, below + half, above + half)

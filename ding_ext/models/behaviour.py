@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ding_ext.models.networks import bounded_log_std, ensemble
+from ding_ext.models.fitting import Advance, fit_rows
+from ding_ext.models.networks import LinearPart, bounded_log_std, ensemble
+from ding_ext.upload import send
 
-_COMPONENTS = 4
+_COMPONENTS, _LINEAR_SAMPLE = 4, 20_000
 
 
 class Labels(nn.Module):
@@ -72,10 +74,12 @@ class Numbers(nn.Module):
         return drawn * self.half_range.cpu() + self.centre.cpu()
 
     def _mixture(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        parts = outputs.reshape(len(outputs), _COMPONENTS, -1)
+        """After a network's outputs come a centre and a unit for each number."""
+        parts, centre, unit = outputs[:, None].split([self.outputs, self.inputs, self.inputs], 2)
+        parts = parts.reshape(len(outputs), _COMPONENTS, -1)
         mean, log_std = parts[..., 1:].chunk(2, 2)
-        offsets = torch.linspace(-0.5, 0.5, _COMPONENTS, device=outputs.device)[:, None]  # so that they start apart
-        return parts[..., 0], mean + offsets, bounded_log_std(log_std).clamp(min=-4)
+        offsets = torch.linspace(-1, 1, _COMPONENTS, device=outputs.device)[:, None]  # so that they start apart
+        return parts[..., 0], centre + unit * (mean + offsets), bounded_log_std(log_std).clamp(min=-4) + unit.log()
 
 
 ActionKind: TypeAlias = Labels | Numbers
@@ -86,10 +90,28 @@ class BehaviourPolicy(nn.Module):
         """`encoder` turns a state into that many inputs. With none, the state is the inputs."""
         super().__init__()
         self.actions = actions
-        self.network = nn.Sequential(encoder or nn.Identity(), ensemble(1, [inputs, width, width, actions.outputs]))
+        self.encoder = encoder or nn.Identity()
+        self.network = ensemble(1, [inputs, width, width, actions.outputs])
+        self.linear = LinearPart(1, inputs, actions.inputs) if isinstance(actions, Numbers) else None
+
+    def fit(self, state: Tensor, action: Tensor, weights: Tensor | None, updates: int, advance: Advance) -> None:
+        if self.linear is not None and len(state) > 2:
+            rows, device = torch.randperm(len(state))[:_LINEAR_SAMPLE], self.linear.bias.device
+            inputs, targets = self.encoder(send(state[rows], device)), self.actions.encode(send(action[rows], device))
+            self.linear.fit(
+                inputs.cpu(), targets.cpu(), (torch.ones(len(state)) if weights is None else weights)[None, rows]
+            )
+        fit_rows(self, [state, action], updates, advance, weights)
+
+    def forward(self, state: Tensor) -> Tensor:
+        inputs = self.encoder(state)
+        outputs = self.network(inputs)[0]
+        if self.linear is None:
+            return outputs
+        return torch.cat([outputs, self.linear(inputs)[0], self.linear.left.expand(len(inputs), -1)], 1)
 
     def loss(self, state: Tensor, action: Tensor) -> Tensor:
-        return -self.actions.log_prob(self.network(state)[0], action)
+        return -self.actions.log_prob(self(state), action)
 
     @torch.no_grad()
     def log_prob(self, state: Tensor, action: Tensor) -> Tensor:
@@ -99,8 +121,8 @@ class BehaviourPolicy(nn.Module):
     @torch.no_grad()
     def mean(self, state: Tensor) -> Tensor:
         """Of the encoded action."""
-        return self.actions.mean(self.network(state)[0])
+        return self.actions.mean(self(state))
 
     @torch.no_grad()
     def sample(self, state: Tensor, mask: Tensor | None, noise: torch.Generator) -> Tensor:
-        return self.actions.sample(self.network(state)[0], mask, noise)
+        return self.actions.sample(self(state), mask, noise)

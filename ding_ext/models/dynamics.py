@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ding_ext.models.fitting import Advance, fit_rows
 from ding_ext.models.history import History
-from ding_ext.models.networks import EnsembleLinear, bounded_log_std, ensemble
+from ding_ext.models.networks import LinearPart, bounded_log_std, ensemble
 from ding_ext.models.outliers import LoggedRange
 from ding_ext.models.rewards import RewardHead
 from ding_ext.upload import send
@@ -19,9 +19,7 @@ MEMBERS = 4
 _MOST_DEPENDENT_PARTS = 64
 #: A number may stay exactly as it is if it does so on this share of the log's steps.
 _STICKY = 0.3
-#: The linear part learns at this share of the network's rate.
-_LINEAR_RATE = 0.5
-_SAMPLE = 4000
+_SAMPLE, _LINEAR_SAMPLE = 4000, 20_000
 
 
 class Steps(NamedTuple):
@@ -90,14 +88,21 @@ class Dynamics(nn.Module):
         self._outputs = [numbers, numbers, numbers, self.rewards.outputs, 1, len(part), len(part)]
         inputs = history.size + self.encoder.outputs + self.actions.inputs
         self.network = ensemble(MEMBERS, [inputs, width, width, width, sum(self._outputs)])
-        #: Most plants are nearly linear, and a linear part holds beyond the logged actions too.
-        self.linear = EnsembleLinear(MEMBERS, inputs, numbers, gain=0)
+        self.linear = LinearPart(MEMBERS, inputs, numbers)
         #: What each value of a discrete part adds to the logits of the later parts.
         self.links = nn.Parameter(torch.zeros(MEMBERS, len(part), len(part)), 1 < parts <= _MOST_DEPENDENT_PARTS)
         self.is_later = nn.Buffer(part[:, None] < part)
 
     def fit(self, steps: Steps, weights: Tensor, folds: Tensor, updates: int, advance: Advance) -> None:
         """Member k never sees the rows of fold k."""
+        rows = torch.randperm(len(folds))
+        rows = rows[steps.done[rows] == 0][:_LINEAR_SAMPLE]
+        if len(self.sticky) and len(rows) > 2 * MEMBERS:
+            state, action, _, after, _ = (send(each, self.links.device) for each in steps.at(rows))
+            change = (self.encoder.split(after)[0] - self._numbers(state) - self.change_mean) / self.change_std
+            seen = weights[rows] * (folds[rows] != torch.arange(MEMBERS)[:, None])
+            self.linear.fit(self._inputs(state, action).cpu(), (change * (1 - self.sticky)).cpu(), seen)
+            self.linear.left.clamp_(min=self.sticky)
         fit_rows(self, steps, updates, advance, weights, folds)
         sample = [send(each, self.links.device) for each in steps.at(torch.randperm(len(folds))[:_SAMPLE])]
         with torch.no_grad():
@@ -105,22 +110,21 @@ class Dynamics(nn.Module):
         self.usual_disagreement.copy_(disagreement.cpu().quantile(0.99).clamp(min=1e-6))
 
     def forward(self, state: Tensor, action: Tensor) -> Outputs:
-        encoder = self.encoder
-        inputs = torch.cat([encoder(state), self.actions.encode(action)], -1)
+        encoder, inputs = self.encoder, self._inputs(state, action)
         change, log_std, stays, reward, termination, logits, by_offset = self.network(inputs).split(self._outputs, -1)
         if encoder.sizes:
             # A value also has a logit for its offset from the present one, so a count's "one less" is learned once.
             present = (encoder.split(state)[1] + encoder.starts)[..., encoder.part]
             offsets = (torch.arange(len(encoder.part), device=state.device) - present).remainder(encoder.size)
             logits = logits + 2 * by_offset.gather(-1, (offsets + encoder.starts[encoder.part]).expand_as(logits))
-        change = change + _LINEAR_RATE * self.linear(inputs)
+        change = change + self.linear(inputs) / self.linear.left
         return Outputs(change, bounded_log_std(log_std), stays, reward, termination[..., 0], logits)
 
     def loss(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, done: Tensor) -> Tensor:
         found = self(state, action)
         numbers, codes = self.encoder.split(next_state)
         change = numbers - self._numbers(state)
-        error = (change - self.change_mean) / self.change_std - found.change
+        error = (change - self.change_mean) / self._unit - found.change
         if self.training:
             # Weighting by the std (Seitzer and others, 2022) keeps hard rows from being passed off as noise.
             std = found.log_std.exp()
@@ -153,7 +157,7 @@ class Dynamics(nn.Module):
 
         before = self._numbers(state)
         change = own.change + own.log_std.exp() * send(torch.randn(before.shape, generator=noise), device)
-        change = change * self.change_std + self.change_mean
+        change = change * self._unit + self.change_mean
         if self._has_sticky:
             chance = send(torch.rand(before.shape, generator=noise), device)
             change = change * (chance >= self.sticky * own.stays.sigmoid())
@@ -175,7 +179,7 @@ class Dynamics(nn.Module):
             send(each, self.links.device).unflatten(0, (-1, MEMBERS)).transpose(0, 1) for each in steps
         )
         found, (numbers, codes) = self(state, action), self.encoder.split(next_state)
-        change = (found.change * self.change_std + self.change_mean) * (1 - self.sticky * found.stays.sigmoid())
+        change = (found.change * self._unit + self.change_mean) * (1 - self.sticky * found.stays.sigmoid())
         errors = (numbers - self._numbers(state) - change) / self.change_std * self._is_ordinary(numbers, codes)
         values = 2 * (self.encoder.one_hot(codes) - self._log_probs(found.logits, codes).exp())
         errors = torch.cat([errors, values], -1) * (1 - done[..., None])
@@ -186,6 +190,14 @@ class Dynamics(nn.Module):
     @cached_property
     def _has_sticky(self) -> bool:
         return bool(self.sticky.any())
+
+    def _inputs(self, state: Tensor, action: Tensor) -> Tensor:
+        return torch.cat([self.encoder(state), self.actions.encode(action)], -1)
+
+    @property
+    def _unit(self) -> Tensor:
+        """Of each number's predicted change: the spread of what the linear part leaves."""
+        return self.change_std * self.linear.left
 
     def _numbers(self, state: Tensor) -> Tensor:
         return self.encoder.split(state)[0][..., self.history.size :]

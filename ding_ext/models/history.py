@@ -1,6 +1,5 @@
 """What the models know beside the present state: when the episode began, and its last few steps."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,8 +10,11 @@ from ding_ext.models.states import StateEncoder
 #: The numbers of earlier steps that are tried, and the most values that those may add to a state.
 _LENGTHS, _MOST_VALUES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32), 256
 #: Earlier steps count if they explain this share of the variance of something that is predicted, by this many
-#: standard errors. As many are taken as give most of that gain.
-_LEAST_GAIN, _STANDARD_ERRORS, _MOST_OF_GAIN = 0.005, 3, 0.9
+#: standard errors.
+_LEAST_GAIN, _STANDARD_ERRORS = 0.005, 3
+#: Then enough are taken to come within this factor of the least error, and at least this many: under a controller that
+#: explores little, a dead time does not show in the errors, and only a model that allows for one can say so.
+_NEAR_THE_LEAST, _FEWEST_STEPS = 1.02, 12
 _FEATURES, _FOLDS, _RIDGE = 128, 4, 10.0
 
 
@@ -73,9 +75,13 @@ def useful_length(history: History, steps: Tensor, timesteps: Tensor, inputs: Te
             found.append(targets - rows[:, :size] @ torch.linalg.solve(others, (cross - own_cross)[:size]).float())
         return torch.cat(found).square()
 
-    without, gains = squared_errors(0), []
+    without, means, helped = squared_errors(0), [], torch.zeros(errors.shape[1], dtype=torch.bool)
     for length in lengths:
-        gain = without - squared_errors(length)
-        is_real = gain.mean(0) > (_STANDARD_ERRORS * gain.std(0) / len(gain) ** 0.5).clamp(min=_LEAST_GAIN)
-        gains.append(float((gain.mean(0) * is_real).sum()))
-    return lengths[int(np.argmax(np.array(gains) >= _MOST_OF_GAIN * max(gains)))] if max(gains) else 0
+        gain = without - (found := squared_errors(length))
+        helped |= gain.mean(0) > (_STANDARD_ERRORS * gain.std(0) / len(gain) ** 0.5).clamp(min=_LEAST_GAIN)
+        means.append(found.mean(0))
+    if not helped.any():
+        return 0
+    table = torch.stack(means)[:, helped]
+    enough = (table <= _NEAR_THE_LEAST * table.amin(0)).int().argmax(0).max()
+    return max(lengths[int(enough)], min(_FEWEST_STEPS, lengths[-1]))

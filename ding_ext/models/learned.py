@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ding_ext.models.behaviour import BehaviourPolicy
 from ding_ext.models.dynamics import Dynamics
 from ding_ext.models.encoded import EncodedLog
-from ding_ext.models.fitting import BATCH, Stages, fit_once, fit_rows
+from ding_ext.models.fitting import BATCH, Stages, fit_once
 from ding_ext.models.history import useful_length
 from ding_ext.models.outliers import standardiser
 
@@ -60,7 +60,7 @@ class LearnedModels:
 
     def _fit_behaviour(self, model: BehaviourPolicy, state: Tensor, label: str) -> None:
         updates = self._updates // 2 + 1
-        fit_rows(model, [state, self.steps.action], updates, self._stages(label, updates), self.log.weights)
+        model.fit(state, self.steps.action, self.log.weights, updates, self._stages(label, updates))
 
     def _history_length(self) -> int:
         log, history, rows = self.log, self.log.history(0), self.log.sample()

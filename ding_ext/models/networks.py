@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+from sklearn.linear_model import RidgeCV
 from torch import Tensor, nn
+
+_RIDGES = [10.0**power for power in range(-3, 6)]
+_LEAST_LEFT = 0.01
 
 
 class EnsembleLinear(nn.Module):
@@ -26,6 +30,34 @@ def ensemble(members: int, sizes: Sequence[int]) -> nn.Sequential:
 
 def bounded_log_std(outputs: Tensor) -> Tensor:
     return 7 * (outputs + 1).sigmoid() - 6
+
+
+class LinearPart(nn.Module):
+    """A ridge regression that a network builds on, for each member of an ensemble. Until it is fitted it gives 0.
+
+    Most plants and controllers are nearly linear. Least squares finds an effect that shows only in a small dither, which
+    gradient steps would take very long to resolve, and it holds beyond the logged range.
+    """
+
+    def __init__(self, members: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(torch.zeros(members, inputs, outputs))
+        self.bias = nn.Buffer(torch.zeros(members, 1, outputs))
+        #: The standard deviation of what is left of each output.
+        self.left = nn.Buffer(torch.ones(outputs))
+
+    def fit(self, inputs: Tensor, targets: Tensor, weights: Tensor) -> None:
+        """`weights` are (members, N), and the `targets` have a spread of about 1."""
+        scale = inputs.std(0).clamp(min=0.1).double()
+        for member, own in enumerate(weights.double() + 1e-9):
+            model = RidgeCV(_RIDGES, alpha_per_target=True).fit(inputs.double() / scale, targets.double(), own.numpy())
+            self.weight[member] = torch.tensor(model.coef_).reshape(targets.shape[1], -1).T / scale[:, None]
+            self.bias[member] = torch.tensor(model.intercept_)
+        errors = self(inputs.to(self.bias.device)).cpu() - targets
+        self.left.copy_(errors.square().mean((0, 1)).sqrt().clamp(min=_LEAST_LEFT))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, inputs.expand(len(self.bias), -1, -1), self.weight)
 
 
 class RandomFeatures:
