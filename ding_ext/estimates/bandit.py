@@ -126,7 +126,9 @@ class Bandit:
         sampled, found = log.difference(scored, own, nothing, np.ones(len(scored), bool))
         value, below, above = found.margins
         below, above = min(below, value - log.rewards.min()), min(above, log.rewards.max() - value)
-        warnings = [_no_overlap("policy", self._share(scored, own.unknown))] if _is_mostly_bounds(sampled, found) else []
+        warnings = (
+            [_no_overlap("policy", self._share(scored, own.unknown))] if _is_mostly_bounds(sampled, found) else []
+        )
         weights = log.weights[scored] * own.ratios
         return replace(
             found.with_margins(value, max(float(below), 0), max(float(above), 0)),
@@ -156,7 +158,9 @@ class Bandit:
         _, name, named, fair, rival = self._constant
         if not choice.differs_from(named).any():
             fair, rival = choice, own
-        return Baseline(name, self._share(scored, rival.values), self._gain(scored, own, rival, choice.differs_from(fair)))
+        return Baseline(
+            name, self._share(scored, rival.values), self._gain(scored, own, rival, choice.differs_from(fair))
+        )
 
     def _name(self, action: np.ndarray) -> str:
         if self._labels:

@@ -16,7 +16,7 @@ from ding_ext.models.outliers import standardiser
 
 #: Raise this whenever the same log would give other models or results, so that cached ones are not used.
 METHOD = 3
-_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 20, 400, 5000
+_EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 20, 400, 4500
 
 
 class LearnedModels:
@@ -27,7 +27,7 @@ class LearnedModels:
     ) -> None:
         """Fit the models to `log`, unless the file `cache` has them."""
         self.log, self.device, self._stages = log, device, stages
-        self._width = 128 if len(log.data) > 10_000 else 64
+        self._width = 96 if len(log.data) > 10_000 else 64
         self._updates = updates or min(max(_EPOCHS * len(log.data) // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
         times = log.data.episode_times
         inputs = METHOD, log.data.checksum(), self._updates, None if times is None else times.tobytes()
@@ -59,7 +59,7 @@ class LearnedModels:
         return {**models.state_dict(), "history": torch.tensor(length)}
 
     def _fit_behaviour(self, model: BehaviourPolicy, state: Tensor, label: str) -> None:
-        updates = self._updates // 2 + 1
+        updates = self._updates // 3 + 100
         model.fit(state, self.steps.action, self.log.weights, updates, self._stages(label, updates))
 
     def _history_length(self) -> int:
