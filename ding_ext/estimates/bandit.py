@@ -24,13 +24,15 @@ from ding_ext.models.tabular import Contexts
 from ding_ext.spec.inputs import Observation
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK
-from ding_ext.tree import Tree, leaves, map_tree
+from ding_ext.tree import Tree, leaves, map_tree, stack_rows
 
 #: Wider inputs are projected: to the first width for the longest logs, and at most to the second.
 _WIDTHS, _MOST_VALUES = (512, 1536), 100_000_000
 #: The flags of a longer mask are no features.
 _LONGEST_MASK = 64
-_FURTHEST, _PROBES, _MOST_PROBED = 10, 1000, 200
+_FURTHEST = 10
+#: The strongest feature is sought in this many rows, among at most this many values. A larger factor says no more.
+_PROBES, _MOST_PROBED, _MOST_ODDS = 1000, 200, 1000.0
 
 
 class Bandit:
@@ -50,11 +52,9 @@ class Bandit:
         if width > most:
             self._projection = SparseRandomProjection(most, random_state=0).fit(np.zeros((1, width), np.float32))
 
-        timed, parts = data.with_view(time=data.episode_times is not None), dict[str, list[np.ndarray]]()
-        for block in blocks(len(self._rows), self._row_bytes + 8 * width):
-            for name, values in self._columns(timed[self._rows[block]]).items():
-                parts.setdefault(name, []).append(values)
-        columns = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+        self._is_timed = data.episode_times is not None
+        timed, parts = data.with_view(time=self._is_timed), blocks(len(self._rows), self._row_bytes + 8 * width)
+        columns = stack_rows([self._columns(timed[self._rows[part]]) for part in parts], np.concatenate)
         weights = data.row_weights[self._rows]
         contexts = Contexts(columns["features"], weights / weights.mean())
         actions, mask, log_volume = columns["action"], columns.get(MASK), 0.0
@@ -177,12 +177,14 @@ class Bandit:
             if not self._labels or choice.dtype.kind != "f":
                 parts.append(self._log.choice_of(rows, self._encoded(choice)))
                 continue
-            chances, logged = choice[:, self._by_count].astype(float), (np.arange(len(rows)), self._log.actions[rows])
-            agreement = chances[logged] / chances.sum(1)
-            chances[logged] = 0
+            chances = choice[:, self._by_count].astype(float)
+            places, logged = np.arange(len(rows)), self._log.actions[rows]
+            agreement = chances[places, logged] / chances.sum(1)
+            chances[places, logged] = 0
             sums = chances.cumsum(1)
-            parts.append(Choice(agreement, (sums > random.random((len(rows), 1)) * sums[:, -1:]).argmax(1)))
-        return Choice(*(np.concatenate([vars(each)[name] for each in parts]) for name in ("agreement", "other")))
+            other = (sums > random.random((len(rows), 1)) * sums[:, -1:]).argmax(1)
+            parts.append(Choice(agreement, other, chances[places, other]))
+        return Choice(**stack_rows(list(map(vars, parts)), np.concatenate))
 
     def _encoded(self, actions: np.ndarray) -> np.ndarray:
         if self._labels:
@@ -204,7 +206,7 @@ class Bandit:
         if self._labels and (mask := self._mask_in(batch)) is not None:
             found[MASK] = mask.numpy()
             features += [found[MASK]] if len(self._labels) <= _LONGEST_MASK else []
-        if self._data.episode_times is not None:
+        if self._is_timed:
             features.append(batch["time"].numpy() * np.float32(math.sqrt(3)))
         return {**found, "action": batch["action"].numpy(), "features": np.column_stack(features)}
 
@@ -218,10 +220,10 @@ class Bandit:
         for name, changed in self._with_each_shuffled(features) if self._log.logger.uses_features else ():
             moves[name] = math.sqrt(np.square(self._log.logger.log_odds(changed, actions) - usual).mean() / 2)
         name = max(moves, key=moves.__getitem__, default=None)
-        return (None, None) if name is None else (name, math.exp(moves[name]))
+        return (None, None) if name is None else (name, min(math.exp(moves[name]), _MOST_ODDS))
 
     def _with_each_shuffled(self, features: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        if self._data.episode_times is not None:
+        if self._is_timed:
             yield "time", np.column_stack([features[:, :-1], np.roll(features[:, -1], 1)])
         if self._row_bytes > 8 * (len(self._labels) + _MOST_PROBED):
             return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -31,6 +31,8 @@ class Choice:
 
     agreement: np.ndarray
     other: np.ndarray
+    #: The policy's own probability of `other`.
+    other_chance: np.ndarray
 
     def differs_from(self, rival: Choice) -> np.ndarray:
         same_other = (self.other == rival.other).reshape(len(self.other), -1).all(1)
@@ -84,13 +86,16 @@ class Decisions:
 
     def choice_of(self, rows: np.ndarray, actions: np.ndarray) -> Choice:
         """Of a policy that takes these actions for certain."""
-        return Choice(1.0 * (actions == self.actions[rows]) if self._count else np.zeros(len(rows)), actions)
+        agreement = 1.0 * (actions == self.actions[rows]) if self._count else np.zeros(len(rows))
+        return Choice(agreement, actions, np.ones(len(rows)))
 
     def scores(self, scored: np.ndarray, choice: Choice) -> Scores:
         """For the rows with these numbers. It works on pairs of a row and an action that the policy may take there."""
         shares = np.append(choice.agreement, 1 - choice.agreement)
-        places = np.tile(np.arange(len(scored)), 2)[shares > 0]
-        actions, shares = np.concatenate([self.actions[scored], choice.other])[shares > 0], shares[shares > 0]
+        taken = shares > 0
+        shares = shares[taken]
+        places = np.tile(np.arange(len(scored)), 2)[taken]
+        actions = np.concatenate([self.actions[scored], choice.other])[taken]
         rows = scored[places]
         weights, matches = self.weights[rows], self.logger.matches(rows, actions)
         chances = self.logger.chance_for_policy(rows, actions, shares, np.isin(np.arange(len(self.rewards)), scored))
@@ -100,14 +105,15 @@ class Decisions:
             return np.bincount(places, values, len(scored))
 
         if not covered.any():
-            scores = Scores.known(self.rewards[scored], 1)
-            return Scores(**{**vars(scores), "unknown": by_row(shares * ~matches)})
+            return replace(Scores.known(self.rewards[scored], 1), unknown=by_row(shares * ~matches))
         fitted = _calibrated(chances, matches, weights * shares * covered)
         chances = fitted if self.propensities is None else self.propensities[rows] * self.logger.volume(actions)
         inside = shares * covered
-        ratios, expected = inside * matches / chances, inside**2 / fitted
+        ratios = inside * matches / chances
+        if_matched = np.append(choice.agreement, choice.other_chance)[taken] * covered / fitted
         mean_ratio = float(weights @ ratios / (weights @ inside))
-        variance = max(weights**2 @ (ratios - inside) ** 2, weights**2 @ (expected - inside**2))
+        # A sample that lacks the rare large weights understates their variance.
+        variance = max(weights**2 @ (ratios - inside) ** 2, weights**2 @ (inside * (if_matched - inside)))
         faults = _faults(weights * ratios, mean_ratio, np.sqrt(variance) / (weights @ inside))
 
         ratios /= mean_ratio
@@ -118,7 +124,7 @@ class Decisions:
         return Scores(
             by_row(values + outside * self.rewards[rows]),
             by_row(ratios + outside),
-            by_row(expected + outside),
+            by_row(inside * if_matched + outside),
             by_row(outside * ~matches),
             by_row((ratios - inside).clip(0)),
             by_row(ratios * (predicted - self._predicted[rows])),
@@ -142,14 +148,16 @@ class Decisions:
             (end - np.average(self.rewards, weights=self.weights)) * self.weights[self.rewards == end].mean()
             for end in (low, high)
         ]
-        typical = [_typical_ratio(own, counted), -_typical_ratio(rival, counted)]
-        unseen = np.outer(typical, extremes).ravel() / self.weights[scored].sum()
-        below, above = _margins(shares * (gains - value), unseen)
-        # The reward model alone vouches for the slope inside a box, so the interval also holds the value without it.
-        smoothing = float(counted @ (own.smoothing - rival.smoothing))
-        sampled = Estimate().with_margins(value, below + max(smoothing, 0), above + max(-smoothing, 0))
+        unseen = (
+            np.outer([_typical_ratio(own, counted), -_typical_ratio(rival, counted)], extremes).ravel()
+            / self.weights[scored].sum()
+        )
+        terms = shares * (gains - value)
+        # The reward model alone vouches for the slope inside a box, so its part may be wrong by all of itself.
+        smoothing = abs(float(counted @ (own.smoothing - rival.smoothing)))
+        below, above = _margin(-terms, -unseen) + smoothing, _margin(terms, unseen) + smoothing
+        sampled = Estimate().with_margins(value, below, above)
         fall, rise = self.rewards[scored] - low, high - self.rewards[scored]
-        _, below, above = sampled.margins
         below += float(counted @ (own.unknown * fall + rival.unknown * rise))
         above += float(counted @ (own.unknown * rise + rival.unknown * fall))
         return sampled, sampled.with_margins(value, below, above)
@@ -249,20 +257,19 @@ def _faults(weights: np.ndarray, mean_ratio: float, error: float) -> tuple[str, 
 
 
 def _typical_ratio(scores: Scores, counted: np.ndarray) -> float:
-    """The importance weight of a match, for a row drawn at random: as seen, or as expected if large ones are missing."""
+    """The importance weight of the match that stands for a random row: as seen, or as expected if that is more."""
     if not counted.any():
         return 0.0
     return float(max(counted @ scores.ratios**2, counted @ scores.expected_squares) / counted.sum())
 
 
-def _margins(terms: np.ndarray, unseen: np.ndarray) -> tuple[float, float]:
-    """How far the 95% interval of a sum reaches below and above it, from its centred terms.
+def _margin(terms: np.ndarray, unseen: np.ndarray) -> float:
+    """How far the 95% interval of a sum reaches above it, from its centred terms.
 
-    It is the Bayesian bootstrap's, by its first three cumulants, with half a row for each `unseen` term. For the rate
-    of a rare event that is Jeffreys's interval, which stays calibrated when no event has been seen.
+    It is the Bayesian bootstrap's, by its first three cumulants, with half a row for each `unseen` term that would
+    raise the sum. For the rate of a rare event that is Jeffreys's bound, which holds even if no event has been seen.
     """
-    shift, variance, third = (np.sum(terms**power) + np.sum(unseen**power) / 2 for power in (1, 2, 3))
+    shift, variance, third = (np.sum(terms**power) + np.sum(unseen.clip(0) ** power) / 2 for power in (1, 2, 3))
     if not variance > 0:
-        return 0.0, 0.0
-    low, high = pearson3.ppf([0.025, 0.975], 2 * third / variance**1.5, shift, np.sqrt(variance))
-    return max(-float(low), 0), max(float(high), 0)
+        return 0.0
+    return max(float(pearson3.ppf(0.975, 2 * third / variance**1.5, shift, np.sqrt(variance))), 0)

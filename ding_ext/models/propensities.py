@@ -14,15 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from ding_ext.data.episodes.columns import blocks
-from ding_ext.models.tabular import (
-    FEWEST_ROWS,
-    MOST_ARMS,
-    Contexts,
-    Regression,
-    boosted_trees,
-    step_size,
-    tree_inputs,
-)
+from ding_ext.models.tabular import FEWEST_ROWS, MOST_ARMS, Contexts, Regression, boosted_trees, step_size
 
 _LEAST_CHANCE = 1e-9
 #: Inverse penalties for the logistic model. Each is tried only if the one before it has helped.
@@ -63,20 +55,24 @@ class Logger(ABC):
         spare = np.flatnonzero(~is_scored)
         borrowed = np.random.default_rng(0).choice(len(rows), len(spare), p=shares / shares.sum())
         order = np.argsort(np.append(rows, spare), kind="stable")
-        rows_, actions_ = np.append(rows, spare)[order], np.concatenate([actions, actions[borrowed]])[order]
-        weights = np.append(shares, np.ones(len(spare)))[order] * self._contexts.weights[rows_]
-        return self._refined(rows_, actions_, weights)[np.argsort(order)[: len(rows)]]
+        all_rows = np.append(rows, spare)[order]
+        all_actions = np.concatenate([actions, actions[borrowed]])[order]
+        weights = np.append(shares, np.ones(len(spare)))[order] * self._contexts.weights[all_rows]
+        return self._refined(all_rows, all_actions, weights)[np.argsort(order)[: len(rows)]]
 
     def _refined(self, rows: np.ndarray, actions: np.ndarray, weights: np.ndarray) -> np.ndarray:
         contexts, matches, prior = self._contexts, self.matches(rows, actions), self.chance(rows, actions)
-        given = np.column_stack([_log_odds(prior), tree_inputs(np.zeros((len(rows), 0)), actions)])
         found = np.zeros(len(rows))
+
+        def inputs(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return np.column_stack([contexts.features[rows[pairs]], prior[pairs]]), actions[pairs]
+
         for seen, held_out in contexts.splits(rows):
             if min(matches[seen].sum(), (~matches[seen]).sum()) < FEWEST_ROWS:
                 return prior
-            inputs = tree_inputs(contexts.features[rows[seen]], given[seen])
-            trees = boosted_trees(inputs, matches[seen], weights[seen], actions.ndim == 1)
-            found[held_out] = contexts.predicted(partial(_match_chance, trees), rows[held_out], given[held_out])
+            predict = boosted_trees(*inputs(seen), matches[seen], weights[seen])
+            for part in blocks(len(held_out), 32 * contexts.features.shape[1]):
+                found[held_out[part]] = predict(*inputs(held_out[part]))
         before, after = (np.where(matches, each, 1 - each) for each in (prior, found))
         step = step_size(partial(_log_losses, before, after), weights)
         return np.where(prior > 0, prior + step * (found - prior), 0)
@@ -149,7 +145,7 @@ class ContinuousLogger(Logger):
         super().__init__(contexts, actions)
         rows, none = np.arange(len(contexts)), actions[:, :0]
         self._models = [Regression(contexts, none, part) for part in actions.T]
-        self.uses_features = bool(np.ptp([model(rows[:100], none[:100]) for model in self._models], axis=1).any())
+        self.uses_features = not all(model.is_constant for model in self._models)
         self._means = np.column_stack([model(rows, none) for model in self._models])
         variances = np.average(np.square(actions - self._means), 0, contexts.weights)
         self._std = np.sqrt(variances).clip(1e-3)
@@ -174,10 +170,6 @@ class ContinuousLogger(Logger):
     def _in_box(self, distances: np.ndarray) -> np.ndarray:
         sides = ndtr((self._reach - distances) / self._std) - ndtr((-self._reach - distances) / self._std)
         return sides.prod(1).clip(1e-300)
-
-
-def _match_chance(trees: LogisticRegression, features: np.ndarray, given: np.ndarray) -> np.ndarray:
-    return trees.predict_proba(tree_inputs(features, given))[:, 1]
 
 
 def _log_odds(chances: np.ndarray) -> np.ndarray:

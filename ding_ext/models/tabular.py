@@ -7,7 +7,6 @@ out-of-fold loss, and only if they do so by more than chance. So features that a
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -27,7 +26,7 @@ FOLDS = 3
 FEWEST_ROWS, MOST_ARMS = 20, 32
 #: One fit reads at most this many values, which bounds its time and memory.
 _MOST_VALUES = 4_000_000
-_MOST_PRODUCTS, _MOST_CATEGORIES = 256, 250
+_MOST_PRODUCTS, _BINS, _SAMPLE = 256, 200, 4000
 _PENALTIES = np.logspace(-1, 5, 7)
 
 
@@ -65,28 +64,38 @@ def step_size(losses: Callable[[float], np.ndarray], weights: np.ndarray) -> flo
     return step if gains.sum() > np.sqrt(len(gains)) * gains.std() else 0.0
 
 
-def boosted_trees(inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, categories: bool) -> Any:
-    """A classifier if the targets are flags. With `categories`, the last input is a discrete action."""
-    kind = HistGradientBoostingClassifier if targets.dtype == bool else HistGradientBoostingRegressor
-    trees = kind(
+def boosted_trees(features: np.ndarray, actions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Predictor:
+    """For targets that are flags, it predicts their chance."""
+    discrete, classifies = actions.ndim == 1, targets.dtype == bool
+    # scikit-learn takes minutes to find weighted quantiles, unless the values are few already.
+    edges = np.quantile(_side_by_side(features[:_SAMPLE], actions[:_SAMPLE]), np.linspace(0, 1, _BINS), axis=0).T
+
+    def binned(given: np.ndarray, taken: np.ndarray) -> np.ndarray:
+        columns = list(map(np.searchsorted, edges, _side_by_side(given, taken).T))
+        # Discrete actions are numbered from the most frequent, so the rarest share a category.
+        return np.array([*columns[:-1], taken.clip(max=_BINS)] if discrete else columns, np.float64).T
+
+    trees = (HistGradientBoostingClassifier if classifies else HistGradientBoostingRegressor)(
         learning_rate=0.2,
         max_iter=100,
         max_leaf_nodes=12,
         min_samples_leaf=FEWEST_ROWS,
         l2_regularization=1.0,
-        categorical_features=[inputs.shape[1] - 1] if categories else None,
+        categorical_features=[features.shape[1]] if discrete else None,
         early_stopping=True,
         validation_fraction=0.2,
         n_iter_no_change=4,
         tol=1e-4 * float(targets.var()),
         random_state=0,
     )
-    return trees.fit(inputs, targets, sample_weight=weights if np.ptp(weights) else None)
+    trees.fit(binned(features, actions), targets, sample_weight=weights if np.ptp(weights) else None)
+    if classifies:
+        return lambda given, taken: trees.predict_proba(binned(given, taken))[:, 1]
+    return lambda given, taken: trees.predict(binned(given, taken))
 
 
-def tree_inputs(features: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """Discrete actions are numbered from the most frequent, so the rarest share a category."""
-    return np.column_stack([features, actions if actions.ndim > 1 else actions.clip(max=_MOST_CATEGORIES)])
+def _side_by_side(features: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    return np.column_stack([features, actions])
 
 
 class Regression:
@@ -97,6 +106,7 @@ class Regression:
         targets = targets.clip(*outlier_bounds(targets))
         self._mean = float(np.average(targets, weights=weights))
         self._scale = float(targets.std()) or 1.0
+        self._range = targets.min(), targets.max()
         #: Each stage's step size, and its predictor for each fold.
         self._stages: list[tuple[float, list[Predictor]]] = []
         # Each fold's models are fitted to what its earlier stages have left.
@@ -110,12 +120,16 @@ class Regression:
             change = self._out_of_fold(predictors, rows, actions)
             if step := step_size(partial(_squared_errors, left[own], change), weights):
                 self._stages.append((step, predictors))
-                if learner is not _trees:  # the last stage
+                if learner is not boosted_trees:  # the last stage
                     left -= step * np.stack([contexts.predicted(each, rows, actions) for each in predictors])
 
     def __call__(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
         changes = (step * self._out_of_fold(predictors, rows, actions) for step, predictors in self._stages)
-        return self._mean + self._scale * sum(changes, np.zeros(len(rows)))
+        return np.clip(self._mean + self._scale * sum(changes, np.zeros(len(rows))), *self._range)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self._stages
 
     def at(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """For features that are not the log's, by the first fold's models."""
@@ -135,8 +149,8 @@ def _squared_errors(left: np.ndarray, change: np.ndarray, step: float) -> np.nda
 
 def _learners(actions: np.ndarray) -> list[Learner]:
     if actions.ndim == 1:
-        return [_arm_means, _shared_slopes, _own_slopes, _trees]
-    return [partial(_ridge_on, tree_inputs), partial(_ridge_on, _second_order), _trees]
+        return [_arm_means, _shared_slopes, _own_slopes, boosted_trees]
+    return [partial(_ridge_on, _side_by_side), partial(_ridge_on, _second_order), boosted_trees]
 
 
 def _ridge(inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> RidgeCV:
@@ -185,11 +199,6 @@ def _ridge_on(
 
 def _second_order(features: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """With the squares, and if they are few, the products of the action's parts with all inputs."""
-    inputs = tree_inputs(features, actions)
+    inputs = _side_by_side(features, actions)
     few = inputs.shape[1] * actions.shape[1] <= _MOST_PRODUCTS
     return np.column_stack([inputs, inputs**2, *(inputs * part[:, None] for part in actions.T if few)])
-
-
-def _trees(features: np.ndarray, actions: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Predictor:
-    trees = boosted_trees(tree_inputs(features, actions), targets, weights, actions.ndim == 1)
-    return lambda given, taken: trees.predict(tree_inputs(given, taken))
