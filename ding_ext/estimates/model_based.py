@@ -199,13 +199,18 @@ def _difference(own: _Valued, other: _Valued) -> Estimate:
     spread = math.hypot(spread, _SHARED_ERROR * in_models, _SHARED_ERROR * float(own.played.assumed.mean()))
 
     corrections = own.correction.by_episode - other.correction.by_episode
-    value, count = in_models + float(corrections.sum()), len(corrections)
-    sampling = abs(value - in_models)
+    correction, count = float(corrections.sum()), len(corrections)
+    sampling = abs(correction)
     if count > 1:
         sampling = float(stats.t.ppf(0.975, count - 1) * corrections.std(ddof=1)) * math.sqrt(count)
+    sampling = math.hypot(sampling, 1.96 * (own.correction.unchecked - other.correction.unchecked))
+    # The correction is a noisy reading of the models' error, and is shrunk as such. That error is expected to be about
+    # as large as the members' spread, and twice the sampling error of the whole log, whose noise they may have learned.
+    expected = spread**2 + 4 * own.correction.share_scored * sampling**2
+    share = expected / (expected + sampling**2 or 1)
+    value = in_models + share * correction
     unmatched = float(np.linalg.norm(own.correction.unmatched - other.correction.unmatched))
-    unchecked = own.correction.unchecked - other.correction.unchecked
-    margin = math.hypot(spread, sampling, 1.96 * unmatched, 1.96 * unchecked)
+    margin = math.hypot(spread, math.sqrt(share) * sampling, 1.96 * unmatched)
     DEBUG.update(
         raw=in_models,
         corr=float(corrections.sum()),
