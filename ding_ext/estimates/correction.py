@@ -37,6 +37,8 @@ class Correction:
     unmatched: np.ndarray
     #: The standard deviation of the error in what the scored rows could not match.
     unchecked: float
+    #: The share of the log's rows that were scored.
+    share_scored: float
     #: The share of the policy's steps whose action the logger gives next to no chance.
     share_outside: float
     #: The part of each checked episode's return that the models did not foresee, and those episodes' weights.
@@ -106,6 +108,7 @@ class Corrector:
             by_episode=np.bincount(scored.episodes, weighted),
             unmatched=unmatched.numpy(),
             unchecked=float(solution.norm()) * noise**0.5,
+            share_scored=len(scored.rows) / len(log.data),
             share_outside=float(played.visits @ self._outside(action, departures).float() / played.visits.sum()),
             surprises=np.bincount(everything.episodes, errors * discount ** log.timesteps[everything.rows]),
             weights=np.bincount(everything.episodes, everything.weights) / np.bincount(everything.episodes),

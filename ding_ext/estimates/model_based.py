@@ -214,7 +214,7 @@ def _difference(own: _Valued, other: _Valued) -> Estimate:
     DEBUG.update(
         raw=in_models,
         corr=float(corrections.sum()),
-        parts=(spread, sampling, 1.96 * unmatched, 1.96 * unchecked),
+        parts=(spread, sampling, 1.96 * unmatched, share),
         bonus=own.played.bonus,
         obonus=other.played.bonus,
         out=own.correction.share_outside,

@@ -80,6 +80,7 @@ class LearnedWorld:
         sums = torch.zeros(5, len(self.state), dtype=torch.float64)
         self._returns, self._extrapolated, self._steps, self._outside_returns, self._outside_steps = sums
         self._beyond = torch.zeros(len(self._log.names), dtype=torch.float64)
+        self._was_beyond = torch.zeros(len(self.state), len(self._beyond), dtype=torch.bool)
         self._kept: list[tuple[Tensor, ...]] = []
         return self._log.observation(self.state)
 
@@ -102,7 +103,9 @@ class LearnedWorld:
         self._extrapolated += weight * reward * (self._time >= self._covered)
         self._outside_steps += weight * (1 - self._confidence)
         self._outside_returns += weight * (1 - self._confidence) * reward
-        self._beyond += (weight * (1 - ending)) @ beyond.double()
+        # A state counts once an episode has gone on from it. The models overshoot where episodes terminate.
+        self._beyond += (weight * (1 - ending)) @ self._was_beyond.double()
+        self._was_beyond = beyond
         order = torch.randperm(len(weight), generator=self._noise)
         kept = order[self._alive[order] > 0][: self._kept_each_step]
         visits = (weight.mean() / len(kept)).float().expand(len(kept))
