@@ -60,11 +60,12 @@ def fit_rows(
     drawn = torch.multinomial(weights * ~is_held_out + 1e-20, steps * size, True)
     trained = [each for each in model.parameters() if each.requires_grad]
     soaps = {each: Soap(each) for each in trained if max(each.shape) <= _WIDEST}
-    adam = torch.optim.Adam([{"params": [each for each in trained if each not in soaps]}])
+    wide = [each for each in trained if each not in soaps]
+    adam = torch.optim.Adam(wide) if wide else None
 
     def batch(rows: Tensor) -> list[Tensor]:
-        rows = send(rows, device)
-        return [each[rows] for each in columns]
+        flat = send(rows.flatten(), device)
+        return [each.index_select(0, flat).unflatten(0, rows.shape) for each in columns]
 
     average, kept = copy.deepcopy(model).requires_grad_(False).eval(), model
     pairs = list(zip(average.parameters(), model.parameters(), strict=True))
@@ -80,8 +81,9 @@ def fit_rows(
         rate = _RATE * min((done + 1 / steps) / _WARM_UP, 1 - done)
         for parameter, soap in soaps.items():
             soap.step(parameter.grad, rate)
-        adam.param_groups[0]["lr"] = _ADAM_SHARE * rate
-        adam.step()
+        if adam is not None:
+            adam.param_groups[0]["lr"] = _ADAM_SHARE * rate
+            adam.step()
         for averaged, parameter in pairs:
             averaged.lerp_(parameter.detach(), max(1 / (_AVERAGED * steps + 1), 4 / (step + 3)))
         is_due = step * _VALIDATIONS // steps > (step - 1) * _VALIDATIONS // steps

@@ -12,8 +12,6 @@ from forks import capped
 from ding_ext import OfflineDataset, OfflineError, estimate_return, load_dataset, load_policy
 from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
 from ding_ext.estimates.objective import Objective, logged_returns
-from ding_ext.estimates.results import Diagnostic, Estimate
-from ding_ext.estimates.verdict import combined, corrected
 from ding_ext.settings import Settings
 from dizoo_examples import fares
 
@@ -22,9 +20,8 @@ COLUMNS["obs"] = ["route", "days_left", "seats_left", "rival_fare"]
 
 
 def judge(dataset, policy, objective=None, **settings):
-    comparison = Comparison(dataset, Settings(**{"fqe_steps": 500, **settings}), torch.device("cpu"), quietly, None)
-    with torch.no_grad():
-        return comparison.judge(policy, objective or Objective.of(dataset, None, None, 0.99))[0]
+    comparison = Comparison(dataset, Settings(**{"model_steps": 200, **settings}), torch.device("cpu"), quietly, None)
+    return comparison.judge(policy, objective or Objective.of(dataset, None, None, 0.99))
 
 
 def drift(episodes, length, actions=(-1, 1), obs_unit=1, reward_unit=1, wild=None):
@@ -44,15 +41,14 @@ def drift(episodes, length, actions=(-1, 1), obs_unit=1, reward_unit=1, wild=Non
 
 def test_rules_on_a_table_get_its_columns_and_the_right_verdicts():
     log = load_dataset(fares.make_log(1000), columns=COLUMNS)
-    comparison = Comparison(log, Settings(fqe_steps=500), torch.device("cpu"), quietly, None)
+    comparison = Comparison(log, Settings(model_steps=300), torch.device("cpu"), quietly, None)
     logged, names = fares.revenue(fares.desk), fares.FARES.index.to_numpy()
     rules = {
         "better": lambda rows: np.where(rows.route == "capital", "peak", "standard"),
         "worse": lambda rows: np.where(rows.on_sale.str.contains("saver"), "saver", "premium"),
     }
     for verdict, rule in rules.items():
-        with torch.no_grad():
-            found = comparison.judge(rule, Objective(20, fares.DISCOUNT))[0]
+        found = comparison.judge(rule, Objective(20, fares.DISCOUNT))
         gain = fares.revenue(lambda rows, rule=rule: rule(rows)[:, None] == names) - logged
         assert found.verdict == verdict and found.low < gain < found.high
     assert found.divergence["actions"] == sorted(names) and np.sum(found.divergence["pairs"]) == pytest.approx(
@@ -73,15 +69,26 @@ def test_any_function_at_any_horizon_and_discount():
 
 def test_a_policy_that_leaves_the_log_is_not_called_better():
     found = judge(drift(100, 20, actions=(-0.1, 0.1)), lambda obs: np.ones(len(obs)))
-    assert found.verdict == "unclear" and "more varied actions" in found.advice[0] and found.share_outside > 0.9
+    assert found.verdict == "unclear" and "more varied actions" in found.advice[-1] and found.share_outside > 0.9
 
 
-def test_a_log_whose_observations_hide_the_state_is_not_trusted():
+def test_what_the_observations_hide_is_taken_from_the_history():
     """Only the first step pays, and nothing in an observation says which step it is."""
     random, first = np.random.default_rng(0), np.arange(4000) % 20 == 0
     columns = dict(obs=np.zeros((4000, 1)), next_obs=np.zeros((4000, 1)), action=random.integers(2, size=4000))
     log = OfflineDataset.from_arrays(**columns, reward=1.0 * first, truncated=np.roll(first, -1), terminated=0 * first)
     found = judge(log, lambda obs: np.ones(len(obs), int), Objective(20, 0.5))
+    assert found.trusted and found.policy.value == pytest.approx(1, abs=0.05)
+
+
+def test_models_that_miss_the_logs_own_return_are_not_trusted():
+    """The same log with episodes too long for any history: only step 40 pays."""
+    random, steps = np.random.default_rng(0), np.arange(4000) % 200
+    columns = dict(obs=np.zeros((4000, 1)), next_obs=np.zeros((4000, 1)), action=random.integers(2, size=4000))
+    log = OfflineDataset.from_arrays(
+        **columns, reward=1.0 * (steps == 40), truncated=steps == 199, terminated=0 * steps
+    )
+    found = judge(log, lambda obs: np.ones(len(obs), int), Objective(45, 1.0), model_steps=100)
     assert found.verdict == "unclear" and "Logging more features" in found.advice[0]
 
 
@@ -159,30 +166,21 @@ def test_copies_of_an_episode_stay_on_one_side_of_a_split():
             assert not training & held_out and (len(log), len(held_out)) == (720, 60)
 
 
-def test_a_failed_diagnostic_or_a_contradiction_is_not_trusted():
-    members, good, bad = np.array([10.0, 10.5, 9.5, 10]), Diagnostic(0.1, 0.2, True), Diagnostic(3, 0.2, False)
-    assert corrected(members, 0, good, "").trusted and corrected(members, 0, good, "").low > 0
-    assert not corrected(members, 0, bad, "").trusted
-    assert "disagree" in combined(Estimate(10, 9, 11), Estimate(-5, -6, -4)).warnings[0]
-    assert combined(Estimate(10, 9, 11), Estimate(3, 2, 4)) == Estimate(10, 6.5, 11)
-    assert combined(Estimate(10, 9, 11), Estimate(17, 16, 18)) == Estimate(10, 9, 13.5)
-
-
 @pytest.mark.parametrize("reading", [1e6, -9999])
 def test_a_few_wild_readings_do_not_change_the_verdict(reading):
     log = drift(200, 20, wild=reading)
     found = judge(log, lambda obs: np.full(len(obs), 0.5), Objective(20, 1))
     truth = (1 - 0.5 ** np.arange(20)).sum()
     assert found.verdict == "better" and found.policy.low < truth < found.policy.high
-    assert [each.value for each in found.by_estimator.values()] == pytest.approx([truth] * 2, rel=0.15)
+    assert found.policy.value == pytest.approx(truth, rel=0.15)
 
 
 def test_units_do_not_change_the_verdict():
     def judged(obs_unit, reward_unit):
         log = drift(100, 10, obs_unit=obs_unit, reward_unit=reward_unit)
-        found = judge(log, lambda obs: (0.5 - obs / obs_unit / 4).clip(-1, 1), fqe_steps=200, model_steps=150)
+        found = judge(log, lambda obs: (0.5 - obs / obs_unit / 4).clip(-1, 1), model_steps=150)
         assert found.verdict == "better"
-        figures = found.value, found.low, found.high, found.by_estimator["fqe"].value
+        figures = found.value, found.low, found.high
         return [each / reward_unit for each in figures]
 
     plain = judged(1, 1)

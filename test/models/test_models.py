@@ -1,6 +1,7 @@
 """The learned models of a log, against the rules that wrote it."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,11 +12,12 @@ from ding_ext import OfflineDataset
 from ding_ext.data.dataset.scaling import fit_processor
 from ding_ext.models.behaviour import BehaviourPolicy, Labels, Numbers
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Prediction
+from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import fit_once, fit_rows
-from ding_ext.models.outliers import outlier_bounds
+from ding_ext.models.outliers import LoggedRange, outlier_bounds
 from ding_ext.models.rewards import RewardHead
 from ding_ext.models.states import StateCoding
-from ding_ext.models.world import EncodedLog, LearnedWorld
+from ding_ext.models.world import LearnedWorld
 from ding_ext.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*next_obs is not the following")
@@ -33,9 +35,26 @@ def encoded(labels, length, terminal=False, **columns):
 
 
 def world_of(log, steps, rollouts=400):
-    dynamics = Dynamics(log.coding, log.actions, log.rewards, log.steps, 32)
-    dynamics.fit(log.steps, 200, lambda: None)
-    return LearnedWorld(log, dynamics, np.arange(rollouts), np.ones(steps), steps)
+    dynamics = Dynamics(log.history(0), log.rewards, log.coding.irregular, log.steps, 32)
+    dynamics.fit(log.steps, log.weights, log.folds, 200, lambda: None)
+    return LearnedWorld(log, dynamics, log.steps.state[log.starts[:rollouts]], np.ones(steps), steps)
+
+
+def test_a_set_point_stays_exactly_as_it_is_until_it_jumps():
+    random = np.random.default_rng(0)
+    obs = random.normal(size=(4000, 1))
+    following = np.where(random.random((4000, 1)) < 0.1, random.normal(size=(4000, 1)), obs)
+    world = world_of(encoded(2, 10, obs=obs, next_obs=following, action=np.arange(4000) % 2, reward=obs[:, 0]), 1)
+    start = world.reset().obs
+    change = world.step(torch.ones(400, dtype=torch.int64))[0].obs - start
+    assert (change == 0).float().mean() == pytest.approx(0.9, abs=0.04) and 1 < change[change != 0].std() < 2
+
+
+def test_a_bound_at_which_values_pile_up_holds_and_a_tail_goes_on():
+    values = torch.randn(5000, 1).clamp(min=0)
+    seen = LoggedRange(values)
+    bounded = seen.bounded(torch.tensor([[-1.0], [9.0]]))
+    assert bounded[0] == 0 and bounded[1] > values.max() and seen.beyond(bounded)[:, 0].tolist() == [False, True]
 
 
 def test_the_world_takes_and_gives_the_logs_units():
@@ -118,7 +137,7 @@ def test_the_behaviour_model_learns_densities_in_the_logs_units():
     state = torch.rand(5000, 1) * 2 - 1
     action = 1000 + 100 * state + 20 * torch.randn(5000, 1)
     model = BehaviourPolicy(1, Numbers(action), 16)
-    fit_rows(model, [state, action], 150, lambda: None)
+    model.fit(state, action, None, 150, lambda: None)
     truth = norm.logpdf(action[:, 0], 1000 + 100 * state[:, 0], 20)
     assert np.abs(model.log_prob(state, action).numpy() - truth).mean() < 0.1
     assert (model.sample(state, None, torch.Generator()) - 1000 - 100 * state).std() == pytest.approx(20, rel=0.1)
@@ -134,9 +153,7 @@ def test_the_behaviour_model_learns_among_thousands_of_actions():
 
 def test_a_cache_is_used_only_if_it_is_whole_and_has_the_key():
     def weight(key, fitted):
-        model = torch.nn.Linear(1, 1)
-        fit_once(model, Path(".models.npz"), key, lambda: model.weight.data.fill_(fitted))
-        return model.weight.item()
+        return fit_once(lambda: {"weight": torch.tensor(fitted)}, Path(".models.npz"), key)["weight"].item()
 
     np.savez(".models.npz", first_0=np.zeros((1, 1)), first_1=np.zeros(1))  # as earlier versions named them
     assert [weight("first", 1), weight("first", 2), weight("second", 3)] == [1, 1, 3]
@@ -148,17 +165,19 @@ def test_out_of_distribution_steps_earn_the_logs_worst_reward_until_the_members_
     """The dynamics are replaced by ones that pay 1 a step, and whose members are far apart on the third step alone."""
 
     class Scripted:
-        steps = 0
+        steps, history = 0, SimpleNamespace(size=0)
 
         def sample(self, state, action, noise, compare):
             self.steps += 1
             ones = torch.ones(MEMBERS)
-            return Prediction(state, ones, 0 * ones, ones * 1e4 * (self.steps == 3))
+            return Prediction(
+                state, ones, 0 * ones, ones * 1e4 * (self.steps == 3), torch.zeros(MEMBERS, 1, dtype=torch.bool)
+            )
 
     def played(terminal):
         obs = np.random.default_rng(0).normal(size=(51, 1))
         log = encoded(2, 10, terminal, obs=obs[:-1], next_obs=obs[1:], action=np.arange(50) % 2, reward=[0.25] * 50)
-        world = LearnedWorld(log, Scripted(), np.arange(MEMBERS), np.ones(10), 10)
+        world = LearnedWorld(log, Scripted(), log.steps.state[:MEMBERS], np.ones(10), 10)
         world.reset()
         for _ in range(10):
             world.step(torch.zeros(MEMBERS))

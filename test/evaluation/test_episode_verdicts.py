@@ -1,0 +1,225 @@
+"""Verdicts on logs of episodes that would mislead a plain model of them. Each truth comes from the log's simulator."""
+
+import json
+from pathlib import Path
+
+import clinic
+import numpy as np
+import pandas as pd
+import pytest
+from commands import succeed
+
+from ding_ext import OfflineDataset, OfflineError, estimate_return, fit, load_dataset
+
+pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.OfflineWarning")
+
+
+def played(policy, step, episodes, length, seed=0):
+    """A table of `x`, from 0. `policy(x, state)` gives actions and its state, and `step` the next x and the reward."""
+    random, x, state, memory, rows = np.random.default_rng(seed), np.zeros(episodes), None, [], []
+    for time in range(length):
+        action, state = policy(x, state)
+        following, reward = step(x, action, memory, random)
+        rows.append(dict(episode=np.arange(episodes), step=time, x=x, action=action, reward=reward, next_x=following))
+        x = following
+    return pd.concat(map(pd.DataFrame, rows)).sort_values(["episode", "step"], ignore_index=True)
+
+
+def dataset(table):
+    last = table.step == table.step.max()
+    columns = dict(obs=table[["x"]], next_obs=table[["next_x"]], action=table.action, reward=table.reward)
+    columns = {name: values.to_numpy() for name, values in columns.items()}
+    return OfflineDataset.from_arrays(**columns, truncated=last.to_numpy(), terminated=np.zeros(len(table)))
+
+
+def earned(policy, step, length):
+    return played(policy, step, 4000, length, seed=1).reward.sum() / 4000
+
+
+def on_batches(policy):
+    return lambda obs, state: policy(obs[:, 0], state)
+
+
+def delayed_valve(x, action, pending, random):
+    """The valve acts five steps late, against a load that drifts. The level is to be held at 1."""
+    if not pending:
+        pending += [np.zeros(len(x))] * 6
+    pending[0] = 0.95 * pending[0] + random.normal(0, 0.05, len(x))
+    pending.append(action)
+    following = x + (pending.pop(1) + pending[0] - x) / 6
+    return following, -np.abs(following - 1)
+
+
+def controller(gain, noise=0.0):
+    random = np.random.default_rng(2)
+
+    def act(x, state):
+        integral = (0 if state is None else state) + gain * (1 - x) / 8
+        return gain * (1 - x) + integral + random.normal(0, noise, len(x)), integral
+
+    return act
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.002, 0.2])
+def test_a_plant_with_a_dead_time_is_judged_rightly_or_not_trusted(noise):
+    log = dataset(played(controller(0.3, noise), delayed_valve, 100, 60))
+    for gain in (0.15, 0.4, 0.5):
+        found = estimate_return(on_batches(controller(gain)), log, discount=1)
+        assert found.trusted == (noise > 0.1), found.warnings
+        if found.trusted:
+            assert found.low < earned(controller(gain), delayed_valve, 60) < found.high
+            assert found.improvement.verdict == ("better" if gain > 0.3 else "worse")
+        else:
+            assert "hardly explored" in found.warnings[0]
+
+
+def test_a_policy_that_goes_beyond_the_logged_range_is_unclear_with_what_it_would_gain():
+    """Speed pays, and a limit may lie anywhere above what the log has seen. Both policies take logged actions."""
+
+    def road(x, action, _, random):
+        return 0.8 * x + action + random.normal(0, 0.02, len(x)), np.tanh(x / 3)
+
+    random = np.random.default_rng(1)
+    log = dataset(played(lambda x, _: (random.uniform(-1, 1, len(x)), None), road, 100, 30))
+    within, beyond = (estimate_return(lambda obs, a=a: np.full(len(obs), a), log).improvement for a in (0.3, 0.9))
+    assert (within.verdict, beyond.verdict) == ("better", "unclear")
+    assert (
+        "obs[0] beyond the range" in beyond.advice[0] and "If nothing changes out there, it gains +" in beyond.advice[0]
+    )
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+def test_the_best_policy_is_not_called_worse_from_a_few_episodes(seed):
+    log = load_dataset(clinic.log(60, seed), columns=clinic.COLUMNS)
+    found = estimate_return(lambda rows: np.where(rows.day < clinic.DAYS - 1, "treat", "wait"), log, discount=1)
+    assert found.improvement.verdict != "worse" and (not found.trusted or found.low < clinic.BEST < found.high)
+
+
+def test_departures_from_a_logger_that_never_explores_earn_nothing():
+    def noise(x, action, _, random):
+        return random.normal(size=len(x)), 1 + x
+
+    log = dataset(played(lambda x, _: (1 * (x > 0), None), noise, 400, 10))
+    found = estimate_return(lambda obs: np.ones(len(obs), int), log).improvement
+    assert found.verdict == "unclear" and "never takes" in found.advice[0]
+
+
+def visits(count, chance_of_b, base, seed=0):
+    """Episodes of three steps. Action b earns 0.1 less than a, over a base rate. Both may change with the time."""
+    random, time = np.random.default_rng(seed), np.linspace(0, 1, count).repeat(3)
+    takes_b = random.random(3 * count) < chance_of_b(time)
+    table = dict(visit=np.arange(3 * count) // 3, page=np.arange(3 * count) % 3, action=np.where(takes_b, "b", "a"))
+    stamps = pd.Timestamp("2025-01-01") + pd.to_timedelta(3600 * table["visit"] + 60 * table["page"], "s")
+    reward = base(time) - 0.1 * takes_b + random.normal(0, 0.1, 3 * count)
+    return pd.DataFrame(table).assign(time=stamps, reward=reward, done=table["page"] == 2)
+
+
+def always(label):
+    return lambda rows: np.full(len(rows), label)
+
+
+def test_a_roll_out_is_not_credited_with_a_rise_in_the_base_rate():
+    table = visits(1500, lambda time: 0.1 + 0.8 * time, lambda time: 1 + time)
+    log = load_dataset(table, columns=dict(episode="visit", step="time", obs=["page"]))
+    found = estimate_return(always("b"), log, discount=1).improvement
+    assert found.verdict == "worse" and found.low < -0.15 < found.high
+
+
+def test_episodes_count_by_their_weights():
+    """Nine in ten of the visits that earned little are dropped, and the others weigh ten."""
+    table = visits(4000, lambda time: 0.5, lambda time: 1).drop(columns="time")
+    is_poor = table.groupby("visit").reward.transform("sum") < 2.85
+    table = table.assign(kept=np.where(is_poor, 10, 1))[~is_poor | (table.visit % 10 == 0)]
+    log = load_dataset(table, columns=dict(episode="visit", obs=["page"], weight="kept"))
+    found = estimate_return(always("b"), log, discount=1)
+    assert found.improvement.logged == pytest.approx(2.85, abs=0.02) and found.value == pytest.approx(2.7, abs=0.04)
+
+
+@pytest.fixture(scope="module")
+def pages():
+    table = visits(600, lambda time: 0.5, lambda time: 1).drop(columns="time")
+    return load_dataset(table, columns=dict(episode="visit", obs=["page"]))
+
+
+@pytest.mark.xdist_group("pages")
+def test_two_policies_are_compared_in_pairs(pages):
+    """One differs from the other on a tenth of its steps. Their own intervals overlap, and the difference is clear."""
+    mostly_a = lambda rows: np.tile([0.9, 0.1], (len(rows), 1))  # noqa: E731
+    by_name = lambda rows: pd.DataFrame({"b": np.full(len(rows), 0.1), "a": 0.9})  # noqa: E731
+    own, other = (estimate_return(each, pages, discount=1) for each in (always("a"), mostly_a))
+    assert own.low < other.high and estimate_return(by_name, pages, discount=1).value == other.value
+    for policy, against, gain in ((always("a"), mostly_a, 0.03), (mostly_a, "a", -0.03), (always("a"), "b", 0.3)):
+        found = estimate_return(policy, pages, discount=1, against=against).improvement
+        assert found.low < gain < found.high and found.verdict == ("better" if gain > 0 else "worse")
+    assert estimate_return(always("a"), pages, against="a").improvement.verdict == "unclear"
+
+
+@pytest.mark.xdist_group("pages")
+def test_a_policy_may_keep_a_state_of_its_own(pages):
+    class FirstOnly:
+        def reset(self):
+            self.steps = 0
+
+        def __call__(self, rows):
+            self.steps += 1
+            return np.full(len(rows), "b" if self.steps == 1 else "a")
+
+    def with_state(rows, state):
+        return np.full(len(rows), "b" if state is None else "a"), "begun"
+
+    values = [estimate_return(each, pages, discount=1).value for each in (FirstOnly(), with_state)]
+    assert values == pytest.approx([2.9, 2.9], abs=0.03)
+
+
+@pytest.mark.xdist_group("pages")
+@pytest.mark.parametrize(
+    ("policy", "against", "message"),
+    [
+        (always("a"), "c", "no action 'c'. It has: a, b"),
+        (lambda rows: np.ones((len(rows), 2)), None, "add up to 1"),
+        (lambda rows: pd.DataFrame({"a": np.full(len(rows), 0.5), "c": 0.5}), None, "a chance to 'c'"),
+        (lambda rows, state: np.full(len(rows), "a"), None, r"\(actions, state\)"),
+    ],
+)
+def test_mistakes_are_named(pages, policy, against, message):
+    with pytest.raises(OfflineError, match=message):
+        estimate_return(policy, pages, against=against)
+
+
+def noise_table(episodes, seed):
+    """Actions change nothing, and twelve features let a policy learn the noise by heart."""
+    random, rows = np.random.default_rng(seed), 2 * episodes
+    table = pd.DataFrame(random.normal(size=(rows, 12)), columns=[f"obs_{place}" for place in range(12)])
+    more = dict(action=random.integers(2, size=rows), reward=random.normal(1, 1, rows), done=np.arange(rows) % 2)
+    return table.assign(**more)
+
+
+@pytest.mark.slow
+def test_the_episodes_that_trained_a_policy_are_left_out():
+    old, new = noise_table(500, 0), noise_table(300, 1)
+    policy = fit(old, "discrete_iql", steps=1500, held_out=0)
+    on_old = estimate_return(policy, load_dataset(old)).improvement
+    assert on_old.verdict == "unclear" and "trained on every episode" in on_old.advice[0]
+    found = estimate_return(policy, load_dataset(pd.concat([new, old]))).improvement
+    assert (found.episodes, found.left_out, found.verdict) == (300, 500, "unclear") and found.low < 0 < found.high
+
+
+@pytest.mark.slow
+def test_the_command_compares_with_a_run_an_action_or_a_function_and_says_what_it_assumes(capsys):
+    visits(800, lambda time: 0.5, lambda time: 1).drop(columns="time").to_csv("log.csv", index=False)
+    Path("rules.py").write_text("def b_first(rows):\n    return ['b' if page == 0 else 'a' for page in rows[:, 0]]\n")
+    flags = "--data=log.csv", "--column=episode=visit", "--column=obs=page", "--steps=300"
+    succeed("train", *flags, "--policy=discrete_iql", "--out=new")
+    succeed("train", *flags, "--policy=discrete_iql", "--out=same", "--seed=1", "--set=offline.split_seed=0")
+    for against, gain in (("b", 0.3), ("rules:b_first", 0.1), ("same:final", 0)):
+        found = succeed("evaluate", "new", "--json", "--discount=1", f"--against={against}")["improvement"]
+        assert found["low"] <= gain <= found["high"] and found["verdict"] == ("better" if gain else "unclear")
+        assert found["baseline"] == pytest.approx(3 - gain, abs=0.04) and against in found["against"]
+    found = succeed("evaluate", "new", "--json")
+    assert found["estimate"]["episodes"] == 80 and found["improvement"]["hidden_bias"]["overturns"] > 1.1
+    said = found["improvement"]["assumes"]
+    assert "used only the log's own columns" in said and "would overturn it" in said
+    assert said in " ".join(succeed("evaluate", "new").split())
+    succeed("report", "new")
+    assert json.dumps(said)[1:-1].replace("'", "&#39;") in Path("new/report.html").read_text()
