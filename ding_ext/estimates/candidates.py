@@ -105,7 +105,7 @@ def _probabilities(given: np.ndarray) -> Tensor:
             f"The policy gave a number for each action, {given[wrong.argmax()].round(4)!s:.60}. "
             "As probabilities, they must be at least 0 and add up to 1."
         )
-    return torch.from_numpy(given / given.sum(1, keepdims=True))
+    return torch.from_numpy(given / given.sum(1, keepdims=True)).contiguous()
 
 
 class Trained(Candidate):

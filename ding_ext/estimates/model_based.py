@@ -132,9 +132,9 @@ class ModelBased:
         return [*found[:-1], f"{found[-1]} {MORE_VARIETY}"] if found else []
 
     def _held_out_beyond(self) -> np.ndarray:
-        """(numbers + 1,) the share of the log's steps that lie beyond the range of all the other episodes."""
+        """For each part of a state and the reward, the share of the log's steps that lie beyond the range of all the other episodes."""
         steps, episodes = self._log.steps, self._log.episodes
-        values = torch.cat([steps.next_state[:, : self._log.coding.numbers], steps.reward[:, None]], 1)
+        values = torch.cat([steps.next_state, steps.reward[:, None]], 1)
         both = torch.stack([values, -values])
         of_others = both.masked_fill(episodes[:, None] == episodes[both.argmax(1, keepdim=True)], -math.inf).amax(
             1, True

@@ -20,6 +20,7 @@ from ding_ext.tree import map_tree
 
 #: A sample of the log has at most this many rows, and this many values in their states and actions.
 _SAMPLE_ROWS, _SAMPLE_VALUES = 30_000, 8_000_000
+_FEW_ROWS = 5
 
 
 class EncodedLog:
@@ -40,7 +41,7 @@ class EncodedLog:
                 now[:, span], following[:, span] = feature.coarse(now[:, span]), feature.coarse(following[:, span])
         self.coding = StateCoding(np.concatenate([now, following[~done]]), categorical)
         names += [f"obs[{place}]" for place in range(len(names), now.shape[1])]
-        #: What the log calls each of the state's numbers, and the reward.
+        #: What the log calls each part of a state, and the reward.
         self.names = [*(names[column] for column in self.coding.columns), processor.spec.objective.name]
 
         lengths = data.episode_lengths
@@ -50,6 +51,10 @@ class EncodedLog:
         self.rewards = RewardHead(batch["reward"], len(lengths))
         #: With no history in front of the states.
         self.steps = Steps(state, action, batch["reward"], next_state, batch["done"].float())
+        #: (2, discrete parts) the lowest and the highest code of each amount that more than a few rows reach.
+        codes, few = state[:, self.coding.numbers :].sort(0).values, min(_FEW_ROWS, len(state) // 20)
+        is_amount = torch.tensor([bool(each.any()) for each in self.coding.ranks], dtype=torch.bool)
+        self.usual_codes = codes[[few, -1 - few]].where(is_amount, torch.tensor([[-torch.inf], [torch.inf]]))
         self.terminates = bool(done.any())
         #: (episodes,) each: the first row, and the undiscounted return.
         self.starts = lengths.cumsum() - lengths

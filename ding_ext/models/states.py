@@ -58,9 +58,9 @@ class StateCoding:
         self._mean = np.nanmean(ordinary, 0, np.float64)
         std = np.nanstd(ordinary, 0, np.float64)
         self._std = np.where(std > 0, std, 1)
-        #: The columns that are numbers.
-        self.columns = list(self._numbers)
-        self.numbers = len(self.columns)
+        #: The column of each number, and then of each discrete part.
+        self.columns = [*self._numbers, *self._levels]
+        self.numbers = len(self._numbers)
         #: The numbers that have gaps or outliers. Their discrete parts come first.
         self.irregular = [place for place, column in enumerate(self._numbers) if column in self._levels]
         #: For each discrete part, each value's rank if it is an amount, such as seats left, and otherwise 0.

@@ -35,7 +35,7 @@ class Rollouts:
     assumed: np.ndarray
     #: The part of `returns` that comes after the steps that the log covers.
     extrapolated: np.ndarray
-    #: The discounted shares of all steps: that are out of distribution; and (numbers + 1,) in which each number, and
+    #: The discounted shares of all steps: that are out of distribution; and in which each part of the state, and
     #: the reward, is beyond its logged range.
     share_out_of_distribution: float
     shares_beyond: np.ndarray
@@ -80,7 +80,7 @@ class LearnedWorld:
         sums = torch.zeros(5, len(self.state), dtype=torch.float64)
         self._returns, self._extrapolated, self._steps, self._outside_returns, self._outside_steps = sums
         self._beyond = torch.zeros(len(self._log.names), dtype=torch.float64)
-        self._was_beyond = torch.zeros(len(self.state), len(self._beyond), dtype=torch.bool)
+        self._was_beyond = torch.zeros(len(self.state), self._log.coding.numbers, dtype=torch.bool)
         self._kept: list[tuple[Tensor, ...]] = []
         return self._log.observation(self.state)
 
@@ -103,9 +103,14 @@ class LearnedWorld:
         self._extrapolated += weight * reward * (self._time >= self._covered)
         self._outside_steps += weight * (1 - self._confidence)
         self._outside_returns += weight * (1 - self._confidence) * reward
-        # A state counts once an episode has gone on from it. The models overshoot where episodes terminate.
-        self._beyond += (weight * (1 - ending)) @ self._was_beyond.double()
-        self._was_beyond = beyond
+        # A number counts once an episode has gone on from it, as the models overshoot where episodes terminate.
+        codes, (lowest, highest) = (
+            before[:, before.shape[1] - self._log.usual_codes.shape[1] :].cpu(),
+            self._log.usual_codes,
+        )
+        shares = self._was_beyond * (1 - ending[:, None]), (codes < lowest) | (codes > highest), beyond[:, -1:]
+        self._beyond += weight @ torch.cat(shares, 1).double()
+        self._was_beyond = beyond[:, :-1]
         order = torch.randperm(len(weight), generator=self._noise)
         kept = order[self._alive[order] > 0][: self._kept_each_step]
         visits = (weight.mean() / len(kept)).float().expand(len(kept))

@@ -11,7 +11,7 @@ from commands import succeed
 
 from ding_ext import OfflineDataset, OfflineError, estimate_return, fit, load_dataset
 
-pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.OfflineWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def played(policy, step, episodes, length, seed=0):
@@ -208,7 +208,7 @@ def test_the_episodes_that_trained_a_policy_are_left_out():
 @pytest.mark.slow
 def test_the_command_compares_with_a_run_an_action_or_a_function_and_says_what_it_assumes(capsys):
     visits(800, lambda time: 0.5, lambda time: 1).drop(columns="time").to_csv("log.csv", index=False)
-    Path("rules.py").write_text("def b_first(rows):\n    return ['b' if page == 0 else 'a' for page in rows[:, 0]]\n")
+    Path("rules.py").write_text("def b_first(rows):\n    return ['b' if page == 0 else 'a' for page in rows]\n")
     flags = "--data=log.csv", "--column=episode=visit", "--column=obs=page", "--steps=300"
     succeed("train", *flags, "--policy=discrete_iql", "--out=new")
     succeed("train", *flags, "--policy=discrete_iql", "--out=same", "--seed=1", "--set=offline.split_seed=0")

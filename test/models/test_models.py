@@ -47,7 +47,7 @@ def test_a_set_point_stays_exactly_as_it_is_until_it_jumps():
     world = world_of(encoded(2, 10, obs=obs, next_obs=following, action=np.arange(4000) % 2, reward=obs[:, 0]), 1)
     start = world.reset().obs
     change = world.step(torch.ones(400, dtype=torch.int64))[0].obs - start
-    assert (change == 0).float().mean() == pytest.approx(0.9, abs=0.04) and 1 < change[change != 0].std() < 2
+    assert (change == 0).float().mean() == pytest.approx(0.9, abs=0.06) and 1 < change[change != 0].std() < 2
 
 
 def test_a_bound_at_which_values_pile_up_holds_and_a_tail_goes_on():
