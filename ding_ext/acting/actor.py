@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,8 @@ class Exploration:
 class Actor:
     """Call it with the policy's dropout off."""
 
-    #: The rows that trained the policy, if they are known.
-    trained_on: TrainedRows | None = None
+    #: Called only when `trained_on` is read, as for an older run it reads the log again.
+    find_trained_on: Callable[[], TrainedRows | None] | None = None
 
     def __init__(
         self,
@@ -63,6 +64,11 @@ class Actor:
         self.labels = list(processor.spec.action.choices or range(action_count(algorithm) * processor.actions.discrete))
         #: How many actions of each chunk are played; None for a policy of single actions.
         self.chunk_steps = processor.actions.chunk and (settings.chunk_steps or processor.actions.chunk)
+
+    @cached_property
+    def trained_on(self) -> TrainedRows | None:
+        """The rows that trained the policy, if they are known."""
+        return None if self.find_trained_on is None else self.find_trained_on()
 
     def act(self, obs: Any, state: State | None, reward: Any = None) -> tuple[np.ndarray, State]:
         """Return one step's actions as the log has them. A state of None starts new episodes.

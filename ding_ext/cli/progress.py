@@ -18,6 +18,7 @@ from ding_ext.algorithms.registry import entry_named
 from ding_ext.cli.columns import share_text, spec_lines
 from ding_ext.cli.console import device_name, printable, uses_cuda
 from ding_ext.cli.logs import Logs
+from ding_ext.data.dataset.offline import weighted_moments
 from ding_ext.errors import RunError
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read
@@ -133,9 +134,9 @@ class Progress(contextlib.AbstractContextManager):
         log = self._logs.sample.log
         if log.spec.objective.rewarded and (self._cost or log.spec.timed or len(log.sizes) == len(log.rewards)):
             kind, sign = ("cost", -1) if self._cost else ("reward", 1)
-            self._print(f"  log    {kind} {sign * log.rewards.mean():,.4g} a step")
+            self._print(f"  log    {kind} {sign * weighted_moments(log.rewards, log.weights)[0]:,.4g} a step")
         elif log.spec.objective.rewarded:
-            self._print(f"  log    return {self._logs.sample.episode_returns.mean():,.1f}")
+            self._print(f"  log    return {self._logs.sample.mean_return:,.1f}")
         self._print_next_steps()
 
     def _print_next_steps(self) -> None:

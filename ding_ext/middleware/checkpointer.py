@@ -19,6 +19,7 @@ from ding_ext.run.checkpoint import OURS, Checkpoint, in_use, modules_in, restor
 from ding_ext.run.folder import RunFolder
 from ding_ext.run.metrics import MetricsLog
 from ding_ext.run.tracking import Tracker
+from ding_ext.run.training_rows import note_resuming, with_trained_rows
 from ding_ext.settings import Processing, Reading, lookup, merged
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import from_json
@@ -100,6 +101,8 @@ class OfflineCheckpointer(Middleware):
             project = self.settings.wandb
             tracker = None if project is None else Tracker(project, self._path, encode(self._cfg))
             self._metrics = MetricsLog(self._path, self._saved, tracker)
+        if not any(stage.kind == "trainer" for stage in self._pipeline.stages):  # DI-engine's own notes nothing
+            self._pipeline.note_rows(self.algorithms)
         self._has_started = True
 
     def on_step(self, ctx: Context) -> None:
@@ -159,7 +162,7 @@ class OfflineCheckpointer(Middleware):
         if evaluation.value > (self._best if comparable else -math.inf) and self._folder is not None:
             self._best, self._best_by = evaluation.value, metric
             ours = {**evaluation.checkpoint[OURS], "eval_value": evaluation.value, "eval_metric": metric}
-            self._folder.save("best", {**evaluation.checkpoint, OURS: ours})
+            self._folder.save("best", with_trained_rows({**evaluation.checkpoint, OURS: ours}, self.algorithms))
 
     def _save(self, ctx: Context, names: list[str]) -> None:
         self._saved = ctx.train_iter
@@ -167,7 +170,7 @@ class OfflineCheckpointer(Middleware):
             self._metrics.sync()
         progress = self._progress(ctx)
         if self._folder is not None:
-            checkpoint = self._snapshot(ctx)
+            checkpoint = with_trained_rows(self._snapshot(ctx), self.algorithms)
             checkpoint[OURS]["progress"] = progress
             if self._earlier_final is not None and "final" in names:
                 self._folder.keep_final(self._earlier_final)
@@ -197,6 +200,8 @@ class OfflineCheckpointer(Middleware):
         progress = saved["progress"]
         _require_unchanged(progress["fingerprint"], self._known_fingerprint)
         restore_all(self.algorithms, saved, resuming=True)
+        for module, own in modules_in(saved).items():
+            note_resuming(self.algorithms[module], own, self._path)
         for stage in pipeline.stages:  # the weights go on with the scaling that they were trained with
             for module, own in modules_in(saved).items():
                 stage.adopt(module, Processor.from_state(own["scaler"]))

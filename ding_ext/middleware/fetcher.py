@@ -9,7 +9,7 @@ import torch
 from ding_ext.configure.made import act_in_logs_units
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.sources.base import Learner, Source
-from ding_ext.data.sources.dataset import IndexedSource
+from ding_ext.data.sources.dataset import DatasetSource, IndexedSource
 from ding_ext.data.sources.file_stream import FileStream
 from ding_ext.data.sources.iterables import SharedPasses
 from ding_ext.data.sources.iterator import IteratorSource
@@ -96,6 +96,11 @@ class Fetcher(Middleware):
 
     def processors(self) -> dict[str, Processor]:
         return {module: source.scaling.processor for module, source in self._sources.items()}
+
+    def datasets(self, module: str) -> list[OfflineDataset | None]:
+        source = self._sources.get(module)
+        parts = [] if source is None else [*(source.parts or [source]), *([None] if self.draw else [])]
+        return [part.logged if isinstance(part, DatasetSource) else None for part in parts]
 
     def adopt(self, module: str, processor: Processor) -> None:
         with blamed(module):

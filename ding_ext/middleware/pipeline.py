@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NoReturn
@@ -39,6 +39,7 @@ from ding_ext.middleware.own_state import warn_of_unsaved_state
 from ding_ext.middleware.stage import Stage
 from ding_ext.modules import by_module
 from ding_ext.protocols import Config, Context, Policies
+from ding_ext.run.training_rows import note_training
 from ding_ext.spec.processor import Processor
 
 Step = Generator[None, None, None] | None
@@ -349,6 +350,12 @@ class Pipeline:
         stages = reversed(self.stages or self.built)
         fitted = {module: processor for stage in stages for module, processor in stage.processors().items()}
         return {module: fitted.get(module, Processor()) for module in modules}
+
+    def note_rows(self, algorithms: Mapping[str, Algorithm], *more: Stage | None) -> None:
+        """Remember which rows train these policies."""
+        for module, processor in self.processors(algorithms).items():
+            datasets = [each for stage in (*self.stages, *more) if stage for each in stage.datasets(module)]
+            note_training(algorithms[module], datasets or [None], processor.spec if processor.has_spec else None)
 
     def fingerprint(self) -> dict[str, str]:
         return {name: value for stage in self.stages for name, value in stage.fingerprint().items()}

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.config.plain import encode, flatten
+from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.modules import within_module
 from ding_ext.protocols import Config, Context, Sampler
 from ding_ext.settings import seed_of, settings_of
@@ -41,6 +42,10 @@ class Stage:
     def processors(self) -> dict[str, Processor]:
         """Return a fetcher's scaling for each module."""
         return {}
+
+    def datasets(self, module: str) -> list[OfflineDataset | None]:
+        """Return those that it gives a module's policy to learn from, with None for rows that cannot be seen."""
+        return []
 
     def adopt(self, module: str, processor: Processor) -> None:
         """Take the scaling that a module's weights were trained with."""

@@ -19,6 +19,7 @@ from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, modules_in, read
 from ding_ext.run.live import note_scaling
 from ding_ext.run.trained import module_in
+from ding_ext.run.training_rows import note_weights
 from ding_ext.run.transfer import take_weights
 from ding_ext.settings import seed_of, settings_of, source_of
 from ding_ext.spec.processor import Processor
@@ -117,8 +118,11 @@ class OfflineTrainer(Middleware):
         source = settings_of(cfg).init_from
         resumes = self.settings.resume and layout.checkpoint_names(Path(str(self._cfg.get("exp_name"))).expanduser())
         if source is not None and not resumes and module not in self._updates:
-            saved = modules_in(read(layout.locate(*source_of(source)))[OURS])
-            take_weights(algorithm, saved[module_in(saved, module if len(saved) > 1 else None)])
+            path = layout.locate(*source_of(source))
+            saved = modules_in(read(path)[OURS])
+            name = module_in(saved, module if len(saved) > 1 else None)
+            take_weights(algorithm, saved[name])
+            note_weights(algorithm, {**saved[name], "module": name}, path)
             if (taken := adapter_of(algorithm).processor) is not None:
                 taken.actions.require_reach(self._pipeline.processors([module])[module].actions)
         processor = adapter_of(algorithm).processor
@@ -144,6 +148,7 @@ class OfflineTrainer(Middleware):
     def _note_scaling(self) -> None:
         for module, processor in self._pipeline.processors(self.algorithms).items():
             note_scaling(self.algorithms[module], processor, config_for(self._cfg, module))
+        self._pipeline.note_rows(self.algorithms, self._fetcher_by_hand)
 
     def _check_losses(self) -> None:
         """Stop at a loss that is not finite. That waits for a GPU, so there it is done only to log or to save."""

@@ -61,6 +61,7 @@ class _Module(_Stored):
     config: _Config
     scaler: dict
     state: _State
+    trained_on: dict | None = None
 
 
 class _Learner(_Stored):

@@ -14,7 +14,6 @@ from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.registry import algorithm_class_of, algorithm_of, policy_classes
 from ding_ext.config.plain import decode
-from ding_ext.data.dataset.trained_rows import TrainedRows
 from ding_ext.errors import RunError, SettingError
 from ding_ext.modules import SOLE
 from ding_ext.protocols import PolicyLike
@@ -22,6 +21,8 @@ from ding_ext.run.checkpoint import OURS, in_use, modules_in, read
 from ding_ext.run.layout import locate
 from ding_ext.run.live import copy_for_acting, note_scaling, scaling_of
 from ding_ext.run.migration import library_of
+from ding_ext.run.training_rows import note_weights, rows_of_policy
+from ding_ext.run.training_rows import trained_rows as trained_rows
 from ding_ext.run.transfer import take_state
 from ding_ext.settings import settings_of
 from ding_ext.spec.processor import Processor
@@ -53,11 +54,16 @@ def load_policy(
         if checkpoint != "final" or any(each is not None for each in (module, model, policy)):
             raise SettingError("A policy in memory is loaded as it is now. Pass it alone, or pass its run's folder.")
         algorithm = algorithm_of(run, learns=False)
-        return Agent(copy_for_acting(algorithm), *scaling_of(algorithm))
-    saved, algorithm = restored(locate(Path(run).expanduser(), checkpoint), module, model, policy)
+        agent = Agent(copy_for_acting(algorithm), *scaling_of(algorithm))
+        agent.actor.trained_on = rows_of_policy(algorithm)
+        return agent
+    path = locate(Path(run).expanduser(), checkpoint)
+    saved, algorithm = restored(path, module, model, policy)
     processor = Processor.from_state(saved["scaler"])
     note_scaling(algorithm, processor, saved["config"])
-    return Agent(algorithm, processor, settings_of(saved["config"]))
+    agent = Agent(algorithm, processor, settings_of(saved["config"]))
+    agent.actor.find_trained_on = note_weights(algorithm, saved, path)
+    return agent
 
 
 def restored(
@@ -69,7 +75,8 @@ def restored(
 ) -> tuple[dict[str, Any], Algorithm]:
     """Return a module's part of a checkpoint, and its policy with dropout off."""
     ours = read(path)[OURS]
-    saved = {**modules_in(ours)[module_in(modules_in(ours), module)], "train_iter": ours["train_iter"]}
+    module = module_in(modules_in(ours), module)
+    saved = {**modules_in(ours)[module], "train_iter": ours["train_iter"], "module": module}
     with in_use(path):
         algorithm = algorithm_of(_rebuild(saved, model, cuda) if policy is None else policy)
         if policy is None:
@@ -79,11 +86,6 @@ def restored(
     for network in find(algorithm.policy, nn.Module).values():
         network.eval()
     return saved, algorithm
-
-
-def trained_rows(saved: dict[str, Any], run: Path) -> TrainedRows | None:
-    """Return the rows that trained a module, from what `restored` gives and the run's folder or checkpoint file."""
-    return None
 
 
 def module_in(modules: Collection[str], module: str | None) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ding_ext.data.dataset import outliers
-from ding_ext.data.dataset.offline import whole
+from ding_ext.data.dataset.offline import weighted_moments, whole
 from ding_ext.data.episodes.columns import Column, blocks
 from ding_ext.data.episodes.log import Log
 from ding_ext.errors import DataError, warn_once
@@ -127,8 +127,9 @@ def with_reward_scale(spec: Spec, log: Log, how: Literal["scale", "standardise"]
     spec = with_reward_outliers(spec, log)
     rewards = spec.objective.without_outliers(log.rewards).astype(np.float64)
     bandit = bool(log.terminated.all()) and len(log.sizes) == len(rewards)
-    mean = rewards.mean() if how == "standardise" and (bandit or not len(log.terminal_rows)) else 0.0
-    size = float(np.sqrt(np.mean(np.square(rewards - mean))))
+    is_centred = how == "standardise" and (bandit or not len(log.terminal_rows))
+    mean = weighted_moments(rewards, log.weights)[0] if is_centred else 0.0
+    size = float(np.sqrt(weighted_moments(np.square(rewards - mean), log.weights)[0]))
     if size <= 1e-6 * abs(mean) or not size:
         return spec.with_objective(bandit=bandit)
     return spec.with_objective(bandit=bandit, scale=1 / size, shift=-float(mean) / size + 0.0)

@@ -26,6 +26,9 @@ def alike(datasets: Sequence[OfflineDataset]) -> list[OfflineDataset]:
         for each, names in zip(datasets, kept_columns([each.log.columns for each in datasets]), strict=True)
     ]
     logs = in_shared_codes(logs, [f"source {index}" for index in range(len(logs))])
+    if len(times := [log.episode_times for log in logs if log.episode_times is not None]) == len(logs):
+        all_times = np.sort(np.concatenate(times))
+        logs = [replace(log, all_times=all_times) for log in logs]
     return [replace(dataset, log=log) for dataset, log in zip(datasets, logs, strict=True)]
 
 

@@ -43,6 +43,8 @@ class OfflineDataset:
     log: Log
     episode_numbers: np.ndarray
     view: View = PLAIN
+    #: The episodes that `best_episodes` left out. Their outcomes have shaped a policy too, so they are no fair test.
+    passed_over: Sequence[int] | np.ndarray = ()
 
     @classmethod
     def from_arrays(
@@ -138,6 +140,10 @@ class OfflineDataset:
         sums = np.bincount(np.repeat(np.arange(len(lengths)), lengths), self.row_weights, len(lengths))
         return np.where(lengths > 0, sums / lengths.clip(1), self.log.weights[self.log.starts[self.episode_numbers]])
 
+    @property
+    def mean_return(self) -> float:
+        return weighted_moments(self.episode_returns, self.episode_weights)[0]
+
     def split(self, fraction: float, seed: int = 0) -> tuple[OfflineDataset, OfflineDataset]:
         """`(train, held_out)`, with `fraction` of the episodes held out and at least one on each side.
 
@@ -168,9 +174,9 @@ class OfflineDataset:
         if not long or self.log.stretch or 2 * self.episode_terminated.sum() > len(episodes) > 1:
             return self
         log = self.log.in_stretches(max(length, at_least))
-        return replace(
-            self, log=log, episode_numbers=np.flatnonzero(np.isin(self.log.episode_of(log.starts[:-1]), episodes))
-        )
+        owners = self.log.episode_of(log.starts[:-1])
+        kept, passed_over = (np.flatnonzero(np.isin(owners, each)) for each in (episodes, self.passed_over))
+        return replace(self, log=log, episode_numbers=kept, passed_over=passed_over)
 
     def split_episodes(self, fraction: float, seed: int) -> tuple[OfflineDataset, OfflineDataset]:
         if not 0 < fraction < 1:
@@ -199,7 +205,8 @@ class OfflineDataset:
         usable = self.episode_numbers[self.episode_lengths > 0]
         count = max(1, math.ceil(round(fraction * len(usable), 9)))
         best = np.argsort(-self.log.returns[usable], kind="stable")[:count]
-        return replace(self, episode_numbers=usable[np.sort(best)])
+        passed_over = np.append(np.asarray(self.passed_over, int), np.delete(usable, best))
+        return replace(self, episode_numbers=usable[np.sort(best)], passed_over=passed_over)
 
     def scale_rewards(self, scale: float, shift: float = 0.0) -> OfflineDataset:
         """Every reward becomes `reward * scale + shift`."""
@@ -218,7 +225,7 @@ class OfflineDataset:
         return replace(self, log=replace(self.log, lost_reward=0.0)).with_log_rewards(column, given=True)
 
     def with_weights(self, weights: Any) -> OfflineDataset:
-        """With a `weight` for each transition, in the order of `dataset[:]`: how much it counts in the losses."""
+        """With a `weight` for each transition, in the order of `dataset[:]`: how much it counts, as if repeated."""
         weights = self._one_each("weights", weights)
         if weights.min() < 0:
             raise DataError(f"A weight cannot be negative, and that of row {weights.argmin()} is {weights.min():g}.")
@@ -242,7 +249,8 @@ class OfflineDataset:
         """With one for each row of the log. `given` says that a log with no rewards now has some."""
         spec = self.log.spec.with_objective(rewarded=self.log.spec.objective.rewarded or given)
         columns = {**self.log.columns, "reward": Stored(rewards)}
-        return replace(self, log=replace(self.log, columns=columns, origin=None, spec=spec))
+        logged = self.log.logged_rewards or self.log.columns["reward"]
+        return replace(self, log=replace(self.log, columns=columns, origin=None, spec=spec, logged_rewards=logged))
 
     def n_step(self, n: int, gamma: float) -> OfflineDataset:
         """`reward` is the discounted sum over up to `n` steps, and `next_obs` and `done` are those of the last.
@@ -306,9 +314,10 @@ class OfflineDataset:
         sizes = self.episode_lengths[self.episode_lengths > 0]
         columns = map_tree(Stored, {name: values for name, values in table.items() if name != "done"})
         ends = self.episode_terminated[self.episode_lengths > 0]
-        terminals = np.flatnonzero(np.isin(self.log_rows(np.arange(len(self))), self.log.terminal_rows))
+        rows = self.log_rows(np.arange(len(self)))
+        terminals = np.flatnonzero(np.isin(rows, self.log.terminal_rows))
         log = Log.of(columns, np.append(0, sizes.cumsum()), sizes, ends, terminals)
-        return whole(replace(log, spec=self.log.spec))
+        return whole(replace(log, spec=self.log.spec, times=None if self.log.times is None else self.log.times[rows]))
 
     def with_view(self, **changes: Any) -> OfflineDataset:
         view = replace(self.view, **changes)
@@ -351,6 +360,13 @@ class OfflineDataset:
     def checksum(self) -> str:
         """Of the episodes and their content, whatever the view."""
         return f"{zlib.crc32(repr(replace(self, view=PLAIN).fingerprint()).encode()):08x}"
+
+
+def weighted_moments(values: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
+    """The mean and the standard deviation. Weights that are all 0 count as none."""
+    weights = weights if weights is not None and weights.any() else None
+    mean = np.average(values, weights=weights)
+    return float(mean), float(np.sqrt(np.average(np.square(values - mean), weights=weights)))
 
 
 def whole(log: Log) -> OfflineDataset:

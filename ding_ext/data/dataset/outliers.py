@@ -28,7 +28,7 @@ Fences = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Moments:
-    """Each has the shape of one row. Gaps do not count."""
+    """Each has the shape of one row. Gaps do not count, and rows count in `mean` and `std` by their weights."""
 
     count: np.ndarray
     mean: np.ndarray
@@ -115,12 +115,13 @@ def _are_few(whole: Moments, inliers: Moments) -> np.ndarray:
 def _split(
     column: Column, dataset: OfflineDataset, factor: float, level: float = 0.9
 ) -> tuple[Moments, Moments, Fences]:
-    whole = _moments(blocks_of(column, dataset))
+    weights = None if dataset.log.weights is None or not dataset.row_weights.any() else dataset.row_weights
+    whole = _moments(blocks_of(column, dataset), weights)
     below, above = _fences(column, dataset, factor, level)
     if not ((whole.low < below) | (whole.high > above)).any():
         return whole, whole, (below, above)
     inliers = (np.where((block < below) | (block > above), np.nan, block) for block in blocks_of(column, dataset))
-    return whole, _moments(inliers), (below, above)
+    return whole, _moments(inliers, weights), (below, above)
 
 
 def _fences(column: Column, dataset: OfflineDataset, factor: float, level: float) -> Fences:
@@ -139,19 +140,25 @@ def _quantile(values: np.ndarray, level: float) -> np.ndarray:
     return np.take_along_axis(np.sort(values, 0), places, 0)[0]
 
 
-def _moments(parts: Iterator[np.ndarray]) -> Moments:
+def _moments(parts: Iterator[np.ndarray], weights: np.ndarray | None) -> Moments:
     """Sums are taken about a value of the first block, so that a large mean does not swallow a small variance."""
     first = next(parts)
     low, high = np.fmin.reduce(first).astype(np.float64), np.fmax.reduce(first).astype(np.float64)
     origin = np.nan_to_num(low)
-    count, total, squares = np.zeros((3, *origin.shape))
+    count, mass, total, squares = np.zeros((4, *origin.shape))
     for block in itertools.chain([first], parts):
         low, high = np.fmin(low, np.fmin.reduce(block)), np.fmax(high, np.fmax.reduce(block))
         offsets = block - origin
         gaps = np.isnan(offsets)
         offsets[gaps] = 0
         count = count + len(block) - gaps.sum(0)
-        total = total + offsets.sum(0)
-        squares = squares + np.einsum("i...,i...->...", offsets, offsets)
-    shift = total / np.maximum(count, 1)
-    return Moments(count, origin + shift, np.sqrt(np.maximum(squares / np.maximum(count, 1) - shift**2, 0)), low, high)
+        weighted = offsets
+        if weights is not None:
+            own, weights = weights[: len(block)].reshape(-1, *[1] * origin.ndim), weights[len(block) :]
+            weighted = offsets * own
+            mass = mass + (~gaps * own).sum(0)
+        total = total + weighted.sum(0)
+        squares = squares + np.einsum("i...,i...->...", weighted, offsets)
+    mass = np.maximum(count, 1) if weights is None else np.where(mass > 0, mass, 1)
+    shift = total / mass
+    return Moments(count, origin + shift, np.sqrt(np.maximum(squares / mass - shift**2, 0)), low, high)

@@ -44,7 +44,7 @@ def fit_on_table(table: Table, settings: Settings, spec: Spec | None = None) -> 
     """Fit on rows that are already stacked or in windows, if the settings ask for that."""
     if "obs" not in table or not isinstance(table.get("action"), np.ndarray):
         return Processor()
-    columns = {name: table[name] for name in ("obs", "action", MASK) if name in table}
+    columns = {name: table[name] for name in ("obs", "action", MASK, "weight") if name in table}
     if "return_to_go" in table:
         columns = slice_rows(columns, np.s_[:, 0])
     if settings.action_chunk is not None:

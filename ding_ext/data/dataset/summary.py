@@ -10,7 +10,7 @@ import numpy as np
 
 from ding_ext.data.dataset import outliers, suspicions
 from ding_ext.data.dataset.fitting import action_counts, has_choices, mask_column, with_features
-from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.offline import OfflineDataset, weighted_moments
 from ding_ext.data.dataset.scaling import is_measured
 from ding_ext.data.episodes.columns import Column, blocks
 from ding_ext.data.episodes.log import Log
@@ -45,7 +45,9 @@ def summarise(dataset: OfflineDataset) -> dict[str, Any]:
         "rows": int(log.starts[-1]),
         "terminated": terminated,
         "truncated": len(returns) - terminated,
-        **{f"return_{name}": float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")},
+        **dict(zip(("return_mean", "return_std"), weighted_moments(returns, dataset.episode_weights), strict=True)),
+        "return_min": float(returns.min()),
+        "return_max": float(returns.max()),
         "return_histogram": {"counts": [int(count) for count in counts], "edges": [float(edge) for edge in edges]},
         **{f"length_{name}": getattr(lengths, name)().item() for name in ("mean", "min", "max")},
         "columns": {

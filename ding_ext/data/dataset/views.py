@@ -178,7 +178,7 @@ class ViewSpec:
                 **table,
                 "next_action_known": np.ones(table["next_action"].shape[: 2 if view.window else 1], np.float32),
             }
-        if view.time:
+        if view.time and "action" in table:
             table = {**table, "time": np.zeros(table["action"].shape[: 2 if view.window else 1], np.float32)}
         if not self.changes_rewards or "reward" not in table:
             return table

@@ -20,7 +20,7 @@ from ding_ext.data.episodes.layouts import FINAL
 from ding_ext.data.episodes.log import Log, breaks, rows_of
 from ding_ext.data.episodes.ordering import put_in_order
 from ding_ext.data.episodes.pieces import END, ENDS, EPISODE, FIRST, NO_ACTION, NO_DISCOUNT, NO_NEXT, OPEN, PADDED, STEP
-from ding_ext.data.episodes.rows import LAST, Rows, Rules, before, starts_of
+from ding_ext.data.episodes.rows import LAST, TIME, Rows, Rules, before, starts_of
 from ding_ext.errors import DataError
 from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.tree import Tree, map_tree
@@ -76,9 +76,7 @@ def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
     if rows.untyped:
         rows.columns["action"] = whole_if_possible(rows.columns["action"])
     log = Log.of(rows.columns, starts, sizes, terminated, np.flatnonzero(rows.flag("terminated") & ~ends))
-    return replace(
-        log, spec=rows.spec, lost_reward=rows.lost_reward, times=rows.marks[STEP] if rows.has_clock else None
-    )
+    return replace(log, spec=rows.spec, lost_reward=rows.lost_reward, times=rows.marks.get(TIME))
 
 
 def _take_discount_as_flags(rows: Rows, rules: Rules, notes: list[str]) -> None:

@@ -40,6 +40,10 @@ class Log:
     roles: dict[str, str] = field(default_factory=dict)
     #: (N,) float64, when each row was logged, if its step column says. No batch and no checksum has it.
     times: np.ndarray | None = None
+    #: In a mix: the sorted episode times of all its logs, among which this one's are ranked.
+    all_times: np.ndarray | None = None
+    #: The column as it was read, if the rewards have been changed since. Rows are recognised by it.
+    logged_rewards: Column | None = None
 
     @classmethod
     def of(
@@ -74,6 +78,7 @@ class Log:
             lost_reward=sum(log.lost_reward for log in logs),
             roles=logs[0].roles,
             times=np.concatenate(times) if len(times) == len(logs) else None,
+            logged_rewards=Chained([log.logged_rewards or log.columns["reward"] for log in logs]),
         )
 
     def in_stretches(self, length: int) -> Log:
@@ -161,10 +166,12 @@ class Log:
 
     @cached_property
     def time_ranks(self) -> np.ndarray:
-        """(E,) the rank of each episode's time, within [-1, 1]. Equal times share one, so a log with none has zeros."""
-        times = np.zeros(len(self.sizes)) if self.episode_times is None else self.episode_times
-        _, places, counts = np.unique(times, return_inverse=True, return_counts=True)
-        return ((2 * counts.cumsum() - counts - len(times)) / max(len(times) - 1, 1)).astype(np.float32)[places]
+        """(E,) the rank of each episode's time, within [-1, 1]. Equal times share one. Zeros with no times."""
+        if (times := self.episode_times) is None:
+            return np.zeros(len(self.sizes), np.float32)
+        among = np.sort(times) if self.all_times is None else self.all_times
+        doubled = among.searchsorted(times) + among.searchsorted(times, "right")
+        return ((doubled - len(among)) / max(len(among) - 1, 1)).astype(np.float32)
 
     @cached_property
     def returns_to_go(self) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from ding_ext.data.episodes import clock, copies
 from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.episodes.pieces import END, ENDS, EPISODE, NO_ACTION, PADDED, STEP
-from ding_ext.data.episodes.rows import FILE, LARGEST_COUNT, LAST, Rows, Rules, before, last_of, starts_of
+from ding_ext.data.episodes.rows import FILE, LARGEST_COUNT, LAST, TIME, Rows, Rules, before, last_of, starts_of
 from ding_ext.errors import DataError
 from ding_ext.spec.labels import tidy
 
@@ -21,6 +21,10 @@ _GROUP, _PLACE = "group", "place"
 def put_in_order(rows: Rows, rules: Rules, notes: list[str]) -> None:
     """A step column that turns out to hold no steps is taken out of the marks."""
     marks = rows.marks
+    if STEP in marks and _tells_when(rows, rules):
+        marks[TIME] = marks[STEP].copy()
+    if rules.bandit and "step" not in rules.mapped:  # its rows need no order
+        marks.pop(STEP, None)
     if "final_obs" in rows.columns or (END in marks and EPISODE not in marks):  # the format keeps episodes in order
         marks.pop(STEP, None)
         marks.pop(EPISODE, None)
@@ -34,6 +38,21 @@ def put_in_order(rows: Rows, rules: Rules, notes: list[str]) -> None:
         _Sorter(rows, rules, notes).sort()
     else:
         marks[LAST] = last_of(marks[FILE])
+
+
+def _tells_when(rows: Rows, rules: Rules) -> bool:
+    """Dates do. Plain numbers do only where each row stands alone, and by a loose name only if they are in order."""
+    steps = rows.marks[STEP][~np.isnan(rows.marks[STEP])]
+    if 2 * len(steps) <= len(rows):
+        return False
+    if np.abs(steps).max() > LARGEST_COUNT and (rows.spec.timed or steps.min() > LARGEST_COUNT):
+        return True
+    if not rows.flag(*ENDS).all() or 0 < len(rows.ids) < len(rows) or not np.ptp(steps):
+        return False
+    if "step" in rules.mapped or tidy(rules.names.get("step", "step")) not in (*_LOOSE_NAMES, "day"):
+        return True
+    fewer, more = sorted([(np.diff(steps) > 0).sum(), (np.diff(steps) < 0).sum()])
+    return bool(10 * fewer <= more)
 
 
 def _waits_when_sorted(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -17,6 +17,8 @@ from ding_ext.tree import Tree, leaves, map_tree
 Ends = Literal["terminated", "truncated"]
 #: Marks that no reader gives: the number of a row's file, and whether the row is the last of its episode.
 FILE, LAST = "file", "last row"
+#: A mark: when the row was logged. Unlike a step, it orders and cuts nothing.
+TIME = "time of logging"
 #: A step above this is a time, in seconds since 1970 or in a finer unit.
 LARGEST_COUNT = 1e8
 
@@ -31,6 +33,7 @@ class Rules:
     lagged: bool | None = None
     #: Takes flags at their word, and infers nothing about how an episode ends.
     literal: bool = False
+    bandit: bool = False
     #: False for rows that a program passes, of which none is a copy or padding.
     from_files: bool = True
     #: The table's column for each role, and the roles that the user has mapped.

@@ -58,6 +58,8 @@ def write(dataset: OfflineDataset, target: Path, notes: list[str], follows: bool
     np.save(target / "episodes.npy", np.stack([lengths, dataset.episode_lengths, dataset.episode_terminated], axis=1))
     manifest = {"format": NAME, "version": VERSION, "columns": described, "notes": notes}
     manifest["schema"] = json.loads(log.spec.to_json())
+    if log.times is not None:
+        manifest["times"] = save(Stored(log.times), rows)
     (target / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
@@ -98,7 +100,10 @@ def read(path: Path, notes: list[str]) -> Log:
         columns["next_obs"] = map_tree(lambda obs, last: Following(obs, last, starts), columns["obs"], final)
     spec = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Spec()  # version 1 has none
     terminals = np.flatnonzero(columns.pop("done").span(slice(None))) if "done" in columns else None
-    return replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), spec=spec)
+    times = _open(path, manifest["times"]).array if "times" in manifest else None
+    if times is not None and times.shape != (starts[-1],):
+        raise DataError(f"It is damaged: it has {len(times)} times for {starts[-1]} rows.")
+    return replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), spec=spec, times=times)
 
 
 def _open(path: Path, described: dict[str, Any]) -> Tree:

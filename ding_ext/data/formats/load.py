@@ -190,10 +190,10 @@ class _Loader:
             found.require_no_rivals(options.columns, options.bandit, options.notes)
         found.finish(rows, options.notes)
         names = {role: found.name(role) for role in found.sources}
-        rules = Rules(
-            reading.time_limit, reading.ends, reading.lagged, reading.literal, names=names, mapped=options.columns
-        )
-        return replace(cut(rows, rules, options.notes), roles=found.roles(rows))
+        said = reading.model_dump(include={"time_limit", "ends", "lagged", "literal", "bandit"})
+        log = cut(rows, Rules(**said, names=names, mapped=options.columns), options.notes)
+        times = None if log.times is None else log.times + found.step_origin
+        return replace(log, roles=found.roles(rows), times=times)
 
 
 def _converted(source: LogFile, options: Options) -> Log:

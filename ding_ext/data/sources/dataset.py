@@ -45,6 +45,7 @@ class IndexedSource(Source):
         self.size = size
         #: Of each episode, as the log has them: unscaled, and positive for a cost.
         self.returns = np.zeros(0)
+        self.episode_weights = np.zeros(0)
         self.order = RowOrder(size, request.seed)
         #: Chooses the indices in place of `order`.
         self.sampling: Sampling | None = None
@@ -158,6 +159,8 @@ class DatasetSource(IndexedSource):
         given = dataset
         if request.settings.keep_best < 1:
             dataset = dataset.best_episodes(request.settings.keep_best)
+        #: Before the config's views.
+        self.logged = dataset
         self.dataset = self._on_device = dataset.viewed(request.wanted)
         super().__init__(request, len(self.dataset))
         if dataset is not given:
@@ -165,6 +168,7 @@ class DatasetSource(IndexedSource):
             kept = np.isin(given.episode_numbers, dataset.episode_numbers)
             self._given_rows = rows_of((lengths.cumsum() - lengths)[kept], lengths[kept]).astype(np.int64)
         self.returns = -dataset.episode_returns if dataset.log.spec.objective.cost else dataset.episode_returns
+        self.episode_weights = dataset.episode_weights
         self._is_slow = any(column.on_disk for column in leaves(self.dataset.log.columns["obs"]).values())
         self._row_bytes = bytes_in(self.dataset[[0]])
         chunk_bytes = min(_CHUNK_BYTES, max(self.size * self._row_bytes // 16, _CHUNK_BYTES // 4))
@@ -190,6 +194,12 @@ class DatasetSource(IndexedSource):
 
 
 def summary(sources: Sequence[IndexedSource]) -> dict[str, Any]:
-    returns = np.sort(np.concatenate([source.returns for source in sources]))
-    quantiles = np.linspace(0, len(returns) - 1, min(len(returns), _MOST_RETURNS)).round().astype(int)
-    return {"transitions": sum(source.size for source in sources), "returns": returns[quantiles].round(6).tolist()}
+    """Its `returns` are the means of equally weighted slices of the sorted ones, so their mean is the log's."""
+    returns = np.concatenate([source.returns for source in sources])
+    weights = np.concatenate([source.episode_weights for source in sources])[returns.argsort()]
+    returns = np.sort(returns)
+    if weights.any() and (len(returns) > _MOST_RETURNS or np.ptp(weights)):
+        edges = np.linspace(0, weights.sum(), _MOST_RETURNS + 1)
+        sums = np.interp(edges, np.append(0, weights.cumsum()), np.append(0, (weights * returns).cumsum()))
+        returns = np.diff(sums) / np.diff(edges)
+    return {"transitions": sum(source.size for source in sources), "returns": returns.round(6).tolist()}

@@ -150,7 +150,7 @@ def scales(processor: Processor) -> bool:
 
 
 def columns_to_fit(table: Table) -> Table:
-    return {name: table[name] for name in ("obs", "action", MASK, "return_to_go") if name in table}
+    return {name: table[name] for name in ("obs", "action", MASK, "weight", "return_to_go") if name in table}
 
 
 def _pooled(sample: Table, peers: Peers) -> Table | None:

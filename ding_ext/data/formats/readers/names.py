@@ -14,6 +14,8 @@ from ding_ext.spec.spec import MASK, NO_REWARDS
 _STEPS = ("step", "timestep", "step_id", "step_index", "frame_index")
 #: A column with one of these names may order the rows, and goes on into batches as any other does.
 _TIMES = ("timestamp", "datetime", "date_time", "date", "time")
+#: In a bandit log, these say when a row was logged.
+_WHEN = (*_TIMES[:-1], "sequence_number", *_STEPS, "time", "day", "t")
 USUAL = {
     "obs": ("obs", "observation", "observations", "state", "states", "state_features"),
     "action": ("action", "actions", "act", "acts"),
@@ -125,7 +127,8 @@ def _plan(names: Sequence[str], options: Options) -> Plan:
             raise SettingError(f"{name} is to be a category, but is none of the features: {', '.join(own)}.")
         found.kinds[features[name]] = "text"
     tentative = tuple(role for role in ("step", "discount") if role in sources and role not in options.columns)
-    firm = {role: each for role, each in sources.items() if role not in tentative or tidy(str(each)) in (*_STEPS, "t")}
+    counters = () if options.bandit else (*_STEPS, "t")
+    firm = {role: each for role, each in sources.items() if role not in tentative or tidy(str(each)) in counters}
     taken = {*Plan(firm, []).used, *unused}
     found.others.update(dict.fromkeys(name for name in names if name not in taken and tidy(name)))
     # A batch's own keys mean something to training, so a column does not become one by its name.
@@ -157,12 +160,14 @@ def _recognised(mapped: Sources, free: list[str], options: Options) -> Sources:
     names = _Names(free)
     for role, aliases in USUAL.items():
         group = next((group for group in ALTERNATIVES if role in group), (role,))
-        if {*mapped, *found} & set(group) or (options.bandit and role in (*_OF_EPISODES, "step")):
+        if {*mapped, *found} & set(group) or (options.bandit and role in _OF_EPISODES):
             continue
         matches: list[str | list[str]]
         if role == "step":  # a feature may count the steps too
-            pool = names if options.literal else _Names([*free, *Plan(mapped, []).names("obs")])
-            matches = [each for alias in ((*_STEPS, "t") if options.literal else aliases) for each in pool.like(alias)]
+            pool = names if options.literal or options.bandit else _Names([*free, *Plan(mapped, []).names("obs")])
+            aliases = _WHEN if options.bandit else (*_STEPS, "t") if options.literal else aliases
+            matches = [each for alias in aliases for each in pool.like(alias)]
+            matches += _Names(Plan(mapped, []).names("obs")).like("timestamp") if options.bandit else []
         else:
             matches = _matches(role, (*aliases, *_OF_BANDITS.get(role, ())) if options.bandit else aliases, names)
         if len(matches) > 1 and role not in ("step", "discount"):

@@ -93,7 +93,7 @@ class Plan:
                     if role not in self.tentative:
                         raise
                     found.lapsed.add(role)
-                    if role == "step":
+                    if role == "step" and not options.bandit:
                         options.notes.append(f"{error} So it orders nothing, and the rows are taken as they stand.")
         return _in_our_terms(piece, options)
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from ding_ext.cells.times import Dates
 from ding_ext.data.episodes.columns import Column, Mapped, Stored
 from ding_ext.data.episodes.pieces import NO_DISCOUNT, STEP
-from ding_ext.data.episodes.rows import Rows
+from ding_ext.data.episodes.rows import TIME, Rows
 from ding_ext.data.formats.paths import natural
 from ding_ext.data.formats.readers import masks
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
@@ -183,6 +183,7 @@ class Findings:
     def roles(self, rows: Rows) -> dict[str, str]:
         """The role of each column that the spec does not name, once the rows are cut into episodes."""
         idle = {role for role, mark in (("step", STEP), ("discount", NO_DISCOUNT)) if mark not in rows.marks}
+        idle -= {"step"} if TIME in rows.marks else set()
         idle |= {"done"} if {"terminated", "truncated"} <= self.sources.keys() else set()
         idle |= {"action_prob"} if "action_logp" in self.sources else set()
         others = self.sources.keys() - {"obs", "action", "reward", "cost", MASK}
