@@ -105,9 +105,11 @@ def test_a_shuffled_sample_of_the_log_gives_an_unbiased_mean(kind, among_new):
 
 
 def test_a_log_that_was_filtered_or_has_lost_a_few_rows():
-    random, old, new, train, _ = trial("few categories", 0)
+    random, old, new, *_ = trial("none", 0)
+    old["obs"], new["obs"] = random.integers(0, 10, (2, ROWS, 2))
+    train = bandit(old).split(0.2)[0]
     rows = known(train)
-    north = bandit(old, new, rows=random.permutation(np.flatnonzero(np.r_[old["obs"], new["obs"]][:, 0] < 3)))
+    north = bandit(old, new, rows=random.permutation(np.flatnonzero(np.r_[old["obs"], new["obs"]][:, 0] < 6)))
     assert contents(north, rows.fresh(north)) == contents(north, truly_fresh(north, train))
     thinned = bandit(old, new, rows=random.random(2 * ROWS) > 0.005)
     found, truth = rows.fresh(thinned), truly_fresh(thinned, train)

@@ -82,13 +82,14 @@ class OldLog:
                 if (self.trained[places].mean() - share) ** 2 <= 25 * share * (1 - share) / len(places):
                     return places
         overlaps = overlaps or _related(self.contents[trained], contents)
-        places = _paired(self.contents, np.append(trained, held), contents)
-        expected = trained if tags is None else trained[np.isin(self.tags[trained], tags)]  # it may be filtered
-        if np.isin(expected, places).all():
-            _, own, theirs = _counts(self.contents[expected], contents)
-            common = own + theirs >= _COMMON
-            if overlaps or _is_inside(own[common], theirs[common]) or _related(self.contents, contents):
-                return places
+        every = np.append(trained, held)
+        for pool in [every] if tags is None else [every, every[np.isin(self.tags[every], tags)]]:  # it may be filtered
+            places, expected = _paired(self.contents, pool, contents), pool[self.trained[pool]]
+            if len(expected) and np.isin(expected, places).all():
+                _, own, theirs = _counts(self.contents[expected], contents)
+                common = own + theirs >= _COMMON
+                if overlaps or _is_inside(own[common], theirs[common]) or _related(self.contents, contents):
+                    return places
         # Some of the old episodes among new ones. Content would select on the outcome, and tags do not.
         suspect = np.ones(len(contents), bool) if tags is None else np.isin(tags, self.tags[trained])
         return np.where(suspect & overlaps, UNSURE, NEW)
@@ -158,10 +159,10 @@ def _is_inside(part: np.ndarray, whole: np.ndarray) -> bool:
     """Whether `whole` has at least as many of each content, and is not so much larger that it would anyway."""
     from scipy.special import bdtr
 
+    if not part.any() or (part > whole).any():
+        return False
     both = part + whole
-    return bool(
-        part.any() and (part <= whole).all() and bdtr(both // 2, both, part.sum() / both.sum()).prod() < _CHANCE
-    )
+    return bool(bdtr(both // 2, both, part.sum() / both.sum()).prod() < _CHANCE)
 
 
 def _paired(old: np.ndarray, pool: np.ndarray, new: np.ndarray, reuse: bool = False) -> np.ndarray:
