@@ -85,12 +85,13 @@ class Dynamics(nn.Module):
         self.usual_disagreement = nn.Buffer(torch.ones(()))
 
         part, parts, numbers = self.encoder.part, len(self.encoder.sizes), after.shape[1]
-        self._outputs = [numbers, numbers, numbers, self.rewards.outputs, 1, len(part), len(part)]
+        self._outputs = [numbers, numbers, numbers, self.rewards.outputs, 1, len(part), 2 * len(part)]
         inputs = history.size + self.encoder.outputs + self.actions.inputs
         self.network = ensemble(MEMBERS, [inputs, width, width, width, sum(self._outputs)])
         self.linear = LinearPart(MEMBERS, inputs, numbers)
         #: What each value of a discrete part adds to the logits of the later parts.
         self.links = nn.Parameter(torch.zeros(MEMBERS, len(part), len(part)), 1 < parts <= _MOST_DEPENDENT_PARTS)
+        self._no_offset = nn.Buffer(2 * self.encoder.starts[part] + self.encoder.size)
         self.is_later = nn.Buffer(part[:, None] < part)
 
     def fit(self, steps: Steps, weights: Tensor, folds: Tensor, updates: int, advance: Advance) -> None:
@@ -115,8 +116,8 @@ class Dynamics(nn.Module):
         if encoder.sizes:
             # A value also has a logit for its offset from the present one, so a count's "one less" is learned once.
             present = (encoder.split(state)[1] + encoder.starts)[..., encoder.part]
-            offsets = (torch.arange(len(encoder.part), device=state.device) - present).remainder(encoder.size)
-            logits = logits + 2 * by_offset.gather(-1, (offsets + encoder.starts[encoder.part]).expand_as(logits))
+            places = torch.arange(len(encoder.part), device=state.device) - present + self._no_offset
+            logits = logits + 2 * by_offset.gather(-1, places.expand_as(logits))
         change = change + self.linear(inputs) / self.linear.left
         return Outputs(change, bounded_log_std(log_std), stays, reward, termination[..., 0], logits)
 
