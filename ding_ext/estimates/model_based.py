@@ -83,7 +83,7 @@ class ModelBased:
         logging, own = valued(None), valued(candidate)
         logged = float(np.average(returns, weights=data.episode_weights) + logging.played.extrapolated.mean())
         gain = _over_the_log(_difference(own, logging), diagnostic)
-        policy = gain.widened(diagnostic.noise, shift=logged).with_warnings(*self._doubts(own, logging, "policy"))
+        policy = gain.widened(0, shift=logged).with_warnings(*self._doubts(own, logging, "policy"))
         gain, rivals = replace(gain, warnings=policy.warnings), None
         if baseline is not None:
             other = valued(baseline)
@@ -235,7 +235,7 @@ def _over_the_log(gain: Estimate, diagnostic: Diagnostic) -> Estimate:
     The diagnostic's bias may lie in the dynamics, and then cancels. Or it lies in that model, and then belongs to the
     improvement. So half of it is added, and the interval holds both cases.
     """
-    value, below, above = gain.widened(diagnostic.noise / 2).margins
+    value, below, above = gain.widened(diagnostic.noise).margins
     DEBUG.update(bias=diagnostic.bias, noise=diagnostic.noise)
     half = abs(diagnostic.bias) / 2
     found = gain.with_margins(value + diagnostic.bias / 2, below + half, above + half)
