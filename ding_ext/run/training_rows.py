@@ -81,7 +81,7 @@ def note_resuming(algorithm: Algorithm, saved: dict[str, Any], path: Path) -> No
 
 def rows_of_policy(algorithm: Algorithm) -> TrainedRows | None:
     history = _HISTORIES.get(adapter_of(algorithm))
-    return history and history.rows()
+    return None if history is None else history.rows()
 
 
 def with_trained_rows(checkpoint: Checkpoint, algorithms: Mapping[str, Algorithm]) -> Checkpoint:

@@ -48,6 +48,8 @@ class OldLog:
             on_time = (places >= 0) & (self.tags[places] == tags)
             if 2 * on_time.sum() >= (places >= 0).sum():  # or else customers have come again, or the clock differs
                 return np.where(on_time, places, NEW)
+        if np.array_equal(self.contents, contents):
+            return np.arange(len(contents))
         if tags is not None and self.timed and self._agrees_at_shared_times(contents, tags):
             here, there = np.flatnonzero(np.isin(self.tags, tags)), np.isin(tags, self.tags)
             shared = replace(self, contents=self.contents ^ self.tags)[here]
@@ -87,8 +89,7 @@ class OldLog:
             places, expected = _paired(self.contents, pool, contents), pool[self.trained[pool]]
             if len(expected) and np.isin(expected, places).all():
                 _, own, theirs = _counts(self.contents[expected], contents)
-                common = own + theirs >= _COMMON
-                if overlaps or _is_inside(own[common], theirs[common]) or _related(self.contents, contents):
+                if overlaps or _are_too_alike(own, theirs) or _related(self.contents, contents):
                     return places
         # Some of the old episodes among new ones. Content would select on the outcome, and tags do not.
         suspect = np.ones(len(contents), bool) if tags is None else np.isin(tags, self.tags[trained])
@@ -137,17 +138,20 @@ def _counts(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, n
 
 def _related(old: np.ndarray, new: np.ndarray) -> bool:
     """Whether two multisets are more alike than independent samples would be."""
-    from scipy.special import chdtr
-
     _, own, theirs = _counts(old, new)
     both = own + theirs
     if (own == theirs).all() or _is_inside(own, theirs) or _is_inside(theirs, own):
         return True
     # Of contents that occur twice, chance splits at most 2 sqrt(ab) between the logs, even if the process has drifted.
     a, split, b = np.sqrt(np.bincount(own[both == 2], minlength=3))  # as roots, counts have a deviation of 1/2
-    if split - 2 > np.sqrt(2 * (a + 1) * (b + 1)):
-        return True
-    # The counts of common contents differ by less than sampling noise: the lower tail of a chi-squared test.
+    return bool(split - 2 > np.sqrt(2 * (a + 1) * (b + 1))) or _are_too_alike(own, theirs)
+
+
+def _are_too_alike(own: np.ndarray, theirs: np.ndarray) -> bool:
+    """Whether the counts of common contents differ by less than sampling noise: a chi-squared test's lower tail."""
+    from scipy.special import chdtr
+
+    both = own + theirs
     own, both = own[both >= _COMMON], both[both >= _COMMON]
     if len(both) < 2 or not 0 < (share := own.sum() / both.sum()) < 1:
         return False
