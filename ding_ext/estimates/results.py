@@ -208,7 +208,11 @@ class Improvement(Estimate):
             each.with_margins(each.margins[0], factor * each.margins[1], factor * each.margins[2])
             for each in (self, self.policy)
         )
-        return replace(self, low=gain.low, high=gain.high, policy=policy, candidates=candidates)
+        bias, (value, below, above) = self.hidden_bias, self.margins
+        if bias is not None and bias.overturns is not None and self.sign != "unclear":
+            margin = below if value > 0 else above  # a bias moves the estimate about as its logarithm grows
+            bias = replace(bias, overturns=bias.overturns ** (max(abs(value) - factor * margin, 0) / (abs(value) - margin)))
+        return replace(self, low=gain.low, high=gain.high, policy=policy, hidden_bias=bias, candidates=candidates)
 
     def as_cost(self) -> Improvement:
         """With the returns as costs. The improvement itself stays as it is: a saving."""
