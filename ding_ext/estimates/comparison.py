@@ -105,7 +105,7 @@ class Comparison:
 
     def _fresh(self, policy: Any) -> np.ndarray:
         """(episodes,) whether the policy has learned from none of an episode's rows."""
-        if not isinstance(policy, Actor) or getattr(policy, "trained_on", None) is None:
+        if not isinstance(policy, Actor) or policy.trained_on is None:
             return np.ones(len(self._data.episode_lengths), bool)
         fresh = self._given.episode_numbers[policy.trained_on.fresh(self._given)]
         return np.isin(self._data.episode_numbers, fresh)

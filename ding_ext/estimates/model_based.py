@@ -33,7 +33,7 @@ _FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 128, 8192
 _SHARED_ERROR = 0.25
 #: The shares of a trusted policy's steps, beyond the logging policy's own: on which the members disagree, whose action
 #: the logger never takes, and that go beyond a logged range.
-_MOST_DISPUTED, _MOST_OUTSIDE, _MOST_BEYOND = 0.5, 0.25, 0.005
+_MOST_DISPUTED, _MOST_OUTSIDE, _MOST_BEYOND = 0.5, 0.25, 0.001
 _LEAST_EXPLORATION = 0.05
 
 
@@ -121,12 +121,12 @@ class ModelBased:
         share = played.share_out_of_distribution
         if share - logging.played.share_out_of_distribution > _MOST_DISPUTED:
             found.append(f"The learned models disagree on {share:.0%} of the {role}'s steps.")
-        excess = played.shares_beyond - 2 * np.maximum(logging.played.shares_beyond, self._held_out_beyond())
-        if excess.max() > _MOST_BEYOND:
+        excess = played.shares_beyond - 3 * np.maximum(logging.played.shares_beyond, self._held_out_beyond())
+        if places := [each for each in np.argsort(-excess)[:3] if excess[each] > _MOST_BEYOND]:
+            named = ", ".join(f"{self._log.names[each]} in {played.shares_beyond[each]:.1%}" for each in places)
             gain = float((played.returns - logging.played.returns).mean())
             found.append(
-                f"In {played.shares_beyond[excess.argmax()]:.1%} of its steps the {role} takes "
-                f"{self._log.names[excess.argmax()]} beyond the range that the log has seen. "
+                f"The {role} goes beyond the range that the log has seen: {named} of its steps. "
                 f"If nothing changes out there, it gains {gain:+.4g} over the log."
             )
         return [*found[:-1], f"{found[-1]} {MORE_VARIETY}"] if found else []
