@@ -86,7 +86,9 @@ class Online(_Section):
     online_noise: float | None = Field(
         default=None, gt=0, description="the noise of exploration; by default, the algorithm's"
     )
-    online_pull: float = Field(default=0.1, ge=0, description="the share of the pull towards the data that is left")
+    online_pull: float | None = Field(
+        default=None, ge=0, description="the share of the pull towards the data that is left; by default 0.1, or 1"
+    )
     online_fade: int = Field(default=10_000, ge=1, description="environment steps over which the rest fades")
     online_sync_every: int = Field(default=100, ge=1, description="updates between the weights that collectors get")
 

@@ -37,6 +37,7 @@ class FQL(FromNoise):
     exploration_noise = 0.05
     settings = {
         "learn.alpha": Setting(0.3, "the penalty for leaving the flow's action, against a normalised Q", at_least=0),
+        "learn.q_agg": Setting("mean", "how the target joins the two critics' values", kind=("mean", "min")),
         "learn.learning_rate": learning_rate(1e-3, "every network"),
         "learn.flow_steps": FLOW_STEPS,
         **TD_SETTINGS,
@@ -55,7 +56,8 @@ class FQL(FromNoise):
         model, obs, action = self.model, batch["obs"], batch["action"]
         with torch.no_grad():
             following = model.one_step(batch["next_obs"], torch.randn_like(action)).clamp(-1, 1)
-            next_value = torch.minimum(*self.target_critic(batch["next_obs"], following))
+            first, second = self.target_critic(batch["next_obs"], following)
+            next_value = torch.minimum(first, second) if self.cfg.learn.q_agg == "min" else (first + second) / 2
             target = batch["reward"] + batch["discount"] * next_value
         first, second = model.critic(obs, action)
         return {

@@ -130,6 +130,8 @@ class IQL(Algorithm):
 
 class IQLAdapter(Adapter, of=IQL):
     anneals_regularisation = False
+    # The inverse temperature multiplies advantages, whose size follows the rewards' spread and not their mean.
+    reward_scaling = "spread"
 
 
 IQLPolicy.config = {**default_config(IQL), "type": "iql"}

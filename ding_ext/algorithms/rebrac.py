@@ -15,11 +15,22 @@ from ding_ext.algorithms.losses import normalised_mean, with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.schedules import Scheduled
-from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, Setting, learning_rate
+from ding_ext.algorithms.settings import TARGET_RATE, TD_SETTINGS, LogInfo, Setting, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
 from ding_ext.tree import Tree
+
+#: The default `actor_beta` of a log whose observations leave half or more of its actions' variance unexplained.
+_LEAST_BETA = 0.03
+
+
+def _actor_beta(log: LogInfo) -> float:
+    """The critic knows only as much of other actions as the logger tried. So a departure is measured against the
+    logger's own variance, as in a Gaussian log-likelihood.
+    """
+    share = min(max(log.unexplained_share(), _LEAST_BETA / 2), 0.5)
+    return round(_LEAST_BETA / 2 / share, 2)
 
 
 class ReBRACModel(MLPModel):
@@ -34,7 +45,12 @@ class ReBRAC(Algorithm):
     batch_spec = BatchSpec(next_action=True)
     exploration_noise = 0.1
     settings = {
-        "learn.actor_beta": Setting(0.03, "the actor's penalty for leaving the logged action, beta 1", at_least=0),
+        "learn.actor_beta": Setting(
+            _actor_beta,
+            "the actor's penalty for leaving the logged action, beta 1: from 0.03 for varied actions, to 1",
+            kind=float,
+            at_least=0,
+        ),
         "learn.critic_beta": Setting(
             0.01, "the target's penalty for leaving the next logged action, beta 2", at_least=0
         ),
@@ -102,6 +118,8 @@ class ReBRAC(Algorithm):
 
 class ReBRACAdapter(Adapter, of=ReBRAC):
     offline_defaults = {"steps": 30_000}
+    # Its regularisation is weak to begin with, and with less its online returns swing.
+    online_pull = 1.0
 
     def batch_spec_for(self, cfg: Config) -> BatchSpec:
         """`next_action` is needed only when `critic_beta` is not 0."""
@@ -111,3 +129,4 @@ class ReBRACAdapter(Adapter, of=ReBRAC):
 
 
 ReBRACPolicy = ReBRAC.policy_class
+ReBRACPolicy.config["learn"]["actor_beta"] = _LEAST_BETA  # for a config that is made without a log

@@ -1,7 +1,7 @@
 """An algorithm's settings: each with a default, a type, bounds and a line of help."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, cached_property
 from typing import Annotated, Any, Literal
@@ -41,6 +41,8 @@ class LogInfo:
     longest_episode: int
     #: Whether nine rewards in ten are the same, as where only survival or a goal counts.
     sparse_rewards: bool
+    #: Gives the share of the actions' variance that the observations leave unexplained.
+    unexplained_share: Callable[[], float]
     #: Each picture's name and shape, where the policy gets them apart. `obs_shape` is then the size of the rest.
     images: Sequence[Any] = ()
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,7 @@ from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.fitting import mask_column
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, fit_processor
+from ding_ext.data.dataset.variety import unexplained_share
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings, lookup
@@ -54,6 +56,7 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
         images=pictures,
         discrete=discrete,
         returns=dataset.episode_returns,
+        unexplained_share=cache(lambda: 1.0 if settings is None else unexplained_share(dataset)),
         longest_episode=int(dataset.episode_lengths.max()),
         sparse_rewards=bool(np.mean(rewards == np.median(rewards)) >= 0.9),
     )

@@ -53,7 +53,7 @@ class OnlineCollector(Middleware):
         if not isinstance(self._env, str) and not callable(self._env) and not hasattr(self._env, "step"):
             raise SettingError(f"env must be an environment, its id or a function that makes one, not {env!r:.40}.")
         self._folder = Path(cfg["exp_name"]).expanduser() / layout.ONLINE
-        self._experience = Experience(cfg, self._folder)
+        self._experience = Experience(cfg, self._folder, adapter_of(self._algorithm).online_pull)
         self._store: Store | None = None
         self._supply: OwnPlay | Collectors | None = None
         self._player: Player | None = None

@@ -29,8 +29,9 @@ Supply = OwnPlay | Collectors
 class Experience:
     """Only the first learner has a store and a supply. It shares each step, so that all replay buffers are equal."""
 
-    def __init__(self, cfg: Config, folder: Path) -> None:
+    def __init__(self, cfg: Config, folder: Path, usual_pull: float) -> None:
         self._settings = settings = settings_of(cfg)
+        self._pull = usual_pull if settings.online_pull is None else settings.online_pull
         self._build = BatchBuilder(cfg)
         self._seed = seed_of(cfg)
         size = batch_size_of(cfg)
@@ -93,7 +94,7 @@ class Experience:
         parts.append(send_all(online, device))
         batch = self._build(interleave(parts, list(online)), log.scaling.processor)
         faded = min(self._buffer.added / self._settings.online_fade, 1)
-        batch[PULL] = send(torch.full((rows_in(batch),), 1 + faded * (self._settings.online_pull - 1)), device)
+        batch[PULL] = send(torch.full((rows_in(batch),), 1 + faded * (self._pull - 1)), device)
         return treetensor(batch)
 
 

@@ -117,6 +117,15 @@ def _keep_playing_as_logged(cfg: Stored) -> None:
         cfg["offline"].setdefault("env_actions", "as_logged")
 
 
+def _keep_earlier_defaults(cfg: Stored) -> None:
+    """FQL's target took the lower critic, and every algorithm's behaviour regularisation faded online."""
+    for policy in _policy_sections(cfg):
+        if policy.get("type") == "fql" and isinstance(policy.get("learn"), dict):
+            policy["learn"].setdefault("q_agg", "min")
+    if lookup(cfg, "offline.online_steps"):
+        cfg["offline"].setdefault("online_pull", 0.1)
+
+
 def _summed_kl_weight(latents: int) -> float:
     """The first release weighed BCQ's KL by 0.5 and added it up over the latents. Today's weight is of their mean."""
     return 0.5 * latents
@@ -200,7 +209,13 @@ def _renamed(stored: Stored, prefixes: dict[str, str]) -> Stored:
 #: What turns a config of format n into n + 1. A run's folder and its checkpoints count their formats alike.
 CONFIG_STEPS: Steps = {
     1: [without_our_paths, _add_empty_schema],
-    2: [_add_first_release_settings, _keep_dates_as_categories, _keep_reading_literally, _keep_playing_as_logged],
+    2: [
+        _add_first_release_settings,
+        _keep_dates_as_categories,
+        _keep_reading_literally,
+        _keep_playing_as_logged,
+        _keep_earlier_defaults,
+    ],
 }
 #: What turns the rest of a checkpoint of format n into n + 1.
 CHECKPOINT_STEPS: Steps = {
