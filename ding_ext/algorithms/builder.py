@@ -49,6 +49,12 @@ class Builder:
         return networks is not None and "images" in inspect.signature(networks).parameters
 
     @property
+    def only_clones(self) -> bool:
+        """Whether it is known not to learn from rewards."""
+        columns = self.algorithm_class.batch_spec.columns
+        return bool(columns) and "reward" not in columns and not self.reads_returns
+
+    @property
     def takes_pictures(self) -> bool:
         """An encoder in front of the model learns only in a declared update."""
         return self.has_encoder or self.algorithm_class.update is not Algorithm.update
@@ -126,7 +132,7 @@ class Builder:
             reason = self.algorithm_class.offline_only
         elif spec.window or self.reads_returns:
             reason = "It learns from windows of whole episodes."
-        elif spec.columns and "reward" not in spec.columns:
+        elif self.only_clones:
             reason = "It does not learn from rewards, and so would only copy its own exploration."
         elif unavailable:
             reason = f"It needs a column {min(unavailable)}, which an environment does not give."

@@ -107,7 +107,7 @@ _DEVICE = click.option(
 @click.argument("config", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @_LOG
 @click.option("--mix", metavar="A,B", callback=_shares, help="Each --data's share of every batch, such as 0.5,0.5.")
-@click.option("--policy", metavar="TYPE", help=f"{', '.join(BUILT_IN)}, or a registered one.")
+@click.option("--policy", metavar="TYPE", help=f"{', '.join(BUILT_IN)}, or your own.  [default: it chooses]")
 @_IMPORTS
 @click.option("--env", metavar="ID", help="A Gymnasium id or module:function, to play episodes when evaluating.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
@@ -127,7 +127,7 @@ _DEVICE = click.option(
 def train(learners: int, evaluators: int, fetchers: int, collectors: int, **flags: Any) -> None:
     """Train a policy on a log.
 
-    CONFIG is a DI-engine config, in Python or YAML. With --data and --policy none is needed.
+    With --data alone it tries a few policies, and keeps the best. CONFIG is a DI-engine config, in Python or YAML.
     """
     from ding_ext.cli.request import Request
     from ding_ext.cli.start import start

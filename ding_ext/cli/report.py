@@ -54,10 +54,11 @@ def report(folders: Sequence[Path], target: Path | None, assessor: Assessor) -> 
 def subjects_of(run: Path, plan: Plan | None, assessor: Assessor) -> Iterator[Subject]:
     """Score each module of a run."""
     config = stored_config(run)
-    checkpoint = "final" if plan and not plan.every_checkpoint else None
+    names = plan.checkpoints(run) if plan else [None]
     for module in layout.described(run).modules:
         try:
-            assessments = assessor.assess(run, module, assessor.logs.of(run, module), checkpoint)
+            data = assessor.logs.of(run, module)
+            assessments = [each for name in names for each in assessor.assess(run, module, data, name)]
             choice: Choice | str = choose(assessments, None if plan else best_by_of(config))
         except EXPECTED as error:  # its curves are worth a page all the same
             choice = message_of(error)

@@ -12,6 +12,7 @@ from typing import Any
 from ding_ext.algorithms import BUILT_IN
 from ding_ext.cli.console import import_di_engine
 from ding_ext.config.files import Config, Origin, assigned, read_python, read_yaml
+from ding_ext.config.plain import flatten
 from ding_ext.data.formats.addresses import Address, is_address
 from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import SettingError, suggestion
@@ -22,6 +23,7 @@ from ding_ext.settings import Scoring, Settings, discount_of, lookup, merged, ne
 
 _TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
 _DATA = ("policy.collect.data_path", "dataset.data_dir_prefix")
+_OF_ANY_POLICY = ("policy.cuda", "policy.import_names", "policy.collect.data_path")
 _OF_EVALUATION = (*(f"offline.{name}" for name in Scoring.model_fields), "policy.discount_factor", "seed")
 
 
@@ -55,6 +57,11 @@ class Given:
     own: Config
     own_origin: Origin
 
+    @property
+    def chooses(self) -> bool:
+        """Whether no policy is named, so that one is to be chosen."""
+        return lookup(self.cfg, "policy.type") is None
+
 
 @dataclass(frozen=True)
 class Request:
@@ -68,8 +75,6 @@ class Request:
     #: What only `fit` gives: a DataFrame or a dataset in place of paths, and an environment in place of its name.
     data: Any = None
     env: Any = None
-    #: Whether it is a mistake to name no policy. `fit` chooses one once it has read the log.
-    needs_policy: bool = True
 
     @classmethod
     def of(cls, config: Path | None, assignments: tuple[str, ...], reading: Config, **flags: Any) -> Request:
@@ -103,14 +108,17 @@ class Request:
             _check_sections(cfg, {})
             require_trusted([cfg], self._trusted(own), folder / layout.CONFIG)
             origin = "run" if _is_compiled(stored) else origin
-        elif resume and self.needs_policy and lookup(own, "policy.type", "offline.init_from") is None:
-            raise SettingError(f"There is no run to resume in {folder}.")
+        elif resume and self.data is None and lookup(own, "policy.type", "offline.init_from", *_DATA) is None:
+            _require_unchanged_choice(folder, own)
+            return Given(merged(own, {"exp_name": str(folder)}), origin, own, own_origin)
         if settings_of(cfg).init_from is not None and origin != "run":
             cfg = self._with_source(cfg)
         policy = self._data_path(cfg)
         _check_online(settings_of(cfg), self.env is not None)
-        if self.needs_policy:
-            policy["type"] = _policy_of(cfg)
+        if (kind := _policy_of(cfg)) is None:
+            _check_choosing(cfg)
+        else:
+            policy["type"] = kind
         if self.imports:  # the run's config then says what it needs
             earlier = lookup(cfg, "policy.import_names", default=[])
             policy["import_names"] = list(dict.fromkeys([*earlier, *self.imports]))
@@ -171,20 +179,37 @@ def _paths_of(cfg: Config) -> list[str]:
     return absolute([str(each) for each in (data if isinstance(data, list) else [data])])
 
 
-def _policy_of(cfg: Config) -> str:
+def _policy_of(cfg: Config) -> str | None:
     kind, init_from = lookup(cfg, "policy.type"), settings_of(cfg).init_from
     if kind is None and init_from is not None:
         kind = lookup(stored_config(source_of(init_from)[0]), "policy.type")
-    if kind is None:
-        raise SettingError(f"Name the policy: --policy {', '.join(BUILT_IN)}, or a registered one.")
-    return str(kind)
+    return None if kind is None else str(kind)
+
+
+def _check_choosing(cfg: Config) -> None:
+    """Refuse the settings that mean nothing until a policy is named."""
+    settings = settings_of(cfg)
+    given = [name for name in flatten({"policy": cfg.get("policy") or {}}) if name not in _OF_ANY_POLICY]
+    given += [f"offline.{name}" for name in ("online_steps", "best_by", "estimators") if getattr(settings, name)]
+    if given:
+        raise SettingError(
+            f"{given[0]} needs a named policy: --policy {', '.join(BUILT_IN)}, or a registered one. "
+            "Or leave that setting out, and a policy is chosen."
+        )
+
+
+def _require_unchanged_choice(folder: Path, own: Config) -> None:
+    if not (folder / layout.CANDIDATES / layout.SWEEP).exists():
+        raise SettingError(f"There is no run to resume in {folder}.")
+    if changed := set(flatten(own)) - {"exp_name", "offline.resume", "policy.cuda"}:
+        raise SettingError(f"{folder} has yet to choose its policy. Leave out {min(changed)}, or give --data too.")
 
 
 def _folder_of(cfg: Config) -> Path:
     if cfg.get("exp_name"):
         return Path(os.path.expanduser(str(cfg["exp_name"])))
     log = log_name(_paths_of(cfg))
-    return Path("runs", f"{_policy_of(cfg)}-{log}-seed{seed_of(cfg)}")
+    return Path("runs", f"{_policy_of(cfg) or 'auto'}-{log}-seed{seed_of(cfg)}")
 
 
 def _check_sections(cfg: Config, strict: Config) -> None:

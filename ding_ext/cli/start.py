@@ -28,6 +28,8 @@ def start(request: Request, counts: dict[str, int]) -> None:
     size = sum(counts.values())
     console.limit_threads(size)
     given = request.given()  # most mistakes show here, before anything slow
+    if given.chooses:
+        return _choose(request, given, size)
     if counts["collectors"] and not lookup(given.cfg, "offline.online_steps"):
         raise SettingError("--collectors take online steps. Add --online-steps N.")
     located(lookup(given.cfg, "policy.collect.data_path"))
@@ -37,6 +39,21 @@ def start(request: Request, counts: dict[str, int]) -> None:
     if size > 1:
         sys.exit(_launch(request, counts, size))
     _training(request, given, counts)()
+
+
+def _choose(request: Request, given: Given, size: int) -> None:
+    if size > 1:
+        raise SettingError("With no --policy, each core trains a candidate of its own. Name one to train it as a job.")
+    if paths := lookup(given.cfg, "policy.collect.data_path"):
+        located(paths)
+    console.print_lines([f"Loading DI-engine and the log, for the run in {given.cfg['exp_name']}."])
+    console.import_di_engine()
+    console.import_own([*request.imports, *lookup(given.cfg, "policy.import_names", default=[])])
+    from ding_ext.cli.choose import choose
+    from ding_ext.cli.sweep import leaving_on_sigterm
+
+    with leaving_on_sigterm():
+        choose(request, given)
 
 
 def _training(request: Request, given: Given, counts: dict[str, int]) -> Callable[[], None]:

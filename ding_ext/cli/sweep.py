@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,11 +39,7 @@ def sweep(
     if not flags["data"] and not (resume and out):
         raise SettingError("Name the log to train on: --data PATH.")
     out = out or Path("runs", f"sweep-{log_name(flags['data'])}")
-    remove_drafts(out)
-    if (out / layout.SWEEP).exists():
-        Plan.at(out)  # it refuses another program's file
-    elif out.exists() and any(each.name != LOCK for each in out.iterdir()):
-        raise SettingError(f"{out} exists, and holds no sweep. Name another folder.")
+    require_sweep_folder(out)
     if flags["episodes"] and not flags["env"] and flags["data"]:
         raise SettingError("--episodes are played in an environment. Name it: --env ID.")
     settings = settings_of(assigned(flags["assignments"]))
@@ -58,14 +54,31 @@ def sweep(
     import_own(imports)
     plan = plan or _planned(out, imports, **flags)
     lock = lock_folder(out, "sweep")
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the runs save
     try:
         plan = plan.following(Plan.at(out)) if (out / layout.SWEEP).exists() else plan
         plan.save()
-        _carry_out(plan, jobs, device, as_json)
+        with leaving_on_sigterm():
+            _carry_out(plan, jobs, device, as_json)
+    finally:
+        lock.release()
+
+
+@contextmanager
+def leaving_on_sigterm() -> Iterator[None]:
+    """By an exception, so that the runs save before the command ends."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
     finally:
         signal.signal(signal.SIGTERM, before)
-        lock.release()
+
+
+def require_sweep_folder(out: Path) -> None:
+    remove_drafts(out)
+    if (out / layout.SWEEP).exists():
+        Plan.at(out)  # it refuses another program's file
+    elif out.exists() and any(each.name != LOCK for each in out.iterdir()):
+        raise SettingError(f"{out} exists, and holds no sweep. Name another folder.")
 
 
 def _benchmark_assignments(settings: Settings, flags: dict[str, Any]) -> list[str]:
@@ -83,20 +96,27 @@ def _benchmark_assignments(settings: Settings, flags: dict[str, Any]) -> list[st
 
 
 def _resumed(out: Path, imports: Sequence[str], trust_pickle: bool, episodes: int | None, **others: Any) -> Plan:
-    """Return the stored plan. It runs no code that the user has not allowed again."""
     changes = {**others.pop("reading"), **{name: each for name, each in others.items() if each is not False}}
     if given := [name for name, value in changes.items() if value not in (None, (), {})]:
         raise SettingError(f"To change a sweep's {min(given)}, give its whole command again, with --data.")
-    plan = Plan.at(out)
+    plan = stored_plan(out, imports, trust_pickle)
+    if plan.chooses:
+        raise SettingError(f"These are candidates of `train`. Go on by: ding-ext train --resume --out {out.parent}")
     if episodes and plan.benchmark:
         raise SettingError("A benchmark's runs all play the same episodes. For other --episodes, begin a new one.")
     if episodes and plan.env is None:
         raise SettingError("This sweep has no environment. Give its whole command again, with --env.")
+    return plan.model_copy(update={"episodes": episodes or plan.episodes})
+
+
+def stored_plan(out: Path, imports: Sequence[str], trust_pickle: bool) -> Plan:
+    """It runs no code that the user has not allowed again."""
+    plan = Plan.at(out)
     own = {"policy": {"import_names": plan.imports}, "offline": {"env": plan.env}}
     require_trusted([own, *map(plan.assignments, plan.trials)], imports, out / layout.SWEEP)
     if plan.trusts_pickles and not trust_pickle:
         raise SettingError(f"{out / layout.SWEEP} lets its log run code. If you trust that log, add: --trust-pickle")
-    return plan.model_copy(update={"episodes": episodes or plan.episodes})
+    return plan
 
 
 def _planned(out: Path, imports: Sequence[str], data: Sequence[str], reading: dict[str, Any], **flags: Any) -> Plan:
@@ -179,7 +199,7 @@ def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading
     return list(grid.items())
 
 
-def _slots(jobs: int | None, cuda: bool) -> list[str | None]:
+def slots_for(jobs: int | None, cuda: bool) -> list[str | None]:
     import torch
 
     if not cuda:
@@ -191,15 +211,16 @@ def _slots(jobs: int | None, cuda: bool) -> list[str | None]:
 def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None:
     from ding_ext.cli import report
     from ding_ext.cli.evaluate import as_data
+    from ding_ext.report import wording
     from ding_ext.report.page import render
-    from ding_ext.run.assessment import Assessor
+    from ding_ext.run.assessment import Assessor, best_of
     from ding_ext.run.logs import RunLogs
-    from ding_ext.sweep.candidates import play, ranked
+    from ding_ext.sweep.candidates import chosen_first, play
 
     page = (plan.folder / report.REPORT).absolute()
     report.require_free(page)
     cuda = uses_cuda(device)
-    failed = _train_and_score(plan, _slots(jobs, cuda), device, quiet=as_json)
+    failed = _train_and_score(plan, slots_for(jobs, cuda), device, quiet=as_json)
     if plan.benchmark:
         return _report_benchmark(plan, failed, page, as_json)
     with stages() as stage:
@@ -212,15 +233,17 @@ def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None
         if not candidates:
             raise RunError(f"Every run failed. The first: {next(iter(failed.values()))}")
         play(plan, candidates, stage)
-    order = ranked(candidates, [plan.played.get(each.key, []) for each in candidates])
+        order, why = chosen_first(plan, candidates, assessor)
+    order = best_of(order)
     plan.chosen = order[0].key
     plan.save()
     report.write(render(subjects), page)
     if as_json:
         rows = [{"run": str(each.run), "played": plan.played.get(each.key, []), **as_data(each)} for each in order]
-        print(json.dumps({"chosen": rows[0], "ranking": rows, "failed": failed, "report": str(page)}))
+        print(json.dumps({"chosen": rows[0], "why": why, "ranking": rows, "failed": failed, "report": str(page)}))
     else:
-        print_lines([*_lines(plan, order, failed), f"The report is {page}."])
+        chosen = f"Chosen: {order[0].run}, checkpoint {order[0].names[0]}. {why}"
+        print_lines([*ranking_lines(plan, order, failed), chosen, *wording.verdict(order[0]), f"The report is {page}."])
 
 
 def _report_benchmark(plan: Plan, failed: dict[str, str], page: Path, as_json: bool) -> None:
@@ -269,7 +292,7 @@ def _train_and_score(plan: Plan, slots: Sequence[str | None], device: str, quiet
     return failed
 
 
-def _lines(plan: Plan, order: Sequence[Assessment], failed: dict[str, str]) -> Iterator[str]:
+def ranking_lines(plan: Plan, order: Sequence[Assessment], failed: dict[str, str]) -> Iterator[str]:
     from ding_ext.report import wording
 
     rows = [["Run", "Checkpoint", "Estimate", "Verdict", "Played" if plan.env else ""]]
@@ -282,5 +305,3 @@ def _lines(plan: Plan, order: Sequence[Assessment], failed: dict[str, str]) -> I
     if best.result.policy.value is not None:
         yield from ["", f"{wording.basis(best)}. The log's own is {wording.number(best.result.logged)}."]
     yield from ["", *aligned(rows), *(f"{name}  failed: {cause}" for name, cause in failed.items()), ""]
-    yield f"Chosen: {best.run}, checkpoint {best.names[0]}."
-    yield from wording.verdict(best)

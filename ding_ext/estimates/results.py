@@ -203,7 +203,8 @@ class Improvement(Estimate):
         """With Bonferroni's correction, for a policy that is chosen from that many on the same episodes."""
         if self.value is None or candidates == 1:
             return self
-        factor = float(ndtri(0.025 / candidates) / ndtri(0.025))
+        candidates *= self.candidates
+        factor = float(ndtri(0.025 / candidates) / ndtri(0.025 / self.candidates))
         gain, policy = (
             each.with_margins(each.margins[0], factor * each.margins[1], factor * each.margins[2])
             for each in (self, self.policy)

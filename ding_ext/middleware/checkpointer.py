@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.config.plain import encode
 from ding_ext.errors import OfflineError, RunError, SettingError, warn
-from ding_ext.evaluation.ranking import ranking
+from ding_ext.evaluation.ranking import PLAYED, ranking
 from ding_ext.middleware.own_state import OwnState
 from ding_ext.middleware.pipeline import EvaluationResult, Middleware, algorithms_of
 from ding_ext.modules import within_module
@@ -153,12 +154,18 @@ class OfflineCheckpointer(Middleware):
         return snapshot(self._cfg, self.algorithms, self._pipeline.processors(self.algorithms), ctx.train_iter)
 
     def _keep_if_best(self, evaluation: EvaluationResult) -> None:
-        """A run that is resumed with another ranking, as by a new `env`, starts it afresh."""
+        """A run that is resumed with another ranking, as by a new `env`, starts it afresh.
+
+        Likeness to the log says nothing of a policy that learns from rewards. So its latest weights are its best,
+        unless it plays, or `best_by` or `patience` asks for a metric.
+        """
         try:
             metric = ranking(self.settings.best_by, evaluation.metrics)[0]
         except OfflineError:  # another evaluator's result
             metric = "value"
         comparable = self._best_by in (None, metric) or "value" in (self._best_by, metric)
+        if metric not in (PLAYED, "value") and not self.settings.best_by and not self.settings.patience:
+            comparable &= all(adapter_of(each).only_clones for each in self.algorithms.values())
         if evaluation.value > (self._best if comparable else -math.inf) and self._folder is not None:
             self._best, self._best_by = evaluation.value, metric
             ours = {**evaluation.checkpoint[OURS], "eval_value": evaluation.value, "eval_metric": metric}

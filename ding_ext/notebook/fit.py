@@ -13,21 +13,19 @@ import torch
 from pandas import DataFrame
 
 from ding_ext.acting.environments import EnvSource, require_source
-from ding_ext.algorithms import grids
 from ding_ext.algorithms.registry import entry_named
-from ding_ext.cli.logs import Logs
+from ding_ext.cli.choose import choose
 from ding_ext.cli.request import Request
 from ding_ext.cli.train import read_logs, train
 from ding_ext.config.files import Config, undotted
 from ding_ext.configure.build import import_all, in_sections, modules_to_import, refuse_reading
-from ding_ext.data.dataset.fitting import has_choices
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.formats.paths import Paths
 from ding_ext.errors import DataError, Interrupted, SettingError
 from ding_ext.notebook.fitted import FittedAgent
 from ding_ext.notebook.own_task import own_task
-from ding_ext.notebook.progress import FitProgress
-from ding_ext.settings import Reading, Settings, lookup, merged, settings_of, whole_number
+from ding_ext.notebook.progress import FitProgress, notebook_bar
+from ding_ext.settings import Reading, Settings, merged, settings_of, whole_number
 from ding_ext.training.randomness import seeded
 
 _ONE_PROCESS = {"learners": 1}
@@ -45,8 +43,8 @@ def fit(
 ) -> FittedAgent:
     """Train as `ding-ext train` does. Return the final policy as `load_policy` would, with `history` and `plot()`.
 
-    `policy` is an algorithm's name. The default goes by the kind of action, and by whether the log has
-    rewards. `env` is played at each evaluation: a Gymnasium id, a function that makes an environment, or
+    `policy` is an algorithm's name. With none, a few are tried on all cores, and the
+    best is kept. `env` is played at each evaluation: a Gymnasium id, a function that makes an environment, or
     DI-engine's env manager. `out` is a folder to keep the run in; without it, nothing stays on disk.
     `settings` are those of `load_dataset` (`columns=`, `bandit=`) and of `make_policy` (`batch_size=`, `held_out=`).
 
@@ -66,9 +64,16 @@ def fit(
         arguments = {"exp_name": str(folder), "seed": whole_number("seed", seed, least=0)}
         if steps is not None:
             settings["steps"] = whole_number("steps", steps)
-        request, logs = _prepared(data, policy, env, arguments, settings)
+        request, of_policy = _requested(data, policy, env, arguments, settings)
         if out is None and settings_of(request.overrides).resume:
             raise SettingError("resume goes on with the run in a folder. Name it: out=FOLDER.")
+        if (given := request.given()).chooses:
+            request = replace(request, overrides=merged(request.overrides, {"policy": _of_any_policy(of_policy)}))
+            choose(request, request.given(), notebook_bar(), is_kept=out is not None)
+            return FittedAgent(folder.expanduser())
+        logs = read_logs(request, given)  # the names of a policy's settings depend on the log
+        named = in_sections(of_policy, entry_named(given.cfg["policy"]["type"]), logs.sample)
+        request = replace(request, overrides=merged(named, request.overrides))
         try:
             train(request, request.given(), logs, _ONE_PROCESS, partial(FitProgress, is_kept=out is not None))
         except Interrupted as error:
@@ -79,14 +84,10 @@ def fit(
     _pass_on(reason, f"Stopped after update {train_iter:,}.{outcome}")
 
 
-def default_policy(dataset: OfflineDataset, discrete: bool | None) -> str:
-    return grids.safest(has_choices(dataset.log, "both", discrete), dataset.log.spec.objective.rewarded)
-
-
-def _prepared(
+def _requested(
     data: Any, policy: str | None, env: EnvSource | None, arguments: Config, settings: Config
-) -> tuple[Request, Logs]:
-    """Read the log first. The default policy depends on it, and so do the names of a policy's settings."""
+) -> tuple[Request, Config]:
+    """Return the request without the policy's own settings, and those."""
     import_all(modules_to_import(settings))
     if policy is not None:
         entry_named(policy)  # a misspelling shows before the log is read
@@ -103,14 +104,14 @@ def _prepared(
     if not in_memory:
         overrides = merged(overrides, {"policy": {"collect": {"data_path": _paths(data)}}})
     imports = tuple(modules_to_import(settings))
-    request = Request(None, overrides, trust_pickle, imports, needs_policy=False)
-    request = replace(request, data=data if in_memory else None, env=None if isinstance(env, str) else env)
+    request = Request(None, overrides, trust_pickle, imports)
+    return replace(request, data=data if in_memory else None, env=None if isinstance(env, str) else env), of_policy
 
-    given = request.given()
-    logs = read_logs(request, given)
-    name = lookup(given.cfg, "policy.type") or default_policy(logs.sample, settings_of(given.cfg).discrete)
-    named = in_sections(of_policy, entry_named(name), logs.sample)
-    return replace(request, overrides=merged(named, overrides, {"policy": {"type": name}})), logs
+
+def _of_any_policy(settings: Config) -> Config:
+    """As the section `policy`, where the request refuses those that need a named one."""
+    sections = undotted(settings)
+    return merged(sections.pop("policy", {}), sections)
 
 
 def _divided(settings: Config) -> tuple[Config, Config]:

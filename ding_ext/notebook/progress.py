@@ -1,10 +1,34 @@
 """What `fit` shows: the command's lines and bar, and in a notebook a bar that needs no widget."""
 
 import html
+import itertools
 import sys
 from typing import Any
 
 from ding_ext.cli.progress import Progress
+from ding_ext.models.fitting import Advance, Stages
+
+
+def _is_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def _bar(done: int, steps: int | None, text: str) -> dict[str, str]:
+    extent = f' value="{done}" max="{steps}"' if steps else ""
+    return {"text/plain": text, "text/html": f"<progress{extent}></progress> {html.escape(text)}"}
+
+
+def notebook_bar() -> Stages | None:
+    """None outside a notebook."""
+    if not _is_notebook():
+        return None
+    from IPython.display import display
+
+    def stage(label: str, steps: int) -> Advance:
+        output, done = display(_bar(0, steps, label), raw=True, display_id=True), itertools.count(1)
+        return lambda: output.update(_bar(next(done), steps, label), raw=True)
+
+    return stage
 
 
 class FitProgress(Progress):
@@ -15,8 +39,7 @@ class FitProgress(Progress):
         self._output: Any = None
 
     def _start_bar(self, train_iter: int) -> bool:
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if not hasattr(shell, "kernel"):
+        if not _is_notebook():
             return super()._start_bar(train_iter)
         from IPython.display import display
 
@@ -30,9 +53,7 @@ class FitProgress(Progress):
             self._output.update(self._frame(train_iter, text), raw=True)
 
     def _frame(self, train_iter: int, text: str) -> dict[str, str]:
-        text = f"{self._place(train_iter)}  {text}"
-        extent = f' value="{train_iter}" max="{self._steps}"' if self._steps else ""
-        return {"text/plain": text, "text/html": f"<progress{extent}></progress> {html.escape(text)}"}
+        return _bar(train_iter, self._steps, f"{self._place(train_iter)}  {text}")
 
     def _print_next_steps(self) -> None:
         if self._is_kept:

@@ -10,7 +10,7 @@ import numpy as np
 from ding_ext.modules import SOLE
 from ding_ext.report import charts, wording
 from ding_ext.report.curves import SHOWN_FIRST, in_order, series_of
-from ding_ext.report.runs import Subject, by_log, pooled
+from ding_ext.report.runs import Subject, allowing_for_choice, by_log, pooled
 from ding_ext.run import layout
 from ding_ext.settings import lookup
 
@@ -32,6 +32,7 @@ def template(name: str, **functions: Any) -> jinja2.Template:
 
 
 def render(subjects: Sequence[Subject]) -> str:
+    subjects = allowing_for_choice(subjects)
     names = [each.path.absolute().name for each in subjects]
     if len(set(names)) < len({each.path for each in subjects}):
         names = [str(each.path) for each in subjects]

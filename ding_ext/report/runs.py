@@ -1,7 +1,7 @@
 """The runs of a report: the checkpoint that stands for each, and their ranking with seeds pooled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,9 @@ class Subject:
 
     @property
     def best(self) -> Assessment:
-        """A sweep's choice goes first, as it also knows the episodes that were played."""
+        """The one that gets deployed: a sweep's choice, or else `final`, which `export` and `load_policy` take."""
+        if self.plan is None:
+            return max(self.checkpoints, key=lambda each: ("final" in each.names, each.train_iter))
         return next((each for each in self.checkpoints if self.is_chosen(each)), self.checkpoints[0])
 
     def is_chosen(self, checkpoint: Assessment) -> bool:
@@ -129,6 +131,18 @@ def by_log(subjects: Sequence[Subject]) -> list[list[Subject]]:
         if each.checkpoints:
             logs.setdefault((each.best.result.objective, each.best.log), []).append(each)
     return [_best_first(each) for each in logs.values()]
+
+
+def allowing_for_choice(subjects: Sequence[Subject]) -> list[Subject]:
+    """The headline is that of the best of a log's runs, and in a sweep of their checkpoints. So all intervals widen."""
+    widened = {}
+    for rivals in by_log(subjects):
+        count = sum(len(each.checkpoints) if each.plan else 1 for each in rivals)
+        for each in rivals:
+            assert isinstance(each.choice, Choice)
+            order = [replace(found, result=found.result.among(count)) for found in each.checkpoints]
+            widened[each] = replace(each, choice=replace(each.choice, ranked=order))
+    return [widened.get(each, each) for each in subjects]
 
 
 def _best_first(subjects: list[Subject]) -> list[Subject]:

@@ -185,6 +185,8 @@ class Assessor:
 
         metrics = _cached(run, inputs, dict[str, float], lambda: _metrics(cfg, algorithm, processor, data))
         result = verdict() if self.against else _cached(run, inputs, Improvement, verdict)
+        if scoring.whole is not None or result.left_out or not self.logs.paths:  # a new log had no say in the choice
+            result = result.among(layout.described(run).chosen_from)
         estimates = {}
         if self.single_estimates or settings.estimators or best_by_of(saved["config"], signed=False) in ESTIMATORS:
             estimates = _cached(run, inputs, dict[str, Estimate], single_estimates)

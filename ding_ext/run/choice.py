@@ -3,9 +3,34 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scipy.special import ndtri
+
+from ding_ext.estimates.results import Improvement
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, PLAYED, best_first
 from ding_ext.run.assessment import Assessment
 from ding_ext.settings import ESTIMATORS
+
+#: A policy is taken only if it is 95% sure, which is this many standard errors, to lose less than this share.
+_SURE, _BEARABLE_LOSS = 1.645, 0.05
+
+
+def _lower_bound(gain: Improvement, errors: float) -> float:
+    """The improvement less that many standard errors. An interval that allows for a choice gives the same."""
+    value, below, _ = gain.margins
+    return value + errors * below / float(ndtri(0.025 / gain.candidates))
+
+
+def is_credible(gain: Improvement) -> bool:
+    """Whether to act on a gain. It need not be proven, if it is probable and a loss would be small."""
+    if not gain.trusted:
+        return False
+    return _lower_bound(gain, 1) > 0 and _lower_bound(gain, _SURE) > -_BEARABLE_LOSS * abs(gain.logged)
+
+
+def cautious_scores(candidate: Assessment) -> dict[str, float]:
+    """Its scores, where the estimate is the trusted improvement less one standard error."""
+    scores = {name: value for name, value in candidate.scores.items() if name != ESTIMATE}
+    return {**scores, ESTIMATE: _lower_bound(candidate.result, 1)} if candidate.result.trusted else scores
 
 
 @dataclass(frozen=True)
@@ -22,15 +47,16 @@ def choose(checkpoints: Sequence[Assessment], by: str | None) -> Choice:
     asked, note = (by or "").lstrip("+-"), ""
     if asked in (*ESTIMATORS, ESTIMATE) and not any(asked in each.scores for each in checkpoints):
         by, note = None, f" The log supports no {asked} estimate for any checkpoint."
-    order, metric, sign = best_first([each.scores for each in latest_first], by)
+    scores = [each.scores if by else cautious_scores(each) for each in latest_first]
+    order, metric, sign = best_first(scores, by)
     ranked = [latest_first[index] for index in order]
-    scored = [each for each in ranked if metric in each.scores]
+    scored = [latest_first[index] for index in order if metric in scores[index]]
     if unscored := len(ranked) - len(scored):
         note += f" {unscored} with no {metric} to go by come last."
-    return Choice(ranked, metric, _why(scored, metric, sign) + note)
+    return Choice(ranked, metric, _why(scored, metric, sign, cautious=not by) + note)
 
 
-def _why(ranked: list[Assessment], metric: str, sign: int) -> str:
+def _why(ranked: list[Assessment], metric: str, sign: int, cautious: bool) -> str:
     best, *others = ranked
     score, most = best.scores[metric], "highest" if sign > 0 else "lowest"
     if metric == PLAYED:
@@ -46,6 +72,8 @@ def _why(ranked: list[Assessment], metric: str, sign: int) -> str:
     most = "highest" if (sign > 0) != best.cost else "lowest"
     name = "estimate" if metric == ESTIMATE else f"{metric.upper()} estimate"
     why = f"It has the {most} {name} of {'cost' if best.cost else 'return'}, {own.value:.4g}."
+    if cautious:
+        why = f"It has the best estimate, {own.value:.4g}, once each is made worse by its standard error."
     if close := sum((each.high or 0) >= (own.low or 0) and (each.low or 0) <= (own.high or 0) for each in rivals):
         why += f" Its interval overlaps those of {close} of the other {len(others)}, so the lead is not certain."
     return why

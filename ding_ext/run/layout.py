@@ -18,6 +18,8 @@ ASSESSED = ".assessed.json"
 MODELS = ".models.npz"
 #: A sweep's folder has this beside its runs.
 SWEEP = "sweep.json"
+#: The sweep within a run's folder that chose its policy.
+CANDIDATES = "candidates"
 #: The folder of the steps that the run has taken in an environment.
 ONLINE = "online"
 SUFFIX = ".pth.tar"
@@ -65,6 +67,8 @@ class Description(BaseModel):
     modules: list[str] = [SOLE]
     training: dict[str, TrainingSummary] = {}
     held_out: dict[str, HeldOut | None] = {}
+    #: The number of candidates that its weights were chosen from, on the held-out episodes.
+    chosen_from: PositiveInt = 1
 
 
 def validated(model: type[Model], content: Any, path: Path) -> Model:

@@ -1,18 +1,25 @@
 """Checkpoints of several runs as candidates: spending real episodes on those that may be the best, and ranking them."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from ding_ext.acting.environments import EnvSource
+from ding_ext.algorithms.grids import CLONE
 from ding_ext.estimates.results import Estimate
 from ding_ext.evaluation.ranking import PLAYED, best_first
 from ding_ext.models.fitting import Stages
-from ding_ext.run.assessment import Assessment
+from ding_ext.modules import SOLE
+from ding_ext.run.assessment import Assessment, Assessor
+from ding_ext.run.choice import cautious_scores, is_credible
 from ding_ext.run.trained import load_policy
-from ding_ext.sweep.plan import Plan
+from ding_ext.sweep.plan import Plan, Trial
 
-_EPISODES_EACH = 5
+#: Each costs a paired comparison with the clone.
+_MOST_CHALLENGERS = 4
 #: Standard errors of optimism, as in Unifloral (Jackson and others, 2025).
 _OPTIMISM = 2.0
 
@@ -48,9 +55,11 @@ def next_to_play(priors: Sequence[Estimate], played: Sequence[Sequence[float]]) 
     return max((leader, int(bounds.argmax())), key=lambda each: errors[each])
 
 
-def ranked(candidates: Sequence[Assessment], returns: Sequence[Sequence[float]]) -> list[Assessment]:
+def ranked(candidates: Sequence[Assessment], returns: Sequence[Sequence[float]] = ()) -> list[Assessment]:
     """Best first. `returns` has, for each candidate, those of the episodes that a sweep played with it."""
-    scores = [each.scores for each in candidates]
+    if len(candidates) < 2:
+        return list(candidates)
+    scores = list(map(cautious_scores, candidates))
     if any(returns):
         means, errors = beliefs([each.reward_estimate for each in candidates], returns)
         cautious = means - errors  # so that a candidate with few episodes does not win by luck
@@ -60,19 +69,57 @@ def ranked(candidates: Sequence[Assessment], returns: Sequence[Sequence[float]])
     return [candidates[index] for index in best_first(scores)[0]]
 
 
-def play(plan: Plan, candidates: Sequence[Assessment], stage: Stages) -> None:
-    """Play what is left of the sweep's episodes. Each return is saved at once, as a real one cannot be had again."""
-    if plan.env is None:
+def beats(challenger: Assessment, incumbent: Assessment, assessor: Assessor) -> bool:
+    """Whether the challenger is credibly better. Its gain is to be credible over the incumbent, in a paired comparison;
+    or else over the log, and then it must not seem to lose to an incumbent whose estimate is trusted.
+    """
+    own = challenger.result
+    if not own.trusted or not incumbent.result.trusted:
+        return is_credible(own)
+    paired = replace(assessor, against=f"{incumbent.run}:{incumbent.names[0]}")
+    data = assessor.logs.of(challenger.run, SOLE)
+    gain = paired.assess(challenger.run, SOLE, data, challenger.names[0])[0].result
+    return is_credible(gain) or (is_credible(own) and (gain.value or 0) > 0)
+
+
+def chosen_first(plan: Plan, candidates: Sequence[Assessment], assessor: Assessor) -> tuple[list[Assessment], str]:
+    """Return the ranking with the choice at its head, and the reason for that choice."""
+    order = ranked(candidates, [plan.played.get(each.key, []) for each in candidates])
+    if any(plan.played.get(each.key) for each in order) or all(PLAYED in each.scores for each in order):
+        return order, "It earned the most in the environment."
+    if all(each.result.value is None for each in order):
+        return order, "The log supports no estimate, so it is the one most like the log."
+    clone = next((each for each in order if _is_clone(plan.trial_of(each.run))), None)
+    if clone is None:
+        return order, "It has the highest cautious estimate."
+    challengers = [each for each in order if not _is_clone(plan.trial_of(each.run))][:_MOST_CHALLENGERS]
+    winner = next((each for each in challengers if beats(each, clone, assessor)), clone)
+    why = "It has the highest cautious estimate of those that probably beat a clone of the log."
+    if winner is clone:
+        why = "It is a clone of the log, and no other is credibly better."
+    return [winner, *(each for each in order if each is not winner)], why
+
+
+def _is_clone(trial: Trial) -> bool:
+    return trial.policy == CLONE and "offline.keep_best" not in trial.settings
+
+
+def play(plan: Plan, candidates: Sequence[Assessment], stage: Stages, env: EnvSource | None = None) -> None:
+    """Play what is left of the sweep's episodes. Each return is saved at once, as a real one cannot be had again.
+
+    `env` stands in for the plan's. For `train` they are whole and undiscounted, as those of its evaluations are.
+    """
+    if (env := env or plan.env) is None:
         return
-    budget = plan.episodes or _EPISODES_EACH * len(candidates)
+    budget = plan.episodes or plan.episodes_each * len(candidates)
     advance = stage("Playing", budget)
     while sum(map(len, plan.played.values())) < budget:
         returns = [plan.played.get(each.key, []) for each in candidates]
         index = next_to_play([each.reward_estimate for each in candidates], returns)
         candidate = candidates[index]
         actor = load_policy(candidate.run, candidate.names[0]).actor
-        steps = actor.play(plan.env, [len(returns[index])])
-        weights = candidate.result.objective.weights
+        steps = actor.play(env, [len(returns[index])])
+        weights = itertools.repeat(1.0) if plan.chooses else candidate.result.objective.weights
         earned = sum(weight * step["reward"] for weight, (_, step) in zip(weights, steps, strict=False))
         plan.played[candidate.key] = [*returns[index], float(earned)]
         plan.save()

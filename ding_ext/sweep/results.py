@@ -68,8 +68,7 @@ class Results:
             if (returns := _returns(plan, trial)) is None:
                 missing.append(trial.name)
             else:
-                name = " ".join([trial.policy, *trial.described_settings])
-                by_name.setdefault(name, {})[trial.seed] = returns
+                by_name.setdefault(trial.title, {})[trial.seed] = returns
         experiments = [
             Experiment(name, pd.DataFrame(seeds).rename_axis(index="update", columns="seed"))
             for name, seeds in by_name.items()
