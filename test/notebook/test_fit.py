@@ -76,16 +76,12 @@ def test_the_seed_alone_fixes_the_result_and_nothing_of_the_users_changes():
     assert [path.name for path in Path().iterdir() if not path.name.startswith("played")] == ["plot.png"]
 
 
-@pytest.mark.parametrize(
-    ("action", "rewarded", "name"),
-    [([0.5, -0.25], True, "iql"), (["a", "b"], True, "discrete_iql"), (["a", "b"], False, "bc")],
-)
-def test_the_default_policy_follows_from_the_table(action, rewarded, name):
-    table = pd.DataFrame({"x": np.arange(40.0), "move": action * 20, "gain": np.arange(40.0) % 3})
-    columns = {"obs": ["x"], "action": "move", **({"reward": "gain"} if rewarded else {})}
-    policy = fit(table, columns=columns, bandit=True, out="run", **SMALL)
-    assert f"  type: {name}\n" in Path("run/config.yaml").read_text()
-    assert name == "iql" or set(policy.predict(table)) <= {"a", "b"}
+@pytest.mark.slow
+def test_with_no_policy_a_log_with_no_rewards_is_cloned_and_no_folder_is_left():
+    table = pd.DataFrame({"x": np.linspace(-1, 1, 200)})
+    table["move"] = np.where(table.x > 0, "right", "left")
+    policy = fit(table, columns={"obs": ["x"], "action": "move"}, bandit=True, steps=200, cuda=False)
+    assert list(policy.predict(table.iloc[[0, -1]])) == ["left", "right"] and not list(Path().iterdir())
 
 
 def test_the_plot_draws_the_history():
@@ -152,6 +148,7 @@ def test_it_goes_online_in_an_environment_from_a_function():
         ({"data": np.zeros(3)}, "not this ndarray"),
         ({"policy": "rebrak"}, "Did you mean rebrac"),
         ({"policy": object()}, "an algorithm's name"),
+        ({"policy": None}, "batch_size needs a named policy"),
         ({"expectil": 0.9}, "Did you mean expectile"),
         ({"bandit": True}, "Pass it to load_dataset"),
         ({"stream": True}, "Give the paths"),
@@ -164,7 +161,7 @@ def test_it_goes_online_in_an_environment_from_a_function():
 )
 def test_mistakes_are_refused(arguments, message):
     with pytest.raises(OfflineError, match=message):
-        fit(**{"data": samples.dataset(), **SMALL, **arguments})
+        fit(**{"data": samples.dataset(), "policy": "iql", **SMALL, **arguments})
     assert not list(Path().iterdir())
 
 
@@ -180,7 +177,7 @@ def seed():
 seed()
 expected = draws()
 seed()
-ding_ext.fit("log.h5", steps=2).plot()
+ding_ext.fit("log.h5", "iql", steps=2).plot()
 assert draws() == expected
 """
 
@@ -208,7 +205,7 @@ def test_the_notebook_runs(monkeypatch):
     assert [each.text for each in outputs if each.get("name") == "stderr"] == []
     shown = [each.data for each in outputs if "data" in each]
     assert sum("image/png" in each for each in shown) == 1
-    assert sum('<progress value="1000" max="1000">' in each.get("text/html", "") for each in shown) == 1
+    assert sum('<progress value="100" max="100">' in each.get("text/html", "") for each in shown) == 1
     desk, learned = map(int, re.findall(r"\d+", outputs[-1].text))
     assert learned > 1.05 * desk
 
