@@ -1,4 +1,4 @@
-"""What `ding-ext train` chooses from the log alone, beside what a simulator would have chosen among the same candidates.
+"""What `ding-ext train` chooses from the log alone, beside the best of the same candidates in a simulator.
 
     python benchmarks/choice.py WORK [--public FOLDER] [--plants FILE] [--locomotion FOLDER] [--heating FILE]
         [--only LOG...] [--unseen] [--seeds N]
