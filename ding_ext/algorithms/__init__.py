@@ -14,4 +14,5 @@ BUILT_IN = (
     "dt",
     "flow_bc",
     "fql",
+    "discrete_linear",
 )

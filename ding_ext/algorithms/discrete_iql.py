@@ -2,6 +2,9 @@
 
 Among a few actions the advantage-weighted policy has a closed form: the log's policy times exp(beta * advantage). So
 only the log's policy is fitted, and the greedy action is read off it and the critic.
+
+A bandit log's rewards are mostly noise, which deep networks soon learn by heart. There the critic has one hidden layer
+and a penalty on its squared weights, under which a unit stays at 0 unless it explains more than noise would.
 """
 
 import copy
@@ -9,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from ding.utils import squeeze
 from torch import Tensor, nn
@@ -16,25 +20,42 @@ from torch.distributions import Categorical
 
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.batches import PULL, mask_forbidden, of_action
+from ding_ext.algorithms.batches import PULL, BatchSpec, mask_forbidden, of_action
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import mlp, update_average
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import TD_SETTINGS, Setting, learning_rate
+from ding_ext.algorithms.settings import TD_SETTINGS, LogInfo, Setting, learning_rate
+from ding_ext.algorithms.trend import TIME_KNOTS, Trend, with_time
 from ding_ext.data.dataset.views import Batch
+from ding_ext.protocols import Config
 
 #: In standardised rewards: what an action loses for each factor of e by which it is rarer than `least_share`.
 _RARE_ACTION_PENALTY = 10.0
+#: The trend's few weights have further to go than a network's.
+_TREND_GAIN = 4.0
+
+
+def _noise_level(log: LogInfo) -> float:
+    """About the largest correlation that a hidden unit can have by chance with the errors of a bandit log's critic."""
+    return round(0.5 * math.sqrt(np.prod(log.obs_shape) / len(log.returns)), 6) if log.bandit else 0.0
 
 
 class DiscreteIQLModel(nn.Module):
-    def __init__(self, obs_shape: Any, action_shape: Any, hidden_sizes: Sequence[int]) -> None:
+    def __init__(
+        self,
+        obs_shape: Any,
+        action_shape: Any,
+        hidden_sizes: Sequence[int] = (128, 128),
+        layer_norm: bool = True,
+        time_knots: int = 0,
+    ) -> None:
         super().__init__()
         obs_size, actions = squeeze(obs_shape), squeeze(action_shape)
         # Layer norm bounds its values in states far from the log, which online steps reach (Ball and others, 2023).
-        self.critic = mlp(obs_size, *hidden_sizes, 1 + actions, layer_norm=True)
+        self.critic = mlp(obs_size, *hidden_sizes, 1 + actions, layer_norm=layer_norm)
         self.value = mlp(obs_size, *hidden_sizes, 1)
         self.behaviour = mlp(obs_size, *hidden_sizes, actions)
+        self.trend = Trend(time_knots, _TREND_GAIN)
         for parameter in self.critic[-1].parameters():
             nn.init.zeros_(parameter)
 
@@ -58,9 +79,23 @@ class DiscreteIQL(Algorithm):
         ),
         "learn.learning_rate": learning_rate(1e-3, "every network"),
         "learn.weight_decay": Setting(0.1, "AdamW's weight decay, against fitting noise", at_least=0),
+        "learn.shrinkage": Setting(
+            _noise_level,
+            "the penalty on the critic's squared weights: for a bandit log 0.5 √(inputs / rows), and otherwise 0",
+            kind=float,
+            at_least=0,
+        ),
         **TD_SETTINGS,
         "learn.average_rate": Setting(0.002, "how far the averaged weights, which act, move", above=0, at_most=1),
-        "model.hidden_sizes": Setting([128, 128], "layer widths of each network"),
+        "model.hidden_sizes": Setting(
+            lambda log: [128] if log.bandit else [128, 128],
+            "layer widths of each network: [128, 128], or for a bandit log [128]",
+            kind=list,
+        ),
+        "model.layer_norm": Setting(
+            lambda log: not log.bandit, "in the critic; not for a bandit log, as it undoes the shrinkage", kind=bool
+        ),
+        "model.time_knots": TIME_KNOTS,
     }
 
     def set_up(self) -> None:
@@ -85,7 +120,7 @@ class DiscreteIQL(Algorithm):
                 choice = mask_forbidden(model.q_table(batch["next_obs"]), batch, at_next_obs=True).argmax(1)
                 best = of_action(self.target_model.q_table(batch["next_obs"]), choice)
                 next_value = best + self.pull(next_value - best, batch)
-            target = batch["reward"] + batch["discount"] * next_value
+        target = model.trend.removed(batch) + batch["discount"] * next_value
         advantage = logged_value - model.value(obs).squeeze(1)
         value = of_action(model.q_table(obs), action)
         by_row = {
@@ -96,9 +131,18 @@ class DiscreteIQL(Algorithm):
         losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
         return with_total({**losses, "q_value": logged_value.mean(), **self.priorities(value, target)})
 
+    def _penalty(self, critic_loss: Tensor, batch: Batch) -> Tensor:
+        """It scales with the errors, as in the square-root lasso, so a log with little noise is shrunk little."""
+        error = (critic_loss.detach() * self.mean(torch.ones_like(batch["reward"]), batch)).sqrt()
+        weights = (layer.weight for layer in self.model.critic.modules() if isinstance(layer, nn.Linear))
+        return self.cfg.learn.shrinkage * error * sum(each.square().sum() for each in weights)
+
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)
-        self.step(self.optimizer, losses["total_loss"])
+        shrinkage, loss = self.cfg.learn.get("shrinkage", 0), losses["total_loss"]
+        if torch.is_tensor(shrinkage) or shrinkage:  # a setting that follows a schedule is a tensor
+            loss = loss + self._penalty(losses["critic_loss"], batch)
+        self.step(self.optimizer, loss)
         self.follow(self.target_model.critic, self.model.critic, self.cfg.learn.target_theta)
         update_average(self.averaged, self.model, self.age[0], self.cfg.learn.average_rate)
         self.caution[0].copy_(self.pull(torch.ones_like(batch["reward"]), batch).amax())
@@ -126,6 +170,9 @@ class DiscreteIQL(Algorithm):
 
 class DiscreteIQLAdapter(Adapter, of=DiscreteIQL):
     reward_scaling = "standardise"
+
+    def batch_spec_for(self, cfg: Config) -> BatchSpec:
+        return with_time(super().batch_spec_for(cfg), cfg)
 
 
 DiscreteIQLPolicy = DiscreteIQL.policy_class

@@ -43,6 +43,9 @@ class LogInfo:
     sparse_rewards: bool
     #: Gives the share of the actions' variance that the observations leave unexplained.
     unexplained_share: Callable[[], float]
+    #: Whether every episode ends after one step, and whether the log says when its episodes took place.
+    bandit: bool
+    timed: bool
     #: Each picture's name and shape, where the policy gets them apart. `obs_shape` is then the size of the rest.
     images: Sequence[Any] = ()
 

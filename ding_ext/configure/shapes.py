@@ -59,6 +59,8 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
         unexplained_share=cache(lambda: 1.0 if settings is None else unexplained_share(dataset)),
         longest_episode=int(dataset.episode_lengths.max()),
         sparse_rewards=bool(np.mean(rewards == np.median(rewards)) >= 0.9),
+        bandit=bool(dataset.episode_lengths.max() == 1 and dataset.episode_terminated.all()),
+        timed=dataset.episode_times is not None,
     )
 
 

@@ -97,6 +97,16 @@ def _add_first_release_settings(cfg: Stored) -> None:
             learn.setdefault("kl_weight", _summed_kl_weight(latents=2 * size))
 
 
+def _keep_the_deep_critic(cfg: Stored) -> None:
+    """On a bandit log, discrete IQL had the critic that it has on any other."""
+    for policy in _policy_sections(cfg):
+        model = policy.get("model")
+        if policy.get("type") == "discrete_iql" and isinstance(model, dict) and isinstance(policy.get("learn"), dict):
+            policy["learn"].setdefault("shrinkage", 0.0)
+            if model.get("type", "discrete_iql") == "discrete_iql":
+                model.update({"layer_norm": True, "time_knots": 0, **model})
+
+
 def _keep_dates_as_categories(cfg: Stored) -> None:
     """A column of dates was a category, and would now be read as a time."""
     stored = lookup(cfg, "policy.schema")
@@ -215,6 +225,7 @@ CONFIG_STEPS: Steps = {
         _keep_reading_literally,
         _keep_playing_as_logged,
         _keep_earlier_defaults,
+        _keep_the_deep_critic,
     ],
 }
 #: What turns the rest of a checkpoint of format n into n + 1.
