@@ -66,6 +66,7 @@ setup(
         "rich>=13",
         "scikit-learn>=1.3",
         "scipy>=1.10",
+        "threadpoolctl>=3.1",
         "tensorboardX>=2.6",
         "wandb>=0.18",  # DI-engine imports it; unbounded, pip may pick one too old for its protobuf
     ],

@@ -3,8 +3,8 @@
 Among a few actions the advantage-weighted policy has a closed form: the log's policy times exp(beta * advantage). So
 only the log's policy is fitted, and the greedy action is read off it and the critic.
 
-A bandit log's rewards are mostly noise, which deep networks soon learn by heart. There the critic has one hidden layer
-and a penalty on its squared weights, under which a unit stays at 0 unless it explains more than noise would.
+A bandit log's rewards are mostly noise, which a network soon learns by heart. There the critic has a penalty on its
+squared weights, under which a unit stays idle unless it explains more than noise would.
 """
 
 import copy
@@ -17,6 +17,7 @@ import torch
 from ding.utils import squeeze
 from torch import Tensor, nn
 from torch.distributions import Categorical
+from torch.nn.functional import softshrink
 
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
@@ -33,11 +34,13 @@ from ding_ext.protocols import Config
 _RARE_ACTION_PENALTY = 10.0
 #: The trend's few weights have further to go than a network's.
 _TREND_GAIN = 4.0
+#: Weights this small are not penalised. Idle ones would otherwise become denormal numbers, which are slow.
+_FREE_WEIGHT = 1e-3
 
 
 def _noise_level(log: LogInfo) -> float:
     """About the largest correlation that a hidden unit can have by chance with the errors of a bandit log's critic."""
-    return round(0.5 * math.sqrt(np.prod(log.obs_shape) / len(log.returns)), 6) if log.bandit else 0.0
+    return round(0.3 * math.sqrt(np.prod(log.obs_shape) / len(log.returns)), 6) if log.bandit else 0.0
 
 
 class DiscreteIQLModel(nn.Module):
@@ -45,7 +48,7 @@ class DiscreteIQLModel(nn.Module):
         self,
         obs_shape: Any,
         action_shape: Any,
-        hidden_sizes: Sequence[int] = (128, 128),
+        hidden_sizes: Sequence[int],
         layer_norm: bool = True,
         time_knots: int = 0,
     ) -> None:
@@ -81,17 +84,13 @@ class DiscreteIQL(Algorithm):
         "learn.weight_decay": Setting(0.1, "AdamW's weight decay, against fitting noise", at_least=0),
         "learn.shrinkage": Setting(
             _noise_level,
-            "the penalty on the critic's squared weights: for a bandit log 0.5 √(inputs / rows), and otherwise 0",
+            "the penalty on the critic's squared weights: for a bandit log 0.3 √(inputs / rows), and otherwise 0",
             kind=float,
             at_least=0,
         ),
         **TD_SETTINGS,
         "learn.average_rate": Setting(0.002, "how far the averaged weights, which act, move", above=0, at_most=1),
-        "model.hidden_sizes": Setting(
-            lambda log: [128] if log.bandit else [128, 128],
-            "layer widths of each network: [128, 128], or for a bandit log [128]",
-            kind=list,
-        ),
+        "model.hidden_sizes": Setting([128, 128], "layer widths of each network"),
         "model.layer_norm": Setting(
             lambda log: not log.bandit, "in the critic; not for a bandit log, as it undoes the shrinkage", kind=bool
         ),
@@ -135,7 +134,7 @@ class DiscreteIQL(Algorithm):
         """It scales with the errors, as in the square-root lasso, so a log with little noise is shrunk little."""
         error = (critic_loss.detach() * self.mean(torch.ones_like(batch["reward"]), batch)).sqrt()
         weights = (layer.weight for layer in self.model.critic.modules() if isinstance(layer, nn.Linear))
-        return self.cfg.learn.shrinkage * error * sum(each.square().sum() for each in weights)
+        return self.cfg.learn.shrinkage * error * sum(softshrink(each, _FREE_WEIGHT).square().sum() for each in weights)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)

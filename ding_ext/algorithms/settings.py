@@ -43,6 +43,8 @@ class LogInfo:
     sparse_rewards: bool
     #: Gives the share of the actions' variance that the observations leave unexplained.
     unexplained_share: Callable[[], float]
+    #: The mean number of steps from one reward that is not the usual one to the next, and at most an episode's.
+    reward_delay: float
     #: Whether every episode ends after one step, and whether the log says when its episodes took place.
     bandit: bool
     timed: bool

@@ -58,7 +58,9 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
         returns=dataset.episode_returns,
         unexplained_share=cache(lambda: 1.0 if settings is None else unexplained_share(dataset)),
         longest_episode=int(dataset.episode_lengths.max()),
-        sparse_rewards=bool(np.mean(rewards == np.median(rewards)) >= 0.9),
+        reward_delay=max(
+            len(rewards) / max(np.count_nonzero(rewards != np.median(rewards)), len(dataset.log.sizes)), 1
+        ),
         bandit=bool(dataset.episode_lengths.max() == 1 and dataset.episode_terminated.all()),
         timed=dataset.episode_times is not None,
     )

@@ -1,5 +1,6 @@
 """Conservative Q-learning for discrete actions (Kumar, Zhou, Tucker and Levine, 2020), on quantile regression DQN."""
 
+import numpy as np
 import torch
 from ding.policy import DiscreteCQLPolicy
 from torch import Tensor
@@ -9,9 +10,23 @@ from ding_ext.algorithms.adapter import Outputs
 from ding_ext.algorithms.batches import mask_forbidden
 from ding_ext.algorithms.di_engine.own_updates import DQN, DQNAdapter
 from ding_ext.algorithms.registry import describes
-from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, ModelDefault, Setting, batch_size
+from ding_ext.algorithms.settings import DISCOUNT, ENCODER, N_STEP, LogInfo, ModelDefault, Setting, batch_size
 from ding_ext.data.dataset.views import Batch
 from ding_ext.spec.spec import NEXT_MASK
+
+#: In steps: rewards this close together tell actions apart, and with those this far apart values rest on bootstrapping.
+_DELAYS = 10, 50
+
+
+def _by_reward_delay(dense: float, sparse: float, meaning: str, at_least: float) -> Setting:
+    """The longer errors can compound between rewards, the more caution pays. With dense rewards it would drown them."""
+
+    def default(log: LogInfo) -> float:
+        share = np.interp(np.log(log.reward_delay), np.log(_DELAYS), [0, 1])
+        return type(dense)(float(f"{dense * (sparse / dense) ** share:.2g}"))
+
+    text = f"{meaning}: from {dense:g} for dense rewards to {sparse:g} for sparse ones"
+    return Setting(default, text, kind=type(dense), at_least=at_least)
 
 
 @describes(DiscreteCQLPolicy, "discrete_cql")
@@ -19,25 +34,11 @@ class DiscreteCQL(DQN):
     exploration_noise = 0.1
     settings = {
         "learn.batch_size": batch_size(64),
-        # The TD loss adds up 32 quantiles at a mean weight of a half, so 64 is 4 times a plain TD error. That suits a
-        # log whose values rest on rare events. Where each step's reward tells actions apart, it would drown them.
-        "learn.min_q_weight": Setting(
-            lambda log: 64.0 if log.sparse_rewards else 0.1,
-            "the weight of the conservative penalty: 0.1, or 64 where nine rewards in ten are the same",
-            kind=float,
-            at_least=0,
-        ),
-        "learn.learning_rate": Setting(
-            lambda log: 1e-4 if log.sparse_rewards else 3e-4,
-            "the learning rate of the network: 0.0003, or 0.0001 for such a log",
-            kind=float,
-            at_least=0,
-        ),
-        "learn.target_update_freq": Setting(
-            lambda log: 2000 if log.sparse_rewards else 200,
-            "updates between copies to the target network: 200, or 2000 for such a log",
-            kind=int,
-            at_least=1,
+        # The TD loss adds up 32 quantiles at a mean weight of a half, so 64 is 4 times a plain TD error.
+        "learn.min_q_weight": _by_reward_delay(0.1, 64.0, "the weight of the conservative penalty", at_least=0),
+        "learn.learning_rate": _by_reward_delay(3e-4, 1e-4, "the learning rate of the network", at_least=0),
+        "learn.target_update_freq": _by_reward_delay(
+            200, 2000, "updates between copies to the target network", at_least=1
         ),
         "discount_factor": DISCOUNT,
         "nstep": N_STEP,
