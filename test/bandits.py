@@ -27,7 +27,7 @@ def always(action):
 
 
 def roll_out(rows=6000):
-    """The new arm goes from 10% to 90% while the base rate triples. It earns 20% less. Also its true gain over the log."""
+    """The new arm earns 20% less, and goes from 10% to 90% while the base rate triples. Also give its true gain."""
     random, progress = np.random.default_rng(0), np.arange(rows) * 50 // rows / 49
     share, base = 0.1 + 0.8 * progress, 0.2 + 0.4 * progress
     new = flips(random, share) == 1

@@ -57,7 +57,7 @@ class DiscreteLinear(Algorithm):
     settings = {
         "learn.batch_size": batch_size(1024),
         "learn.shrinkage": Setting(
-            100.0, "rows' worth of belief that all actions have the same slopes; inf gives one action", at_least=0
+            100.0, "rows' worth of belief that all actions have the same slopes; .inf gives one action", at_least=0
         ),
         "learn.caution": Setting(1.0, "standard errors taken off each action's value", at_least=0),
         "learn.rows": Setting(

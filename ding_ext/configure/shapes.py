@@ -50,6 +50,7 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
     if chunk and discrete:
         raise SettingError("offline.action_chunk is for continuous actions, and the log's are discrete.")
     count = len(dataset.log.spec.action.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
+    unusual = int(np.count_nonzero(rewards != np.median(rewards)))
     return LogInfo(
         obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
         action_shape=count if discrete else high.size * (chunk or 1),
@@ -58,9 +59,7 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
         returns=dataset.episode_returns,
         unexplained_share=cache(lambda: 1.0 if settings is None else unexplained_share(dataset)),
         longest_episode=int(dataset.episode_lengths.max()),
-        reward_delay=max(
-            len(rewards) / max(np.count_nonzero(rewards != np.median(rewards)), len(dataset.log.sizes)), 1
-        ),
+        reward_delay=len(rewards) / max(unusual, len(dataset.log.sizes)),
         bandit=bool(dataset.episode_lengths.max() == 1 and dataset.episode_terminated.all()),
         timed=dataset.episode_times is not None,
     )

@@ -173,7 +173,7 @@ class Decisions:
     def best_constant(self, scored: np.ndarray) -> tuple[np.ndarray, Choice, Choice]:
         """The action that is best on the whole log, its choice, and the choice that is fair to score.
 
-        In that one, each fold takes the action that is best on the other rows, so the luck of the winner is not counted.
+        In that one, each fold takes the action that is best on the other rows, so the winner's luck is not counted.
         Where a mask forbids an action, the next best is taken.
         """
         rows, grid = np.arange(len(self.rewards)), self._grid[0]

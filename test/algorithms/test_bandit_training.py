@@ -49,7 +49,7 @@ def test_infinite_shrinkage_takes_the_best_allowed_arm_and_resumes():
     table["date"] = roll_out(1500)[0].date
     table.to_csv("log.csv", index=False)
     flags = "train", "--data=log.csv", "--bandit", "--column=obs=x,z", "--column=action_mask=allowed"
-    flags += "--column=step=date", "--policy=discrete_linear", "--set=policy.learn.shrinkage=inf"
+    flags += "--column=step=date", "--policy=discrete_linear", "--set=policy.learn.shrinkage=.inf"
     succeed(*flags, "--set=offline.held_out=0", "--steps=300", "--out=whole")
     succeed(*flags, "--set=offline.held_out=0", "--steps=100", "--out=resumed")
     succeed("train", "--resume", "--steps=300", "--out=resumed")
@@ -81,12 +81,8 @@ def test_on_hillstrom_it_is_level_with_the_best_e_mail(public_data, name, steps)
 def test_discrete_cqls_caution_grows_by_degrees_with_the_delay_of_rewards():
     def weight(length, delay):
         rows = np.arange(2000)
-        log = OfflineDataset.from_arrays(
-            obs=rows[:, None] / 7,
-            action=rows % 2,
-            reward=1.0 * (rows % delay == 0),
-            terminated=(rows + 1) % length == 0,
-        )
+        ends = {"terminated": np.full(2000, length == 1), "truncated": (rows + 1) % length == 0}
+        log = OfflineDataset.from_arrays(obs=rows[:, None] / 7, action=rows % 2, reward=rows % delay == 0, **ends)
         return make_policy("discrete_cql", log)[0].policy.learn.min_q_weight
 
     assert weight(100, 3) == weight(1, 100) == 0.1 and weight(100, 100) == 64

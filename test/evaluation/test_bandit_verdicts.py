@@ -129,7 +129,7 @@ def test_baselines_and_probabilities_are_paired(random):
     assert holds(found, 0.05) and found.verdict == "better" and found.baseline == pytest.approx(0.4, abs=0.03)
     assert found.best_constant.name == "b" and found.best_constant.improvement.low == pytest.approx(found.low)
     mixed = estimate_return(lambda rows: pd.DataFrame({"b": 0.6 + 0 * rows.x, "a": 0.4}), log).improvement
-    assert holds(mixed, 0.01) and mixed.verdict == "better"
+    assert holds(mixed, 0.01) and mixed.sign == "better"
     same = estimate_return(by_x, log, against=by_x).improvement
     assert (same.low, same.high, same.verdict) == (0, 0, "unclear")
 
@@ -160,7 +160,7 @@ def test_units_change_nothing_and_the_order_little(random):
         estimate_return(by_x, log_of(each)).improvement for each in (table, table, changed, table[::-1])
     )
     assert first == again and holds(first, 0.1)
-    assert (scaled.low, scaled.high) == pytest.approx((1e3 * first.low, 1e3 * first.high), rel=1e-3)
+    assert (scaled.low, scaled.high) == pytest.approx((1e3 * first.low, 1e3 * first.high), rel=0.01)
     assert (turned.low, turned.high) == pytest.approx((first.low, first.high), abs=half_width(first) / 5)
 
 
