@@ -27,6 +27,8 @@ from ding_ext.protocols import Config
 _USUAL_ROWS = 10_000
 #: An action counts as logged at least this log of a share of the time, which keeps its penalty finite.
 _LEAST_LOG_SHARE = -30.0
+#: A rare action's logit has much further to go than any standardised value.
+_LOGIT_GAIN = 8.0
 
 
 class LinearModel(nn.Module):
@@ -46,7 +48,7 @@ class LinearModel(nn.Module):
 
     def logits(self, obs: Tensor, scale: Any) -> Tensor:
         """Of the logging policy."""
-        return linear(obs, scale * self.behaviour.weight, self.behaviour.bias)
+        return _LOGIT_GAIN * linear(obs, scale * self.behaviour.weight, self.behaviour.bias)
 
 
 @register_algorithm("discrete_linear")
