@@ -40,7 +40,7 @@ _FREE_WEIGHT = 1e-3
 
 def _noise_level(log: LogInfo) -> float:
     """About the largest correlation that a hidden unit can have by chance with the errors of a bandit log's critic."""
-    return round(0.3 * math.sqrt(np.prod(log.obs_shape) / len(log.returns)), 6) if log.bandit else 0.0
+    return round(0.18 * math.sqrt(np.prod(log.obs_shape) / len(log.returns)), 6) if log.bandit else 0.0
 
 
 class DiscreteIQLModel(nn.Module):
@@ -84,7 +84,7 @@ class DiscreteIQL(Algorithm):
         "learn.weight_decay": Setting(0.1, "AdamW's weight decay, against fitting noise", at_least=0),
         "learn.shrinkage": Setting(
             _noise_level,
-            "the penalty on the critic's squared weights: for a bandit log 0.3 √(inputs / rows), and otherwise 0",
+            "the penalty on the critic's squared weights: for a bandit log 0.18 √(inputs / rows), and otherwise 0",
             kind=float,
             at_least=0,
         ),
