@@ -201,7 +201,7 @@ class Bandit:
 
     def _columns(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
         """The features are the observation's inputs, then a short mask's flags, then the time."""
-        found = {name: batch[name].double().reshape(-1).numpy() for name in ("reward", "action_logp") if name in batch}
+        found = {name: batch[name].double().reshape(-1).numpy() for name in batch.keys() & {"reward", "action_logp"}}
         features = [self._inputs(batch["obs"])]
         if self._labels and (mask := self._mask_in(batch)) is not None:
             found[MASK] = mask.numpy()
@@ -219,8 +219,9 @@ class Bandit:
         usual, moves = self._log.logger.log_odds(features, actions), {}
         for name, changed in self._with_each_shuffled(features) if self._log.logger.uses_features else ():
             moves[name] = math.sqrt(np.square(self._log.logger.log_odds(changed, actions) - usual).mean() / 2)
-        name = max(moves, key=moves.__getitem__, default=None)
-        return (None, None) if name is None else (name, min(math.exp(moves[name]), _MOST_ODDS))
+        if not moves:
+            return None, None
+        return max(moves, key=moves.__getitem__), min(math.exp(max(moves.values())), _MOST_ODDS)
 
     def _with_each_shuffled(self, features: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         if self._is_timed:

@@ -88,7 +88,8 @@ class DiscreteLogger(Logger):
         self._classes = np.arange(count).clip(max=common)
         taken = np.bincount(actions, weights, count)
         if mask is not None:
-            taken /= sum(weights[part] @ mask[part] for part in blocks(len(rows), 8 * count)) + _LEAST_CHANCE
+            offered = sum(weights[part] @ mask[part] for part in blocks(len(rows), 8 * count))
+            taken = taken / (offered + _LEAST_CHANCE)
         totals = np.bincount(self._classes, taken)
         self._within = taken / totals[self._classes].clip(_LEAST_CHANCE)
         #: (N, classes) the share of each class that the mask allows.
