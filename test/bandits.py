@@ -1,5 +1,7 @@
 """Logs of one-step decisions whose truth is known."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -38,6 +40,23 @@ def roll_out(rows=6000):
     )
     assert table.reward[new].mean() > table.reward[~new].mean()
     return table, float(np.mean(-0.2 * base * (1 - share)))
+
+
+def sales(dated, rows=5000):
+    """Rewards are higher on sale days, when the logger favours the worse arm. With dates those are the weekends."""
+    random, day = np.random.default_rng(0), np.arange(rows) * 120 // rows
+    on_sale = day % 7 >= 5 if dated else (random.random(120) < 0.3)[day]
+    new = flips(random, np.where(on_sale, 0.8, 0.2)) == 1
+    table = features(random, rows).assign(
+        date=pd.Timestamp("2025-01-06") + pd.to_timedelta(day, "D") if dated else day,
+        action=np.where(new, "new", "old"),
+        reward=2 * on_sale - 0.4 * new + random.normal(0, 1.5, rows),
+    )
+    return table, float(-0.4 * np.mean(~new))
+
+
+#: Logs in which time flatters the arm "new", each with that arm's true gain over the log.
+DRIFTS = {"roll-out": roll_out, "weekends": partial(sales, True), "sales": partial(sales, False)}
 
 
 def hillstrom_split(public_data, seed):

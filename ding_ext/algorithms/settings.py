@@ -39,8 +39,6 @@ class LogInfo:
     discrete: bool
     returns: np.ndarray
     longest_episode: int
-    #: Whether nine rewards in ten are the same, as where only survival or a goal counts.
-    sparse_rewards: bool
     #: Gives the share of the actions' variance that the observations leave unexplained.
     unexplained_share: Callable[[], float]
     #: The mean number of steps from one reward that is not the usual one to the next, and at most an episode's.

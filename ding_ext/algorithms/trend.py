@@ -12,11 +12,11 @@ from ding_ext.protocols import Config
 from ding_ext.settings import lookup
 
 #: The trend has a knot for about this many rows, within these bounds.
-_ROWS_A_KNOT, _FEWEST_KNOTS, _MOST_KNOTS = 100, 2, 64
+_ROWS_A_KNOT, _FEWEST_KNOTS, _MOST_KNOTS = 16, 2, 512
 
 TIME_KNOTS = Setting(
     lambda log: min(max(len(log.returns) // _ROWS_A_KNOT, _FEWEST_KNOTS), _MOST_KNOTS) * (log.bandit and log.timed),
-    "knots of the rewards' trend over time: up to 64 for a bandit log with times, and otherwise 0",
+    "knots of the rewards' trend over time: up to 512 for a bandit log with times, and otherwise 0",
     kind=int,
     at_least=0,
 )

@@ -20,6 +20,7 @@ from ding_ext.estimates.doubly_robust import Choice, Decisions, Scores
 from ding_ext.estimates.objective import Objective
 from ding_ext.estimates.results import Baseline, Estimate, HiddenBias, Improvement
 from ding_ext.models.fitting import Stages
+from ding_ext.models.periods import time_features
 from ding_ext.models.tabular import Contexts
 from ding_ext.spec.inputs import Observation
 from ding_ext.spec.processor import Processor
@@ -52,11 +53,10 @@ class Bandit:
         if width > most:
             self._projection = SparseRandomProjection(most, random_state=0).fit(np.zeros((1, width), np.float32))
 
-        self._is_timed = data.episode_times is not None
-        timed, parts = data.with_view(time=self._is_timed), blocks(len(self._rows), self._row_bytes + 8 * width)
-        columns = stack_rows([self._columns(timed[self._rows[part]]) for part in parts], np.concatenate)
+        parts = blocks(len(self._rows), self._row_bytes + 8 * width)
+        columns = stack_rows([self._columns(data[self._rows[part]]) for part in parts], np.concatenate)
         weights = data.row_weights[self._rows]
-        contexts = Contexts(columns["features"], weights / weights.mean())
+        weights /= weights.mean()
         actions, mask, log_volume = columns["action"], columns.get(MASK), 0.0
         if labels:
             #: The log's index of each action. The models number them from the most frequent.
@@ -70,8 +70,14 @@ class Bandit:
             self._std = np.where(np.ptp(flat, axis=0) > 0, flat.std(0), 1e-3 * np.abs(self._centre).clip(1e-3))
             log_volume = float(np.log(self._std[np.ptp(flat, axis=0) > 0]).sum())
         logged = np.exp(columns["action_logp"] + log_volume) if "action_logp" in columns else None
+        features, actions, rewards = columns.pop("features"), self._encoded(actions), columns["reward"]
+        #: The features from this one on are those of the time.
+        self._first_of_time = features.shape[1]
+        if (times := data.episode_times) is not None:
+            features = np.column_stack([features, time_features(times[self._rows], actions, rewards, weights)])
+        contexts = Contexts(features, weights)
         with threadpool_limits(1):
-            self._log = Decisions(contexts, self._encoded(actions), columns["reward"], logged, len(labels), mask)
+            self._log = Decisions(contexts, actions, rewards, logged, len(labels), mask)
             self._strongest = (None, None) if logged is not None else self._strongest_feature(contexts)
         #: For the rows that were last scored: the best constant action's choices, and the fair one's scores.
         self._constant: tuple[np.ndarray, str, Choice, Choice, Scores] | None = None
@@ -200,14 +206,12 @@ class Bandit:
         return inputs if self._projection is None else self._projection.transform(inputs)
 
     def _columns(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
-        """The features are the observation's inputs, then a short mask's flags, then the time."""
+        """The features are the observation's inputs, then a short mask's flags."""
         found = {name: batch[name].double().reshape(-1).numpy() for name in batch.keys() & {"reward", "action_logp"}}
         features = [self._inputs(batch["obs"])]
         if self._labels and (mask := self._mask_in(batch)) is not None:
             found[MASK] = mask.numpy()
             features += [found[MASK]] if len(self._labels) <= _LONGEST_MASK else []
-        if self._is_timed:
-            features.append(batch["time"].numpy() * np.float32(math.sqrt(3)))
         return {**found, "action": batch["action"].numpy(), "features": np.column_stack(features)}
 
     def _strongest_feature(self, contexts: Contexts) -> tuple[str | None, float | None]:
@@ -224,8 +228,9 @@ class Bandit:
         return max(moves, key=moves.__getitem__), min(math.exp(max(moves.values())), _MOST_ODDS)
 
     def _with_each_shuffled(self, features: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        if self._is_timed:
-            yield "time", np.column_stack([features[:, :-1], np.roll(features[:, -1], 1)])
+        others, of_time = np.hsplit(features, [self._first_of_time])
+        if of_time.size:
+            yield "time", np.column_stack([others, np.roll(of_time, 1, 0)])
         if self._row_bytes > 8 * (len(self._labels) + _MOST_PROBED):
             return
         obs = self._data[self._rows[:_PROBES]]["obs"]

@@ -226,7 +226,6 @@ CONFIG_STEPS: Steps = {
         _keep_playing_as_logged,
         _keep_earlier_defaults,
         _keep_the_deep_critic,
-        _keep_the_deep_critic,
     ],
 }
 #: What turns the rest of a checkpoint of format n into n + 1.

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from bandits import HILLSTROM, features, flips, hillstrom_split, log_of, roll_out
+from bandits import DRIFTS, HILLSTROM, features, flips, hillstrom_split, log_of, roll_out
 from commands import succeed
 from pipelines import assert_same_bits, saved
 from sklearn.linear_model import Ridge
@@ -12,9 +12,10 @@ from ding_ext import OfflineDataset, fit, load_policy, make_policy
 SMALL = {"discrete_linear": dict(steps=200), "discrete_iql": dict(steps=800, hidden_sizes=[32, 32])}
 
 
+@pytest.mark.parametrize("drift", ["roll-out", pytest.param("sales", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SMALL)
-def test_a_roll_out_does_not_teach_the_worse_arm(name):
-    table, _ = roll_out()
+def test_drift_does_not_teach_the_worse_arm(name, drift):
+    table, _ = DRIFTS[drift]()
     policy = fit(log_of(table, step="date"), name, **SMALL[name])
     assert np.mean(policy.predict(table[["x", "z"]]) == "old") > 0.9
 

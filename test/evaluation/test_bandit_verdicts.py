@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from bandits import HILLSTROM, always, features, flips, hillstrom_split, log_of, roll_out
+from bandits import DRIFTS, HILLSTROM, always, features, flips, hillstrom_split, log_of
 from scipy.optimize import linprog
 from scipy.special import expit
 from scipy.stats import beta, norm
@@ -82,8 +82,9 @@ def test_a_gain_that_no_unexplored_rows_could_undo_stands(random):
     assert found.verdict == "better" and found.share_outside == pytest.approx(norm.cdf(-1.6), abs=0.015)
 
 
-def test_a_roll_out_gets_no_credit_for_the_rising_base_rate():
-    table, truth = roll_out()
+@pytest.mark.parametrize("drift", DRIFTS)
+def test_an_arm_gets_no_credit_for_the_times_at_which_it_was_used(drift):
+    table, truth = DRIFTS[drift]()
     found = estimate_return(always("new"), log_of(table, step="date")).improvement
     assert holds(found, truth) and found.sign == "worse"
     assert (found.best_constant.name, found.hidden_bias.feature) == ("old", "time")
