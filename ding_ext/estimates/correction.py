@@ -23,7 +23,9 @@ from ding_ext.upload import send
 _STATE_FEATURES, _ACTION_FEATURES = 96, 256
 #: The next states that are drawn for each row, to take the models' mean.
 _DRAWS = 3
-_VALUE_RIDGE, _LEAST_RIDGE = 1e-4, 1e-2
+_VALUE_RIDGE, _LEAST_RIDGE = 3e-4, 1e-2
+#: In rows. The models have fitted the log, so their mean error is taken to be well below one step's noise.
+_CORRECTION_RIDGE = 20.0
 #: A discrete action has next to no chance below this share of an even one's. A continuous one has, if it is this many
 #: times as far from the logger's mean as 99% of the logged ones are.
 _LEAST_CHANCE, _FURTHEST = 0.02, 3.0
@@ -35,8 +37,6 @@ class Correction:
     by_episode: np.ndarray
     #: The features of the policy's steps that the whole log cannot match, times how much each may matter.
     unmatched: np.ndarray
-    #: The standard deviation of the error in what the scored rows could not match.
-    unchecked: float
     #: The share of the log's rows that were scored.
     share_scored: float
     #: The share of the policy's steps whose action the logger gives next to no chance.
@@ -101,13 +101,12 @@ class Corrector:
             distance = departures.square().sum(1) / self._action_variance
             target = torch.cat([target, (played.visits * distance) @ state_features])
             gram = features.T @ (scored.weights[:, None] * features)
-        solution = _solve(gram, target, 1.0)
+        solution = _solve(gram, target, _CORRECTION_RIDGE)
         weighted = scored.weights * (features @ solution) * scored.errors(values)
 
         return Correction(
             by_episode=np.bincount(scored.episodes, weighted),
             unmatched=unmatched.numpy(),
-            unchecked=float(solution.norm()) * noise**0.5,
             share_scored=len(scored.rows) / len(log.data),
             share_outside=float(played.visits @ self._outside(action, departures).float() / played.visits.sum()),
             surprises=np.bincount(everything.episodes, errors * discount ** log.timesteps[everything.rows]),

@@ -83,12 +83,14 @@ class ModelBased:
         logging, own = valued(None), valued(candidate)
         logged = float(np.average(returns, weights=data.episode_weights) + logging.played.extrapolated.mean())
         gain = _over_the_log(_difference(own, logging), diagnostic)
-        policy = gain.widened(0, shift=logged).with_warnings(*self._doubts(own, logging, "policy"))
+        policy = gain.widened(0, shift=logged).with_warnings(*self._doubts(own, logging, "policy", -(gain.high or 0)))
         gain, rivals = replace(gain, warnings=policy.warnings), None
         if baseline is not None:
             other = valued(baseline)
             gain = _difference(own, other)
-            gain = gain.with_warnings(*dict.fromkeys([*policy.warnings, *self._doubts(other, logging, "baseline")]))
+            gain = gain.with_warnings(
+                *dict.fromkeys([*policy.warnings, *self._doubts(other, logging, "baseline", gain.low or 0)])
+            )
             rivals = policy.margins[0] - gain.margins[0]
         bias = None
         if "action_logp" not in data.log.columns:
@@ -106,8 +108,8 @@ class ModelBased:
             share_outside=own.correction.share_outside,
         )
 
-    def _doubts(self, own: _Valued, logging: _Valued, role: str) -> list[str]:
-        """Why the log cannot speak for this policy."""
+    def _doubts(self, own: _Valued, logging: _Valued, role: str, behind: float) -> list[str]:
+        """Why the log cannot speak for this policy, which is at least that far `behind` its rival."""
         found, played = [], own.played
         if (left := self._corrector.exploration) < _LEAST_EXPLORATION:
             return [
@@ -122,7 +124,10 @@ class ModelBased:
         if share - logging.played.share_out_of_distribution > _MOST_DISPUTED:
             found.append(f"The learned models disagree on {share:.0%} of the {role}'s steps.")
         excess = played.shares_beyond - 3 * np.maximum(logging.played.shares_beyond, self._held_out_beyond())
-        if places := [each for each in np.argsort(-excess)[:3] if excess[each] > _MOST_BEYOND]:
+        places = [each for each in np.argsort(-excess)[:3] if excess[each] > _MOST_BEYOND]
+        # A loss stands if even the log's whole range of rewards, on each step out there, would not make up for it.
+        steps_beyond = min(played.shares_beyond.sum(), 1) * float(played.visits.sum())
+        if places and behind < steps_beyond * self._log.reward_span:
             named = ", ".join(f"{self._log.names[each]} in {played.shares_beyond[each]:.1%}" for each in places)
             gain = float((played.returns - logging.played.returns).mean())
             found.append(
@@ -203,7 +208,6 @@ def _difference(own: _Valued, other: _Valued) -> Estimate:
     sampling = abs(correction)
     if count > 1:
         sampling = float(stats.t.ppf(0.975, count - 1) * corrections.std(ddof=1)) * math.sqrt(count)
-    sampling = math.hypot(sampling, 1.96 * (own.correction.unchecked - other.correction.unchecked))
     # The correction is a noisy reading of the models' error, and is shrunk as such. That error is expected to be about
     # as large as the members' spread, and twice the sampling error of the whole log, whose noise they may have learned.
     expected = spread**2 + 4 * own.correction.share_scored * sampling**2

@@ -212,7 +212,9 @@ class Improvement(Estimate):
         bias, (value, below, above) = self.hidden_bias, self.margins
         if bias is not None and bias.overturns is not None and self.sign != "unclear":
             margin = below if value > 0 else above  # a bias moves the estimate about as its logarithm grows
-            bias = replace(bias, overturns=bias.overturns ** (max(abs(value) - factor * margin, 0) / (abs(value) - margin)))
+            bias = replace(
+                bias, overturns=bias.overturns ** (max(abs(value) - factor * margin, 0) / (abs(value) - margin))
+            )
         return replace(self, low=gain.low, high=gain.high, policy=policy, hidden_bias=bias, candidates=candidates)
 
     def as_cost(self) -> Improvement:

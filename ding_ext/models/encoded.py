@@ -71,6 +71,13 @@ class EncodedLog:
         self.worst_reward, self.best_reward = float(ends.min()), float(ends.max())
 
     @property
+    def reward_span(self) -> float:
+        """Where episodes can terminate, a step may also earn nothing."""
+        return max(float(self.steps.reward.max()), self.best_reward) - min(
+            float(self.steps.reward.min()), self.worst_reward
+        )
+
+    @property
     def width(self) -> int:
         """The inputs of a network that reads a state and an action."""
         return self.coding.numbers + sum(len(each) + 1 for each in self.coding.ranks) + self.actions.inputs

@@ -11,6 +11,7 @@ _REACH = 10
 _SAMPLE = 20_000
 #: A value lies beyond a logged range if it passes it by this share of the range.
 _MARGIN = 0.01
+_OUTERMOST = 20
 
 
 def outlier_bounds(values: np.ndarray) -> tuple[float, float]:
@@ -39,14 +40,15 @@ def standardiser(sample: Tensor) -> Callable[[Tensor], Tensor]:
 class LoggedRange(nn.Module):
     """The range of each column of a log, and how far past it a model's predictions may go.
 
-    That is twice the width of the outermost 1% of the values, and at most a tenth of the range. So where values pile up
+    That is twice the width of the outermost few values, and at most a tenth of the range. So where values pile up
     at a bound, as a tank's level does at 0, the bound holds.
     """
 
     def __init__(self, values: Tensor) -> None:
         super().__init__()
         low, high = values.aminmax(dim=0)
-        inner = values[:: len(values) // _SAMPLE + 1].quantile(torch.tensor([0.01, 0.99]), 0) if low.numel() else (0, 0)
+        count = min(_OUTERMOST, len(values) // 10 + 1)
+        inner = [values.topk(count, 0, largest).values[-1] for largest in (False, True)]
         span = high - low
         self.lowest = nn.Buffer(low - (2 * (inner[0] - low)).minimum(span / 10))
         self.highest = nn.Buffer(high + (2 * (high - inner[1])).minimum(span / 10))

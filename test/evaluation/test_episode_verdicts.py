@@ -85,7 +85,8 @@ def test_a_policy_that_goes_beyond_the_logged_range_is_unclear_with_what_it_woul
     within, beyond = (estimate_return(lambda obs, a=a: np.full(len(obs), a), log).improvement for a in (0.3, 0.9))
     assert (within.verdict, beyond.verdict) == ("better", "unclear")
     assert (
-        "the log has seen: obs[0] in" in beyond.advice[0] and "If nothing changes out there, it gains +" in beyond.advice[0]
+        "the log has seen: obs[0] in" in beyond.advice[0]
+        and "If nothing changes out there, it gains +" in beyond.advice[0]
     )
 
 
