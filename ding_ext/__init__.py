@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ding_ext.algorithms.rebrac import ReBRACPolicy as ReBRACPolicy
     from ding_ext.algorithms.registry import register_algorithm as register_algorithm
     from ding_ext.algorithms.schedules import Schedule as Schedule
+    from ding_ext.algorithms.svg import SVGPolicy as SVGPolicy
     from ding_ext.configure.build import make_policy as make_policy
     from ding_ext.data.dataset.offline import OfflineDataset as OfflineDataset
     from ding_ext.data.formats.load import load_dataset as load_dataset
@@ -50,6 +51,7 @@ _HOMES = {
     "OnlineCollector": "middleware.collector",
     "PrioritisedSampler": "data.sources.priorities",
     "ReBRACPolicy": "algorithms.rebrac",
+    "SVGPolicy": "algorithms.svg",
     "Schedule": "algorithms.schedules",
     "TrainingData": "data.sources.training_data",
     "estimate_return": "estimates.returns",

@@ -21,6 +21,7 @@ UNSCALED = {"offline.normalize_obs": False, "offline.scale_actions": None, "offl
 #: Wide enough for every fast path.
 _HEADS = dict(actor_head_hidden_size=64, critic_head_hidden_size=64)
 _DT = dict(model=dict(h_dim=64, n_blocks=1, context_len=4), warmup_steps=5)
+_SVG = dict(model=dict(hidden_sizes=[64, 64]), learn=dict(cloning_updates=1, rollouts=8, horizon=2, ensemble_updates=5))
 #: name: (type, whether its actions are discrete, settings)
 POLICIES = {
     "bc": ("bc", False, dict(model=dict(actor_head_hidden_size=64))),
@@ -45,6 +46,8 @@ POLICIES = {
     "fql": ("fql", False, dict(model=dict(hidden_sizes=[64, 64]), learn=dict(flow_steps=2))),
     "dt": ("dt", False, _DT),
     "discrete_dt": ("dt", True, _DT),
+    "svg": ("svg", False, _SVG),
+    "discrete_svg": ("svg", True, _SVG),
     "own": ("own", False, {}),
 }
 

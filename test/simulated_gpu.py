@@ -147,6 +147,9 @@ class _Kernels(TorchDispatchMode):
         if gpus and making_on is None and operator.namespace != "c10d" and name != "set_":
             self._check(name, args, given, gpus)
         gpu = next(iter(gpus), _CPU) if making_on is None else making_on
+        if name == "zeros" and torch._C._current_graph_task_id() != -1:
+            gpu = _own.last  # autograd fills in an unused output's gradient from C++, which names no simulated device
+        _own.last = gpu
         if gpu != _CPU and not host.has_kernels and name not in ("_to_copy", "copy_", "empty"):
             raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nSearch for it.")
         graph = getattr(_own, "capturing", None)

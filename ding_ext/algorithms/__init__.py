@@ -15,4 +15,5 @@ BUILT_IN = (
     "flow_bc",
     "fql",
     "discrete_linear",
+    "svg",
 )

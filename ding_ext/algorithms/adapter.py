@@ -3,7 +3,7 @@
 DI-engine keeps a policy's state in private attributes. Only this file, `PolicyView` and `di_engine/` read them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -19,10 +19,12 @@ from ding_ext.algorithms.builder import Builder
 from ding_ext.algorithms.changes import Changes
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.memory import Memory, is_recurrent
+from ding_ext.algorithms.outputs import Outputs, finished
 from ding_ext.algorithms.pictures import Pictures
 from ding_ext.algorithms.windows import WindowOutput, act_on_last_steps, window_output
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
+from ding_ext.models.ensemble import Ensemble
 from ding_ext.patches import Patches
 from ding_ext.settings import discount_of, lookup
 from ding_ext.spec.processor import Processor
@@ -30,8 +32,6 @@ from ding_ext.spec.spec import MASK
 from ding_ext.tree import Tree, map_tree
 from ding_ext.upload import send
 
-#: What an update returns: its losses and other metrics, by name.
-Outputs = dict[str, Any]
 _ADAPTERS: "dict[type, type[Adapter]]" = {}
 #: DI-engine's `eval_mode.forward`: from each environment's id and observation to its id and a dict with "action".
 EvalForward = Callable[[dict[int, Any]], dict[int, Any]]
@@ -72,6 +72,8 @@ class Adapter(Builder, PolicyView):
     wants_priorities = False
     #: The encoder in front of a model that takes no pictures itself.
     pictures: Pictures | None = None
+    #: For a model-based algorithm. The trainer sets it for the length of an update.
+    ensemble: Ensemble | None = None
 
     def __init_subclass__(cls, of: type[Algorithm]) -> None:
         _ADAPTERS[of] = cls
@@ -381,20 +383,3 @@ def attached_algorithm(algorithm_class: type[Algorithm], policy: Any) -> Algorit
 
 def adapter_of(algorithm: Algorithm) -> Adapter:
     return algorithm._adapter
-
-
-def detached(output: Any) -> Any:
-    """Return single numbers as floats, and other tensors without their graph."""
-    if isinstance(output, Mapping):
-        return {key: detached(value) for key, value in output.items()}
-    if isinstance(output, list) and output and not isinstance(output[0], float):
-        return [detached(value) for value in output]
-    if isinstance(output, torch.Tensor):
-        return output.item() if output.numel() == 1 else output.detach()
-    return output
-
-
-def finished(outputs: Outputs) -> Outputs:
-    """Return a declared update's outputs as DI-engine's policies give theirs, with the rows' priorities as a list."""
-    priority = outputs.get("priority")
-    return detached({**outputs, "priority": priority.tolist()} if isinstance(priority, Tensor) else outputs)

@@ -12,6 +12,8 @@ from ding_ext.algorithms import batches
 from ding_ext.algorithms import settings as declared
 from ding_ext.algorithms.losses import times_rows, weighted_mean
 from ding_ext.data.dataset.views import Batch
+from ding_ext.errors import SettingError
+from ding_ext.models.ensemble import Ensemble
 from ding_ext.tree import Tree, map_tree, slice_rows
 
 
@@ -58,6 +60,8 @@ class Algorithm(PolicyView):
     offline_only: ClassVar[str | None] = None
     #: True in a class's own body asks for its update to be recorded and replayed. A subclass must ask again.
     replay: ClassVar[bool] = False
+    #: True gives `update` the `ensemble`, which the trainer fits to the training rows before the first update.
+    model_based: ClassVar[bool] = False
 
     def __init__(self, adapter: Any) -> None:
         self._adapter = adapter
@@ -117,6 +121,21 @@ class Algorithm(PolicyView):
         """Say whether this is update number `period`, twice that, and so on."""
         self._adapter.engine.read_count(period)
         return (self._adapter.update_count + 1) % period == 0
+
+    def after(self, updates: int) -> bool:
+        """Say whether that many updates have been made, and so a later phase of training has begun."""
+        self._adapter.engine.read_phase(updates)
+        return self._adapter.update_count >= updates
+
+    @property
+    def ensemble(self) -> Ensemble:
+        """The learned dynamics of a `model_based` algorithm. Only `update` may use them."""
+        if self._adapter.ensemble is None:
+            raise SettingError(
+                f"{self._adapter.name} has no ensemble here. It is there in the `update` of an algorithm that declares "
+                "model_based = True, while OfflineTrainer trains it."
+            )
+        return self._adapter.ensemble
 
     def step(self, optimizer: Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
         """Descend the loss in the optimiser's own parameters, with gradients averaged over learners, then clipped."""

@@ -56,7 +56,9 @@ class Builder:
 
     @property
     def takes_pictures(self) -> bool:
-        """An encoder in front of the model learns only in a declared update."""
+        """An encoder in front of the model learns only in a declared update, and no ensemble predicts pictures."""
+        if self.algorithm_class.model_based:
+            return False
         return self.has_encoder or self.algorithm_class.update is not Algorithm.update
 
     def obs_shape(self, log: LogInfo) -> int | list[int]:
@@ -130,6 +132,8 @@ class Builder:
         unavailable = set(spec.columns) - {*TRANSITION, MASK, "weight"}
         if self.algorithm_class.offline_only is not None:
             reason = self.algorithm_class.offline_only
+        elif self.algorithm_class.model_based:
+            reason = "Its ensemble is fitted once, to the log."
         elif spec.window or self.reads_returns:
             reason = "It learns from windows of whole episodes."
         elif self.only_clones:

@@ -43,3 +43,6 @@ class Engine:
 
     def read_count(self, period: int | None) -> None:
         """Called when an update reads the update count: its remainder by `period`, or with None the count itself."""
+
+    def read_phase(self, updates: int) -> None:
+        """Called when an update asks whether that many have been made."""

@@ -13,7 +13,7 @@ from ding_ext.patches import Patches
 def held_out_outputs(algorithm: Algorithm, data: Any) -> Any:
     """Call it inside a dry run, which keeps the optimisers from stepping and restores what an update changes."""
     adapter = adapter_of(algorithm)
-    if adapter.declares_update():
+    if adapter.declares_update() or algorithm.model_based:  # an evaluator has no ensemble to run an update in
         return algorithm.losses(adapter.batch(data))
     patches = Patches()
     adapter.patch_stock_update(patches)

@@ -17,7 +17,7 @@ from ding_ext.algorithms.adapter import Generic, attached_algorithm, own_method
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.memory import is_recurrent
 from ding_ext.algorithms.policy import DeclaredPolicy
-from ding_ext.algorithms.settings import LogInfo, ModelDefault, batch_size
+from ding_ext.algorithms.settings import ENSEMBLE_UPDATES, LogInfo, ModelDefault, batch_size
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config, PolicyLike
 from ding_ext.settings import lookup, merged, nested
@@ -105,6 +105,8 @@ def _new_policy_class(name: str, algorithm: type[Algorithm]) -> type:
     if missing:
         raise SettingError(f"{algorithm.__name__} must declare {', '.join(missing)}.")
     algorithm.settings = {"learn.batch_size": batch_size(256), **algorithm.settings}
+    if algorithm.model_based:
+        algorithm.settings = {**algorithm.settings, "learn.ensemble_updates": ENSEMBLE_UPDATES, **algorithm.settings}
     members = {
         "config": {**default_config(algorithm), "type": name},
         "__module__": algorithm.__module__,

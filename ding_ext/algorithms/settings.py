@@ -203,6 +203,9 @@ def width(default: int, of: str) -> Setting:
 DISCOUNT = Setting(0.99, "the discount, gamma", at_least=0, at_most=1)
 TARGET_RATE = Setting(0.005, "how far the target networks move towards the trained ones, tau", at_least=0, at_most=1)
 N_STEP = Setting(1, "rewards that a target adds up before it bootstraps", at_least=1)
+ENSEMBLE_UPDATES = Setting(
+    None, "steps of the ensemble's fit, before the first update; None follows the log's size", kind=int, at_least=1
+)
 ENCODER = Setting(
     lambda log: [256, 256] if isinstance(log.obs_shape, int) else [32, 64, 64, 256],
     "layer widths, for discrete actions: [256, 256], or for images [32, 64, 64, 256]",

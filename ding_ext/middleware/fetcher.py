@@ -102,6 +102,9 @@ class Fetcher(Middleware):
         parts = [] if source is None else [*(source.parts or [source]), *([None] if self.draw else [])]
         return [part.logged if isinstance(part, DatasetSource) else None for part in parts]
 
+    def whole_datasets(self) -> dict[str, OfflineDataset]:
+        return {module: source.dataset for module, source in self._sources.items() if source.dataset is not None}
+
     def adopt(self, module: str, processor: Processor) -> None:
         with blamed(module):
             self._sources[module].scaling.adopt(processor)

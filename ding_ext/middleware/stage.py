@@ -47,6 +47,10 @@ class Stage:
         """Return those that it gives a module's policy to learn from, with None for rows that cannot be seen."""
         return []
 
+    def whole_datasets(self) -> dict[str, OfflineDataset]:
+        """Return a fetcher's training rows, for each module that has them all in memory."""
+        return {}
+
     def adopt(self, module: str, processor: Processor) -> None:
         """Take the scaling that a module's weights were trained with."""
 

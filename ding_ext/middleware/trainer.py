@@ -24,6 +24,7 @@ from ding_ext.run.transfer import take_weights
 from ding_ext.settings import seed_of, settings_of, source_of
 from ding_ext.spec.processor import Processor
 from ding_ext.training.devices import move_to_own_gpu
+from ding_ext.training.ensembles import EnsembleFit
 from ding_ext.training.outputs import fetch, first_non_finite_loss, is_waiting, joined
 from ding_ext.training.randomness import OwnNoise
 from ding_ext.training.state import capture, digest, restore
@@ -49,6 +50,8 @@ class OfflineTrainer(Middleware):
         self._updates: dict[str, Update] = {}
         #: For the modules whose batches come from a fetcher that is not ours.
         self._raw: dict[str, RawBatches] = {}
+        #: For the modules whose algorithms are model-based.
+        self._ensembles: dict[str, EnsembleFit] = {}
         self._fetcher_by_hand: Fetcher | None = None
         self._noise: OwnNoise | None = None
         #: Outputs whose losses have not been looked at, each with the number of its update.
@@ -86,6 +89,10 @@ class OfflineTrainer(Middleware):
             adapter.require_rewards(self._pipeline.processors([module])[module].spec, adapter.name)
             samplers = [stage.samplers.get(module) for stage in self._pipeline.stages]
             adapter.wants_priorities = any(hasattr(sampler, "update") for sampler in samplers)
+            if algorithm.model_based:
+                data = next((each[module] for stage in others if module in (each := stage.whole_datasets())), None)
+                seed = seed_of(self._cfg)
+                self._ensembles[module] = EnsembleFit(algorithm, data, seed, self._ensembles.get(module))
             self._start_from_weights(module, algorithm)
             if learners.count > 1:
                 self._join_learners(algorithm)
@@ -135,6 +142,7 @@ class OfflineTrainer(Middleware):
             return
         if not self._has_noted_scaling:  # not before, as a stream's is fitted with its first batch
             self._note_scaling()
+            self._fit_ensembles(ctx)
             self._has_noted_scaling = True
         generators = nullcontext() if self._pipeline.in_task else self._seeds_generators()
         with generators, self._noise or nullcontext():
@@ -149,6 +157,16 @@ class OfflineTrainer(Middleware):
         for module, processor in self._pipeline.processors(self.algorithms).items():
             note_scaling(self.algorithms[module], processor, config_for(self._cfg, module))
         self._pipeline.note_rows(self.algorithms, self._fetcher_by_hand)
+
+    def _fit_ensembles(self, ctx: Context) -> None:
+        """Not at the start, as a checkpoint may yet bring their weights, and the scaling that goes with those."""
+
+        def advance() -> None:
+            self._pipeline.advance()
+            self._pipeline.stop_if_signalled(ctx.train_iter)
+
+        for module, processor in self._pipeline.processors(self._ensembles).items():
+            self._updates[module].use_ensemble(self._ensembles[module].fitted(processor, advance))
 
     def _check_losses(self) -> None:
         """Stop at a loss that is not finite. That waits for a GPU, so there it is done only to log or to save."""
@@ -203,10 +221,14 @@ class OfflineTrainer(Middleware):
 
     def saved_state(self) -> dict[str, Any]:
         self._check_losses()
-        return {"rank": self._pipeline.learners.rank, "noise": None if self._noise is None else self._noise.state}
+        state = {"rank": self._pipeline.learners.rank, "noise": None if self._noise is None else self._noise.state}
+        ensembles = {module: fit.saved for module, fit in self._ensembles.items()}
+        return {**state, "ensembles": ensembles} if ensembles else state
 
     def restore_state(self, state: dict[str, Any]) -> None:
         self._note_scaling()  # a finished run makes no update
+        for module, saved in state.get("ensembles", {}).items():
+            self._ensembles[module].saved = saved
         if self._noise is not None and state["rank"] == self._pipeline.learners.rank:
             self._noise.load(state["noise"])
 

@@ -1,5 +1,6 @@
 """An ensemble of models of a log's environment."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -92,6 +93,7 @@ class Dynamics(nn.Module):
         #: What each value of a discrete part adds to the logits of the later parts.
         self.links = nn.Parameter(torch.zeros(MEMBERS, len(part), len(part)), 1 < parts <= _MOST_DEPENDENT_PARTS)
         self._no_offset = nn.Buffer(2 * self.encoder.starts[part] + self.encoder.size)
+        self._is_linked = self.links.requires_grad
         self.is_later = nn.Buffer(part[:, None] < part)
 
     def fit(self, steps: Steps, weights: Tensor, folds: Tensor, updates: int, advance: Advance) -> None:
@@ -148,21 +150,8 @@ class Dynamics(nn.Module):
         """
         device = self.links.device
         state, action = send(state, device), send(action, device)
-        members = torch.arange(len(state), device=device) % MEMBERS
-        if compare:
-            outputs = self(state, action)
-            own = Outputs(*(each[members, torch.arange(len(state), device=device)] for each in outputs))
-        else:
-            outputs = self(*(each.unflatten(0, (-1, MEMBERS)).transpose(0, 1) for each in (state, action)))
-            own = Outputs(*(each.transpose(0, 1).flatten(0, 1) for each in outputs))
-
-        before = self._numbers(state)
-        change = own.change + own.log_std.exp() * send(torch.randn(before.shape, generator=noise), device)
-        change = change * self._unit + self.change_mean
-        if self._has_sticky:
-            chance = send(torch.rand(before.shape, generator=noise), device)
-            change = change * (chance >= self.sticky * own.stays.sigmoid())
-        codes = self._sample_codes(own.logits.detach(), members, noise)
+        outputs, own = self._predicted(state, action, compare)
+        before, change, codes = self._numbers(state), *self._drawn(own, noise)
         numbers = self.range.bounded(before + change).where(self._is_ordinary(before, codes) > 0, before)
         reward = self.reward_range.bounded(self.rewards(own.reward)[:, None])
         return Prediction(
@@ -203,14 +192,31 @@ class Dynamics(nn.Module):
     def _numbers(self, state: Tensor) -> Tensor:
         return self.encoder.split(state)[0][..., self.history.size :]
 
-    def _sample_codes(self, logits: Tensor, members: Tensor, noise: torch.Generator) -> Tensor:
+    def _predicted(self, state: Tensor, action: Tensor, compare: bool) -> tuple[Outputs, Outputs]:
+        """The members' outputs, and of those each row's own: (B, ...) each."""
+        if compare:
+            outputs, rows = self(state, action), torch.arange(len(state), device=state.device)
+            return outputs, Outputs(*(each[rows % MEMBERS, rows] for each in outputs))
+        outputs = self(*(each.unflatten(0, (-1, MEMBERS)).transpose(0, 1) for each in (state, action)))
+        return outputs, Outputs(*(each.transpose(0, 1).flatten(0, 1) for each in outputs))
+
+    def _drawn(self, own: Outputs, noise: torch.Generator | None) -> tuple[Tensor, Tensor]:
+        """The change in the numbers, and the next codes."""
+        change = own.change + own.log_std.exp() * _random(torch.randn, own.change, noise)
+        change = change * self._unit + self.change_mean
+        if self._has_sticky:
+            change = change * (_random(torch.rand, change, noise) >= self.sticky * own.stays.sigmoid())
+        return change, self._sample_codes(own.logits.detach(), noise)
+
+    def _sample_codes(self, logits: Tensor, noise: torch.Generator | None) -> Tensor:
         """One part after another, by the Gumbel-max trick."""
-        scores = logits - (-send(torch.rand(logits.shape, generator=noise), logits.device).log()).log()
+        scores = logits - (-_random(torch.rand, logits, noise).log()).log()
+        members = torch.arange(len(logits), device=logits.device) % MEMBERS
         codes = members.new_empty(len(logits), len(self.encoder.sizes))
         start = 0
         for part, size in enumerate(self.encoder.sizes):
             codes[:, part] = scores[:, start : start + size].argmax(1)
-            if self.links.requires_grad:
+            if self._is_linked:
                 scores += self.links[members, start + codes[:, part]]  # only the later parts read it
             start += size
         return codes
@@ -234,6 +240,11 @@ class Dynamics(nn.Module):
         joined = torch.cat(values, -1)
         # torch's own variance is several times slower along this axis.
         return ((joined - joined.mean(0)).square().sum(0).sum(1) / (MEMBERS - 1) + 1e-12).sqrt()
+
+
+def _random(draw: Callable[..., Tensor], like: Tensor, noise: torch.Generator | None) -> Tensor:
+    """With no generator of the CPU's, the device's own global one draws."""
+    return send(draw(like.shape, generator=noise, device=like.device if noise is None else "cpu"), like.device)
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -19,6 +19,14 @@ METHOD = 3
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 20, 400, 4500
 
 
+def default_width(rows: int) -> int:
+    return 96 if rows > 10_000 else 64
+
+
+def default_updates(rows: int) -> int:
+    return min(max(_EPOCHS * rows // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
+
+
 class LearnedModels:
     """It draws from torch's global generator."""
 
@@ -27,8 +35,8 @@ class LearnedModels:
     ) -> None:
         """Fit the models to `log`, unless the file `cache` has them."""
         self.log, self.device, self._stages = log, device, stages
-        self._width = 96 if len(log.data) > 10_000 else 64
-        self._updates = updates or min(max(_EPOCHS * len(log.data) // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
+        self._width = default_width(len(log.data))
+        self._updates = updates or default_updates(len(log.data))
         times = log.data.episode_times
         inputs = METHOD, log.data.checksum(), self._updates, None if times is None else times.tobytes()
         fitted = fit_once(self._fit, cache, hashlib.sha256(repr(inputs).encode()).hexdigest())

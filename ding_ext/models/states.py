@@ -21,10 +21,10 @@ def flattened(obs: Tree, mask: Tensor | None) -> np.ndarray:
     return np.concatenate([part.reshape(len(part), -1).numpy() for part in parts], 1, dtype="f8" if wide else "f4")
 
 
-def unflattened(values: np.ndarray, like: Tree) -> tuple[Tree, Tensor | None]:
+def unflattened(values: np.ndarray | Tensor, like: Tree) -> tuple[Tree, Tensor | None]:
     """The observations, in the shapes and types of the batch `like`, and the mask if there is one."""
     sizes = [part.shape[1:].numel() for part in leaves(like).values()]
-    *parts, mask = torch.from_numpy(values).split([*sizes, values.shape[1] - sum(sizes)], 1)
+    *parts, mask = torch.as_tensor(values).split([*sizes, values.shape[1] - sum(sizes)], 1)
 
     def restored(example: Tensor) -> Tensor:
         part = parts.pop(0).reshape(-1, *example.shape[1:])
@@ -84,6 +84,10 @@ class StateCoding:
             values[:, column] = np.where(np.isneginf(levels[own]), values[:, column], levels[own])
         return values
 
+    def decoder(self, dtype: torch.dtype) -> "StateDecoder":
+        columns = [*self._numbers, *(column for column in self._levels if column not in self._numbers)]
+        return StateDecoder(self._mean, self._std, list(self._levels.values()), self.irregular, columns, dtype)
+
     def _discrete(self, values: np.ndarray, column: int) -> np.ndarray:
         """The discrete part of a column. For a number, -inf stands for any ordinary value."""
         cells = values[:, column]
@@ -102,6 +106,38 @@ class StateCoding:
     def _with_codes(self, numbers: np.ndarray, values: np.ndarray) -> Tensor:
         codes = [levels.searchsorted(self._discrete(values, column)) for column, levels in self._levels.items()]
         return torch.tensor(np.column_stack([numbers, *codes]), dtype=torch.float32)
+
+
+class StateDecoder(nn.Module):
+    """As `StateCoding.decode`, on any device, and with gradients for the numbers."""
+
+    def __init__(
+        self,
+        mean: np.ndarray,
+        std: np.ndarray,
+        levels: list[np.ndarray],
+        irregular: list[int],
+        columns: list[int],
+        dtype: torch.dtype,
+    ) -> None:
+        """`columns` are those of the numbers, and then those of the discrete parts that belong to no number."""
+        super().__init__()
+        self.mean, self.std, self.levels = (
+            nn.Buffer(torch.tensor(each, dtype=dtype)) for each in (mean, std, np.concatenate([[], *levels]))
+        )
+        self.starts, self.irregular, self.order = (
+            nn.Buffer(torch.tensor(each, dtype=torch.int64))
+            for each in (np.cumsum([0, *map(len, levels)])[:-1], irregular, np.argsort(columns))
+        )
+
+    def forward(self, state: Tensor) -> Tensor:
+        numbers, codes = state.split([len(self.mean), len(self.starts)], 1)
+        numbers = numbers * self.std + self.mean
+        if not len(self.starts):
+            return numbers
+        unusual, levels = self.levels[codes.long() + self.starts].tensor_split([len(self.irregular)], 1)
+        unusual = numbers.index_select(1, self.irregular).where(unusual.isneginf(), unusual)
+        return torch.cat([numbers.index_copy(1, self.irregular, unusual), levels], 1).index_select(1, self.order)
 
 
 class StateEncoder(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_ext.algorithms.adapter import finished
+from ding_ext.algorithms.outputs import finished
 from ding_ext.modules import prefixed
 
 

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import Generic, adapter_of, detached, finished
+from ding_ext.algorithms.adapter import Generic, adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.engine import parameters_of
+from ding_ext.algorithms.outputs import detached, finished
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.distributed.gradients import GradientAverager, buckets
 from ding_ext.distributed.learners import Learners
 from ding_ext.errors import warn
+from ding_ext.models.ensemble import Ensemble
 from ding_ext.patches import Patches, do_nothing
 from ding_ext.settings import Settings
 from ding_ext.training.outputs import Deferred
@@ -69,6 +71,9 @@ class Update:
             output = self._learn(data)
             self._share_buffers()
         return output
+
+    def use_ensemble(self, ensemble: Ensemble) -> None:
+        self._patches.add(self._adapter, "ensemble", ensemble)
 
     def close(self) -> None:
         self._adapter.changes.stop()

@@ -17,6 +17,7 @@ from ding_ext.algorithms.adapter import (
 )
 from ding_ext.algorithms.engine import parameters_of
 from ding_ext.algorithms.registry import algorithm_of
+from ding_ext.errors import DataError
 from ding_ext.training.speed import layers, native, replay
 from ding_ext.training.state import capture, stock_state
 from ding_ext.training.traversal import find, named_parameters
@@ -188,5 +189,9 @@ def test_rows_count_by_their_weight(name, accelerate):
     for values in spoiled.values():
         values[weight == 0] = 1 - values[weight == 0] if values.dtype.kind == "i" else -values[weight == 0]
     assert_same_bits(trained(weight, **spoiled), trained(weight))
-    assert_same_bits(trained(0 * weight), weights(pipelines.set_up(name, settings)[1]))
+    if "svg" in name:
+        with pytest.raises(DataError, match="All weights are 0"):
+            trained(0 * weight)
+    else:
+        assert_same_bits(trained(0 * weight), weights(pipelines.set_up(name, settings)[1]))
     assert relative_error(trained(weight), trained(1.0 * (weight > 0))) > 1e-6

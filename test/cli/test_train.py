@@ -34,6 +34,7 @@ def test_each_policy_trains_from_its_name_alone_or_names_those_that_fit(kind, di
     )
     fitting = "bc, discrete_iql, discrete_cql, dt" if discrete else "bc, td3_bc, rebrac, iql, cql, bcq, edac, dt"
     fitting += ", discrete_linear" if discrete else ", flow_bc, fql"
+    fitting += ", svg"
     if kind not in fitting.split(", "):
         assert code == 1 and f"These can: {fitting}" in errors and not Path("run").exists()
         return

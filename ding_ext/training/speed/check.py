@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import Outputs
 from ding_ext.algorithms.engine import parameters_of
+from ding_ext.algorithms.outputs import Outputs
 from ding_ext.errors import describe
 from ding_ext.torch_internals import is_dense, storage_id
 from ding_ext.training.randomness import torch_generators

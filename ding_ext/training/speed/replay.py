@@ -14,8 +14,9 @@ from ding.model.wrapper.model_wrappers import IModelWrapper
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ding_ext.algorithms.adapter import Outputs, adapter_of
+from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.outputs import Outputs
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import describe, warn
 from ding_ext.training.speed.assumptions import Assumptions, Contents
@@ -47,6 +48,8 @@ class ReplayEngine(Recorder):
         self._pool: Pool = {}
         #: Those that the update has asked `every` about.
         self._periods: list[int] = []
+        #: The numbers of updates that it has asked `after` about.
+        self._phases: set[int] = set()
         self._assumptions: Assumptions | None = None
         self._step_assumptions: list[Any] = []
         self._unused_recordings = 0
@@ -68,9 +71,12 @@ class ReplayEngine(Recorder):
 
     def read_count(self, period: int | None) -> None:
         if self.recording is not None and period is None:
-            self.recording.refuse("it reads self.updates; use self.every or a Schedule")
+            self.recording.refuse("it reads self.updates; use self.every, self.after or a Schedule")
         elif self.recording is not None and period is not None and period not in self._periods:
             self._periods.append(period)
+
+    def read_phase(self, updates: int) -> None:
+        self._phases.add(updates)
 
     def apply(self, optimizer: Optimizer, max_norm: float | Tensor | None) -> None:
         if self._check is None:
@@ -120,7 +126,8 @@ class ReplayEngine(Recorder):
     def _key(self, inputs: dict[str, Tensor]) -> Any:
         """Updates with the same key run the same kernels."""
         due = [(self._adapter.update_count + 1) % period == 0 for period in self._periods]
-        return *due, *((name, each.shape, each.stride(), each.dtype) for name, each in inputs.items())
+        begun = frozenset(each for each in self._phases if self._adapter.update_count >= each)
+        return begun, *due, *((name, each.shape, each.stride(), each.dtype) for name, each in inputs.items())
 
     def _record(self, batch: Batch, assumptions: Assumptions) -> Outputs:
         own, recording = map_tree(Tensor.clone, batch), Recording()
