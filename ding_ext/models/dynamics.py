@@ -1,7 +1,6 @@
 """An ensemble of models of a log's environment."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -77,6 +76,7 @@ class Dynamics(nn.Module):
         before, after = self._numbers(steps.state), self.encoder.split(steps.next_state)[0]
         change = (after - before)[steps.done == 0 if (steps.done == 0).sum() > 1 else slice(None)]
         self.sticky = nn.Buffer(((change == 0).float().mean(0) > _STICKY).float())
+        self._has_sticky = bool(self.sticky.any())
         moves = 1 - self.sticky * (change == 0)
         self.change_mean = nn.Buffer((change * moves).sum(0) / moves.sum(0).clamp(min=1))
         variance = ((change - self.change_mean).square() * moves).sum(0) / moves.sum(0).clamp(min=1)
@@ -176,10 +176,6 @@ class Dynamics(nn.Module):
         reward = (reward - self.rewards(found.reward)) / self.rewards.overall_std
         ending = (done - found.termination.sigmoid() * self._terminates) / done.std().clamp(min=1e-3)
         return torch.cat([errors, reward[..., None], ending[..., None]], -1).transpose(0, 1).flatten(0, 1).cpu()
-
-    @cached_property
-    def _has_sticky(self) -> bool:
-        return bool(self.sticky.any())
 
     def _inputs(self, state: Tensor, action: Tensor) -> Tensor:
         return torch.cat([self.encoder(state), self.actions.encode(action)], -1)
