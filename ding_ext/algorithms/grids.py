@@ -12,11 +12,18 @@ CONTINUOUS: Grid = [
     ("rebrac", {"policy.learn.actor_beta": ["0.003", "0.03", "0.3"]}),
     ("iql", {}),
     ("td3_bc", {}),
+    ("svg", {}),
     ("bc", {}),
 ]
-DISCRETE: Grid = [("discrete_iql", {"policy.learn.expectile": ["0.5", "0.7", "0.9"]}), ("discrete_cql", {}), ("bc", {})]
-#: With one step there is no later value for an expectile to weigh.
-BANDIT: Grid = [("discrete_iql", {"policy.learn.inverse_temperature": ["3", "100"]}), ("discrete_cql", {}), ("bc", {})]
+DISCRETE: Grid = [
+    ("discrete_iql", {"policy.learn.expectile": ["0.5", "0.7", "0.9"]}),
+    ("discrete_cql", {}),
+    ("svg", {}),
+    ("bc", {}),
+]
+#: With infinite shrinkage the linear policy is the best constant action.
+_SHRINKAGE, _SHRINKAGES = "policy.learn.shrinkage", ["100", "3000", ".inf"]
+BANDIT: Grid = [("discrete_iql", {}), ("discrete_linear", {_SHRINKAGE: _SHRINKAGES}), ("bc", {})]
 CLONING: Grid = [("bc", {"policy.learn.learning_rate": ["0.0003", "0.001", "0.003"]})]
 DEMONSTRATIONS: Grid = [("flow_bc", {}), *CLONING]
 
@@ -37,16 +44,17 @@ class Option:
 _BETA, _EXPECTILE = "policy.learn.actor_beta", "policy.learn.expectile"
 #: On a log that several policies wrote, a clone of them all can earn far less than the log's mean.
 _BEST_EPISODES = Option(CLONE, {"offline.keep_best": "0.25"})
-_BANDIT_STEPS = 3000
+_BANDIT_STEPS = 4000
 
 
-def options_for(discrete: bool, rewarded: bool, bandit: bool, in_memory: bool) -> list[Option]:
-    """The clone comes first. A stream gets only the algorithms that need no more than its batches."""
+def options_for(discrete: bool, rewarded: bool, bandit: bool, has_models: bool) -> list[Option]:
+    """The clone comes first. `has_models` is whether the log is in memory, and narrow enough for learned dynamics."""
     if not rewarded:
         return [Option(CLONE)] if discrete else [Option(CLONE), Option("flow_bc")]
     if bandit and discrete:
-        constant = Option("discrete_linear", {"policy.learn.shrinkage": ".inf"})
-        return [Option(CLONE, most_steps=_BANDIT_STEPS), Option("discrete_iql"), Option("discrete_linear"), constant]
+        # The simplest goes first, and so wins a tie.
+        linear = [Option("discrete_linear", {_SHRINKAGE: value}) for value in reversed(_SHRINKAGES)]
+        return [Option(CLONE, most_steps=_BANDIT_STEPS), *linear, Option("discrete_iql", most_steps=_BANDIT_STEPS)]
     if bandit:
         tried: list[tuple[str, dict[str, str]]] = [(CLONE, {}), ("rebrac", {}), ("rebrac", {_BETA: "0.3"}), ("iql", {})]
         return [Option(policy, settings, _BANDIT_STEPS) for policy, settings in tried]
@@ -57,6 +65,6 @@ def options_for(discrete: bool, rewarded: bool, bandit: bool, in_memory: bool) -
         racing = [Option("rebrac", settings, races=True) for settings in ({}, {_BETA: "0.003"})]
         # It starts near the log's return, and so would win any early look at runs that end far above it.
         other = Option("rebrac", {_BETA: "0.3"}, most_steps=10_000)
-    if not in_memory:
+    if not has_models:
         return [Option(CLONE), *racing, other]
     return [Option(CLONE), *racing, Option("svg"), other, _BEST_EPISODES]

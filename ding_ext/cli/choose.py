@@ -12,7 +12,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from ding_ext.acting.environments import EnvSource, check_env
-from ding_ext.algorithms import BUILT_IN, grids
+from ding_ext.algorithms import grids
 from ding_ext.atomic import atomically, lock_folder
 from ding_ext.cli.bars import stages
 from ding_ext.cli.columns import spec_lines
@@ -137,11 +137,10 @@ def _planned(request: Request, given: Given, logs: Logs) -> Plan:
 
 def _options(log: OfflineDataset, settings: Settings, discrete: bool, env: EnvSource | None) -> list[grids.Option]:
     bandit = log.episode_lengths.max() == 1
-    options = grids.options_for(discrete, log.log.spec.objective.rewarded, bandit, not settings.stream)
-    width = sum(math.prod(part.shape[1:]) for part in leaves(log.log.columns["obs"]).values())
-    if width > MOST_FEATURES and not bandit and env is None:  # nothing could show that another beats the clone
+    is_wide = sum(math.prod(part.shape[1:]) for part in leaves(log.log.columns["obs"]).values()) > MOST_FEATURES
+    options = grids.options_for(discrete, log.log.spec.objective.rewarded, bandit, not settings.stream and not is_wide)
+    if is_wide and not bandit and env is None:  # nothing could show that another beats the clone
         return options[:1]
-    options = [each for each in options if each.policy in BUILT_IN]
     taken = {f"offline.{name}" for name in settings.model_fields_set}
     return [each for each in options if not taken & set(each.settings)]
 

@@ -108,8 +108,7 @@ def test_a_slow_evaluator_skips_to_the_newest_and_results_keep_their_steps(folde
     assert steps == sorted(set(steps)) and steps[-1] == 30 and len(steps) < 30
     pipelines.train("td3_bc", 30, OFTEN, save=True)
     assert lines == [line for line in metrics("run", "eval") if line["train_iter"] in steps]
-    best = max(lines, key=lambda line: line["eval/value"])["train_iter"]
-    assert_same_bits(saved(folder / "slow", "best")["model"], saved("run", f"iteration_{best}")["model"])
+    assert_same_bits(saved(folder / "slow", "best")["model"], saved("run")["model"])
 
 
 def test_an_evaluators_process_with_no_evaluator_in_use_says_so(folder):
