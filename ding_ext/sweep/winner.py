@@ -13,7 +13,10 @@ from ding_ext.run import checkpoint, layout
 from ding_ext.run.assessment import Assessment
 from ding_ext.run.checkpoint import OURS
 from ding_ext.run.migration import stored_config
-from ding_ext.settings import merged
+from ding_ext.settings import Reading, merged
+
+#: What differs between a log and its copy, and so must not keep the run from resuming on the log itself.
+_OF_COPY = ("training_data.column next_obs", *(f"offline.{name}" for name in Reading.model_fields))
 
 
 def publish(chosen: Assessment, candidates: int, out: Path, reading: Config | None) -> None:
@@ -24,23 +27,23 @@ def publish(chosen: Assessment, candidates: int, out: Path, reading: Config | No
     run = chosen.run
     marker = {**json.loads((run / layout.MARKER).read_bytes()), "chosen_from": candidates}
     config = merged(stored_config(run), {"exp_name": str(out), "offline": {"steps": chosen.train_iter}})
+    weights = checkpoint.read(layout.checkpoint_path(run, chosen.names[0]))
     if reading is not None:  # the candidates read a copy, which is not kept
         marker["held_out"] = dict.fromkeys(marker["held_out"])
         config = merged(config, {"offline": reading, "policy": {"collect": {"data_path": None}}})
+        known = weights[OURS]["progress"]["fingerprint"]
+        weights[OURS]["progress"]["fingerprint"] = {key: known[key] for key in known if not key.startswith(_OF_COPY)}
     _write(out / layout.MARKER, json.dumps(marker) + "\n")
     _write(out / layout.CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     for cache in (run / layout.ASSESSED, layout.models_path(run)):
         if cache.exists():
             with atomically(out / cache.name) as draft:
                 shutil.copyfile(cache, draft)
-    source = layout.checkpoint_path(run, chosen.names[0])
-    with atomically(layout.checkpoint_path(out, "final")) as draft:
-        shutil.copyfile(source, draft)
+    checkpoint.write(layout.checkpoint_path(out, "final"), weights)
     records = [each for each in layout.records(run) if each["train_iter"] <= chosen.train_iter]
     _write(out / layout.METRICS, "".join(json.dumps(each) + "\n" for each in records))
-    best = checkpoint.read(source)
-    best[OURS].update(eval_value=-math.inf, eval_metric=None)  # any evaluation of further training replaces it
-    checkpoint.write(layout.checkpoint_path(out, "best"), best)
+    weights[OURS].update(eval_value=-math.inf, eval_metric=None)  # any evaluation of further training replaces it
+    checkpoint.write(layout.checkpoint_path(out, "best"), weights)
 
 
 def _write(path: Path, text: str) -> None:
