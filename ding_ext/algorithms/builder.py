@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import TRANSITION, BatchSpec, flat
 from ding_ext.algorithms.memory import is_recurrent
 from ding_ext.algorithms.settings import LogInfo, check_values, start_schedules
-from ding_ext.data.dataset.fitting import RewardScaling
 from ding_ext.data.dataset.views import Batch
 from ding_ext.errors import DataError, SettingError
 from ding_ext.gpu import gpu_works
@@ -29,9 +28,8 @@ class Builder:
     takes_images: ClassVar[bool] = False
     #: The command's defaults under `offline`.
     offline_defaults: ClassVar[Config] = {}
-    #: How rewards are brought to a size of one: by their root mean square, the same after centring them where that is
-    #: safe, or by their spread.
-    reward_scaling: ClassVar[RewardScaling] = "scale"
+    #: How rewards are brought to a size of one: by their root mean square, or centred too where that is safe.
+    reward_scaling: ClassVar[Literal["scale", "standardise"]] = "scale"
     #: The default of `offline.online_pull`.
     online_pull: ClassVar[float] = 0.1
     #: False if it is known to have no behaviour regularisation that online training anneals (`Algorithm.pull`).

@@ -16,9 +16,18 @@ from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
 from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.algorithms.registry import default_config, describes
-from ding_ext.algorithms.settings import TD_SETTINGS, Setting, batch_size, learning_rate
+from ding_ext.algorithms.settings import TD_SETTINGS, LogInfo, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.tree import Tree
+
+#: This share of the rewards' mean counts as spread, so that the advantages of constant rewards are not blown up.
+_SHARE_OF_MEAN = 0.2
+
+
+def _advantage_scale(log: LogInfo) -> float:
+    """Rewards are divided by their root mean square. Advantages follow their spread, which may be far smaller."""
+    mean, std = log.reward_moments or (0.0, 0.0)
+    return round(math.hypot(std, mean) / math.hypot(std, _SHARE_OF_MEAN * mean), 1) if mean else 1.0
 
 
 class IQLModel(MLPModel):
@@ -59,6 +68,12 @@ class IQL(Algorithm):
         "learn.batch_size": batch_size(256),
         "learn.expectile": Setting(0.7, "0.5 values the log's policy; nearer 1, its best actions", above=0, below=1),
         "learn.inverse_temperature": Setting(3.0, "0 clones the log; more follows the advantage", at_least=0),
+        "learn.advantage_scale": Setting(
+            _advantage_scale,
+            "multiplies advantages: the rewards' size over their spread, from 1 to 5",
+            kind=float,
+            above=0,
+        ),
         "learn.max_weight": Setting(100.0, "the largest weight of a row in the actor's loss", above=0),
         "learn.learning_rate_actor": learning_rate(3e-4, "the actor"),
         "learn.learning_rate_critic": learning_rate(3e-4, "the critics and the state value"),
@@ -102,9 +117,8 @@ class IQL(Algorithm):
         actor = model.compute_actor(obs)
         distance = (action - actor["action"]) * (-actor["log_std"]).exp()
         log_likelihood = -(distance.square() / 2 + actor["log_std"] + math.log(2 * math.pi) / 2).sum(1)
-        actor_loss = (
-            -(learn.inverse_temperature * advantage.detach()).exp().clamp(max=learn.max_weight) * log_likelihood
-        )
+        sharpness = learn.inverse_temperature * learn.get("advantage_scale", 1.0)
+        actor_loss = -(sharpness * advantage.detach()).exp().clamp(max=learn.max_weight) * log_likelihood
 
         by_row = {"value_loss": value_loss, "critic_loss": critic_loss, "actor_loss": actor_loss}
         losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
@@ -130,8 +144,6 @@ class IQL(Algorithm):
 
 class IQLAdapter(Adapter, of=IQL):
     anneals_regularisation = False
-    # The inverse temperature multiplies advantages, whose size follows the rewards' spread and not their mean.
-    reward_scaling = "spread"
 
 
 IQLPolicy.config = {**default_config(IQL), "type": "iql"}

@@ -39,6 +39,8 @@ class LogInfo:
     discrete: bool
     returns: np.ndarray
     longest_episode: int
+    #: The rewards' mean and standard deviation; None if the user has chosen their scale.
+    reward_moments: tuple[float, float] | None
     #: Gives the share of the actions' variance that the observations leave unexplained.
     unexplained_share: Callable[[], float]
     #: The mean number of steps from one reward that is not the usual one to the next, and at most an episode's.

@@ -15,7 +15,7 @@ from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.registry import Entry, named_algorithms
 from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.fitting import mask_column
-from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.offline import OfflineDataset, weighted_moments
 from ding_ext.data.dataset.scaling import action_range, fit_processor
 from ding_ext.data.dataset.variety import unexplained_share
 from ding_ext.errors import SettingError, suggestion
@@ -51,7 +51,12 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
         raise SettingError("offline.action_chunk is for continuous actions, and the log's are discrete.")
     count = len(dataset.log.spec.action.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
     unusual = int(np.count_nonzero(rewards != np.median(rewards)))
+    moments = None
+    if settings is not None and not any(name.startswith("reward_") for name in settings.model_fields_set):
+        usual = dataset.log.spec.objective.without_outliers(rewards).astype(np.float64)
+        moments = weighted_moments(usual, dataset.log.weights)
     return LogInfo(
+        reward_moments=moments,
         obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
         action_shape=count if discrete else high.size * (chunk or 1),
         images=pictures,

@@ -29,12 +29,19 @@ def upgraded(ours: Stored) -> Stored:
     """Return our part of a checkpoint in today's format, changing it in place."""
     for module in _modules(ours):
         _apply(CONFIG_STEPS, ours["version"], module["config"])
-    return _apply(CHECKPOINT_STEPS, ours["version"], ours)
+    _apply(CHECKPOINT_STEPS, ours["version"], ours)
+    for module in _modules(ours):
+        if added := _add_settings(module["config"]):  # as changes, which outrank the new defaults of a resuming script
+            algorithm = module["state"]["objects"].setdefault("_algorithm", {})
+            algorithm["_changed_settings"] = {**added, **algorithm.get("_changed_settings", {})}
+    return ours
 
 
 def stored_config(run: Path) -> Stored:
     """Return the config in a run's folder, in today's format."""
-    return _apply(CONFIG_STEPS, layout.described(run).version, read_yaml(run / layout.CONFIG))
+    cfg = _apply(CONFIG_STEPS, layout.described(run).version, read_yaml(run / layout.CONFIG))
+    _add_settings(cfg)
+    return cfg
 
 
 def _apply(table: Steps, version: int, stored: Stored) -> Stored:
@@ -127,13 +134,29 @@ def _keep_playing_as_logged(cfg: Stored) -> None:
         cfg["offline"].setdefault("env_actions", "as_logged")
 
 
-def _keep_earlier_defaults(cfg: Stored) -> None:
-    """FQL's target took the lower critic, and every algorithm's behaviour regularisation faded online."""
-    for policy in _policy_sections(cfg):
-        if policy.get("type") == "fql" and isinstance(policy.get("learn"), dict):
-            policy["learn"].setdefault("q_agg", "min")
+def _keep_fading_online(cfg: Stored) -> None:
+    """Every algorithm's behaviour regularisation faded to a tenth."""
     if lookup(cfg, "offline.online_steps"):
         cfg["offline"].setdefault("online_pull", 0.1)
+
+
+#: The settings that an algorithm has gained, each with the value at which a run that lacks it learned.
+_ADDED_SETTINGS: dict[str, Stored] = {"iql": {"advantage_scale": 1.0}, "fql": {"q_agg": "min"}}
+
+
+def _add_settings(cfg: Stored) -> Stored:
+    """Return those that were lacking, by their names under `policy`."""
+    added = {}
+    for policy in _policy_sections(cfg):
+        if isinstance(learn := policy.get("learn"), dict):
+            lacking = {
+                key: value
+                for key, value in _ADDED_SETTINGS.get(str(policy.get("type")), {}).items()
+                if key not in learn
+            }
+            learn.update(lacking)
+            added.update({f"learn.{key}": value for key, value in lacking.items()})
+    return added
 
 
 def _summed_kl_weight(latents: int) -> float:
@@ -224,7 +247,7 @@ CONFIG_STEPS: Steps = {
         _keep_dates_as_categories,
         _keep_reading_literally,
         _keep_playing_as_logged,
-        _keep_earlier_defaults,
+        _keep_fading_online,
         _keep_the_deep_critic,
     ],
 }

@@ -11,34 +11,34 @@ import torch
 from ding_ext import OfflineDataset, fit, make_policy
 from ding_ext.data.dataset.variety import unexplained_share
 from ding_ext.run.migration import upgraded
-from ding_ext.spec.spec import from_json
 
 
 def logged(noise, unit=1.0):
-    """A wavy controller's actions, whose own variance is 0.5, with noise."""
+    """A wavy controller's actions, whose own variance is 0.37, with noise."""
     columns = samples.steps(lengths=(100,) * 20)
-    signal = np.sin(columns["obs"][:, :2])
+    signal = np.sin(columns["obs"][:, :2] / 2)
     action = unit * (signal + np.random.default_rng(1).normal(0, noise, signal.shape))
     return OfflineDataset.from_arrays(**{**columns, "action": action.astype(np.float32)})
 
 
 @pytest.mark.parametrize("noise", [0.2, 0.7, 3.0])
 def test_the_unexplained_share_is_that_of_the_noise(noise):
-    assert unexplained_share(logged(noise)) == pytest.approx(noise**2 / (noise**2 + 0.5), rel=0.2)
+    assert unexplained_share(logged(noise)) == pytest.approx(noise**2 / (noise**2 + 0.37), rel=0.2)
 
 
 def test_rebrac_keeps_nearer_to_a_logger_that_explores_less_in_any_unit():
     logs = logged(3.0), logged(0.2), logged(0.2, unit=1000), logged(0.0)
     varied, narrow, rescaled, exact = (make_policy("rebrac", log)[0].policy.learn.actor_beta for log in logs)
-    assert varied == 0.03 and 0.15 < narrow == rescaled < 0.25 and exact > 0.5
+    assert varied == 0.03 and 0.1 < narrow == rescaled < 0.2 and exact > 0.5
 
 
-@pytest.mark.parametrize(("mean", "std", "size"), [(0, 2, 2), (3, 0.8, 1), (3000, 800, 1000), (1, 0, 0.2)])
-def test_iqls_rewards_are_scaled_by_their_spread(mean, std, size):
+@pytest.mark.parametrize(("mean", "std", "scale"), [(0, 2, 1), (3, 0.8, 3.1), (3000, 800, 3.1), (1, 0, 5)])
+def test_iqls_advantages_go_by_the_rewards_spread(mean, std, scale):
     columns = samples.steps()
     columns["reward"] = np.resize(np.float32([mean - std, mean + std]), len(columns["reward"]))
-    objective = from_json(make_policy("iql", OfflineDataset.from_arrays(**columns))[0].policy.schema).objective
-    assert (objective.scale, objective.shift) == (pytest.approx(1 / size), 0)
+    log = OfflineDataset.from_arrays(**columns)
+    assert make_policy("iql", log)[0].policy.learn.advantage_scale == scale
+    assert make_policy("iql", log, reward_scale=1)[0].policy.learn.advantage_scale == 1
 
 
 @pytest.mark.parametrize(("settings", "next_value"), [({}, 2.0), ({"q_agg": "min"}, 1.0)])

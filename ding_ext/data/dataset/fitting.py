@@ -23,9 +23,6 @@ from ding_ext.tree import leaves
 #: A policy that takes either kind of action takes this many whole numbers as choices, though they are stored as floats.
 _FEW_CHOICES = 16
 _FEW_LEVELS = 32
-RewardScaling = Literal["scale", "standardise", "spread"]
-#: This share of the rewards' mean counts as spread, so that nearly constant ones are not blown up.
-_SHARE_OF_MEAN = 0.2
 _EXACT_IN_FLOAT32 = 2**24
 
 
@@ -125,15 +122,14 @@ def with_reward_outliers(spec: Spec, log: Log) -> Spec:
     return spec.with_objective(outliers=tuple(map(float, (below, found.inliers.low, found.inliers.high, above))))
 
 
-def with_reward_scale(spec: Spec, log: Log, how: RewardScaling) -> Spec:
+def with_reward_scale(spec: Spec, log: Log, how: Literal["scale", "standardise"]) -> Spec:
     """Bring rewards to a size of one. A shift changes no ranking of policies only where all episodes are as long."""
     spec = with_reward_outliers(spec, log)
     rewards = spec.objective.without_outliers(log.rewards).astype(np.float64)
     bandit = bool(log.terminated.all()) and len(log.sizes) == len(rewards)
-    average, std = weighted_moments(rewards, log.weights)
-    mean = average if how == "standardise" and (bandit or not len(log.terminal_rows)) else 0.0
-    # What all steps earn alike tells actions apart only where they end an episode.
-    size = float(np.hypot(std, _SHARE_OF_MEAN * average if how == "spread" else average - mean))
+    is_centred = how == "standardise" and (bandit or not len(log.terminal_rows))
+    mean = weighted_moments(rewards, log.weights)[0] if is_centred else 0.0
+    size = float(np.sqrt(weighted_moments(np.square(rewards - mean), log.weights)[0]))
     if size <= 1e-6 * abs(mean) or not size:
         return spec.with_objective(bandit=bandit)
     return spec.with_objective(bandit=bandit, scale=1 / size, shift=-float(mean) / size + 0.0)
