@@ -215,22 +215,10 @@ def _difference(own: _Valued, other: _Valued) -> Estimate:
     value = in_models + share * correction
     unmatched = float(np.linalg.norm(own.correction.unmatched - other.correction.unmatched))
     margin = math.hypot(spread, math.sqrt(share) * sampling, 1.96 * unmatched)
-    DEBUG.update(
-        raw=in_models,
-        corr=float(corrections.sum()),
-        parts=(spread, sampling, 1.96 * unmatched, share),
-        bonus=own.played.bonus,
-        obonus=other.played.bonus,
-        out=own.correction.share_outside,
-        ood=own.played.share_out_of_distribution,
-    )
     # Where the correction is large, the policy may have been fitted to these very rows. So both figures are held.
     low, high = min(value - margin, in_models - spread), max(value + margin, in_models + spread)
     bonus = own.played.bonus - other.played.bonus
     return Estimate(value, low + min(bonus, 0), high + max(bonus, 0))
-
-
-DEBUG: dict = {}
 
 
 def _over_the_log(gain: Estimate, diagnostic: Diagnostic) -> Estimate:
@@ -240,7 +228,6 @@ def _over_the_log(gain: Estimate, diagnostic: Diagnostic) -> Estimate:
     improvement. So half of it is added, and the interval holds both cases.
     """
     value, below, above = gain.widened(diagnostic.noise).margins
-    DEBUG.update(bias=diagnostic.bias, noise=diagnostic.noise)
     half = abs(diagnostic.bias) / 2
     found = gain.with_margins(value + diagnostic.bias / 2, below + half, above + half)
     if diagnostic.passed:

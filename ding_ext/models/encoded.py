@@ -53,7 +53,7 @@ class EncodedLog:
         self.steps = Steps(state, action, batch["reward"], next_state, batch["done"].float())
         #: (2, discrete parts) the lowest and the highest code of each amount that more than a few rows reach.
         codes, few = state[:, self.coding.numbers :].sort(0).values, min(_FEW_ROWS, len(state) // 20)
-        is_amount = torch.tensor([bool(each.any()) for each in self.coding.ranks], dtype=torch.bool)
+        is_amount = torch.tensor([len(each) > 2 and bool(each.any()) for each in self.coding.ranks], dtype=torch.bool)
         self.usual_codes = codes[[few, -1 - few]].where(is_amount, torch.tensor([[-torch.inf], [torch.inf]]))
         self.terminates = bool(done.any())
         #: (episodes,) each: the first row, and the undiscounted return.

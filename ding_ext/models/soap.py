@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-_BETA, _BETA_2, _WEIGHT_DECAY, _REFRESH_EVERY = 0.9, 0.99, 0.01, 40
+#: With less weight decay the models extrapolate wildly.
+_BETA, _BETA_2, _WEIGHT_DECAY, _REFRESH_EVERY = 0.9, 0.99, 0.1, 40
 
 
 class Soap:

@@ -36,7 +36,7 @@ class Rollouts:
     #: The part of `returns` that comes after the steps that the log covers.
     extrapolated: np.ndarray
     #: The discounted shares of all steps: that are out of distribution; and in which each part of the state, and
-    #: the reward, is beyond its logged range.
+    #: the reward, is beyond its logged range, by all members but one. A single member may drift there by itself.
     share_out_of_distribution: float
     shares_beyond: np.ndarray
     #: The share of the steps that the horizon, and no terminal state, made a rollout's last.
@@ -79,7 +79,7 @@ class LearnedWorld:
         self._alive, self._confidence = torch.ones(2, len(self.state), dtype=torch.float64)
         sums = torch.zeros(5, len(self.state), dtype=torch.float64)
         self._returns, self._extrapolated, self._steps, self._outside_returns, self._outside_steps = sums
-        self._beyond = torch.zeros(len(self._log.names), dtype=torch.float64)
+        self._beyond = torch.zeros(MEMBERS, len(self._log.names), dtype=torch.float64)
         self._was_beyond = torch.zeros(len(self.state), self._log.coding.numbers, dtype=torch.bool)
         self._kept: list[tuple[Tensor, ...]] = []
         return self._log.observation(self.state)
@@ -103,13 +103,11 @@ class LearnedWorld:
         self._extrapolated += weight * reward * (self._time >= self._covered)
         self._outside_steps += weight * (1 - self._confidence)
         self._outside_returns += weight * (1 - self._confidence) * reward
-        # A number counts once an episode has gone on from it, as the models overshoot where episodes terminate.
-        codes, (lowest, highest) = (
-            before[:, before.shape[1] - self._log.usual_codes.shape[1] :].cpu(),
-            self._log.usual_codes,
-        )
-        shares = self._was_beyond * (1 - ending[:, None]), (codes < lowest) | (codes > highest), beyond[:, -1:]
-        self._beyond += weight @ torch.cat(shares, 1).double()
+        # A state counts once an episode has gone on from it, as the models overshoot where episodes terminate.
+        lowest, highest = self._log.usual_codes
+        codes = before[:, before.shape[1] - len(lowest) :].cpu()
+        states = torch.cat([self._was_beyond, (codes < lowest) | (codes > highest)], 1) * (1 - ending[:, None])
+        self._beyond += (weight[:, None] * torch.cat([states, beyond[:, -1:]], 1)).unflatten(0, (-1, MEMBERS)).sum(0)
         self._was_beyond = beyond[:, :-1]
         order = torch.randperm(len(weight), generator=self._noise)
         kept = order[self._alive[order] > 0][: self._kept_each_step]
@@ -135,7 +133,7 @@ class LearnedWorld:
             assumed=assumed.numpy(),
             extrapolated=self._extrapolated.numpy(),
             share_out_of_distribution=float(self._outside_steps.sum() / total),
-            shares_beyond=(self._beyond / total).numpy(),
+            shares_beyond=(MEMBERS * self._beyond.kthvalue(2, 0).values / total).numpy(),
             share_cut_off=float(self._discounts[self._time - 1] * self._alive.sum() / total),
             steps=Steps(*steps),
             visits=visits,
