@@ -21,7 +21,6 @@ _TOO_CLOSE = (
     "The interval holds 0. More episodes, with more varied actions, would narrow it. "
     "So would a few in a real environment: ding-ext sweep --env."
 )
-MORE_VARIETY = "A log with more varied actions would help, or a policy that keeps nearer to this one."
 _FRAGILE = (
     "A slight hidden bias would overturn this. If the actions were drawn at random, give their probabilities: "
     "--column action_prob=NAME. If not, log what else the decisions went by."

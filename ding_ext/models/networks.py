@@ -35,8 +35,8 @@ def bounded_log_std(outputs: Tensor) -> Tensor:
 class LinearPart(nn.Module):
     """A ridge regression that a network builds on, for each member of an ensemble. Until it is fitted it gives 0.
 
-    Most plants and controllers are nearly linear. Least squares finds an effect that shows only in a small dither, which
-    gradient steps would take very long to resolve, and it holds beyond the logged range.
+    Most plants and controllers are nearly linear. Least squares finds an effect that shows only in a small dither,
+    which gradient steps would take very long to resolve, and it holds beyond the logged range.
     """
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
