@@ -68,8 +68,8 @@ def choose(request: Request, given: Given, bar: Stages | None = None, is_kept: b
                 for run in earlier.begun():
                     shutil.rmtree(run)
         plan.save()
-        copy = None
-        if logs is not None and request.data is not None and not (copy := _copy_path(plan.folder, logs)).exists():
+        copy = None if logs is None or request.data is None else _copy_path(plan.folder, logs)
+        if logs is not None and copy is not None and not copy.exists():
             with atomically(copy) as draft:
                 folder.write(logs.sample, draft, [])
         # The estimates, and so the choice, are then the same on any number of cores.

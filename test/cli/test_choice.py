@@ -156,3 +156,15 @@ def test_fit_chooses_for_a_frame_and_keeps_no_copy_of_it():
     table.to_csv("log.csv", index=False)
     assert succeed("evaluate", "run", "--data=log.csv", "--json")["improvement"]["candidates"] > 1
     assert list(fit(table, resume=True, **settings).predict(rows)) == ["down", "up"]
+
+
+@pytest.mark.slow
+def test_on_a_stream_the_episodes_that_are_played_decide():
+    for seed in range(3):
+        succeed("collect", "Pendulum-v1", f"part{seed}.npz", "--episodes=2", f"--seed={seed}")
+    quick = [f"--set=offline.{each}" for each in ("model_steps=2", "horizon=5", "eval_episodes=1")]
+    said = succeed("train", "--data=part*.npz", "--stream", "--steps=5", "--env=Pendulum-v1", "--out=run", *quick)
+    plan = json.loads(Path("run/candidates/sweep.json").read_text())
+    assert "most in the environment" in said and "failed" not in said and sum(map(len, plan["played"].values())) == 4
+    earned = sum(step["reward"] for _, step in load_policy("run").actor.play("Pendulum-v1", [0]))
+    assert plan["played"][plan["chosen"]][0] == pytest.approx(earned)
