@@ -67,6 +67,7 @@ class Changes:
         self._running = False
         self.notice()
         self._running = self._has_run = True
+        self._fixed["learn.ensemble_updates"] = "the ensemble is fitted before the first update"
         if chunked or self._adapter.cfg.get("nstep", 1) != 1:
             reason = "the rewards of several steps are added up with it as batches are made"
             self._fixed.update(dict.fromkeys(("discount_factor", "learn.discount_factor"), reason))

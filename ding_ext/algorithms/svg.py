@@ -123,6 +123,8 @@ class SVG(Algorithm):
         learn, model = self.cfg.learn, self.model
         self.averaged = copy.deepcopy(model.actor)
         self.age = nn.ParameterList([nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)])
+        #: 1 until the actor has been improved. It is among the weights, so that `init_from` keeps an improved actor.
+        self.copies_clone = nn.ParameterList([nn.Parameter(torch.ones((), device=self.device), requires_grad=False)])
         self.optimizer_clone = torch.optim.Adam(model.clone.parameters(), learn.learning_rate_actor)
         self.optimizer_actor = torch.optim.Adam(model.actor.parameters(), learn.learning_rate_actor, (0.7, 0.95))
         self.optimizer_critic = torch.optim.Adam(model.critic.parameters(), learn.learning_rate_critic, (0.7, 0.95))
@@ -134,10 +136,11 @@ class SVG(Algorithm):
         model, learn = self.model, self.cfg.learn
         if self.after(learn.cloning_updates):
             metrics = self._improve()
+            self.copies_clone[0].zero_()
         else:
             metrics = self.losses(batch)
             self.step(self.optimizer_clone, metrics["cloning_loss"])
-            self.follow(model.actor, model.clone, 1.0)
+            self.follow(model.actor, model.clone, self.copies_clone[0])
         update_average(self.averaged, model.actor, self.age[0], learn.average_rate)
         return metrics
 
@@ -195,7 +198,7 @@ class SVGAdapter(Adapter, of=SVG):
 
     @property
     def discrete(self) -> bool:
-        return bool(self.cfg.model.discrete)
+        return isinstance(self.model.actor, Labels)
 
 
 SVGPolicy = SVG.policy_class

@@ -47,10 +47,11 @@ BASE = {
     "edac": {},
     "flow_bc": {"learn.weight_decay": 0.1},
     "fql": {},
+    "svg": {},
     "dt": {},
 }
 NAMES = [pytest.param(name, marks=[] if name in ("td3_bc", "iql", "dt") else pytest.mark.slow) for name in BASE]
-FIXED = {"batch_size", "nstep", "rtg_scale", "warmup_steps"}
+FIXED = {"batch_size", "nstep", "rtg_scale", "warmup_steps", "ensemble_updates"}
 
 
 def changeable(name, cfg):
@@ -196,6 +197,7 @@ def test_what_set_up_copies_follows_the_schedule():
         ("iql", "learn.discount_factor", {"nstep": 2}, "several steps"),
         ("cql", "learn.alpha", {}, "first temperature"),
         ("dt", "warmup_steps", {}, "only when it is built"),
+        ("svg", "learn.ensemble_updates", {}, "fitted before the first update"),
         ("deriving", "learn.temperature", {}, "set_up has built something from it"),
     ],
 )
