@@ -105,7 +105,7 @@ def prepare_all(logs: dict[str, Callable[..., Problem]], args: argparse.Namespac
         folder, began = args.work / "logs" / log, time.process_time()
         if (folder / "prepared.pickle").exists():
             continue
-        given = {**vars(args), "random": np.random.default_rng(zlib.crc32(log.encode()))}
+        given = {**vars(args), "random": np.random.default_rng(zlib.crc32(log.encode()) + args.draw)}
         needed = {name: given[name] for name in inspect.signature(make).parameters}
         if missing := [f"--{name}" for name, value in needed.items() if value is None]:
             print(f"{log}: skipped, as it needs {' and '.join(missing)}", flush=True)
@@ -219,6 +219,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), help=meaning)
     parser.add_argument("--families", choices=("design", "unseen", "all"), default="design")
     parser.add_argument("--only", nargs="+", metavar="LOG_OR_FAMILY")
+    parser.add_argument("--draw", type=int, default=0, help="for other draws of the simulated logs, in another WORK")
     parser.add_argument("--label", default="latest", help="a name for the results of this version of the code")
     parser.add_argument("--verbose", action="store_true", help="print a line for each policy")
     args = parser.parse_args()
