@@ -64,13 +64,22 @@ class Candidate(ABC):
 
     def _choice(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Tensor, State]:
         actions, state = self._as_logged(observation, state, reward)
-        if is_frame(actions) or isinstance(actions, Mapping):
+        if isinstance(actions, pd.Series | pd.DataFrame) and actions.index.sort_values().equals(
+            pd.RangeIndex(len(actions))
+        ):
+            actions = actions.sort_index()  # as a groupby or a sort may leave them
+        is_named = is_frame(actions) or isinstance(actions, Mapping)
+        if is_named:
             actions = self._in_logs_order(pd.DataFrame(actions))
         actions = np.asarray(actions.detach().cpu() if isinstance(actions, Tensor) else actions)
         if not actions.ndim or len(actions) != rows_in(observation.obs):
             count = rows_in(observation.obs)
             raise DataError(f"The policy gave actions of shape {actions.shape} for {count} observations.")
         if self._are_probabilities(actions):
+            if not is_named and self._labels != sorted(self._labels):
+                raise DataError(
+                    f"The labels {self._labels[:8]} can be sorted in two ways. Give their probabilities as a DataFrame."
+                )
             return _probabilities(actions.astype(np.float32)), state
         stored = self._log_processor.actions.read(actions, self._labels)
         if self._labels and (stored == UNSEEN).any():
@@ -177,9 +186,15 @@ class Function(Candidate):
     def _as_logged(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Any, State]:
         if state is None and self._reset is not None:
             self._reset()
+        rows, more = self._rows(observation), {"state": state and state.memory} if self._takes_state else {}
+        try:
+            given = self._function(rows, **more)
+        except Exception as error:
+            name = getattr(self._function, "__name__", type(self._function).__name__)
+            batch = f"a DataFrame of {', '.join(rows.columns[:20])}" if is_frame(rows) else "arrays"
+            raise DataError(f"The policy {name} failed on a batch of rows, given as {batch}: {error!r:.200}") from error
         if not self._takes_state:
-            return self._function(self._rows(observation)), State()
-        given = self._function(self._rows(observation), state=state and state.memory)
+            return given, State()
         if not isinstance(given, tuple) or len(given) != 2:
             raise DataError("A policy with a parameter named `state` must return `(actions, state)`.")
         return given[0], State(memory=given[1])
@@ -191,10 +206,19 @@ class Function(Candidate):
         columns: dict[str, Any] = {}
         for feature, values in spec.values_of("obs", obs):
             cells = feature.cells_of(values.reshape(-1, *feature.shape))
+            cells = _as_written(cells) if cells.dtype == np.float32 else cells
             columns[feature.name] = list(cells) if feature.shape else cells
         if observation.mask is not None and spec.mask is not None:
             columns.update(spec.mask.cells_of(usable(observation.mask).numpy(), self._labels))
         return pd.DataFrame(columns)
+
+
+def _as_written(values: np.ndarray) -> np.ndarray:
+    """As float64, so that the 0.1 of a table is 0.1 again, and not 0.10000000149."""
+    wide = values.astype(np.float64)
+    scale = 10.0 ** (6 - np.floor(np.log10(np.abs(wide).clip(1e-15, 1e6))))
+    rounded = np.round(wide * scale) / scale
+    return np.where(rounded.astype(np.float32) == values, rounded, wide)
 
 
 def _has_named_columns(spec: Spec) -> bool:

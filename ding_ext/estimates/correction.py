@@ -29,6 +29,8 @@ _CORRECTION_RIDGE = 20.0
 #: A discrete action has next to no chance below this share of an even one's. A continuous one has, if it is this many
 #: times as far from the logger's mean as 99% of the logged ones are.
 _LEAST_CHANCE, _FURTHEST = 0.02, 3.0
+#: So many steps, and parts of an action, are tested one by one for a trace in the errors.
+_MOST_TESTED, _STANDARD_ERRORS = 32, 4.5
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Correction:
     share_scored: float
     #: The share of the policy's steps whose action the logger gives next to no chance.
     share_outside: float
+    #: The models' error at each row of a sample of the log.
+    errors: Tensor
     #: The part of each checked episode's return that the models did not foresee, and those episodes' weights.
     surprises: np.ndarray
     weights: np.ndarray
@@ -109,9 +113,32 @@ class Corrector:
             unmatched=unmatched.numpy(),
             share_scored=len(scored.rows) / len(log.data),
             share_outside=float(played.visits @ self._outside(action, departures).float() / played.visits.sum()),
+            errors=errors,
             surprises=np.bincount(everything.episodes, errors * discount ** log.timesteps[everything.rows]),
             weights=np.bincount(everything.episodes, everything.weights) / np.bincount(everything.episodes),
         )
+
+    def unexplained(self, logging: Correction) -> tuple[float, float]:
+        """How far the models' errors under the logging policy go with two things that sound models leave no trace of.
+
+        The first is any earlier action's departure, as with a payoff that comes later than the history reaches. The
+        second is what the logged propensities know beyond the state. Each is a correlation, or 0 within chance.
+        """
+        rows, log, errors = self._all, self.models.log, logging.errors
+        timesteps, episodes = log.timesteps[rows.rows], rows.episodes
+        departures = rows.departures[:, rows.departures.var(0).argsort(descending=True)[:_MOST_TESTED]]
+        totals = errors.double().cumsum(0)
+        lasts = torch.arange(len(errors)) - timesteps + torch.bincount(episodes)[episodes] - 1
+        later = (totals[lasts] - totals).float()
+        by_step = torch.stack([timesteps.clamp(max=_MOST_TESTED) + 1, torch.zeros_like(timesteps)])
+        delayed = max(_correlation(departures, later, episodes, groups) for groups in by_step)
+        if "action_logp" not in log.data.log.columns:
+            return delayed, 0.0
+        state, action = (send(each, self.models.device) for each in rows.steps[:2])
+        logged = log.data[rows.rows]["action_logp"].reshape(-1)
+        surprise = (self.models.behaviour.log_prob(state, action).cpu() - logged).clamp(-2, 2)
+        surprise = (surprise - surprise.mean())[:, None] * departures
+        return delayed, _correlation(surprise, errors, episodes, by_step[1])
 
     def _values(self, played: Rollouts, features: Tensor, discount: float) -> Tensor:
         """The coefficients of the policy's value in the models, by least-squares temporal differences."""
@@ -125,6 +152,23 @@ class Corrector:
         if not action.is_floating_point():
             return 1 - departures.gather(1, action[:, None])[:, 0] < _LEAST_CHANCE / departures.shape[1]
         return departures.norm(dim=1) > _FURTHEST * self._all.departures.norm(dim=1).quantile(0.99)
+
+
+def _correlation(causes: Tensor, effects: Tensor, episodes: Tensor, groups: Tensor) -> float:
+    """The largest of any column of `causes` with the effects, within any group of rows, that is beyond chance.
+
+    Each episode counts once: its products are summed for the test, and its causes for the correlation.
+    """
+    shape = int(episodes.max()) + 1, int(groups.max()) + 1
+
+    def summed(values: Tensor) -> Tensor:
+        return values.new_zeros(*shape, *values.shape[1:]).index_put_((episodes, groups), values, accumulate=True)
+
+    products = summed(causes * (effects - effects.mean())[:, None])
+    is_real = products.sum(0).abs() > _STANDARD_ERRORS * products.norm(dim=0)
+    counts = summed(torch.ones_like(effects))
+    scale = (summed(causes.square()).sum(0) * (summed(effects.square()) / counts.clamp(min=1)).sum(0)[:, None]).sqrt()
+    return float((products.sum(0).abs() / scale.clamp(min=1e-30) * is_real).max())
 
 
 def _solve(gram: Tensor, target: Tensor, ridge: float) -> Tensor:

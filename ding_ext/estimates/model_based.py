@@ -16,7 +16,7 @@ from ding_ext.estimates.difference import Valued, difference, over_the_log
 from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
 from ding_ext.estimates.results import Diagnostic, HiddenBias, Improvement
 from ding_ext.estimates.sensitivity import hidden_bias
-from ding_ext.estimates.support import doubts
+from ding_ext.estimates.support import doubts, log_doubts, outlives_the_log
 from ding_ext.models.behaviour import BehaviourPolicy
 from ding_ext.models.dynamics import MEMBERS
 from ding_ext.models.fitting import Stages
@@ -67,18 +67,19 @@ class ModelBased:
             played = self._played(policy, self._world(objective, count), objective, "Playing in the learned models")
             return Valued(played, self._corrector.of(played, policy, objective.discount, fresh))
 
-        def doubts_on(policy: Valued, role: str, behind: float) -> list[str]:
-            return doubts(self._log, self._corrector.exploration, policy, logging, role, behind)
-
-        own = valued(candidate)
-        gain = over_the_log(difference(own, logging), diagnostic)
-        gain = gain.with_warnings(*doubts_on(own, "policy", -(gain.high or 0)))
-        policy, rivals = gain.widened(0, shift=logged), None
+        own, of_the_log = valued(candidate), log_doubts(self._corrector, logging)
+        gain, other = over_the_log(difference(own, logging), diagnostic), logging
+        gain = gain.with_warnings(*of_the_log or doubts(self._log, own, logging, "policy", -(gain.high or 0)))
+        starts = np.unique(self._episodes(count), return_inverse=True)[1]
+        by_start = np.bincount(starts, own.played.returns) / np.bincount(starts)
+        policy, rivals = gain.widened(sampling_error(by_start) if starts.any() else 0, shift=logged), None
         if baseline is not None:
             other = valued(baseline)
-            gain = difference(own, other)
-            warnings = [*policy.warnings, *doubts_on(other, "baseline", gain.low or 0)]
-            gain, rivals = gain.with_warnings(*dict.fromkeys(warnings)), policy.margins[0] - gain.margins[0]
+            gain = difference(own, other).with_warnings(*policy.warnings)
+            if not of_the_log:
+                gain = gain.with_warnings(*doubts(self._log, other, logging, "baseline", gain.low or 0))
+            rivals = policy.margins[0] - gain.margins[0]
+        gain = gain.with_warnings(*outlives_the_log(self._log, objective, own.played, other.played, gain))
         bias = None
         if "action_logp" not in data.log.columns:
             bias = HiddenBias(hidden_bias(gain, logging.correction.surprises, 1.0, logging.correction.weights))

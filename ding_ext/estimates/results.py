@@ -192,6 +192,8 @@ class Improvement(Estimate):
         """Why the verdict is unclear, and what would help."""
         if self.warnings or self.verdict != "unclear":
             return self.warnings
+        if self.low == self.high == 0:
+            return ["The two earn exactly the same in every state that was tried."]
         return [_TOO_CLOSE if self.sign == "unclear" else _FRAGILE]
 
     def with_warnings(self, *warnings: str) -> Improvement:

@@ -61,4 +61,4 @@ def estimate_return(
 
 def _actor_of(policy: Any) -> Any:
     agent = getattr(policy, "__self__", policy)  # its `predict` stands for it
-    return agent.actor if isinstance(agent, Agent) else policy
+    return agent.actor if isinstance(agent, Agent) else getattr(policy, "predict", policy)

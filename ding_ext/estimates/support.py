@@ -5,8 +5,12 @@ import math
 import numpy as np
 import torch
 
+from ding_ext.estimates.correction import Corrector
 from ding_ext.estimates.difference import Valued
+from ding_ext.estimates.objective import Objective, covered_steps
+from ding_ext.estimates.results import Estimate
 from ding_ext.models.encoded import EncodedLog
+from ding_ext.models.world import Rollouts
 
 #: The share of a continuous action's spread that must be left once the state and its history have predicted it.
 _LEAST_EXPLORATION = 0.05
@@ -15,16 +19,53 @@ _LEAST_EXPLORATION = 0.05
 _MOST_DISPUTED, _MOST_OUTSIDE = 0.5, 0.25
 #: It may go beyond a logged range this many times as often as held-out episodes do, and on this share of steps more.
 _TIMES_BEYOND, _MOST_BEYOND = 3, 0.001
+#: Of the models' errors with what should leave no trace in them.
+_MOST_CORRELATION = 0.2
+#: An episode that outlives the log's longest is taken to go on for at most this many times as long.
+_LONGER = 10
 _MORE_VARIETY = "A log with more varied actions would help, or a policy that keeps nearer to this one."
 
 
-def doubts(log: EncodedLog, exploration: float, own: Valued, logging: Valued, role: str, behind: float) -> list[str]:
-    """The reasons not to trust the estimate of a policy, which is at least that far `behind` its rival."""
-    if exploration < _LEAST_EXPLORATION:
+def log_doubts(corrector: Corrector, logging: Valued) -> list[str]:
+    """The reasons not to trust the estimate of any policy."""
+    if corrector.exploration < _LEAST_EXPLORATION:
         return [
-            f"The logger hardly explored: the state and its history predict all but {exploration:.1%} of its actions' "
-            "spread, so the log cannot show what another action does. Add some random noise to them, and log again."
+            f"The logger hardly explored: the state and its history predict all but {corrector.exploration:.1%} of its "
+            "actions' spread, so the log cannot show what another action does. Add some noise to them, and log again."
         ]
+    delayed, hidden = corrector.unexplained(logging.correction)
+    if hidden > _MOST_CORRELATION:
+        return [
+            "The logged probabilities show that the decisions went by something that is not logged, and that bears on "
+            "the outcomes. Log it as a feature. Until then only importance sampling is sound: see evaluate --verbose."
+        ]
+    if delayed > _MOST_CORRELATION:
+        return [
+            "Earlier actions go with later outcomes in a way that the learned models miss. Add a feature that carries "
+            "their effect, such as a running total."
+        ]
+    return []
+
+
+def outlives_the_log(
+    log: EncodedLog, objective: Objective, own: Rollouts, other: Rollouts, gain: Estimate
+) -> list[str]:
+    """Where episodes end by themselves, the longest in the log is no true limit, and what follows it may decide."""
+    if covered_steps(log.data) < math.inf or objective.horizon != log.data.episode_lengths.max():
+        return []
+    steps = min(1 / (1 - objective.discount + 1e-9), _LONGER * objective.horizon)
+    rest = steps * (own.share_cut_off * own.returns.mean() - other.share_cut_off * other.returns.mean())
+    value, below, above = gain.margins
+    if not (value - below > 0 > value + rest or value + above < 0 < value + rest):
+        return []
+    return [
+        f"This counts {objective.horizon:,} steps, as the log's longest episode has. The policy's episodes often go on "
+        "longer, and what they earn then could turn the verdict. Give the true limit: --horizon N."
+    ]
+
+
+def doubts(log: EncodedLog, own: Valued, logging: Valued, role: str, behind: float) -> list[str]:
+    """The reasons not to trust the estimate of one policy, which is at least that far `behind` its rival."""
     found, played, outside = [], own.played, own.correction.share_outside
     if outside - logging.correction.share_outside > _MOST_OUTSIDE:
         found.append(f"In {outside:.0%} of its steps the {role} takes an action that the log never takes there.")

@@ -15,6 +15,7 @@ _LEAST_GAIN, _STANDARD_ERRORS = 0.005, 3
 #: Then enough are taken to come within this factor of the least error, and at least this many: under a controller that
 #: explores little, a dead time does not show in the errors, and only a model that allows for one can say so.
 _NEAR_THE_LEAST, _FEWEST_STEPS = 1.02, 12
+_MOST_FLAGS = 8
 _FEATURES, _FOLDS, _RIDGE = 128, 4, 10.0
 
 
@@ -32,11 +33,16 @@ class History(nn.Module):
         self.encoder, self.actions, self.timed, self.length = encoder, actions, timed, length
         change = encoder(after) - encoder(before)
         self.scale = nn.Buffer(change.square().mean(0).sqrt().maximum(change.abs().amax(0) / 8).clamp(min=1e-6))
-        self.step_size = actions.inputs + encoder.outputs + 1
+        # An amount's rank stands for its flags, and a category's are kept only if they are few.
+        is_amount = torch.zeros(len(encoder.sizes)).index_add(0, encoder.part, encoder.rank.abs()) > 0
+        flags = ~is_amount[encoder.part] & (encoder.size <= _MOST_FLAGS)
+        numbers = torch.ones(encoder.outputs - len(flags) - len(is_amount), dtype=torch.bool)
+        self._kept = nn.Buffer(torch.cat([numbers, flags, is_amount]).nonzero()[:, 0], persistent=False)
+        self.step_size = actions.inputs + len(self._kept) + 1
         self.size = timed + length * self.step_size
 
     def step(self, before: Tensor, action: Tensor, after: Tensor) -> Tensor:
-        change = (self.encoder(after) - self.encoder(before)) / self.scale
+        change = ((self.encoder(after) - self.encoder(before)) / self.scale)[..., self._kept]
         return torch.cat([self.actions.encode(action), change, torch.ones_like(after[..., :1])], -1)
 
     def advanced(self, state: Tensor, action: Tensor, after: Tensor) -> Tensor:
@@ -59,7 +65,8 @@ def useful_length(history: History, steps: Tensor, timesteps: Tensor, inputs: Te
     The rows are whole episodes, and `errors` are (N, outputs) out of fold, in units of each output's own spread. The
     errors are regressed on the present and on ever more earlier steps, and scored on rows left out of the regression.
     """
-    lengths = [each for each in _LENGTHS if each <= timesteps.max() and each * history.step_size <= _MOST_VALUES]
+    longest = min(int(timesteps.max()), _LENGTHS[-1], _MOST_VALUES // history.step_size)
+    lengths = sorted({min(each, longest) for each in _LENGTHS} - {0})
     if not lengths or len(steps) < 10 * _FOLDS:
         return 0
     present = RandomFeatures(inputs, [inputs.shape[1]], _FEATURES)(inputs) * _FEATURES**0.5

@@ -57,7 +57,7 @@ def assumption(result: Improvement) -> str:
     if result.sign == "unclear":
         return said
     if bias.overturns is None:
-        return f"{said} No hidden bias would overturn it."
+        return f"{said} Only a hidden cause that all but settled them could overturn it."
     said += f" A hidden bias that changes their odds by a factor of {bias.overturns:.3g} would overturn it"
     if bias.feature is None:
         return f"{said}."

@@ -21,7 +21,8 @@ def baseline_named(text: str) -> tuple[Any, str]:
     function = getattr(importlib.import_module(module), name := text.rpartition(":")[2], None)
     if not callable(function):
         raise SettingError(f"The module {module} has no function {name}.")
-    return function() if isinstance(function, type) else function, text
+    function = function() if isinstance(function, type) else function
+    return getattr(function, "predict", function), text
 
 
 def module_in_name(text: str) -> str | None:

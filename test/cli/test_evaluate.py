@@ -98,14 +98,14 @@ def test_evaluate_finds_the_held_out_episodes_and_ranks_checkpoints(home):
     ranked = succeed("evaluate", run, "--by", "fqe", "--json")
     values = [each["estimates"]["fqe"]["value"] for each in ranked["checkpoints"]]
     assert ranked["ranked_by"] == "fqe" and len(values) == 2 and values[0] >= values[1]
-    text = succeed("evaluate", run, "--by", "total_loss")
+    text = succeed("evaluate", run, "--by", "total_loss", "--verbose")
     assert "lowest total_loss" in text and "Not supported" in text and "The log itself" in text
 
 
 @pytest.mark.slow
 def test_one_episode_gets_no_interval(home):
-    text = succeed("evaluate", home / "iql")
-    assert "on 1 held-out episode\n" in text and "(no interval from one episode)" in text and "and has 1." in text
+    text = succeed("evaluate", home / "iql", "--verbose")
+    assert "on 1 episode\n" in text and "(no interval from one episode)" in text and "and has 1." in text
 
 
 @pytest.mark.slow

@@ -137,6 +137,65 @@ def test_episodes_count_by_their_weights():
     assert found.improvement.logged == pytest.approx(2.85, abs=0.02) and found.value == pytest.approx(2.7, abs=0.04)
 
 
+def stays(episodes, length, seed=0):
+    random, day = np.random.default_rng(seed), np.tile(np.arange(length), episodes)
+    table = pd.DataFrame(dict(episode=np.arange(episodes).repeat(length), day=day, done=day == length - 1))
+    return table.assign(noise=random.normal(0, 0.1, len(day)), coin=random.random(len(day))), random
+
+
+@pytest.mark.parametrize(
+    "length", [10, pytest.param(20, marks=pytest.mark.slow), pytest.param(40, marks=pytest.mark.slow)]
+)
+def test_a_payoff_long_after_its_action_is_credited_or_not_trusted(length):
+    """Action a pays 0.1 at once, and b on the first day pays 5 on the last."""
+    table = stays(150, length)[0]
+    takes_b = table.coin < 0.5
+    reward = table.noise + 0.1 * ~takes_b + 5 * table.done * takes_b.groupby(table.episode).transform("first")
+    log = load_dataset(table.assign(action=np.where(takes_b, "b", "a"), reward=reward), columns=dict(obs=["day"]))
+    found = estimate_return(lambda day: np.where(day == 0, "b", "a"), log, discount=1, against="a").improvement
+    assert found.trusted == (length < 32), found.warnings
+    assert found.low < 4.9 < found.high if found.trusted else "running total" in found.advice[0]
+
+
+def test_propensities_that_show_a_hidden_cause_are_heeded():
+    """Action b loses 0.2 a step, and is mostly taken when something unlogged adds 2."""
+    table, random = stays(400, 8)
+    is_good = random.random(len(table)) < 0.5
+    takes_b = table.coin < np.where(is_good, 0.8, 0.2)
+    logged = dict(action=np.where(takes_b, "b", "a"), action_prob=np.where(takes_b == is_good, 0.8, 0.2))
+    log = load_dataset(table.assign(**logged, reward=2 * is_good - 0.2 * takes_b), columns=dict(obs=["day"]))
+    found = estimate_return(always("b"), log).improvement
+    assert found.verdict == "unclear" and "something that is not logged" in found.advice[0]
+
+
+def test_a_policy_that_outlives_the_logs_episodes_is_not_judged_by_their_length():
+    """Keeping pays 1 and goes on; selling pays 12 and ends."""
+    random = np.random.default_rng(0)
+    sells = np.append(random.random(799) < 0.5, True)
+    table = dict(obs=random.normal(size=800), action=np.where(sells, "sell", "keep"), reward=1 + 11 * sells, done=sells)
+    log = load_dataset(pd.DataFrame(table))
+    found = estimate_return(always("keep"), log, discount=1).improvement
+    assert found.verdict != "worse" and (found.value > 0 or "--horizon" in found.advice[-1])
+    assert estimate_return(always("keep"), log, discount=1, horizon=50).value == pytest.approx(50, rel=0.15)
+
+
+def test_a_function_gets_a_tables_numbers_as_written_and_may_answer_in_any_order():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(dict(dose=random.choice([0.1, 0.2, 0.3], 600), age=random.integers(9, size=600)))
+    table["action"] = random.choice(["control", "Promo"], 600)
+    table["reward"] = 1.0 * ((table.action == "Promo") == table.dose.isin([0.2, 0.3]))
+    log = load_dataset(table, columns=dict(obs=["dose", "age"]), bandit=True)
+
+    def rule(rows):
+        return rows.sort_values("age").dose.isin([0.2, 0.3]).map({True: "Promo", False: "control"})
+
+    assert estimate_return(rule, log).value == pytest.approx(1, abs=0.01)
+    with pytest.raises(OfflineError, match="sorted in two ways"):
+        estimate_return(lambda rows: np.tile([1.0, 0.0], (len(rows), 1)), log)
+    with pytest.raises(OfflineError, match=r"given as a DataFrame of dose, age: KeyError"):
+        estimate_return(lambda rows: rows["Dose"], log)
+
+
 @pytest.fixture(scope="module")
 def pages():
     table = visits(600, lambda time: 0.5, lambda time: 1).drop(columns="time")
