@@ -23,8 +23,11 @@ class Valued:
     correction: Correction
 
 
-def difference(own: Valued, other: Valued) -> Estimate:
-    """The improvement of one policy over another, from the same start states and random numbers."""
+def difference(own: Valued, other: Valued, most: float) -> Estimate:
+    """The improvement of one policy over another, from the same start states and random numbers.
+
+    The rewards allow a difference of at `most` this. Far from the log, the correction alone may say more.
+    """
     gains = own.played.pessimistic - other.played.pessimistic
     # A policy earns nothing by staying in distribution more than the other does.
     in_models = float(gains.mean()) + min(own.played.penalty - other.played.penalty, 0)
@@ -40,9 +43,9 @@ def difference(own: Valued, other: Valued) -> Estimate:
     # as large as the members' spread, and twice the sampling error of the whole log, whose noise they may have learned.
     expected = spread**2 + 4 * own.correction.share_scored * sampling**2
     share = expected / (expected + sampling**2 or 1)
-    value = in_models + share * correction
+    value = in_models + min(max(share * correction, -most), most)
     unmatched = float(np.linalg.norm(own.correction.unmatched - other.correction.unmatched))
-    margin = math.hypot(spread, math.sqrt(share) * sampling, 1.96 * unmatched)
+    margin = math.hypot(spread, min(math.hypot(math.sqrt(share) * sampling, 1.96 * unmatched), 2 * most))
     # Where the correction is large, the policy may have been fitted to these very rows. So both figures are held.
     low, high = min(value - margin, in_models - spread), max(value + margin, in_models + spread)
     bonus = own.played.bonus - other.played.bonus

@@ -14,7 +14,7 @@ from ding_ext.estimates.candidates import Candidate
 from ding_ext.estimates.correction import Corrector
 from ding_ext.estimates.difference import Valued, difference, over_the_log
 from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
-from ding_ext.estimates.results import Diagnostic, HiddenBias, Improvement
+from ding_ext.estimates.results import Diagnostic, HiddenBias, Improvement, sampling_error
 from ding_ext.estimates.sensitivity import hidden_bias
 from ding_ext.estimates.support import doubts, log_doubts, outlives_the_log
 from ding_ext.models.behaviour import BehaviourPolicy
@@ -67,15 +67,16 @@ class ModelBased:
             played = self._played(policy, self._world(objective, count), objective, "Playing in the learned models")
             return Valued(played, self._corrector.of(played, policy, objective.discount, fresh))
 
+        most = self._log.reward_span * float(objective.weights.sum())
         own, of_the_log = valued(candidate), log_doubts(self._corrector, logging)
-        gain, other = over_the_log(difference(own, logging), diagnostic), logging
+        gain, other = over_the_log(difference(own, logging, most), diagnostic), logging
         gain = gain.with_warnings(*of_the_log or doubts(self._log, own, logging, "policy", -(gain.high or 0)))
         starts = np.unique(self._episodes(count), return_inverse=True)[1]
         by_start = np.bincount(starts, own.played.returns) / np.bincount(starts)
         policy, rivals = gain.widened(sampling_error(by_start) if starts.any() else 0, shift=logged), None
         if baseline is not None:
             other = valued(baseline)
-            gain = difference(own, other).with_warnings(*policy.warnings)
+            gain = difference(own, other, most).with_warnings(*policy.warnings)
             if not of_the_log:
                 gain = gain.with_warnings(*doubts(self._log, other, logging, "baseline", gain.low or 0))
             rivals = policy.margins[0] - gain.margins[0]

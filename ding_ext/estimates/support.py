@@ -13,7 +13,8 @@ from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.world import Rollouts
 
 #: The share of a continuous action's spread that must be left once the state and its history have predicted it.
-_LEAST_EXPLORATION = 0.05
+#: A clone misses a tenth of it even where the logger is a network that draws nothing.
+_LEAST_EXPLORATION = 0.15
 #: The shares of a trusted policy's steps, beyond the logging policy's own: on which the members disagree, and whose
 #: action the logger never takes.
 _MOST_DISPUTED, _MOST_OUTSIDE = 0.5, 0.25

@@ -106,7 +106,7 @@ class Dynamics(nn.Module):
             seen = weights[rows] * (folds[rows] != torch.arange(MEMBERS)[:, None])
             self.linear.fit(self._inputs(state, action).cpu(), (change * (1 - self.sticky)).cpu(), seen)
             self.linear.left.clamp_(min=self.sticky)
-        fit_rows(self, steps, updates, advance, weights, folds)
+        fit_rows(self, steps, updates, advance, weights, folds, Dynamics._noise)
         sample = [send(each, self.links.device) for each in steps.at(torch.randperm(len(folds))[:_SAMPLE])]
         with torch.no_grad():
             disagreement = self._disagreement(self(*sample[:2]), self.encoder.split(sample[3])[1])
@@ -176,6 +176,13 @@ class Dynamics(nn.Module):
         reward = (reward - self.rewards(found.reward)) / self.rewards.overall_std
         ending = (done - found.termination.sigmoid() * self._terminates) / done.std().clamp(min=1e-3)
         return torch.cat([errors, reward[..., None], ending[..., None]], -1).transpose(0, 1).flatten(0, 1).cpu()
+
+    def _noise(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, done: Tensor) -> float:
+        """The share of the variance that the networks leave, of what the linear part leaves of the numbers."""
+        numbers, codes = self.encoder.split(next_state)
+        errors = (numbers - self._numbers(state) - self.change_mean) / self._unit - self(state, action).change
+        counted = self._is_ordinary(numbers, codes) * (1 - done[..., None]) * (1 - self.sticky)
+        return float((errors.square() * counted).sum() / counted.sum()) if counted.any() else 1.0
 
     def _inputs(self, state: Tensor, action: Tensor) -> Tensor:
         return torch.cat([self.encoder(state), self.actions.encode(action)], -1)

@@ -24,6 +24,7 @@ BATCH = 256
 _RATE, _VALIDATIONS = 2.5e-2, 10
 #: SOAP's cost grows with the cube of a layer's width, so wider layers get Adam, at this share of the learning rate.
 _WIDEST, _ADAM_SHARE = 2048, 0.12
+_LEAST_DECAY, _MOST_DECAY, _NOISE_ROWS = 0.01, 0.1, 1000
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 3000
 #: As shares of the steps: the warm-up, the window of the weights' average, and the patience of early stopping.
 _WARM_UP, _AVERAGED, _PATIENCE = 0.02, 0.05, 0.4
@@ -39,8 +40,12 @@ def fit_rows(
     advance: Advance,
     weights: Tensor | None = None,
     folds: Tensor | None = None,
+    noise: Callable[..., float] = lambda model, *columns: 0.0,
 ) -> None:
     """Minimise `model.loss(*columns)`, which gives a loss for each row. Rows are drawn by their `weights`.
+
+    `noise(model, *columns)` is the share of the held-out rows' variance that the model leaves. Weight decay grows with
+    it: a network that fits noise extrapolates wildly, and one that is held back blurs exact dynamics.
 
     With `folds`, the model is an ensemble whose member k never sees the rows of fold k, and a batch's columns are
     (members, B, ...). With none, a tenth of the rows is held out. The fit stops early, and ends on a moving average of
@@ -69,7 +74,7 @@ def fit_rows(
 
     average, kept = copy.deepcopy(model).requires_grad_(False).eval(), model
     pairs = list(zip(average.parameters(), model.parameters(), strict=True))
-    lowest, kept_at = math.inf, steps
+    lowest, kept_at, weight_decay = math.inf, steps, _LEAST_DECAY
     for step in range(1, steps + 1):
         advance()
         if step > kept_at + _PATIENCE * steps + 1:
@@ -80,14 +85,18 @@ def fit_rows(
         done = (step - 1) / steps
         rate = _RATE * min((done + 1 / steps) / _WARM_UP, 1 - done)
         for parameter, soap in soaps.items():
-            soap.step(parameter.grad, rate)
+            soap.step(parameter.grad, rate, weight_decay)
         if adam is not None:
             adam.param_groups[0]["lr"] = _ADAM_SHARE * rate
             adam.step()
         for averaged, parameter in pairs:
             averaged.lerp_(parameter.detach(), max(1 / (_AVERAGED * steps + 1), 4 / (step + 3)))
-        is_due = step * _VALIDATIONS // steps > (step - 1) * _VALIDATIONS // steps
-        if is_due and (loss := float(average.loss(*batch(held_out)).mean())) < lowest + _TOLERANCE * abs(lowest):
+        if step * _VALIDATIONS // steps == (step - 1) * _VALIDATIONS // steps:
+            continue
+        weight_decay = min(
+            _LEAST_DECAY + 2 * _MOST_DECAY * noise(average, *batch(held_out[..., :_NOISE_ROWS])) ** 2, _MOST_DECAY
+        )
+        if (loss := float(average.loss(*batch(held_out)).mean())) < lowest + _TOLERANCE * abs(lowest):
             lowest = min(loss, lowest)
             kept, kept_at = copy.deepcopy(average), step
     model.load_state_dict(kept.state_dict())

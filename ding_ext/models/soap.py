@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-#: With less weight decay the models extrapolate wildly.
-_BETA, _BETA_2, _WEIGHT_DECAY, _REFRESH_EVERY = 0.9, 0.99, 0.1, 40
+_BETA, _BETA_2, _REFRESH_EVERY = 0.9, 0.99, 40
 
 
 class Soap:
@@ -20,7 +19,7 @@ class Soap:
         self._covariances = [torch.zeros_like(basis) for basis in self._bases]
 
     @torch.no_grad()
-    def step(self, gradient: Tensor, rate: float) -> None:
+    def step(self, gradient: Tensor, rate: float, weight_decay: float) -> None:
         self._steps += 1
         left, right = self._bases
         rotated = left.mT @ gradient @ right
@@ -28,7 +27,7 @@ class Soap:
         self._square.lerp_(rotated.square_(), 1 - _BETA_2)
         size = rate * math.sqrt(1 - _BETA_2**self._steps) / (1 - _BETA**self._steps)
         direction = self._mean / self._square.sqrt().add_(1e-12)
-        self._weight.baddbmm_(left, direction @ right.mT, beta=1 - rate * _WEIGHT_DECAY, alpha=-size)
+        self._weight.baddbmm_(left, direction @ right.mT, beta=1 - rate * weight_decay, alpha=-size)
         if self._steps % 4 == 0:
             self._covariances[0].baddbmm_(gradient, gradient.mT, beta=0.95)
             self._covariances[1].baddbmm_(gradient.mT, gradient, beta=0.95)
