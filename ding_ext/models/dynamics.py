@@ -106,7 +106,7 @@ class Dynamics(nn.Module):
             seen = weights[rows] * (folds[rows] != torch.arange(MEMBERS)[:, None])
             self.linear.fit(self._inputs(state, action).cpu(), (change * (1 - self.sticky)).cpu(), seen)
             self.linear.left.clamp_(min=self.sticky)
-        fit_rows(self, steps, updates, advance, weights, folds, Dynamics._noise)
+        fit_rows(self, steps, updates, advance, weights, folds, type(self)._noise)
         sample = [send(each, self.links.device) for each in steps.at(torch.randperm(len(folds))[:_SAMPLE])]
         with torch.no_grad():
             disagreement = self._disagreement(self(*sample[:2]), self.encoder.split(sample[3])[1])

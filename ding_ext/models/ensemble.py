@@ -71,6 +71,10 @@ class _Differentiable(Dynamics):
         after = self.history.advanced(state, action, torch.cat([self.range.bounded(numbers), codes], 1))
         return after, known, termination, excess, log_prob, *([self._disagreement(outputs, codes)] if compare else [])
 
+    def _noise(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, done: Tensor) -> float:
+        """The weight decay stays at its least, as a policy is only as precise as the reward that it ascends."""
+        return 0.0
+
     def _disagreement(self, outputs: Outputs, next_codes: Tensor) -> Tensor:
         """Unlike the estimates' disagreement it is small where the ridge part explains nearly all of a change."""
         return super()._disagreement(outputs._replace(change=outputs.change * self.linear.left), next_codes)
