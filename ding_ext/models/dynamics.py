@@ -106,7 +106,7 @@ class Dynamics(nn.Module):
             seen = weights[rows] * (folds[rows] != torch.arange(MEMBERS)[:, None])
             self.linear.fit(self._inputs(state, action).cpu(), (change * (1 - self.sticky)).cpu(), seen)
             self.linear.left.clamp_(min=self.sticky)
-        fit_rows(self, steps, updates, advance, weights, folds, type(self)._noise)
+        fit_rows(self, steps, updates, advance, weights, folds, type(self).noise_share)
         sample = [send(each, self.links.device) for each in steps.at(torch.randperm(len(folds))[:_SAMPLE])]
         with torch.no_grad():
             disagreement = self._disagreement(self(*sample[:2]), self.encoder.split(sample[3])[1])
@@ -177,7 +177,7 @@ class Dynamics(nn.Module):
         ending = (done - found.termination.sigmoid() * self._terminates) / done.std().clamp(min=1e-3)
         return torch.cat([errors, reward[..., None], ending[..., None]], -1).transpose(0, 1).flatten(0, 1).cpu()
 
-    def _noise(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, done: Tensor) -> float:
+    def noise_share(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, done: Tensor) -> float:
         """The share of the variance that the networks leave, of what the linear part leaves of the numbers."""
         numbers, codes = self.encoder.split(next_state)
         errors = (numbers - self._numbers(state) - self.change_mean) / self._unit - self(state, action).change

@@ -71,7 +71,7 @@ class _Differentiable(Dynamics):
         after = self.history.advanced(state, action, torch.cat([self.range.bounded(numbers), codes], 1))
         return after, known, termination, excess, log_prob, *([self._disagreement(outputs, codes)] if compare else [])
 
-    def _noise(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, done: Tensor) -> float:
+    def noise_share(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, done: Tensor) -> float:
         """The weight decay stays at its least, as a policy is only as precise as the reward that it ascends."""
         return 0.0
 
