@@ -20,7 +20,7 @@ from ding_ext.estimates.doubly_robust import Choice, Decisions, Scores
 from ding_ext.estimates.objective import Objective
 from ding_ext.estimates.results import Baseline, Estimate, HiddenBias, Improvement
 from ding_ext.models.fitting import Stages
-from ding_ext.models.periods import time_features
+from ding_ext.models.periods import category_features, time_features
 from ding_ext.models.tabular import Contexts
 from ding_ext.spec.inputs import Observation
 from ding_ext.spec.processor import Processor
@@ -71,7 +71,10 @@ class Bandit:
             log_volume = float(np.log(self._std[np.ptp(flat, axis=0) > 0]).sum())
         logged = np.exp(columns["action_logp"] + log_volume) if "action_logp" in columns else None
         features, actions, rewards = columns.pop("features"), self._encoded(actions), columns["reward"]
-        #: The features from this one on are those of the time.
+        of_categories, self._sources = category_features(features, actions, rewards, weights)
+        if of_categories.size:
+            features = np.column_stack([features, of_categories])
+        #: The features from this one on are those of the time. Before it is one for each column in `_sources`.
         self._first_of_time = features.shape[1]
         if (times := data.episode_times) is not None:
             features = np.column_stack([features, time_features(times[self._rows], actions, rewards, weights)])
@@ -234,6 +237,7 @@ class Bandit:
         if self._row_bytes > 8 * (len(self._labels) + _MOST_PROBED):
             return
         obs = self._data[self._rows[:_PROBES]]["obs"]
+        plain, of_categories = np.hsplit(others, [self._first_of_time - len(self._sources)])
         for part_name, part in leaves(obs, "obs").items():
             for feature, values in self._processor.spec.values_of(part_name, part):
                 for place, column in enumerate(values.view(len(values), -1).T):
@@ -241,7 +245,10 @@ class Bandit:
                     inputs = self._inputs(obs)
                     column.copy_(column.roll(-1))
                     name = f"{feature.name}[{place}]" if feature.size > 1 else feature.name
-                    yield name, np.column_stack([inputs, features[:, inputs.shape[1] :]])
+                    changed = np.column_stack([inputs, plain[:, inputs.shape[1] :]])
+                    moved = (changed != plain)[:, self._sources].any(0)
+                    encoded = np.where(moved, np.roll(of_categories, 1, 0), of_categories)
+                    yield name, np.column_stack([changed, encoded, of_time])
 
 
 def _is_mostly_bounds(sampled: Estimate, bounded: Estimate) -> bool:

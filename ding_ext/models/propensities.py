@@ -19,6 +19,8 @@ from ding_ext.models.tabular import FEWEST_ROWS, MOST_ARMS, Contexts, Regression
 _LEAST_CHANCE = 1e-9
 #: Inverse penalties for the logistic model. Each is tried only if the one before it has helped.
 _LOOSENESS = 0.01, 1.0, 100.0
+#: In standard deviations: continuous actions this close are the same, and rounding to this step leaves no gap.
+_SAME, _FINE_STEP = 0.01, 0.25
 
 
 class Logger(ABC):
@@ -153,12 +155,13 @@ class ContinuousLogger(Logger):
         # It shrinks faster than is best for the squared error, so that smoothing adds less bias than noise.
         self._reach = 2 * self._std * len(rows) ** (-1 / (3 + max(np.count_nonzero(variances), 1)))
         self._low, self._high = actions.min(0), actions.max(0)
+        self._levels = [np.unique(part, return_counts=True) for part in actions.T]
 
     def matches(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return (np.abs(self._actions[rows] - actions) <= self._reach).all(1)
+        return (np.abs(self._actions[rows] - actions) <= self._reach).all(1) & ~self._in_gap(actions)
 
     def chance(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return self._in_box(np.abs(actions - self._means[rows]))
+        return self._in_box(np.abs(actions - self._means[rows])) * ~self._in_gap(actions)
 
     def log_odds(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
         means = np.column_stack([model.at(features, actions[:, :0]) for model in self._models])
@@ -167,6 +170,16 @@ class ContinuousLogger(Logger):
     def volume(self, actions: np.ndarray) -> np.ndarray:
         sides = np.minimum(actions + self._reach, self._high) - np.maximum(actions - self._reach, self._low)
         return sides[:, self._high > self._low].clip(_LEAST_CHANCE).prod(1)
+
+    def _in_gap(self, actions: np.ndarray) -> np.ndarray:
+        """Whether a part lies between or beyond a few set values, such as list prices. Those say nothing of it."""
+        found = np.zeros(len(actions), bool)
+        for part, (values, counts), reach in zip(actions.T, self._levels, self._reach, strict=True):
+            edges, places = np.r_[-np.inf, values, np.inf], np.searchsorted(values, part)
+            below, above = part - edges[places], edges[places + 1] - part
+            recurs = counts[places - (below < above)] > 1
+            found |= recurs & (np.minimum(below, above) > _SAME) & (below + above > max(reach, _FINE_STEP))
+        return found
 
     def _in_box(self, distances: np.ndarray) -> np.ndarray:
         sides = ndtr((self._reach - distances) / self._std) - ndtr((-self._reach - distances) / self._std)

@@ -90,6 +90,18 @@ def test_an_arm_gets_no_credit_for_the_times_at_which_it_was_used(drift):
     assert (found.best_constant.name, found.hidden_bias.feature) == ("old", "time")
 
 
+@pytest.mark.parametrize(("stores", "rows"), [(8, 200), (100, 2000)])
+def test_a_confounder_that_is_an_integer_id_is_allowed_for(random, stores, rows):
+    """Busy stores earn 2 more, and mostly take b, which costs 0.2. x is the store's id."""
+    table = features(random, rows).assign(x=random.integers(stores, size=rows))
+    busy = random.permutation(stores)[table.x] % 2
+    b = flips(random, 0.15 + 0.7 * busy)
+    table = table.assign(action=np.where(b, "b", "a"), reward=2 * busy - 0.2 * b + random.normal(0, 0.3, rows))
+    found = estimate_return(always("b"), log_of(table)).improvement
+    assert holds(found, -0.2 * (1 - b.mean())) and found.high < (table.reward[b == 1].mean() - table.reward.mean()) / 2
+    assert found.hidden_bias.feature == "x" and found.hidden_bias.feature_odds > 2
+
+
 def test_a_hidden_cause_is_bounded_by_the_odds_that_it_really_has(random):
     """A technician services the machines that sound bad, which yield more, being overdriven. Service costs 0.1."""
     table, sounds_bad = features(random, 4000), flips(random, np.full(4000, 0.5))
@@ -178,6 +190,20 @@ def test_continuous_actions(random, logged):
     assert float(constant.name) == pytest.approx(50, abs=4) and constant.value == pytest.approx(-1, abs=0.25)
     beyond = estimate_return(lambda rows: 120 + 0 * rows.x, log).improvement
     assert beyond.verdict == "unclear" and beyond.share_outside == pytest.approx(1)
+
+
+def test_a_few_prices_speak_only_for_themselves_but_rounded_ones_for_those_between(random):
+    def log_with(prices):
+        table = features(random, 1000).assign(action=random.choice(prices, 1000))
+        return log_of(table.assign(reward=random.normal(1 - (table.action / 10 - 2) ** 2, 0.1)))
+
+    few = log_with([9.99, 19.99, 29.99])
+    assert holds(estimate_return(always(19.99), few), 1)
+    for price in 21.0, 31.0:
+        found = estimate_return(always(price), few).improvement
+        assert found.verdict == "unclear" and found.share_outside == pytest.approx(1)
+    found = estimate_return(always(21.4), log_with(np.arange(10.0, 31)))
+    assert holds(found, 1 - 0.14**2) and found.improvement.verdict == "better"
 
 
 def test_a_slight_shift_from_a_dose_that_the_features_fix_is_unclear(random):
