@@ -1,5 +1,7 @@
 """Which episodes trained a policy. The truth is each row's number, which the code never sees."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -165,6 +167,53 @@ def test_customers_who_come_again_are_not_chosen_by_their_outcome():
     assert known(read(old, "spend")).fresh(read(again, "spend")).all()
     undated = [read(each, "spend", unused="date") for each in (old, again)]
     assert not known(undated[0]).fresh(undated[1]).any()
+
+
+def exported(log, float_format):
+    return pd.read_csv(io.StringIO(log.to_csv(index=False, float_format=float_format)))
+
+
+def numeric(random, features, rows=1000, first=0):
+    """The features differ in scale, and have gaps and an outlier."""
+    values = random.normal(size=(rows, features)) * np.geomspace(1, 1000, features)
+    values[random.random(rows) < 0.1, 1:2], values[0, 0] = np.nan, 1e9
+    log = table(random, rows, first).drop(columns=["spend", "date"])
+    return log.join(pd.DataFrame(values).add_prefix("x")), ["zone", *(f"x{each}" for each in range(features))]
+
+
+@pytest.mark.parametrize("float_format", ["%.6f", "%.6g", "%.4f"])
+@pytest.mark.parametrize("features", [3, 20])
+def test_rows_that_come_back_rounded(float_format, features):
+    random = np.random.default_rng(0)
+    (old, names), (new, _) = numeric(random, features), numeric(random, features, first=1000)
+    train, both = read(old, *names).split(0.2)[0], pd.concat([old, new])
+    rows = known(train)
+    for part in (old, new, both.sample(frac=0.5, random_state=0), pd.concat([new, old[:10]])):
+        log = read(exported(part, float_format), *names)
+        np.testing.assert_array_equal(rows.fresh(log), truly_fresh(log, train))
+    again = exported(old.assign(action=new["action"], reward=new["reward"]), float_format)
+    np.testing.assert_array_equal(rows.fresh(read(again, *names)), truly_fresh(read(old, *names), train))
+
+
+def test_rounded_episodes_also_from_a_sample_of_a_huge_log(monkeypatch):
+    random = np.random.default_rng(0)
+    obs, action, row = random.normal(size=(8000, 4)), random.uniform(-1, 1, (8000, 2)), np.arange(8000)
+    ends = (random.random(8000) < 0.05) | (row % 4000 == 3999)
+    columns = {"obs": obs, "action": action, "reward": obs[:, 0], "terminated": ends, "row": row}
+    train = OfflineDataset.from_arrays(**{name: values[:4000] for name, values in columns.items()}).split(0.2)[0]
+    log = OfflineDataset.from_arrays(**{**columns, **{k: columns[k].round(3) for k in ("obs", "action", "reward")}})
+    np.testing.assert_array_equal(known(train).fresh(log), truly_fresh(log, train))
+    monkeypatch.setattr(trained_rows, "_MOST_EPISODES", 100)
+    found = known(train).fresh(log)
+    assert found.any() and (found <= truly_fresh(log, train)).all()
+
+
+def test_new_rows_in_tight_clusters_are_not_taken_for_rounded_ones():
+    random = np.random.default_rng(0)
+    old, new = (draw("categories", random, first=first) for first in (0, ROWS))
+    for log in (old, new):
+        log["obs"] = np.c_[log["obs"], random.integers(0, 2, ROWS) + random.normal(0, 5e-4, ROWS)]
+    assert known(bandit(old)).fresh(bandit(new)).mean() > 0.99
 
 
 def episodes(random, count, first=0):

@@ -20,6 +20,9 @@ _ONE_IN = 500
 #: A content that the two logs have this often is common.
 _COMMON = 10
 _SHORTEST_RUN, _MOST_RUNS = 32, 3
+#: Between points, in units of the columns' spread: what float32 resolves, and the most that rounding explains.
+_NEAR, _FAR = 1e-7, 0.05
+_MOST_WITNESSES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,28 @@ class OldLog:
     #: (E,) hashes of something that precedes the outcome: the time if `timed`, or else the first observation.
     tags: np.ndarray
     timed: bool
+    #: (E, 2, 3) as in `Hashes`.
+    points: np.ndarray
 
     def __getitem__(self, episodes: np.ndarray) -> "OldLog":
-        return OldLog(self.contents[episodes], self.trained[episodes], self.tags[episodes], self.timed)
+        return OldLog(
+            self.contents[episodes], self.trained[episodes], self.tags[episodes], self.timed, self.points[episodes]
+        )
 
-    def tags_of(self, new: Hashes) -> np.ndarray | None:
-        return new.times if self.timed else new.starts
+    def aligned(self, new: Hashes) -> tuple["OldLog", np.ndarray, np.ndarray | None]:
+        """This log and the new one's contents and tags, with one hash for values that differ only by rounding."""
+        own_contents, contents = _merged(self.contents, self.points[:, 0], new.contents, new.points[:, 0])
+        own_tags, tags = self.tags, new.times
+        if not self.timed:
+            own_tags, tags = _merged(self.tags, self.points[:, 1], new.starts, new.points[:, 1])
+        return replace(self, contents=own_contents, tags=own_tags), contents, tags
 
     def places_of(self, contents: np.ndarray, tags: np.ndarray | None) -> np.ndarray:
         """For each new episode its index here, NEW or UNSURE."""
         if tags is not None and not self.timed and _identify(self.tags, tags):
-            return self._looked_up(self.tags, tags)
+            places = self._looked_up(self.tags, tags)
+            if (places >= 0).sum() >= np.isin(contents, self.contents).sum():  # or else rounding has blurred the tags
+                return places
         if _identify(self.contents, contents):
             places = self._looked_up(self.contents, contents)
             if tags is None or not self.timed:
@@ -94,6 +108,40 @@ class OldLog:
         # Some of the old episodes among new ones. Content would select on the outcome, and tags do not.
         suspect = np.ones(len(contents), bool) if tags is None else np.isin(tags, self.tags[trained])
         return np.where(suspect & overlaps, UNSURE, NEW)
+
+
+def _merged(old: np.ndarray, own: np.ndarray, new: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both logs' hashes, made equal where one's point is the other's moved by rounding.
+
+    This is a ratio test. For an unrelated point, the distance to the nearest old point is under r times that to the
+    next with a probability of at most r, plus what clusters add, which the old points show among themselves. Too many
+    low ratios prove an overlap, and give the size of the rounding errors.
+    """
+    from scipy.spatial import KDTree
+    from scipy.special import bdtrc
+
+    old_keys, old_firsts, old_copies = np.unique(old, return_index=True, return_inverse=True)
+    keys, firsts, copies = np.unique(new, return_index=True, return_inverse=True)
+    if not len(unknown := np.flatnonzero(~np.isin(keys, old_keys, assume_unique=True))):
+        return old, new
+    own, theirs = own[old_firsts], theirs[firsts]
+    tree = KDTree(own, balanced_tree=False)
+    distances, nearest = tree.query(theirs[unknown], 2, distance_upper_bound=_FAR)
+    distances = distances.clip(_NEAR, _FAR)
+    ratios = np.divide(*distances.T)
+    usual = np.sort(np.divide(*tree.query(own[:_MOST_WITNESSES], [2, 3])[0].clip(_NEAR, _FAR).T))
+    chances = (ratios + 2 * usual.searchsorted(ratios, "right") / len(usual)).clip(max=1)
+    order = chances.argsort()
+    claims = order[np.sort(np.unique(nearest[order, 0], return_index=True)[1])]  # each old point counts once
+    tails = bdtrc(np.arange(len(claims)), len(unknown), chances[claims])
+    if tails.min() > _CHANCE / len(unknown):
+        return old, new
+    sure = chances < 1 / _ONE_IN
+    keys[unknown[sure]] = old_keys[nearest[sure, 0]]
+    # Rounding may make several old points one. They then repeat, as they would if the old log had been rounded too.
+    tolerance = 3 * np.quantile(distances[claims[: len(claims) - tails[::-1].argmin()], 0], 0.9)
+    moved, rounded = KDTree(theirs, balanced_tree=False).query(own, distance_upper_bound=tolerance)
+    return np.where(moved < tolerance, keys.take(rounded, mode="clip"), old_keys)[old_copies], keys[copies]
 
 
 def _by_order(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, bool]:

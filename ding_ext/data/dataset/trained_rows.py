@@ -30,6 +30,8 @@ class TrainedRows:
     checksums: tuple[str, ...] = ()
     #: False if other rows, such as a stream's or an environment's, have trained the policy too.
     complete: bool = True
+    #: Those of the first log, as in `Hashes`.
+    scales: np.ndarray | None = None
 
     def fresh(self, dataset: OfflineDataset) -> np.ndarray:
         """(episodes,) whether each of the dataset's episodes has no row that trained the policy.
@@ -37,7 +39,7 @@ class TrainedRows:
         One that cannot be told from those is not fresh either. Cut an endless log into stretches first.
         """
         episodes, copies = _originals(dataset.log, dataset.episode_numbers)
-        new = Hashes.of(dataset.recoded(self.spec).log, episodes)
+        new = Hashes.of(dataset.recoded(self.spec).log, episodes, self.scales)
         fresh = np.ones(len(episodes), bool)
         for (log, _), places in zip(self.logs, self._places(new), strict=True):
             fresh &= np.where(places < 0, places == NEW, ~log.trained[places.clip(0)])
@@ -52,29 +54,34 @@ class TrainedRows:
         if (checksum := dataset.checksum()) in self.checksums:
             return self
         episodes, copies = _originals(dataset.log, np.arange(len(dataset.log.sizes)))
-        new, trained = Hashes.of(dataset.recoded(self.spec).log, episodes), np.zeros(len(episodes), bool)
+        new, trained = Hashes.of(dataset.recoded(self.spec).log, episodes, self.scales), np.zeros(len(episodes), bool)
         trained[copies[np.asarray(dataset.passed_over, int)]] = trained[copies[dataset.episode_numbers]] = True
         logs, unknown = [], np.ones(len(episodes), bool)
         for (log, highest), places in zip(self.logs, self._places(new), strict=True):
             again = np.isin(np.arange(len(log.trained)), places[trained])
             logs.append((replace(log, trained=log.trained | again), highest))
             unknown &= places < 0
-        added = OldLog(new.contents, trained, new.starts if new.times is None else new.times, new.times is not None)
+        tags = new.starts if new.times is None else new.times
+        added = OldLog(new.contents, trained, tags, new.times is not None, new.points)
         if (added := added[unknown]).trained.any():
             highest = int(np.sort(added.tags)[_MOST_EPISODES]) if len(added.tags) > _MOST_EPISODES else _ANY_TAG
             logs.append((added[added.tags <= highest], highest))
         width, found = _landmarks(new, trained)
         landmarks = {width: np.union1d(found, self.landmarks.get(width, found))} if len(found) else {}
-        checksums = (*self.checksums, checksum)
-        return replace(self, logs=tuple(logs), landmarks={**self.landmarks, **landmarks}, checksums=checksums)
+        landmarks, checksums = {**self.landmarks, **landmarks}, (*self.checksums, checksum)
+        return replace(self, logs=tuple(logs), landmarks=landmarks, checksums=checksums, scales=new.scales)
 
     def _places(self, new: Hashes) -> list[np.ndarray]:
         """In each of the logs. Episodes that one has are not looked for in the next."""
         found, open_ = [], np.ones(len(new.contents), bool)
-        for log, highest in self.logs:
-            tags, places = log.tags_of(new), np.full(len(open_), NEW)
-            if (chosen := open_ if tags is None else open_ & (tags <= highest)).any():
-                places[chosen] = log.places_of(new.contents[chosen], None if tags is None else tags[chosen])
+        for stored, highest in self.logs:
+            log, contents, tags = stored.aligned(new)
+            places = np.full(len(open_), NEW)
+            chosen = open_ if tags is None else open_ & (tags <= highest)
+            if highest < _ANY_TAG and tags is not None and not log.timed and not np.array_equal(tags, new.starts):
+                chosen = open_ & np.isin(tags, log.tags)  # a rounded tag does not tell whether its episode was kept
+            if chosen.any():
+                places[chosen] = log.places_of(contents[chosen], None if tags is None else tags[chosen])
             if highest < _ANY_TAG and (log.trained[places[places >= 0]].any() or (places == UNSURE).any()):
                 places[open_ if tags is None else open_ & ~chosen] = UNSURE
             open_ = open_ & (places < 0)
@@ -85,6 +92,7 @@ class TrainedRows:
         logs = [
             {
                 "hashes": torch.tensor(np.stack([log.contents, log.tags]).view(np.int32)),
+                "points": torch.tensor(log.points),
                 "held_out": torch.tensor(np.packbits(~log.trained)),
                 "timed": log.timed,
                 "highest_tag": highest,
@@ -93,7 +101,7 @@ class TrainedRows:
         ]
         landmarks = {width: torch.tensor(known.view(np.int64)) for width, known in self.landmarks.items()}
         plain = {"schema": self.spec.to_json(), "checksums": list(self.checksums), "complete": self.complete}
-        return {**plain, "logs": logs, "landmarks": landmarks}
+        return {**plain, "logs": logs, "landmarks": landmarks, "scales": torch.tensor(self.scales)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "TrainedRows":
@@ -101,9 +109,12 @@ class TrainedRows:
         for each in state["logs"]:
             contents, tags = each["hashes"].numpy().view(np.uint32)
             trained = np.unpackbits(each["held_out"].numpy(), count=len(tags)) == 0
-            logs.append((OldLog(contents, trained, tags, each["timed"]), int(each["highest_tag"])))
+            logs.append(
+                (OldLog(contents, trained, tags, each["timed"], each["points"].numpy()), int(each["highest_tag"]))
+            )
         landmarks = {int(width): known.numpy().view(np.uint64) for width, known in state["landmarks"].items()}
-        return cls(from_json(state["schema"]), tuple(logs), landmarks, tuple(state["checksums"]), state["complete"])
+        spec, checksums = from_json(state["schema"]), tuple(state["checksums"])
+        return cls(spec, tuple(logs), landmarks, checksums, state["complete"], state["scales"].numpy())
 
 
 def _originals(log: Log, episodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
