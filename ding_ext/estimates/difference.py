@@ -49,7 +49,7 @@ def difference(own: Valued, other: Valued, most: float) -> Estimate:
     # Where the correction is large, the policy may have been fitted to these very rows. So both figures are held.
     low, high = min(value - margin, in_models - spread), max(value + margin, in_models + spread)
     bonus = own.played.bonus - other.played.bonus
-    return Estimate(value, low + min(bonus, 0), high + max(bonus, 0))
+    return Estimate(value, low + min(bonus, 0) - other.played.forgone, high + max(bonus, 0) + own.played.forgone)
 
 
 def over_the_log(gain: Estimate, diagnostic: Diagnostic) -> Estimate:

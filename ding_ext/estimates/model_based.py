@@ -59,7 +59,7 @@ class ModelBased:
         # Where several policies wrote the log, one model of them all switches between them within an episode.
         if not diagnostic.passed and (second := self._diagnostic(objective, returns, by_return=True)).passed:
             diagnostic, by_return = second, True
-        played = self._of_logging(objective, count, by_return)
+        played = replace(self._of_logging(objective, count, by_return), forgone=0.0)  # the diagnostic checks its ends
         logging = Valued(played, self._corrector.of(played, None, objective.discount, fresh))
         logged = float(np.average(returns, weights=data.episode_weights) + played.extrapolated.mean())
 

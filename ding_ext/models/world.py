@@ -33,6 +33,8 @@ class Rollouts:
     optimistic: np.ndarray
     #: The part of `pessimistic` that comes from those steps.
     assumed: np.ndarray
+    #: The mean of what the steps after a terminal state could have earned at best, where that was out of distribution.
+    forgone: float
     #: The part of `returns` that comes after the steps that the log covers.
     extrapolated: np.ndarray
     #: The discounted shares of all steps: that are out of distribution; and in which each part of the state, and
@@ -68,13 +70,14 @@ class LearnedWorld:
         assert len(starts) % MEMBERS == 0
         self._log, self._dynamics, self._starts = log, dynamics, starts
         self._discounts, self._covered = discounts.tolist(), covered
+        self._steps_left = (discounts.sum() - discounts.cumsum()).tolist()
         kept = min(_KEPT_STEPS, _KEPT_VALUES // (log.width + dynamics.history.size))
         self._kept_each_step = max(int(kept / min(len(discounts), 2 * log.data.episode_lengths.mean())), 1)
 
     def reset(self) -> Observation:
         #: What the models see, and so what a `BehaviourPolicy` acts on.
         self.state = self._starts
-        self._time = 0
+        self._time, self._steps_forgone = 0, 0.0
         self._noise = torch.Generator().manual_seed(0)
         self._alive, self._confidence = torch.ones(2, len(self.state), dtype=torch.float64)
         sums = torch.zeros(5, len(self.state), dtype=torch.float64)
@@ -114,6 +117,9 @@ class LearnedWorld:
         visits = (weight.mean() / len(kept)).float().expand(len(kept))
         self._kept.append((*(each.cpu()[kept] for each in (before, action, reward, self.state, ending)), visits))
 
+        self._steps_forgone += (
+            float((self._alive * ending * (1 - self._confidence)).mean()) * self._steps_left[self._time]
+        )
         reward = reward.where(self._alive > 0, 0)
         self._time += 1
         self._alive *= torch.rand(len(reward), generator=self._noise) >= ending
@@ -131,6 +137,7 @@ class LearnedWorld:
             pessimistic=(known + assumed).numpy(),
             optimistic=(known + self._outside_steps * max(self._log.best_reward, predicted)).numpy(),
             assumed=assumed.numpy(),
+            forgone=self._steps_forgone * self._log.best_reward,
             extrapolated=self._extrapolated.numpy(),
             share_out_of_distribution=float(self._outside_steps.sum() / total),
             shares_beyond=(MEMBERS * self._beyond.kthvalue(2, 0).values / total).numpy(),
