@@ -129,7 +129,7 @@ class Corrector:
         departures = rows.departures[:, rows.departures.var(0).argsort(descending=True)[:_MOST_TESTED]]
         totals = errors.double().cumsum(0)
         lasts = torch.arange(len(errors)) - timesteps + torch.bincount(episodes)[episodes] - 1
-        later = (totals[lasts] - totals).float()
+        later, departures = _centred((totals[lasts] - totals).float(), timesteps), _centred(departures, timesteps)
         by_step = torch.stack([timesteps.clamp(max=_MOST_TESTED) + 1, torch.zeros_like(timesteps)])
         delayed = max(_correlation(departures, later, episodes, groups) for groups in by_step)
         if "action_logp" not in log.data.log.columns:
@@ -154,6 +154,11 @@ class Corrector:
         return departures.norm(dim=1) > _FURTHEST * self._all.departures.norm(dim=1).quantile(0.99)
 
 
+def _centred(values: Tensor, groups: Tensor) -> Tensor:
+    sums = values.new_zeros(int(groups.max()) + 1, *values.shape[1:]).index_add_(0, groups, values)
+    return values - sums[groups] / torch.bincount(groups)[groups].view(-1, *[1] * (values.ndim - 1))
+
+
 def _correlation(causes: Tensor, effects: Tensor, episodes: Tensor, groups: Tensor) -> float:
     """The largest of any column of `causes` with the effects, within any group of rows, that is beyond chance.
 
@@ -167,7 +172,8 @@ def _correlation(causes: Tensor, effects: Tensor, episodes: Tensor, groups: Tens
     products = summed(causes * (effects - effects.mean())[:, None])
     is_real = products.sum(0).abs() > _STANDARD_ERRORS * products.norm(dim=0)
     counts = summed(torch.ones_like(effects))
-    scale = (summed(causes.square()).sum(0) * (summed(effects.square()) / counts.clamp(min=1)).sum(0)[:, None]).sqrt()
+    widest = summed(causes.square()).sum(0).amax(1)  # a column that hardly varies is no action of the logger's
+    scale = (widest * (summed(effects.square()) / counts.clamp(min=1)).sum(0)).sqrt()[:, None]
     return float((products.sum(0).abs() / scale.clamp(min=1e-30) * is_real).max())
 
 

@@ -24,6 +24,8 @@ _TIMES_BEYOND, _MOST_BEYOND = 3, 0.001
 _MOST_CORRELATION = 0.2
 #: An episode that outlives the log's longest is taken to go on for at most this many times as long.
 _LONGER = 10
+#: If this share of the episodes have the greatest length, that is a true limit.
+_AT_A_LIMIT = 0.05
 _MORE_VARIETY = "A log with more varied actions would help, or a policy that keeps nearer to this one."
 
 
@@ -52,7 +54,9 @@ def outlives_the_log(
     log: EncodedLog, objective: Objective, own: Rollouts, other: Rollouts, gain: Estimate
 ) -> list[str]:
     """Where episodes end by themselves, the longest in the log is no true limit, and what follows it may decide."""
-    if covered_steps(log.data) < math.inf or objective.horizon != log.data.episode_lengths.max():
+    lengths = log.data.episode_lengths
+    has_limit = covered_steps(log.data) < math.inf or np.mean(lengths == lengths.max()) > _AT_A_LIMIT
+    if has_limit or objective.horizon != lengths.max():
         return []
     steps = min(1 / (1 - objective.discount + 1e-9), _LONGER * objective.horizon)
     rest = steps * (own.share_cut_off * own.returns.mean() - other.share_cut_off * other.returns.mean())
