@@ -23,7 +23,7 @@ from ding_ext.upload import send
 _STATE_FEATURES, _ACTION_FEATURES = 96, 256
 #: The next states that are drawn for each row, to take the models' mean.
 _DRAWS = 3
-_VALUE_RIDGE, _LEAST_RIDGE = 3e-4, 1e-2
+_VALUE_RIDGES, _LEAST_RIDGE = (3e-4, 3e-3, 3e-2, 0.3), 1e-2
 #: In rows. The models have fitted the log, so their mean error is taken to be well below one step's noise.
 _CORRECTION_RIDGE = 20.0
 #: A discrete action has next to no chance below this share of an even one's. A continuous one has, if it is this many
@@ -144,9 +144,14 @@ class Corrector:
         """The coefficients of the policy's value in the models, by least-squares temporal differences."""
         steps, weighted = played.steps, (played.visits / played.visits.sum())[:, None] * features
         following = discount * (1 - steps.done[:, None]) * self.state_features(steps.next_state)
-        ridge = torch.full((features.shape[1],), _VALUE_RIDGE).index_fill_(0, torch.tensor(0), 1e-8)
-        matrix = (weighted.T @ (features - following)).double() + ridge.diag()
-        return torch.linalg.solve(matrix, (steps.reward @ weighted).double()).float()
+        matrix, target = (weighted.T @ (features - following)).double(), (steps.reward @ weighted).double()
+        largest = max(np.abs(played.returns).max(), np.abs(self.models.log.returns).max())
+        for ridge in _VALUE_RIDGES:  # the matrix may be nearly singular, and the values then wild
+            penalties = torch.full((len(matrix),), ridge).index_fill_(0, torch.tensor(0), 1e-8)
+            values = torch.linalg.solve(matrix + penalties.diag(), target).float()
+            if (self._all.state_features @ values).std(correction=0) <= largest:
+                break
+        return values
 
     def _outside(self, action: Tensor, departures: Tensor) -> Tensor:
         if not action.is_floating_point():

@@ -15,7 +15,7 @@ _LEAST_GAIN, _STANDARD_ERRORS = 0.005, 3
 #: Then enough are taken to come within this factor of the least error, and at least this many: under a controller that
 #: explores little, a dead time does not show in the errors, and only a model that allows for one can say so.
 _NEAR_THE_LEAST, _FEWEST_STEPS = 1.02, 12
-_MOST_FLAGS = 8
+_MOST_FLAGS, _LARGEST = 8, 8
 _FEATURES, _FOLDS, _RIDGE = 128, 4, 10.0
 
 
@@ -32,7 +32,7 @@ class History(nn.Module):
         super().__init__()
         self.encoder, self.actions, self.timed, self.length = encoder, actions, timed, length
         change = encoder(after) - encoder(before)
-        self.scale = nn.Buffer(change.square().mean(0).sqrt().maximum(change.abs().amax(0) / 8).clamp(min=1e-6))
+        self.scale = nn.Buffer(change.square().mean(0).sqrt().maximum(change.abs().amax(0) / _LARGEST).clamp(min=1e-6))
         # An amount's rank stands for its flags, and a category's are kept only if they are few.
         is_amount = torch.zeros(len(encoder.sizes)).index_add(0, encoder.part, encoder.rank.abs()) > 0
         flags = ~is_amount[encoder.part] & (encoder.size <= _MOST_FLAGS)
@@ -43,6 +43,7 @@ class History(nn.Module):
 
     def step(self, before: Tensor, action: Tensor, after: Tensor) -> Tensor:
         change = ((self.encoder(after) - self.encoder(before)) / self.scale)[..., self._kept]
+        change = change.clamp(-_LARGEST, _LARGEST)  # a rollout may change what never changes in the log
         return torch.cat([self.actions.encode(action), change, torch.ones_like(after[..., :1])], -1)
 
     def advanced(self, state: Tensor, action: Tensor, after: Tensor) -> Tensor:
