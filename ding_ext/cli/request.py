@@ -12,7 +12,6 @@ from typing import Any
 from ding_ext.algorithms import BUILT_IN
 from ding_ext.cli.console import import_di_engine
 from ding_ext.config.files import Config, Origin, assigned, read_python, read_yaml
-from ding_ext.config.plain import flatten
 from ding_ext.data.formats.addresses import Address, is_address
 from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import SettingError, suggestion
@@ -188,6 +187,8 @@ def _policy_of(cfg: Config) -> str | None:
 
 def _check_choosing(cfg: Config) -> None:
     """Refuse the settings that mean nothing until a policy is named."""
+    from ding_ext.config.plain import flatten  # it imports torch
+
     settings = settings_of(cfg)
     given = [name for name in flatten({"policy": cfg.get("policy") or {}}) if name not in _OF_ANY_POLICY]
     given += [f"offline.{name}" for name in ("online_steps", "best_by", "estimators") if getattr(settings, name)]
@@ -199,6 +200,8 @@ def _check_choosing(cfg: Config) -> None:
 
 
 def _require_unchanged_choice(folder: Path, own: Config) -> None:
+    from ding_ext.config.plain import flatten  # it imports torch
+
     if not (folder / layout.CANDIDATES / layout.SWEEP).exists():
         raise SettingError(f"There is no run to resume in {folder}.")
     if changed := set(flatten(own)) - {"exp_name", "offline.resume", "policy.cuda"}:

@@ -64,7 +64,7 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
         returns=dataset.episode_returns,
         unexplained_share=cache(lambda: 1.0 if settings is None else unexplained_share(dataset)),
         longest_episode=int(dataset.episode_lengths.max()),
-        reward_delay=len(rewards) / max(unusual, len(dataset.log.sizes)),
+        reward_delay=len(rewards) / max(unusual, len(dataset.log.sizes) * bool(np.ptp(dataset.log.sizes)), 1),
         bandit=bool(dataset.episode_lengths.max() == 1 and dataset.episode_terminated.all()),
         timed=dataset.episode_times is not None,
     )

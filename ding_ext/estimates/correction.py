@@ -31,6 +31,8 @@ _CORRECTION_RIDGE = 20.0
 _LEAST_CHANCE, _FURTHEST = 0.02, 3.0
 #: So many steps, and parts of an action, are tested one by one for a trace in the errors.
 _MOST_TESTED, _STANDARD_ERRORS = 32, 4.5
+#: Errors that add up to less than this share of the spread of the returns hide no effect that matters.
+_SLIGHT = 0.05
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,8 @@ class Corrector:
         later, departures = _centred((totals[lasts] - totals).float(), timesteps), _centred(departures, timesteps)
         by_step = torch.stack([timesteps.clamp(max=_MOST_TESTED) + 1, torch.zeros_like(timesteps)])
         delayed = max(_correlation(departures, later, episodes, groups) for groups in by_step)
+        if later.square().mean() < _SLIGHT**2 * log.returns.var():
+            delayed = 0.0
         if "action_logp" not in log.data.log.columns:
             return delayed, 0.0
         state, action = (send(each, self.models.device) for each in rows.steps[:2])

@@ -1,5 +1,7 @@
 """A log as the models learn from it."""
 
+import copy
+
 import numpy as np
 import torch
 from scipy.stats import rankdata
@@ -51,8 +53,9 @@ class EncodedLog:
         self.rewards = RewardHead(batch["reward"], len(lengths))
         #: With no history in front of the states.
         self.steps = Steps(state, action, batch["reward"], next_state, batch["done"].float())
-        #: (2, discrete parts) the lowest and the highest code of each amount that more than a few rows reach.
-        codes, few = state[:, self.coding.numbers :].sort(0).values, min(_FEW_ROWS, len(state) // 20)
+        #: (2, discrete parts) the lowest and the highest code of each amount from which more than a few rows go on.
+        codes = (state if done.all() else state[~done])[:, self.coding.numbers :].sort(0).values
+        few = min(_FEW_ROWS, len(codes) // 20)
         is_amount = torch.tensor([len(each) > 2 and bool(each.any()) for each in self.coding.ranks], dtype=torch.bool)
         self.usual_codes = codes[[few, -1 - few]].where(is_amount, torch.tensor([[-torch.inf], [torch.inf]]))
         self.terminates = bool(done.any())
@@ -83,9 +86,12 @@ class EncodedLog:
         return self.coding.numbers + sum(len(each) + 1 for each in self.coding.ranks) + self.actions.inputs
 
     def history(self, length: int) -> History:
+        """It shares no module with the log, so it may move to another device."""
         times, some = self.data.episode_times, self.steps.at(self.sample())
         timed = times is not None and np.ptp(times) > 0
-        return History(StateEncoder(self.coding), self.actions, some.state, some.next_state, bool(timed), length)
+        return History(
+            StateEncoder(self.coding), copy.deepcopy(self.actions), some.state, some.next_state, bool(timed), length
+        )
 
     def with_history(self, history: History) -> Steps:
         state, action, _, next_state, _ = self.steps

@@ -52,7 +52,7 @@ class LearnedModels:
 
     def _new_behaviour(self, conditions: int) -> BehaviourPolicy:
         inputs = conditions + self.dynamics.history.size + self.dynamics.encoder.outputs
-        return BehaviourPolicy(inputs, self.log.actions, self._width, self.dynamics.encoder).to(self.device)
+        return BehaviourPolicy(inputs, self.dynamics.actions, self._width, self.dynamics.encoder).to(self.device)
 
     def _fit(self) -> dict[str, Tensor]:
         def with_dynamics(history_length: int, label: str) -> nn.Module:

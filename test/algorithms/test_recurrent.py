@@ -223,9 +223,10 @@ def test_it_collects_with_its_state(cue_run):
     assert load_dataset("collected").episode_returns.tolist() == [STEPS] * 4
 
 
-def test_an_estimate_is_not_trusted(cue_run):
+@pytest.mark.slow
+def test_it_is_played_in_the_learned_models_but_not_scored_on_its_own_rows(cue_run):
     found = estimate_return(load_policy(cue_run[0]), cue_log())
-    assert not found.trusted and any("recurrent" in each for each in found.warnings)
+    assert found.value > found.improvement.logged and "trained on every episode" in found.warnings[-1]
 
 
 @pytest.mark.parametrize("path", ["policy.pt2", pytest.param("policy.onnx", marks=pytest.mark.slow)])

@@ -81,7 +81,7 @@ def test_a_report_reads_the_log_for_each_run_in_that_runs_way():
     succeed("train", *quick, "--out=margin", *flags)
     succeed("report", "profit", "margin", "--data=new.csv", "--discount=1", "--out=page.html")
     page = Path("page.html").read_text()
-    assert "The log itself</td><td>8<" in page and "The log itself</td><td>28<" in page
+    assert "The log</td><td>8<" in page and "The log</td><td>28<" in page
 
 
 @pytest.mark.parametrize(("flags", "earned"), [([], 8), (["--column=reward=margin"], 28)])

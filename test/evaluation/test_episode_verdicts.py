@@ -84,10 +84,7 @@ def test_a_policy_that_goes_beyond_the_logged_range_is_unclear_with_what_it_woul
     log = dataset(played(lambda x, _: (random.uniform(-1, 1, len(x)), None), road, 100, 30))
     within, beyond = (estimate_return(lambda obs, a=a: np.full(len(obs), a), log).improvement for a in (0.3, 0.9))
     assert (within.verdict, beyond.verdict) == ("better", "unclear")
-    assert (
-        "the log has seen: obs[0] in" in beyond.advice[0]
-        and "If nothing changes out there, it gains +" in beyond.advice[0]
-    )
+    assert "obs[0] in 8" in beyond.advice[0] and "If nothing changes out there, it gains +" in beyond.advice[0]
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
@@ -120,6 +117,7 @@ def always(label):
     return lambda rows: np.full(len(rows), label)
 
 
+@pytest.mark.slow
 def test_a_roll_out_is_not_credited_with_a_rise_in_the_base_rate():
     table = visits(1500, lambda time: 0.1 + 0.8 * time, lambda time: 1 + time)
     log = load_dataset(table, columns=dict(episode="visit", step="time", obs=["page"]))
@@ -127,6 +125,7 @@ def test_a_roll_out_is_not_credited_with_a_rise_in_the_base_rate():
     assert found.verdict == "worse" and found.low < -0.15 < found.high
 
 
+@pytest.mark.slow
 def test_episodes_count_by_their_weights():
     """Nine in ten of the visits that earned little are dropped, and the others weigh ten."""
     table = visits(4000, lambda time: 0.5, lambda time: 1).drop(columns="time")
@@ -143,9 +142,8 @@ def stays(episodes, length, seed=0):
     return table.assign(noise=random.normal(0, 0.1, len(day)), coin=random.random(len(day))), random
 
 
-@pytest.mark.parametrize(
-    "length", [10, pytest.param(20, marks=pytest.mark.slow), pytest.param(40, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [10, 20, 40])
 def test_a_payoff_long_after_its_action_is_credited_or_not_trusted(length):
     """Action a pays 0.1 at once, and b on the first day pays 5 on the last."""
     table = stays(150, length)[0]

@@ -1,11 +1,11 @@
 """The one order of checkpoints and runs."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from ding_ext.estimates.results import Estimate
+from ding_ext.estimates.objective import Objective
+from ding_ext.estimates.results import Estimate, Improvement
 from ding_ext.run.assessment import Assessment
 from ding_ext.run.choice import choose
 from ding_ext.sweep.candidates import ranked
@@ -14,16 +14,17 @@ from ding_ext.sweep.candidates import ranked
 def candidate(update, low=None, value=None, doubted=False, cost=False, played=None, **metrics):
     """Its estimate is given as a reward."""
     estimate = Estimate(value, low, value and value + 1, ["in doubt"] * (doubted or value is None))
-    result = SimpleNamespace(policy=estimate.as_cost() if cost else estimate)
+    result = Improvement(**vars(estimate), objective=Objective(1, 1), episodes=1, logged=0, policy=estimate)
+    result = result.as_cost() if cost else result
     in_training = {} if played is None else {"episode_return": played}
-    return Assessment(Path("run"), [str(update)], in_training, update, metrics, {}, Estimate(), result, cost)
+    return Assessment(Path("run"), [str(update)], in_training, update, metrics, {}, Estimate(), result, cost, "", 1)
 
 
 @pytest.mark.parametrize("cost", [False, True])
 def test_checkpoints_and_runs_rank_alike(cost):
     in_order = [
-        candidate(3, low=1, value=5, cost=cost, action_error=9),
-        candidate(6, low=3, value=4, cost=cost, action_error=8),
+        candidate(3, low=1, value=6, cost=cost, action_error=9),
+        candidate(6, low=2.5, value=4, cost=cost, action_error=8),
         candidate(1, low=20, value=30, doubted=True, cost=cost, action_error=7),
         candidate(5, low=10, value=90, doubted=True, cost=cost, action_error=6),
         candidate(2, cost=cost, action_error=1),

@@ -100,7 +100,7 @@ def test_a_log_that_two_policies_wrote_passes_the_check():
     log = OfflineDataset.from_arrays(**columns, truncated=steps == 19, terminated=0 * steps)
     found, truth = judge(log, lambda obs: np.ones(len(obs), int), Objective(20, 0.8)), (0.8 ** np.arange(1, 20)).sum()
     assert found.checks["model"] == pytest.approx(truth / 2, rel=0.1)
-    assert found.verdict == "better" and found.policy.low < truth < found.policy.high
+    assert found.verdict == "better" and found.policy.low < truth < found.policy.high, found.advice
 
 
 def test_a_bandit_log_gets_the_doubly_robust_estimate():

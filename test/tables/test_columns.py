@@ -120,6 +120,7 @@ def test_amounts_with_a_unit_are_no_category():
         read("obs,action,reward\n" + "".join(f"{row}.5 kg,0,0\n" for row in range(100)))
 
 
+@pytest.mark.slow
 def test_twenty_thousand_columns(monkeypatch):
     values = RANDOM.integers(0, 1000, (3, 20_000))
     pd.DataFrame(values).add_prefix("obs_").assign(action=0, reward=1).to_csv("log", index=False)

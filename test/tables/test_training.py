@@ -210,7 +210,7 @@ def test_estimates_keep_to_the_mask_and_costs_are_reported_as_costs():
     assert "the cost, to minimise" in out and "cost 5.5 a step" in out
     found = succeed("evaluate", "run", "--json", "--data=log.csv", "--set=offline.estimators=[is]")
     assert found["objective"] == "cost" and found["metrics"]["action_match"] == 1
-    assert found["estimates"]["is"]["value"] == pytest.approx(5.5) == found["logged_return"]["value"]
+    assert found["estimates"]["is"]["value"] == pytest.approx(found["logged_return"]["value"])  # of the 40 held out
     assert found["estimates"]["is"]["low"] < 5.5 < found["estimates"]["is"]["high"]
     assert "Cost of one step" in succeed("evaluate", "run") and succeed("report", "run")
     assert "Saving over the log" in Path("run/report.html").read_text()

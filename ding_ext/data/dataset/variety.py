@@ -14,7 +14,10 @@ def unexplained_share(dataset: OfflineDataset) -> float:
     It is the leave-one-out error of a ridge regression on random features. Pictures are not looked at.
     """
     log = dataset.log
-    rows = dataset.log_rows(np.linspace(0, len(dataset) - 1, min(len(dataset), _ROWS)).astype(np.int64))
+    counted = np.flatnonzero(dataset.row_weights)
+    if len(counted) < 2:
+        return 1.0
+    rows = dataset.log_rows(counted[np.linspace(0, len(counted) - 1, min(len(counted), _ROWS)).astype(np.int64)])
     parts = [part for part in leaves(log.columns["obs"]).values() if np.prod(part.shape[1:]) <= _WIDEST_PART]
     actions = _standardised(log.columns["action"].take(rows).numpy())
     if not parts or not actions.any():
