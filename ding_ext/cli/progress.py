@@ -142,7 +142,7 @@ class Progress(contextlib.AbstractContextManager):
     def _print_next_steps(self) -> None:
         if self._logs.held_out is not None and self._logs.sample.log.spec.objective.rewarded:
             command = f"ding-ext evaluate {shlex.quote(str(self._folder))}"
-            self._print(f"To estimate each checkpoint's {'cost' if self._cost else 'return'}: {command}")
+            self._print(f"To see whether it beats the log: {command}")
         state = ", state=None" if is_recurrent(entry_named(self._policy).algorithm) else ""
         self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations{state}).")
 
