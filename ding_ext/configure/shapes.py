@@ -55,6 +55,7 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
     if settings is not None and not any(name.startswith("reward_") for name in settings.model_fields_set):
         usual = dataset.log.spec.objective.without_outliers(rewards).astype(np.float64)
         moments = weighted_moments(usual, dataset.log.weights)
+    tells_apart = unusual or np.ptp(dataset.log.sizes)  # or else all episodes earn the same
     return LogInfo(
         reward_moments=moments,
         obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
@@ -64,7 +65,7 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
         returns=dataset.episode_returns,
         unexplained_share=cache(lambda: 1.0 if settings is None else unexplained_share(dataset)),
         longest_episode=int(dataset.episode_lengths.max()),
-        reward_delay=len(rewards) / max(unusual, len(dataset.log.sizes) * bool(np.ptp(dataset.log.sizes)), 1),
+        reward_delay=len(rewards) / (max(unusual, len(dataset.log.sizes)) if tells_apart else 1),
         bandit=bool(dataset.episode_lengths.max() == 1 and dataset.episode_terminated.all()),
         timed=dataset.episode_times is not None,
     )
