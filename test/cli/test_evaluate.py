@@ -76,6 +76,7 @@ def test_a_policy_weighs_its_own_log_by_1(home, run, env, noise):
         "collect",
         env,
         "log",
+        "--seed=1000",  # episodes that start as those of training do are left out
         "--policy",
         home / run,
         "--episodes",
