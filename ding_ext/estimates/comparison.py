@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from ding_ext.acting.actor import Actor
 from ding_ext.data.dataset import fitting
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, fit_processor, require_fit
+from ding_ext.data.dataset.trained_rows import TrainedRows
 from ding_ext.data.dataset.views import PLAIN
 from ding_ext.estimates.bandit import Bandit
 from ding_ext.estimates.candidates import Candidate, Constant, Function, Trained
@@ -37,6 +39,7 @@ _NONE_LEFT = (
     "The policy was trained on every episode of this log, so none is left to judge it. "
     "Train it on a split (dataset.split, or offline.held_out), or judge it on a later log."
 )
+_FRESH: WeakKeyDictionary[OfflineDataset, dict[object, np.ndarray]] = WeakKeyDictionary()
 
 
 def quietly(label: str, steps: int) -> Advance:
@@ -47,6 +50,15 @@ def in_episodes(data: OfflineDataset, horizon: int | None) -> OfflineDataset:
     """A log of a few endless episodes is cut into stretches, so that it has start states all along them."""
     endless = data.may_be_endless or data.has_long_episodes
     return replace(data.in_stretches(horizon or 0) if endless else data, view=PLAIN)
+
+
+def fresh_in(data: OfflineDataset, trained_on: TrainedRows) -> np.ndarray:
+    """`trained_on.fresh(data)`. The checkpoints of a run, and the runs of a sweep, have all learned the same rows."""
+    key = trained_on.checksums, *(log.trained.tobytes() for log, _ in trained_on.logs)
+    known = _FRESH.setdefault(data, {})
+    if key not in known:
+        known[key] = trained_on.fresh(data)
+    return known[key]
 
 
 class Comparison:
@@ -80,8 +92,8 @@ class Comparison:
         self, candidate: Candidate, baseline: Candidate | None, objective: Objective, fresh: np.ndarray
     ) -> Improvement:
         count = len(self._data.episode_lengths)
-        logged = float(np.average(logged_returns(self._data, objective), weights=self._data.episode_weights))
         if self._method is None:
+            logged = float(np.average(logged_returns(self._data, objective), weights=self._data.episode_weights))
             return Improvement.unknown(objective, logged, count, _TOO_WIDE)
         warnings = []
         if count < FEWEST_EPISODES:
@@ -107,7 +119,7 @@ class Comparison:
         """(episodes,) whether the policy has learned from none of an episode's rows."""
         if not isinstance(policy, Actor) or policy.trained_on is None:
             return np.ones(len(self._data.episode_lengths), bool)
-        fresh = self._given.episode_numbers[policy.trained_on.fresh(self._given)]
+        fresh = self._given.episode_numbers[fresh_in(self._given, policy.trained_on)]
         return np.isin(self._data.episode_numbers, fresh)
 
     @cached_property

@@ -3,6 +3,7 @@ is corrected by the log's real steps.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from ding_ext.estimates.difference import Valued, difference, over_the_log
 from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
 from ding_ext.estimates.results import Diagnostic, HiddenBias, Improvement, sampling_error
 from ding_ext.estimates.sensitivity import hidden_bias
-from ding_ext.estimates.support import doubts, log_doubts, outlives_the_log
+from ding_ext.estimates.support import doubts, held_out_beyond, log_doubts, outlives_the_log
 from ding_ext.models.behaviour import BehaviourPolicy
 from ding_ext.models.dynamics import MEMBERS
 from ding_ext.models.fitting import Stages
@@ -43,34 +44,42 @@ class _LoggingPolicy:
         return self._model.sample(inputs, observation.mask, self._noise), State()
 
 
+class _Reference(NamedTuple):
+    """What every policy is compared with. It depends only on the log, and on which episodes are scored."""
+
+    logging: Valued
+    #: The log's mean return, and how far the models miss it.
+    logged: float
+    diagnostic: Diagnostic
+    doubts: list[str]
+    usual_beyond: np.ndarray
+
+
 class ModelBased:
     def __init__(self, models: LearnedModels, stages: Stages) -> None:
         self._models, self._log, self._stages = models, models.log, stages
         self._corrector = Corrector(models)
         self._covered = covered_steps(self._log.data)
         self._logging_rollouts: dict[tuple[Objective, int, bool], Rollouts] = {}
+        self._references: dict[tuple[Objective, int, bytes], _Reference] = {}
 
     def improvement(
         self, candidate: Candidate, baseline: Candidate | None, objective: Objective, fresh: np.ndarray
     ) -> Improvement:
-        data, returns = self._log.data, logged_returns(self._log.data, objective)
         count = _FEWEST_ROLLOUTS if candidate.is_slow or (baseline and baseline.is_slow) else self._count(objective)
-        diagnostic, by_return = self._diagnostic(objective, returns, by_return=False), False
-        # Where several policies wrote the log, one model of them all switches between them within an episode.
-        if not diagnostic.passed and (second := self._diagnostic(objective, returns, by_return=True)).passed:
-            diagnostic, by_return = second, True
-        played = replace(self._of_logging(objective, count, by_return), forgone=0.0)  # the diagnostic checks its ends
-        logging = Valued(played, self._corrector.of(played, None, objective.discount, fresh))
-        logged = float(np.average(returns, weights=data.episode_weights) + played.extrapolated.mean())
+        if (key := (objective, count, fresh.tobytes())) not in self._references:
+            self._references[key] = self._reference(objective, count, fresh)
+        logging, logged, diagnostic, of_the_log, usual_beyond = self._references[key]
 
         def valued(policy: Candidate) -> Valued:
             played = self._played(policy, self._world(objective, count), objective, "Playing in the learned models")
             return Valued(played, self._corrector.of(played, policy, objective.discount, fresh))
 
         most = self._log.reward_span * float(objective.weights.sum())
-        own, of_the_log = valued(candidate), log_doubts(self._corrector, logging)
+        own = valued(candidate)
         gain, other = over_the_log(difference(own, logging, most), diagnostic), logging
-        gain = gain.with_warnings(*of_the_log or doubts(self._log, own, logging, "policy", -(gain.high or 0)))
+        found = of_the_log or doubts(self._log, own, logging, usual_beyond, "policy", -(gain.high or 0))
+        gain = gain.with_warnings(*found)
         starts = np.unique(self._episodes(count), return_inverse=True)[1]
         by_start = np.bincount(starts, own.played.returns) / np.bincount(starts)
         policy, rivals = gain.widened(sampling_error(by_start) if starts.any() else 0, shift=logged), None
@@ -78,16 +87,16 @@ class ModelBased:
             other = valued(baseline)
             gain = difference(own, other, most).with_warnings(*policy.warnings)
             if not of_the_log:
-                gain = gain.with_warnings(*doubts(self._log, other, logging, "baseline", gain.low or 0))
+                gain = gain.with_warnings(*doubts(self._log, other, logging, usual_beyond, "baseline", gain.low or 0))
             rivals = policy.margins[0] - gain.margins[0]
         gain = gain.with_warnings(*outlives_the_log(self._log, objective, own.played, other.played, gain))
         bias = None
-        if "action_logp" not in data.log.columns:
+        if "action_logp" not in self._log.data.log.columns:
             bias = HiddenBias(hidden_bias(gain, logging.correction.surprises, 1.0, logging.correction.weights))
         return Improvement(
             **vars(gain),
             objective=objective,
-            episodes=len(returns),
+            episodes=len(self._log.starts),
             logged=logged,
             policy=policy,
             baseline=rivals,
@@ -96,6 +105,17 @@ class ModelBased:
             checks={"model": logged + diagnostic.bias},
             share_outside=own.correction.share_outside,
         )
+
+    def _reference(self, objective: Objective, count: int, fresh: np.ndarray) -> _Reference:
+        data, returns = self._log.data, logged_returns(self._log.data, objective)
+        diagnostic, by_return = self._diagnostic(objective, returns, by_return=False), False
+        # Where several policies wrote the log, one model of them all switches between them within an episode.
+        if not diagnostic.passed and (second := self._diagnostic(objective, returns, by_return=True)).passed:
+            diagnostic, by_return = second, True
+        played = replace(self._of_logging(objective, count, by_return), forgone=0.0)  # the diagnostic checks its ends
+        logging = Valued(played, self._corrector.of(played, None, objective.discount, fresh))
+        logged = float(np.average(returns, weights=data.episode_weights) + played.extrapolated.mean())
+        return _Reference(logging, logged, diagnostic, log_doubts(self._corrector, logging), held_out_beyond(self._log))
 
     def _diagnostic(self, objective: Objective, returns: np.ndarray, by_return: bool) -> Diagnostic:
         count = self._count(objective)

@@ -69,7 +69,9 @@ def outlives_the_log(
     ]
 
 
-def doubts(log: EncodedLog, own: Valued, logging: Valued, role: str, behind: float) -> list[str]:
+def doubts(
+    log: EncodedLog, own: Valued, logging: Valued, usual_beyond: np.ndarray, role: str, behind: float
+) -> list[str]:
     """The reasons not to trust the estimate of one policy, which is at least that far `behind` its rival."""
     found, played, outside = [], own.played, own.correction.share_outside
     if outside - logging.correction.share_outside > _MOST_OUTSIDE:
@@ -77,7 +79,7 @@ def doubts(log: EncodedLog, own: Valued, logging: Valued, role: str, behind: flo
     if played.share_out_of_distribution - logging.played.share_out_of_distribution > _MOST_DISPUTED:
         found.append(f"The learned models disagree on {played.share_out_of_distribution:.0%} of the {role}'s steps.")
 
-    excess = played.shares_beyond - _TIMES_BEYOND * np.maximum(logging.played.shares_beyond, _held_out_beyond(log))
+    excess = played.shares_beyond - _TIMES_BEYOND * np.maximum(logging.played.shares_beyond, usual_beyond)
     places = [each for each in np.argsort(-excess)[:3] if excess[each] > _MOST_BEYOND]
     # A loss stands if even the log's whole range of rewards, on each step out there, would not make up for it.
     steps_beyond = min(played.shares_beyond.sum(), 1) * float(played.visits.sum())
@@ -91,7 +93,7 @@ def doubts(log: EncodedLog, own: Valued, logging: Valued, role: str, behind: flo
     return [*found[:-1], f"{found[-1]} {_MORE_VARIETY}"] if found else []
 
 
-def _held_out_beyond(log: EncodedLog) -> np.ndarray:
+def held_out_beyond(log: EncodedLog) -> np.ndarray:
     """For each part of a state, and the reward: the share of steps beyond the range of all the other episodes."""
     values = torch.cat([log.steps.next_state, log.steps.reward[:, None]], 1)
     both = torch.stack([values, -values])

@@ -24,7 +24,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, require_fit
 from ding_ext.errors import DataError, RunError, warn
 from ding_ext.estimates import estimators_of, why_no_estimates
-from ding_ext.estimates.comparison import Comparison, in_episodes, quietly
+from ding_ext.estimates.comparison import Comparison, fresh_in, in_episodes, quietly
 from ding_ext.estimates.objective import Objective, logged_returns
 from ding_ext.estimates.results import Estimate, Improvement, logged_return
 from ding_ext.evaluation.evaluation import Evaluation
@@ -125,8 +125,7 @@ class Assessor:
     single_estimates: bool = False
     #: What `--against` names.
     against: str | None = None
-    _comparisons: dict[Any, Comparison] = field(default_factory=dict)
-    _objectives: dict[str, Objective] = field(default_factory=dict)
+    _shared: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
     def assess(self, run: Path, module: str, data: ScoringData, checkpoint: str | None) -> list[Assessment]:
         """Score one checkpoint, or with None all that can be read, oldest first."""
@@ -148,9 +147,10 @@ class Assessor:
         settings = settings_of(cfg)
         whole = in_episodes(scoring.whole or scoring.episodes, settings.horizon)
         checksum = whole.checksum()
+        whole = self._once(lambda: whole, "log", checksum, whole.log.spec)
         discount = lookup(self.overrides, "offline.discount", "policy.discount_factor", default=settings.discount)
-        own = Objective.of(whole, settings.horizon, discount, discount_of(cfg))
-        objective = self._objectives.setdefault(checksum, own)
+        counted = settings.horizon, discount, discount_of(cfg)
+        objective = self._once(lambda: Objective.of(whole, *counted), "objective", checksum)
 
         code = version("ding-ext"), METHOD, _CACHE_VERSION
         chosen = settings.model_dump(exclude={"horizon", "discount"}), saved["config"]["seed"], discount_of(cfg)
@@ -158,7 +158,7 @@ class Assessor:
         processor, trained_on = Processor.from_state(saved["scaler"]), trained_rows(saved, run)
         data = scoring.episodes
         if scoring.whole is None:
-            fresh = whole.episode_numbers[slice(None) if trained_on is None else trained_on.fresh(whole)]
+            fresh = whole.episode_numbers[slice(None) if trained_on is None else fresh_in(whole, trained_on)]
             data = replace(whole, episode_numbers=fresh) if len(fresh) else whole
         reason = why_no_estimates(algorithm, data, settings)
 
@@ -190,7 +190,8 @@ class Assessor:
         estimates = {}
         if self.single_estimates or settings.estimators or best_by_of(saved["config"], signed=False) in ESTIMATORS:
             estimates = _cached(run, inputs, dict[str, Estimate], single_estimates)
-        logged, cost = logged_return(data, objective), data.log.spec.objective.cost
+        logged = self._once(lambda: logged_return(data, objective), "return", data.checksum(), objective)
+        cost = data.log.spec.objective.cost
         if cost:
             estimates = {name: each.as_cost() for name, each in estimates.items()}
             logged, result = logged.as_cost(), result.as_cost()
@@ -202,10 +203,14 @@ class Assessor:
 
     def _comparison(self, run: Path, log: OfflineDataset, actor: Actor) -> Comparison:
         settings, device = actor.settings, actor.algorithm.device
-        key = log.checksum(), settings.fqe_steps, settings.model_steps
-        if key not in self._comparisons:
-            self._comparisons[key] = Comparison(log, settings, device, self.stages, layout.models_path(run))
-        return self._comparisons[key]
+        key = "comparison", log.checksum(), settings.fqe_steps, settings.model_steps
+        return self._once(lambda: Comparison(log, settings, device, self.stages, layout.models_path(run)), *key)
+
+    def _once(self, work_out: Callable[[], Result], *key: object) -> Result:
+        """For what depends on the log, and not on the checkpoint."""
+        if key not in self._shared:
+            self._shared[key] = work_out()
+        return self._shared[key]
 
 
 def best_of(candidates: Sequence[Assessment]) -> list[Assessment]:
