@@ -1,6 +1,6 @@
 """Returns and CPU time after 30,000 updates on locomotion logs, for three seeds, with d3rlpy beside us.
 
-    python benchmarks/locomotion.py LOGS WORK [--only POLICY...] [--seeds N] [--jobs N] [--no-training]
+    python benchmarks/locomotion.py LOGS WORK [--only POLICY...] [--on LOG...] [--seeds N] [--jobs N] [--no-training]
 
 LOGS holds the logs that docs/benchmarks.md describes. The whole table takes hours, so each result is kept in WORK
 and only the missing ones are run. Both libraries' policies play the same episodes, in this environment.
@@ -12,12 +12,15 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import peer_command, quiet_single_thread
 
-STEPS, EVERY, EPISODES = 30_000, 5_000, 20
+STEPS, EVERY, EPISODES = 30_000, 1_000, 10
+#: Returns swing from one checkpoint to the next, so a run's is the mean over these.
+LAST_FIVE = range(STEPS - 4 * EVERY, STEPS + 1, EVERY)
 ENVS = {"hopper": "Hopper-v5", "halfcheetah": "HalfCheetah-v5"}
 LOGS = {f"{task}-{kind}": env_id for kind in ("mixed", "medium") for task, env_id in ENVS.items()}
 POLICIES, LIBRARIES = ("td3_bc", "iql", "rebrac"), ("ours", "d3rlpy")
@@ -41,7 +44,7 @@ def train(library: str, policy: str, log: Path, seed: int, folder: Path) -> None
     (folder / "seconds.json").write_text(json.dumps({STEPS: usage.ru_utime + usage.ru_stime}))
 
 
-def mean_return(library: str, env_id: str, folder: Path, steps: int = STEPS) -> float:
+def mean_return(library: str, env_id: str, folder: Path, steps: int) -> float:
     import torch
     from playing import returns_of
 
@@ -63,13 +66,14 @@ def main() -> None:
     parser.add_argument("logs", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--only", nargs="+", choices=POLICIES, default=POLICIES)
+    parser.add_argument("--on", nargs="+", choices=LOGS, default=LOGS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--no-training", action="store_true", help="show the runs that have ended")
     args = parser.parse_args()
     quiet_single_thread()
     args.work.mkdir(parents=True, exist_ok=True)
-    rows = [(log, policy) for log in LOGS for policy in args.only]
+    rows = [(log, policy) for log in args.on for policy in args.only]
     folders = {
         (library, policy, log, seed): args.work / f"{library}-{policy}-{log}-{seed}"
         for seed in range(args.seeds)
@@ -84,8 +88,11 @@ def main() -> None:
         own = (folders[library, policy, log, seed] for seed in range(args.seeds))
         return [folder for folder in own if (folder / "seconds.json").exists()]
 
-    def returns(library: str, policy: str, log: str, steps: int = STEPS) -> list[float]:
-        return [mean_return(library, LOGS[log], folder, steps) for folder in ended(library, policy, log)]
+    def returns(library: str, policy: str, log: str, marks: Sequence[int] = LAST_FIVE) -> list[float]:
+        return [
+            statistics.mean(mean_return(library, LOGS[log], folder, steps) for steps in marks)
+            for folder in ended(library, policy, log)
+        ]
 
     def seconds(library: str, policy: str, log: str) -> float:
         return json.loads((ended(library, policy, log)[0] / "seconds.json").read_text())[str(STEPS)]
@@ -100,11 +107,11 @@ def main() -> None:
             cells += [f"{statistics.mean(found):,.0f}", f"{seconds(library, policy, log):.0f}"] if found else ["", ""]
         print(f"| {' | '.join(cells)} |")
 
-    marks = range(EVERY, STEPS + 1, EVERY)
+    marks = range(5 * EVERY, STEPS + 1, 5 * EVERY)
     print(f"\n| Our ReBRAC | {' | '.join(f'{each:,}' for each in marks)} | d3rlpy's last | Share of its time |")
     print("|---" * (len(marks) + 3) + "|")
-    for log in LOGS if "rebrac" in args.only else ():
-        curve = {steps: statistics.mean(returns("ours", "rebrac", log, steps)) for steps in marks}
+    for log in args.on if "rebrac" in args.only else ():
+        curve = {steps: statistics.mean(returns("ours", "rebrac", log, [steps])) for steps in marks}
         goal = statistics.mean(returns("d3rlpy", "rebrac", log))
         reached = next((steps for steps in marks if curve[steps] >= goal), None)
         share = seconds("ours", "rebrac", log) / seconds("d3rlpy", "rebrac", log)
