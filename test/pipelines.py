@@ -39,6 +39,7 @@ POLICIES = {
         dict(model=dict(encoder_hidden_size_list=[64]), learn=dict(target_update_freq=3)),
     ),
     "discrete_iql": ("discrete_iql", True, dict(model=dict(hidden_sizes=[64, 64]))),
+    "linear": ("linear", False, {}),
     "discrete_linear": ("discrete_linear", True, {}),
     "bcq": ("bcq", False, dict(model={name: [64, 64] for name in (*_HEADS, "vae_hidden_dims")})),
     "edac": ("edac", False, dict(model=dict(ensemble_num=3, **_HEADS))),

@@ -14,6 +14,7 @@ BUILT_IN = (
     "dt",
     "flow_bc",
     "fql",
+    "linear",
     "discrete_linear",
     "svg",
 )

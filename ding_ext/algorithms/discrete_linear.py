@@ -5,7 +5,6 @@ intercepts differ, so the policy is the best constant action, adjusted for the f
 linear Q-learning.
 """
 
-import copy
 import math
 from typing import Any
 
@@ -15,16 +14,15 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ding_ext.algorithms.adapter import Adapter
-from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, mask_forbidden, of_action
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import DISCOUNT, N_STEP, Setting, batch_size, learning_rate
-from ding_ext.algorithms.trend import TIME_KNOTS, Trend, with_time
+from ding_ext.algorithms.ridge import Ridge
+from ding_ext.algorithms.settings import Setting
+from ding_ext.algorithms.trend import Trend, with_time
 from ding_ext.data.dataset.views import Batch
 from ding_ext.protocols import Config
 
-_USUAL_ROWS = 10_000
 #: An action counts as logged at least this log of a share of the time, which keeps its penalty finite.
 _LEAST_LOG_SHARE = -30.0
 #: A rare action's logit has much further to go than any standardised value.
@@ -52,38 +50,13 @@ class LinearModel(nn.Module):
 
 
 @register_algorithm("discrete_linear")
-class DiscreteLinear(Algorithm):
+class DiscreteLinear(Ridge):
     networks = LinearModel
     actions = "discrete"
-    offline_only = "Its penalties are sized for a fixed log."
     settings = {
-        "learn.batch_size": batch_size(1024),
-        "learn.shrinkage": Setting(
-            100.0, "rows' worth of belief that all actions have the same slopes; .inf gives one action", at_least=0
-        ),
+        **Ridge.settings,
         "learn.caution": Setting(1.0, "standard errors taken off each action's value", at_least=0),
-        "learn.rows": Setting(
-            lambda log: len(log.returns), "the log's episodes, which those two go by", kind=int, at_least=1
-        ),
-        "learn.learning_rate": learning_rate(0.02, "all weights"),
-        "learn.discount_factor": DISCOUNT,
-        "nstep": N_STEP,
-        "model.time_knots": TIME_KNOTS,
     }
-
-    def set_up(self) -> None:
-        self.averaged = copy.deepcopy(self.model)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), self.cfg.learn.learning_rate)
-        self.age = nn.ParameterList([nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)])
-
-    @property
-    def _rows(self) -> int:
-        return self.cfg.learn.get("rows", _USUAL_ROWS)
-
-    @property
-    def _scale(self) -> Any:
-        """In these units the loss is as well conditioned at any shrinkage, and an infinite one is exact."""
-        return (1 + self.cfg.learn.shrinkage / self._rows) ** -0.5
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         model, scale = self.model, self._scale
@@ -99,13 +72,6 @@ class DiscreteLinear(Algorithm):
         }
         losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
         return with_total({**losses, "q_value": value.detach().mean(), **self.priorities(value, target)})
-
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self.losses(batch)
-        self.step(self.optimizer, losses["total_loss"])
-        # The average spans most of the run, so the batches' noise fades with no schedule for the learning rate.
-        self.follow(self.averaged, self.model, 3 / (self.age[0].add_(1) + 2))
-        return losses
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
         """Each action's value, less the error of a mean over as many rows as take it in states like this."""

@@ -51,13 +51,12 @@ def options_for(discrete: bool, rewarded: bool, bandit: bool, has_models: bool) 
     """The clone comes first. `has_models` is whether the log is in memory, and narrow enough for learned dynamics."""
     if not rewarded:
         return [Option(CLONE)] if discrete else [Option(CLONE), Option("flow_bc")]
-    if bandit and discrete:
-        # The simplest goes first, and so wins a tie.
-        linear = [Option("discrete_linear", {_SHRINKAGE: value}) for value in reversed(_SHRINKAGES)]
-        return [Option(CLONE, most_steps=_BANDIT_STEPS), *linear, Option("discrete_iql", most_steps=_BANDIT_STEPS)]
     if bandit:
-        tried: list[tuple[str, dict[str, str]]] = [(CLONE, {}), ("rebrac", {}), ("rebrac", {_BETA: "0.3"}), ("iql", {})]
-        return [Option(policy, settings, _BANDIT_STEPS) for policy, settings in tried]
+        # The simplest goes first, and so wins a tie.
+        linear = [Option("discrete_linear" if discrete else "linear", {_SHRINKAGE: each}) for each in _SHRINKAGES[::-1]]
+        others = ["discrete_iql"] if discrete else ["rebrac", "iql"]
+        clone, *networks = (Option(policy, most_steps=_BANDIT_STEPS) for policy in (CLONE, *others))
+        return [clone, *linear, *networks]
     if discrete:
         racing = [Option("discrete_iql", settings, races=True) for settings in ({}, {_EXPECTILE: "0.7"})]
         other = Option("discrete_cql")

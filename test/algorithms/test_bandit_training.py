@@ -88,3 +88,15 @@ def test_discrete_cqls_caution_grows_by_degrees_with_the_delay_of_rewards():
 
     assert weight(100, 3) == weight(1, 100) == 0.1 and weight(100, 100) == 64
     assert 0.1 < weight(100, 11) < 0.2 < weight(100, 20) < weight(100, 40) < 64
+
+
+@pytest.mark.parametrize(("shrinkage", "slope"), [(100, 4), (float("inf"), 0)])
+def test_the_linear_policy_finds_the_best_dose(shrinkage, slope):
+    """The best dose is 53 + 4 z. The logger gives more where x is high, which earns more anyway."""
+    random = np.random.default_rng(0)
+    table = features(random, 4000)
+    table["action"] = 50 + 3 * table.x + random.normal(0, 8, 4000)
+    table["reward"] = 3 * table.x - ((table.action - 53 - 4 * table.z) / 8) ** 2 + random.normal(0, 0.5, 4000)
+    policy = fit(log_of(table), "linear", shrinkage=shrinkage)
+    usual = table[["x", "z"]].clip(-1, 1)
+    assert np.abs(policy.predict(usual).ravel() - 53 - slope * usual.z).mean() < 1

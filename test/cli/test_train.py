@@ -33,7 +33,7 @@ def test_each_policy_trains_from_its_name_alone_or_names_those_that_fit(kind, di
         "train", "--data", log(discrete=discrete), "--policy", kind, "--steps", 3, "--out", "run"
     )
     fitting = "bc, discrete_iql, discrete_cql, dt" if discrete else "bc, td3_bc, rebrac, iql, cql, bcq, edac, dt"
-    fitting += ", discrete_linear" if discrete else ", flow_bc, fql"
+    fitting += ", discrete_linear" if discrete else ", flow_bc, fql, linear"
     fitting += ", svg"
     if kind not in fitting.split(", "):
         assert code == 1 and f"These can: {fitting}" in errors and not Path("run").exists()
