@@ -1,11 +1,12 @@
 """What `ding-ext train` shows: a bar on a terminal, plain lines elsewhere, and a closing summary."""
 
 import contextlib
+import itertools
 import math
 import re
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from ding_ext.cli.console import device_name, printable, uses_cuda
 from ding_ext.cli.logs import Logs
 from ding_ext.data.dataset.offline import weighted_moments
 from ding_ext.errors import RunError
+from ding_ext.middleware.pipeline import Pipeline
+from ding_ext.models.fitting import Advance
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, read
 from ding_ext.spec.spec import Spec, from_json
@@ -56,6 +59,7 @@ class Progress(contextlib.AbstractContextManager):
         self._first_iter: int | None = None
         self._began = self._shown = 0.0
         self._evaluated, self._env_steps = -1, 0
+        Pipeline.current().show_work = self._stage
 
     def __call__(self, ctx: Any) -> None:
         if ctx.train_output is None:
@@ -68,12 +72,26 @@ class Progress(contextlib.AbstractContextManager):
             self._print(f"{self._place(ctx.train_iter)}  Learning online. The steps go to {folder}.")
         self._env_steps = steps or 0
         self._show_evaluation(ctx)
+        self._show(ctx.train_iter, now, lambda: self._status(ctx, now))
+
+    def _show(self, train_iter: int, now: float, status: Callable[[], str]) -> None:
         if now - self._shown >= (_SECONDS_BETWEEN_FRAMES if self._has_bar else _SECONDS_BETWEEN_LINES):
             self._shown = now
             if self._has_bar:
-                self._draw_bar(ctx.train_iter, self._status(ctx, now))
+                self._draw_bar(train_iter, status())
             else:
-                self._print(f"{self._place(ctx.train_iter)}  {self._status(ctx, now)}")
+                self._print(f"{self._place(train_iter)}  {status()}")
+
+    def _stage(self, label: str, steps: int) -> Advance:
+        """For work that comes before the first update."""
+        self._has_bar = self._has_bar or self._start_bar(0)
+        self._shown, counter = -math.inf, itertools.count(1)
+
+        def advance() -> None:
+            share = next(counter) / steps
+            self._show(0, time.monotonic(), lambda: f"{label}: {share:.0%}")
+
+        return advance
 
     def _status(self, ctx: Any, now: float) -> str:
         online = f"  {self._env_steps:,} online steps" if self._env_steps else ""
@@ -95,7 +113,7 @@ class Progress(contextlib.AbstractContextManager):
         for line in (*self._logs.sources, *self._columns):
             self._print(line)
         self._print(self._device)
-        self._has_bar = self._start_bar(ctx.train_iter)
+        self._has_bar = self._has_bar or self._start_bar(ctx.train_iter)
 
     def _start_bar(self, train_iter: int) -> bool:
         """Return whether there is a bar."""

@@ -37,6 +37,7 @@ from ding_ext.middleware.hooks import (
 )
 from ding_ext.middleware.own_state import warn_of_unsaved_state
 from ding_ext.middleware.stage import Stage
+from ding_ext.models.fitting import Stages
 from ding_ext.modules import by_module
 from ding_ext.protocols import Config, Context, Policies
 from ding_ext.run.training_rows import note_training
@@ -141,6 +142,8 @@ class Pipeline:
         self.interrupted = False
         #: The last update before the online ones, which gets a checkpoint.
         self.switch: int | None = None
+        #: Shows the progress of long work within one step, such as the fit of an ensemble.
+        self.show_work: Stages = lambda label, steps: lambda: None
         self.in_task = False
         self._phase = Phase.BUILDING
         #: Whether anything is done at the end of a step. A fetcher alone spares itself that, but for the last.

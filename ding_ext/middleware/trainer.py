@@ -13,6 +13,7 @@ from ding_ext.data.order import derived_seed
 from ding_ext.errors import JobError, RunError, SettingError, warn
 from ding_ext.middleware.fetcher import BY_HAND, Fetcher
 from ding_ext.middleware.pipeline import Middleware, algorithms_of
+from ding_ext.models.fitting import Advance
 from ding_ext.modules import SOLE, config_for, require_known
 from ding_ext.protocols import Config, Context, Policies
 from ding_ext.run import layout
@@ -161,12 +162,18 @@ class OfflineTrainer(Middleware):
     def _fit_ensembles(self, ctx: Context) -> None:
         """Not at the start, as a checkpoint may yet bring their weights, and the scaling that goes with those."""
 
-        def advance() -> None:
-            self._pipeline.advance()
-            self._pipeline.stop_if_signalled(ctx.train_iter)
+        def stage(label: str, steps: int) -> Advance:
+            show = self._pipeline.show_work(label, steps)
+
+            def advance() -> None:
+                show()
+                self._pipeline.advance()
+                self._pipeline.stop_if_signalled(ctx.train_iter)
+
+            return advance
 
         for module, processor in self._pipeline.processors(self._ensembles).items():
-            self._updates[module].use_ensemble(self._ensembles[module].fitted(processor, advance))
+            self._updates[module].use_ensemble(self._ensembles[module].fitted(processor, stage))
 
     def _check_losses(self) -> None:
         """Stop at a loss that is not finite. That waits for a GPU, so there it is done only to log or to save."""

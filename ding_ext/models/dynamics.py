@@ -60,6 +60,20 @@ class Outputs(NamedTuple):
     logits: Tensor
 
 
+class Draw(NamedTuple):
+    """One step of the models, before anything is kept to the logged range."""
+
+    #: The members' outputs, and of those each row's own.
+    outputs: Outputs
+    own: Outputs
+    #: (B, ...) each. The next state is its numbers and its codes.
+    change: Tensor
+    numbers: Tensor
+    codes: Tensor
+    reward: Tensor
+    termination: Tensor
+
+
 class Dynamics(nn.Module):
     """Each member predicts a Gaussian for the change in each number, a softmax for each discrete part given the parts
     before it, the mean reward, and the probability of a terminal state. For a number that often stays exactly as it
@@ -150,14 +164,12 @@ class Dynamics(nn.Module):
         """
         device = self.links.device
         state, action = send(state, device), send(action, device)
-        outputs, own = self._predicted(state, action, compare)
-        before, change, codes = self._numbers(state), *self._drawn(own, noise)
-        numbers = self.range.bounded(before + change).where(self._is_ordinary(before, codes) > 0, before)
-        reward = self.reward_range.bounded(self.rewards(own.reward)[:, None])
+        outputs, _, _, numbers, codes, reward, termination = self._drawn(state, action, noise, compare)
+        numbers, reward = self.range.bounded(numbers), self.reward_range.bounded(reward[:, None])
         return Prediction(
             self.history.advanced(state, action, torch.cat([numbers, codes], 1)),
             reward[:, 0].cpu(),
-            (own.termination.sigmoid() * self._terminates).cpu(),
+            termination.cpu(),
             (self._disagreement(outputs, codes) / self.usual_disagreement).cpu() if compare else None,
             torch.cat([self.range.beyond(numbers), self.reward_range.beyond(reward)], 1).cpu(),
         )
@@ -203,13 +215,19 @@ class Dynamics(nn.Module):
         outputs = self(*(each.unflatten(0, (-1, MEMBERS)).transpose(0, 1) for each in (state, action)))
         return outputs, Outputs(*(each.transpose(0, 1).flatten(0, 1) for each in outputs))
 
-    def _drawn(self, own: Outputs, noise: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        """The change in the numbers, and the next codes."""
+    def _drawn(self, state: Tensor, action: Tensor, noise: torch.Generator | None, compare: bool) -> Draw:
+        outputs, own = self._predicted(state, action, compare)
+        before = self._numbers(state)
         change = own.change + own.log_std.exp() * _random(torch.randn, own.change, noise)
         change = change * self._unit + self.change_mean
         if self._has_sticky:
             change = change * (_random(torch.rand, change, noise) >= self.sticky * own.stays.sigmoid())
-        return change, self._sample_codes(own.logits.detach(), noise)
+        numbers, codes = before + change, self._sample_codes(own.logits.detach(), noise)
+        if len(self.irregular):
+            numbers = numbers.where(self._is_ordinary(before, codes) > 0, before)
+        reward = self.rewards(own.reward)
+        termination = own.termination.sigmoid() if self._terminates else torch.zeros_like(reward)
+        return Draw(outputs, own, change, numbers, codes, reward, termination)
 
     def _sample_codes(self, logits: Tensor, noise: torch.Generator | None) -> Tensor:
         """One part after another, by the Gumbel-max trick."""

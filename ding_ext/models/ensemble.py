@@ -14,7 +14,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Outputs, Steps
 from ding_ext.models.encoded import EncodedLog
-from ding_ext.models.fitting import Advance
+from ding_ext.models.fitting import Stages
 from ding_ext.models.learned import default_updates, default_width
 from ding_ext.models.states import unflattened
 from ding_ext.spec.processor import Processor
@@ -49,13 +49,7 @@ class Rollout(NamedTuple):
 class _Differentiable(Dynamics):
     def step(self, state: Tensor, action: Tensor, safe: tuple[Tensor, Tensor], compare: bool) -> tuple[Tensor, ...]:
         """Return the next state, and a `Rollout`'s fields from `reward` on; the last only if it is to `compare`."""
-        outputs, own = self._predicted(state, action, compare)
-        before, (change, codes) = self._numbers(state), self._drawn(own, None)
-        numbers = before + change
-        if len(self.irregular):
-            numbers = numbers.where(self._is_ordinary(before, codes) > 0, before)
-        reward = self.rewards(own.reward)
-        termination = own.termination.sigmoid() if self._terminates else torch.zeros_like(reward)
+        outputs, own, change, numbers, codes, reward, termination = self._drawn(state, action, None, compare)
         # The models overshoot where episodes terminate, and no episode goes on from there.
         excess = (numbers - numbers.clamp(*safe)).abs().sum(1) * (1 - termination.detach())
         known = reward.clamp(self.reward_range.low, self.reward_range.high)
@@ -90,7 +84,7 @@ class Ensemble:
         labels: int,
         device: torch.device,
         updates: int | None,
-        advance: Advance,
+        stages: Stages,
         weights: dict[str, Tensor] | None,
     ) -> None:
         """Fit it, unless its `weights` are given. `data` is in the codes of `processor`, with the rewards of training,
@@ -104,7 +98,9 @@ class Ensemble:
         self.dynamics = _Differentiable(history, log.rewards, log.coding.irregular, steps, default_width(count))
         self.dynamics.to(device)
         if weights is None:
-            self.dynamics.fit(steps, log.weights[rows], log.folds[rows], updates or default_updates(count), advance)
+            updates = updates or default_updates(count)
+            advance = stages("Learning models of the log", updates)
+            self.dynamics.fit(steps, log.weights[rows], log.folds[rows], updates, advance)
         else:
             self.dynamics.load_state_dict(weights)
         self.dynamics.requires_grad_(False).zero_grad()

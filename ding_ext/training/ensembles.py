@@ -12,10 +12,9 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.views import View
 from ding_ext.data.order import derived_seed
-from ding_ext.errors import DataError, SettingError, warn
+from ding_ext.errors import DataError, SettingError
 from ding_ext.models.ensemble import Ensemble
-from ding_ext.models.fitting import Advance
-from ding_ext.models.learned import METHOD
+from ding_ext.models.fitting import Stages
 from ding_ext.settings import lookup
 from ding_ext.spec.processor import Processor
 from ding_ext.training.randomness import seeded
@@ -27,7 +26,10 @@ _PURPOSE = 1 << 20
 
 
 class EnsembleFit:
-    """Every learner fits the same ensemble. Checkpoints keep it as `saved`, so that a resumed run fits none."""
+    """Every learner fits the same ensemble. Checkpoints keep it as `saved`, so that a resumed run fits none.
+
+    Its weights are thus part of the checkpoint's format.
+    """
 
     def __init__(
         self, algorithm: Algorithm, data: OfflineDataset | None, seed: int, earlier: "EnsembleFit | None"
@@ -53,15 +55,12 @@ class EnsembleFit:
         if earlier is not None and earlier.data.fingerprint() == self.data.fingerprint():
             self.saved = earlier.saved
 
-    def fitted(self, processor: Processor, advance: Advance) -> Ensemble:
+    def fitted(self, processor: Processor, stages: Stages) -> Ensemble:
         device, weights = self._algorithm.device, None if self.saved is None else self.saved["weights"]
-        if self.saved is not None and self.saved["method"] != METHOD:
-            warn("The run's ensemble is from another version of ding_ext. It is fitted anew, so resuming is inexact.")
-            weights = None
         # It is fitted in float32, with its own random numbers, whatever surrounds the run.
         with seeded(derived_seed(self._seed, _PURPOSE), device), torch.autocast(device.type, enabled=False):
             updates = lookup(self._algorithm.cfg, "learn.ensemble_updates")
-            ensemble = Ensemble(self.data, processor, self._labels, device, updates, advance, weights)
+            ensemble = Ensemble(self.data, processor, self._labels, device, updates, stages, weights)
         weights = {name: each.cpu() for name, each in ensemble.dynamics.state_dict().items()}
-        self.saved = {"method": METHOD, "weights": weights}
+        self.saved = {"weights": weights}
         return ensemble

@@ -1,6 +1,7 @@
 """The model-based algorithm, and the ensemble and phases that any algorithm can have. Each plant's truth is known."""
 
 import itertools
+import re
 
 import numpy as np
 import pandas as pd
@@ -185,6 +186,12 @@ def test_the_ensemble_follows_from_the_seed_and_the_training_rows_alone():
     assert_same_bits(ensemble_of("first"), ensemble_of("changed"))
     with pytest.raises(AssertionError):
         assert_same_bits(ensemble_of("first"), ensemble_of("reseeded"))
+
+
+def test_the_fit_of_the_ensemble_shows_its_progress(capsys, monkeypatch):
+    monkeypatch.setattr("ding_ext.cli.progress._SECONDS_BETWEEN_LINES", 0)
+    ding_ext.fit(samples.dataset(), "svg", steps=1, ensemble_updates=4, held_out=0)
+    assert re.findall(r"Learning models of the log: (\d+)%", capsys.readouterr().out) == ["25", "50", "75", "100"]
 
 
 def test_a_resumed_run_fits_no_ensemble_and_is_replayed(monkeypatch):
