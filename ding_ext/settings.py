@@ -64,6 +64,7 @@ class Processing(_Section):
         default="as_logged", description="as_logged, flat (one vector), channels_first or state_and_images"
     )
     image_size: int = Field(default=96, ge=32, description="state_and_images shrinks a shorter side to at least this")
+    history: int = Field(default=0, ge=0, le=1000, description="earlier observations and actions that the policy sees")
     frame_stack: int = Field(default=1, ge=1, description="observations to stack")
     action_chunk: int | None = Field(default=None, ge=1, le=1000, description="actions that the policy gives at a time")
     reward_scale: float = Field(default=1.0, description="multiplies rewards")

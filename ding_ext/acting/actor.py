@@ -65,6 +65,11 @@ class Actor:
         #: How many actions of each chunk are played; None for a policy of single actions.
         self.chunk_steps = processor.actions.chunk and (settings.chunk_steps or processor.actions.chunk)
 
+    @property
+    def remembers(self) -> bool:
+        """Whether it carries more from step to step than `offline.history`, which a log's rows can give."""
+        return bool(self.greedy.window or self.greedy.memory or self.chunk_steps or self.processor.frames > 1)
+
     @cached_property
     def trained_on(self) -> TrainedRows | None:
         """The rows that trained the policy, if they are known."""
@@ -95,11 +100,12 @@ class Actor:
         """Return the state one step on, with this observation added to what the policy remembers."""
         observation, frames, window = self.read(obs), self.processor.frames, self.greedy.window
         obs, earlier = observation.obs, None if state is None else state.obs
-        needs_frames = frames > 1 and not observation.history
-        needs_window = window > 0 and len(observation.history) <= (frames > 1)
+        needs_frames = frames > 1 and not observation.axes
+        needs_window = window > 0 and len(observation.axes) <= (frames > 1)
+        needs_history = self.processor.history and observation.history is None
         if (
             state is not None
-            and (needs_frames or needs_window)
+            and (needs_frames or needs_window or needs_history)
             and (earlier is None or rows_in(earlier) != rows_in(obs))
         ):
             raise SettingError("A reward continues the episodes of the last call. Start new ones without it.")
@@ -109,7 +115,7 @@ class Actor:
             obs = _appended(slice_rows(earlier, np.s_[:, -1]) if window else earlier, obs, frames)
         if needs_window:
             obs = _appended(earlier, obs, window)
-        now = State(obs, observation.mask)
+        now = State(obs, observation.mask, history=self._history(obs, state) if needs_history else observation.history)
         if state is not None:
             now = replace(now, timestep=state.timestep + 1, plan=state.plan, memory=state.next_memory)
         if self.greedy.memory is not None and now.memory is None:
@@ -170,7 +176,22 @@ class Actor:
         return self._in_logs_unit(values)
 
     def _recalled(self, state: State) -> tuple[Tree, Tensor | None]:
-        return self.greedy.recalled(self.greedy.inputs(state.obs), state.memory)
+        return self.greedy.recalled(self.greedy.inputs(state.obs, state.history), state.memory)
+
+    def _history(self, obs: Tree, last: State | None) -> Tree:
+        """The last state's history with its own step added, or an empty one."""
+        steps, actions = self.processor.history, self.processor.actions
+        if last is None:
+            kind = torch.int64 if actions.discrete else torch.float32
+            step = {"obs": obs, "action": torch.zeros(rows_in(obs), *actions.shape or [], dtype=kind)}
+            blank = map_tree(lambda part: part.new_zeros(len(part), steps, *part.shape[1:]), step)
+            return {**blank, "length": torch.zeros(rows_in(obs), dtype=torch.int64)}
+        assert last.action is not None
+        if last.action.numel() != last.history["action"][:, 0].numel():
+            raise SettingError("Only you know which actions of a chunk were played. Pass them as `history`.")
+        step = {"obs": last.obs, "action": last.action.reshape_as(last.history["action"][:, 0])}
+        earlier = {name: last.history[name] for name in step}
+        return {**_appended(earlier, step, steps), "length": (last.history["length"] + 1).clamp(max=steps)}
 
     def _encoded(self, actions: np.ndarray, rows: int) -> Tensor:
         """From an action or a chunk for each row, as the log has them, to the policy's."""

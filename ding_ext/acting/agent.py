@@ -105,7 +105,7 @@ class Agent:
     def _read(self, obs: Tree) -> Observation:
         """An array must come with its frames stacked, or else one stack would pass for a batch of single frames."""
         observation = self.actor.read(obs)
-        if not observation.history and not observation.by_name:
+        if not observation.axes and not observation.by_name:
             require_shapes(observation.obs, self.actor.processor.obs_shapes)
         return observation
 

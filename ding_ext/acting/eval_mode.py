@@ -17,9 +17,7 @@ from ding_ext.tree import stack_rows
 class EvalMode:
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
-        self._remembers = bool(
-            actor.greedy.window or actor.greedy.memory or actor.chunk_steps or actor.processor.frames > 1
-        )
+        self._remembers = actor.remembers or bool(actor.processor.history)
         #: By environment. Their episodes begin at different times, so each has a batch of its own.
         self._states: dict[int, State] = {}
 

@@ -26,9 +26,10 @@ class Greedy:
         self.target_return = self._adapter.target_return
         self.discrete = processor.actions.discrete if self._adapter.discrete is None else self._adapter.discrete
 
-    def inputs(self, obs: Tree) -> Tree:
-        """What the model gets, from observations as a log stores them."""
-        processed = self._processor(map_tree(torch.clone, obs), 2 if self.window else 1)
+    def inputs(self, obs: Tree, history: Tree = None) -> Tree:
+        """What the model gets, from observations and their history as a log stores them."""
+        history = map_tree(torch.clone, history) if self._processor.history else None
+        processed = self._processor(map_tree(torch.clone, obs), 2 if self.window else 1, history)
         return self._adapter.encoded(self.on_device(processed))
 
     def recalled(self, inputs: Tree, memory: Tensor | None) -> tuple[Tree, Tensor | None]:

@@ -18,6 +18,8 @@ class State:
     obs: Tree = None
     mask: Tensor | None = None
     timestep: int = 0
+    #: The earlier steps of a policy with `offline.history`, as `spec/history.py` lays them out.
+    history: Tree = None
     #: (B, steps, ...) and (B, steps), for a policy that is prompted with a return.
     past_action: Tensor | None = None
     return_to_go: Tensor | None = None

@@ -111,6 +111,7 @@ _DEVICE = click.option(
 @_IMPORTS
 @click.option("--env", metavar="ID", help="A Gymnasium id or module:function, to play episodes when evaluating.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
+@click.option("--history", type=click.IntRange(0), metavar="N", help="The policy also sees its last N steps.")
 @click.option("--online-steps", type=click.IntRange(1), metavar="N", help="Then learn from N steps taken in --env.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
 @click.option("--out", metavar="RUN", type=_LocalPath(), help="The run's folder.  [default: runs/POLICY-DATA-seedN]")

@@ -108,9 +108,10 @@ def obs_layout(dataset: OfflineDataset, settings: Settings, takes_images: bool, 
 def _seen(dataset: OfflineDataset, settings: Settings) -> tuple[list[int], list[Any]]:
     """The shape of what the policy sees, but for its pictures; and theirs."""
     one_episode = replace(dataset, episode_numbers=dataset.episode_numbers[dataset.episode_lengths > 0][:1])
-    stacked = one_episode.stack_frames(settings.frame_stack)
+    stacked = one_episode.stack_frames(settings.frame_stack).with_view(history=settings.history)
     processor = fit_processor(stacked, settings.model_copy(update={"normalize_obs": False, "scale_actions": False}))
-    seen = processor(stacked[[0]]["obs"])
+    row = stacked[[0]]
+    seen = processor(row["obs"], history=row.get("history"))
     if settings.obs_layout != "state_and_images":
         return [] if isinstance(seen, dict | tuple) else list(seen.shape[1:]), []
     if not processor.pictures:

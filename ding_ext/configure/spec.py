@@ -72,6 +72,7 @@ def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Spec:
     if fitting.has_choices(log, takes if ours or takes != "both" else "continuous", offline.get("discrete")):
         heads: Any = lookup(given, "policy.model.action_shape", "policy.model.act_dim", default=own_model or None)
         spec = fitting.with_choices(spec, log, heads)
+    spec = fitting.with_history(spec, log, offline.get("history", 0))
     reads_rewards = ours and "reward" in builder_of(algorithm).batch_spec_for(given["policy"]).columns
     if reads_rewards and not set(offline) & set(_OF_REWARDS):
         bounded = lookup(given, "policy.discount_factor", "policy.learn.discount_factor") != 1

@@ -47,7 +47,7 @@ def estimators_of(
 ) -> Estimators:
     """Estimators of the actor's return over `data`, whose models are fitted on `fit_on` or else on `data`."""
     algorithm, processor = actor.algorithm, actor.processor
-    view = View(frames=max(processor.frames, data.view.frames))
+    view = View(frames=max(processor.frames, data.view.frames), history=processor.history)
     spec = processor.spec if processor.has_spec else None
     parts = [bounded(replace(each.recoded(spec), view=view), seed) for each in (data, fit_on) if each is not None]
     count = max(action_count(algorithm), *(int(action_range(each)[1].max()) + 1 for each in parts))
@@ -59,8 +59,8 @@ def estimators_of(
 def _target(actor: Actor, count: int) -> Target:
     algorithm, settings, adapter = actor.algorithm, actor.settings, adapter_of(actor.algorithm)
 
-    def target(obs: Tree, mask: Tensor | None, logged: Tensor) -> tuple[Tensor, Tensor | None]:
-        obs = actor.greedy.inputs(obs)
+    def target(obs: Tree, history: Tree, mask: Tensor | None, logged: Tensor) -> tuple[Tensor, Tensor | None]:
+        obs = actor.greedy.inputs(obs, history)
         actions = actor.greedy(obs, {} if mask is None else {MASK: mask}).reshape(logged.shape)
         if settings.eval_mode != "exploration":
             return greedy_choice(actions.cpu(), logged)

@@ -123,7 +123,7 @@ class Trained(Candidate):
         own, settings = actor.processor, actor.settings
         self._actor = Actor(actor.algorithm, own, settings, Exploration.in_evaluation(settings), seed=0)
         self.is_slow = bool(actor.greedy.window)
-        self.remembers = bool(self.is_slow or actor.greedy.memory is not None or own.frames > 1 or actor.chunk_steps)
+        self.remembers = actor.remembers or bool(own.history)
         self._converters = observation_converters(processor.spec, own.spec) if own.has_spec else {}
         self._reorder = None if labels else action_converter(own.spec.action, processor.spec.action)
         self._places = torch.from_numpy(places_in(labels, actor.labels))

@@ -15,6 +15,7 @@ from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
 from ding_ext.models.fitting import Advance
 from ding_ext.models.outliers import standardiser
+from ding_ext.spec.history import HISTORY, NEXT_HISTORY
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.tree import Tree, leaves, map_tree, stack_rows
@@ -25,9 +26,9 @@ MOST_ROWS, _MOST_PADDED = 200_000, 10_000_000
 MOST_FEATURES = 512
 #: With more discrete actions than this, a policy's choice is kept as draws and not as a probability for each.
 MOST_PROBABILITIES = 32
-#: The policy to evaluate. From raw observations, masks, and logged actions in the policy's units, it gives a
-#: `Transitions.choice` and its log probability of those actions.
-Target = Callable[[Tree, Tensor | None, Tensor], tuple[Tensor, Tensor | None]]
+#: The policy to evaluate. From raw observations, histories, masks, and logged actions in the policy's units, it gives
+#: a `Transitions.choice` and its log probability of those actions.
+Target = Callable[[Tree, Tree, Tensor | None, Tensor], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -140,8 +141,8 @@ def transitions_of(
         found = {name: batch[name] for name in ("action", "reward", "done")}
         for name in ("obs", "next_obs"):
             found[name] = standardised(_flat(batch[name]) if projection is None else _flat(batch[name]) @ projection)
-        found["choice"], found["log_prob"] = target(raw["obs"], mask, batch["action"])
-        found["next_choice"] = target(raw["next_obs"], next_mask, batch["action"])[0]
+        found["choice"], found["log_prob"] = target(raw["obs"], raw.get(HISTORY), mask, batch["action"])
+        found["next_choice"] = target(raw["next_obs"], raw.get(NEXT_HISTORY), next_mask, batch["action"])[0]
         if "action_logp" in batch:
             found["logged_log_prob"] = batch["action_logp"] + processor.actions.log_volume
         advance()

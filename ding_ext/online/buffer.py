@@ -62,7 +62,7 @@ class ReplayBuffer:
         steps = [oldest + draws(count, self.added - oldest, seed, number)]
         if view == PLAIN:
             return map_tree(torch.from_numpy, self._columns(steps[0]))
-        for _ in range(view.frames - 1):
+        for _ in range(view.lookback):
             steps.insert(0, np.where(steps[0] >= oldest, self._before[steps[0] % size], _NONE))
         for _ in range(view.n_step - 1 + view.next_action * (view.n_step if view.chunks else 1)):
             steps.append(np.where(steps[-1] >= oldest, self._after[steps[-1] % size], _NONE))
@@ -72,7 +72,7 @@ class ReplayBuffer:
         columns = self._columns(around[held])
         starts = np.append(0, held.sum(1).cumsum())
         log = Log(map_tree(Stored, columns), starts, np.diff(starts), columns["done"][starts[1:] - 1])
-        return view.gather(log, starts[:-1] + held[:, : view.frames - 1].sum(1))
+        return view.gather(log, starts[:-1] + held[:, : view.lookback].sum(1))
 
     def _columns(self, steps: np.ndarray) -> Batch:
         assert self._records is not None

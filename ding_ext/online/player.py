@@ -184,6 +184,7 @@ class Player:
         self._elapsed += 1
         if self._elapsed == self._settings.time_limit:
             terminated, truncated = False, True
+        self._state = replace(state, action=torch.tensor(action)[None])
         following, self._state = self._observe(obs, info, now)
         step: dict[str, Any] = dict(episode=self._episode, timestep=state.timestep, weights=weights)
         step.update(obs=now["obs"], action=action, reward=reward, next_obs=following["obs"])

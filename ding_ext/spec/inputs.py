@@ -27,10 +27,12 @@ class Observation:
     obs: Tree
     #: (B, actions) flags, for a policy that has a mask.
     mask: Tensor | None = None
-    #: The axes after the batch's, if the caller passed a history: steps of a window, stacked frames, or both.
-    history: tuple[int, ...] = ()
+    #: The axes after the batch's, if the caller passed several steps: those of a window, stacked frames, or both.
+    axes: tuple[int, ...] = ()
     #: Whether it came as a table's columns.
     by_name: bool = False
+    #: Each row's earlier steps, as `spec/history.py` lays them out, if the caller passed them.
+    history: Tree = None
 
 
 def read(
@@ -57,13 +59,13 @@ def read(
     obs = map_named(
         _tensor, tuple(given) if isinstance(given, list) and "obs/0" in processor.obs_shapes else given, "obs"
     )
-    history = _history(obs, processor, window)
+    axes = _axes(obs, processor, window)
     check_values(obs, processor)
     if (own := processor.mask_in(obs, stacked=False)) is not None:
         mask = own.flatten(1)[:, -own.shape[-1] :]  # that of the last step
     if not may_be_final:
         check_mask(mask, rows_in(obs), actions)
-    return Observation(obs, mask, history, by_name)
+    return Observation(obs, mask, axes, by_name)
 
 
 def rows_in(obs: Tree) -> int:
@@ -91,15 +93,15 @@ def _tensor(name: str, values: Any) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _history(obs: Tree, processor: Processor, window: int) -> tuple[int, ...]:
+def _axes(obs: Tree, processor: Processor, window: int) -> tuple[int, ...]:
     parts, frames = leaves(obs, "obs"), (processor.frames,) if processor.frames > 1 else ()
     if parts.keys() == processor.frame_shapes.keys():
         name, shape = next(iter(processor.frame_shapes.items()))
-        history = tuple(parts[name].shape[1 : max(parts[name].ndim - len(shape), 1)])
-        if history in ((), frames) or (history[1:] == frames and 0 < history[0] <= window):
-            shapes = {name: [*history, *shape] for name, shape in processor.frame_shapes.items()}
+        axes = tuple(parts[name].shape[1 : max(parts[name].ndim - len(shape), 1)])
+        if axes in ((), frames) or (axes[1:] == frames and 0 < axes[0] <= window):
+            shapes = {name: [*axes, *shape] for name, shape in processor.frame_shapes.items()}
             if all(part.ndim and list(part.shape[1:]) == shapes[name] for name, part in parts.items()):
-                return history
+                return axes
     require_shapes(obs, processor.obs_shapes)
     return frames
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ding_ext.errors import DataError
 from ding_ext.spec.actions import Actions, ContinuousActions, DiscreteActions
 from ding_ext.spec.features import KINDS
+from ding_ext.spec.history import HISTORY, NEXT_HISTORY
 from ding_ext.spec.spec import MASK, NEXT_MASK, Spec, from_json
 from ding_ext.tree import Tree, leaves, map_named
 from ding_ext.upload import send
@@ -73,6 +75,7 @@ class Processor(nn.Module):
         obs_layout: str = "as_logged",
         frames: int = 1,
         pictures: Mapping[str, int] | None = None,
+        history: int = 0,
     ) -> None:
         super().__init__()
         #: False where nothing is known of the data's meaning, as for a map-style dataset.
@@ -85,6 +88,8 @@ class Processor(nn.Module):
         self.obs_scales = dict(obs_scales or {})
         self.obs_layout = obs_layout
         self.frames = frames
+        #: The number of earlier steps that the policy sees.
+        self.history = history
         #: For the layout state_and_images: what the sides of each picture are divided by.
         self.pictures = dict(pictures or {})
         # An array of numbers has no gaps and needs no encoding.
@@ -108,6 +113,7 @@ class Processor(nn.Module):
             "obs_layout": self.obs_layout,
             "frames": self.frames,
             "pictures": self.pictures,
+            **({HISTORY: self.history} if self.history else {}),
             "discrete": actions.discrete,
             "action_shape": actions.shape,
             "chunk": actions.chunk,
@@ -126,10 +132,18 @@ class Processor(nn.Module):
             name: Scale(offset, std, state["obs_compressed"].get(name))
             for name, (offset, std) in state["obs_scales"].items()
         }
-        return cls(spec, actions, state["obs_shapes"], scales, state["obs_layout"], state["frames"], state["pictures"])
+        layout = state["obs_layout"], state["frames"], state["pictures"], state.get(HISTORY, 0)
+        return cls(spec, actions, state["obs_shapes"], scales, *layout)
 
-    def forward(self, obs: Tree, batch_dims: int = 1) -> Tree:
-        """From observations as a log stores them, which it may change in place, to the model's inputs."""
+    def forward(self, obs: Tree, batch_dims: int = 1, history: Tree = None) -> Tree:
+        """From observations as a log stores them, which it may change in place, to the model's inputs.
+
+        With a `history`, the inputs of its steps follow, latest first. Those before an episode's start are all 0.
+        """
+        if history is not None:
+            steps = self._step(self.forward(history["obs"], 2), self.actions.encode(history["action"]))
+            is_real = torch.arange(self.history, device=steps.device) < history["length"][:, None]
+            return torch.cat([self.forward(obs), steps.flip(1).where(is_real[..., None], 0).flatten(1)], 1)
         obs = map_named(self._inputs, obs, "obs")
         if self.obs_layout == "flat":
             parts = leaves(obs, "obs")
@@ -141,14 +155,35 @@ class Processor(nn.Module):
             return map_named(lambda _, values: self._channels_first(values, batch_dims), obs)
         return obs
 
+    def pushed(self, seen: Tensor, action: Tensor, present: Tensor) -> Tensor:
+        """What the policy sees after it has seen `seen` and given `action`. It passes gradients.
+
+        `present` is the next observation's own inputs.
+        """
+        if not self.history:
+            return present
+        size = present.shape[1]
+        step = self._step(seen[:, :size], action)
+        return torch.cat([present, step, seen[:, size : -step.shape[1]]], 1)
+
+    def _step(self, inputs: Tensor, action: Tensor) -> Tensor:
+        """An earlier step's inputs: its observation's, its action in the policy's units or one-hot, and a 1."""
+        assert self.spec.history is not None
+        if self.actions.discrete:
+            action = action[..., None] == torch.arange(self.spec.history.labels, device=action.device)
+        action = action[..., None].flatten(inputs.ndim - 1).float()
+        return torch.cat([inputs, action, torch.ones_like(inputs[..., :1])], -1)
+
     def batch(self, batch: dict[str, Tree]) -> dict[str, Tree]:
         """A gathered batch in the policy's units. It takes the batch over, and may change it in place."""
         batch_dims = 2 if "return_to_go" in batch else 1
-        for name, mask_name in (("obs", MASK), ("next_obs", NEXT_MASK)):
+        for name, mask_name, earlier in (("obs", MASK, HISTORY), ("next_obs", NEXT_MASK, NEXT_HISTORY)):
             if name in batch:
+                if self.history and earlier not in batch:
+                    raise DataError("offline.history needs episodes. Use one of ding_ext's fetchers.")
                 if (mask := self.mask_in(batch[name])) is not None:
                     batch[mask_name] = mask
-                batch[name] = self.forward(batch[name], batch_dims)
+                batch[name] = self.forward(batch[name], batch_dims, batch.pop(earlier) if self.history else None)
         for name in ("action", "next_action") if "next_action_known" in batch else ("action",):
             action = batch.get(name)
             if isinstance(action, Tensor) and action.is_floating_point():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from ding_ext.errors import SettingError
 from ding_ext.spec.features import KINDS, Constant, Feature
+from ding_ext.spec.history import HISTORY, HistorySpec
 from ding_ext.spec.masks import Mask
 
 MASK, NEXT_MASK = "action_mask", "next_action_mask"
@@ -83,6 +84,8 @@ class Spec:
     precise: bool = False
     #: Whether rows were ordered by a time.
     timed: bool = False
+    #: A table's, as it is read. A policy keeps it only if it has a history.
+    history: HistorySpec | None = field(default=None, compare=False)
 
     @property
     def has_text_or_gaps(self) -> bool:
@@ -125,6 +128,8 @@ class Spec:
         features = [{"name": each.name, "kind": each.kind, **asdict(each)} for each in self.features]
         parts = {"": self, "action": self.action, "objective": self.objective, "mask": self.mask or Mask("")}
         stored = {key: vars(parts[part])[name] for part, keys in _STORED.items() for key, name in keys.items()}
+        if self.history is not None:
+            stored[HISTORY] = asdict(self.history)
         return json.dumps({"features": features, **stored, "mask": stored["mask"] or None}, ensure_ascii=False)
 
 
@@ -156,6 +161,8 @@ def from_json(text: str) -> Spec:
         own, action, mask, objective = (
             {name: _frozen(stored[key]) for key, name in keys.items() if key in stored} for keys in _STORED.values()
         )
+        if HISTORY in stored:
+            own[HISTORY] = HistorySpec(**{name: _frozen(value) for name, value in stored[HISTORY].items()})
         masked = Mask(**mask) if mask.get("name") else None
         return Spec(features, ActionSpace(**action), Objective(**objective), masked, **own)
     except (ValueError, TypeError, KeyError, AttributeError):

@@ -12,7 +12,7 @@ from ding_ext.algorithms.registry import algorithm_class_for
 from ding_ext.data.dataset.views import View, ViewSpec
 from ding_ext.data.sources.base import Request, Source
 from ding_ext.data.sources.scaling import scales
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, SettingError
 from ding_ext.protocols import Config
 from ding_ext.settings import batch_size_of, discount_of, lookup, seed_of, settings_of, whole_number
 from ding_ext.spec.processor import Processor
@@ -30,9 +30,12 @@ class BatchBuilder:
         needs = builder_of(self._algorithm).batch_spec_for(self._policy_cfg)
         self._n_step = 1 if needs.window else whole_number("policy.nstep", lookup(cfg, "policy.nstep", default=1))
         builder_of(self._algorithm).check_chunks(settings, self._n_step, needs)
+        if settings.history and needs.window:
+            raise SettingError("This policy reads a window of its own earlier steps. Leave out offline.history.")
         image_size = settings.image_size if settings.obs_layout == "state_and_images" else None
         view = View(
             frames=settings.frame_stack,
+            history=settings.history,
             n_step=settings.action_chunk or self._n_step,
             gamma=discount_of(cfg) if self._n_step > 1 or settings.action_chunk else None,
             window=needs.window,

@@ -15,6 +15,7 @@ from ding_ext.errors import DataError, warn_once
 from ding_ext.spec import images
 from ding_ext.spec.features import Category, Feature, Flag, Image, Ordinal
 from ding_ext.spec.features.category import MOST_CATEGORIES
+from ding_ext.spec.history import HistorySpec
 from ding_ext.spec.masks import Mask
 from ding_ext.spec.matching import distinct_actions
 from ding_ext.spec.spec import MASK, MOST_CHOICES, Spec
@@ -111,6 +112,17 @@ def with_choices(spec: Spec, log: Log, heads: Any) -> Spec:
     if mask is not None and mask.shape[1] != len(labels):
         raise DataError(f"The mask has {mask.shape[1]} flags, and the log's actions are {labels[:12]}.")
     return spec.with_choices(labels)
+
+
+def with_history(spec: Spec, log: Log, steps: int) -> Spec:
+    """For a policy that sees that many earlier steps."""
+    if not steps:
+        return replace(spec, history=None)
+    found, actions, mask = spec.history or HistorySpec(), log.columns["action"], mask_column(log)
+    labels = found.labels or len(spec.action.choices) or (0 if mask is None else mask.shape[1])
+    if not labels and actions.dtype.kind != "f":
+        labels = max(int(span.max()) for span in _spans(actions)) + 1
+    return replace(spec, history=replace(found, labels=labels))
 
 
 def with_reward_outliers(spec: Spec, log: Log) -> Spec:

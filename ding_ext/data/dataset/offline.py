@@ -278,6 +278,8 @@ class OfflineDataset:
             dataset = dataset.with_log_rewards(wanted.rewards(dataset.log.rewards), given=wanted.reward_shift != 0)
         if view.frames > 1 and taken.frames == 1:
             dataset = dataset.stack_frames(view.frames)
+        if view.history:
+            dataset = dataset.with_view(history=view.history)
         if view.window and taken.window is None:
             dataset = dataset.windows(view.window)
         if view.chunks:
@@ -323,6 +325,8 @@ class OfflineDataset:
         view = replace(self.view, **changes)
         if view.window is not None and view.gamma is not None:
             raise SettingError("A dataset gives either n-step transitions or windows, not both.")
+        if view.history and (view.frames > 1 or view.window):
+            raise SettingError("offline.history gives earlier observations itself. Take no frames or windows too.")
         return replace(self, view=view)
 
     @cached_property

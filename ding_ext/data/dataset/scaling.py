@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from ding_ext.data.dataset import outliers
-from ding_ext.data.dataset.fitting import mask_of
+from ding_ext.data.dataset.fitting import mask_of, with_history
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.episodes.columns import Column, Stored
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.table import Table, as_given
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings
 from ding_ext.spec import images
 from ding_ext.spec.actions import Actions, ContinuousActions, DiscreteActions
@@ -26,7 +26,7 @@ from ding_ext.tree import leaves, map_tree, slice_rows
 def fit_processor(dataset: OfflineDataset, settings: Settings) -> Processor:
     """Fit on the transitions of `dataset` alone, not on the rest of the log that it was split from."""
     parts, frames = leaves(dataset.log.columns["obs"], "obs"), dataset.view.frames
-    spec = replace(dataset.log.spec, mask=mask_of(dataset.log))
+    spec = with_history(replace(dataset.log.spec, mask=mask_of(dataset.log)), dataset.log, settings.history)
     scaled = [name for name, column in parts.items() if settings.normalize_obs and is_measured(name, column)]
     scales = {name: _scale(parts[name], dataset) for name in scaled}
     shapes, pictures = {name: column.shape[1:] for name, column in parts.items()}, {}
@@ -37,7 +37,14 @@ def fit_processor(dataset: OfflineDataset, settings: Settings) -> Processor:
             if images.is_picture(shapes[name], parts[name].dtype):
                 shapes[name], pictures[name] = shape, images.factor_for(shape, settings.image_size)
     stacked = {name: [frames, *shape] if frames > 1 else list(shape) for name, shape in shapes.items()}
-    return Processor(spec, _actions(dataset, settings), stacked, scales, settings.obs_layout, frames, pictures)
+    is_vector = list(shapes) == ["obs"] and len(shapes["obs"]) == 1 and not pictures
+    if settings.history and not is_vector and settings.obs_layout != "flat":
+        raise SettingError(
+            "offline.history is for a policy that reads one vector. For pictures, set offline.frame_stack; "
+            "for other observations, offline.obs_layout=flat."
+        )
+    actions = _actions(dataset, settings)
+    return Processor(spec, actions, stacked, scales, settings.obs_layout, frames, pictures, settings.history)
 
 
 def fit_on_table(table: Table, settings: Settings, spec: Spec | None = None) -> Processor:

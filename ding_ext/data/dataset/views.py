@@ -1,4 +1,4 @@
-"""Turns rows of a log into a batch: plain, n-step, stacked or in windows. None reaches across an episode's end.
+"""Makes a batch of a log's rows: plain, n-step, stacked, with a history or in windows. None crosses an episode's end.
 
 torch is imported late. A stream's workers load this module, and most of them need no torch, which takes seconds.
 """
@@ -12,6 +12,7 @@ import numpy as np
 
 from ding_ext.data.table import Table
 from ding_ext.errors import SettingError
+from ding_ext.spec.history import HISTORY, NEXT_HISTORY
 from ding_ext.spec.matching import action_converter
 from ding_ext.spec.spec import NEXT_MASK, ActionSpace, Spec
 from ding_ext.tree import Tree, map_tree
@@ -39,6 +40,13 @@ class View:
     without_next: bool = False
     #: Adds `time`: the rank of the episode's time within the whole log, in [-1, 1]. Zeros if the log has no times.
     time: bool = False
+    #: Adds that many earlier steps, as `history` and `next_history`. `spec/history.py` has their layout.
+    history: int = 0
+
+    @property
+    def lookback(self) -> int:
+        """The most rows before a row that it reads."""
+        return max(self.frames - 1, self.history)
 
     @property
     def looks_ahead(self) -> bool:
@@ -73,6 +81,9 @@ class View:
                 batch[name] = self._returns(tree, rows, reached, self.gamma)
             else:
                 batch[name] = _take(tree, reached if name in ("done", NEXT_MASK) else rows)
+        if self.history:
+            batch[HISTORY] = self._history(log, rows, first)
+            batch[NEXT_HISTORY] = self._history(log, reached + 1, first)
         if self.gamma is not None:
             discounts = (self.gamma ** np.arange(1, self.n_step + 1)).astype(np.float32)
             batch["value_gamma"] = _tensor(discounts[reached - rows], batch["reward"].device)
@@ -101,6 +112,14 @@ class View:
             return _take(obs, rows)
         return _take(obs, np.maximum(rows[..., None] + np.arange(1 - self.frames, 1), first[..., None]))
 
+    def _history(self, log: Log, rows: np.ndarray, first: np.ndarray) -> Batch:
+        """The steps before each row, with zeros before the episode's start."""
+        wanted = rows[:, None] + np.arange(-self.history, 0)
+        steps = _take({name: log.columns[name] for name in ("obs", "action")}, np.maximum(wanted, first[:, None]))
+        device = steps["action"].device
+        _blank(steps, wanted < first[:, None], device)
+        return {**steps, "length": _tensor(np.minimum(rows - first, self.history), device)}
+
     def _next_obs(self, log: Log, rows: np.ndarray, first: np.ndarray) -> Tree:
         newest = _take(log.columns["next_obs"], rows)
         if self.frames == 1:
@@ -125,9 +144,7 @@ class View:
         device = batch["reward"].device
         batch["return_to_go"] = _tensor(log.returns_to_go.take(steps), device)
         batch["timestep"] = _tensor(steps - first[:, None], device)
-        padding = _tensor(np.flatnonzero(~mask), device)
-        if len(padding):
-            map_tree(lambda values: values.flatten(0, 1).index_fill_(0, padding, 0), batch)
+        _blank(batch, ~mask, device)
         batch["mask"] = _tensor(mask, device)
         return batch
 
@@ -165,10 +182,10 @@ class ViewSpec:
         view = self.view
         lacks_steps = view.gamma is not None and "value_gamma" not in table
         lacks_actions = view.next_action and "next_action" not in table
-        if view.frames > 1 or lacks_steps or lacks_actions or (view.window and "return_to_go" not in table):
+        if view.lookback or lacks_steps or lacks_actions or (view.window and "return_to_go" not in table):
             raise SettingError(
-                "Frame stacks, n-step returns, chunks, windows and next actions need episodes, and these rows come "
-                "as plain columns. Give episodes, or let `read` return an OfflineDataset."
+                "Frame stacks, histories, n-step returns, chunks, windows and next actions need episodes, and these "
+                "rows come as plain columns. Give episodes, or let `read` return an OfflineDataset."
             )
         to_indices = self.spec and action_converter(ActionSpace(), self.spec.action)
         if to_indices and "action" in table:
@@ -193,6 +210,12 @@ def _next_action(log: Log, rows: np.ndarray) -> Batch:
         known = rows + 1 < log.starts[log.episode_of(rows) + 1]
         actions = log.columns["action"].take(rows + known)
     return {"next_action": actions, "next_action_known": _tensor(known.astype(np.float32), actions.device)}
+
+
+def _blank(steps: Tree, padding: np.ndarray, device: torch.device) -> None:
+    """Set the steps that (B, steps) flags mark to 0, in place."""
+    if len(places := _tensor(np.flatnonzero(padding), device)):
+        map_tree(lambda values: values.flatten(0, 1).index_fill_(0, places, 0), steps)
 
 
 def _tensor(values: np.ndarray, device: torch.device) -> torch.Tensor:

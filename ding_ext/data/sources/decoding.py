@@ -123,7 +123,8 @@ class Decoder:
 
 def _table_of(batch: dict[str, Any]) -> Table:
     """A dataset's observations are checked already, and keep their gaps and their precision."""
-    obs: Table = {name: map_tree(np.asarray, batch.pop(name)) for name in ("obs", "next_obs") if name in batch}
+    names = [name for name in ("obs", "next_obs", "history", "next_history") if name in batch]
+    obs: Table = {name: map_tree(np.asarray, batch.pop(name)) for name in names}
     return {**obs, **table_of(batch)}
 
 

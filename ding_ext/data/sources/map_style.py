@@ -111,7 +111,7 @@ def collate(dataset: MapStyleDataset, indices: np.ndarray) -> Any:
 
 def with_views(table: Table, wanted: ViewSpec) -> Table:
     """Scale rewards and encode actions. N-step returns, windows and next actions are the dataset's own to give."""
-    needs_episodes = wanted.view.frames > 1 or wanted.view.chunks
+    needs_episodes = wanted.view.lookback or wanted.view.chunks
     return (wanted if needs_episodes else replace(wanted, view=PLAIN)).of_table(table)
 
 

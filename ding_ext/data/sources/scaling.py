@@ -26,6 +26,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "normalize_obs": (False,),
     "scale_actions": (False, None),
     "obs_layout": ("as_logged",),
+    "history": (0,),
     "frame_stack": (1,),
     "reward_scale": (1,),
     "reward_shift": (0,),

@@ -161,7 +161,7 @@ class TrainingData:
         """One learner's rows. Views that look ahead are taken before sharding, which would cut them short."""
         if self.episodes and wanted.view.looks_ahead:
             return TrainingData(batch=self.table(wanted)).shard_table(rank, count, ViewSpec())
-        shard = self.shard(count, lookback=wanted.view.frames - 1)[rank]
+        shard = self.shard(count, lookback=wanted.view.lookback)[rank]
         table = shard.table(wanted)
         self.faults = shard.faults
         return table
@@ -257,7 +257,7 @@ def _with_lookback(episode: Table) -> tuple[Table, int]:
 
 
 def transitions_in(episodes: Sequence[Table], wanted: ViewSpec) -> Table:
-    """A row for each step. Frame stacks reach into the look-back, whose own steps belong to another shard."""
+    """A row for each step. Frames and histories reach into the look-back, whose own steps are another shard's."""
     wholes, before = zip(*map(_with_lookback, episodes), strict=True)
     dataset = OfflineDataset.from_arrays(**joined(wholes)).viewed(wanted)
     lengths = np.array([rows_in(episode) for episode in episodes])
