@@ -121,7 +121,9 @@ class Trained(Candidate):
     def __init__(self, actor: Actor, processor: Processor, labels: list[Any]) -> None:
         super().__init__(processor, labels)
         own, settings = actor.processor, actor.settings
-        self._actor = Actor(actor.algorithm, own, settings, Exploration.in_evaluation(settings), seed=0)
+        self._actor = actor  # a subclass chooses in its own way
+        if type(actor) is Actor:
+            self._actor = Actor(actor.algorithm, own, settings, Exploration.in_evaluation(settings), seed=0)
         self.is_slow = bool(actor.greedy.window)
         self.remembers = actor.remembers or bool(own.history)
         self._converters = observation_converters(processor.spec, own.spec) if own.has_spec else {}

@@ -169,7 +169,7 @@ class Assessor:
             actor = Actor(algorithm, processor, settings)
             actor.trained_on = trained_on
             against = () if self.against is None else baseline_named(self.against)
-            return self._comparison(run, whole, actor).judge(actor, objective, *against)
+            return self.comparison(run, whole, actor).judge(actor, objective, *against)
 
         def single_estimates() -> dict[str, Estimate]:
             names = settings.estimators or ESTIMATORS
@@ -183,13 +183,13 @@ class Assessor:
                     zip(names, map(replace(estimators, horizon=objective.horizon).estimate, names), strict=True)
                 )
 
-        metrics = _cached(run, inputs, dict[str, float], lambda: _metrics(cfg, algorithm, processor, data))
-        result = verdict() if self.against else _cached(run, inputs, Improvement, verdict)
+        metrics = cached(run, inputs, dict[str, float], lambda: _metrics(cfg, algorithm, processor, data))
+        result = verdict() if self.against else cached(run, inputs, Improvement, verdict)
         if scoring.whole is not None or result.left_out or not self.logs.paths:  # a new log had no say in the choice
             result = result.among(layout.described(run).chosen_from)
         estimates = {}
         if self.single_estimates or settings.estimators or best_by_of(saved["config"], signed=False) in ESTIMATORS:
-            estimates = _cached(run, inputs, dict[str, Estimate], single_estimates)
+            estimates = cached(run, inputs, dict[str, Estimate], single_estimates)
         logged = self._once(lambda: logged_return(data, objective), "return", data.checksum(), objective)
         cost = data.log.spec.objective.cost
         if cost:
@@ -201,7 +201,7 @@ class Assessor:
             run, names, in_training, saved["train_iter"], metrics, estimates, logged, result, cost, checksum, count
         )
 
-    def _comparison(self, run: Path, log: OfflineDataset, actor: Actor) -> Comparison:
+    def comparison(self, run: Path, log: OfflineDataset, actor: Actor) -> Comparison:
         settings, device = actor.settings, actor.algorithm.device
         key = "comparison", log.checksum(), settings.fqe_steps, settings.model_steps
         return self._once(lambda: Comparison(log, settings, device, self.stages, layout.models_path(run)), *key)
@@ -224,7 +224,7 @@ def best_by_of(cfg: Config, signed: bool = True) -> str | None:
     return re.sub(r"^([+-]?)(.*/)?", r"\1" if signed else "", str(best_by)) if best_by else None
 
 
-def _cached(run: Path, inputs: object, kind: type[Result], work_out: Callable[[], Result]) -> Result:
+def cached(run: Path, inputs: object, kind: type[Result], work_out: Callable[[], Result]) -> Result:
     """Results are kept in the run's folder, under a digest of all that they depend on."""
     key, stored = hashlib.sha256(repr((inputs, kind)).encode()).hexdigest()[:16], TypeAdapter(kind)
     cache = _read_cache(run)

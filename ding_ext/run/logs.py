@@ -19,7 +19,7 @@ from ding_ext.errors import DataError, RunError
 from ding_ext.modules import SOLE, config_for
 from ding_ext.run import layout
 from ding_ext.run.migration import stored_config
-from ding_ext.settings import Reading, merged, settings_of
+from ding_ext.settings import Reading, lookup, merged, settings_of
 
 #: A log has one role of each group, so mapping one replaces the run's mapping of another.
 _ALTERNATIVE_ROLES = (*map(set, ALTERNATIVES), {"action_logp", "action_prob"})
@@ -97,6 +97,22 @@ class RunLogs:
             return parts[0]
         episodes = OfflineDataset.join(alike([each.episodes for each in parts]))
         return ScoringData(episodes, OfflineDataset.join(alike([each.whole or each.episodes for each in parts])))
+
+    def whole(self, run: Path, module: str) -> OfflineDataset:
+        """`paths`, or else the run's own log, even if it has held nothing out or has changed since."""
+        try:
+            data = self.of(run, module)
+        except (RunError, DataError):
+            held = layout.described(run).held_out.get(module)
+            given = lookup(config_for(stored_config(run), module), "policy.collect.data_path", default=[])
+            paths = held.load.path if held else [given] if isinstance(given, str) else given
+            if self.paths or not paths:
+                raise
+            try:
+                data = RunLogs(self._trust_pickle, paths).of(run, module)
+            except FileNotFoundError as error:
+                raise RunError(f"{error} The run was trained on it. Name a log: --data PATH.") from None
+        return data.whole or data.episodes
 
     def _load(self, arguments: dict[str, Any]) -> OfflineDataset:
         key = repr(arguments)
