@@ -22,9 +22,9 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.trained_rows import TrainedRows
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings
+from ding_ext.spec import parts
 from ding_ext.spec.actions import DiscreteActions
 from ding_ext.spec.inputs import Observation, read, rows_in
-from ding_ext.spec.labels import UNSEEN
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK
 from ding_ext.tree import Tree, map_tree, slice_rows
@@ -60,8 +60,10 @@ class Actor:
         self._adapter.require_eval_mode()
         self.greedy = Greedy(algorithm, processor)
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
-        #: The discrete actions as the log has them, in the order of their indices.
-        self.labels = list(processor.spec.action.choices or range(action_count(algorithm) * processor.actions.discrete))
+        #: The discrete actions as the log has them, in the order of their indices; or the labels of a masked part.
+        self.labels = list(
+            processor.spec.action.mask_labels or range(action_count(algorithm) * processor.actions.discrete)
+        )
         #: How many actions of each chunk are played; None for a policy of single actions.
         self.chunk_steps = processor.actions.chunk and (settings.chunk_steps or processor.actions.chunk)
 
@@ -75,7 +77,7 @@ class Actor:
         """The rows that trained the policy, if they are known."""
         return None if self.find_trained_on is None else self.find_trained_on()
 
-    def act(self, obs: Any, state: State | None, reward: Any = None) -> tuple[np.ndarray, State]:
+    def act(self, obs: Any, state: State | None, reward: Any = None) -> tuple[Any, State]:
         """Return one step's actions as the log has them. A state of None starts new episodes.
 
         `obs` is anything that `predict` takes, and `reward` is what the last actions earned.
@@ -86,15 +88,17 @@ class Actor:
 
     def play(self, env: EnvSource, seeds: Sequence[int]) -> Iterator[tuple[int, Step]]:
         """The steps of one episode for each seed in that environment, with its index."""
-        return steps_of(self, env, seeds, self.processor.spec.has_mask_column, self.settings.env_actions == "rescaled")
+        spec, rescaled = self.processor.spec, self.settings.env_actions == "rescaled"
+        return steps_of(self, env, seeds, spec.has_mask_column, rescaled, spec.action.parts)
 
     def read(self, obs: Any) -> Observation:
         """A prompted policy needs its own past actions too, so it takes no window from the caller."""
         window = self.greedy.window if self.greedy.target_return is None else 0
         return obs if isinstance(obs, Observation) else read(obs, self.processor, self.labels, window)
 
-    def as_logged(self, stored: Tensor) -> np.ndarray:
-        return stored.numpy() if stored.is_floating_point() else self.processor.actions.as_logged(stored)
+    def as_logged(self, stored: Tensor) -> Any:
+        """An array, or a DataFrame of an action's named parts."""
+        return self.processor.actions.logged(stored.numpy())
 
     def observe(self, obs: Any, state: State | None, reward: Any = None, target_return: float | None = None) -> State:
         """Return the state one step on, with this observation added to what the policy remembers."""
@@ -162,7 +166,7 @@ class Actor:
         return self._in_logs_unit(values)
 
     @torch.no_grad()
-    def q_values(self, state: State, actions: np.ndarray) -> np.ndarray:
+    def q_values(self, state: State, actions: Any) -> np.ndarray:
         """Return the (B,) values in the log's unit, of actions as the log has them."""
         values = None
         if not self.greedy.window:
@@ -193,16 +197,17 @@ class Actor:
         earlier = {name: last.history[name] for name in step}
         return {**_appended(earlier, step, steps), "length": (last.history["length"] + 1).clamp(max=steps)}
 
-    def _encoded(self, actions: np.ndarray, rows: int) -> Tensor:
+    def _encoded(self, actions: Any, rows: int) -> Tensor:
         """From an action or a chunk for each row, as the log has them, to the policy's."""
         space = self.processor.actions
+        has_parts = (space.space.by_name or space.space.is_mixed) and not space.chunk
+        actions = parts.in_order(space.space, actions) if has_parts else np.asarray(actions)
         if not actions.ndim or len(actions) != rows:
             raise DataError(f"There are {rows} observations, and the actions have shape {list(actions.shape)}.")
         if self.greedy.discrete:
-            indices = DiscreteActions(space.space).read(actions, self.labels)
-            if (unknown := actions[(indices == UNSEEN).numpy()]).size:
-                raise DataError(f"The policy has no action {unknown[0].tolist()!r}. It has: {self.labels}.")
-            return indices
+            return DiscreteActions(space.space).from_logged(actions, self.labels)
+        if has_parts:
+            return space.encode(space.from_logged(actions, self.labels))
         step = list(actions.shape[1:]) if space.shape is None else space.shape
         shape = [rows, space.chunk, *step] if space.chunk else [rows, *step]
         if actions.dtype.kind not in "biuf" or actions.size != math.prod(shape) or not np.isfinite(actions).all():
@@ -218,12 +223,12 @@ class Actor:
     def _explored(
         self, inputs: Tree, best: Tensor, mask: Tensor | None, noise: float | None
     ) -> tuple[Tensor, np.ndarray | None]:
-        """Neither a step of a chunk nor a flow's action has a probability that is known."""
+        """A step of a chunk, a flow's action and a rounded one have no probability that is known."""
         noise = DEFAULT_NOISE if noise is None and self.greedy.window else noise
         bounded = self.settings.scale_actions is not False
         distribution = exploring(self.algorithm, inputs, best, noise, bounded, self.greedy.on_device(mask))
         drawn = distribution.sample()
-        if self.chunk_steps or self._adapter.noise_size:
+        if self.chunk_steps or self._adapter.noise_size or self.processor.spec.action.rounded:
             return drawn, None
         return drawn, (distribution.log_prob(drawn).cpu() - self.processor.actions.log_volume).numpy()
 

@@ -90,7 +90,7 @@ class Agent:
         They are the mean of the policy's critics: discounted returns in the log's unit, a cost's being negative.
         """
         now = self._with_memory(self.actor.observe(self._read(obs), None), state)
-        return self.actor.q_values(now, np.asarray(actions))
+        return self.actor.q_values(now, actions)
 
     @property
     def actions(self) -> list[Any]:

@@ -10,6 +10,7 @@ import gymnasium
 import h5py
 import numpy as np
 
+from ding_ext.acting.action_spaces import tree_of
 from ding_ext.acting.environments import make_env
 from ding_ext.acting.play import Step
 from ding_ext.acting.rollout import State
@@ -37,23 +38,25 @@ class Uniform:
 
     def __init__(self, env_id: str, seed: int) -> None:
         with make_env(env_id) as env:
-            self._space = space = env.action_space
-        if isinstance(space, gymnasium.spaces.Box) and space.is_bounded() and space.dtype.kind == "f":
-            sizes = (space.high - space.low)[space.high > space.low]
-        elif isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
-            sizes = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
-        elif isinstance(space, gymnasium.spaces.MultiBinary):
-            sizes = np.full(space.shape, 2)
-        else:
-            raise SettingError(
-                f"{env_id} takes actions from {space}. Only bounded boxes and discrete ones are recorded."
-            )
-        space.seed(seed)
-        self._log_prob = -np.log(np.asarray(sizes, np.float64)).sum()
+            self._space = env.action_space
+        self._log_prob = -sum(_log_size(part, env_id) for part in leaves(tree_of(self._space)).values())
+        self._space.seed(seed)
 
-    def act(self, obs: Any, state: State | None, reward: Any = None) -> tuple[np.ndarray, State]:
-        actions = np.stack([self._space.sample() for _ in range(rows_in(obs))])
-        return actions, State(log_prob=np.full(len(actions), self._log_prob))
+    def act(self, obs: Any, state: State | None, reward: Any = None) -> tuple[Any, State]:
+        actions = stack_rows([self._space.sample() for _ in range(rows_in(obs))], np.stack)
+        return actions, State(log_prob=np.full(rows_in(obs), self._log_prob))
+
+
+def _log_size(space: gymnasium.Space[Any], env_id: str) -> float:
+    if isinstance(space, gymnasium.spaces.Box) and space.is_bounded() and space.dtype.kind == "f":
+        sizes = (space.high - space.low)[space.high > space.low]
+    elif isinstance(space, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, gymnasium.spaces.Discrete) else space.nvec
+    elif isinstance(space, gymnasium.spaces.MultiBinary):
+        sizes = np.full(space.shape, 2)
+    else:
+        raise SettingError(f"{env_id} takes actions from {space}. Only bounded boxes and discrete ones are recorded.")
+    return np.log(np.asarray(sizes, np.float64)).sum()
 
 
 def record(
@@ -91,8 +94,9 @@ def write(columns: dict[str, Any], target: Path) -> OfflineDataset:
                         file[leaf] = values
             draft.write_bytes(content.getbuffer())
         elif target.suffix == ".npz":
-            if isinstance(columns["obs"], dict | tuple):
-                raise SettingError("Nested observations do not fit in .npz. Name a .hdf5 file or a folder.")
+            for name, called in (("obs", "observations"), ("action", "actions")):
+                if isinstance(columns[name], dict | tuple):
+                    raise SettingError(f"Nested {called} do not fit in .npz. Name a .hdf5 file or a folder.")
             np.savez(draft, **columns)
         else:
             folder.write(dataset, draft, [])

@@ -10,10 +10,12 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from ding_ext.acting.action_spaces import EnvActions, is_nested
 from ding_ext.errors import DataError, SettingError, describe
 from ding_ext.settings import Settings
-from ding_ext.spec.actions import ContinuousActions
+from ding_ext.spec.actions import Actions, ContinuousActions
 from ding_ext.spec.inputs import require_shapes
+from ding_ext.spec.labels import are_texts, listed
 from ding_ext.spec.processor import Processor
 from ding_ext.tree import stack_rows
 
@@ -123,6 +125,12 @@ def check_spaces(env: gymnasium.Env, name: str, processor: Processor, settings: 
         except DataError as error:
             raise SettingError(f"{name} does not match the data. {error}") from None
     space, actions = env.action_space, processor.actions
+    if is_nested(space) or actions.space.is_mixed:
+        try:
+            _check_parts(space, actions)
+        except DataError as error:
+            raise SettingError(f"{name} takes actions from {space}, which do not match the data's. {error}") from None
+        return
     logged = list(np.shape(actions.space.choices[0])) if actions.space.choices else actions.shape
     continuous = isinstance(space, spaces.Box)
     if logged is not None and (continuous == actions.discrete or np.prod(space.shape or ()) != np.prod(logged)):
@@ -130,6 +138,22 @@ def check_spaces(env: gymnasium.Env, name: str, processor: Processor, settings: 
         raise SettingError(f"{name} takes actions from {space}, but the data's are {kind}, of shape {logged}.")
     if isinstance(space, spaces.Box) and isinstance(actions, ContinuousActions) and settings.env_actions is None:
         _refuse_other_unit(space, name, actions)
+
+
+def _check_parts(space: spaces.Space[Any], actions: Actions) -> None:
+    own = actions.space
+    size = np.size(own.choices[0]) if own.choices else int(np.prod(actions.shape or ()))
+    if isinstance(space, spaces.Dict) and not own.parts:
+        raise DataError("The data does not name its action's parts.")
+    found = EnvActions(space, own.parts)
+    if len(found.columns) != size:
+        raise DataError(f"It takes {len(found.columns)} values, and the data has {size}.")
+    for part, place in zip(found.columns, found.order, strict=True):
+        labels, called = own.labels[place] if own.labels else (), own.parts[place] if own.parts else place
+        if not (isinstance(part, spaces.Box) or labels or actions.discrete):
+            raise DataError(f"The data's part {called} is an amount. Name it: --column category={called}.")
+        if isinstance(part, spaces.Discrete) and not are_texts(labels) and not all(map(part.contains, labels)):
+            raise DataError(f"The data's part {called} takes {listed(labels)}.")
 
 
 def _refuse_other_unit(space: spaces.Box, name: str, actions: ContinuousActions) -> None:

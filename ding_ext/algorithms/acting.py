@@ -9,7 +9,13 @@ from torch.distributions import Categorical, Independent, Normal
 
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.distributions import ActionDistribution, Discrete, TruncatedGaussian, epsilon_greedy
+from ding_ext.algorithms.distributions import (
+    ActionDistribution,
+    Discrete,
+    NoisyParts,
+    TruncatedGaussian,
+    epsilon_greedy,
+)
 from ding_ext.errors import SettingError
 from ding_ext.settings import lookup
 from ding_ext.tree import Tree, leaves, map_tree
@@ -31,6 +37,8 @@ def acts_without_change(algorithm: Algorithm) -> bool:
 @torch.no_grad()
 def greedy(algorithm: Algorithm, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
     """Return (B, ...) actions, or None from a policy whose eval mode gives none."""
+    if adapter_of(algorithm).label_counts:
+        return adapter_of(algorithm).mixed_policy(obs, None if mask is None else usable(mask)).mode()
     if adapter_of(algorithm).acts_as_declared:
         if mask is not None and (values := masked_values(algorithm, obs, mask)) is not None:
             return values.argmax(1)
@@ -99,6 +107,11 @@ def exploring(
     actions: the chance of a uniformly random action, or a standard deviation.
     """
     bound, discrete = 1.0 if bounded else math.inf, not best.is_floating_point()
+    if counts := adapter_of(algorithm).label_counts:
+        mask = None if mask is None else usable(mask)
+        if noise is None:
+            return adapter_of(algorithm).mixed_policy(obs, mask)
+        return NoisyParts(best, counts, noise, bound, mask)
     if discrete and (best.ndim > 1 or not action_count(algorithm)):
         raise SettingError("To explore, a discrete policy needs one number as its policy.model.action_shape.")
     own = algorithm.distribution(obs) if noise is None and adapter_of(algorithm).acts_as_declared else None

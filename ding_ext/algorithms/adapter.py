@@ -3,7 +3,7 @@
 DI-engine keeps a policy's state in private attributes. Only this file, `PolicyView` and `di_engine/` read them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -17,6 +17,7 @@ from ding_ext.algorithms import batches
 from ding_ext.algorithms.base import Algorithm, PolicyView
 from ding_ext.algorithms.builder import Builder
 from ding_ext.algorithms.changes import Changes
+from ding_ext.algorithms.distributions import MixedPolicy
 from ding_ext.algorithms.engine import Engine
 from ding_ext.algorithms.memory import Memory, is_recurrent
 from ding_ext.algorithms.outputs import Outputs, finished
@@ -195,6 +196,15 @@ class Adapter(Builder, PolicyView):
     @cached_property
     def memory(self) -> Memory | None:
         return Memory(self.algorithm) if is_recurrent(self.algorithm_class) else None
+
+    @property
+    def label_counts(self) -> Sequence[int]:
+        """The widths of the one-hots of a mixed action; none for any other."""
+        return lookup(self.cfg, "model.label_counts", default=()) if self.takes_mixed else ()
+
+    def mixed_policy(self, obs: Tree, mask: Tensor | None) -> MixedPolicy:
+        """What the policy does at these observations, if it has `label_counts`."""
+        raise NotImplementedError
 
     def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
         raise NotImplementedError

@@ -26,6 +26,8 @@ class Builder:
 
     #: Whether the model takes an observation that is one image. DI-engine's do only with discrete actions.
     takes_images: ClassVar[bool] = False
+    #: Whether it learns mixed actions. Its model then takes `label_counts`, and its adapter has `mixed_policy`.
+    takes_mixed: ClassVar[bool] = False
     #: The command's defaults under `offline`.
     offline_defaults: ClassVar[Config] = {}
     #: How rewards are brought to a size of one: by their root mean square, or centred too where that is safe.
@@ -79,6 +81,8 @@ class Builder:
             model["discrete"] = log.discrete
         if log.images:
             model["images"] = log.images
+        if log.label_counts:
+            model["label_counts"] = list(log.label_counts)
         return {"model": model}
 
     def check(self, cfg: Config) -> None:

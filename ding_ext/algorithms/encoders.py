@@ -100,8 +100,11 @@ class MLPModel(EncodingModel):
         images: Images | None = None,
         encoder: str | None = None,
         shift: int | None = None,
+        label_counts: Sequence[int] = (),
     ) -> None:
         super().__init__(obs_shape, images, encoder, shift)
+        #: The widths of a mixed action's one-hots.
+        self.label_counts = tuple(label_counts)
         self.add_networks(self.obs_size, squeeze(action_shape), hidden_sizes)
 
     def add_networks(self, obs_size: int, action_size: int, hidden_sizes: Sequence[int]) -> None:

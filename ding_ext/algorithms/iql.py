@@ -11,6 +11,7 @@ from torch.distributions import Normal
 
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.distributions import MixedPolicy
 from ding_ext.algorithms.encoders import IMAGE_SETTINGS, MLPModel, encoded, features
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import TwinCritic, mlp
@@ -18,6 +19,8 @@ from ding_ext.algorithms.policy import DeclaredPolicy
 from ding_ext.algorithms.registry import default_config, describes
 from ding_ext.algorithms.settings import TD_SETTINGS, LogInfo, Setting, batch_size, learning_rate
 from ding_ext.data.dataset.views import Batch
+from ding_ext.models.mixed import MixedActor
+from ding_ext.spec.spec import MASK
 from ding_ext.tree import Tree
 
 #: This share of the rewards' mean counts as spread, so that the advantages of constant rewards are not blown up.
@@ -34,8 +37,12 @@ class IQLModel(MLPModel):
     """A Gaussian actor with a squashed mean and one deviation for all states, twin critics and a state value."""
 
     def add_networks(self, obs_size: int, action_size: int, hidden_sizes: Sequence[int]) -> None:
-        self.actor = mlp(obs_size, *hidden_sizes, action_size)
-        self.log_std = nn.Parameter(torch.zeros(action_size))
+        self.actor: nn.Module
+        if self.label_counts:
+            self.actor = MixedActor(obs_size, hidden_sizes, self.label_counts, action_size)
+        else:
+            self.actor = mlp(obs_size, *hidden_sizes, action_size)
+            self.log_std = nn.Parameter(torch.zeros(action_size))
         self.critic = TwinCritic(obs_size + action_size, *hidden_sizes)
         self.value = mlp(obs_size, *hidden_sizes, 1)
 
@@ -43,6 +50,8 @@ class IQLModel(MLPModel):
         return getattr(self, mode)(inputs)
 
     def compute_actor(self, obs: Tensor) -> dict[str, Tensor]:
+        if self.label_counts:
+            return {"action": self.actor(obs)[0]}
         return {"action": self.actor(obs).tanh(), "log_std": self.log_std.clamp(-5, 2)}
 
     def compute_critic(self, inputs: dict[str, Tensor]) -> dict[str, list[Tensor]]:
@@ -53,7 +62,7 @@ class IQLModel(MLPModel):
 
 
 class IQLPolicy(DeclaredPolicy):
-    """For continuous actions in [-1, 1]."""
+    """For continuous actions in [-1, 1], or mixed ones."""
 
     def _monitor_vars_learn(self) -> list[str]:
         return ["total_loss", "critic_loss", "value_loss", "actor_loss", "q_value"]
@@ -114,15 +123,20 @@ class IQL(Algorithm):
         first, second = model.compute_critic({"obs": obs, "action": action})["q_value"]
         critic_loss = (first - target).square() + (second - target).square()
 
-        actor = model.compute_actor(obs)
-        distance = (action - actor["action"]) * (-actor["log_std"]).exp()
-        log_likelihood = -(distance.square() / 2 + actor["log_std"] + math.log(2 * math.pi) / 2).sum(1)
+        log_likelihood = self._log_likelihood(obs, action, batch.get(MASK))
         sharpness = learn.inverse_temperature * learn.get("advantage_scale", 1.0)
         actor_loss = -(sharpness * advantage.detach()).exp().clamp(max=learn.max_weight) * log_likelihood
 
         by_row = {"value_loss": value_loss, "critic_loss": critic_loss, "actor_loss": actor_loss}
         losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
         return with_total({**losses, "q_value": logged_value.mean(), **self.priorities([first, second], target)})
+
+    def _log_likelihood(self, obs: Tensor, action: Tensor, mask: Tensor | None) -> Tensor:
+        if self.cfg.model.get("label_counts"):
+            return self.model.actor.log_likelihood(obs, action, mask)
+        actor = self.model.compute_actor(obs)
+        distance = (action - actor["action"]) * (-actor["log_std"]).exp()
+        return -(distance.square() / 2 + actor["log_std"] + math.log(2 * math.pi) / 2).sum(1)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)
@@ -144,6 +158,10 @@ class IQL(Algorithm):
 
 class IQLAdapter(Adapter, of=IQL):
     anneals_regularisation = False
+    takes_mixed = True
+
+    def mixed_policy(self, obs: Tree, mask: Tensor | None) -> MixedPolicy:
+        return MixedPolicy(self.model.actor, features(self.model, obs), mask)
 
 
 IQLPolicy.config = {**default_config(IQL), "type": "iql"}

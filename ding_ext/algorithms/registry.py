@@ -13,7 +13,7 @@ from torch import nn
 
 from ding_ext import algorithms
 from ding_ext.algorithms import BUILT_IN
-from ding_ext.algorithms.adapter import Generic, attached_algorithm, own_method
+from ding_ext.algorithms.adapter import Generic, attached_algorithm, builder_of, own_method
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.memory import is_recurrent
 from ding_ext.algorithms.policy import DeclaredPolicy
@@ -135,6 +135,11 @@ def load_built_in() -> None:
 def named_algorithms() -> dict[str, type[Algorithm]]:
     load_built_in()
     return {name: _by_name[name].algorithm for name in (*BUILT_IN, *_by_name)}
+
+
+def learns_mixed(algorithm: type[Algorithm]) -> bool:
+    """A subclass has losses and networks of its own, which know nothing of labels beside numbers."""
+    return builder_of(algorithm).takes_mixed and algorithm.__module__.startswith(f"{__package__}.")
 
 
 def algorithm_class_of(policy_class: type) -> type[Algorithm]:

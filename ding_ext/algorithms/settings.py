@@ -50,6 +50,8 @@ class LogInfo:
     timed: bool
     #: Each picture's name and shape, where the policy gets them apart. `obs_shape` is then the size of the rest.
     images: Sequence[Any] = ()
+    #: For a mixed action, the widths of its one-hots. `action_shape` counts those and the numbers that follow them.
+    label_counts: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import inspect
 import math
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ from ding.utils import MODEL_REGISTRY, import_module
 from easydict import EasyDict
 
 from ding_ext.algorithms.adapter import builder_of
-from ding_ext.algorithms.registry import Entry, named_algorithms
+from ding_ext.algorithms.registry import Entry, learns_mixed, named_algorithms
 from ding_ext.algorithms.settings import LogInfo, check_values
 from ding_ext.data.dataset.fitting import mask_column
 from ding_ext.data.dataset.offline import OfflineDataset, weighted_moments
@@ -22,6 +23,8 @@ from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config
 from ding_ext.settings import Settings, lookup
 from ding_ext.spec import images
+from ding_ext.spec.actions import MixedActions
+from ding_ext.spec.labels import listed
 from ding_ext.tree import leaves
 
 #: DI-engine's convolutional encoder needs images at least this large.
@@ -30,8 +33,14 @@ _SMALLEST_IMAGE = 36
 
 def require_fit(name: str, entry: Entry, dataset: OfflineDataset, discrete: bool) -> None:
     kind, spec = "discrete" if discrete else "continuous", entry.algorithm.batch_spec
+    space, known = dataset.log.spec.action, named_algorithms()
+    if space.is_mixed and not (learns_mixed(entry.algorithm) and entry.exact):
+        raise SettingError(
+            f"The action has parts with labels ({listed([*compress(space.parts, space.labels)])}), which {name} cannot "
+            f"learn. These can: {', '.join(each for each in known if learns_mixed(known[each]))}."
+        )
     if entry.algorithm.actions not in (kind, "both"):
-        fitting = [each for each, algorithm in named_algorithms().items() if algorithm.actions in (kind, "both")]
+        fitting = [each for each, algorithm in known.items() if algorithm.actions in (kind, "both")]
         raise SettingError(
             f"The data has {kind} actions, which {name} cannot learn. These can: {', '.join(fitting)}. "
             "If the actions' stored type misleads, pass --discrete or --continuous."
@@ -47,8 +56,10 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
     chunk = settings and settings.action_chunk
     high, rewards = action_range(dataset)[1], dataset.log.rewards
     discrete, mask = high.dtype.kind != "f", mask_column(dataset.log)
-    if chunk and discrete:
-        raise SettingError("offline.action_chunk is for continuous actions, and the log's are discrete.")
+    mixed = MixedActions(dataset.log.spec.action) if dataset.log.spec.action.is_mixed else None
+    if chunk and (discrete or mixed):
+        kind = "mixed" if mixed else "discrete"
+        raise SettingError(f"offline.action_chunk is for continuous actions, and the log's are {kind}.")
     count = len(dataset.log.spec.action.choices) or (mask.shape[1] if mask is not None else (high + 1).tolist())
     unusual = int(np.count_nonzero(rewards != np.median(rewards)))
     moments = None
@@ -59,7 +70,8 @@ def log_info(dataset: OfflineDataset, settings: Settings | None = None) -> LogIn
     return LogInfo(
         reward_moments=moments,
         obs_shape=math.prod(obs_shape) if len(obs_shape) < 2 else obs_shape,
-        action_shape=count if discrete else high.size * (chunk or 1),
+        action_shape=mixed.width if mixed else count if discrete else high.size * (chunk or 1),
+        label_counts=mixed.label_counts if mixed else (),
         images=pictures,
         discrete=discrete,
         returns=dataset.episode_returns,

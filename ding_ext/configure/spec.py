@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_ext.algorithms.adapter import builder_of
-from ding_ext.algorithms.registry import Entry
+from ding_ext.algorithms.registry import Entry, learns_mixed
 from ding_ext.config.files import Config, Origin, undotted
 from ding_ext.config.plain import decode, flatten
 from ding_ext.data.dataset import fitting
@@ -69,9 +69,10 @@ def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Spec:
     sized = lookup(given, "policy.model.obs_shape", "policy.model.state_dim") is not None
     spec = fitting.with_features(log, find_levels=not own_model and not sized)
     takes = "continuous" if lookup(given, "policy.continuous", "policy.model.continuous") else algorithm.actions
-    if fitting.has_choices(log, takes if ours or takes != "both" else "continuous", offline.get("discrete")):
-        heads: Any = lookup(given, "policy.model.action_shape", "policy.model.act_dim", default=own_model or None)
-        spec = fitting.with_choices(spec, log, heads)
+    takes = takes if ours or takes != "both" else "continuous"
+    heads: Any = lookup(given, "policy.model.action_shape", "policy.model.act_dim", default=own_model or None)
+    mixes = ours and learns_mixed(algorithm) and heads is None and not offline.get("action_chunk")
+    spec = fitting.with_actions(spec, log, takes, mixes, offline.get("discrete"), heads)
     spec = fitting.with_history(spec, log, offline.get("history", 0))
     reads_rewards = ours and "reward" in builder_of(algorithm).batch_spec_for(given["policy"]).columns
     if reads_rewards and not set(offline) & set(_OF_REWARDS):

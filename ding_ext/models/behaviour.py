@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ding_ext.models.fitting import Advance, fit_rows
 from ding_ext.models.networks import LinearPart, bounded_log_std, ensemble
+from ding_ext.spec.actions import Actions, MixedActions
 from ding_ext.upload import send
 
 _COMPONENTS, _LINEAR_SAMPLE = 4, 20_000
@@ -82,7 +83,67 @@ class Numbers(nn.Module):
         return parts[..., 0], centre + unit * (mean + offsets), bounded_log_std(log_std).clamp(min=-4) + unit.log()
 
 
-ActionKind: TypeAlias = Labels | Numbers
+class Mixed(nn.Module):
+    """(B, parts) actions as a log stores them. Each component of a mixture has a softmax for each part with labels and
+    a Gaussian for each number, so that the parts depend on one another through the component.
+    """
+
+    def __init__(self, actions: MixedActions) -> None:
+        super().__init__()
+        self._actions, self._labels = actions, sum(actions.label_counts)
+        self._components = min(2 + math.prod(actions.label_counts), 2 * _COMPONENTS)
+        self.log_scale = actions.log_volume
+        self.inputs = actions.width
+        self.outputs = self._components * (1 + 2 * self.inputs - self._labels)
+
+    def encode(self, action: Tensor) -> Tensor:
+        return self._actions.encode(action)
+
+    def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
+        """With the numbers' density as `Numbers` has it."""
+        (logits, labels, mean, log_std), encoded = self._mixture(outputs), self.encode(action)[:, None]
+        errors = (encoded[..., self._labels :] - mean) / log_std.exp()
+        of_numbers = -(errors.square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(2)
+        of_labels = (encoded[..., : self._labels] * labels).sum(2)
+        return (logits.log_softmax(1) + of_labels + of_numbers).logsumexp(1)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        logits, labels, mean, _ = self._mixture(outputs)
+        return (logits.softmax(1)[..., None] * torch.cat([labels.exp(), mean.clamp(-1, 1)], 2)).sum(1)
+
+    def sample(self, outputs: Tensor, mask: Tensor | None, noise: torch.Generator) -> Tensor:
+        logits, labels, mean, log_std = self._mixture(outputs.cpu())
+        first, *others = labels.split(self._actions.label_counts, 2)
+        first = first if mask is None else first.masked_fill(~mask[:, None], -1e9)
+        weights = (logits + first.logsumexp(2)).softmax(1)
+        chosen = torch.arange(len(mean)), torch.multinomial(weights, 1, generator=noise)[:, 0]
+        one_hots = [
+            functional.one_hot(torch.multinomial(part[chosen].softmax(1), 1, generator=noise)[:, 0], part.shape[2])
+            for part in (first, *others)
+        ]
+        numbers = torch.normal(mean[chosen], log_std[chosen].exp(), generator=noise).clamp(-1, 1)
+        return self._actions.decode(torch.cat([*one_hots, numbers], 1))
+
+    def _mixture(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The components' logits, their labels' log probabilities, and their numbers' means and log deviations."""
+        parts, centre, unit = outputs[:, None].split([self.outputs, self.inputs, self.inputs], 2)
+        centre, unit, numbers = centre[..., self._labels :], unit[..., self._labels :], self.inputs - self._labels
+        widths = [1, *self._actions.label_counts, numbers, numbers]
+        logits, *labels, mean, log_std = parts.reshape(len(outputs), self._components, -1).split(widths, 2)
+        # The components start apart: each leans to another label, and to other numbers.
+        places = torch.arange(self._components, device=outputs.device)
+        leanings = (2 * functional.one_hot(places % each.shape[2], each.shape[2]) for each in labels)
+        labels = [(each + leaning).log_softmax(2) for each, leaning in zip(labels, leanings, strict=True)]
+        mean = centre + unit * (mean + (2 * places / (self._components - 1) - 1)[:, None])
+        return logits[..., 0], torch.cat(labels, 2), mean, bounded_log_std(log_std).clamp(min=-4) + unit.log()
+
+
+ActionKind: TypeAlias = Labels | Numbers | Mixed
+
+
+def action_kind(actions: Actions, logged: Tensor, labels: int) -> ActionKind:
+    """For `logged` actions as a log stores them, which are of that many discrete ones, or 0."""
+    return Mixed(actions) if isinstance(actions, MixedActions) else Labels(labels) if labels else Numbers(logged)
 
 
 class BehaviourPolicy(nn.Module):
@@ -92,7 +153,7 @@ class BehaviourPolicy(nn.Module):
         self.actions = actions
         self.encoder = encoder or nn.Identity()
         self.network = ensemble(1, [inputs, width, width, actions.outputs])
-        self.linear = LinearPart(1, inputs, actions.inputs) if isinstance(actions, Numbers) else None
+        self.linear = LinearPart(1, inputs, actions.inputs) if not isinstance(actions, Labels) else None
 
     def fit(self, state: Tensor, action: Tensor, weights: Tensor | None, updates: int, advance: Advance) -> None:
         if self.linear is not None and len(state) > 2:

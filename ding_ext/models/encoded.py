@@ -10,7 +10,7 @@ from torch import Tensor
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.order import permutation
-from ding_ext.models.behaviour import Labels, Numbers
+from ding_ext.models.behaviour import action_kind
 from ding_ext.models.dynamics import MEMBERS, Steps
 from ding_ext.models.history import History
 from ding_ext.models.rewards import RewardHead
@@ -49,7 +49,7 @@ class EncodedLog:
         lengths = data.episode_lengths
         state, next_state = self.coding.encode(now, following, lengths)
         action = batch["action"] if labels else batch["action"].reshape(len(now), -1)
-        self.actions = Labels(labels) if labels else Numbers(action)
+        self.actions = action_kind(processor.actions, action, labels)
         self.rewards = RewardHead(batch["reward"], len(lengths))
         #: With no history in front of the states.
         self.steps = Steps(state, action, batch["reward"], next_state, batch["done"].float())

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 
+from ding_ext.acting.action_spaces import EnvActions, mask_among
 from ding_ext.acting.actor import Actor, Exploration
 from ding_ext.acting.environments import as_gymnasium, check_spaces, make_env, rescale_actions
 from ding_ext.acting.rollout import State
@@ -57,6 +57,8 @@ class Player:
             if self._settings.env_actions == "rescaled":
                 self._env = rescale_actions(self._env, self._name)
             check_spaces(self._env, self._name, processor, self._settings)
+        self._actions = EnvActions(self._env.action_space, processor.spec.action.parts)
+        self._bounds = self._actions.bounds()
         #: The present observation and its mask as they are stored, or None between episodes.
         self._now: dict[str, Tree] | None = None
         self._state = State()
@@ -149,10 +151,8 @@ class Player:
         return self._clipped(state.action)[0]
 
     def _clipped(self, actions: torch.Tensor) -> np.ndarray:
-        values, space = actions.numpy(), self._env.action_space
-        if isinstance(space, gymnasium.spaces.Box):
-            values = values.reshape(-1, *space.shape).clip(space.low, space.high).reshape(values.shape)
-        return values.astype(np.float32)
+        values = actions.numpy()
+        return values.reshape(-1, self._bounds.shape[1]).clip(*self._bounds).reshape(values.shape).astype(np.float32)
 
     @contextmanager
     def _acting(self, seed: int) -> Iterator[None]:
@@ -171,12 +171,11 @@ class Player:
                 vars(module)["training"] = True
 
     def _take(self, action: np.ndarray, weights: int) -> np.ndarray:
-        now, state, space = self._now, self._state, self._env.action_space
+        now, state = self._now, self._state
         assert now is not None
-        choices = self._processor.spec.action.choices
-        given = np.array(choices[int(action)] if choices else action)
+        given = slice_rows(self._actions.shaped(self._processor.actions.logged(np.array([action]))), 0)
         with self._globals:
-            result = self._deadline(self._env.step, given.reshape(space.shape) if space.shape else given.item())
+            result = self._deadline(self._env.step, self._actions.taken(given))
         obs, reward, terminated, truncated, info = result
         with np.errstate(over="ignore"):
             if not np.isfinite(reward := np.asarray(reward, np.float32).reshape(())):
@@ -206,7 +205,7 @@ class Player:
         batch: Any = {name: [cell] for name, cell in given.items()} if is_row else stack_rows([given], np.stack)
         if spec.mask is not None and spec.has_mask_column:
             last_mask = None if last is None or (is_row and has_own_mask(given, spec.mask)) else last[MASK]
-            if (mask := info.get(MASK, last_mask)) is not None:
+            if (mask := mask_among(info.get(MASK, last_mask))) is not None:
                 batch = {"obs": batch, MASK: mask[None] if isinstance(mask, np.ndarray) else [mask]}
         observation = read(batch, self._processor, labels, may_be_final=True)
         obs = map_tree(lambda part: part.numpy(), observation.obs)

@@ -31,6 +31,10 @@ def places_in(known: Sequence[Any], labels: Sequence[Any]) -> np.ndarray:
     return np.array([index.get(_key(label), UNSEEN) for label in labels], np.int64)
 
 
+def are_texts(labels: Sequence[Any]) -> bool:
+    return bool(labels) and isinstance(labels[0], str)
+
+
 def union(first: Sequence[Any], second: Sequence[Any]) -> tuple[Any, ...]:
     """The labels of both, sorted, and spelled as in `first`."""
     labels = {_key(label): label for label in (*second, *first)}
@@ -66,4 +70,6 @@ def listed(labels: Sequence[Any], most: int = 8) -> str:
 
 
 def _key(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return tuple(map(_key, label))
     return folded(label) if isinstance(label, str) else label

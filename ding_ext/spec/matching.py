@@ -1,11 +1,13 @@
 """Matches one log's features and actions to another spec's, by name: a trained policy's, or one that logs share."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ding_ext.errors import DataError, warn_once
+from ding_ext.spec import parts
 from ding_ext.spec.features.base import Converter, Feature
 from ding_ext.spec.labels import UNSEEN, order_by_name, places_in, union
 from ding_ext.spec.spec import ActionSpace, Spec
@@ -18,6 +20,10 @@ def shared_spec(first: Spec, other: Spec) -> Spec:
     if (matches := _matches(other, first)) is not None:
         features = [own.joined(theirs) for own, (theirs, _) in zip(first.features, matches, strict=True)]
         first = replace(first, features=tuple(features), precise=first.precise or other.precise)
+    if first.action.labels and len(first.action.labels) == len(other.action.labels):
+        order = order_by_name(other.action.parts, first.action.parts, "action") or range(len(first.action.labels))
+        pairs = zip(first.action.labels, (other.action.labels[place] for place in order), strict=True)
+        first = first.with_action(labels=tuple(own and theirs and union(own, theirs) for own, theirs in pairs))
     return first.with_choices(union(first.action.choices, other.action.choices))
 
 
@@ -43,6 +49,8 @@ def observation_converters(source: Spec, target: Spec) -> dict[str, Converter]:
 
 
 def action_converter(source: ActionSpace, target: ActionSpace) -> Converter | None:
+    if source.by_name or target.by_name or target.is_mixed:
+        return None if source == target else partial(_in_parts_of, source, target)
     order = order_by_name(source.parts, target.parts, "action") if source.parts and target.parts else None
     order = None if order is None or order == sorted(order) else order
     if source.choices == target.choices and not (order and source.choices):
@@ -68,12 +76,26 @@ def action_converter(source: ActionSpace, target: ActionSpace) -> Converter | No
     return to_indices
 
 
+def _in_parts_of(source: ActionSpace, target: ActionSpace, actions: np.ndarray) -> np.ndarray:
+    actions = parts.stored_choices(source)[actions] if source.choices and not source.is_text else actions
+    if not target.labels:  # its actions are plain numbers, whatever this log calls them
+        target = replace(target, labels=((),) * len(target.parts or source.parts))
+    actions = parts.recoded(source, target, actions)
+    if not target.choices:
+        return actions
+    combinations, inverse = distinct_actions(actions.astype(np.int64))
+    taken = tuple(parts.spelled(target, np.ravel(each).tolist()) for each in combinations)
+    convert = action_converter(ActionSpace(choices=taken), ActionSpace(choices=target.choices))
+    return inverse if convert is None else convert(inverse)
+
+
 def mask_converter(source: ActionSpace, target: ActionSpace) -> Converter | None:
-    if not source.choices or not target.choices or source.choices == target.choices:
+    own, wanted = source.mask_labels, target.mask_labels
+    if not own or not wanted or own == wanted:
         return None
-    places = places_in(source.choices, target.choices)
+    places = places_in(own, wanted)
     if (places == UNSEEN).any():
-        warn_once(f"The log's mask says nothing of {target.choices[places.argmin()]!r}, so it is forbidden.")
+        warn_once(f"The log's mask says nothing of {wanted[places.argmin()]!r}, so it is forbidden.")
     return lambda mask: (mask[:, places] != 0) & (places != UNSEEN)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_ext.errors import DataError
-from ding_ext.spec.actions import Actions, ContinuousActions, DiscreteActions
+from ding_ext.spec.actions import Actions, ContinuousActions, DiscreteActions, numbers_kind
 from ding_ext.spec.features import KINDS
 from ding_ext.spec.history import HISTORY, NEXT_HISTORY
 from ding_ext.spec.spec import MASK, NEXT_MASK, Spec, from_json
@@ -127,7 +127,7 @@ class Processor(nn.Module):
         common = (spec or Spec()).action, state["action_shape"], state["chunk"]
         actions: Actions = DiscreteActions(*common)
         if not state["discrete"]:
-            actions = ContinuousActions(*common, state["action_scale"], state["action_bounds"])
+            actions = numbers_kind(common[0])(*common, state["action_scale"], state["action_bounds"])
         scales = {
             name: Scale(offset, std, state["obs_compressed"].get(name))
             for name, (offset, std) in state["obs_scales"].items()

@@ -32,6 +32,24 @@ class ActionSpace:
     names: tuple[str, ...] = ()
     #: The logged action that each index stands for: a text, a number or a tuple. With none, actions are as logged.
     choices: tuple[Any, ...] = ()
+    #: If it has parts by name, or some have labels: each part's texts or whole numbers, and none for a number.
+    labels: tuple[tuple[Any, ...], ...] = ()
+    #: Whether a policy gives it as a DataFrame of its parts.
+    by_name: bool = False
+    #: The place of the part that the mask is for.
+    masked: int | None = None
+    #: Whether the policy learns its whole-number labels as amounts, and rounds to the nearest.
+    rounded: bool = False
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the policy chooses labels part by part, and not from a list of whole actions."""
+        return any(self.labels) and not self.choices and not self.rounded
+
+    @property
+    def mask_labels(self) -> tuple[Any, ...]:
+        """What a mask's flags stand for, if not for 0, 1 and so on."""
+        return self.choices if self.masked is None else self.labels[self.masked]
 
     @property
     def is_text(self) -> bool:
@@ -103,7 +121,9 @@ class Spec:
     @property
     def is_plain(self) -> bool:
         """Whether the log's numbers say all, and this only adds their names."""
-        return not (self.has_text_or_gaps or self.action.choices or self.objective.cost or self.precise)
+        return not (
+            self.has_text_or_gaps or self.action.choices or self.action.by_name or self.objective.cost or self.precise
+        )
 
     def spans(self) -> Iterator[tuple[Feature, slice]]:
         """Each of a table's features, with its place in a flat observation."""
@@ -124,19 +144,25 @@ class Spec:
     def with_choices(self, choices: Any) -> Spec:
         return replace(self, action=replace(self.action, choices=tuple(choices)))
 
+    def with_action(self, **changes: Any) -> Spec:
+        return replace(self, action=replace(self.action, **changes))
+
     def to_json(self) -> str:
         features = [{"name": each.name, "kind": each.kind, **asdict(each)} for each in self.features]
         parts = {"": self, "action": self.action, "objective": self.objective, "mask": self.mask or Mask("")}
         stored = {key: vars(parts[part])[name] for part, keys in _STORED.items() for key, name in keys.items()}
+        stored = {key: value for key, value in stored.items() if self.action.labels or key not in _OF_PARTS}
         if self.history is not None:
             stored[HISTORY] = asdict(self.history)
         return json.dumps({"features": features, **stored, "mask": stored["mask"] or None}, ensure_ascii=False)
 
 
+#: These are stored only for an action that has parts.
+_OF_PARTS = {"action_labels": "labels", "action_by_name": "by_name", "masked_part": "masked", "rounded": "rounded"}
 #: The stored keys, for each part of a spec, with the field that each one fills.
 _STORED = {
     "": {"table": "table", "precise": "precise", "timed": "timed"},
-    "action": {"action": "name", "action_names": "names", "choices": "choices"},
+    "action": {"action": "name", "action_names": "names", "choices": "choices", **_OF_PARTS},
     "mask": {"mask": "name", "mask_lists": "lists", "mask_columns": "columns", "mask_order": "order"},
     "objective": {
         "payoff": "name",

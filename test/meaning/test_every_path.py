@@ -72,7 +72,9 @@ def by_training(table, rows):
             actions = adapter.act_with_noise(batch["obs"], noise_for(policy, len(rows)))
         else:
             actions = greedy(algorithm, batch["obs"], mask)
-    return processor.actions.as_logged(actions)
+    return processor.actions.logged(
+        (processor.actions.decode(actions) if actions.is_floating_point() else actions).numpy()
+    )
 
 
 def by_playing(table, rows):

@@ -1,5 +1,6 @@
-"""Behaviour cloning: regress continuous actions, or classify discrete ones."""
+"""Behaviour cloning: regress continuous actions, classify discrete ones, or do both for mixed ones."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,13 +11,16 @@ from torch.distributions import Categorical
 from ding_ext.algorithms.adapter import Adapter, Outputs
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, mask_forbidden
-from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images
+from ding_ext.algorithms.distributions import MixedPolicy
+from ding_ext.algorithms.encoders import IMAGE_SETTINGS, EncodingModel, Images, features
 from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import ENCODER, LogInfo, Setting, batch_size, learning_rate, width
 from ding_ext.data.dataset.views import Batch
+from ding_ext.models.mixed import MixedActor
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
+from ding_ext.spec.spec import MASK
 from ding_ext.tree import Tree, map_tree
 
 
@@ -44,6 +48,24 @@ class PictureBCModel(EncodingModel):
         return {"action": outputs.tanh()[:, 0] if outputs.shape[1] == 1 else outputs.tanh()}
 
 
+class MixedBCModel(EncodingModel):
+    def __init__(
+        self,
+        obs_shape: Any,
+        action_shape: int,
+        label_counts: Sequence[int],
+        actor_head_hidden_size: int = 256,
+        images: Images | None = None,
+        encoder: str | None = None,
+        shift: int | None = None,
+    ) -> None:
+        super().__init__(obs_shape, images, encoder, shift)
+        self.actor = MixedActor(self.obs_size, [actor_head_hidden_size] * 2, label_counts, action_shape)
+
+    def forward(self, obs: Tree) -> dict[str, Tensor]:
+        return {"action": self.actor(features(self, obs))[0]}
+
+
 @describes(BehaviourCloningPolicy, "bc")
 class BC(Algorithm):
     actions = "both"
@@ -60,6 +82,9 @@ class BC(Algorithm):
     }
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
+        if isinstance(model := self.model, MixedBCModel):
+            errors = -model.actor.log_likelihood(features(model, batch["obs"]), batch["action"], batch.get(MASK))
+            return {"total_loss": self.mean(errors, batch)}
         output, action = self.policy._learn_model.forward(batch["obs"]), batch["action"]
         if not self.cfg.continuous:
             errors = nn.functional.cross_entropy(
@@ -92,6 +117,7 @@ class BC(Algorithm):
 class BCAdapter(Adapter, of=BC):
     takes_images = True
     has_encoder = True
+    takes_mixed = True
 
     def needs(self, log: LogInfo) -> dict[str, Any]:
         needs = {**super().needs(log), "continuous": not log.discrete}
@@ -101,7 +127,12 @@ class BCAdapter(Adapter, of=BC):
         return needs
 
     def model_class(self, cfg: Config) -> type[nn.Module] | None:
+        if lookup(cfg, "model.label_counts"):
+            return MixedBCModel
         return PictureBCModel if lookup(cfg, "model.images") else None
+
+    def mixed_policy(self, obs: Tree, mask: Tensor | None) -> MixedPolicy:
+        return MixedPolicy(self.model.actor, features(self.model, obs), mask)
 
     def build(self, policy_class: Any, cfg: Any, model: nn.Module | None) -> Any:
         if cfg.learn.optimizer == "SGD" and cfg.learn.weight_decay is None:  # only its Adam takes None

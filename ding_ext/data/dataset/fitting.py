@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
 
 from ding_ext.data.dataset import outliers
 from ding_ext.data.dataset.offline import weighted_moments, whole
-from ding_ext.data.episodes.columns import Column, blocks
+from ding_ext.data.episodes.columns import Column, Mapped, blocks
 from ding_ext.data.episodes.log import Log
 from ding_ext.errors import DataError, warn_once
-from ding_ext.spec import images
+from ding_ext.spec import images, parts
 from ding_ext.spec.features import Category, Feature, Flag, Image, Ordinal
 from ding_ext.spec.features.category import MOST_CATEGORIES
 from ding_ext.spec.history import HistorySpec
@@ -24,15 +25,16 @@ from ding_ext.tree import leaves
 #: A policy that takes either kind of action takes this many whole numbers as choices, though they are stored as floats.
 _FEW_CHOICES = 16
 _FEW_LEVELS = 32
-_EXACT_IN_FLOAT32 = 2**24
+#: An action's parts are chosen each on its own if the log has more combinations of their labels than this.
+_MOST_COMBINATIONS = 256
 
 
 def with_features(log: Log, find_levels: bool) -> Spec:
     """With `find_levels`, an observation or a part of one that is a single number with few values is an Ordinal."""
-    spec, parts = log.spec, leaves(log.columns["obs"], "obs")
-    features = list(spec.features) or [Feature(name, column.shape[1:]) for name, column in parts.items()]
+    spec, seen = log.spec, leaves(log.columns["obs"], "obs")
+    features = list(spec.features) or [Feature(name, column.shape[1:]) for name, column in seen.items()]
     following = leaves(log.columns["next_obs"], "obs")
-    for index, (name, column) in enumerate(parts.items() if len(features) == len(parts) else ()):
+    for index, (name, column) in enumerate(seen.items() if len(features) == len(seen) else ()):
         feature = features[index]
         if type(feature) is not Feature:
             continue
@@ -48,9 +50,13 @@ def with_features(log: Log, find_levels: bool) -> Spec:
 
 
 def mask_of(log: Log) -> Mask | None:
-    obs, actions = log.columns["obs"], log.columns["action"]
-    if actions.dtype.kind == "f" or len(actions.shape) > 1:
-        return None
+    actions = log.columns["action"]
+    is_one_label = actions.dtype.kind != "f" and len(actions.shape) == 1
+    return _logged_mask(log) if is_one_label or log.spec.action.masked is not None else None
+
+
+def _logged_mask(log: Log) -> Mask | None:
+    obs = log.columns["obs"]
     if len(getattr(log.columns.get(MASK), "shape", ())) == 2:
         return log.spec.mask or Mask(MASK)
     is_inside = isinstance(obs, dict) and len(getattr(obs.get(MASK), "shape", ())) == 2
@@ -58,14 +64,93 @@ def mask_of(log: Log) -> Mask | None:
 
 
 def mask_column(log: Log) -> Column | None:
-    if (mask := mask_of(log)) is None:
-        return None
+    return None if (mask := mask_of(log)) is None else _column_of(mask, log)
+
+
+def _column_of(mask: Mask, log: Log) -> Column:
     return log.columns["obs"][MASK] if mask.name == f"obs/{MASK}" else log.columns[MASK]
+
+
+def action_kind(log: Log, discrete: bool | None = None) -> str:
+    """discrete, continuous or mixed: what suits the log, for a policy that can take any."""
+    spec = with_actions(log.spec, log, "both", takes_mixed=True, discrete=discrete)
+    is_listed = spec.action.choices or log.columns["action"].dtype.kind != "f"
+    return "mixed" if spec.action.is_mixed else "discrete" if is_listed else "continuous"
+
+
+def with_actions(
+    spec: Spec, log: Log, takes: str, takes_mixed: bool, discrete: bool | None = None, heads: Any = None
+) -> Spec:
+    """For a policy that `takes` continuous or discrete actions, or both. `heads` is as for `with_choices`."""
+    is_discrete, as_read = has_choices(log, takes, discrete), spec.action
+    labelled = _with_labels(spec, log, discrete)
+    space = labelled.action
+    if not any(space.labels):
+        return with_choices(spec, log, heads) if is_discrete else spec
+    if all(space.labels) and space.masked is None and (is_discrete or (space.by_name and takes != "continuous")):
+        most = _MOST_COMBINATIONS if takes_mixed else MOST_CHOICES
+        if not takes_mixed or (takes != "continuous" and _has_few_actions(log, most)):
+            return with_choices(labelled if space.by_name else spec, log, heads)
+    is_amounts = not any(as_read.labels) or as_read.rounded
+    if is_amounts and not is_discrete and not (takes_mixed and _has_named_columns(spec)):
+        return spec.with_action(labels=space.labels, rounded=True)
+    return labelled
+
+
+def _has_named_columns(spec: Spec) -> bool:
+    return spec.action.by_name or "," in spec.action.name
+
+
+def _has_few_actions(log: Log, most: int) -> bool:
+    found: set[Any] = set()
+    for span in _spans(log.columns["action"]):
+        found.update(distinct_actions(span)[0])
+        if len(found) > most:
+            return False
+    return True
+
+
+def _with_labels(spec: Spec, log: Log, discrete: bool | None) -> Spec:
+    """A part with few whole values has them as its labels. In a vector with no names, only 0 and 1 count as such."""
+    column, space = log.columns["action"], spec.action
+    if space.choices or len(column.shape) != 2 or (column.shape[1] < 2 and not space.by_name):
+        return spec
+    labels, first = list(space.labels or [()] * column.shape[1]), column.span(slice(1000))
+    for place in np.flatnonzero((first == first.round()).all(0)):
+        if labels[place]:
+            continue
+        values = Mapped(column, itemgetter(np.s_[:, place]))
+        found = _distinct([values], _FEW_CHOICES if column.dtype.kind == "f" else MOST_CHOICES)
+        are_codes = _has_named_columns(spec) and discrete is not False and 1 < len(found) <= len(column) // 4
+        if _is_whole(found) and (column.dtype.kind != "f" or are_codes or found.tolist() == [0, 1]):
+            labels[place] = tuple(found.astype(np.int64).tolist())
+    if not any(labels) or (column.dtype.kind != "f" and not all(labels)):
+        return spec
+    spec = spec.with_action(labels=tuple(labels), rounded=False)
+    return _with_masked_part(spec, log) if space.by_name and space.masked is None else spec
+
+
+def _with_masked_part(spec: Spec, log: Log) -> Spec:
+    """An environment's mask is for the part that takes 0, 1 and so on, and keeps to what the mask allows."""
+    if (mask := _logged_mask(log)) is None:
+        return spec
+    flags, actions = (each.span(slice(None)) for each in (_column_of(mask, log), log.columns["action"]))
+    labels, every = list(spec.action.labels), range(flags.shape[1])
+    allowed = {
+        place: float(np.mean(flags[np.arange(len(flags)), actions[:, place].astype(np.int64)] != 0))
+        for place, own in enumerate(labels)
+        if own and all(label in every for label in own)
+    }
+    place = parts.masked_part(spec.action.parts, mask.name, allowed)
+    labels[place] = tuple(every)
+    return replace(spec, mask=mask).with_action(labels=tuple(labels), masked=place)
 
 
 def has_choices(log: Log, takes: str, discrete: bool | None) -> bool:
     """Say whether the actions are discrete, for a policy that `takes` continuous or discrete ones, or both."""
     actions = log.columns["action"]
+    if log.spec.action.by_name:  # its parts have said what they are
+        return bool(log.spec.action.choices)
     if actions.dtype.kind != "f" or takes == "continuous" or discrete is False:
         return actions.dtype.kind != "f"
     if not all(map(_is_whole, _spans(actions))):
@@ -88,9 +173,10 @@ def action_counts(log: Log) -> dict[Any, int]:
             raise DataError(
                 f"The log has over {MOST_CHOICES:,} different actions. If they are amounts, pass --continuous."
             )
-    return {
-        log.spec.action.choices[label] if log.spec.action.choices else label: counts[label] for label in sorted(counts)
-    }
+    space = log.spec.action
+    if space.by_name and not space.choices:
+        return {parts.spelled(space, np.ravel(each).tolist()): counts[each] for each in sorted(counts)}
+    return {space.choices[label] if space.choices else label: counts[label] for label in sorted(counts)}
 
 
 def with_choices(spec: Spec, log: Log, heads: Any) -> Spec:
@@ -152,7 +238,7 @@ def _spans(column: Column) -> Iterator[np.ndarray]:
 
 
 def _is_whole(values: np.ndarray) -> bool:
-    return bool((np.abs(values) < _EXACT_IN_FLOAT32).all() and (values == values.round()).all())
+    return bool((np.abs(values) < parts.EXACT_IN_FLOAT32).all() and (values == values.round()).all())
 
 
 def _distinct(columns: Sequence[Column], most: int) -> np.ndarray:

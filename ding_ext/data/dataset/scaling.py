@@ -16,7 +16,7 @@ from ding_ext.data.table import Table, as_given
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings
 from ding_ext.spec import images
-from ding_ext.spec.actions import Actions, ContinuousActions, DiscreteActions
+from ding_ext.spec.actions import Actions, DiscreteActions, numbers_kind
 from ding_ext.spec.inputs import require_shapes
 from ding_ext.spec.processor import Processor, Scale
 from ding_ext.spec.spec import MASK, Spec
@@ -120,7 +120,7 @@ def _actions(dataset: OfflineDataset, settings: Settings) -> Actions:
         return DiscreteActions(space, list(column.shape[1:]), settings.action_chunk)
     found = outliers.of_actions(dataset).robust
     low, high = (torch.tensor(bound.astype(column.dtype)) for bound in (found.low, found.high))
-    return ContinuousActions.fit(space, low, high, settings.scale_actions, settings.action_chunk)
+    return numbers_kind(space).fit(space, low, high, settings.scale_actions, settings.action_chunk)
 
 
 def _scale(column: Column, dataset: OfflineDataset) -> Scale:

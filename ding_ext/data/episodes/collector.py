@@ -8,11 +8,12 @@ import numpy as np
 
 from ding_ext.cells.arrays import array_of
 from ding_ext.data.episodes.columns import Column, Stored, blocks, spooled
-from ding_ext.data.episodes.pieces import EPISODE, FLAGS, NO_ACTION, STEP, Piece, clean, usual_actions
+from ding_ext.data.episodes.pieces import EPISODE, FLAGS, NO_ACTION, STEP, Piece, clean, parts_of, usual_actions
 from ding_ext.data.episodes.rows import FILE, Rows
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError
-from ding_ext.spec.spec import Objective, Spec
+from ding_ext.spec.labels import listed
+from ding_ext.spec.spec import MOST_CHOICES, ActionSpace, Objective, Spec
 from ding_ext.tree import Tree, leaves, map_named
 
 _USUAL = ("obs", "action", "reward", "next_obs", "final_obs")
@@ -43,6 +44,8 @@ class Collector:
         self._ids: dict[object, int] = {}
         #: The first file with no rewards.
         self._unrewarded = ""
+        #: For each part of a nested action, its labels.
+        self._labels: dict[str, set[int]] = {}
         self._has_rewards = False
         self._marks_time_limits = True
         self._file_rows: list[int] = []
@@ -51,8 +54,15 @@ class Collector:
         """Return its rows. `found` changes as the reader yields the pieces."""
         rows, earlier = 0, self._lengths.get("action", 0)
         for raw in pieces:
+            is_nested = isinstance(raw.get("action"), Mapping | tuple) and bool(leaves(raw["action"]))
+            raw = {**raw, "action": self._side_by_side(raw["action"])} if is_nested else raw
             piece = clean(
-                raw, rows, self._discrete, self._template, bool(found and found.gaps), bool(found and found.precise)
+                raw,
+                rows,
+                self._discrete and not is_nested,
+                self._template,
+                bool(found and found.gaps),
+                bool(found and found.precise),
             )
             count = len(piece["action"])
             if not count:
@@ -84,15 +94,32 @@ class Collector:
                 marks[name][start : start + len(part)] = part
         if self._unrewarded and self._has_rewards:
             self._notes.append(f"{self._unrewarded} has no rewards, so the whole log counts as one with none.")
+        labels = tuple(tuple(sorted(each)) for each in self._labels.values())
+        action = ActionSpace(names=tuple(self._labels), labels=labels, by_name=bool(labels))
         return Rows(
             map_named(self._column, self._template),
             marks,
             self._marks_time_limits,
             list(self._ids),
-            spec=Spec(objective=Objective(rewarded=not self._unrewarded)),
+            spec=Spec(action=action, objective=Objective(rewarded=not self._unrewarded)),
             spooled=self._spool is not None,
-            untyped=(untyped or NO_ACTION in marks) and self._discrete is None,  # an empty cell makes floats too
+            untyped=(untyped or NO_ACTION in marks)
+            and self._discrete is None
+            and not labels,  # an empty cell makes floats too
         )
+
+    def _side_by_side(self, action: Tree) -> np.ndarray:
+        """The parts of a nested action. Those that are integers have labels."""
+        columns = parts_of(action)
+        self._labels = self._labels or {name: set() for name in columns}
+        if columns.keys() != self._labels.keys():
+            raise DataError(f"Some actions have the parts {listed([*self._labels])}, and others {listed([*columns])}.")
+        for name, values in columns.items():
+            if values.dtype.kind != "f" and self._discrete is not False:
+                self._labels[name].update(np.unique(values).astype(np.int64).tolist())
+            if len(self._labels[name]) > MOST_CHOICES:
+                raise DataError(f"{name} has over {MOST_CHOICES:,} values. If they are amounts, pass --continuous.")
+        return np.column_stack([columns[name].astype(np.float32) for name in self._labels])
 
     def _numbered(self, ids: np.ndarray, first_row: int) -> np.ndarray:
         """Episodes are numbered as they first appear."""

@@ -2,7 +2,7 @@
 
 | Key | Holds |
 |---|---|
-| obs, action | required; obs may nest |
+| obs, action | required; they may nest |
 | reward | left out by a log that has none |
 | terminated, truncated | flags; boundaries.py decides whether a terminal one ends its episode |
 | OPEN | the terminal flags that may as well be time limits, as `done` may |
@@ -29,6 +29,7 @@ import torch
 
 from ding_ext.data.episodes.n_step import is_n_step, one_step_rows
 from ding_ext.errors import DataError
+from ding_ext.spec.parts import EXACT_IN_FLOAT32, flattened
 from ding_ext.tree import Tree, leaves, map_named, slice_rows
 
 Piece = dict[str, Tree]
@@ -60,9 +61,11 @@ def clean(
     for name in ("obs", "action"):
         if not leaves(arrays.get(name, {})):
             raise DataError(f"There is no {name} column.")
-    for name in ("action", "reward", "action_logp", EPISODE, *FLAGS):
+    for name in ("reward", "action_logp", EPISODE, *FLAGS):
         if isinstance(arrays.get(name), dict | tuple):
-            raise DataError(f"Column {name} is nested. Only observations may be; join its parts into one array.")
+            raise DataError(
+                f"Column {name} is nested. Only observations and actions may be; join its parts into one array."
+            )
     arrays = _with_final_observations(arrays)
     _check_lengths(arrays, first_row)
     if is_n_step(arrays):
@@ -90,13 +93,28 @@ def clean(
     return cleaned
 
 
+def rows_of_actions(piece: Piece) -> int:
+    return len(next(iter(leaves(piece["action"]).values()), ()))
+
+
+def parts_of(action: Tree) -> dict[str, np.ndarray]:
+    """The (N,) columns of a nested action, by name."""
+    columns = flattened(map_named(_array, action, "action"))
+    if len(set(map(len, columns.values()))) != 1:
+        raise DataError(f"The action's parts differ in length: {', '.join(columns) or 'it has none'}.")
+    for name, values in columns.items():
+        if values.dtype.kind in "iu":
+            _refuse(name, values, np.abs(values) >= EXACT_IN_FLOAT32, 0, "too large for a label. Number them from 0")
+    return columns
+
+
 def whole_episode(piece: Piece, terminated: Any, knows_limits: bool = True) -> Piece:
     """Mark a piece as one episode. One observation more than actions is taken as the last.
 
     `terminated` is a flag for the last row, one for each, or None for a piece that has its own or none.
     Without `knows_limits` it may be set at a time limit too.
     """
-    steps = len(piece["action"])
+    steps = rows_of_actions(piece)
     last = np.arange(steps) == steps - 1
     piece = {**piece, END: last}
     if terminated is not None:

@@ -17,6 +17,7 @@ from ding_ext.data.episodes.log import Log
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError
 from ding_ext.spec.features import Feature
+from ding_ext.spec.parts import stored_choices
 from ding_ext.spec.spec import MASK, NEXT_MASK, Objective, Spec, from_json
 from ding_ext.tree import Tree, map_tree
 
@@ -147,7 +148,9 @@ def read(path: Path, manifest: dict[str, Any], notes: list[str]) -> Log:
     columns, spec = columns_of(records[order]), from_json(json.dumps(manifest["schema"]))
     done = columns.pop("done")
     if spec.action.choices and not spec.action.is_text:
-        columns["action"] = np.array(spec.action.choices)[columns["action"]]
+        columns["action"] = stored_choices(spec.action)[columns["action"]]
+    if spec.action.by_name or (spec.action.is_mixed and all(spec.action.labels)):
+        columns["action"] = columns["action"].astype(np.float32 if spec.action.by_name else np.int64)
     starts = np.concatenate([[0], np.flatnonzero(np.diff(places) != 1) + 1, [len(places)]])
     log = Log.of(map_tree(Stored, columns), starts, np.diff(starts), done[starts[1:] - 1])
     return replace(log, spec=_as_read(spec))
@@ -160,6 +163,7 @@ def _as_read(spec: Spec) -> Spec:
     ]
     objective = Objective(spec.objective.name, spec.objective.cost)
     read = replace(spec, features=tuple(features) if spec.table else (), objective=objective)
+    read = read if spec.action.by_name else read.with_action(labels=(), rounded=False)
     return read if spec.action.is_text else read.with_choices(())
 
 

@@ -107,7 +107,8 @@ class Decoder:
         wanted = self.wanted
         if hasattr(found, "viewed"):  # an OfflineDataset, which knows its episodes
             if wanted is not None:
-                if wanted.spec is None and (found.log.spec.has_text_or_gaps or found.log.spec.action.choices):
+                action = found.log.spec.action
+                if wanted.spec is None and (found.log.spec.has_text_or_gaps or action.choices or action.is_mixed):
                     raise SettingError("A stream of tables with text or gaps needs a schema: use make_policy's cfg.")
                 found = found.recoded(wanted.spec)
                 wanted = replace(wanted, spec=None)

@@ -162,4 +162,4 @@ def _pooled(sample: Table, peers: Peers) -> Table | None:
 
 
 def _labels(spec: Spec) -> tuple[Any, ...]:
-    return spec.action.choices, [feature.categories for feature in spec.features if feature.is_text]
+    return spec.action.choices, spec.action.labels, [feature.categories for feature in spec.features if feature.is_text]

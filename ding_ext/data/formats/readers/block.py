@@ -84,7 +84,7 @@ class Block:
                 return np.zeros(len(array))
         if role in ("obs", "next_obs") and _is_scalar(plain(array)):
             return self._feature(name, array, self._plan.feature_of(name, role))
-        if role == "action" and len(self._plan.names(role)) == 1 and _is_scalar(plain(array)):
+        if role == "action" and _is_scalar(plain(array)):
             return self._action(name, _as_text(array))
         return self._values(name, array)
 
@@ -125,19 +125,23 @@ class Block:
 
     def _action(self, name: str, array: pa.Array) -> np.ndarray:
         found = self._found
-        if spelling.is_text(array.type) and not found.has_fractions and found.kinds.get(name) != "text":
+        if spelling.is_text(array.type) and name not in found.fractions and found.kinds.get(name) != "text":
             cells = spelling.trimmed(pc.unique(array).drop_null()[: MOST_CHOICES + 1]).to_pylist()
-            found.action_digits.update(cell for cell in cells if cell.isdecimal() and len(cell) < 20)
-            if len(set(map(int, found.action_digits))) < len(found.action_digits):  # such as 01 and 001
+            digits = found.action_digits.setdefault(name, set())
+            digits.update(cell for cell in cells if cell.isdecimal() and len(cell) < 20)
+            if len(set(map(int, digits))) < len(digits):  # such as 01 and 001
                 found.kinds[name] = "text"
                 found.stale |= self._is_later
             elif found.kinds.get(name) == "number" and all(map(str.isdecimal, cells)):
                 with suppress(pa.ArrowInvalid):  # plain digits need no more looking at
                     array = array.cast(pa.int64())
         if self._kind(name, array, spelling.kind_of_action) == "text":
+            if (empty := spelling.is_empty(array)).any() and len(self._plan.names("action")) > 1:
+                raise DataError(f"Column {name} has no value at row {self._first_row + empty.argmax()}.")
             return self._codes(name, name, array, MOST_CHOICES)
         numbers = self._values(name, array)
-        found.has_fractions = found.has_fractions or (numbers.dtype.kind == "f" and bool((numbers % 1).any()))
+        if name not in found.fractions and numbers.dtype.kind == "f" and (numbers % 1).any():
+            found.fractions.add(name)
         return numbers
 
     def _feature(self, name: str, array: pa.Array, key: str) -> np.ndarray:

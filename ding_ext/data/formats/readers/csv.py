@@ -141,7 +141,7 @@ class _Parser:
             return set(self._names)
         features = {name: plan.feature_of(name, role) for role in ("obs", "next_obs") for name in plan.names(role)}
         labels = [name for name, key in features.items() if found.kinds.get(key) not in ("number", "flag")]
-        actions = plan.names("action") if len(plan.names("action")) == 1 and not found.has_fractions else []
+        actions = [name for name in plan.names("action") if name not in found.fractions]
         return {*labels, *actions, *plan.names("episode"), *plan.names(MASK)[:1], *found.not_numbers, *self._dates}
 
     def _parsed(self, text: str) -> dict[str, pa.Array]:

@@ -1,6 +1,7 @@
 """A table's mask, in whatever form it was logged, as a flag for each action."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,10 @@ from ding_ext.data.episodes.pieces import NO_ACTION
 from ding_ext.data.episodes.rows import Rows
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
 from ding_ext.errors import DataError
-from ding_ext.spec import masks
-from ding_ext.spec.labels import folded, places_in
+from ding_ext.spec import masks, parts
+from ding_ext.spec.labels import are_texts, folded, places_in
 from ding_ext.spec.matching import distinct_actions
-from ding_ext.spec.spec import MASK, Spec
+from ding_ext.spec.spec import MASK, MOST_CHOICES, ActionSpace, Spec
 
 
 def with_mask(
@@ -64,3 +65,30 @@ def with_mask(
     columns[MASK], columns["action"] = Stored(np.ascontiguousarray(mask[:, order] != 0)), Stored(indices)
     numbered = labels == list(range(len(labels))) and not form.lists
     return replace(spec, mask=replace(form, order=tuple(order))).with_choices(() if numbered else labels)
+
+
+def with_masked_part(
+    spec: Spec, rows: Rows, source: str | list[str], cells: Vocabulary, dtype: np.dtype | None, notes: list[str]
+) -> Spec:
+    """The same for an action of several parts. The mask is read for each in turn, and is for the one that it fits."""
+    space, actions, taken = spec.action, rows.columns["action"].span(slice(None)).copy(), ~rows.flag(NO_ACTION)
+    readings, allowed = {}, {}
+    for place, (name, labels, values) in enumerate(zip(space.parts, space.labels, actions.T, strict=True)):
+        if (values % 1).any() or len(np.unique(values)) > MOST_CHOICES:
+            continue
+        part, own_notes = (
+            replace(rows, columns={**rows.columns, "action": Stored(values.astype(np.int64))}),
+            list[str](),
+        )
+        alone = replace(spec, action=ActionSpace(name, choices=labels if are_texts(labels) else ()))
+        with suppress(DataError):
+            readings[place] = with_mask(alone, part, source, cells, dtype, own_notes), part.columns, own_notes
+            flags, indices = (part.columns[each].span(slice(None)) for each in (MASK, "action"))
+            allowed[place] = float(np.mean(flags[taken, indices[taken]] != 0))
+    place = parts.masked_part(space.parts, source if isinstance(source, str) else ",".join(source), allowed)
+    (alone, columns, own_notes), all_labels = readings[place], list(space.labels)
+    all_labels[place] = alone.action.choices or tuple(range(columns[MASK].shape[1]))
+    actions[:, place] = parts.stored_values(all_labels[place])[columns["action"].span(slice(None))]
+    rows.columns.update({"action": Stored(actions), MASK: columns[MASK]})
+    notes += own_notes
+    return replace(spec, mask=alone.mask).with_action(labels=tuple(all_labels), masked=place)

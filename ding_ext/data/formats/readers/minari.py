@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from ding_ext.cells.arrays import values as values_of
-from ding_ext.data.episodes.pieces import Piece, whole_episode
+from ding_ext.data.episodes.pieces import Piece, rows_of_actions, whole_episode
 from ding_ext.data.formats.readers import hdf5, parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.errors import DataError, SettingError
@@ -102,10 +102,8 @@ def _episode(name: str, columns: dict[str, Tree], spaces: dict[str, Any], option
         "action": _decoded(columns["actions"], spaces["action"], options),
         "reward": columns["rewards"],
     }
-    if isinstance(piece["action"], dict | tuple):
-        raise DataError("Its actions are nested. Only observations may be.")
-    if len(piece["action"]) != steps:
-        raise DataError(f"{name} has {len(piece['action'])} actions and {steps} rewards.")
+    if (actions := rows_of_actions(piece)) != steps:
+        raise DataError(f"{name} has {actions} actions and {steps} rewards.")
     if spaces["action"].get("type") == "Box":
         piece["action"] = piece["action"].astype(np.float32)
     if "action_logp" in columns:

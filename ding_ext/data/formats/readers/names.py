@@ -61,7 +61,7 @@ USUAL = {
     MASK: (MASK,),
     "weight": (),
 }
-#: No roles of their own. They name features to read as labels, and columns whose usual name misleads.
+#: No roles of their own. They name columns to read as labels, and those whose usual name misleads.
 CATEGORY, UNUSED = "category", "unused"
 _OF_BANDITS = {"action_prob": ("propensity_score", "pscore"), "obs": ("context",)}
 _TERMINALS = ("terminated", "not_terminal", "discount")
@@ -123,9 +123,9 @@ def _plan(names: Sequence[str], options: Options) -> Plan:
     own, first = (Plan(each, []).names("obs") for each in (sources, found.first_sources))
     features = dict(zip(own, first if len(first) == len(own) else own, strict=True))
     for name in categories:
-        if name not in features:
+        if name not in features and not (isinstance(sources["action"], list) and name in sources["action"]):
             raise SettingError(f"{name} is to be a category, but is none of the features: {', '.join(own)}.")
-        found.kinds[features[name]] = "text"
+        found.kinds[features.get(name, name)] = "text"
     tentative = tuple(role for role in ("step", "discount") if role in sources and role not in options.columns)
     counters = () if options.bandit else (*_STEPS, "t")
     firm = {role: each for role, each in sources.items() if role not in tentative or tidy(str(each)) in counters}

@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, NO_DISCOUNT, OPEN, PADDED, STEP, Piece
+from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, NO_DISCOUNT, OPEN, PADDED, STEP, Piece, rows_of_actions
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.errors import DataError
-from ding_ext.tree import Tree
+from ding_ext.spec.parts import flattened
+from ding_ext.tree import Tree, slice_rows
 
 #: For each role, one source column, or a list of them to put side by side.
 Sources = dict[str, str | list[str]]
@@ -81,6 +82,8 @@ class Plan:
             parts = {name: column(name, role) for name in self.names(role)[: 1 if role == "episode" else None]}
             together = isinstance(source, list) and role != "episode"
             piece[role] = _side_by_side(parts) if together else next(iter(parts.values()))
+            if role == "action" and together:
+                found.action_columns = found.action_columns or [*flattened(slice_rows(parts, slice(1)))]
             if role == "obs" and isinstance(piece[role], np.ndarray):
                 found.shapes = found.shapes or {name: np.shape(part)[1:] for name, part in parts.items()}
         found.sources = {**self.sources, **found.sources}
@@ -88,7 +91,7 @@ class Plan:
             if role in self.sources and role not in found.lapsed:
                 name = self.names(role)[0]
                 try:
-                    piece[mark] = convert(_one_a_row(name, column(name, role), len(piece["action"])), options)
+                    piece[mark] = convert(_one_a_row(name, column(name, role), rows_of_actions(piece)), options)
                 except DataError as error:
                     if role not in self.tentative:
                         raise
@@ -99,13 +102,13 @@ class Plan:
 
 
 def _in_our_terms(piece: Piece, options: Options) -> Piece:
-    rows = len(piece["action"]) if options.bandit else 0
+    rows = rows_of_actions(piece) if options.bandit else 0
     if "obs" not in piece:
         piece["obs"] = np.zeros(rows, np.float32)
     if "cost" in piece:
         piece["reward"] = -np.asarray(piece.pop("cost"), np.float64)
     if "weight" in piece:
-        piece["weight"] = _one_a_row("weight", piece["weight"], len(piece["action"])).astype(np.float32)
+        piece["weight"] = _one_a_row("weight", piece["weight"], rows_of_actions(piece)).astype(np.float32)
     if "episode" in piece:
         piece[EPISODE] = piece.pop("episode")
     if "not_terminal" in piece:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.data.episodes.pieces import END, EPISODE, Piece, whole_episode
+from ding_ext.data.episodes.pieces import END, EPISODE, Piece, rows_of_actions, whole_episode
 from ding_ext.data.formats.readers.base import LogFile
 from ding_ext.data.formats.readers.text import open_text
 from ding_ext.errors import DataError
@@ -68,7 +68,7 @@ def as_episode(piece: Piece) -> Piece:
     """A piece that its file gives as one episode ends with its last row, flagged or not."""
     if EPISODE in piece or END in piece:
         return piece
-    steps = len(piece["action"])
+    steps = rows_of_actions(piece)
     flags = {name: np.reshape(piece[name], -1) for name in ("terminated", "truncated") if name in piece}
     if any(len(each) == steps and each[:-1].any() for each in flags.values()):  # several episodes, or a goal's flags
         last = np.arange(steps) == steps - 1

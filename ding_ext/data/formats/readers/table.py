@@ -66,9 +66,11 @@ class Findings:
     precise: bool = False
     gaps: set[str] = field(default_factory=set)
     ids: Vocabulary = field(default_factory=Vocabulary)
-    #: The actions that are spelled in digits, and whether any other is a fraction.
-    action_digits: set[str] = field(default_factory=set)
-    has_fractions: bool = False
+    #: For each of the action's columns, the cells that are spelled in digits; and the columns that have a fraction.
+    action_digits: dict[str, set[str]] = field(default_factory=dict)
+    fractions: set[str] = field(default_factory=set)
+    #: A name for each value of an action of several columns, whose cells may be lists.
+    action_columns: list[str] = field(default_factory=list)
     mask_cells: Vocabulary = field(default_factory=Vocabulary)
     #: The type of a mask that was not mapped and is an array of numbers, which it keeps.
     mask_type: np.dtype | None = None
@@ -94,22 +96,20 @@ class Findings:
         for role, mark in (("step", STEP), ("discount", NO_DISCOUNT)):
             if role in self.lapsed:
                 rows.marks.pop(mark, None)
-        columns, choices = rows.columns, tuple[Any, ...]()
+        columns = rows.columns
         features = self._features(columns, notes)
-        if self.name("action") in self.texts:
-            choices, places = self.texts[self.name("action")].labels(self.name("action"), notes)
-            columns["action"] = Stored(places[columns["action"].span(slice(None)).reshape(-1).astype(np.int64)])
         is_cost = "cost" in self.sources
         rows.spec = Spec(
             tuple(features),
-            ActionSpace(self.name("action"), choices=choices),
+            self._action_space(rows, notes),
             Objective(self.name("cost" if is_cost else "reward"), is_cost, rows.spec.objective.rewarded),
             table=bool(features),
             precise=bool(features) and columns["obs"].dtype == np.float64,
             timed=self.timed and STEP in rows.marks,
         )
         if MASK in self.sources:
-            rows.spec = masks.with_mask(rows.spec, rows, self.sources[MASK], self.mask_cells, self.mask_type, notes)
+            with_mask = masks.with_masked_part if rows.spec.action.by_name else masks.with_mask
+            rows.spec = with_mask(rows.spec, rows, self.sources[MASK], self.mask_cells, self.mask_type, notes)
         if labels := list(self.ids.codes):
             rows.ids = [labels[code] for code in rows.ids]
             alike = [] if "".join(labels).isdecimal() else [each for each in self.ids.spellings() if each[1:]]
@@ -118,6 +118,27 @@ class Findings:
                     f"The episode ids {alike[0][0]!r} and {alike[0][1]!r} are spelled alike, but count as two."
                 )
         rows.rank_ids = lambda: _natural_ranks(list(map(str, rows.ids)))
+
+    def _action_space(self, rows: Rows, notes: list[str]) -> ActionSpace:
+        name, source, column = self.name("action"), self.sources.get("action"), rows.columns["action"]
+        if name in self.texts:
+            choices, places = self.texts[name].labels(name, notes)
+            rows.columns["action"] = Stored(places[column.span(slice(None)).reshape(-1).astype(np.int64)])
+            return ActionSpace(name, choices=choices)
+        if not isinstance(source, list) or not (self.texts.keys() & source or (MASK in self.sources and source[1:])):
+            return replace(rows.spec.action, name=name)
+        source = self.action_columns
+        stored, labels = column.span(slice(None)).astype(np.float32), [tuple[Any, ...]()] * len(source)
+        for place, part in enumerate(source):
+            if part in self.texts:
+                texts, places = self.texts[part].labels(part, notes)
+                are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,6}", text, re.ASCII) for text in texts)
+                labels[place] = tuple(sorted(map(int, texts))) if are_numbers else texts
+                stored[:, place] = (np.array(texts, int)[places] if are_numbers else places)[
+                    stored[:, place].astype(int)
+                ]
+        rows.columns["action"], rows.untyped = Stored(stored), False
+        return ActionSpace(name, tuple(source), labels=tuple(labels), by_name=True)
 
     def _features(self, columns: dict[str, Any], notes: list[str]) -> list[Feature]:
         if self.sources and "obs" not in self.sources:
