@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_ext.acting.earlier_rows import blank_history, history_of
 from ding_ext.acting.environments import EnvSource
 from ding_ext.acting.greedy import Greedy
 from ding_ext.acting.play import Step, steps_of
@@ -91,10 +92,16 @@ class Actor:
         spec, rescaled = self.processor.spec, self.settings.env_actions == "rescaled"
         return steps_of(self, env, seeds, spec.has_mask_column, rescaled, spec.action.parts)
 
-    def read(self, obs: Any) -> Observation:
-        """A prompted policy needs its own past actions too, so it takes no window from the caller."""
+    def read(self, obs: Any, history: Any = None) -> Observation:
+        """Both are as `predict` takes them.
+
+        A prompted policy needs its own past actions too, so it takes no window from the caller.
+        """
         window = self.greedy.window if self.greedy.target_return is None else 0
-        return obs if isinstance(obs, Observation) else read(obs, self.processor, self.labels, window)
+        found = obs if isinstance(obs, Observation) else read(obs, self.processor, self.labels, window)
+        if history is None or not self.processor.history:
+            return found
+        return replace(found, history=history_of(obs, found.obs, history, self.processor, self.labels))
 
     def as_logged(self, stored: Tensor) -> Any:
         """An array, or a DataFrame of an action's named parts."""
@@ -184,12 +191,9 @@ class Actor:
 
     def _history(self, obs: Tree, last: State | None) -> Tree:
         """The last state's history with its own step added, or an empty one."""
-        steps, actions = self.processor.history, self.processor.actions
+        steps = self.processor.history
         if last is None:
-            kind = torch.int64 if actions.discrete else torch.float32
-            step = {"obs": obs, "action": torch.zeros(rows_in(obs), *actions.shape or [], dtype=kind)}
-            blank = map_tree(lambda part: part.new_zeros(len(part), steps, *part.shape[1:]), step)
-            return {**blank, "length": torch.zeros(rows_in(obs), dtype=torch.int64)}
+            return blank_history(obs, self.processor)
         assert last.action is not None
         if last.action.numel() != last.history["action"][:, 0].numel():
             raise SettingError("Only you know which actions of a chunk were played. Pass them as `history`.")

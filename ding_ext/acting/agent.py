@@ -41,6 +41,7 @@ class Agent:
         self,
         obs: Tree,
         *,
+        history: Any = None,
         reward: ArrayLike | None = None,
         target_return: float | None = None,
         noise: ArrayLike | None = None,
@@ -51,8 +52,12 @@ class Agent:
         A policy that was trained on a table also takes its columns by name, the mask among them: as a DataFrame, a
         dict of columns or a list of dicts.
 
-        Some policies look at earlier steps. For those, a call without `reward` starts an episode for each row, and a
-        call with the rewards of the last actions continues them. Decision Transformer aims at `target_return`, or
+        A policy with `offline.history` finds each row's earlier steps in `history`: rows as the log has them, which
+        are matched by the episode column and ordered by the step column. With none, a row is an episode's start.
+        Other policies ignore it.
+
+        Some policies remember earlier steps. For those, a call without `reward` starts an episode for each row, and
+        a call with the rewards of the last actions continues them. Decision Transformer aims at `target_return`, or
         else at `policy.rtg_target`.
 
         With `offline.action_chunk` it returns (B, chunk, ...), of which the first `chunk_steps` are meant to be played.
@@ -61,7 +66,8 @@ class Agent:
         A recurrent policy takes a `state`, with a row for each episode, or None at their start. It returns the actions
         and the next state, and keeps nothing itself.
         """
-        now = self.actor.observe(self._read(obs), None if reward is None else self._state, reward, target_return)
+        last = None if reward is None else self._state
+        now = self.actor.observe(self._read(obs, history), last, reward, target_return)
         now = self._with_memory(now, state)
         now = self.actor.choose(now, None if noise is None else self._noise(noise, rows_in(now.obs)))
         assert now.action is not None
@@ -77,19 +83,23 @@ class Agent:
             raise SettingError(f"{adapter_of(self.actor.algorithm).name} is not recurrent, and has no state.")
         return self.actor.greedy.memory.initial(rows).cpu().numpy()
 
-    def action_values(self, obs: Tree, *, state: ArrayLike | EllipsisType | None = ...) -> np.ndarray:
+    def action_values(
+        self, obs: Tree, *, history: Any = None, state: ArrayLike | EllipsisType | None = ...
+    ) -> np.ndarray:
         """Return (B, actions) scores, in the order of `actions`. `predict` takes the highest; masked ones are -inf.
 
         They are discounted returns in the log's unit, a cost's being negative; or from cloning, log probabilities.
         """
-        return self.actor.values(self._with_memory(self.actor.observe(self._read(obs), None), state))
+        return self.actor.values(self._with_memory(self.actor.observe(self._read(obs, history), None), state))
 
-    def q_values(self, obs: Tree, actions: ArrayLike, *, state: ArrayLike | EllipsisType | None = ...) -> np.ndarray:
+    def q_values(
+        self, obs: Tree, actions: ArrayLike, *, history: Any = None, state: ArrayLike | EllipsisType | None = ...
+    ) -> np.ndarray:
         """Return the (B,) values of one action for each observation, both as the log has them.
 
         They are the mean of the policy's critics: discounted returns in the log's unit, a cost's being negative.
         """
-        now = self._with_memory(self.actor.observe(self._read(obs), None), state)
+        now = self._with_memory(self.actor.observe(self._read(obs, history), None), state)
         return self.actor.q_values(now, actions)
 
     @property
@@ -102,9 +112,9 @@ class Agent:
         """How many actions of each chunk to play before the next `predict`; None for a policy of single actions."""
         return self.actor.chunk_steps
 
-    def _read(self, obs: Tree) -> Observation:
+    def _read(self, obs: Tree, history: Any) -> Observation:
         """An array must come with its frames stacked, or else one stack would pass for a batch of single frames."""
-        observation = self.actor.read(obs)
+        observation = self.actor.read(obs, history)
         if not observation.axes and not observation.by_name:
             require_shapes(observation.obs, self.actor.processor.obs_shapes)
         return observation

@@ -15,13 +15,14 @@ from ding_ext.acting.actor import Actor, Exploration
 from ding_ext.acting.rollout import State
 from ding_ext.algorithms.acting import usable
 from ding_ext.cells.arrays import is_frame
+from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError, SettingError
 from ding_ext.spec.inputs import Observation, rows_in
 from ding_ext.spec.labels import UNSEEN, order_by_name, places_in, tidy
 from ding_ext.spec.matching import action_converter, observation_converters
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import Spec
-from ding_ext.tree import map_named, map_tree
+from ding_ext.tree import Tree, map_named, map_tree
 
 
 class Candidate(ABC):
@@ -43,8 +44,12 @@ class Candidate(ABC):
     def share_forbidden(self) -> float:
         return self._forbidden / max(self._states, 1)
 
+    def history_at(self, data: OfflineDataset, rows: np.ndarray) -> Tree:
+        """The `Observation.history` of those rows of the log, in the policy's own codes; None if it takes none."""
+        return None
+
     def choice(self, observation: Observation) -> Tensor:
-        """At these logged states, each taken as an episode's start: (B,) indices into the log's actions, or
+        """At these logged states, of which it remembers nothing: (B,) indices into the log's actions, or
         (B, actions) float probabilities of them, or continuous actions in the log's units and shape.
         """
         choice, mask = self._choice(observation, None, None)[0], observation.mask
@@ -125,7 +130,7 @@ class Trained(Candidate):
         if type(actor) is Actor:
             self._actor = Actor(actor.algorithm, own, settings, Exploration.in_evaluation(settings), seed=0)
         self.is_slow = bool(actor.greedy.window)
-        self.remembers = actor.remembers or bool(own.history)
+        self.remembers = actor.remembers
         self._converters = observation_converters(processor.spec, own.spec) if own.has_spec else {}
         self._reorder = None if labels else action_converter(own.spec.action, processor.spec.action)
         self._places = torch.from_numpy(places_in(labels, actor.labels))
@@ -137,8 +142,13 @@ class Trained(Candidate):
             mask = mask[:, self._places] & (self._places != UNSEEN)
         else:
             mask = own.mask_in(obs, stacked=False)
-        actions, state = self._actor.act(Observation(obs, None if mask is None else usable(mask)), state, reward)
+        seen = Observation(obs, None if mask is None else usable(mask), history=observation.history)
+        actions, state = self._actor.act(seen, state, reward)
         return actions if self._reorder is None else self._reorder(actions), state
+
+    def history_at(self, data: OfflineDataset, rows: np.ndarray) -> Tree:
+        own = self._actor.processor
+        return data.recoded(own.spec).history_at(rows, own.history) if own.history else None
 
     def _converted(self, name: str, part: Tensor) -> Tensor:
         return torch.from_numpy(self._converters[name](part.numpy())) if name in self._converters else part

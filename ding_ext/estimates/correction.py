@@ -7,7 +7,7 @@ least variance (Duan and Wang, 2020). The weighted error corrects the estimate, 
 sampling error. What no weighting can match is what the log cannot tell.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -228,4 +228,6 @@ class _Rows:
 
     def actions_of(self, candidate: Candidate) -> Tensor:
         logged = self.steps.action
-        return candidate.act(self._log.observation(self.steps.state), None)[0].reshape(logged.shape).to(logged.dtype)
+        history = candidate.history_at(self._log.data, self.rows.numpy())
+        seen = replace(self._log.observation(self.steps.state), history=history)
+        return candidate.act(seen, None)[0].reshape(logged.shape).to(logged.dtype)

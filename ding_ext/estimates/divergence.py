@@ -54,9 +54,11 @@ def policy_divergence(
 
     `data` is in the codes of `processor`, and has those discrete actions if any.
     """
-    batch, spec = data[permutation(len(data), 0, "divergence")[:_SAMPLE].astype(np.int64)], processor.spec
+    sample = permutation(len(data), 0, "divergence")[:_SAMPLE].astype(np.int64)
+    batch, spec = data[sample], processor.spec
     mask = batch[MASK] != 0 if spec.has_mask_column else processor.mask_in(batch["obs"])
-    choice, count, pairs = candidate.choice(Observation(batch["obs"], mask)), len(batch["action"]), list[Any]()
+    seen = Observation(batch["obs"], mask, history=candidate.history_at(data, sample))
+    choice, count, pairs = candidate.choice(seen), len(batch["action"]), list[Any]()
     if labels:
         actions, rows = np.array(batch["action"].reshape(-1)), np.arange(count)
         chances = csr_array(

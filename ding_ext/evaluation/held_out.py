@@ -22,9 +22,10 @@ from ding_ext.data.sources.map_style import collate, size_of, with_views
 from ding_ext.data.sources.scaling import knows_rows, scales
 from ding_ext.data.sources.training_data import Minibatches, TrainingData
 from ding_ext.data.table import Table, rows_in, table_of
+from ding_ext.errors import SettingError
 from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import BatchBuilder
-from ding_ext.tree import map_tree
+from ding_ext.tree import Tree, map_tree
 
 #: Files of fewer bytes than this are read in less time than a worker takes to start.
 _SMALL_STREAM = 4 << 20
@@ -62,6 +63,11 @@ class HeldBatch:
     def timesteps(self) -> torch.Tensor:
         dataset, rows, episodes = self._places()
         return torch.from_numpy(rows - dataset.log.starts[episodes])
+
+    def history(self, steps: int) -> Tree:
+        if self.dataset is None or self.indices is None:
+            raise SettingError("A reference with a history needs held-out episodes, as an OfflineDataset has them.")
+        return self.dataset.history_at(self.indices, steps)
 
     def successes(self, least_return: float | None) -> torch.Tensor:
         """Whether each row's episode earned that much; by default, the mean return."""

@@ -1,13 +1,14 @@
 """Metrics of a batch of held-out rows. A new one is a function and a line in METRICS."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ding_ext.acting.agent import Agent
 from ding_ext.algorithms.acting import acts_plainly, exploring, greedy, values_of
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
@@ -211,7 +212,10 @@ def policy_distance(rows: Rows) -> Tensor | None:
         theirs = rows.processor.actions.decode(greedy(rows.reference, obs, rows.mask(MASK))).cpu()  # type: ignore[arg-type]
     else:
         raw, spec = rows.held.raw(), rows.processor.spec
-        chosen = rows.reference.predict({"obs": raw["obs"], MASK: raw[MASK]} if spec.has_mask_column else raw["obs"])
+        obs = {"obs": raw["obs"], MASK: raw[MASK]} if spec.has_mask_column else raw["obs"]
+        if isinstance(rows.reference, Agent) and (steps := rows.reference.actor.processor.history):
+            obs = replace(rows.reference.actor.read(obs), history=rows.held.history(steps))
+        chosen = rows.reference.predict(obs)
         theirs = torch.as_tensor(places_in(spec.action.choices, chosen) if spec.action.is_text else chosen)
     if theirs.numel() != own.numel():
         raise DataError(f"The reference's actions have shape {list(theirs.shape)}, and the policy's {list(own.shape)}.")

@@ -45,8 +45,8 @@ def read(
     spec = processor.spec
     given, mask, by_name = _as_columns(given, spec), None, False
     if isinstance(given, Mapping) and (spec.table or (spec.has_mask_column and "obs" in given)):
-        columns = _Columns(given, spec)
-        by_name = "obs" not in given or (spec.table and any(each.name in columns for each in spec.features))
+        columns = Columns(given, spec)
+        by_name = "obs" not in given or columns.has_features
         given = _side_by_side(columns, processor) if by_name else given["obs"]
         if spec.mask is not None and spec.has_mask_column:
             mask = torch.from_numpy(_flags(columns, spec.mask, actions))
@@ -56,9 +56,7 @@ def read(
                 f"The policy needs its mask, {spec.mask.name}. Pass a DataFrame or a dict with that column."
             )
         warn(f"With no mask every action counts as allowed. Pass {{'obs': observations, '{MASK}': flags}}.")
-    obs = map_named(
-        _tensor, tuple(given) if isinstance(given, list) and "obs/0" in processor.obs_shapes else given, "obs"
-    )
+    obs = _tensors(given, processor)
     axes = _axes(obs, processor, window)
     check_values(obs, processor)
     if (own := processor.mask_in(obs, stacked=False)) is not None:
@@ -66,6 +64,22 @@ def read(
     if not may_be_final:
         check_mask(mask, rows_in(obs), actions)
     return Observation(obs, mask, axes, by_name)
+
+
+def read_earlier(given: Any, processor: Processor) -> Tree:
+    """The observations of a history's steps, one after another. They need no mask."""
+    is_table = processor.spec.table and isinstance(given, Mapping)
+    obs = _tensors(_side_by_side(Columns(given, processor.spec), processor) if is_table else given, processor)
+    require_shapes(obs, processor.obs_shapes)
+    check_values(obs, processor)
+    return obs
+
+
+def named_columns(given: Any, spec: Spec) -> "Columns | None":
+    """None for rows whose columns have no names."""
+    given = _as_columns(given, spec)
+    given = columns_of(given) if is_frame(given) else given
+    return Columns(given, spec) if isinstance(given, Mapping) else None
 
 
 def rows_in(obs: Tree) -> int:
@@ -83,6 +97,11 @@ def require_shapes(obs: Tree, shapes: Mapping[str, list[int]]) -> None:
         wanted = ", ".join(f"{name} {['B', *shape]}".replace("'", "") for name, shape in shapes.items())
         given = ", ".join(f"{name} {shape}" for name, shape in found.items())
         raise DataError(f"The policy was trained on batches of {wanted}, but is given {given}.")
+
+
+def _tensors(given: Any, processor: Processor) -> Tree:
+    is_tuple = isinstance(given, list) and "obs/0" in processor.obs_shapes
+    return map_named(_tensor, tuple(given) if is_tuple else given, "obs")
 
 
 def _tensor(name: str, values: Any) -> Tensor:
@@ -177,7 +196,7 @@ def _has_names(names: Any, spec: Spec) -> bool:
     return spec.has_text_or_gaps or any(isinstance(name, str) for name in names)
 
 
-class _Columns:
+class Columns:
     """Finds a column by its exact name, or else by another spelling of it."""
 
     def __init__(self, given: Mapping[Any, Any], spec: Spec) -> None:
@@ -186,6 +205,7 @@ class _Columns:
         self._given, self._names = {**respelled, **given}, list(map(str, given))
         self._is_by_rows = all(isinstance(cells, Mapping) for cells in given.values())
         present = [(self._cells(each.name), len(each.shape)) for each in spec.features if each.name in self]
+        self.has_features = spec.table and bool(present)
         lengths = [len(column) for column, depth in present if _depth(column) > depth]
         #: None where each value is one cell, and not a column of them.
         self._rows = max(lengths) if lengths else None if present and spec.table else 0
@@ -200,7 +220,7 @@ class _Columns:
         column = self._cells(name)
         if self._rows is None:
             return [column]
-        return column if _depth(column) else [column] * self._rows
+        return column if _depth(column) or name == "obs" else [column] * self._rows
 
     def _cells(self, name: str) -> Any:
         """A dict by row numbers is a column, as DataFrame.to_dict gives it. One by labels is a mask's cell."""
@@ -216,7 +236,7 @@ def _depth(cell: Any) -> int:
     return 1 + _depth(next(iter(cell), None))
 
 
-def _side_by_side(columns: _Columns, processor: Processor) -> np.ndarray:
+def _side_by_side(columns: Columns, processor: Processor) -> np.ndarray:
     features = processor.spec.features
     parts = [_values(feature, columns[feature.name]) for feature in features]
     parts = [
@@ -245,7 +265,7 @@ def _values(feature: Feature, column: Any) -> np.ndarray:
     return feature.read(plain(array_of(column)))
 
 
-def _flags(columns: _Columns, mask: Mask, actions: Sequence[Any]) -> np.ndarray:
+def _flags(columns: Columns, mask: Mask, actions: Sequence[Any]) -> np.ndarray:
     """From the mask as the log has it, or from `action_mask`, whose flags are in the order of the actions."""
     if mask.name not in columns and MASK not in columns and mask.columns:
         numbers = np.stack([_values(Feature(name), columns[name]) for name in mask.columns], 1)

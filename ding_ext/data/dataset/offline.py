@@ -347,6 +347,10 @@ class OfflineDataset:
     def gather(self, transitions: np.ndarray) -> Batch:
         return self.view.gather(self.log, self.log_rows(transitions))
 
+    def history_at(self, transitions: np.ndarray, steps: int) -> Tree:
+        """Their earlier steps, as `spec/history.py` lays those out."""
+        return View(history=steps).earlier(self.log, self.log_rows(transitions))
+
     def fingerprint(self) -> dict[str, str]:
         """What must be equal for two processes, or a run and its resumption, to see the same batches."""
         bounds = np.stack([self.log.starts[self.episode_numbers], self.episode_lengths, self.episode_terminated])
@@ -359,6 +363,7 @@ class OfflineDataset:
                 found[f"column {name}"] = f"{column.dtype}{list(column.shape)} #{column.checksum():08x}"
         # Stored checksums cover these four, so a later option of the view counts only where it is set.
         view = {name: str(getattr(self.view, name)) for name in ("frames", "n_step", "gamma", "window")}
+        view.update({"history": str(self.view.history)} if self.view.history else {})
         return {**found, **view, **{name: "True" for name in ("next_action", "chunks") if getattr(self.view, name)}}
 
     def checksum(self) -> str:

@@ -112,6 +112,9 @@ class View:
             return _take(obs, rows)
         return _take(obs, np.maximum(rows[..., None] + np.arange(1 - self.frames, 1), first[..., None]))
 
+    def earlier(self, log: Log, rows: np.ndarray) -> Batch:
+        return self._history(log, rows, log.starts[log.episode_of(rows)])
+
     def _history(self, log: Log, rows: np.ndarray, first: np.ndarray) -> Batch:
         """The steps before each row, with zeros before the episode's start."""
         wanted = rows[:, None] + np.arange(-self.history, 0)

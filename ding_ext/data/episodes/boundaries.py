@@ -189,6 +189,8 @@ def _outages(rows: Rows, ends: np.ndarray, flagged: np.ndarray, rules: Rules, no
         return np.zeros_like(ends)
     waits = clock.working_waits(rows.marks[STEP], rows.has_clock and not rules.literal)
     found = np.append(clock.outages(waits, ~ends[:-1], spare_routine=not rules.literal), False)
+    if len(inner := np.diff(rows.marks[STEP])[~(ends | found)[:-1]]):
+        rows.history = replace(rows.history, longest_wait=max(float(inner.max()), 2 * clock.usual(inner)))
     if found.any():
         notes.append(f"In {found.sum():,} places the wait for the next row is unusually long. Episodes are cut there.")
     return found

@@ -1,5 +1,7 @@
 """Rows that are no decisions: padding, a first row that holds only the start, and a last that holds the outcome."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ding_ext.data.episodes.columns import Chained, Reordered, Stored
@@ -91,6 +93,7 @@ def shift_if_rows_hold_what_led_to_them(rows: Rows, rules: Rules, notes: list[st
     for name in rows.columns.keys() & _OF_A_DECISION:
         rows.columns[name] = Reordered(rows.columns[name], following)
     rows.marks[NO_ACTION] = last | before(bare)
+    rows.history = replace(rows.history, lagged=True)
     rows.columns["reward"] = Stored(np.where(last, np.float32(0), rows.rewards))
     rows.marks.pop(PADDED, None)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ding_ext.data.episodes.columns import Reordered, Stored, blocks
 from ding_ext.data.episodes.pieces import STEP
+from ding_ext.spec.history import HistorySpec
 from ding_ext.spec.spec import Spec
 from ding_ext.tree import Tree, leaves, map_tree
 
@@ -58,6 +59,8 @@ class Rows:
     untyped: bool = False
     #: The sum of the absolute rewards of the rows that are left out, copies and padding aside.
     lost_reward: float = 0.0
+    #: What cutting them into episodes has found out, by which a policy later finds a row's history.
+    history: HistorySpec = field(default_factory=HistorySpec)
 
     def __len__(self) -> int:
         return len(self.marks[FILE])

@@ -193,7 +193,8 @@ class _Loader:
         said = reading.model_dump(include={"time_limit", "ends", "lagged", "literal", "bandit"})
         log = cut(rows, Rules(**said, names=names, mapped=options.columns), options.notes)
         times = None if log.times is None else log.times + found.step_origin
-        return replace(log, roles=found.roles(rows), times=times)
+        spec = replace(log.spec, history=found.history(rows, log) if log.spec.table and not options.bandit else None)
+        return replace(log, roles=found.roles(rows), times=times, spec=spec)
 
 
 def _converted(source: LogFile, options: Options) -> Log:

@@ -11,13 +11,15 @@ import pyarrow as pa
 
 from ding_ext.cells.times import Dates
 from ding_ext.data.episodes.columns import Column, Mapped, Stored
-from ding_ext.data.episodes.pieces import NO_DISCOUNT, STEP
+from ding_ext.data.episodes.log import Log
+from ding_ext.data.episodes.pieces import EPISODE, NO_DISCOUNT, STEP
 from ding_ext.data.episodes.rows import TIME, Rows
 from ding_ext.data.formats.paths import natural
 from ding_ext.data.formats.readers import masks
 from ding_ext.data.formats.readers.vocabulary import Vocabulary
 from ding_ext.errors import DataError, suggestion
 from ding_ext.spec.features import Category, Constant, Feature, Flag
+from ding_ext.spec.history import HistorySpec
 from ding_ext.spec.labels import listed, tidy
 from ding_ext.spec.spec import MASK, ActionSpace, Objective, Spec
 
@@ -200,6 +202,25 @@ class Findings:
                     f"Column {name} may be what to minimise, or the aim may be another of {listed(numbers)}. "
                     f"Say which: --column cost={name}, or --column reward={numbers[0]}."
                 )
+
+    def history(self, rows: Rows, log: Log) -> HistorySpec:
+        """The columns by which the rows were put in order and cut into episodes."""
+
+        def names(role: str, mark: str) -> tuple[str, ...]:
+            source = self.sources.get(role, []) if mark in rows.marks else []
+            return (source,) if isinstance(source, str) else tuple(source)
+
+        terminal = () if len(log.inner_terminals) else ("terminated", "not_terminal", "done")
+        roles = [role for role in (*terminal, "truncated", "is_first", "is_last") if role in self.sources]
+        episode, step, are_distinct = names("episode", EPISODE), names("step", STEP), True
+        if step:
+            ids = rows.marks[EPISODE] if episode else np.zeros(len(rows), bool)
+            runs = ids[np.append(True, (ids[1:] != ids[:-1]) | (np.diff(rows.marks[STEP]) <= 0))]
+            are_distinct = len(np.unique(runs)) == len(runs)
+        found = replace(
+            rows.history, episode=episode, step=step, flags=tuple((role, self.name(role)) for role in roles)
+        )
+        return replace(found, distinct_steps=are_distinct, day_first=self.dates.day_first)
 
     def roles(self, rows: Rows) -> dict[str, str]:
         """The role of each column that the spec does not name, once the rows are cut into episodes."""
