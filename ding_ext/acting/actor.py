@@ -22,6 +22,7 @@ from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.trained_rows import TrainedRows
 from ding_ext.errors import DataError, SettingError
+from ding_ext.models.reference import Reference
 from ding_ext.settings import Settings
 from ding_ext.spec import parts
 from ding_ext.spec.actions import DiscreteActions
@@ -46,6 +47,9 @@ class Actor:
 
     #: Called only when `trained_on` is read, as for an older run it reads the log again.
     find_trained_on: Callable[[], TrainedRows | None] | None = None
+
+    #: The same for `reference`.
+    find_reference: Callable[[], Reference | None] | None = None
 
     def __init__(
         self,
@@ -77,6 +81,12 @@ class Actor:
     def trained_on(self) -> TrainedRows | None:
         """The rows that trained the policy, if they are known."""
         return None if self.find_trained_on is None else self.find_trained_on()
+
+    @cached_property
+    def reference(self) -> Reference:
+        """What is known of the policy's log: its ranges, and a clone."""
+        found = None if self.find_reference is None else self.find_reference()
+        return found or Reference.of_scaling(self.processor)
 
     def act(self, obs: Any, state: State | None, reward: Any = None) -> tuple[Any, State]:
         """Return one step's actions as the log has them. A state of None starts new episodes.

@@ -8,14 +8,17 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 import torch
 from ding.model.wrapper.model_wrappers import IModelWrapper
 from numpy.typing import ArrayLike
 
 from ding_ext.acting.actor import Actor
+from ding_ext.acting.deciding.decider import Decider
 from ding_ext.acting.rollout import State
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.cells.arrays import is_frame
 from ding_ext.errors import DataError, SettingError
 from ding_ext.settings import Settings
 from ding_ext.spec.inputs import Observation, require_shapes, rows_in
@@ -76,6 +79,31 @@ class Agent:
             return actions, now.next_memory.numpy()
         self._state = now
         return actions
+
+    def decide(
+        self,
+        rows: Any,
+        explore: float = 0.0,
+        seed: int | None = None,
+        history: Any = None,
+        *,
+        fallback: Any = "clone",
+        baseline: "Agent | None" = None,
+        share: float | None = None,
+        episode: str | None = None,
+    ) -> pd.DataFrame:
+        """Return each row's action, its `propensity`, whether the row is `familiar`, and any `error` in reading it.
+
+        `rows` and `history` are what `predict` takes. With chance `explore` an action is random, within the mask, the
+        logged range and any limits; numbers then have a density. A row that is unlike the log's gets the `fallback`:
+        "clone" for what the logging policy would do, "policy" for its own action, "error", or an action.
+
+        With a `baseline` policy, this one decides that `share` of the rows, or of the ids in the column `episode`.
+        """
+        other = None if baseline is None else baseline.actor
+        decider = Decider(self.actor, explore, fallback, other, share, seed)
+        frame = decider.decide(rows, history, decider.episodes_in(rows, episode)).frame()
+        return frame.set_axis(rows.index) if is_frame(rows) else frame
 
     def initial_state(self, rows: int = 1) -> np.ndarray:
         """Return a recurrent policy's (rows, size) state at the start of that many episodes."""

@@ -62,6 +62,7 @@ class _Module(_Stored):
     scaler: dict
     state: _State
     trained_on: dict | None = None
+    reference: dict | None = None
 
 
 class _Learner(_Stored):

@@ -21,7 +21,7 @@ from ding_ext.run.checkpoint import OURS, in_use, modules_in, read
 from ding_ext.run.layout import locate
 from ding_ext.run.live import copy_for_acting, note_scaling, scaling_of
 from ding_ext.run.migration import library_of
-from ding_ext.run.training_rows import note_weights, rows_of_policy
+from ding_ext.run.training_rows import note_weights, reference_finder, reference_of_policy, rows_of_policy
 from ding_ext.run.training_rows import trained_rows as trained_rows
 from ding_ext.run.transfer import take_state
 from ding_ext.settings import settings_of
@@ -56,6 +56,7 @@ def load_policy(
         algorithm = algorithm_of(run, learns=False)
         agent = Agent(copy_for_acting(algorithm), *scaling_of(algorithm))
         agent.actor.trained_on = rows_of_policy(algorithm)
+        agent.actor.reference = reference_of_policy(algorithm) or agent.actor.reference
         return agent
     path = locate(Path(run).expanduser(), checkpoint)
     saved, algorithm = restored(path, module, model, policy)
@@ -63,6 +64,7 @@ def load_policy(
     note_scaling(algorithm, processor, saved["config"])
     agent = Agent(algorithm, processor, settings_of(saved["config"]))
     agent.actor.find_trained_on = note_weights(algorithm, saved, path)
+    agent.actor.find_reference = reference_finder(algorithm, saved, path)
     return agent
 
 

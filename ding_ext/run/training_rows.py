@@ -1,4 +1,7 @@
-"""The rows that trained a policy: noted while it trains, stored with its checkpoints, and worked out for older runs."""
+"""What is kept of the rows that trained a policy: their hashes, and their `Reference`.
+
+Both are noted while it trains, stored with its checkpoints, and worked out for older runs.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -15,13 +18,14 @@ from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.trained_rows import TrainedRows
 from ding_ext.errors import DataError, OfflineError
+from ding_ext.models.reference import Reference
 from ding_ext.modules import SOLE
 from ding_ext.run import layout
 from ding_ext.run.checkpoint import OURS, Checkpoint, modules_in, read
 from ding_ext.settings import lookup, source_of
 from ding_ext.spec.spec import Spec, from_json
 
-_KEY = "trained_on"
+_KEY, _REFERENCE = "trained_on", "reference"
 #: None stands for rows that cannot be seen, such as a stream's.
 Datasets = Sequence[OfflineDataset | None]
 
@@ -56,11 +60,51 @@ class _History:
         return self._rows
 
 
+class _LazyReference:
+    """Fitted to the latest datasets when it is asked for. It keeps the ranges of earlier ones."""
+
+    def __init__(self, earlier: Callable[[], Reference | None] | None = None) -> None:
+        self._earlier = earlier
+        self._found: Reference | None = None
+        self._pending: tuple[Datasets, Spec | None, bool] = [], None, False
+
+    def add(self, datasets: Datasets, spec: Spec | None, only_clones: bool) -> None:
+        if self._pending[0] and list(self._pending[0]) != list(datasets):
+            self.get()
+        self._pending = datasets, spec, only_clones
+
+    def get(self) -> Reference | None:
+        if self._earlier is not None:
+            self._found, self._earlier = self._earlier(), None
+        pending, self._pending = self._pending, ([], None, False)
+        if pending[0]:
+            self._found = _fitted(*pending, self._found)
+        return self._found
+
+
+def _fitted(datasets: Datasets, spec: Spec | None, only_clones: bool, earlier: Reference | None) -> Reference | None:
+    """A policy that clones needs no second clone. One that has learned from unseen rows, as online, may rightly have
+    left the log behind, and gets none either.
+    """
+    try:
+        seen = [each.recoded(spec) for each in datasets if each is not None and len(each)]
+    except DataError:
+        seen = []
+    if not seen:
+        return earlier and replace(earlier, clone=[])
+    found = Reference.fit(seen, with_clone=not only_clones and len(seen) == len(datasets))
+    return found if earlier is None else replace(found, ranges=found.ranges.joined(earlier.ranges))
+
+
+_REFERENCES: WeakKeyDictionary[Adapter, _LazyReference] = WeakKeyDictionary()
 _HISTORIES: WeakKeyDictionary[Adapter, _History] = WeakKeyDictionary()
 
 
 def note_training(algorithm: Algorithm, datasets: Datasets, spec: Spec | None) -> None:
     _HISTORIES.setdefault(adapter_of(algorithm), _History()).add(datasets, spec)
+    _REFERENCES.setdefault(adapter_of(algorithm), _LazyReference()).add(
+        datasets, spec, adapter_of(algorithm).only_clones
+    )
 
 
 def note_weights(algorithm: Algorithm, saved: dict[str, Any], path: Path) -> Callable[[], TrainedRows | None]:
@@ -68,6 +112,7 @@ def note_weights(algorithm: Algorithm, saved: dict[str, Any], path: Path) -> Cal
     kept = {name: saved[name] for name in (_KEY, "config", "module") if name in saved}
     find = partial(trained_rows, kept, path.absolute())
     _HISTORIES[adapter_of(algorithm)] = _History(find)
+    _REFERENCES[adapter_of(algorithm)] = _LazyReference(partial(_stored_reference, saved.get(_REFERENCE), path))
     return find
 
 
@@ -84,11 +129,38 @@ def rows_of_policy(algorithm: Algorithm) -> TrainedRows | None:
     return None if history is None else history.rows()
 
 
+def reference_of_policy(algorithm: Algorithm) -> Reference | None:
+    known = _REFERENCES.get(adapter_of(algorithm))
+    return None if known is None else known.get()
+
+
+def reference_finder(algorithm: Algorithm, saved: dict[str, Any], path: Path) -> Callable[[], Reference | None]:
+    """For a checkpoint's policy. An older one holds no reference, so its run's log is read again if it is unchanged."""
+    if _REFERENCE in saved:
+        return partial(_stored_reference, saved[_REFERENCE], path)
+    kept = {name: saved[name] for name in ("config", "module", "scaler")}
+    return partial(_refitted_reference, kept, path.absolute().parent.parent, adapter_of(algorithm).only_clones)
+
+
+def _stored_reference(state: dict[str, Any] | None, path: Path) -> Reference | None:
+    try:
+        return None if state is None else Reference.from_state(state)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise layout.DamagedFile(f"{path} is damaged: its {_REFERENCE} cannot be read.") from None
+
+
+def _refitted_reference(saved: dict[str, Any], run: Path, only_clones: bool) -> Reference | None:
+    schema = saved["scaler"]["schema"]
+    return _fitted(_read_again(saved, run), from_json(schema) if schema else None, only_clones, None)
+
+
 def with_trained_rows(checkpoint: Checkpoint, algorithms: Mapping[str, Algorithm]) -> Checkpoint:
     """Add them to each module's part, in place. A snapshot lacks them, as evaluators are sent many."""
     for module, saved in modules_in(checkpoint[OURS]).items():
         rows = rows_of_policy(algorithms[module])
         saved[_KEY] = rows and rows.state()
+        reference = reference_of_policy(algorithms[module])
+        saved[_REFERENCE] = reference and reference.state()
     return checkpoint
 
 

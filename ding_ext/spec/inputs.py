@@ -36,11 +36,16 @@ class Observation:
 
 
 def read(
-    given: Any, processor: Processor, actions: Sequence[Any], window: int = 0, may_be_final: bool = False
+    given: Any,
+    processor: Processor,
+    actions: Sequence[Any],
+    window: int = 0,
+    may_be_final: bool = False,
+    checked: bool = True,
 ) -> Observation:
     """`actions` are the policy's discrete ones, and `window` the most steps that a row may hold.
 
-    It refuses what no policy acts on, as an export does. An episode's final observation may allow no action.
+    If `checked`, it refuses what no policy acts on, as an export does. A final observation may allow no action.
     """
     spec = processor.spec
     given, mask, by_name = _as_columns(given, spec), None, False
@@ -58,10 +63,11 @@ def read(
         warn(f"With no mask every action counts as allowed. Pass {{'obs': observations, '{MASK}': flags}}.")
     obs = _tensors(given, processor)
     axes = _axes(obs, processor, window)
-    check_values(obs, processor)
+    if checked:
+        check_values(obs, processor)
     if (own := processor.mask_in(obs, stacked=False)) is not None:
         mask = own.flatten(1)[:, -own.shape[-1] :]  # that of the last step
-    if not may_be_final:
+    if checked and not may_be_final:
         check_mask(mask, rows_in(obs), actions)
     return Observation(obs, mask, axes, by_name)
 

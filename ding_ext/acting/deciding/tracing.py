@@ -1,0 +1,86 @@
+"""A policy's action for a batch, and a trace of that for one row, where Python would take most of the time."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ding_ext.acting.actor import Actor
+from ding_ext.algorithms.acting import acts_plainly
+from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.spec.inputs import Observation, rows_in
+from ding_ext.training.traversal import find
+from ding_ext.tree import leaves, map_named
+
+_TRIALS = 30
+
+
+def stored_actions(actor: Actor, observation: Observation) -> Tensor:
+    """As a log stores them. A flow starts from zero noise, so it is not random. A chunk gives its first step."""
+    size = adapter_of(actor.algorithm).noise_size
+    noise = torch.zeros(rows_in(observation.obs), size) if size else None
+    actions = actor.choose(actor.observe(observation, None), noise).action
+    assert actions is not None
+    return actions[:, 0] if actor.chunk_steps else actions
+
+
+def traced(actor: Actor) -> Callable[[Observation], Tensor] | None:
+    """`stored_actions` for one row. None where the policy's code is not ours, or the trace acts otherwise."""
+    if not acts_plainly(actor.algorithm) or list(actor.processor.obs_shapes) != ["obs"]:
+        return None
+    examples = _examples(actor)
+    types = [(each.dtype, each.shape) for each in _tensors(examples[0])]
+
+    def act(observation: Observation) -> Tensor:
+        tensors = _tensors(observation)
+        is_alike = [(each.dtype, each.shape) for each in tensors] == types
+        return forward(*tensors) if is_alike else stored_actions(actor, observation)
+
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            module = torch.jit.trace(_Acting(actor, examples[0]).eval(), _tensors(examples[0]), check_trace=False)
+            forward = torch.jit.freeze(module).forward
+        agrees = all(torch.allclose(act(each), stored_actions(actor, each)) for each in examples)
+    except Exception:  # it is only a way to go faster
+        return None
+    return act if agrees else None
+
+
+class _Acting(nn.Module):
+    def __init__(self, actor: Actor, example: Observation) -> None:
+        super().__init__()
+        self._actor, self._example = actor, example
+        self.networks = nn.ModuleList(find(actor.algorithm.policy, nn.Module).values())
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        given = dict(zip(leaves(_inputs(self._example)), tensors, strict=True))
+        inputs = map_named(lambda name, _: given[name], _inputs(self._example))
+        return stored_actions(self._actor, replace(self._example, **inputs))
+
+
+def _inputs(observation: Observation) -> dict[str, Tensor]:
+    return {name: value for name in ("obs", "mask") if (value := getattr(observation, name)) is not None}
+
+
+def _tensors(observation: Observation) -> tuple[Tensor, ...]:
+    return (observation.obs,) if observation.mask is None else (observation.obs, observation.mask)
+
+
+def _examples(actor: Actor) -> list[Observation]:
+    processor, random = actor.processor, np.random.default_rng(0)
+    values = random.normal(size=(_TRIALS, *processor.obs_shapes["obs"]))
+    if (scale := processor.obs_scales.get("obs")) is not None:
+        values = values * scale.std.nan_to_num(posinf=0).numpy() + scale.offset.numpy()
+    for feature, view in processor.spec.values_of("obs", values):
+        view[...] = feature.examples(view, random)
+    obs = torch.tensor(values, dtype=torch.float64 if processor.spec.precise else torch.float32)
+    noise = torch.tensor(random.random((_TRIALS, max(len(actor.labels), 1))))
+    masks = noise >= noise.median(1, keepdim=True).values
+    axes, has_mask = (processor.frames,) if processor.frames > 1 else (), processor.spec.has_mask_column
+    return [Observation(obs[[row]], masks[[row]] if has_mask else None, axes) for row in range(_TRIALS)]
