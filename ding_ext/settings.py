@@ -5,7 +5,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from ding_ext.errors import SettingError, suggestion
 from ding_ext.protocols import Config
@@ -13,6 +13,7 @@ from ding_ext.protocols import Config
 Estimator = Literal["fqe", "is", "wis", "pdis", "wpdis", "dr", "wdr"]
 ESTIMATORS: tuple[str, ...] = get_args(Estimator)
 USUAL_DISCOUNT = 0.99
+MOST_LIMITS = 8
 
 
 class _Section(BaseModel):
@@ -33,6 +34,19 @@ class Reading(_Section):
     )
     lagged: bool | None = Field(default=None, description="each row holds the action and reward that led to it")
     literal: bool = Field(default=False, description="take the usual names and the flags at their word")
+    limits: dict[Annotated[str, Field(min_length=1)], float] = Field(
+        default={}, max_length=MOST_LIMITS, description="for a column, the most that its mean a step may be"
+    )
+
+    @field_validator("limits", mode="before")
+    @classmethod
+    def _with_dotted_names(cls, given: Any) -> Any:
+        """A config takes the name `info.cost` apart, as it does any key."""
+        if not isinstance(given, Mapping):
+            return given
+        inner = {name: cls._with_dotted_names(each) for name, each in given.items() if isinstance(each, Mapping)}
+        joined = {f"{name}.{part}": most for name, parts in inner.items() for part, most in parts.items()}
+        return dict(sorted({**joined, **{name: given[name] for name in given.keys() - inner}}.items(), key=str))
 
 
 class Streaming(_Section):
@@ -128,6 +142,9 @@ class Settings(Scoring, Online, Processing, Splitting, Streaming, Reading):
     chunk_steps: int | None = Field(default=None, ge=1, description="those of them that are played; by default, all")
     keep_best: float = Field(
         default=1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return"
+    )
+    limit_price: float | None = Field(
+        default=None, gt=0, description="standard deviations of reward to take off for each one of a limited column"
     )
     mix: list[Annotated[float, Field(gt=0)]] | None = Field(
         default=None, min_length=1, description="each source's share of every batch"

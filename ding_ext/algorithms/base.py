@@ -62,6 +62,8 @@ class Algorithm(PolicyView):
     replay: ClassVar[bool] = False
     #: True gives `update` the `ensemble`, which the trainer fits to the training rows before the first update.
     model_based: ClassVar[bool] = False
+    #: True if it learns to keep the log's limits. Otherwise training warns that they are only judged.
+    keeps_limits: bool = False
 
     def __init__(self, adapter: Any) -> None:
         self._adapter = adapter

@@ -36,6 +36,7 @@ def spec_lines(spec: Spec, discrete: bool, roles: Mapping[str, str]) -> Iterator
         rows.append((spec.mask.name, "the actions that are allowed"))
     aim = "the cost, to minimise" if objective.cost else "the reward, to maximise"
     rows.append((objective.name, aim if objective.rewarded else "none, so the log serves for cloning alone"))
+    rows += [(each.name, f"limited to a mean of {each.most:g} a step") for each in objective.limits]
     rows += [
         (name if len(name) <= 30 else f"{name[:27]}...", _ROLES[role])
         for name, role in roles.items()

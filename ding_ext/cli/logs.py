@@ -53,6 +53,7 @@ def _source(path: Any, settings: Settings, seed: int, trust_pickle: bool, in_mix
     if given := [name for name in settings.model_fields_set if name.startswith(("stream_", "skip_"))]:
         raise SettingError(f"offline.{min(given)} is for streams. Add --stream.")
     dataset = path if isinstance(path, OfflineDataset) else read(path)
+    dataset = dataset.with_limits(settings.limits) if dataset is path and settings.limits else dataset
     if not settings.held_out or (in_mix and len(dataset.in_stretches().episode_lengths) == 1):
         return Logs(dataset, dataset, None, f"{len(dataset):,} transitions")
     pieces = dataset.in_stretches() if settings.split_stretches and dataset.has_long_episodes else dataset
@@ -74,7 +75,9 @@ def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) 
     for path, streamed, is_fixed in zip(paths, streams, converted, strict=True):
         asked = own if streamed or not settings.stream else loaded
         if is_fixed and not all(converted):  # the way to read is meant for the others
-            asked = {name: value for name, value in asked.items() if name not in Reading.model_fields}
+            asked = {
+                name: value for name, value in asked.items() if name not in Reading.model_fields.keys() - {"limits"}
+            }
         parts.append(_source(path, Settings(**asked), seed, trust_pickle, in_mix=True))
     lines = [
         f"  source {index}, {share / sum(shares):.0%} of each batch: {Path(path).name}, {part.extent}"

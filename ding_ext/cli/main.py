@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import signal
 import sys
@@ -40,6 +41,24 @@ def _mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> d
     return mapping
 
 
+def _limits(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, float]:
+    limits: dict[str, float] = {}
+    for pair in pairs:
+        name, _equals, most = (each.strip() for each in pair.rpartition("="))
+        if name.endswith(">"):
+            raise click.BadParameter(f"{pair!r} is a least value. Limit a column that has the opposite sign.")
+        try:
+            value = float(most[:-1]) / 100 if most.endswith("%") else float(most)
+        except ValueError:
+            value = math.nan
+        if not (name := name.removesuffix("<").strip()) or not math.isfinite(value):
+            raise click.BadParameter(f"{pair!r} is not COLUMN=MOST, such as too_hot=0.01.")
+        if name in limits:
+            raise click.BadParameter(f"{name} is limited twice.")
+        limits[name] = value
+    return limits
+
+
 def _shares(_: click.Context, __: click.Parameter, text: str | None) -> list[float] | None:
     """As proportions, so that 80%,20% and 4:1 are 0.8,0.2."""
     try:
@@ -58,6 +77,14 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
         metavar="ROLE=NAME",
         callback=_mapping,
         help="Say which of a table's columns is which, such as obs=x,y,speed, cost=price or action_mask=allowed.",
+    )
+    @click.option(
+        "--limit",
+        "limits",
+        multiple=True,
+        metavar="COLUMN=MOST",
+        callback=_limits,
+        help="The column's mean a step is to stay at or under MOST, such as too_hot=0.01.",
     )
     @click.option("--time-limit", type=click.IntRange(1), metavar="N", help="Episodes of N steps are truncated.")
     @click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads.")
@@ -203,7 +230,7 @@ def _assessor(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False)
         if not (sweeps and (run / layout.SWEEP).exists()):
             layout.described(run)
     data, reading = flags.pop("data"), flags.pop("reading")
-    if reading and not data:
+    if reading.keys() - {"limits"} and not data:
         raise SettingError("The options for reading a log go with --data.")
     located(data)
     console.limit_threads(1)

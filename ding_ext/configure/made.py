@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,6 +22,7 @@ from ding_ext.protocols import Config
 from ding_ext.run.live import note_scaling
 from ding_ext.settings import settings_of
 from ding_ext.spec.matching import action_converter
+from ding_ext.spec.objective import LIMITED
 from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import BatchBuilder
 from ding_ext.training.randomness import global_state, set_global_state
@@ -91,7 +93,8 @@ class RawBatches:
             return self._build(data, self.processor)
         batch = map_tree(lambda part: part.cpu().clone() if torch.is_tensor(part) else part, as_dict(data))
         wanted = self._build.wanted
-        for name, convert in (("action", self._to_indices), ("reward", wanted.rewards)):
+        rewards = partial(wanted.rewards, limited=batch[LIMITED].numpy() if LIMITED in batch else None)
+        for name, convert in (("action", self._to_indices), ("reward", rewards)):
             if convert is not None and name in batch:
                 batch[name] = torch.from_numpy(convert(batch[name].numpy()))
         if "return_to_go" in batch:

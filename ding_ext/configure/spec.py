@@ -12,7 +12,7 @@ from ding_ext.data.episodes.log import Log
 from ding_ext.errors import SettingError, warn
 from ding_ext.run import layout
 from ding_ext.run.migration import stored_config
-from ding_ext.settings import Processing, lookup, merged, source_of
+from ding_ext.settings import Processing, lookup, merged, settings_of, source_of
 from ding_ext.spec.spec import Spec, from_json
 
 #: The weights depend on these.
@@ -46,7 +46,8 @@ def with_source(given: Config, log: Log) -> Config:
         if name in given["offline"] and given["offline"][name] != scaling.get(name):
             raise SettingError(f"offline.{name} belongs to the weights of {run}, and cannot change with init_from.")
     stored = lookup(source, "policy.schema")
-    stored = stored and _for_new_rewards(from_json(stored), log).to_json()
+    spec = stored and fitting.with_limit_prices(from_json(stored), log, settings_of(given).limit_price)
+    stored = spec and _for_new_rewards(spec, log).to_json()
     shared = {name: source["policy"][name] for name in ("model", "rtg_scale") if name in source["policy"]}
     inherited = {"policy": {**shared, "schema": stored}, "offline": {"scale_actions": None, **scaling}}
     return merged(inherited, given)
@@ -74,6 +75,7 @@ def fitted(given: Config, origin: Origin, entry: Entry, log: Log) -> Spec:
     mixes = ours and learns_mixed(algorithm) and heads is None and not offline.get("action_chunk")
     spec = fitting.with_actions(spec, log, takes, mixes, offline.get("discrete"), heads)
     spec = fitting.with_history(spec, log, offline.get("history", 0))
+    spec = fitting.with_limit_prices(spec, log, settings_of(given).limit_price)
     reads_rewards = ours and "reward" in builder_of(algorithm).batch_spec_for(given["policy"]).columns
     if reads_rewards and not set(offline) & set(_OF_REWARDS):
         bounded = lookup(given, "policy.discount_factor", "policy.learn.discount_factor") != 1

@@ -150,6 +150,38 @@ class Baseline:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LimitEstimate(Estimate):
+    """A limited column's mean a step under the policy."""
+
+    name: str
+    most: float
+    #: The same in the log, and under a baseline that is not the log.
+    logged: float | None = None
+    baseline: float | None = None
+    #: If the log has only zeros, the interval reaches up by the share of steps beyond what the log has seen.
+    only_zeros: bool = False
+
+    @property
+    def status(self) -> str:
+        if self.warnings or self.low is None or self.high is None:
+            return "unclear"
+        return "kept" if self.high <= self.most else "broken" if self.low > self.most else "unclear"
+
+    @property
+    def excess(self) -> float:
+        """How far the estimate lies over the limit, as a share of the larger of the two. It is 0 if it does not."""
+        value = (self.high if self.only_zeros else self.value) or 0.0
+        return max(value - self.most, 0) / (max(abs(value), abs(self.most)) or 1)
+
+    def scaled(self, factor: float) -> LimitEstimate:
+        """With an interval that many times as wide."""
+        if self.value is None or self.only_zeros:
+            return self
+        value, below, above = self.margins
+        return replace(self, low=value - factor * below, high=value + factor * above)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Improvement(Estimate):
     """A policy's return less the baseline's, and the figures behind that. Above 0 is good, also for a log of costs."""
 
@@ -177,6 +209,7 @@ class Improvement(Estimate):
     share_outside: float | None = None
     #: What `policy_divergence` gives.
     divergence: dict[str, Any] | None = None
+    limits: list[LimitEstimate] = field(default_factory=list)
 
     @classmethod
     def unknown(cls, objective: Objective, logged: float, episodes: int, reason: str) -> Improvement:
@@ -185,12 +218,44 @@ class Improvement(Estimate):
 
     @property
     def verdict(self) -> str:
+        """Only a policy that keeps every limit is better. One that breaks a limit more than its baseline is worse."""
+        if any(each.status == "broken" and (each.low or 0) > self._rivals(each) for each in self.limits):
+            return "worse"
+        verdict = self.verdict_on_return
+        if verdict == "worse":  # a baseline that earns more by breaking a limit is no alternative
+            return "unclear" if self.broken_by_baseline else verdict
+        return verdict if self.keeps_limits else "unclear"
+
+    @property
+    def verdict_on_return(self) -> str:
         return "unclear" if self.hidden_bias and self.hidden_bias.is_slight else self.sign
 
     @property
+    def keeps_limits(self) -> bool:
+        return all(each.status == "kept" for each in self.limits)
+
+    @property
+    def broken_by_baseline(self) -> list[LimitEstimate]:
+        return [each for each in self.limits if math.inf > self._rivals(each) > each.most]
+
+    def _rivals(self, limit: LimitEstimate) -> float:
+        value = limit.logged if self.baseline is None else limit.baseline
+        return math.inf if value is None else value
+
+    @property
+    def limit_rank(self) -> tuple[int, float]:
+        """Lower is better: all are credibly kept; all seem to be; some are not, by this much; some cannot be judged."""
+        if self.keeps_limits:
+            return 0, 0.0
+        if not all(each.trusted for each in self.limits):
+            return 3, 0.0
+        excess = max(each.excess for each in self.limits)
+        return 2 if excess else 1, excess
+
+    @property
     def advice(self) -> list[str]:
-        """Why the verdict is unclear, and what would help."""
-        if self.warnings or self.verdict != "unclear":
+        """Why the verdict on the return is unclear, and what would help."""
+        if self.warnings or self.verdict_on_return != "unclear":
             return self.warnings
         if self.low == self.high == 0:
             return ["The two earn exactly the same in every state that was tried."]
@@ -216,7 +281,8 @@ class Improvement(Estimate):
             bias = replace(
                 bias, overturns=bias.overturns ** (max(abs(value) - factor * margin, 0) / (abs(value) - margin))
             )
-        return replace(self, low=gain.low, high=gain.high, policy=policy, hidden_bias=bias, candidates=candidates)
+        found = replace(self, low=gain.low, high=gain.high, policy=policy, hidden_bias=bias, candidates=candidates)
+        return replace(found, limits=[each.scaled(factor) for each in self.limits])
 
     def as_cost(self) -> Improvement:
         """With the returns as costs. The improvement itself stays as it is: a saving."""

@@ -99,7 +99,7 @@ def _requested(
     trust_pickle = bool(of_policy.pop("trust_pickle", False))
     overrides = merged(arguments, general, {"policy": {"type": policy}} if policy else {})
     if isinstance(data, OfflineDataset):
-        refuse_reading(overrides, Reading.model_fields, "load_dataset")
+        refuse_reading(overrides, Reading.model_fields.keys() - {"limits"}, "load_dataset")
     in_memory = isinstance(data, DataFrame | OfflineDataset)
     if not in_memory:
         overrides = merged(overrides, {"policy": {"collect": {"data_path": _paths(data)}}})

@@ -17,6 +17,8 @@ def shared_spec(first: Spec, other: Spec) -> Spec:
     """The first spec, widened to every category, gap and action of the other."""
     if first.objective.cost != other.objective.cost:
         raise DataError("One of the logs has costs, and another rewards.")
+    if [*first.objective.bounds.items()] != [*other.objective.bounds.items()]:
+        raise DataError("The logs have different limits. Give them all the same: --limit COLUMN=MOST.")
     if (matches := _matches(other, first)) is not None:
         features = [own.joined(theirs) for own, (theirs, _) in zip(first.features, matches, strict=True)]
         first = replace(first, features=tuple(features), precise=first.precise or other.precise)

@@ -12,12 +12,11 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from ding_ext.errors import SettingError
 from ding_ext.spec.features import KINDS, Constant, Feature
 from ding_ext.spec.history import HISTORY, HistorySpec
 from ding_ext.spec.masks import Mask
+from ding_ext.spec.objective import Limit, Objective
 
 MASK, NEXT_MASK = "action_mask", "next_action_mask"
 MOST_CHOICES = 10_000
@@ -62,39 +61,10 @@ class ActionSpace:
 
 
 @dataclass(frozen=True)
-class Objective:
-    #: The column of rewards or costs.
-    name: str = "reward"
-    #: Whether rewards are costs with their sign turned.
-    cost: bool = False
-    #: False for a log with no rewards, whose batches have zeros.
-    rewarded: bool = True
-    #: The policy learns from `reward * scale + shift`.
-    scale: float = 1.0
-    shift: float = 0.0
-    #: Whether each episode is one step, so that a value is shifted as one reward is.
-    bandit: bool = False
-    #: (below, low, high, above), if the log has outliers. Training takes a reward under `below` as `low`, and one
-    #: over `above` as `high`.
-    outliers: tuple[float, ...] = ()
-
-    def without_outliers(self, rewards: np.ndarray) -> np.ndarray:
-        if not self.outliers:
-            return rewards
-        below, low, high, above = self.outliers
-        return np.where((rewards < below) | (rewards > above), rewards.clip(low, high), rewards)
-
-    def logged_value(self, value: Any, gamma: float) -> Any:
-        """A value that the policy has learned, in the log's unit."""
-        steps = 1 if self.bandit or not self.shift else 1 / (1 - gamma)
-        return (value - self.shift * steps) / self.scale
-
-
-@dataclass(frozen=True)
 class Spec:
     features: tuple[Feature, ...] = ()
     action: ActionSpace = ActionSpace()
-    objective: Objective = Objective()
+    objective: Objective = field(default_factory=Objective)
     mask: Mask | None = None
     #: Whether the features are a table's columns, which lie side by side in `obs`.
     table: bool = False
@@ -154,6 +124,8 @@ class Spec:
         stored = {key: value for key, value in stored.items() if self.action.labels or key not in _OF_PARTS}
         if self.history is not None:
             stored[HISTORY] = asdict(self.history)
+        stored.update({"limits": list(map(asdict, self.objective.limits))} if self.objective.limits else {})
+        stored.update({"rewards_moved": True} if self.objective.moved else {})
         return json.dumps({"features": features, **stored, "mask": stored["mask"] or None}, ensure_ascii=False)
 
 
@@ -189,6 +161,8 @@ def from_json(text: str) -> Spec:
         )
         if HISTORY in stored:
             own[HISTORY] = HistorySpec(**{name: _frozen(value) for name, value in stored[HISTORY].items()})
+        objective["limits"] = tuple(Limit(**each) for each in stored.get("limits", ()))
+        objective["moved"] = stored.get("rewards_moved", False)
         masked = Mask(**mask) if mask.get("name") else None
         return Spec(features, ActionSpace(**action), Objective(**objective), masked, **own)
     except (ValueError, TypeError, KeyError, AttributeError):

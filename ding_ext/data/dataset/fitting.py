@@ -12,7 +12,7 @@ from ding_ext.data.dataset import outliers
 from ding_ext.data.dataset.offline import weighted_moments, whole
 from ding_ext.data.episodes.columns import Column, Mapped, blocks
 from ding_ext.data.episodes.log import Log
-from ding_ext.errors import DataError, warn_once
+from ding_ext.errors import DataError, SettingError, warn_once
 from ding_ext.spec import images, parts
 from ding_ext.spec.features import Category, Feature, Flag, Image, Ordinal
 from ding_ext.spec.features.category import MOST_CATEGORIES
@@ -220,11 +220,28 @@ def with_reward_outliers(spec: Spec, log: Log) -> Spec:
     return spec.with_objective(outliers=tuple(map(float, (below, found.inliers.low, found.inliers.high, above))))
 
 
+def with_limit_prices(spec: Spec, log: Log, price: float | None) -> Spec:
+    """With the log's limits. `price` is in standard deviations of the reward, for each one of a limited column."""
+    limits = log.spec.objective.limits
+    if price is not None and not limits:
+        raise SettingError("offline.limit_price is the price of a limited column. Name one: --limit COLUMN=MOST.")
+    if price is not None:
+        rewards = outliers.of_rewards(whole(log)).robust.spread
+        spreads = [weighted_moments(column.astype(np.float64), log.weights)[1] or np.inf for column in log.limited.T]
+        prices = price * (float(rewards) or 1.0) / np.array(spreads)
+        limits = tuple(replace(each, price=float(own)) for each, own in zip(limits, prices, strict=True))
+    return spec.with_objective(limits=limits, bandit=spec.objective.bandit or (bool(limits) and _is_bandit(log)))
+
+
+def _is_bandit(log: Log) -> bool:
+    return bool(log.terminated.all() and len(log.sizes) == log.starts[-1])
+
+
 def with_reward_scale(spec: Spec, log: Log, how: Literal["scale", "standardise"]) -> Spec:
     """Bring rewards to a size of one. A shift changes no ranking of policies only where all episodes are as long."""
     spec = with_reward_outliers(spec, log)
-    rewards = spec.objective.without_outliers(log.rewards).astype(np.float64)
-    bandit = bool(log.terminated.all()) and len(log.sizes) == len(rewards)
+    rewards = spec.objective.learned(log.rewards, log.limited).astype(np.float64)
+    bandit = _is_bandit(log)
     is_centred = how == "standardise" and (bandit or not len(log.terminal_rows))
     mean = weighted_moments(rewards, log.weights)[0] if is_centred else 0.0
     size = float(np.sqrt(weighted_moments(np.square(rewards - mean), log.weights)[0]))

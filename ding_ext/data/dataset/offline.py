@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from ding_ext.data.dataset.views import PLAIN, Batch, View, ViewSpec
 from ding_ext.data.episodes.boundaries import cut
 from ding_ext.data.episodes.collector import Collector
 from ding_ext.data.episodes.columns import Column, Stored
+from ding_ext.data.episodes.limited import with_limits
 from ding_ext.data.episodes.log import Log, rows_of
 from ding_ext.data.episodes.pieces import RESERVED
 from ding_ext.data.episodes.recoding import chained, recoded
@@ -23,7 +24,7 @@ from ding_ext.data.episodes.rows import Rules
 from ding_ext.data.order import permutation
 from ding_ext.data.table import Table, rows_in, table_of
 from ding_ext.errors import DataError, SettingError, warn
-from ding_ext.settings import whole_number
+from ding_ext.settings import reading_of, whole_number
 from ding_ext.spec import images
 from ding_ext.spec.spec import NEXT_MASK, NO_REWARDS, Spec
 from ding_ext.tree import Tree, leaves, map_tree
@@ -132,6 +133,11 @@ class OfflineDataset:
         return weights[self.log_rows(np.arange(len(self)))]
 
     @property
+    def limited(self) -> np.ndarray:
+        """(transitions, limits) the columns that have limits, in the order of `dataset[:]`."""
+        return self.log.limited[self.log_rows(np.arange(len(self)))]
+
+    @property
     def episode_weights(self) -> np.ndarray:
         """The mean weight of each episode's transitions."""
         if self.log.weights is None:
@@ -236,6 +242,14 @@ class OfflineDataset:
         columns = {**self.log.columns, "weight": Stored(column)}
         return replace(self, log=replace(self.log, columns=columns, origin=None))
 
+    def with_limits(self, limits: Mapping[str, float]) -> OfflineDataset:
+        """With these limits in place of any others: for a column, the most that its mean a step may be."""
+        notes: list[str] = []
+        log = with_limits(self.log, reading_of({"limits": limits}).limits, notes)
+        for note in notes:
+            warn(note)
+        return replace(self, log=log)
+
     def _one_each(self, name: str, given: Any) -> np.ndarray:
         values = table_of({name: given})[name]
         if getattr(values, "shape", None) not in ((len(self),), (len(self), 1)):
@@ -275,7 +289,9 @@ class OfflineDataset:
         """With what a config asks for. A view that the user has taken already stands."""
         dataset, taken, view = self.recoded(wanted.spec), self.view, wanted.view
         if wanted.changes_rewards:
-            dataset = dataset.with_log_rewards(wanted.rewards(dataset.log.rewards), given=wanted.reward_shift != 0)
+            priced = wanted.spec.objective.bounds if wanted.spec and wanted.spec.objective.is_priced else {}
+            rewards = wanted.rewards(dataset.log.rewards, with_limits(dataset.log, priced, []).limited)
+            dataset = dataset.with_log_rewards(rewards, given=wanted.reward_shift != 0)
         if view.frames > 1 and taken.frames == 1:
             dataset = dataset.stack_frames(view.frames)
         if view.history:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import Column, blocks
-from ding_ext.spec.spec import Objective
+from ding_ext.spec.objective import Objective
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 1 << 21
 #: How many times further. A feature's outliers are only compressed. Those of rewards and actions are cut back, so

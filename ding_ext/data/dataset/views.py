@@ -14,6 +14,7 @@ from ding_ext.data.table import Table
 from ding_ext.errors import SettingError
 from ding_ext.spec.history import HISTORY, NEXT_HISTORY
 from ding_ext.spec.matching import action_converter
+from ding_ext.spec.objective import LIMITED, Objective
 from ding_ext.spec.spec import NEXT_MASK, ActionSpace, Spec
 from ding_ext.tree import Tree, map_tree
 
@@ -173,11 +174,12 @@ class ViewSpec:
 
     @property
     def changes_rewards(self) -> bool:
-        return (self.reward_scale, self.reward_shift) != (1, 0) or bool(self.spec and self.spec.objective.outliers)
+        objective = self.spec.objective if self.spec else Objective()
+        return (self.reward_scale, self.reward_shift) != (1, 0) or bool(objective.outliers) or objective.is_priced
 
-    def rewards(self, logged: np.ndarray) -> np.ndarray:
+    def rewards(self, logged: np.ndarray, limited: np.ndarray | None) -> np.ndarray:
         """As the policy learns from them."""
-        logged = logged if self.spec is None else self.spec.objective.without_outliers(logged)
+        logged = logged if self.spec is None else self.spec.objective.learned(logged, limited)
         return logged * np.float32(self.reward_scale) + np.float32(self.reward_shift)
 
     def of_table(self, table: Table) -> Table:
@@ -202,7 +204,7 @@ class ViewSpec:
             table = {**table, "time": np.zeros(table["action"].shape[: 2 if view.window else 1], np.float32)}
         if not self.changes_rewards or "reward" not in table:
             return table
-        return {**table, "reward": self.rewards(table["reward"])}
+        return {**table, "reward": self.rewards(table["reward"], table.get(LIMITED))}
 
 
 def _next_action(log: Log, rows: np.ndarray) -> Batch:

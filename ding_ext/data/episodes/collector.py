@@ -13,7 +13,8 @@ from ding_ext.data.episodes.rows import FILE, Rows
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError
 from ding_ext.spec.labels import listed
-from ding_ext.spec.spec import MOST_CHOICES, ActionSpace, Objective, Spec
+from ding_ext.spec.objective import Objective
+from ding_ext.spec.spec import MOST_CHOICES, ActionSpace, Spec
 from ding_ext.tree import Tree, leaves, map_named
 
 _USUAL = ("obs", "action", "reward", "next_obs", "final_obs")

@@ -21,6 +21,7 @@ from ding_ext.data.episodes.pieces import (
 from ding_ext.data.episodes.rows import LAST, Rows, Rules, after, before, last_of, starts_of
 from ding_ext.errors import DataError, SettingError
 from ding_ext.spec.labels import tidy
+from ding_ext.spec.objective import LIMITED
 from ding_ext.tree import map_tree
 
 #: The columns that belong to a decision, and not to the observation beside it.
@@ -90,7 +91,8 @@ def shift_if_rows_hold_what_led_to_them(rows: Rows, rules: Rules, notes: list[st
         )
     rows.lost_reward += float(np.abs(rows.rewards[first]).sum())
     following = np.roll(np.arange(len(rows)), -1)
-    for name in rows.columns.keys() & _OF_A_DECISION:
+    rows.spec = rows.spec.with_objective(moved=True)
+    for name in rows.columns.keys() & {*_OF_A_DECISION, *[LIMITED] * bool(rows.spec.objective.limits)}:
         rows.columns[name] = Reordered(rows.columns[name], following)
     rows.marks[NO_ACTION] = last | before(bare)
     rows.history = replace(rows.history, lagged=True)
@@ -156,6 +158,11 @@ def fold_rows_with_no_action(rows: Rows, notes: list[str]) -> None:
     rows.lost_reward += lost
     outcomes = np.bincount(decision[is_outcome], rewards[is_outcome], len(rows))
     rows.columns["reward"] = Stored(np.where(outcomes != 0, rewards + outcomes, rewards).astype(np.float32))
+    rows.spec = rows.spec.with_objective(moved=rows.spec.objective.moved or bool(outcomes.any()))
+    if rows.spec.objective.limits:
+        limited = rows.columns[LIMITED].span(slice(None)).copy()
+        np.add.at(limited, decision[is_outcome], limited[is_outcome])
+        rows.columns[LIMITED] = Stored(limited)
     for name in rows.marks.keys() & {*ENDS, OPEN, NO_DISCOUNT}:
         rows.marks[name][decision[is_owned & rows.marks[name]]] = True
     if EPISODE not in rows.marks:

@@ -13,6 +13,7 @@ import torch
 
 from ding_ext.data.episodes.columns import Chained, Column, Following, Stored, blocks
 from ding_ext.spec.features import Time
+from ding_ext.spec.objective import LIMITED
 from ding_ext.spec.spec import MASK, NEXT_MASK, Spec
 from ding_ext.tree import Tree, leaves, map_tree
 
@@ -108,6 +109,13 @@ class Log:
     def rewards(self) -> np.ndarray:
         column = self.columns["reward"]
         return column.take(np.arange(len(column))).cpu().numpy()
+
+    @property
+    def limited(self) -> np.ndarray:
+        """(N, limits)"""
+        if not self.spec.objective.limits:
+            return np.zeros((self.starts[-1], 0), np.float32)
+        return self.columns[LIMITED].take(np.arange(self.starts[-1])).cpu().numpy()
 
     @cached_property
     def weights(self) -> np.ndarray | None:

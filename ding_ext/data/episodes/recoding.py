@@ -36,7 +36,7 @@ def recoded(log: Log, target: Spec) -> Log:
         columns.update({name: Mapped(columns[name], convert) for name in ("action", "next_action") if name in columns})
     if MASK in columns and (convert := mask_converter(source.action, target.action)) is not None:
         columns.update({name: Mapped(columns[name], convert) for name in (MASK, NEXT_MASK) if name in columns})
-    return replace(log, columns=columns, spec=target.with_objective(rewarded=has.rewarded))
+    return replace(log, columns=columns, spec=target.with_objective(rewarded=has.rewarded, limits=has.limits))
 
 
 def in_shared_codes(logs: Sequence[Log], names: Sequence[str]) -> list[Log]:

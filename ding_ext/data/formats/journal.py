@@ -17,8 +17,9 @@ from ding_ext.data.episodes.log import Log
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError
 from ding_ext.spec.features import Feature
+from ding_ext.spec.objective import Objective
 from ding_ext.spec.parts import stored_choices
-from ding_ext.spec.spec import MASK, NEXT_MASK, Objective, Spec, from_json
+from ding_ext.spec.spec import MASK, NEXT_MASK, Spec, from_json
 from ding_ext.tree import Tree, map_tree
 
 NAME, VERSION, STEPS = "ding_ext steps", 1, "steps.bin"

@@ -15,6 +15,7 @@ from ding_ext.cells.arrays import is_frame
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.episodes.boundaries import cut
 from ding_ext.data.episodes.collector import Collector
+from ding_ext.data.episodes.limited import with_limits
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.episodes.recoding import chained
 from ding_ext.data.episodes.rows import Ends, Rows, Rules
@@ -27,6 +28,7 @@ from ding_ext.data.formats.readers.table import Findings
 from ding_ext.data.formats.sniff import HDF5, seems_to_be
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, warn
 from ding_ext.settings import Reading, reading_of
+from ding_ext.spec.objective import LIMITED, Limit
 from ding_ext.spec.spec import MASK
 
 if TYPE_CHECKING:
@@ -59,6 +61,7 @@ def load_dataset(
     ends: Ends | None = None,
     lagged: bool | None = None,
     literal: bool = False,
+    limits: Mapping[str, float] | None = None,
 ) -> OfflineDataset:
     """Read a file, a folder, a glob, a list of those, a DataFrame, or a dataset in Minari's local cache by its id.
 
@@ -68,7 +71,7 @@ def load_dataset(
     decision of its own. `discrete` gives the kind of action where the stored type misleads. `subset` picks a
     workbook's sheet, a robomimic split, or one policy of a multi-agent RLlib log, and `query` a database's rows.
     `literal` takes usual names and flags at their word. `trust_pickle` lets a pickle run its code, and HDF5 open other
-    files.
+    files. `limits` gives columns the most that their mean a step may be, as in `{"too_hot": 0.01}`.
 
     Whatever had to be assumed is issued as a warning.
     """
@@ -77,6 +80,7 @@ def load_dataset(
         columns=mapped, time_limit=time_limit, discrete=discrete, subset=subset, bandit=bandit
     )
     reading.update(query=query, ends=ends, lagged=lagged, literal=literal)
+    reading.update({"limits": reading_of({"limits": limits}).limits} if limits else {})
     loaded = load(path, trust_pickle=trust_pickle, **reading)
     for note in loaded.notes:
         warn(note)
@@ -109,6 +113,7 @@ class _Loader:
     def __init__(self, reading: Reading, trust_pickle: bool, spool: Path | None) -> None:
         self._reading, self._spool = reading, spool
         chosen = reading.model_dump(include={"columns", "subset", "query", "bandit", "literal"})
+        chosen["limited"] = tuple(reading.limits)
         self._options = Options(**chosen, trust_pickle=trust_pickle, in_blocks=spool is not None)
         #: For each run of files of one format, what an earlier attempt has found.
         self._found: dict[int, Findings] = {}
@@ -116,6 +121,8 @@ class _Loader:
     def load(self, path: Any) -> Loaded:
         self._options.notes.clear()
         logs, formats = ([self._frame(path)], [frame.NAME]) if is_frame(path) else self._files(path)
+        if self._reading.limits:
+            logs = [(name, self._limited(name, log)) for name, log in logs]
         log = logs[0][1] if len(logs) == 1 else chained([log for _, log in logs], [name for name, _ in logs])
         notes = self._options.notes
         if folder.NAME not in formats and (share := log.reward_share) < _LEAST_REWARD_SHARE:
@@ -124,6 +131,10 @@ class _Loader:
                 "next observation. Log that, or if nothing follows those ends, pass --ends terminated."
             )
         return Loaded(whole(log), ", ".join(dict.fromkeys(formats)), list(dict.fromkeys(notes)))
+
+    def _limited(self, name: str, log: Log) -> Log:
+        with _blaming(name, "a log"):
+            return with_limits(log, self._reading.limits, self._options.notes)
 
     def _frame(self, table: Any) -> tuple[str, Log]:
         _require_choice_offered(self._options, None, "a DataFrame")
@@ -189,6 +200,8 @@ class _Loader:
         if not reading.literal:
             found.require_no_rivals(options.columns, options.bandit, options.notes)
         found.finish(rows, options.notes)
+        if LIMITED in found.sources and LIMITED in rows.columns:
+            rows.spec = rows.spec.with_objective(limits=tuple(itertools.starmap(Limit, reading.limits.items())))
         names = {role: found.name(role) for role in found.sources}
         said = reading.model_dump(include={"time_limit", "ends", "lagged", "literal", "bandit"})
         log = cut(rows, Rules(**said, names=names, mapped=options.columns), options.notes)

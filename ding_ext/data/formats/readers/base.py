@@ -75,6 +75,8 @@ class Options:
     bandit: bool = False
     #: Whether the usual names count whatever else the table holds.
     literal: bool = False
+    #: The columns that have limits.
+    limited: tuple[str, ...] = ()
     findings: Findings = field(default_factory=Findings)
     #: What a reader carries from one file to the next.
     carried: dict[Any, Any] = field(default_factory=dict)

@@ -17,10 +17,13 @@ from ding_ext.data.formats.readers.vocabulary import Vocabulary
 from ding_ext.errors import DataError
 from ding_ext.spec import features
 from ding_ext.spec.features.category import MOST_CATEGORIES
+from ding_ext.spec.objective import LIMITED
 from ding_ext.spec.spec import MASK, MOST_CHOICES
 from ding_ext.tree import Tree, stack_rows
 
 FLAG_ROLES = ("terminated", "truncated", "done", "is_first", "is_last")
+#: A row with no action may have these too.
+_OUTCOMES = (*FLAG_ROLES, "reward", "cost", LIMITED)
 
 
 class Block:
@@ -70,7 +73,7 @@ class Block:
             stand_ins[name] = array.take([empty.argmin()])
         if role in FLAG_ROLES and not pa.types.is_nested(array.type) and self._is_blank_unless_set(name, array):
             return ~spelling.is_empty(array)
-        if unread is not None and role in (*FLAG_ROLES, "reward", "cost") and not pa.types.is_nested(array.type):
+        if unread is not None and role in _OUTCOMES and not pa.types.is_nested(array.type):
             array = array.cast(pa.float64()) if pa.types.is_null(array.type) else array
             array = pc.if_else(spelling.is_empty(array) & unread, pa.scalar(0).cast(array.type), array)
         elif unread is not None and (missing := spelling.is_empty(plain(array)))[unread].any():

@@ -18,7 +18,7 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
         inside = [
             f"{group}/{name}" for group in file if isinstance(file.get(group), h5py.Group) for name in file[group]
         ]
-        wanted = [name for name in inside if name.startswith("infos/") or options.columns]
+        wanted = [name for name in inside if name.startswith("infos/") or options.columns or options.limited]
         plan = plan_for([*file, *wanted], options).for_arrays(lambda name: getattr(file[name], "shape", ()))
         extra = ["episode_terminals"] if "episode_terminals" in file else []
         arrays = {name: hdf5.datasets(file[name]) for name in [*plan.used, *extra]}

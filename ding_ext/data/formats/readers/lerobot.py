@@ -19,7 +19,8 @@ from ding_ext.data.formats.readers.base import LogFile, Options, Reader
 from ding_ext.data.formats.readers.video import Clip, Frames, Stills, Video, decoder, depths_of_codes
 from ding_ext.errors import DataError, SettingError, suggestion
 from ding_ext.spec.features import Feature
-from ding_ext.spec.spec import ActionSpace, Objective, Spec
+from ding_ext.spec.objective import Objective
+from ding_ext.spec.spec import ActionSpace, Spec
 from ding_ext.tree import map_tree
 
 _INFO, _TASK = "meta/info.json", "task_index"

@@ -9,6 +9,7 @@ from ding_ext.data.formats.readers.plan import Plan, Sources
 from ding_ext.errors import DataError, SettingError, suggestion
 from ding_ext.limits import COLUMNS
 from ding_ext.spec.labels import order_by_name, tidy
+from ding_ext.spec.objective import LIMITED
 from ding_ext.spec.spec import MASK, NO_REWARDS
 
 _STEPS = ("step", "timestep", "step_id", "step_index", "frame_index")
@@ -130,10 +131,20 @@ def _plan(names: Sequence[str], options: Options) -> Plan:
     counters = () if options.bandit else (*_STEPS, "t")
     firm = {role: each for role, each in sources.items() if role not in tentative or tidy(str(each)) in counters}
     taken = {*Plan(firm, []).used, *unused}
-    found.others.update(dict.fromkeys(name for name in names if name not in taken and tidy(name)))
+    limited = [_limited(name, known) for name in options.limited]
+    sources.update({LIMITED: limited} if limited else {})
+    used = {*taken, *limited}
+    found.others.update(dict.fromkeys(name for name in names if name not in used and tidy(name)))
     # A batch's own keys mean something to training, so a column does not become one by its name.
     keys = {"", *USUAL, *RESERVED} - {"cost", "discount", "not_terminal", *["weight"] * options.literal}
     return Plan(sources, [name for name in names if name not in taken and tidy(name) not in keys], features, tentative)
+
+
+def _limited(wanted: str, names: _Names) -> str:
+    if len(found := names.like(wanted)) != 1:
+        has = f"{len(found)} columns named like" if found else "no column"
+        raise DataError(f"It has {has} {wanted!r} to limit.{suggestion(wanted, names.all) * (not found)}")
+    return found[0]
 
 
 def _require_consistent(sources: Sources, bandit: bool) -> None:

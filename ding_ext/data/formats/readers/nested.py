@@ -30,7 +30,7 @@ def partition_of(name: str) -> dict[str, str]:
 def plan_for_block(names: Sequence[str], columns: Columns, rows: int, options: Options, sparse: bool = False) -> Plan:
     """Add to `columns` the fields and folders that have a role. If keys are `sparse`, a feature may be absent."""
     found, added = options.findings, {}
-    missing = lacking(all_mapped(options.columns), names)
+    missing = lacking([*all_mapped(options.columns), *options.limited], names)
     for key, value in found.partition.items():
         role = next((role for role in ("episode", "step", "action") if tidy(key) in USUAL[role]), "")
         is_free = role and role not in options.columns and len(lacking(USUAL[role], names)) == len(USUAL[role])

@@ -10,6 +10,7 @@ import numpy as np
 from ding_ext.data.episodes.pieces import END, EPISODE, FIRST, NO_DISCOUNT, OPEN, PADDED, STEP, Piece, rows_of_actions
 from ding_ext.data.formats.readers.base import Options
 from ding_ext.errors import DataError
+from ding_ext.spec.objective import LIMITED
 from ding_ext.spec.parts import flattened
 from ding_ext.tree import Tree, slice_rows
 
@@ -77,7 +78,7 @@ class Plan:
         """`column` is asked once for an id or a step of several columns."""
         piece, found = {}, options.findings
         for role, source in self.sources.items():
-            if role in ("step", "discount"):
+            if role in ("step", "discount", LIMITED):
                 continue
             parts = {name: column(name, role) for name in self.names(role)[: 1 if role == "episode" else None]}
             together = isinstance(source, list) and role != "episode"
@@ -86,6 +87,8 @@ class Plan:
                 found.action_columns = found.action_columns or [*flattened(slice_rows(parts, slice(1)))]
             if role == "obs" and isinstance(piece[role], np.ndarray):
                 found.shapes = found.shapes or {name: np.shape(part)[1:] for name, part in parts.items()}
+        if LIMITED in self.sources:
+            piece[LIMITED] = np.column_stack([_limited(name, column, piece) for name in self.names(LIMITED)])
         found.sources = {**self.sources, **found.sources}
         for role, mark, convert in (("step", STEP, _steps), ("discount", NO_DISCOUNT, _zeros_of_a_discount)):
             if role in self.sources and role not in found.lapsed:
@@ -132,6 +135,17 @@ def _in_our_terms(piece: Piece, options: Options) -> Piece:
     if options.bandit:
         piece["terminated"], piece["truncated"] = np.full((2, rows), [[True], [False]])
     return piece
+
+
+def _limited(name: str, column: Callable[[str, str], Tree], piece: Piece) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            values = _one_a_row(name, column(name, LIMITED), len(piece["action"])).astype(np.float32)
+        if (wrong := ~np.isfinite(values)).any():
+            raise DataError(f"Column {name} has {values[wrong][0]}.")
+    except DataError as error:
+        raise DataError(f"{error} It has a limit, so each step needs a number or a flag: 0 for none.") from None
+    return values
 
 
 def _side_by_side(columns: dict[str, Tree]) -> np.ndarray:

@@ -21,7 +21,8 @@ from ding_ext.errors import DataError, suggestion
 from ding_ext.spec.features import Category, Constant, Feature, Flag
 from ding_ext.spec.history import HistorySpec
 from ding_ext.spec.labels import listed, tidy
-from ding_ext.spec.spec import MASK, ActionSpace, Objective, Spec
+from ding_ext.spec.objective import LIMITED, Objective
+from ding_ext.spec.spec import MASK, ActionSpace, Spec
 
 #: Names that a table may use for something else than the role that they usually have.
 _EVERYDAY_NAMES = {"obs": ("state", "states", "context"), "cost": ("cost", "costs")}
@@ -228,7 +229,7 @@ class Findings:
         idle -= {"step"} if TIME in rows.marks else set()
         idle |= {"done"} if {"terminated", "truncated"} <= self.sources.keys() else set()
         idle |= {"action_prob"} if "action_logp" in self.sources else set()
-        others = self.sources.keys() - {"obs", "action", "reward", "cost", MASK}
+        others = self.sources.keys() - {"obs", "action", "reward", "cost", MASK, LIMITED}
         named = {
             name: "unused" if role in idle else role
             for role, source in self.sources.items()
