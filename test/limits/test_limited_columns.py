@@ -68,10 +68,9 @@ def test_a_stream_has_them(tmp_path):
     for episode, rows in table().groupby("episode"):
         rows.to_csv(tmp_path / f"{episode}.csv", index=False)
     stream = FileStream(tmp_path, lambda path: load_dataset(path, limits=LIMITS), epochs=1, workers=0)
-    rows = list(stream)
-    assert len(rows) == 30
-    for row in rows:
-        assert_aligned(row)
+    (rows,) = stream
+    assert len(rows["obs"]) == 30
+    assert_aligned(rows)
 
 
 def test_they_move_with_the_reward():
