@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ding_ext.spec.labels import listed
-from ding_ext.spec.spec import Spec
+from ding_ext.spec.spec import ActionSpace, Spec
 
 _MOST_FEATURES, _MOST_UNUSED = 20, 40
 _ROLES = {
@@ -31,9 +31,13 @@ def spec_lines(spec: Spec, discrete: bool, roles: Mapping[str, str]) -> Iterator
         rows.append((f"{len(rest)} more", f"numbers, but for {listed(others)}" if others else "numbers"))
     choices = f"one of {len(action.choices)}: {listed(action.choices)}" if action.choices else "discrete, from 0"
     parts = f" ({listed(action.names)})" if action.names else ""
-    rows.append((action.name, f"the action, {choices if discrete else 'continuous'}{parts}"))
+    if any(action.labels) and not action.choices:
+        rows += list(_part_rows(action))
+    else:
+        rows.append((action.name, f"the action, {choices if discrete else 'continuous'}{parts}"))
     if spec.mask:
-        rows.append((spec.mask.name, "the actions that are allowed"))
+        masked = "actions" if action.masked is None else f"labels of {action.parts[action.masked]}"
+        rows.append((spec.mask.name, f"the {masked} that are allowed"))
     aim = "the cost, to minimise" if objective.cost else "the reward, to maximise"
     rows.append((objective.name, aim if objective.rewarded else "none, so the log serves for cloning alone"))
     rows += [(each.name, f"limited to a mean of {each.most:g} a step") for each in objective.limits]
@@ -47,6 +51,14 @@ def spec_lines(spec: Spec, discrete: bool, roles: Mapping[str, str]) -> Iterator
     if unused := [name for name, role in roles.items() if role == "unused"]:
         more = f", and {len(unused) - _MOST_UNUSED:,} more" if len(unused) > _MOST_UNUSED else ""
         yield f"  Not used: {', '.join(unused[:_MOST_UNUSED])}{more}"
+
+
+def _part_rows(action: ActionSpace) -> Iterator[tuple[str, str]]:
+    for place, labels in enumerate(action.labels[:_MOST_FEATURES]):
+        name = action.parts[place] if len(action.parts) == len(action.labels) else f"{action.name}[{place}]"
+        yield name, f"part of the action, {f'one of {len(labels)}: {listed(labels)}' if labels else 'a number'}"
+    if rest := action.labels[_MOST_FEATURES:]:
+        yield f"{len(rest)} more", "parts of the action"
 
 
 def share_text(share: float) -> str:

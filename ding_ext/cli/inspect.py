@@ -81,6 +81,12 @@ def _returns(s: dict[str, Any], cost: bool) -> Iterator[str]:
 
 
 def _actions(actions: dict[str, Any]) -> str:
+    if "parts" in actions:
+        described = []
+        for (name, counts), low, high in zip(actions["parts"].items(), actions["low"], actions["high"], strict=True):
+            shares = [f"{label}: {count / sum(counts.values()):.1%}" for label, count in (counts or {}).items()]
+            described.append(f"{name} {', '.join(shares[:_MOST_SHOWN]) or f'{low:.4g} to {high:.4g}'}")
+        return f"mixed; {'; '.join(described[:_MOST_SHOWN])}"
     if "labels" in actions:
         counts = actions["label_counts"]
         parts = [f"{label}: {count / sum(counts):.1%}" for label, count in zip(actions["labels"], counts, strict=True)]

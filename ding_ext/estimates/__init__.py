@@ -38,7 +38,8 @@ def why_no_estimates(algorithm: Algorithm, data: object, settings: Settings) -> 
     if not adapter_of(algorithm).can_act:
         return "The policy cannot act. Build it with enable_field=['learn', 'eval']."
     action, spec = data.log.columns["action"], algorithm.cfg.get("schema")
-    several = action.dtype.kind != "f" and action.shape[1:] and not (spec and from_json(spec).action.choices)
+    space = (from_json(spec) if spec else data.log.spec).action
+    several = action.dtype.kind != "f" and action.shape[1:] and not (space.choices or space.is_mixed)
     return "The estimators take one discrete action a step." if several else None
 
 

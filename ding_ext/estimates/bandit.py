@@ -58,6 +58,7 @@ class Bandit:
         weights = data.row_weights[self._rows]
         weights /= weights.mean()
         actions, mask, log_volume = columns["action"], columns.get(MASK), 0.0
+        one_hots = sum(processor.actions.label_counts)
         if labels:
             #: The log's index of each action. The models number them from the most frequent.
             self._by_count = np.argsort(-np.bincount(actions.reshape(-1), minlength=len(labels)), kind="stable")
@@ -65,10 +66,13 @@ class Bandit:
                 mask[np.arange(len(mask)), actions.reshape(-1)] = True
                 mask = mask[:, self._by_count]
         else:
-            flat = actions.reshape(len(actions), -1).astype(np.float64)
+            flat = self._flat(actions).astype(np.float64)
             self._centre = flat.mean(0)
             self._std = np.where(np.ptp(flat, axis=0) > 0, flat.std(0), 1e-3 * np.abs(self._centre).clip(1e-3))
+            self._centre[:one_hots], self._std[:one_hots] = 0, 1
             log_volume = float(np.log(self._std[np.ptp(flat, axis=0) > 0]).sum())
+            log_volume += processor.actions.log_volume if one_hots else 0
+            mask = None if mask is None else mask | (flat[:, : mask.shape[1]] > 0)
         logged = np.exp(columns["action_logp"] + log_volume) if "action_logp" in columns else None
         features, actions, rewards = columns.pop("features"), self._encoded(actions), columns["reward"]
         of_categories, self._sources = category_features(features, actions, rewards, weights)
@@ -80,7 +84,7 @@ class Bandit:
             features = np.column_stack([features, time_features(times[self._rows], actions, rewards, weights)])
         contexts = Contexts(features, weights)
         with threadpool_limits(1):
-            self._log = Decisions(contexts, actions, rewards, logged, len(labels), mask)
+            self._log = Decisions(contexts, actions, rewards, logged, len(labels), mask, one_hots)
             self._strongest = (None, None) if logged is not None else self._strongest_feature(contexts)
         #: For the rows that were last scored: the best constant action's choices, and the fair one's scores.
         self._constant: tuple[np.ndarray, str, Choice, Choice, Scores] | None = None
@@ -174,7 +178,10 @@ class Bandit:
     def _name(self, action: np.ndarray) -> str:
         if self._labels:
             return str(self._labels[self._by_count[action]])
-        return ",".join(f"{part:.6g}" for part in action * self._std + self._centre)
+        values, kind = action * self._std + self._centre, self._processor.actions
+        if kind.label_counts:
+            values = np.asarray(kind.logged(kind.decode(torch.tensor(values[None]).float()).numpy()))[0]
+        return ",".join(part if isinstance(part, str) else f"{part:.6g}" for part in values)
 
     def _choice(self, candidate: Candidate, scored: np.ndarray) -> Choice:
         """A policy's draws are the same random numbers as any other's."""
@@ -198,7 +205,12 @@ class Bandit:
     def _encoded(self, actions: np.ndarray) -> np.ndarray:
         if self._labels:
             return np.argsort(self._by_count)[actions.reshape(-1)]
-        return (actions.reshape(len(actions), -1) - self._centre) / self._std
+        return (self._flat(actions) - self._centre) / self._std
+
+    def _flat(self, actions: np.ndarray) -> np.ndarray:
+        """A mixed action as its one-hots and numbers."""
+        kind = self._processor.actions
+        return kind.encode(torch.tensor(actions)).numpy() if kind.label_counts else actions.reshape(len(actions), -1)
 
     def _mask_in(self, batch: dict[str, Any]) -> torch.Tensor | None:
         return batch[MASK] != 0 if self._processor.spec.has_mask_column else self._processor.mask_in(batch["obs"])
@@ -212,9 +224,9 @@ class Bandit:
         """The features are the observation's inputs, then a short mask's flags."""
         found = {name: batch[name].double().reshape(-1).numpy() for name in batch.keys() & {"reward", "action_logp"}}
         features = [self._inputs(batch["obs"])]
-        if self._labels and (mask := self._mask_in(batch)) is not None:
+        if (mask := self._mask_in(batch)) is not None:
             found[MASK] = mask.numpy()
-            features += [found[MASK]] if len(self._labels) <= _LONGEST_MASK else []
+            features += [found[MASK]] if mask.shape[1] <= _LONGEST_MASK else []
         return {**found, "action": batch["action"].numpy(), "features": np.column_stack(features)}
 
     def _strongest_feature(self, contexts: Contexts) -> tuple[str | None, float | None]:

@@ -17,11 +17,12 @@ from ding_ext.algorithms.acting import usable
 from ding_ext.cells.arrays import is_frame
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError, SettingError
+from ding_ext.spec import parts
 from ding_ext.spec.inputs import Observation, rows_in
 from ding_ext.spec.labels import UNSEEN, order_by_name, places_in, tidy
 from ding_ext.spec.matching import action_converter, observation_converters
 from ding_ext.spec.processor import Processor
-from ding_ext.spec.spec import Spec
+from ding_ext.spec.spec import ActionSpace, Spec
 from ding_ext.tree import Tree, map_named, map_tree
 
 
@@ -34,6 +35,8 @@ class Candidate(ABC):
     def __init__(self, processor: Processor, labels: list[Any]) -> None:
         """The log's processor, and its discrete actions if it has any."""
         self._log_processor, self._labels = processor, labels
+        self._space = processor.spec.action
+        self._mask_labels = labels or list(self._space.mask_labels)
         self._noise = torch.Generator().manual_seed(2)
         #: An action that it has taken and the log never has.
         self.unknown: Any = None
@@ -55,7 +58,8 @@ class Candidate(ABC):
         choice, mask = self._choice(observation, None, None)[0], observation.mask
         if mask is not None:
             forbidden = ~mask & mask.any(1, keepdim=True)
-            taken = choice[forbidden] if choice.is_floating_point() else forbidden.gather(1, choice[:, None])
+            chances = self._log_processor.actions.encode(choice)[:, : mask.shape[1]] if self._space.is_mixed else choice
+            taken = chances[forbidden] if choice.is_floating_point() else forbidden.gather(1, choice[:, None])
             self._forbidden += float(taken.sum())
             self._states += len(choice)
         return choice
@@ -74,7 +78,9 @@ class Candidate(ABC):
         ):
             actions = actions.sort_index()  # as a groupby or a sort may leave them
         is_named = is_frame(actions) or isinstance(actions, Mapping)
-        if is_named:
+        if is_named and self._space.by_name and not {*map(str, actions.keys())} & {*map(str, self._labels)}:
+            actions = parts.in_order(self._space, actions)
+        elif is_named:
             actions = self._in_logs_order(pd.DataFrame(actions))
         actions = np.asarray(actions.detach().cpu() if isinstance(actions, Tensor) else actions)
         if not actions.ndim or len(actions) != rows_in(observation.obs):
@@ -90,6 +96,9 @@ class Candidate(ABC):
         if self._labels and (stored == UNSEEN).any():
             self.unknown = np.asarray(actions[int(stored.argmin())]).tolist()
             return stored.clamp(min=0), state
+        if self._space.is_mixed and (unknown := parts.unknown_labels(self._space, stored.numpy()).any(1)).any():
+            self.unknown = actions[unknown.argmax()].tolist()
+            return self._log_processor.actions.decode(self._log_processor.actions.encode(stored)), state
         return stored, state
 
     def _are_probabilities(self, actions: np.ndarray) -> bool:
@@ -132,8 +141,9 @@ class Trained(Candidate):
         self.is_slow = bool(actor.greedy.window)
         self.remembers = actor.remembers
         self._converters = observation_converters(processor.spec, own.spec) if own.has_spec else {}
-        self._reorder = None if labels else action_converter(own.spec.action, processor.spec.action)
-        self._places = torch.from_numpy(places_in(labels, actor.labels))
+        orders = (ActionSpace(each.name, each.names) for each in (own.spec.action, self._space))
+        self._reorder = None if labels or own.spec.action.by_name else action_converter(*orders)
+        self._places = torch.from_numpy(places_in(self._mask_labels, actor.labels))
 
     def _as_logged(self, observation: Observation, state: State | None, reward: Tensor | None) -> tuple[Any, State]:
         own, mask = self._actor.processor, observation.mask
@@ -159,6 +169,14 @@ class Constant(Candidate):
 
     def __init__(self, action: Any, processor: Processor, labels: list[Any]) -> None:
         super().__init__(processor, labels)
+        if self._space.is_mixed or (self._space.by_name and isinstance(action, Mapping)):
+            given = action if isinstance(action, Mapping) else [_spelled(action).split(",")]
+            try:
+                self._action = parts.in_order(self._space, given)[0]
+                processor.actions.from_logged(self._action[None], labels)
+            except DataError as error:
+                raise SettingError(f"{action!r} is none of the log's actions. {error}") from None
+            return
         if labels:
             names = list(map(_spelled, labels))
             if _spelled(action) not in names:
@@ -221,7 +239,7 @@ class Function(Candidate):
             cells = _as_written(cells) if cells.dtype == np.float32 else cells
             columns[feature.name] = list(cells) if feature.shape else cells
         if observation.mask is not None and spec.mask is not None:
-            columns.update(spec.mask.cells_of(usable(observation.mask).numpy(), self._labels))
+            columns.update(spec.mask.cells_of(usable(observation.mask).numpy(), self._mask_labels))
         return pd.DataFrame(columns)
 
 

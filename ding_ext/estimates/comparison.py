@@ -70,11 +70,11 @@ class Comparison:
         self._device, self._stages, self._cache = device, stages, cache
         log = data.log
         spec = fitting.with_features(log, find_levels=True)
-        discrete = log.columns["action"].dtype.kind != "f"
-        self._data = bounded(data.recoded(fitting.with_choices(spec, log, None) if discrete else spec), 0)
+        takes = "both" if log.columns["action"].dtype.kind != "f" or spec.action.by_name else "continuous"
+        self._data = bounded(data.recoded(fitting.with_actions(spec, log, takes, True, settings.discrete)), 0)
         self._processor = fit_processor(self._data, Settings(normalize_obs=True, scale_actions=True))
         self._labels: list[Any] = []
-        if discrete:
+        if self._processor.actions.discrete:
             mask = fitting.mask_column(self._data.log)
             count = int(action_range(self._data)[1].max()) + 1 if mask is None else mask.shape[1]
             self._labels = list(self._processor.spec.action.choices or range(count))

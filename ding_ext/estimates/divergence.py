@@ -1,6 +1,6 @@
 """Policy divergence: how a policy's actions differ from the log's, and how often they are out of distribution."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ from ding_ext.estimates.candidates import Candidate
 from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
 from ding_ext.models.states import flattened
 from ding_ext.spec.inputs import Observation
+from ding_ext.spec.parts import stored_values
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, Spec
 
@@ -76,9 +77,18 @@ def policy_divergence(
         more = {"changed": float(1 - chances[rows, actions.copy()].mean())}
     else:
         logged, own = (each.reshape(count, -1).numpy()[:, :_MOST_ACTIONS] for each in (batch["action"], choice))
-        name, size = spec.action.name, logged.shape[1]
+        name, size, space = spec.action.name, logged.shape[1], spec.action
         names = [f"{name}[{place}]" for place in range(size)] if size > 1 else [name]
-        for first, second in zip(logged.T, own.T, strict=True):
+        names = list(space.parts[:size]) if len(space.parts) == len(space.labels) > 0 else names
+        for place, (first, second) in enumerate(zip(logged.T, own.T, strict=True)):
+            if space.is_mixed and space.labels[place]:
+                flags = [each[:, None] == stored_values(space.labels[place]) for each in (first, second)]
+                pairs.append({"part": names[place], **_label_pairs(space.labels[place], *flags)})
+                # By a feature, the part is shown as the share of the label that changes most often.
+                changed = int((flags[0] != flags[1]).sum(0).argmax())
+                names[place] = f"{names[place]} = {space.labels[place][changed]}"
+                first[:], second[:] = (each[:, changed] for each in flags)
+                continue
             edges = np.histogram_bin_edges(np.append(first, second), _GRID)
             pairs.append({"edges": edges.tolist(), "counts": np.histogram2d(first, second, [edges, edges])[0].tolist()})
         more = {}
@@ -87,6 +97,13 @@ def policy_divergence(
     features = [_by_feature(*each, shifts, logged, own) for each in _grouped(values, spec)]
     features = sorted(features, key=lambda each: -each["explains"])[:_FEATURES]
     return {"discrete": bool(labels), "actions": names, "pairs": pairs, "features": features, **more}
+
+
+def _label_pairs(labels: Sequence[Any], logged: np.ndarray, own: np.ndarray) -> dict[str, Any]:
+    """How often each of the usual labels of one part meets each in the policy's action, from (N, labels) flags."""
+    kept = np.sort(np.argsort(-logged.sum(0) - own.sum(0), kind="stable")[:_MOST_ACTIONS])
+    shares = logged[:, kept].T @ own[:, kept].astype(float) / len(own)
+    return {"labels": [str(labels[place]) for place in kept], "shares": shares.round(4).tolist()}
 
 
 def _grouped(values: np.ndarray, spec: Spec) -> Iterator[tuple[str, list[str], np.ndarray]]:

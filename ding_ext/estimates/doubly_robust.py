@@ -9,9 +9,10 @@ import numpy as np
 from scipy.stats import pearson3, qmc
 from sklearn.isotonic import IsotonicRegression
 
+from ding_ext.data.episodes.columns import blocks
 from ding_ext.estimates.results import Estimate
 from ding_ext.estimates.sensitivity import hidden_bias
-from ding_ext.models.propensities import ContinuousLogger, DiscreteLogger, Logger
+from ding_ext.models.propensities import ContinuousLogger, DiscreteLogger, Logger, MixedLogger
 from ding_ext.models.tabular import FOLDS, Contexts, Regression
 
 #: A region lacks overlap if it has at most this many matches, and the region beside it has this many times more.
@@ -20,6 +21,8 @@ _FEWEST_EFFECTIVE = 10
 #: Logged propensities are contradicted if the mean weight is this far from 1, and by this many standard errors.
 _MOST_MISFIT, _MISFIT_ERRORS = 0.1, 4
 _GRID, _MOST_GRID, _MOST_PAIRS = 16, 64, 100_000
+#: In standard deviations of a number: another label is further off than any other number.
+_LABELS_APART = 100
 
 
 @dataclass(frozen=True)
@@ -73,16 +76,24 @@ class Decisions:
         propensities: np.ndarray | None,
         count: int,
         mask: np.ndarray | None,
+        labels: int = 0,
     ) -> None:
-        """There are `count` discrete actions, or 0. A continuous action's propensity is its density."""
+        """There are `count` discrete actions, or 0. A continuous action's propensity is its density.
+
+        A mixed action begins with one-hots that are `labels` wide. Its propensity is their chance times a density.
+        """
         self.actions, self.rewards, self.weights = actions, rewards, contexts.weights
         self.propensities, self._count, self._mask = propensities, count, mask
         self._model = Regression(contexts, actions, rewards)
         self._predicted = self._model(np.arange(len(rewards)), actions)
         self.residuals = rewards - self._predicted
-        self.logger: Logger = (
-            DiscreteLogger(contexts, actions, count, mask) if count else ContinuousLogger(contexts, actions)
-        )
+        self.logger: Logger
+        if labels:
+            self.logger = MixedLogger(contexts, actions, labels, mask)
+        else:
+            self.logger = (
+                DiscreteLogger(contexts, actions, count, mask) if count else ContinuousLogger(contexts, actions)
+            )
 
     def choice_of(self, rows: np.ndarray, actions: np.ndarray) -> Choice:
         """Of a policy that takes these actions for certain."""
@@ -188,13 +199,19 @@ class Decisions:
     def _first_allowed(self, rows: np.ndarray, ranking: np.ndarray) -> np.ndarray:
         if self._mask is None:
             return np.full(len(rows), ranking[0])
-        return ranking[self._mask[rows][:, ranking].argmax(1)]
+        return ranking[self._allowed(rows)[:, ranking].argmax(1)]
+
+    def _allowed(self, rows: np.ndarray | slice) -> np.ndarray:
+        """(rows, grid) flags. A mixed action's first one-hot says which of the mask's flags is its own."""
+        assert self._mask is not None
+        flags = self._mask[rows]
+        return flags if self._count else flags[:, self._grid[0][:, : flags.shape[1]].argmax(1)]
 
     def _ranking(self, used: np.ndarray) -> np.ndarray:
         """Places in the grid, by a doubly robust estimate from these rows less its standard error."""
         grid, nearest, advantages, inverses = self._grid
         weights = (self.weights * used)[: len(advantages), None]
-        weights = weights if self._mask is None else weights * self._mask[: len(advantages)]
+        weights = weights if self._mask is None else weights * self._allowed(slice(len(advantages)))
         ratios = self.weights * used * inverses
         total, sums, squares = (
             np.bincount(nearest, each, len(grid)) for each in (ratios, ratios * self.residuals, ratios**2)
@@ -209,17 +226,35 @@ class Decisions:
         action; and each row's inverse propensity.
         """
         rows, grid, nearest = np.arange(len(self.rewards)), np.arange(self._count), self.actions
-        if not self._count:
-            parts = self.actions.shape[1]
-            levels = np.vstack([qmc.Halton(parts, scramble=False).random(min(_GRID * parts, _MOST_GRID)), [1] * parts])
-            columns = [np.quantile(*each, method="nearest") for each in zip(self.actions.T, levels.T, strict=True)]
-            grid = np.unique(np.column_stack(columns), axis=0)
-            nearest = (np.square(grid).sum(1) - 2 * self.actions @ grid.T).argmin(1)
+        if isinstance(self.logger, MixedLogger):  # the usual combinations of labels, each over its own numbers
+            usual = range(min(len(self.logger.combinations), _GRID))
+            width = self.logger.combinations.shape[1]
+            grid = np.concatenate([_spread_over(self.actions[self.logger.logged == each], width) for each in usual])
+            lengths = np.where(np.arange(grid.shape[1]) < width, _LABELS_APART, 1)
+            nearest = _nearest(self.actions * lengths, grid * lengths)
+        elif not self._count:
+            grid = _spread_over(self.actions)
+            nearest = _nearest(self.actions, grid)
         some = rows[: max(min(_MOST_PAIRS // len(grid), 5000), 100)]
         predicted = self._model(some.repeat(len(grid)), np.concatenate([grid] * len(some)))
         chances = self.logger.chance(rows, self.actions) if self.propensities is None else self.propensities
         advantages = predicted.reshape(len(some), -1) - self._predicted[some, None]
         return grid, nearest, advantages, 1 / chances.clip(chances.mean() / len(rows))
+
+
+def _spread_over(actions: np.ndarray, alike: int = 0) -> np.ndarray:
+    """Some actions that cover the quantiles of these, whose first `alike` columns do not vary."""
+    if not (parts := actions.shape[1] - alike):
+        return actions[:1]
+    levels = np.vstack([qmc.Halton(parts, scramble=False).random(min(_GRID * parts, _MOST_GRID)), [1] * parts])
+    levels = np.pad(levels, [(0, 0), (alike, 0)])
+    columns = [np.quantile(*each, method="nearest") for each in zip(actions.T, levels.T, strict=True)]
+    return np.unique(np.column_stack(columns), axis=0)
+
+
+def _nearest(actions: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    parts = blocks(len(actions), 8 * len(grid))
+    return np.concatenate([(np.square(grid).sum(1) - 2 * actions[part] @ grid.T).argmin(1) for part in parts])
 
 
 def lacks_overlap(chances: np.ndarray, matches: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from ding_ext.estimates.fqe import STUDENTS_T, FittedQ
 from ding_ext.estimates.results import Estimate, bootstrap_mean
 from ding_ext.estimates.transitions import MOST_FEATURES, Transitions
 from ding_ext.estimates.weighting import Weighted
-from ding_ext.models.behaviour import BehaviourPolicy, Labels, Numbers
+from ding_ext.models.behaviour import BehaviourPolicy, Labels, Mixed, Numbers
 from ding_ext.models.fitting import BATCH, Advance
 from ding_ext.training.randomness import seeded
 from ding_ext.upload import send
@@ -131,15 +131,16 @@ class Estimators:
 
     def _fitted_log_prob(self) -> Tensor:
         """(N,) of the logged actions, under a model of the logging policy."""
-        obs, action = self.fit_on.obs, self.fit_on.action
-        actions = Labels(self._actions) if self._actions else Numbers(action)
+        obs, mixed = self.fit_on.obs, self.fit_on.mixed
+        action, scored = (mixed.decode(each.action) if mixed else each.action for each in (self.fit_on, self.data))
+        actions = Mixed(mixed) if mixed else Labels(self._actions) if self._actions else Numbers(action)
         steps = min(_MOST_BEHAVIOUR_STEPS, 50 + _BEHAVIOUR_EPOCHS * len(obs) // BATCH)
         width = 64 if len(obs) > 10_000 else 32
         with self._seeded(2):
             behaviour = BehaviourPolicy(obs.shape[1], actions, width).to(self.device)
             behaviour.fit(obs, action, self.fit_on.row_weights, steps, lambda: None)
-        blocks = (send(each, self.device).split(_BLOCK) for each in (self.data.obs, self.data.action))
-        return torch.cat(list(map(behaviour.log_prob, *blocks))).cpu()
+        blocks = (send(each, self.device).split(_BLOCK) for each in (self.data.obs, scored))
+        return torch.cat(list(map(behaviour.log_prob, *blocks))).cpu() + (mixed.log_volume if mixed else 0)
 
     def _padded(self, values: Tensor) -> Tensor:
         return self.data.padded(values.where(self.data.counted(self.horizon), 0))

@@ -15,6 +15,7 @@ from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
 from ding_ext.models.fitting import Advance
 from ding_ext.models.outliers import standardiser
+from ding_ext.spec.actions import MixedActions
 from ding_ext.spec.history import HISTORY, NEXT_HISTORY
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, NEXT_MASK
@@ -53,6 +54,8 @@ class Transitions:
     width: int = 0
     #: (episodes,) if they have weights.
     weights: Tensor | None = None
+    #: What a mixed action's one-hots and numbers stand for.
+    mixed: MixedActions | None = None
 
     @property
     def starts(self) -> Tensor:
@@ -148,10 +151,12 @@ def transitions_of(
         advance()
         return {name: values for name, values in found.items() if values is not None}
 
+    mixed = processor.actions if isinstance(processor.actions, MixedActions) else None
+
     def transitions(dataset: OfflineDataset) -> Transitions:
         parts = [columns(dataset, block) for block in blocks(len(dataset), max(4 * width, 4096))]
         lengths = torch.tensor(dataset.episode_lengths, dtype=torch.int64)
         weights = torch.from_numpy(dataset.episode_weights) if "weight" in dataset.log.columns else None
-        return Transitions(lengths=lengths, width=width, weights=weights, **stack_rows(parts, torch.cat))
+        return Transitions(lengths=lengths, width=width, weights=weights, mixed=mixed, **stack_rows(parts, torch.cat))
 
     return list(map(transitions, datasets))

@@ -18,6 +18,7 @@ from ding_ext.errors import DataError, SettingError
 from ding_ext.evaluation.held_out import HeldBatch
 from ding_ext.protocols import Predictor
 from ding_ext.settings import Settings
+from ding_ext.spec import parts
 from ding_ext.spec.labels import places_in
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, NEXT_MASK
@@ -82,6 +83,10 @@ class Rows:
     def act(self, obs: Tree, mask: Tensor | None) -> Tensor | None:
         actions = greedy(self.algorithm, obs, mask)
         return None if actions is None else self._explored(obs, actions, mask)
+
+    def comparable(self, actions: Tensor) -> Tensor:
+        """In the log's units. Labels and numbers share none, so mixed actions stay one-hots and numbers in [-1, 1]."""
+        return actions if self.processor.actions.label_counts else self.processor.actions.decode(actions)
 
     def in_logs_unit(self, values: Tensor) -> Tensor:
         return self.processor.spec.objective.logged_value(values, self.gamma)
@@ -178,7 +183,7 @@ def soft_opc(rows: Rows) -> dict[str, Tensor] | None:
 def action_error(rows: Rows) -> Tensor | None:
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None
-    return _distance(*map(rows.processor.actions.decode, rows.actions))
+    return _distance(*map(rows.comparable, rows.actions))
 
 
 def energy_score(rows: Rows) -> Tensor | None:
@@ -190,9 +195,9 @@ def energy_score(rows: Rows) -> Tensor | None:
         return None
     if rows.actions is None or not rows.actions[1].is_floating_point():
         return None
-    first, logged = map(rows.processor.actions.decode, rows.actions)
+    first, logged = map(rows.comparable, rows.actions)
     again = rows.act(rows.steps["obs"], None) if draws else None
-    second = first if again is None else rows.processor.actions.decode(again).reshape(first.shape)
+    second = first if again is None else rows.comparable(again).reshape(first.shape)
     apart = [_distance(*pair).sqrt() for pair in ((first, logged), (second, logged), (first, second))]
     return (apart[0] + apart[1] - apart[2]) / 2
 
@@ -204,19 +209,22 @@ def action_match(rows: Rows) -> Tensor | None:
 def policy_distance(rows: Rows) -> Tensor | None:
     if rows.reference is None or rows.actions is None or not rows.has("obs") or rows.algorithm.batch_spec.window:
         return None
-    own = rows.processor.actions.decode(rows.actions[0]).cpu()
+    own, kind = rows.comparable(rows.actions[0]).cpu(), rows.processor.actions
     if isinstance(rows.reference, Algorithm):
         if (reference := adapter_of(rows.reference)).memory is not None:
             raise SettingError(f"{reference.name} is recurrent, and cannot be the reference for single steps.")
         obs = reference.encoded(rows.batch["obs"])
-        theirs = rows.processor.actions.decode(greedy(rows.reference, obs, rows.mask(MASK))).cpu()  # type: ignore[arg-type]
+        theirs = rows.comparable(greedy(rows.reference, obs, rows.mask(MASK))).cpu()  # type: ignore[arg-type]
     else:
         raw, spec = rows.held.raw(), rows.processor.spec
         obs = {"obs": raw["obs"], MASK: raw[MASK]} if spec.has_mask_column else raw["obs"]
         if isinstance(rows.reference, Agent) and (steps := rows.reference.actor.processor.history):
             obs = replace(rows.reference.actor.read(obs), history=rows.held.history(steps))
         chosen = rows.reference.predict(obs)
-        theirs = torch.as_tensor(places_in(spec.action.choices, chosen) if spec.action.is_text else chosen)
+        if spec.action.by_name or spec.action.is_mixed:
+            theirs = rows.comparable(kind.encode(kind.read(parts.in_order(spec.action, chosen), [])))
+        else:
+            theirs = torch.as_tensor(places_in(spec.action.choices, chosen) if spec.action.is_text else chosen)
     if theirs.numel() != own.numel():
         raise DataError(f"The reference's actions have shape {list(theirs.shape)}, and the policy's {list(own.shape)}.")
     return _distance(own, theirs.reshape(own.shape))

@@ -1,7 +1,7 @@
 """Cross-fitted models of the policy that logged one-step decisions.
 
 A `Logger` gives the chance that the logged action of a row *matches* a given one: equals it if actions are discrete,
-and lies in a small box around it if they are continuous.
+and lies in a small box around it if they are continuous. A mixed action matches in its labels and in its numbers.
 """
 
 import warnings
@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from functools import partial
 
 import numpy as np
-from scipy.special import logit, ndtr
+from scipy.special import expit, logit, ndtr
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
@@ -144,12 +144,14 @@ class DiscreteLogger(Logger):
 class ContinuousLogger(Logger):
     """Actions are (N, parts), standardised. The box is measured by what is left of them once features predict them."""
 
-    def __init__(self, contexts: Contexts, actions: np.ndarray) -> None:
+    def __init__(self, contexts: Contexts, actions: np.ndarray, given: int = 0) -> None:
+        """The first `given` columns of any action are not its own, but help to predict the rest."""
+        known, actions = np.hsplit(actions, [given])
         super().__init__(contexts, actions)
-        rows, none = np.arange(len(contexts)), actions[:, :0]
-        self._models = [Regression(contexts, none, part) for part in actions.T]
+        rows, self._given = np.arange(len(contexts)), given
+        self._models = [Regression(contexts, known, part) for part in actions.T]
         self.uses_features = not all(model.is_constant for model in self._models)
-        self._means = np.column_stack([model(rows, none) for model in self._models])
+        self._means = np.column_stack([model(rows, known) for model in self._models])
         variances = np.average(np.square(actions - self._means), 0, contexts.weights)
         self._std = np.sqrt(variances).clip(1e-3)
         # It shrinks faster than is best for the squared error, so that smoothing adds less bias than noise.
@@ -158,16 +160,21 @@ class ContinuousLogger(Logger):
         self._levels = [np.unique(part, return_counts=True) for part in actions.T]
 
     def matches(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        actions = actions[:, self._given :]
         return (np.abs(self._actions[rows] - actions) <= self._reach).all(1) & ~self._in_gap(actions)
 
     def chance(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return self._in_box(np.abs(actions - self._means[rows])) * ~self._in_gap(actions)
+        known, actions = np.hsplit(actions, [self._given])
+        means = np.column_stack([model(rows, known) for model in self._models]) if self._given else self._means[rows]
+        return self._in_box(np.abs(actions - means)) * ~self._in_gap(actions)
 
     def log_odds(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        means = np.column_stack([model.at(features, actions[:, :0]) for model in self._models])
+        known, actions = np.hsplit(actions, [self._given])
+        means = np.column_stack([model.at(features, known) for model in self._models])
         return _log_odds(self._in_box(np.abs(actions - means)))
 
     def volume(self, actions: np.ndarray) -> np.ndarray:
+        actions = actions[:, self._given :]
         sides = np.minimum(actions + self._reach, self._high) - np.maximum(actions - self._reach, self._low)
         return sides[:, self._high > self._low].clip(_LEAST_CHANCE).prod(1)
 
@@ -184,6 +191,51 @@ class ContinuousLogger(Logger):
     def _in_box(self, distances: np.ndarray) -> np.ndarray:
         sides = ndtr((self._reach - distances) / self._std) - ndtr((-self._reach - distances) / self._std)
         return sides.prod(1).clip(1e-300)
+
+
+class MixedLogger(Logger):
+    """Actions are (N, width): one-hots, then standardised numbers. A match's chance is that of the combination of
+    labels, times that of the numbers given those labels.
+    """
+
+    def __init__(self, contexts: Contexts, actions: np.ndarray, labels: int, mask: np.ndarray | None) -> None:
+        """The one-hots are `labels` wide, and the mask is for the first."""
+        super().__init__(contexts, actions)
+        self._width = labels
+        combinations, counts = np.unique(actions[:, :labels], axis=0, return_counts=True)
+        #: (combinations, labels) from the most frequent.
+        self.combinations = combinations[np.argsort(-counts, kind="stable")]
+        self._numbered = {each.tobytes(): place for place, each in enumerate(self.combinations > 0)}
+        #: (N,) each row's place among them.
+        self.logged = self._combination(actions)
+        if mask is not None:
+            mask = mask[:, np.append(self.combinations.argmax(1), 0)]
+        self._of_labels = DiscreteLogger(contexts, self.logged, len(combinations) + 1, mask)
+        self._of_numbers = ContinuousLogger(contexts, actions, labels) if actions.shape[1] > labels else None
+        self.uses_features = self._of_labels.uses_features or bool(self._of_numbers and self._of_numbers.uses_features)
+
+    def _combination(self, actions: np.ndarray) -> np.ndarray:
+        """Those that the log never takes share one more place, whose chance is 0."""
+        distinct, inverse = np.unique(actions[:, : self._width] > 0, axis=0, return_inverse=True)
+        places = [self._numbered.get(each.tobytes(), len(self._numbered)) for each in distinct]
+        return np.array(places, np.int64)[inverse.reshape(-1)]
+
+    def matches(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        same = self._of_labels.matches(rows, self._combination(actions))
+        return same if self._of_numbers is None else same & self._of_numbers.matches(rows, actions)
+
+    def chance(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        chances = self._of_labels.chance(rows, self._combination(actions))
+        return chances if self._of_numbers is None else chances * self._of_numbers.chance(rows, actions)
+
+    def log_odds(self, features: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        of_labels = self._of_labels.log_odds(features, self._combination(actions))
+        if self._of_numbers is None:
+            return of_labels
+        return _log_odds(expit(of_labels) * expit(self._of_numbers.log_odds(features, actions)))
+
+    def volume(self, actions: np.ndarray) -> np.ndarray:
+        return super().volume(actions) if self._of_numbers is None else self._of_numbers.volume(actions)
 
 
 def _log_odds(chances: np.ndarray) -> np.ndarray:

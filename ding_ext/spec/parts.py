@@ -102,8 +102,8 @@ def require_known(space: ActionSpace, actions: np.ndarray, cells: np.ndarray) ->
     if (unknown := unknown_labels(space, actions)).any():
         row, place = np.argwhere(unknown)[0]
         raise DataError(
-            f"An action has {cells[row].tolist()[place]!r} as its {_name(space, place)}, and the policy chooses among "
-            f"{listed(space.labels[place], 12)}. Train a new policy on data that has every label."
+            f"An action has {cells[row].tolist()[place]!r} as its {_name(space, place)}, which is none of its labels: "
+            f"{listed(space.labels[place], 12)}."
         )
     return actions
 

@@ -83,7 +83,7 @@ def with_actions(
 ) -> Spec:
     """For a policy that `takes` continuous or discrete actions, or both. `heads` is as for `with_choices`."""
     is_discrete, as_read = has_choices(log, takes, discrete), spec.action
-    labelled = _with_labels(spec, log, discrete)
+    labelled = with_labels(spec, log, discrete)
     space = labelled.action
     if not any(space.labels):
         return with_choices(spec, log, heads) if is_discrete else spec
@@ -110,7 +110,7 @@ def _has_few_actions(log: Log, most: int) -> bool:
     return True
 
 
-def _with_labels(spec: Spec, log: Log, discrete: bool | None) -> Spec:
+def with_labels(spec: Spec, log: Log, discrete: bool | None) -> Spec:
     """A part with few whole values has them as its labels. In a vector with no names, only 0 and 1 count as such."""
     column, space = log.columns["action"], spec.action
     if space.choices or len(column.shape) != 2 or (column.shape[1] < 2 and not space.by_name):

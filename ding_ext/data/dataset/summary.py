@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -9,13 +10,21 @@ from typing import Any
 import numpy as np
 
 from ding_ext.data.dataset import outliers, suspicions
-from ding_ext.data.dataset.fitting import action_counts, has_choices, mask_column, with_features
+from ding_ext.data.dataset.fitting import (
+    action_counts,
+    action_kind,
+    has_choices,
+    mask_column,
+    with_features,
+    with_labels,
+)
 from ding_ext.data.dataset.offline import OfflineDataset, weighted_moments
 from ding_ext.data.dataset.scaling import is_measured
 from ding_ext.data.episodes.columns import Column, blocks
 from ding_ext.data.episodes.log import Log
 from ding_ext.errors import DataError
 from ding_ext.spec.images import is_grid
+from ding_ext.spec.parts import columns_of, stored_values
 from ding_ext.spec.spec import NEXT_MASK
 from ding_ext.tree import Tree, leaves, map_tree
 
@@ -36,11 +45,13 @@ def summarise(dataset: OfflineDataset) -> dict[str, Any]:
     varied = returns.max() - returns.min() > 1e-6 * np.abs(returns).max()
     counts, edges = np.histogram(returns, _BINS) if varied else ([len(returns)], [returns.min(), returns.max()])
     terminated = int(dataset.episode_terminated.sum())
-    actions = _actions(log, *ranges["action"])
+    actions, spec = _actions(log, *ranges["action"]), with_features(log, find_levels=True)
+    with contextlib.suppress(DataError):  # too many to count
+        spec = with_labels(spec, log, None) if action_kind(log) != "discrete" or spec.action.by_name else spec
     return {
         "episodes": len(returns),
         "objective": "cost" if cost else "reward" if log.spec.objective.rewarded else None,
-        "schema": json.loads(with_features(log, find_levels=True).to_json()),
+        "schema": json.loads(spec.to_json()),
         "transitions": len(dataset),
         "rows": int(log.starts[-1]),
         "terminated": terminated,
@@ -83,10 +94,15 @@ def _example(dataset: OfflineDataset) -> list[dict[str, Any]]:
             for each, values in islice(pairs, 0 if spec.is_featureless else _SHOWN_FEATURES)
         }
 
+    def action_text(action: np.ndarray) -> str:
+        if spec.action.by_name and not spec.action.choices:
+            return ", ".join(_text(cells[0]) for cells in columns_of(spec.action, action[None]).values())
+        return _text(spec.action.choices[action] if spec.action.choices else action)
+
     return [
         {
             "obs": features(batch["obs"], row),
-            "action": _text(spec.action.choices[action] if spec.action.choices else action),
+            "action": action_text(action),
             "reward": float(batch["reward"][row]),
             "next_obs": None if batch["done"][row] else features(batch["next_obs"], row),
         }
@@ -119,7 +135,15 @@ def _actions(log: Log, low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
     if found["discrete"] and len(column.shape) == 1 and 0 <= low[0] <= high[0] < _MOST_COUNTED_ACTIONS:
         found["counts"] = np.bincount(column.span(slice(None))).tolist()
     with contextlib.suppress(DataError):  # too many to count
-        if has_choices(log, "both", None):
+        if log.spec.action.is_mixed and log.spec.action.by_name:
+            stored = column.span(slice(None))
+            found["parts"] = {
+                name: dict(Counter(map(str, cells.tolist())).most_common()) if labels else None
+                for (name, cells), labels in zip(
+                    columns_of(log.spec.action, stored).items(), log.spec.action.labels, strict=True
+                )
+            }
+        elif has_choices(log, "both", None):
             counts = action_counts(log)
             found.update(labels=list(counts), label_counts=list(counts.values()))
     return found
@@ -164,9 +188,12 @@ def _of_values(dataset: OfflineDataset, columns: dict[str, Column], ranges: dict
     counts = dict(zip(actions.get("labels", []), actions.get("label_counts", []), strict=True))
     if rare := [label for label, count in counts.items() if count < 10 and 50 * count * len(counts) <= len(dataset)]:
         doubts.append(f"Action {_listed(rare)} is taken fewer than 10 times, and may be a mistake in the log.")
-    if (mask := mask_column(log)) is not None and 0 <= ranges["action"][0][0] <= ranges["action"][1][0] < mask.shape[1]:
-        taken = log.columns["action"].span(slice(None))
-        if illegal := int((mask.span(slice(None))[np.arange(len(taken)), taken] == 0).sum()):
+    if (mask := mask_column(log)) is not None:
+        taken, space = log.columns["action"].span(slice(None)), log.spec.action
+        if space.masked is not None:
+            taken = stored_values(space.mask_labels).searchsorted(taken[:, space.masked])
+        fits = 0 <= taken.min() <= taken.max() < mask.shape[1]
+        if illegal := fits and int((mask.span(slice(None))[np.arange(len(taken)), taken] == 0).sum()):
             doubts.append(f"In {illegal:,} rows the logged action is not allowed by the row's own mask.")
     return doubts
 
