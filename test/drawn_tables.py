@@ -32,6 +32,8 @@ class Table:
     #: (rows, actions) for the later rows, in the order of `actions`; or None.
     allowed: np.ndarray | None
     actions: list
+    #: For an action of several parts: each one's labels, or none for a number. `actions` are then the masked part's.
+    parts: dict | None = None
 
 
 def draw(seed, discrete):
@@ -66,6 +68,26 @@ def draw(seed, discrete):
         clean.loc[[1, 2], name] = ["never seen", ""]
         untidy[name] = [RESPELLINGS[random.integers(len(RESPELLINGS))](label) for label in clean[name]]
     return Table(log, columns, clean, untidy, None if allowed is None else allowed[ROWS:], actions)
+
+
+def draw_mixed(seed):
+    """The action of `draw` becomes one part, among others: a number, a text or a switch, in any order."""
+    table, random = draw(seed, discrete=True), np.random.default_rng(seed)
+    others = [
+        {"power": [], "tone": LABELS[:3]},
+        {"tone": LABELS[3:7], "power": [], "angle": []},
+        {"tone": LABELS[7:], "switch": [0, 1]},
+        {"power": [], "switch": [0, 1]},
+    ][seed // 2 % 4]
+    for name, labels in others.items():
+        numbers = random.uniform(3, 7, ROWS) * 10.0 ** random.integers(-2, 3)
+        column = np.array(labels)[random.integers(len(labels), size=ROWS)] if labels else numbers
+        for rows in (table.log, table.clean, table.untidy):
+            rows[name] = column[: len(rows)]
+    parts = {"move": table.actions, **others}
+    table.parts = {name: parts[name] for name in random.permutation(list(parts)).tolist()}
+    table.columns["action"] = list(table.parts)
+    return table
 
 
 def add_mask(frame, form, allowed, actions):

@@ -1,13 +1,16 @@
 """`ding-ext export`."""
 
 import os
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ding_ext.atomic import require_new
 from ding_ext.cli.console import import_di_engine, print_lines
 from ding_ext.errors import SettingError
 from ding_ext.run.layout import described
+from ding_ext.spec.labels import are_texts
 
 
 def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None:
@@ -45,6 +48,18 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
             lines.append(f"{column['name']} goes in as an index into: {', '.join(column['categories'])[:200]}.")
     if "next_state" in description:
         lines.append("Start the state at the description's `initial`, and pass each next_state back in.")
-    labels = description["output"].get("labels")
-    lines.append(f"It gives an index into: {', '.join(labels)}." if labels else "It gives actions as the log has them.")
-    print_lines(lines)
+    print_lines([*lines, *_output_lines(description["output"])])
+
+
+def _output_lines(output: dict[str, Any]) -> Iterator[str]:
+    if "parts" in output:
+        yield f"It has an output for each part of the action: {', '.join(each['name'] for each in output['parts'])}."
+    elif "columns" in output:
+        yield f"It gives the action's parts side by side: {', '.join(each['name'] for each in output['columns'])}."
+        for each in output["columns"]:
+            if are_texts(each.get("labels", ())):
+                yield f"{each['name']} is an index into: {', '.join(each['labels'])[:200]}."
+    elif labels := output.get("labels"):
+        yield f"It gives an index into: {', '.join(labels)}."
+    else:
+        yield "It gives actions as the log has them."

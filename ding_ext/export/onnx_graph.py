@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 from ding_ext.acting.actor import Actor
 from ding_ext.export.program import REFUSALS, outputs_in, takes_columns
 from ding_ext.export.spellings import pattern_of
+from ding_ext.spec import parts
 from ding_ext.spec.features import Feature
 from ding_ext.spec.labels import UNSEEN, places_in
 from ding_ext.tree import Tree, leaves
@@ -51,17 +52,22 @@ def write(traced: torch.export.ExportedProgram, actor: Actor, path: Path, descri
         add("Identity", name, output=inner.name)
     add.nodes += graph.node
     actions, *refused = (each.name for each in graph.output)
-    output, *states = outputs_in(description)
+    output, named = description["output"], description["output"].get("parts", [])
+    states = outputs_in(description)[len(named) or 1 :]
     for each in states:
         add("Identity", refused.pop(0), output=each["name"])
     for flag, reason in zip(refused, REFUSALS, strict=False):
         actions = _unless(add, flag, reason, actions)
     if actor.processor.spec.action.is_text:
         actions = add("Gather", add.constant(actor.labels, object), actions)
-    add("Identity", actions, output=output["name"])
+    for place, part in enumerate(named):
+        add("Identity", _part(add, actions, place, part), output=part["name"])
+    if not named:
+        add("Identity", actions, output=output["name"])
     shape = [each.dim_value for each in graph.output[0].type.tensor_type.shape.dim[1:]]
     inputs = [_declared(each, each["shape"]) for each in description["inputs"]]
-    outputs = [_declared(output, shape), *(_declared(each, each["shape"]) for each in states)]
+    outputs = [_declared(part, []) for part in named] or [_declared(output, shape)]
+    outputs += [_declared(each, each["shape"]) for each in states]
     graph.CopyFrom(helper.make_graph(add.nodes, "policy", inputs, outputs, graph.initializer))
     helper.set_model_props(model, {"ding_ext": json.dumps(description, ensure_ascii=False)})
     onnx.save(model, path)
@@ -79,6 +85,9 @@ def runner(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..
         values += [each.numpy() for each in further]
         feed = {each["name"]: part for each, part in zip(description["inputs"], values, strict=True)}
         actions, *states = session.run(None, feed)
+        if count := len(description["output"].get("parts", [])):
+            cells = np.array([actions, *states[: count - 1]], object).T
+            actions, states = parts.stored(spec.action, cells), states[count - 1 :]
         return [places_in(spec.action.choices, actions) if spec.action.is_text else actions, *states]
 
     return run
@@ -91,11 +100,19 @@ def _declared(described: dict[str, Any], shape: list[int]) -> onnx.ValueInfoProt
 def _side_by_side(add: _Nodes, actor: Actor) -> str:
     """From a table's columns to the values that its log stores."""
     spec = actor.processor.spec
-    number, parts = TensorProto.DOUBLE if spec.precise else TensorProto.FLOAT, []
+    number, columns = TensorProto.DOUBLE if spec.precise else TensorProto.FLOAT, []
     for feature in spec.features:
         values = add("Cast", _codes(add, feature), to=number) if feature.is_text else feature.name
-        parts.append(add("Reshape", values, add.constant([-1, feature.size])))
-    return add("Reshape", add("Concat", *parts, axis=1), add.constant([-1, *actor.processor.obs_shapes["obs"]]))
+        columns.append(add("Reshape", values, add.constant([-1, feature.size])))
+    return add("Reshape", add("Concat", *columns, axis=1), add.constant([-1, *actor.processor.obs_shapes["obs"]]))
+
+
+def _part(add: _Nodes, actions: str, place: int, described: dict[str, Any]) -> str:
+    """One column of actions as a log stores them, in its own type."""
+    values = add("Gather", actions, add.constant(place), axis=1)
+    if described["type"] != "string":
+        return add("Cast", values, to=_TYPES[described["type"]])
+    return add("Gather", add.constant(described["labels"], object), add("Cast", values, to=TensorProto.INT64))
 
 
 def _codes(add: _Nodes, feature: Feature) -> str:

@@ -83,7 +83,9 @@ def describe(actor: Actor, onnx: bool) -> dict[str, Any]:
 
 
 def outputs_in(description: dict[str, Any]) -> list[dict[str, Any]]:
-    return [description[key] for key in ("output", "next_state") if key in description]
+    """An ONNX file gives each of an action's named parts as an output of its own."""
+    found = [description[key] for key in ("output", "next_state") if key in description]
+    return [*found[0].get("parts", found[:1]), *found[1:]]
 
 
 def takes_columns(actor: Actor) -> bool:

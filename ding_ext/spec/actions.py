@@ -83,13 +83,13 @@ class Actions(ABC):
         """What to add to an action's log density in the log's units, to have it in the policy's."""
         return 0.0
 
-    def _columns(self, with_text: bool) -> list[dict[str, Any]]:
-        """For an export's description. Without text, a part's text is its index among the `labels`."""
+    def _described_parts(self, array_type: str, with_text: bool) -> dict[str, Any]:
+        """With text, they are outputs of their own. Without, they are one array's columns, and a text is its index."""
         columns = []
         for name, own in zip(self.space.parts, self.space.labels, strict=True):
             kind = "string" if with_text and are_texts(own) else "int64" if own else "float32"
             columns.append({"name": name, "type": kind, **({"labels": list(own)} if own else {})})
-        return columns
+        return {"parts": columns} if with_text else {"type": array_type, "columns": columns}
 
     def _shaped(self, actions: Tensor) -> Tensor:
         if self.shape is None:
@@ -138,7 +138,7 @@ class DiscreteActions(Actions):
 
     def describe_output(self, labels: list[Any], with_text: bool) -> dict[str, Any]:
         if self.space.by_name:
-            return {"type": "int64", "columns": self._columns(with_text)}
+            return self._described_parts("int64", with_text)
         if self.space.is_text:
             return {"type": "string", "actions": labels} if with_text else {"type": "int64", "labels": labels}
         return {"type": "int64", "actions": labels} if labels else {"type": "int64"}
@@ -201,7 +201,7 @@ class ContinuousActions(Actions):
 
     def describe_output(self, labels: list[Any], with_text: bool) -> dict[str, Any]:
         if self.space.by_name and not self.chunk:
-            return {"type": "float32", "columns": self._columns(with_text)}
+            return self._described_parts("float32", with_text)
         return {"type": "float32", **({"shape": [self.chunk, *(self.shape or [])]} if self.chunk else {})}
 
     def require_reach(self, later: Actions) -> None:
