@@ -83,3 +83,9 @@ def as_tuple():
 
 def masked():
     return Heater("masked")
+
+
+def with_other_parts():
+    env = Heater()
+    env.action_space = spaces.Dict({"fuel": env.action_space["fuel"], "speed": env.action_space["power"]})
+    return env

@@ -7,6 +7,7 @@ import drawn_tables
 import gymnasium
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pipelines
 import pytest
 import torch
@@ -19,6 +20,7 @@ from ding_ext.acting.rollout import rollout
 from ding_ext.algorithms.acting import greedy
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.config.files import read_yaml
+from ding_ext.data.dataset.fitting import with_actions
 from ding_ext.data.dataset.scaling import fit_processor
 from ding_ext.estimates.candidates import Trained
 from ding_ext.settings import Settings
@@ -52,10 +54,10 @@ def noise_for(policy, rows):
     return torch.randn(rows, size, generator=torch.Generator().manual_seed(0)) if size else None
 
 
-def as_log(table, rows, policy):
+def as_log(table, rows, policy, **columns):
     """Each row is an episode, which earns the return that a Decision Transformer aims at."""
     rows = rows.assign(run=np.arange(len(rows)), gain=policy.actor.greedy.target_return or 0.0, terminated=True)
-    return load_dataset(rows, columns=table.columns)
+    return load_dataset(rows, columns={**table.columns, **columns})
 
 
 def by_training(table, rows):
@@ -77,23 +79,33 @@ def by_training(table, rows):
     )
 
 
+def space_of(labels, shape=()):
+    return gymnasium.spaces.Discrete(len(labels)) if labels else gymnasium.spaces.Box(-np.inf, np.inf, shape)
+
+
 def by_playing(table, rows):
-    size = len(table.columns["action"])
-    space = gymnasium.spaces.Discrete(3) if table.actions else gymnasium.spaces.Box(-np.inf, np.inf, (size,))
+    space, parts = space_of(table.actions, (len(table.columns["action"]),)), list(table.parts or ())
+    if parts:  # a Dict sorts its keys, which the log's columns are not
+        space = gymnasium.spaces.Dict({name: space_of(labels) for name, labels in table.parts.items()})
     rows = rows.apply(lambda column: column.astype(str) if column.dtype.kind == "M" else column)
-    world = Environments([OneRow(row, space) for row in rows.to_dict("records")], range(len(rows)), masked=False)
+    world = Environments([OneRow(row, space) for row in rows.to_dict("records")], range(len(rows)), False, parts)
     list(rollout(load_policy("run").actor, world))
-    return np.array([step["action"] for step in world.steps.values()])
+    return (pd.DataFrame if parts else np.array)([step["action"] for step in world.steps.values()])
 
 
 def by_estimating(table, rows):
     """In the codes of a log of these rows, which are not the policy's."""
     policy = load_policy("run")
     log = as_log(table, rows, policy)
+    if table.parts:
+        log = as_log(table, rows, policy, action=list(reversed(table.parts)))
+        log = log.recoded(with_actions(log.log.spec, log.log, "both", takes_mixed=True))
     processor, stored = fit_processor(log, Settings(scale_actions=True)), log[:]
-    labels = list(log.log.spec.action.choices or sorted(table.actions))
+    labels = list(log.log.spec.action.choices or sorted(table.actions * processor.actions.discrete))
     observation = Observation(stored["obs"], stored.get("action_mask"))
     actions, _ = Trained(policy.actor, processor, labels).act(observation, None)
+    if table.parts:
+        return processor.actions.logged(actions.numpy())
     return np.array(labels)[actions] if labels else actions.numpy()
 
 
@@ -132,7 +144,10 @@ def by_onnx(table, rows, allowed):
     session = onnxruntime.InferenceSession("policy.onnx")
     description = json.loads(session.get_modelmeta().custom_metadata_map["ding_ext"])
     names = [each["name"] for each in description["inputs"]]
-    return session.run(None, dict(zip(names, inputs_for(description, table, rows, allowed), strict=True)))[0]
+    outputs = session.run(None, dict(zip(names, inputs_for(description, table, rows, allowed), strict=True)))
+    if table.parts:
+        return pd.DataFrame({each.name: values for each, values in zip(session.get_outputs(), outputs, strict=True)})
+    return outputs[0]
 
 
 def by_program(table, rows, allowed):
@@ -140,11 +155,24 @@ def by_program(table, rows, allowed):
     module = torch.export.load("policy.pt2", extra_files=extra).module()
     description = json.loads(extra["ding_ext.json"])
     actions = module(*map(torch.from_numpy, inputs_for(description, table, rows, allowed))).detach().numpy()
+    if table.parts:
+        found = {}
+        for column, values in zip(description["output"]["columns"], actions.T, strict=True):
+            is_text = isinstance(column.get("labels", [0])[0], str)
+            found[column["name"]] = np.array(column["labels"])[values.astype(int)] if is_text else values
+        return pd.DataFrame(found)
     return np.array(labels)[actions] if (labels := description["output"].get("labels")) else actions
 
 
 def assert_same(found, wanted, table, path, tolerance=1e-3):
-    if table.actions:
+    if table.parts:
+        for name, labels in table.parts.items():
+            if labels:
+                assert found[name].tolist() == wanted[name].tolist(), (path, name)
+            else:
+                atol = tolerance * np.ptp(table.log[name].to_numpy())
+                np.testing.assert_allclose(found[name].astype(float), wanted[name], atol=atol, err_msg=path)
+    elif table.actions:
         assert found.tolist() == wanted.tolist(), path
     else:
         spread = np.ptp(table.log[table.columns["action"]].to_numpy(), axis=0)
@@ -157,6 +185,23 @@ def assert_same(found, wanted, table, path, tolerance=1e-3):
 def test_every_path_gives_the_same_action_or_the_same_refusal(name, seed):
     table = drawn_tables.draw(seed, name in DISCRETE)
     policy = trained(name, load_dataset(table.log, columns=table.columns, discrete=bool(table.actions)), 30, "run")
+    assert_one_meaning(table, policy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "seed"), [("iql", 1), ("bc", 0), ("bc", 2), ("iql", 4), ("discrete_iql", 4), ("bc", 5), ("iql", 7)]
+)
+def test_every_path_gives_the_same_parts_of_a_mixed_action(name, seed):
+    table = drawn_tables.draw_mixed(seed)
+    policy = trained(name, load_dataset(table.log, columns=table.columns), 30, "run")
+    wanted = policy.predict(table.clean)
+    assert list(wanted) == table.columns["action"]
+    assert all(wanted[part].isin(labels).all() for part, labels in table.parts.items() if labels)
+    assert_one_meaning(table, policy)
+
+
+def assert_one_meaning(table, policy):
     for suffix in ("onnx", "pt2"):
         succeed("export", "run", f"policy.{suffix}")
     paths = {
@@ -168,11 +213,13 @@ def test_every_path_gives_the_same_action_or_the_same_refusal(name, seed):
         "estimates": lambda rows, _: by_estimating(table, rows),
     }
     wanted = policy.predict(table.clean)
-    assert len(np.unique(wanted, axis=0)) > 1
+    assert len(pd.DataFrame(wanted).drop_duplicates()) > 1
     if table.allowed is not None:
-        assert all(row[table.actions.index(action)] for row, action in zip(table.allowed, wanted, strict=True))
+        moves = wanted["move"] if table.parts else wanted
+        assert all(row[table.actions.index(action)] for row, action in zip(table.allowed, moves, strict=True))
     for path, act in paths.items():
-        assert_same(act(table.untidy, table.allowed).reshape(wanted.shape), wanted, table, path)
+        found = act(table.untidy, table.allowed)
+        assert_same(found if table.parts else found.reshape(wanted.shape), wanted, table, path)
 
     refusals = OfflineError, RuntimeError, onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument
     infinite = table.untidy.copy()
