@@ -63,8 +63,9 @@ def _same_actions(actor: Actor, found: np.ndarray, wanted: np.ndarray) -> bool:
         return False
     same = found == wanted
     if found.dtype.kind == "f":  # in the policy's units, so that the log's unit does not matter
+        found = np.where(np.isclose(found, wanted, rtol=1e-6, atol=0), wanted, found)
         first, second = (actor.processor.actions.encode(torch.tensor(each)).numpy() for each in (found, wanted))
-        same = np.isclose(first, second, rtol=1e-3, atol=1e-3) | np.isclose(found, wanted, rtol=1e-6, atol=0)
+        same = np.isclose(first, second, rtol=1e-3, atol=1e-3)
     return bool(same.reshape(len(found), -1).all(1).mean() >= _LEAST_AGREEMENT)
 
 

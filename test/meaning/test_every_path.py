@@ -99,7 +99,7 @@ def by_estimating(table, rows):
     log = as_log(table, rows, policy)
     if table.parts:
         log = as_log(table, rows, policy, action=list(reversed(table.parts)))
-        log = log.recoded(with_actions(log.log.spec, log.log, "both", takes_mixed=True))
+        log = log.recoded(with_actions(log.log.spec, log.log, "continuous", takes_mixed=True))
     processor, stored = fit_processor(log, Settings(scale_actions=True)), log[:]
     labels = list(log.log.spec.action.choices or sorted(table.actions * processor.actions.discrete))
     observation = Observation(stored["obs"], stored.get("action_mask"))

@@ -45,7 +45,7 @@ def test_a_dict_action_is_collected_learned_judged_exported_and_played_online():
     played = assert_is_the_heaters(load_dataset("run/online"))
     assert len(played["reward"]) == 200 and played["reward"].mean() > 0
 
-    result = succeed("evaluate", "run", "--env=heater:Heater", "--json")
+    result = succeed("evaluate", "run", "--json")
     assert result["episode_return"] > 2.5  # the log has about -3, and the best is 3.75
     assert result["improvement"]["verdict"] == "better"
     succeed("report", "run")
