@@ -45,7 +45,9 @@ def cost_of(controller: Controller, tanks: int = 500, seed: int = 10_000) -> flo
 def as_rows(first: int, **columns: np.ndarray) -> pd.DataFrame:
     """From (steps, tanks) columns that begin at that minute."""
     minute, tank = np.indices(columns["level"].shape).reshape(2, -1)
-    return pd.DataFrame({"tank": tank, "minute": first + minute, **{name: each.ravel() for name, each in columns.items()}})
+    return pd.DataFrame(
+        {"tank": tank, "minute": first + minute, **{name: each.ravel() for name, each in columns.items()}}
+    )
 
 
 def make_log(seed: int, tanks: int = 200) -> pd.DataFrame:
@@ -81,7 +83,7 @@ def lqg() -> Controller:
 
 
 def best_without_memory() -> Controller:
-    """Any odd function of the level that is linear between these knots. It is tuned on other noise than it is scored on."""
+    """Any odd function of the level that is linear between these knots. It is scored on other noise."""
     knots = np.array([0, 0.25, 0.5, 1, 2, 4, 8])
 
     def controller_of(valves: np.ndarray) -> Controller:
@@ -113,8 +115,9 @@ def main() -> None:
         log, began = make_log(seed), time.perf_counter()
         policy = ding_ext.fit(log, arguments.policy, seed=seed, columns=COLUMNS, **settings)
         seconds, cost = time.perf_counter() - began, cost_of(through_predict(policy))
+        name = type(policy.actor.algorithm).__name__
         print(
-            f"Seed {seed}: the log has {log['cost'].mean():.3f}. {type(policy.actor.algorithm).__name__} with a history "
+            f"Seed {seed}: the log has {log['cost'].mean():.3f}. {name} with a history "
             f"of {policy.actor.processor.history} has {cost:.3f}, after {seconds:.0f} s: "
             f"{(without - cost) / (without - best):.0%} of the gap."
         )

@@ -27,10 +27,12 @@ from ding_ext.estimates.results import Improvement
 from ding_ext.estimates.transitions import MOST_FEATURES, bounded
 from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import Advance, Stages
-from ding_ext.models.learned import LearnedModels
+from ding_ext.models.learned import LearnedModels, history_for_policy
 from ding_ext.settings import Settings
+from ding_ext.spec.images import is_grid
 from ding_ext.training.dry_run import dry_run
 from ding_ext.training.randomness import seeded
+from ding_ext.tree import leaves
 
 #: The share of states in which a trusted policy's action may be forbidden.
 _MOST_FORBIDDEN = 0.01
@@ -126,14 +128,28 @@ class Comparison:
     def _method(self) -> Bandit | ModelBased | None:
         if (self._data.episode_lengths == 1).all():
             return Bandit(self._data, self._processor, self._labels, self._stages)
-        if sum(map(math.prod, self._processor.obs_shapes.values())) > MOST_FEATURES:
-            return None
-        log = EncodedLog(self._data, self._processor, len(self._labels))
-        if log.width > 3 * MOST_FEATURES:
+        if (log := self.encoded()) is None:
             return None
         with seeded(0, torch.device("cpu")):
             models = LearnedModels(log, self._settings.model_steps, self._device, self._stages, self._cache)
         return ModelBased(models, self._stages)
+
+    def encoded(self) -> EncodedLog | None:
+        """None if the log is too wide for the learned models."""
+        if sum(map(math.prod, self._processor.obs_shapes.values())) > MOST_FEATURES:
+            return None
+        log = EncodedLog(self._data, self._processor, len(self._labels))
+        return log if log.width <= 3 * MOST_FEATURES else None
+
+
+def history_length(data: OfflineDataset) -> int:
+    """The `offline.history` that a log calls for: 0 unless earlier steps say much about what follows a row."""
+    device, parts = torch.device("cpu"), leaves(data.log.columns["obs"]).values()
+    if data.episode_lengths.max() == 1 or any(is_grid(part.shape[1:], part.dtype) for part in parts):
+        return 0
+    log = Comparison(in_episodes(data, None), Settings(), device, quietly, None).encoded()
+    with seeded(0, device):
+        return 0 if log is None else history_for_policy(log)
 
 
 def _misuses(candidate: Candidate, role: str) -> list[str]:

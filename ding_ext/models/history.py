@@ -15,6 +15,10 @@ _LEAST_GAIN, _STANDARD_ERRORS = 0.005, 3
 #: Then enough are taken to come within this factor of the least error, and at least this many: under a controller that
 #: explores little, a dead time does not show in the errors, and only a model that allows for one can say so.
 _NEAR_THE_LEAST, _FEWEST_STEPS = 1.02, 12
+#: A policy gets enough steps to come this near the least error: by a share of it, within these shares of the variance.
+_NEAR_ENOUGH, _NEAREST, _FURTHEST = 0.1, 0.005, 0.02
+#: The last few steps help a model that is merely imprecise too, so they count only if they explain this much.
+_RECENT_STEPS, _LEAST_RECENT_GAIN = 2, 0.1
 _MOST_FLAGS, _LARGEST = 8, 8
 _FEATURES, _FOLDS, _RIDGE = 128, 4, 10.0
 
@@ -60,8 +64,11 @@ class History(nn.Module):
         return torch.cat([steps[:, :0], *lags], 1)
 
 
-def useful_length(history: History, steps: Tensor, timesteps: Tensor, inputs: Tensor, errors: Tensor) -> int:
-    """How many earlier steps it takes to explain what a model of the present `inputs` gets wrong; 0 if none help.
+def errors_by_length(
+    history: History, steps: Tensor, timesteps: Tensor, inputs: Tensor, errors: Tensor
+) -> dict[int, Tensor]:
+    """For some numbers of earlier steps, from 0 up: the mean squares that they leave of the errors of a model of the
+    present `inputs`. It has only the outputs that some number helps with, and is empty if there are none.
 
     The rows are whole episodes, and `errors` are (N, outputs) out of fold, in units of each output's own spread. The
     errors are regressed on the present and on ever more earlier steps, and scored on rows left out of the regression.
@@ -69,7 +76,7 @@ def useful_length(history: History, steps: Tensor, timesteps: Tensor, inputs: Te
     longest = min(int(timesteps.max()), _LENGTHS[-1], _MOST_VALUES // history.step_size)
     lengths = sorted({min(each, longest) for each in _LENGTHS} - {0})
     if not lengths or len(steps) < 10 * _FOLDS:
-        return 0
+        return {}
     present = RandomFeatures(inputs, [inputs.shape[1]], _FEATURES)(inputs) * _FEATURES**0.5
     features = torch.cat([present, history.earlier(steps, timesteps, lengths[-1])], 1)
     folds = list(zip(features.tensor_split(_FOLDS), errors.tensor_split(_FOLDS), strict=True))
@@ -83,13 +90,30 @@ def useful_length(history: History, steps: Tensor, timesteps: Tensor, inputs: Te
             found.append(targets - rows[:, :size] @ torch.linalg.solve(others, (cross - own_cross)[:size]).float())
         return torch.cat(found).square()
 
-    without, means, helped = squared_errors(0), [], torch.zeros(errors.shape[1], dtype=torch.bool)
+    without, helped = squared_errors(0), torch.zeros(errors.shape[1], dtype=torch.bool)
+    means = {0: without.mean(0)}
     for length in lengths:
         gain = without - (found := squared_errors(length))
         helped |= gain.mean(0) > (_STANDARD_ERRORS * gain.std(0) / len(gain) ** 0.5).clamp(min=_LEAST_GAIN)
-        means.append(found.mean(0))
-    if not helped.any():
+        means[length] = found.mean(0)
+    return {length: each[helped] for length, each in means.items() if helped.any()}
+
+
+def useful_length(by_length: dict[int, Tensor]) -> int:
+    """The earlier steps that a model needs, by `errors_by_length`."""
+    if not by_length:
         return 0
-    table = torch.stack(means)[:, helped]
+    lengths, table = list(by_length)[1:], torch.stack(list(by_length.values())[1:])
     enough = (table <= _NEAR_THE_LEAST * table.amin(0)).int().argmax(0).max()
     return max(lengths[int(enough)], min(_FEWEST_STEPS, lengths[-1]))
+
+
+def policy_length(by_length: dict[int, Tensor]) -> int:
+    """The earlier steps that a policy needs, by `errors_by_length`. Unlike a model, it has more to lose by too many."""
+    if not by_length:
+        return 0
+    table = torch.stack(list(by_length.values()))
+    least = table.amin(0)
+    is_enough = (table - least <= (_NEAR_ENOUGH * least).clamp(_NEAREST, _FURTHEST)).all(1)
+    length = next((each for each, flag in zip(by_length, is_enough, strict=True) if flag), max(by_length))
+    return length if length > _RECENT_STEPS or (table[0] - least).max() >= _LEAST_RECENT_GAIN else 0

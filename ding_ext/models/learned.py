@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ding_ext.models.behaviour import BehaviourPolicy
-from ding_ext.models.dynamics import Dynamics
+from ding_ext.models.dynamics import Dynamics, Steps
 from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import BATCH, Stages, fit_once
-from ding_ext.models.history import useful_length
+from ding_ext.models.history import errors_by_length, policy_length, useful_length
 from ding_ext.models.outliers import standardiser
 
 #: Raise this whenever the same log would give other models or results, so that cached ones are not used.
@@ -25,6 +25,25 @@ def default_width(rows: int) -> int:
 
 def default_updates(rows: int) -> int:
     return min(max(_EPOCHS * rows // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
+
+
+def _errors_by_length(log: EncodedLog, dynamics: Dynamics, steps: Steps) -> dict[int, Tensor]:
+    """`dynamics` were fitted to `steps`, with no earlier ones."""
+    history, rows = log.history(0), log.sample()
+    padded, places = log.by_fold(rows)
+    errors = dynamics.errors(steps.at(padded))[places]
+    state, action, _, next_state, _ = log.steps.at(rows)
+    inputs = torch.cat([history.encoder(state), log.actions.encode(action)], 1)
+    return errors_by_length(history, history.step(state, action, next_state), log.timesteps[rows], inputs, errors)
+
+
+def history_for_policy(log: EncodedLog) -> int:
+    """By a quick model of the present alone. It draws from torch's global generator."""
+    history = log.history(0)
+    steps = log.with_history(history)
+    dynamics = Dynamics(history, log.rewards, log.coding.irregular, steps, default_width(0))
+    dynamics.fit(steps, log.weights, log.folds, _FEWEST_UPDATES, lambda: None)
+    return policy_length(_errors_by_length(log, dynamics, steps))
 
 
 class LearnedModels:
@@ -61,7 +80,7 @@ class LearnedModels:
             return models
 
         models = with_dynamics(0, "Learning models of the log")
-        if length := self._history_length():
+        if length := useful_length(_errors_by_length(self.log, self.dynamics, self.steps)):
             models = with_dynamics(length, f"Learning them again, with the last {length} steps")
         self._fit_behaviour(self.behaviour, self.steps.state, "Cloning the log's policy")
         return {**models.state_dict(), "history": torch.tensor(length)}
@@ -69,14 +88,6 @@ class LearnedModels:
     def _fit_behaviour(self, model: BehaviourPolicy, state: Tensor, label: str) -> None:
         updates = self._updates // 3 + 100
         model.fit(state, self.steps.action, self.log.weights, updates, self._stages(label, updates))
-
-    def _history_length(self) -> int:
-        log, history, rows = self.log, self.log.history(0), self.log.sample()
-        padded, places = log.by_fold(rows)
-        errors = self.dynamics.errors(self.steps.at(padded))[places]
-        state, action, _, next_state, _ = log.steps.at(rows)
-        inputs = torch.cat([history.encoder(state), log.actions.encode(action)], 1)
-        return useful_length(history, history.step(state, action, next_state), log.timesteps[rows], inputs, errors)
 
     @cached_property
     def behaviour_by_return(self) -> tuple[BehaviourPolicy, Tensor]:
