@@ -21,7 +21,7 @@ from ding_ext.cli.logs import Logs
 from ding_ext.cli.request import Given, Request
 from ding_ext.cli.sweep import ranking_lines, require_sweep_folder, slots_for, stored_plan
 from ding_ext.cli.train import read_logs
-from ding_ext.data.dataset.fitting import has_choices
+from ding_ext.data.dataset.fitting import action_kind
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import fit_processor
 from ding_ext.data.dataset.summary import doubts_for_training
@@ -106,8 +106,8 @@ def _planned(request: Request, given: Given, logs: Logs) -> Plan:
         raise SettingError("A policy is chosen on held-out episodes, and there are none. Name one: --policy.")
     if sample.view != PLAIN:
         raise SettingError("With no policy named, give the dataset without its n-step, stacked or windowed view.")
-    discrete = has_choices(sample.log, "both", settings.discrete)
-    options = _options(sample, settings, discrete, env)
+    actions = action_kind(sample.log, settings.discrete)
+    options, discrete = _options(sample, settings, actions, env), actions == "discrete"
     for doubt in doubts_for_training(sample, len(options) > 1):
         warn(doubt)
     if env is not None and discrete == (sample.log.columns["action"].dtype.kind != "f") and sample.log.spec.is_plain:
@@ -135,10 +135,11 @@ def _planned(request: Request, given: Given, logs: Logs) -> Plan:
     )
 
 
-def _options(log: OfflineDataset, settings: Settings, discrete: bool, env: EnvSource | None) -> list[grids.Option]:
+def _options(log: OfflineDataset, settings: Settings, actions: str, env: EnvSource | None) -> list[grids.Option]:
     bandit = log.episode_lengths.max() == 1
     is_wide = sum(math.prod(part.shape[1:]) for part in leaves(log.log.columns["obs"]).values()) > MOST_FEATURES
-    options = grids.options_for(discrete, log.log.spec.objective.rewarded, bandit, not settings.stream and not is_wide)
+    objective, has_models = log.log.spec.objective, not settings.stream and not is_wide
+    options = grids.options_for(actions, objective.rewarded, bandit, has_models, bool(objective.limits))
     if is_wide and not bandit and env is None:  # nothing could show that another beats the clone
         return options[:1]
     taken = {f"offline.{name}" for name in settings.model_fields_set}

@@ -166,17 +166,17 @@ def _train_flags(data: Sequence[str], given: dict[str, Any]) -> list[str]:
 def _grid(policies: list[str], axes: Sequence[str], data: Sequence[str], reading: dict[str, Any]) -> Grid:
     from ding_ext.algorithms.registry import entry_named
     from ding_ext.configure.build import full_name
-    from ding_ext.data.dataset.fitting import has_choices
+    from ding_ext.data.dataset.fitting import action_kind
     from ding_ext.data.formats.load import load
 
     dataset = load(data, **reading).dataset
-    discrete = has_choices(dataset.log, "both", reading.get("discrete"))
+    actions = action_kind(dataset.log, reading.get("discrete"))
     if not dataset.log.spec.objective.rewarded:
-        usual = grids.CLONING if discrete else grids.DEMONSTRATIONS
-    elif discrete:
+        usual = grids.DEMONSTRATIONS if actions == "continuous" else grids.CLONING
+    elif actions == "discrete":
         usual = grids.BANDIT if dataset.episode_lengths.max() == 1 else grids.DISCRETE
     else:
-        usual = grids.CONTINUOUS
+        usual = grids.MIXED if actions == "mixed" else grids.CONTINUOUS
     matches = []
     for axis in axes:
         if not (match := re.fullmatch(r"(?:(\w+):)?([\w.]+)=(.+)", axis.strip())):

@@ -33,6 +33,15 @@ def cautious_scores(candidate: Assessment) -> dict[str, float]:
     return {**scores, ESTIMATE: _lower_bound(candidate.result, 1)} if candidate.result.trusted else scores
 
 
+def limit_rank(candidate: Assessment, among: int) -> tuple[bool, tuple[int, float]]:
+    """Lower is better. Best is to keep the limits even by intervals that allow for a choice among that many."""
+    return not candidate.result.among(among).keeps_limits, candidate.result.limit_rank
+
+
+def limits_first(ranked: Sequence[Assessment]) -> list[Assessment]:
+    return sorted(ranked, key=lambda each: limit_rank(each, len(ranked)))
+
+
 @dataclass(frozen=True)
 class Choice:
     #: Best first.
@@ -50,6 +59,8 @@ def choose(checkpoints: Sequence[Assessment], by: str | None) -> Choice:
     scores = [each.scores if by else cautious_scores(each) for each in latest_first]
     order, metric, sign = best_first(scores, by)
     ranked = [latest_first[index] for index in order]
+    if not by and (within := limits_first(ranked))[0] is not ranked[0]:
+        return Choice(within, metric, "Others may earn more, but do less well by the limits.")
     scored = [latest_first[index] for index in order if metric in scores[index]]
     if unscored := len(ranked) - len(scored):
         note += f" {unscored} with no {metric} to go by come last."

@@ -14,7 +14,7 @@ from ding_ext.evaluation.ranking import PLAYED, best_first
 from ding_ext.models.fitting import Stages
 from ding_ext.modules import SOLE
 from ding_ext.run.assessment import Assessment, Assessor
-from ding_ext.run.choice import cautious_scores, is_credible
+from ding_ext.run.choice import cautious_scores, is_credible, limit_rank, limits_first
 from ding_ext.run.trained import load_policy
 from ding_ext.sweep.plan import Plan, Trial
 
@@ -66,7 +66,7 @@ def ranked(candidates: Sequence[Assessment], returns: Sequence[Sequence[float]] 
         scores = [{**each, PLAYED: value} for each, value in zip(scores, cautious, strict=True)]
     elif not all(PLAYED in each for each in scores):  # a run is no better for having had an environment
         scores = [{name: value for name, value in each.items() if name != PLAYED} for each in scores]
-    return [candidates[index] for index in best_first(scores)[0]]
+    return limits_first([candidates[index] for index in best_first(scores)[0]])
 
 
 def beats(challenger: Assessment, incumbent: Assessment, assessor: Assessor) -> bool:
@@ -85,19 +85,26 @@ def beats(challenger: Assessment, incumbent: Assessment, assessor: Assessor) -> 
 def chosen_first(plan: Plan, candidates: Sequence[Assessment], assessor: Assessor) -> tuple[list[Assessment], str]:
     """Return the ranking with the choice at its head, and the reason for that choice."""
     order = ranked(candidates, [plan.played.get(each.key, []) for each in candidates])
+    level = [each for each in order if limit_rank(each, len(order)) == limit_rank(order[0], len(order))]
+    winner, why = _best_of(plan, level, assessor)
+    if len(level) < len(order):
+        why = f"{len(level)} do best by the limits. Of those: {why}" if level[1:] else "It does best by the limits."
+    return [winner, *(each for each in order if each is not winner)], why
+
+
+def _best_of(plan: Plan, order: Sequence[Assessment], assessor: Assessor) -> tuple[Assessment, str]:
     if any(plan.played.get(each.key) for each in order) or all(PLAYED in each.scores for each in order):
-        return order, "It earned the most in the environment."
+        return order[0], "It earned the most in the environment."
     if all(each.result.value is None for each in order):
-        return order, "The log supports no estimate, so it is the one most like the log."
+        return order[0], "The log supports no estimate, so it is the one most like the log."
     clone = next((each for each in order if _is_clone(plan.trial_of(each.run))), None)
     if clone is None:
-        return order, "It has the highest cautious estimate."
+        return order[0], "It has the highest cautious estimate."
     challengers = [each for each in order if not _is_clone(plan.trial_of(each.run))][:_MOST_CHALLENGERS]
     winner = next((each for each in challengers if beats(each, clone, assessor)), clone)
-    why = "It has the highest cautious estimate of those that probably beat a clone of the log."
     if winner is clone:
-        why = "It is a clone of the log, and no other is credibly better."
-    return [winner, *(each for each in order if each is not winner)], why
+        return clone, "It is a clone of the log, and no other is credibly better."
+    return winner, "It has the highest cautious estimate of those that probably beat a clone of the log."
 
 
 def _is_clone(trial: Trial) -> bool:

@@ -75,7 +75,7 @@ def test_the_clone_wins_unless_another_is_credibly_better(clone, others, winner)
 
 @pytest.mark.parametrize(("rival", "goes_on"), [((-38, 20), 0), ((10, 20), 1), ((90, 20, False), 0), (None, 0)])
 def test_a_slow_starter_goes_on_unless_its_rival_is_credibly_better(rival, goes_on):
-    options = [each for each in options_for(False, True, False, False) if each.races]
+    options = [each for each in options_for("continuous", True, False, False) if each.races]
     plan = Plan(trials=trials_for(options, Settings(), 0, 100_000), flags=[], chooses=True)
     assert [(each.steps, each.full_steps) for each in plan.trials] == [(7500, 30_000)] * 2
     looks = [
@@ -90,7 +90,7 @@ def test_a_slow_starter_goes_on_unless_its_rival_is_credibly_better(rival, goes_
 @pytest.mark.parametrize(("steps", "rows"), [(None, 3000), (None, 20_000), (50, 10**6), (90_000, 10**6)])
 def test_the_longest_candidate_goes_by_the_log_or_by_steps(steps, rows):
     settings = Settings(steps=steps) if steps else Settings()
-    trials = trials_for(options_for(False, True, False, False), settings, 0, rows)
+    trials = trials_for(options_for("continuous", True, False, False), settings, 0, rows)
     assert max(each.full_steps or each.steps for each in trials) == (steps or max(rows, 10_000))
 
 
