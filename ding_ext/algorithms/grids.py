@@ -63,16 +63,10 @@ _MODEL_FREE = {
     "mixed": [Option("iql", races=True), Option("iql", _BOLD_IQL, races=True)],
 }
 #: The simplest goes first, and so wins a tie.
+_LINEAR = [{_SHRINKAGE: each} for each in reversed(_SHRINKAGES)]
 _FOR_BANDITS = {
-    "continuous": [
-        *(Option("linear", {_SHRINKAGE: each}) for each in _SHRINKAGES[::-1]),
-        Option("rebrac"),
-        Option("iql"),
-    ],
-    "discrete": [
-        *(Option("discrete_linear", {_SHRINKAGE: each}) for each in _SHRINKAGES[::-1]),
-        Option("discrete_iql"),
-    ],
+    "continuous": [*(Option("linear", each) for each in _LINEAR), Option("rebrac"), Option("iql")],
+    "discrete": [*(Option("discrete_linear", each) for each in _LINEAR), Option("discrete_iql")],
     "mixed": [Option("iql"), Option("iql", _BOLD_IQL)],
 }
 #: An algorithm that does not keep limits by itself is tried at each of these prices on the limited columns.
