@@ -39,6 +39,8 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
         lines.append(f"  {each['name']:<{width}}  {each['type']} ({shape})  {note[:200]}".rstrip())
     if any(each["name"] == "length" and each["type"] == "int64" for each in description["inputs"]):
         lines.append("These are an episode's last steps, oldest first, of which the first `length` count.")
+    if description["inputs"][-1]["name"].startswith("past_length"):
+        lines.append("Past steps come oldest first. The last past_length of them count: 0 at an episode's start.")
     if history := description.get("history"):
         scale, shift = history["reward_scale"], history["reward_shift"]
         earned = "each reward" if (scale, shift) == (1, 0) else f"each reward * {scale:.6g} + {shift:.6g}"

@@ -1,7 +1,7 @@
 """Adds to a traced policy what torch has no operators for: a table's columns by name, text, and refusals."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch
 from onnx import TensorProto, helper
 
 from ding_ext.acting.actor import Actor
-from ding_ext.export.program import REFUSALS, outputs_in, takes_columns
+from ding_ext.export import history
+from ding_ext.export.program import REFUSALS, further_descriptions, outputs_in, takes_columns
 from ding_ext.export.spellings import pattern_of
 from ding_ext.spec import parts
 from ding_ext.spec.features import Feature
@@ -45,11 +46,9 @@ class _Nodes:
 def write(traced: torch.export.ExportedProgram, actor: Actor, path: Path, description: dict[str, Any]) -> None:
     torch.onnx.export(traced, (), path, dynamo=True, external_data=False, opset_version=_OPSET)
     model, add = onnx.compose.add_prefix(onnx.load(path), _INNER), _Nodes()
-    graph, names = model.graph, [each["name"] for each in description["inputs"]]
-    if takes_columns(actor):
-        names = [_side_by_side(add, actor), *names[len(actor.processor.spec.features) :]]
-    for name, inner in zip(names, graph.input, strict=True):
-        add("Identity", name, output=inner.name)
+    graph, names = model.graph, (each["name"] for each in description["inputs"])
+    for columns, inner in zip(_columns(actor), graph.input, strict=True):
+        add("Identity", _side_by_side(add, columns, names, inner) if columns else next(names), output=inner.name)
     add.nodes += graph.node
     actions, *refused = (each.name for each in graph.output)
     output, named = description["output"], description["output"].get("parts", [])
@@ -78,12 +77,11 @@ def runner(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..
     session, spec = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), actor.processor.spec
 
     def run(obs: Tree, *further: torch.Tensor) -> list[np.ndarray]:
-        values = [part.numpy() for part in leaves(obs).values()]
-        if takes_columns(actor):
-            columns = ((each, part.reshape(-1, *each.shape)) for each, part in spec.values_of("obs", values[0]))
-            values = [each.cells_of(part) if each.is_text else part for each, part in columns]
-        values += [each.numpy() for each in further]
-        feed = {each["name"]: part for each, part in zip(description["inputs"], values, strict=True)}
+        values, feed = [], {}
+        for columns, given in zip(_columns(actor), (*leaves(obs).values(), *further), strict=True):
+            values += _apart(columns, given.numpy()) if columns else [given.numpy()]
+        for each, part in zip(description["inputs"], values, strict=True):
+            feed[each["name"]] = part.reshape(-1, *each["shape"]).astype(each["type"].replace("string", "object"))
         actions, *states = session.run(None, feed)
         if count := len(description["output"].get("parts", [])):
             cells = np.array([actions, *states[: count - 1]], object).T
@@ -97,14 +95,29 @@ def _declared(described: dict[str, Any], shape: list[int]) -> onnx.ValueInfoProt
     return helper.make_tensor_value_info(described["name"], _TYPES[described["type"]], ["batch", *shape])
 
 
-def _side_by_side(add: _Nodes, actor: Actor) -> str:
-    """From a table's columns to the values that its log stores."""
-    spec = actor.processor.spec
-    number, columns = TensorProto.DOUBLE if spec.precise else TensorProto.FLOAT, []
-    for feature in spec.features:
-        values = add("Cast", _codes(add, feature), to=number) if feature.is_text else feature.name
+def _columns(actor: Actor) -> list[Sequence[Feature]]:
+    """For each input of the traced program, the columns that the file takes in its place; none if it takes that."""
+    processor = actor.processor
+    obs: list[Sequence[Feature]] = [processor.spec.features if takes_columns(actor) else ()] * len(processor.obs_shapes)
+    past = [*obs, history.action_columns(processor), ()] if processor.history else []
+    return [*obs, *[()] * len(further_descriptions(actor)), *past]
+
+
+def _side_by_side(add: _Nodes, features: Sequence[Feature], names: Iterator[str], inner: onnx.ValueInfoProto) -> str:
+    """From a table's columns, which are the next `names`, to the values that its log stores."""
+    kind, columns = inner.type.tensor_type, []
+    for feature, name in zip(features, names, strict=False):
+        values = add("Cast", _codes(add, feature, name) if feature.is_text else name, to=kind.elem_type)
         columns.append(add("Reshape", values, add.constant([-1, feature.size])))
-    return add("Reshape", add("Concat", *columns, axis=1), add.constant([-1, *actor.processor.obs_shapes["obs"]]))
+    shape = [-1, *(each.dim_value for each in kind.shape.dim[1:])]
+    return add("Reshape", add("Concat", *columns, axis=1), add.constant(shape))
+
+
+def _apart(features: Sequence[Feature], values: np.ndarray) -> list[np.ndarray]:
+    """The other way: the cells of each column, one row or step after another."""
+    flat = values.reshape(-1, sum(each.size for each in features))
+    columns = np.split(flat, np.cumsum([each.size for each in features[:-1]], dtype=int), 1)
+    return [each.cells_of(part) if each.is_text else part for each, part in zip(features, columns, strict=True)]
 
 
 def _part(add: _Nodes, actions: str, place: int, described: dict[str, Any]) -> str:
@@ -115,11 +128,11 @@ def _part(add: _Nodes, actions: str, place: int, described: dict[str, Any]) -> s
     return add("Gather", add.constant(described["labels"], object), add("Cast", values, to=TensorProto.INT64))
 
 
-def _codes(add: _Nodes, feature: Feature) -> str:
+def _codes(add: _Nodes, feature: Feature, name: str) -> str:
     """The index of each text among the categories, in any spelling that `predict` takes for them."""
     codes = add.constant(UNSEEN)
     for code, label in enumerate(feature.categories):
-        codes = add("Where", add("RegexFullMatch", feature.name, pattern=pattern_of(label)), add.constant(code), codes)
+        codes = add("Where", add("RegexFullMatch", name, pattern=pattern_of(label)), add.constant(code), codes)
     return codes
 
 

@@ -1,5 +1,6 @@
 """The module that torch traces for an export, the description of its inputs, and examples of them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ from ding_ext import torch_internals
 from ding_ext.acting.actor import Actor, further_inputs
 from ding_ext.acting.rollout import State
 from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.export import history
 from ding_ext.spec.inputs import Observation
 from ding_ext.spec.spec import MASK
 from ding_ext.training.traversal import find
-from ding_ext.tree import Tree, leaves, map_tree
+from ding_ext.tree import Tree, leaves, map_tree, slice_rows
 
 #: Why an export refuses a batch, as `predict` does.
 REFUSALS = (
-    "An observation has infinity, NaN inside an array, or a time that is not in seconds.",
+    "An observation has infinity, NaN inside an array, or a time that is not in seconds; or a history has such an "
+    "observation, an action that the policy does not know, or a length out of range.",
     "A row's mask allows no action.",
 )
 
@@ -29,7 +32,7 @@ class Program(nn.Module):
         """Unless it `raises`, it gives a flag for each of REFUSALS after the actions and any next state."""
         super().__init__()
         self._greedy, self._raises = actor.greedy, raises
-        self._names = [each["name"] for each in further_descriptions(actor)]
+        self._names = [each["name"] for each in (*further_descriptions(actor), *_past(actor))]
         self.processor = actor.processor
         self.networks = nn.ModuleList(find(actor.algorithm.policy, nn.Module).values())
 
@@ -40,10 +43,12 @@ class Program(nn.Module):
         if self._greedy.window:
             obs = map_tree(lambda steps: _without_padding(steps, given["length"]), obs)
         unreadable = [self.processor.unreadable(name, part).any() for name, part in leaves(obs, "obs").items()]
+        past, wrong = history.from_inputs(given, obs, self.processor) if self.processor.history else (None, [])
+        unreadable += wrong
         refused = [torch.stack(unreadable).any(), *([~given[MASK].any(1).all()] if MASK in given else [])]
         for flag, reason in zip(refused, REFUSALS, strict=False) if self._raises else ():
             torch_internals.assert_in_graph(~flag, reason)
-        inputs, memory = self._greedy.recalled(self._greedy.inputs(obs), given.get("state"))
+        inputs, memory = self._greedy.recalled(self._greedy.inputs(obs, past), given.get("state"))
         actions = self.processor.actions.decode(self._greedy(inputs, given))
         outputs = (actions, *([] if memory is None else [memory]), *([] if self._raises else refused))
         return outputs if len(outputs) > 1 else actions
@@ -69,17 +74,25 @@ def describe(actor: Actor, onnx: bool) -> dict[str, Any]:
     output = {"name": "action", **processor.actions.describe_output(actor.labels, with_text=onnx)}
     if actor.chunk_steps:
         output["chunk_steps"] = actor.chunk_steps
-    further, taken = further_descriptions(actor), {each["name"] for each in inputs}
+    further = [*further_descriptions(actor), *history.descriptions(actor, inputs, onnx)]
+    taken = {each["name"] for each in inputs}
     description: dict[str, Any] = {"version": 1, "inputs": [*inputs, *further], "output": output}
     if (memory := actor.greedy.memory) is not None:
         description["next_state"] = {"name": "next_state", "type": "float32", "shape": [memory.size]}
     for each in (*further, *outputs_in(description)):  # a table's column keeps its name, and ours gives way
         while each["name"] in taken:
             each["name"] += "_"
+        taken.add(each["name"])
     if actor.greedy.target_return is not None:
         scaling = {"reward_scale": actor.settings.reward_scale, "reward_shift": actor.settings.reward_shift}
         description["history"] = {"target_return": float(actor.greedy.target_return), **scaling}
     return description
+
+
+def _past(actor: Actor) -> list[dict[str, Any]]:
+    """The traced program's inputs of a history."""
+    obs = [{"name": name, "shape": shape} for name, shape in actor.processor.obs_shapes.items()]
+    return history.descriptions(actor, obs, onnx=False)
 
 
 def outputs_in(description: dict[str, Any]) -> list[dict[str, Any]]:
@@ -124,6 +137,8 @@ def example(actor: Actor, rows: int, steps: int) -> tuple[tuple[Tree, ...], list
     noise = torch.tensor(random.normal(size=(rows, size)), dtype=torch.float32) if size else None
     for _ in range(steps):
         reward = np.full(rows, (actor.greedy.target_return or 0) / (2 * steps))
+        if state is not None and actor.chunk_steps:
+            state = replace(state, action=slice_rows(state.action, np.s_[:, 0]))
         state = actor.choose(actor.observe(_observation(actor, rows, random), state, reward), noise)
     assert isinstance(state, State) and state.action is not None
     given = {"obs": state.obs, **further_inputs(state, window, noise)}
@@ -131,7 +146,8 @@ def example(actor: Actor, rows: int, steps: int) -> tuple[tuple[Tree, ...], list
         given[name] = map_tree(lambda part: torch.cat([part, *[part[:, -1:]] * (window - steps)], 1), given[name])
     wanted = state.action if state.action.is_floating_point() else actor.processor.actions.decode(state.action)
     outputs = [each.numpy() for each in (wanted, state.next_memory) if each is not None]
-    return (given["obs"], *(given[each["name"]] for each in further_descriptions(actor))), outputs
+    given.update(history.as_inputs(state.history, actor.processor) if actor.processor.history else {})
+    return (given["obs"], *(given[each["name"]] for each in (*further_descriptions(actor), *_past(actor)))), outputs
 
 
 def _observation(actor: Actor, rows: int, random: np.random.Generator) -> Observation:

@@ -33,7 +33,10 @@ def export(actor: Actor, target: Path) -> dict[str, Any]:
         raise RunError(f"{refusal} its own _forward_eval takes observations one by one, which fixes the batch size.")
     if not actor.processor.obs_shapes:
         raise RunError(f"{refusal} it was trained on a dataset whose observations' shapes were not recorded.")
-    description, steps = program.describe(actor, onnx), max(adapter.window, 1 if adapter.memory is None else 3)
+    description, steps = (
+        program.describe(actor, onnx),
+        max(adapter.window, actor.processor.history + 1, 1 if adapter.memory is None else 3),
+    )
     with atomically(target) as draft:
         try:
             with _quietly():
