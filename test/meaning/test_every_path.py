@@ -33,6 +33,7 @@ DISCRETE = [name for name in ALGORITHMS if pipelines.POLICIES[name][1]]
 QUICK = {("discrete_iql", 5), ("dt", 11)}
 CASES = [*((name, seed) for seed, name in enumerate(ALGORITHMS)), *(("discrete_iql", seed) for seed in range(1, 7))]
 CASES = [*dict.fromkeys([*CASES, *QUICK, ("discrete_dt", 3), ("discrete_bc", 6), ("discrete_cql", 9)])]
+HISTORY = 3
 
 
 class OneRow(gymnasium.Env):
@@ -118,7 +119,9 @@ def inputs_for(description, table, rows, allowed):
     values = []
     for each in description["inputs"]:
         name, shape = each["name"], (len(rows), *each["shape"])
-        if "columns" in each:
+        if name.startswith("past_"):
+            found = past_input(each, description, table, rows)
+        elif "columns" in each:
             columns = [
                 [[*known, label].index(label) for label in table.clean[column["name"]]]
                 if (known := column.get("categories"))
@@ -138,6 +141,25 @@ def inputs_for(description, table, rows, allowed):
             found = np.full(shape, first_step.get(name, 0))
         values.append(np.array(found, object if each["type"] == "string" else each["type"]))
     return values
+
+
+def past_input(each, description, table, rows):
+    """The rows are whole episodes, one after another. Padding is the other episodes' rows, which must not count."""
+    name, places, length = each["name"].removeprefix("past_"), np.arange(len(rows)), HISTORY
+    if name == "length":
+        return np.minimum(places % drawn_tables.EPISODE, length)
+    is_feature = name == "obs" or (name in table.columns["obs"] and each is not description["inputs"][-2])
+    if is_feature:
+        present = inputs_for({"inputs": [{**each, "name": name, "shape": each["shape"][1:]}]}, table, rows, None)[0]
+    else:
+        names = [name] if name in (table.parts or ()) else np.ravel(table.columns["action"])
+        columns = each.get("columns") or [{**each, "name": name} for name in names]
+        cells = [rows[column["name"]] for column in columns]
+        for place, column in enumerate(columns):
+            if each["type"] != "string" and isinstance(column.get("labels", [0])[0], str):
+                cells[place] = cells[place].map(column["labels"].index)
+        present = np.stack(cells, 1).reshape(len(rows), *each["shape"][1:])
+    return present[places[:, None] + np.arange(-length, 0)]
 
 
 def by_onnx(table, rows, allowed):
@@ -233,6 +255,102 @@ def assert_one_meaning(table, policy):
         for path in ("predict", "play", "ONNX", ".pt2"):
             with pytest.raises(refusals, match="allows no"):
                 paths[path](stuck, allowed)
+
+
+class Episode(OneRow):
+    """It shows these rows in turn, whatever is done."""
+
+    def reset(self, *, seed=None, options=None):
+        self.rows = iter(self.row)
+        return next(self.rows), {}
+
+    def step(self, action):
+        following = next(self.rows, None)
+        return following or self.row[0], 0.0, following is None, False, {}
+
+
+def with_own_actions(table, policy):
+    """The later rows as episodes that the policy has played, one step at a time through `predict`."""
+    rows, played = table.untidy.assign(gain=0.0, terminated=table.untidy.index % 8 == 7), []
+    for step in range(drawn_tables.EPISODE):
+        now = rows[step :: drawn_tables.EPISODE]
+        actions = pd.DataFrame(policy.predict(now, history=pd.concat(played) if played else None))
+        played.append(
+            now.assign(**dict(zip(np.ravel(table.columns["action"]), actions.T.values.tolist(), strict=True)))
+        )
+    return pd.concat(played).sort_index()
+
+
+def history_paths(table, rows, policy):
+    """What each path gives for these episodes, as an array or a DataFrame."""
+    actor, actions, steps = policy.actor, policy.actor.processor.actions, drawn_tables.EPISODE
+    log, build = load_dataset(rows, columns=table.columns), BatchBuilder(read_yaml(Path("run/config.yaml")))
+    yield "predict", policy.predict(rows, history=rows)
+    yield "ONNX", by_onnx(table, rows, table.allowed)
+    yield ".pt2", by_program(table, rows, table.allowed)
+
+    stored = log.viewed(build.wanted)[:]
+    mask, batch = stored.get("action_mask"), adapter_of(actor.algorithm).batch(build(stored, actor.processor))
+    with torch.no_grad():
+        chosen = greedy(actor.algorithm, batch["obs"], mask)
+    yield "training", actions.logged((actions.decode(chosen) if chosen.is_floating_point() else chosen).numpy())
+
+    space, parts = space_of(table.actions, (len(table.columns["action"]),)), list(table.parts or ())
+    space = gymnasium.spaces.Dict({name: space_of(table.parts[name]) for name in parts}) if parts else space
+    shown = table.untidy.apply(lambda column: column.astype(str) if column.dtype.kind == "M" else column)
+    envs = [Episode(episode.to_dict("records"), space) for _, episode in shown.groupby("run")]
+    world = Environments(envs, range(len(envs)), False, parts)
+    played = [dict(world.steps) for _ in rollout(actor, world)]
+    taken = [step[episode]["action"] for episode in range(len(envs)) for step in played]
+    yield "play", (pd.DataFrame if parts else np.array)(taken)
+
+    # The estimates hold these rows in codes of their own.
+    log = log.recoded(with_actions(log.log.spec, log.log, "both" if table.actions else "continuous", takes_mixed=True))
+    processor, stored = fit_processor(log, Settings(scale_actions=True)), log[:]
+    labels = list(log.log.spec.action.choices or sorted(table.actions * processor.actions.discrete))
+    candidate, mask, state, taken = Trained(actor, processor, labels), stored.get("action_mask"), None, []
+    history = candidate.history_at(log, np.arange(len(log)))
+    scored = candidate.act(Observation(stored["obs"], mask, history=history), None)[0]
+    for step in range(steps):
+        seen = Observation(stored["obs"][step::steps], None if mask is None else mask[step::steps])
+        action, state = candidate.act(seen, state)
+        taken.append(action)
+    for path, found in (("logged rows", scored), ("rollouts", torch.stack(taken, 1).flatten(0, 1))):
+        yield path, np.array(labels)[found] if labels and not parts else processor.actions.logged(found.numpy())
+
+
+@pytest.mark.parametrize(
+    ("name", "seed", "mixed"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in [
+            *(("discrete_iql", seed, False) for seed in (3, 2)),
+            ("iql", 3, False),
+            *((name, seed, True) for name, seed in (("iql", 1), ("discrete_iql", 4))),
+        ]
+    ],
+)
+def test_every_path_sees_the_same_history(name, seed, mixed):
+    table = drawn_tables.draw_mixed(seed) if mixed else drawn_tables.draw(seed, name in DISCRETE)
+    discrete = None if mixed else bool(table.actions)
+    policy = trained(
+        name, load_dataset(table.log, columns=table.columns, discrete=discrete), 30, "run", history=HISTORY
+    )
+    for suffix in ("onnx", "pt2"):
+        assert "past_length" in succeed("export", "run", f"policy.{suffix}")
+    rows = with_own_actions(table, policy)
+    wanted = rows[table.columns["action"]] if mixed else rows[table.columns["action"]].to_numpy()
+    assert (np.array(policy.predict(rows)) != np.array(wanted)).any()
+    for path, found in history_paths(table, rows, policy):
+        assert_same(found if mixed else found.reshape(wanted.shape), wanted, table, path)
+
+    move = rows["move"].astype(object)
+    move[2] = np.inf if move[2] not in table.actions else "wait" if isinstance(move[2], str) else 77
+    rows = rows.assign(move=move)
+    with pytest.raises(OfflineError, match="history"):
+        policy.predict(rows, history=rows)
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument, match="does not know"):
+        by_onnx(table, rows, table.allowed)
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(ALGORITHMS)))

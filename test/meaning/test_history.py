@@ -8,17 +8,19 @@ import samples
 import torch
 from learned import trained
 
-from ding_ext import load_dataset, make_policy
+from ding_ext import OfflineDataset, TrainingData, load_dataset, make_policy
 from ding_ext.acting.earlier_rows import history_of
 from ding_ext.algorithms.acting import values_of
 from ding_ext.data.dataset.fitting import with_choices
 from ding_ext.data.dataset.scaling import fit_processor
+from ding_ext.data.dataset.views import View, ViewSpec
 from ding_ext.errors import DataError, SettingError
+from ding_ext.estimates.comparison import history_length
 from ding_ext.settings import Settings
 from ding_ext.spec.inputs import read
 from ding_ext.spec.processor import Processor
 from ding_ext.training.batches import BatchBuilder
-from ding_ext.tree import map_tree, slice_rows
+from ding_ext.tree import map_tree, slice_rows, stack_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::ding_ext.errors.OfflineWarning")
 
@@ -57,13 +59,25 @@ def test_pushing_a_step_gives_the_next_rows_inputs_and_a_start_is_all_zeros(disc
     torch.testing.assert_close(pushed, batch["next_obs"])
 
 
-@pytest.mark.parametrize("name", ["iql", "discrete_cql"])
-def test_it_trains_and_is_evaluated(name):
-    settings = {"offline.history": 2, "offline.eval_every": 2, "offline.estimators": ["fqe"], "offline.fqe_steps": 2}
-    data = samples.dataset(lengths=(6,) * 80, discrete="discrete" in name)
-    policy, _ = pipelines.train(name, 2, settings, save=True, data=data)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "iql" else pytest.mark.slow)
+        for name, (kind, _, _) in pipelines.POLICIES.items()
+        if kind not in ("dt", "own")
+    ],
+)
+def test_every_algorithm_trains_and_is_evaluated_on_it(name):
+    policy, _ = pipelines.train(name, 3, {"offline.history": 2, "offline.eval_every": 3}, save=True)
     assert policy.cfg.model.obs_shape == 3 + 2 * (3 + 2 + 1)
-    assert np.isfinite(pipelines.metrics("run", "eval")[-1]["eval/td_error"])
+    assert np.isfinite(pipelines.metrics("run", "eval")[-1]["eval/value"])
+
+
+def test_shards_of_an_episode_keep_its_history():
+    columns, wanted = samples.steps((11, 7)), ViewSpec(View(history=3))
+    shards = [TrainingData(episodes=samples.episodes_of(columns)).shard_table(rank, 3, wanted) for rank in range(3)]
+    whole = samples.dataset(lengths=(11, 7)).viewed(wanted)[:]
+    assert_equal(stack_rows([map_tree(torch.tensor, each["history"]) for each in shards], torch.cat), whole["history"])
 
 
 def table(episodes=4, length=130, seed=0):
@@ -207,3 +221,22 @@ def test_a_second_kind_of_memory_is_refused(name, settings, message):
     with pytest.raises(SettingError, match=message):
         cfg, _ = make_policy(name, samples.dataset(), history=2, **settings)
         BatchBuilder(cfg)
+
+
+def driven(dead_time, seed=0):
+    """A level that follows random actions that many steps late, beside a swing that no linear model fits."""
+    random = np.random.default_rng(seed)
+    actions, states = random.uniform(-1, 1, (60, 60)), random.normal(0, 0.2, (61, 60, 2))
+    for step in range(60):
+        level, swing = states[step].T
+        arriving = actions[step - dead_time] * (step >= dead_time)
+        states[step + 1] += np.column_stack([0.9 * level + arriving, np.sin(2 * swing) + level / 2])
+    obs, next_obs = (part.swapaxes(0, 1).reshape(-1, 2) for part in (states[:-1], states[1:]))
+    last = np.arange(len(obs)) % 60 == 59
+    columns = dict(obs=obs, next_obs=next_obs, action=actions.T.reshape(-1, 1), reward=-np.square(next_obs[:, 0]))
+    return OfflineDataset.from_arrays(**columns, terminated=last & False, truncated=last)
+
+
+@pytest.mark.parametrize(("dead_time", "length"), [(0, 0), (5, 6)])
+def test_the_chosen_length_is_the_least_tried_that_covers_the_dead_time(dead_time, length):
+    assert history_length(driven(dead_time)) == length

@@ -28,11 +28,13 @@ from ding_ext import (
     load_policy,
     make_policy,
 )
+from ding_ext.acting.actor import Actor
 from ding_ext.acting.environments import as_gymnasium
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.data.dataset.views import View, ViewSpec
 from ding_ext.data.formats import journal
 from ding_ext.online.buffer import ReplayBuffer
+from ding_ext.tree import stack_rows
 
 QUICK = dict(online_after=4, online_steps=60, online_warm_up=5, online_fade=40, checkpoint_every=20)
 
@@ -103,7 +105,11 @@ def test_a_rig_is_never_asked_for_a_stored_step_again(starts_alike):
     assert train("rebrac", Rig(), resume=True, online_steps=70)[1].env_step == len(stored()) == 70
 
 
-@pytest.mark.parametrize("view", [View(), View(frames=3), View(n_step=3, gamma=0.9, next_action=True)], ids=str)
+@pytest.mark.parametrize(
+    "view",
+    [View(), View(frames=3), View(n_step=3, gamma=0.9, next_action=True), View(history=3, n_step=2, gamma=0.9)],
+    ids=str,
+)
 def test_the_buffer_gives_the_rows_that_a_dataset_would(view):
     columns = samples.steps((9, 4, 1, 12, 7))
     episode = np.repeat(np.arange(5), (9, 4, 1, 12, 7))
@@ -120,6 +126,15 @@ def test_the_buffer_gives_the_rows_that_a_dataset_would(view):
     expected = samples.dataset(lengths=(9, 4, 1, 12, 7)).viewed(ViewSpec(view))[rows]
     pipelines.assert_same_bits(batch, {name: values for name, values in expected.items() if name != "row"})
     assert len(rows.unique()) == 33
+
+
+@pytest.mark.parametrize("name", ["rebrac", "discrete_iql"])
+def test_online_steps_are_chosen_on_the_history_that_is_stored(name, monkeypatch):
+    seen, decide = [], Actor.decide
+    monkeypatch.setattr(Actor, "decide", lambda actor, state: seen.append(state.history) or decide(actor, state))
+    train(name, Drift(name == "discrete_iql"), history=2, online_steps=20)
+    assert len(stored().episode_lengths) > 1
+    pipelines.assert_same_bits(stack_rows(seen, torch.cat), stored().history_at(np.arange(20), 2))
 
 
 def test_a_full_buffer_keeps_the_newest_steps():

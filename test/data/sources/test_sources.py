@@ -151,7 +151,12 @@ def test_each_source_trains_resumes_exactly_and_evaluates_as_a_dataset_does(kind
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("iql", {"policy.nstep": 3, "offline.frame_stack": 2}), ("dt", {"offline.reward_scale": 2})]
+    ("name", "settings"),
+    [
+        ("iql", {"policy.nstep": 3, "offline.frame_stack": 2}),
+        ("iql", {"offline.history": 3}),
+        ("dt", {"offline.reward_scale": 2}),
+    ],
 )
 def test_a_stream_has_the_views_of_the_dataset(name, settings):
     cfg, found = pipelines.set_up(name, {**pipelines.UNSCALED, **settings})[0], []
