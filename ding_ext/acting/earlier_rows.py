@@ -18,7 +18,9 @@ from ding_ext.spec.inputs import Columns, named_columns, read_earlier, rows_in
 from ding_ext.spec.labels import are_texts
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import ActionSpace
-from ding_ext.tree import Tree, map_tree
+from ding_ext.tree import Tree, leaves, map_tree
+
+_NOTHING = np.zeros(0, bool), None, np.zeros(0)
 
 
 def blank_history(obs: Tree, processor: Processor) -> Tree:
@@ -57,9 +59,8 @@ def history_of(rows: Any, obs: Tree, earlier: Any, processor: Processor, labels:
 def _are_windows(earlier: Any, processor: Processor) -> bool:
     if not isinstance(earlier, Mapping) or not {"obs", "action"} <= earlier.keys():
         return False
-    actions = processor.actions
-    one_action = np.shape(actions.space.choices[0]) if actions.space.choices else actions.shape or []
-    return np.asarray(earlier["action"], object).ndim == 2 + len(one_action)
+    parts = leaves(earlier["obs"], "obs")
+    return all(np.ndim(parts.get(name)) == 2 + len(shape) for name, shape in processor.obs_shapes.items())
 
 
 def _from_windows(given: Mapping[str, Any], rows: int, steps: int) -> tuple[np.ndarray, Tree, np.ndarray]:
@@ -91,15 +92,17 @@ def _from_rows(rows: Any, count: int, earlier: Any, processor: Processor) -> tup
             raise DataError(f"It has {len(earlier)} lists of earlier rows, for {count} rows.")
         owners, order = np.arange(count).repeat(list(map(len, earlier))), replace(order, step=())
         if not (earlier := [row for each in earlier for row in each]):
-            return np.zeros(0, bool), None, np.zeros(0)
+            return _NOTHING
     if (past := named_columns(earlier, spec)) is None:
         raise DataError("Give its rows with their columns' names, as a DataFrame, a dict of columns or records.")
     present = past if earlier is rows else named_columns(rows, spec) or Columns({}, spec)
     logged = [_action_columns(columns, spec.action) for columns in (past, present)[: 1 + order.lagged]]
     has_no_action = [np.all([spelling.is_empty(column) for column in each.values()], 0) for each in logged]
+    if not len(has_no_action[0]):
+        return _NOTHING
     places, is_real = _Timeline(past, present, count, has_no_action, order, owners).windows(processor.history)
     if not is_real.any():
-        return is_real, None, np.zeros(0)
+        return _NOTHING
     size, chosen = len(has_no_action[0]), places[:, :-1][is_real]
 
     def taken(column: Any) -> Any:
@@ -189,8 +192,6 @@ class _Timeline:
         is_copy = is_earlier[order][:-1] & (np.diff(self._ids[order]) == 0) & (keys[order][1:] == keys[order][:-1])
         order = order[~np.append(is_copy, False)]
         earlier, present = order[is_earlier[order]], places[~is_earlier]
-        if not len(earlier):
-            return np.zeros((len(present), length + 1), int), np.zeros((len(present), length), bool)
         before = np.zeros(len(places), np.int64)
         before[order] = is_earlier[order].cumsum()
         wanted = before[present, None] + np.arange(-length, 0)

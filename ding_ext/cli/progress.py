@@ -37,7 +37,7 @@ class Progress(contextlib.AbstractContextManager):
 
     def __init__(self, cfg: Any, logs: Logs, steps: int | None, learners: int) -> None:
         self._folder, self._steps = Path(cfg.exp_name), steps
-        self._policy = cfg.policy.type
+        self._policy, self._history = cfg.policy.type, cfg.offline.get("history", 0)
         self._logs, self._opening = logs, f"Training {cfg.policy.type} on {logs.extent}"
         self._opening += f", on {learners} learners." if learners > 1 else "."
         self._device = f"Using {device_name(cfg.policy.cuda and uses_cuda('auto'))}"
@@ -49,6 +49,8 @@ class Progress(contextlib.AbstractContextManager):
             [*spec_lines(spec, discrete, log.roles)] if spec.features else [],
             spec.objective.cost,
         )
+        if self._history:
+            self._columns.append(f"The policy also sees its last {self._history} observations and actions.")
         if log.reward_share < 1:
             self._columns.append(f"{share_text(log.reward_share)} of the logged reward reaches a transition.")
         if source := cfg.offline.get("init_from"):
@@ -162,6 +164,7 @@ class Progress(contextlib.AbstractContextManager):
             command = f"ding-ext evaluate {shlex.quote(str(self._folder))}"
             self._print(f"To see whether it beats the log: {command}")
         state = ", state=None" if is_recurrent(entry_named(self._policy).algorithm) else ""
+        state += ", history=earlier_rows" if self._history else ""
         self._print(f"Use it with ding_ext.load_policy({str(self._folder)!r}).predict(observations{state}).")
 
     def _rate(self, ctx: Any, now: float) -> float:

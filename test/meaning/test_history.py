@@ -6,9 +6,19 @@ import pipelines
 import pytest
 import samples
 import torch
+from commands import succeed
+from ding.framework import OfflineRLContext, task
 from learned import trained
 
-from ding_ext import OfflineDataset, TrainingData, load_dataset, make_policy
+from ding_ext import (
+    OfflineDataset,
+    OfflineEvaluator,
+    OfflineMemoryDataFetcher,
+    TrainingData,
+    load_dataset,
+    load_policy,
+    make_policy,
+)
 from ding_ext.acting.earlier_rows import history_of
 from ding_ext.algorithms.acting import values_of
 from ding_ext.data.dataset.fitting import with_choices
@@ -186,6 +196,7 @@ def test_a_history_that_cannot_be_read_is_refused_by_name():
         with pytest.raises(DataError, match=f"The history cannot be read.*{message}"):
             found(*given, processor)
     assert found(now.assign(unit=["u0", "new", "u2", "u3"]), earlier[-7:], processor)["length"].tolist() == [1, 0, 2, 2]
+    assert not found(now, earlier[:0].to_dict("list"), processor)["length"].any()
     records = earlier.drop(columns=["unit", "at"]).to_dict("records")
     matched = found(now, [records[:5], [], records[7:8], records[5:7]], processor)
     assert matched["obs"][..., 0].tolist() == [[2, 3, 4], [0, 0, 0], [0, 0, 7], [0, 5, 6]]
@@ -211,6 +222,36 @@ def test_predict_keeps_no_state_and_takes_arrays():
 
     plain = trained("iql", data, 1)
     np.testing.assert_array_equal(plain.predict(batch["obs"], history="anything"), plain.predict(batch["obs"]))
+
+
+@pytest.mark.slow
+def test_nested_observations_and_chunks_keep_their_history_in_play_and_in_an_export():
+    columns = samples.steps()
+    for name in ("obs", "next_obs"):
+        columns[name] = {"arm": columns[name][:, :2], "speed": columns[name][:, 2]}
+    data = OfflineDataset.from_arrays(**columns)
+    policy = trained("bc", data, 4, "run", history=2, action_chunk=3)
+    state, taken, obs = None, [], slice_rows(columns["obs"], np.arange(4)[:, None])
+    for step in range(4):
+        action, state = policy.actor.act(slice_rows(obs, step), state)
+        taken.append(action)
+    history = {"obs": slice_rows(columns["obs"], np.arange(1, 3)[None]), "action": np.stack(taken[1:3], 1)}
+    chunk = policy.predict(slice_rows(obs, 3), history=history)
+    np.testing.assert_allclose(chunk[:, 0], taken[3], atol=1e-6)
+
+    succeed("export", "run", "policy.pt2")
+    inputs = slice_rows(obs, 3), *history["obs"].values(), history["action"], np.array([2])
+    exported = torch.export.load("policy.pt2").module()(*map_tree(torch.tensor, inputs))
+    np.testing.assert_allclose(exported.detach(), chunk, atol=1e-5)
+
+
+def test_a_reference_policy_is_compared_on_its_own_history():
+    data = samples.dataset()
+    cfg, policy = make_policy("iql", data, history=2, exp_name="run")
+    reference = load_policy(policy)
+    with task.start(ctx=OfflineRLContext()):
+        OfflineMemoryDataFetcher(cfg, data)
+        assert OfflineEvaluator(cfg, policy, data, reference=reference).evaluate()["policy_distance"] < 1e-10
 
 
 @pytest.mark.parametrize(
