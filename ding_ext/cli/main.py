@@ -382,6 +382,36 @@ def export(**options: Any) -> None:
     export(**options)
 
 
+@commands.command()
+@click.argument("run", type=_PATH)
+@click.argument("source", metavar="IN")
+@click.argument("target", metavar="OUT", type=_PATH)
+@click.option("--explore", type=click.FloatRange(0, 1), metavar="P", default=0.0, help="The chance of a random action.")
+@click.option("--seed", type=click.IntRange(0), metavar="N", help="Repeats the draws.  [default: new ones each time]")
+@click.option(
+    "--fallback",
+    metavar="RULE|ACTION",
+    default="clone",
+    help="For unfamiliar rows: clone (the default), policy or error.",
+)
+@click.option("--baseline", metavar="RUN[:CHECKPOINT]", help="Another policy, which decides all but --share.")
+@click.option("--share", type=click.FloatRange(0, 1), metavar="S", help="RUN's share of the rows or episodes.")
+@click.option("--episode", metavar="COLUMN", help="Rows with one id here get one policy.  [default: the log's column]")
+@click.option("--keep", metavar="A,B", multiple=True, help="Columns to copy, or *.  [default: all but the features]")
+@click.option("--subset", metavar="NAME", help="A workbook's sheet.")
+@click.option("--query", metavar="SQL", help="A database's table, or a SELECT statement.")
+@_CHECKPOINT
+@_run_options
+def predict(**options: Any) -> None:
+    """Decide for each row of a table, of any size.
+
+    OUT is a new .csv, .tsv, .jsonl or .parquet file, with each row's ids, action and propensity.
+    """
+    from ding_ext.cli.predict import predict
+
+    predict(**options)
+
+
 def _hide_secrets() -> None:
     """Take them out of the arguments, which click quotes in its messages and Weights & Biases records."""
     found = {index: re.fullmatch(rf"((?:[\w.-]+=)*)({SCHEME}.*)", each) for index, each in enumerate(sys.argv)}

@@ -1,13 +1,13 @@
 """A benchmark's results as a page, and as tables for a spreadsheet."""
 
 import csv
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ding_ext.data.formats.table_writer import as_text
 from ding_ext.report import charts
 from ding_ext.report.page import template
 from ding_ext.report.runs import RANGE_STEPS, d4rl_range
@@ -21,8 +21,6 @@ _COLUMNS = {
     "curves": ["update", *_FIGURES],
     "returns": ["seed", "update", "return"],
 }
-#: Where a spreadsheet would begin a formula: at a cell's start, also if it splits lines at another separator.
-_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])")
 
 
 def final_rows(results: Results) -> list[dict[str, Any]]:
@@ -75,16 +73,12 @@ def tables(benchmarks: Sequence[Results]) -> dict[str, str]:
     rows: dict[str, list[dict[str, Any]]] = {kind: [] for kind in _COLUMNS}
     for results in benchmarks:
         for experiment, final in zip(results.experiments, final_rows(results), strict=True):
-            names = {"sweep": _as_text(str(results.plan.folder)), "policy": _as_text(experiment.name)}
+            names = {"sweep": as_text(str(results.plan.folder)), "policy": as_text(experiment.name)}
             returns = experiment.returns.unstack().dropna().rename("return")
             rows["results"].append({**final, **names})
             for kind, table in (("curves", experiment.curve), ("returns", returns)):
                 rows[kind] += table.reset_index().assign(**names).to_dict("records")
     return {kind: _as_csv(each, kind) for kind, each in rows.items()}
-
-
-def _as_text(name: str) -> str:
-    return _FORMULA.sub(r"\1'", name)
 
 
 def _as_csv(rows: list[dict[str, Any]], kind: str) -> str:

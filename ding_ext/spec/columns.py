@@ -12,12 +12,13 @@ import pyarrow.compute as pc
 import torch
 
 from ding_ext.cells import spelling
-from ding_ext.cells.arrays import array_of, numbers_or_gaps, plain
+from ding_ext.cells.arrays import array_of, plain
 from ding_ext.errors import DataError, suggestion
 from ding_ext.spec.features import Constant, Feature, Time
 from ding_ext.spec.fields import cell_of
 from ding_ext.spec.inputs import Observation
 from ding_ext.spec.labels import places_in, tidy
+from ding_ext.spec.masks import Mask
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK
 
@@ -27,18 +28,16 @@ Errors = dict[int, str]
 UNREADABLE = (ValueError, TypeError, OverflowError, pa.ArrowException)
 #: A file's reader gives the reason in this column, where a line is no row at all.
 UNREAD = "\0unread"
-#: In a table's metadata: its numbers may have decimal commas.
-DECIMAL_COMMA = b"decimal_comma"
 
 
 class TableReader:
-    def __init__(self, processor: Processor, labels: Sequence[Any]) -> None:
+    def __init__(self, processor: Processor, labels: Sequence[Any], mask: Mask | None) -> None:
         spec, self._labels, self._shape = processor.spec, labels, processor.frame_shapes["obs"]
         features = spec.features if spec.table else [Feature("obs", tuple(self._shape))]
         #: Those that a row must give.
         self.features = [each for each in features if not isinstance(each, Constant)]
         self.dtype = np.float64 if spec.precise else np.float32
-        self._mask = spec.mask if spec.has_mask_column else None
+        self._mask = mask
 
     def knows(self, names: Iterable[Any]) -> bool:
         """Whether a table with these columns is meant by name, and not as an array."""
@@ -61,15 +60,15 @@ class TableReader:
 
     def read_table(self, table: pa.Table | pa.RecordBatch) -> tuple[Observation, Errors]:
         columns = dict(zip(table.schema.names, table.columns, strict=True))
-        observation, errors = self.read(columns, len(table), DECIMAL_COMMA in (table.schema.metadata or {}))
+        observation, errors = self.read(columns, len(table))
         if UNREAD in columns:
             errors.update((row, text) for row, text in enumerate(columns[UNREAD].to_pylist()) if text)
         return observation, errors
 
-    def read(self, given: Mapping[Any, Any], rows: int, decimal_comma: bool = False) -> tuple[Observation, Errors]:
+    def read(self, given: Mapping[Any, Any], rows: int) -> tuple[Observation, Errors]:
         if not rows:
             return self.blank(0), {}
-        columns = _Table(given, rows, decimal_comma)
+        columns = _Table(given)
         values, start = np.empty((sum(each.size for each in self.features), rows), self.dtype), 0
         with np.errstate(over="ignore"):  # infinity is refused later
             for feature in self.features:
@@ -97,8 +96,8 @@ class TableReader:
 class _Table:
     """Finds a column by its exact name, or else by another spelling of it."""
 
-    def __init__(self, given: Mapping[Any, Any], rows: int, decimal_comma: bool) -> None:
-        self._given, self._rows, self._decimal_comma = given, rows, decimal_comma
+    def __init__(self, given: Mapping[Any, Any]) -> None:
+        self._given = given
         self._names = {**{tidy(str(name)): name for name in given}, **{name: name for name in given}}
         self.errors: Errors = {}
 
@@ -117,17 +116,14 @@ class _Table:
         if name not in self and feature.shape and f"{name}_0" in self:
             return np.stack([self.values(Feature(f"{name}_{index}")) for index in range(feature.size)], 1)
         cells = self._field(feature, holders) if name not in self and holders else self[name]
-        commas = self._decimal_comma and spelling.is_text(cells.type) and not feature.shape
 
         def read(cells: pa.Array) -> np.ndarray:
             if feature.is_text:
                 encoded = spelling.as_labels(cells).dictionary_encode()
                 return places_in(feature.categories, encoded.dictionary.to_pylist())[encoded.indices.to_numpy()]
-            return (
-                numbers_or_gaps(name, cells, 0, True) if commas and feature.holds == "numbers" else feature.read(cells)
-            )
+            return feature.read(cells)
 
-        if feature.holds == "numbers" and not feature.shape and not commas and _may_be_numbers(cells.type):
+        if feature.holds == "numbers" and not feature.shape and _may_be_numbers(cells.type):
             with contextlib.suppress(pa.ArrowInvalid):
                 return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         if not feature.is_text:

@@ -38,13 +38,13 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 class RowReader:
-    def __init__(self, processor: Processor, labels: Sequence[Any]) -> None:
+    def __init__(self, processor: Processor, labels: Sequence[Any], with_mask: bool = True) -> None:
         """`labels` are what a mask's flags stand for."""
         self._processor, self._labels, spec = processor, labels, processor.spec
-        self._mask = spec.mask if spec.has_mask_column else None
+        self._mask = spec.mask if spec.has_mask_column and with_mask else None
         is_flat = list(processor.frame_shapes) == ["obs"] and processor.frames == 1
         #: None unless an observation is one array, which a table's columns can fill.
-        self.table = TableReader(processor, labels) if is_flat else None
+        self.table = TableReader(processor, labels, self._mask) if is_flat else None
         self._cell_readers = [(each, _cell_reader(each)) for each in self.table.features] if self.table else []
         self._flags = lru_cache(4096)(self._read_flags)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 
 from ding_ext.acting.actor import Actor
 from ding_ext.acting.deciding.exploring import Draws, Explorer
+from ding_ext.acting.deciding.histories import Histories
 from ding_ext.acting.deciding.tracing import stored_actions, traced
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.errors import DataError, SettingError, warn
@@ -71,6 +72,7 @@ class Arm:
         self._explorer = Explorer(common, varied, low, high, explore * (high - low) / 2)
         self._even = [np.full((1, max(len(each), 1)), 1 / max(len(each), 1)) for each in self._own.labels]
         self._fallback, self._fixed = self._read_fallback(fallback)
+        self._histories = Histories(actor, own) if actor.processor.history else None
         self._has_warned = False
 
     def warm_up(self) -> None:
@@ -83,6 +85,8 @@ class Arm:
             return Proposal(observation, errors, np.zeros(count, bool), np.zeros((count, len(self._order))))
         if self.actor.processor.frames > 1 and not observation.axes:
             raise DataError(f"The policy takes {self.actor.processor.frames} frames a row. Pass them stacked.")
+        if history is not None and self._histories is not None:
+            observation = replace(observation, history=self._histories(rows, observation.obs, history, errors))
         stored = self._one_row(observation) if count == 1 and self._one_row else stored_actions(self.actor, observation)
         actions, mask = (
             self._own.form_of(stored.numpy()),

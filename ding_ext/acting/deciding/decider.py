@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from numbers import Real
@@ -116,23 +116,11 @@ class Decider:
     def episodes_in(self, rows: Any, column: str | None = None) -> np.ndarray | None:
         """The rows' episode ids, if a baseline needs them. With no `column` named, those of the log are looked for."""
         names = self.arms[0].actor.reference.episode_columns if column is None else (column,)
-        if len(self.arms) == 1 or not names:
+        if len(self.arms) == 1:
             return None
-        if isinstance(rows, pa.Table | pa.RecordBatch):
-            given = dict(zip(rows.schema.names, rows.columns, strict=True))
-        elif isinstance(rows, list | tuple) and rows and isinstance(rows[0], Mapping):
-            given = columns_of(pd.DataFrame(list(rows), dtype=object))
-        else:
-            given = columns_of(rows) if is_frame(rows) else dict(rows) if isinstance(rows, Mapping) else {}
-        given = {tidy(str(name)): cells for name, cells in given.items()}
-        if any(tidy(name) not in given for name in names):
-            if column is not None:
-                raise SettingError(f"The rows have no column {column}, which is to name their episodes.")
-            return None
-        cells = [given[tidy(name)] for name in names]
-        texts = [as_labels(plain(each if hasattr(each, "type") else array_of(np.ravel(each)))) for each in cells]
-        ids = pc.binary_join_element_wise(*texts, ",").to_numpy(zero_copy_only=False)
-        return np.where(ids == "," * (len(names) - 1), None, ids)
+        if (ids := ids_in(rows, names)) is None and column is not None:
+            raise SettingError(f"The rows have no column {column}, which is to name their episodes.")
+        return ids
 
     def decide(self, rows: Any, history: Any = None, episodes: Any = None, evidence: Any = None) -> Decisions:
         """`episodes` are the rows' ids, or None for a row that stands alone. `evidence` is what the last decision of
@@ -193,6 +181,23 @@ class Decider:
         if len(own) > 1:
             before += np.where(groups < 0, 0, pd.Series(steps).groupby(groups).cumsum().to_numpy() - steps)
         return before, before + steps
+
+
+def ids_in(rows: Any, names: Sequence[str]) -> np.ndarray | None:
+    """Each row's id as text, or None for a row with none; from these columns, if the rows have them."""
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        given = dict(zip(rows.schema.names, rows.columns, strict=True))
+    elif isinstance(rows, list | tuple) and rows and all(isinstance(each, Mapping) for each in rows):
+        given = columns_of(pd.DataFrame(list(rows), dtype=object))
+    else:
+        given = columns_of(rows) if is_frame(rows) else dict(rows) if isinstance(rows, Mapping) else {}
+    given = {tidy(str(name)): cells for name, cells in given.items()}
+    if not names or any(tidy(name) not in given for name in names):
+        return None
+    columns = [given[tidy(name)] for name in names]
+    texts = [as_labels(plain(each if hasattr(each, "type") else array_of(pd.Series(each)))) for each in columns]
+    ids = pc.binary_join_element_wise(*texts, ",").to_numpy(zero_copy_only=False)
+    return np.where(ids == "," * (len(names) - 1), None, ids)
 
 
 def _spelled(episode: Any) -> bytes:

@@ -65,11 +65,12 @@ class _Acting(nn.Module):
 
 
 def _inputs(observation: Observation) -> dict[str, Tensor]:
-    return {name: value for name in ("obs", "mask") if (value := getattr(observation, name)) is not None}
+    return {name: value for name in ("obs", "mask", "history") if (value := getattr(observation, name)) is not None}
 
 
 def _tensors(observation: Observation) -> tuple[Tensor, ...]:
-    return (observation.obs,) if observation.mask is None else (observation.obs, observation.mask)
+    history = () if observation.history is None else observation.history.values()
+    return (observation.obs, *(() if observation.mask is None else (observation.mask,)), *history)
 
 
 def _examples(actor: Actor) -> list[Observation]:
@@ -83,4 +84,9 @@ def _examples(actor: Actor) -> list[Observation]:
     noise = torch.tensor(random.random((_TRIALS, max(len(actor.labels), 1))))
     masks = noise >= noise.median(1, keepdim=True).values
     axes, has_mask = (processor.frames,) if processor.frames > 1 else (), processor.spec.has_mask_column
-    return [Observation(obs[[row]], masks[[row]] if has_mask else None, axes) for row in range(_TRIALS)]
+    examples, state = [], None
+    for row in range(_TRIALS):  # as the steps of one episode, which gives histories of each length
+        observation = Observation(obs[[row]], masks[[row]] if has_mask else None, axes)
+        state = actor.decide(actor.observe(observation, state)) if processor.history else None
+        examples.append(replace(observation, history=state and state.history))
+    return examples

@@ -156,7 +156,7 @@ class _Loader:
             if reader is not None and is_cut:
                 raise SettingError(f"A {reader.name} dataset says itself where episodes end, and what its actions are.")
             for source in sources:
-                with _blaming(source.name, folder.NAME if reader is None else f"a {reader.name} dataset"):
+                with blaming(source.name, folder.NAME if reader is None else f"a {reader.name} dataset"):
                     read = _converted if reader is None or reader.whole is None else reader.whole
                     logs.append((source.name, read(source, self._options)))
         if not logs:
@@ -177,7 +177,7 @@ class _Loader:
         for source in sources:
             names.append(source.name)
             found.partition = nested.partition_of(source.name)
-            with _blaming(source.name, reader.name):
+            with blaming(source.name, reader.name):
                 # Stale blocks are still read to the end, so that one more attempt is enough.
                 pieces = (piece for piece in reader.read(source, options) if not found.stale)
                 rows = collector.add_file(source.name, pieces, found)
@@ -186,7 +186,7 @@ class _Loader:
         if found.stale:
             raise _Stale
         name = f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
-        with _blaming(name, reader.name):
+        with blaming(name, reader.name):
             if reader.flush is not None:
                 collector.add_file(name, reader.flush(options))
             return name, self._cut(collector.rows(reader.untyped), options)
@@ -225,7 +225,7 @@ def _reader_of(source: LogFile) -> Reader | None:
     """None for our own format, which is mapped and not read."""
     if folder.is_ours(source.path):
         return None
-    with _blaming(source.name, "HDF5" if source.head.startswith(HDF5) else "a log"):
+    with blaming(source.name, "HDF5" if source.head.startswith(HDF5) else "a log"):
         reader = next((each for each in READERS if each.matches(source)), None)
     if reader is None:
         raise DataError(f"{source.name} is not a log: it seems to be {seems_to_be(source.head)}.")
@@ -233,7 +233,7 @@ def _reader_of(source: LogFile) -> Reader | None:
 
 
 @contextmanager
-def _blaming(name: str, kind: str) -> Iterator[None]:
+def blaming(name: str, kind: str) -> Iterator[None]:
     """Name the file. Its format's library may raise anything at a damaged one."""
     try:
         yield

@@ -40,14 +40,11 @@ def matches(source: LogFile) -> bool:
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
     with open_text(source) as file:
-        above = list(islice(file, _MOST_LINES_ABOVE))
-        place, separator = _header(above, options)
-        names = _names(above[place], separator)
-        COLUMNS.check(len(names), "It has more than {} columns.")
+        names, separator, start = header_of(file, options)
         options.findings.semicolons |= separator == ";"
         parser, first_row = _Parser(names, separator, options), 0
         size = _BLOCK_CHARACTERS * sorted((*_BLOCK_COLUMNS, len(names)))[1]
-        for text in _blocks("".join(above[place + 1 :]), file, size):
+        for text in blocks(start, file, size):
             columns = parser.columns(text)
             if '"' in text and len(columns[names[0]]) < text.count("\n") - 1:
                 _require_no_rows_in_cells(columns, separator, len(names))
@@ -55,6 +52,15 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
                 parser.plan = nested.plan_for_block(names, columns, rows, options)
                 yield arrow.piece(parser.plan, columns, options, first_row, untyped=True)
                 first_row += rows
+
+
+def header_of(file: IO[str], options: Options) -> tuple[list[str], str, str]:
+    """Return the columns' names, the separator, and the lines after the header that were read to find it."""
+    above = list(islice(file, _MOST_LINES_ABOVE))
+    place, separator = _header(above, options)
+    names = _names(above[place], separator)
+    COLUMNS.check(len(names), "It has more than {} columns.")
+    return names, separator, "".join(above[place + 1 :])
 
 
 def _require_no_rows_in_cells(columns: dict[str, pa.Array], separator: str, width: int) -> None:
@@ -98,7 +104,7 @@ def _names(line: str, separator: str) -> list[str]:
     return names[: max((count for count, name in enumerate(names, 1) if name), default=0)]
 
 
-def _blocks(start: str, file: IO[str], size: int) -> Iterator[str]:
+def blocks(start: str, file: IO[str], size: int) -> Iterator[str]:
     """Whole lines, which do not end inside a quoted cell. The first block is small, as its cells are read as text."""
     text = start
     while text or (text := file.read(size) + file.readline()):

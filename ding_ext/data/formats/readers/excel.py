@@ -8,6 +8,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from csv import reader as rows_of
 from itertools import islice
 from pathlib import Path
@@ -32,6 +33,13 @@ def matches(source: LogFile) -> bool:
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
+    with sheet_of(source, options) as sheet:
+        yield from csv.read(sheet, options)
+
+
+@contextmanager
+def sheet_of(source: LogFile, options: Options) -> Iterator[LogFile]:
+    """Give the sheet to read, as a CSV file."""
     if importlib.util.find_spec("python_calamine") is None:
         raise SettingError("Reading a workbook needs another package: pip install 'ding-ext[excel]'")
     with tempfile.TemporaryDirectory(prefix="ding_ext-") as folder:
@@ -42,7 +50,7 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
             raise SettingError(f"It has no sheet {name}. Its sheets are: {', '.join(names)}.{suggestion(name, names)}")
         if not csv.matches(files[name]):
             raise DataError(f"Sheet {name} holds no table.")
-        yield from csv.read(files[name], options)
+        yield files[name]
 
 
 def _write_sheets(source: LogFile, folder: str, wanted: str | None) -> list[str]:

@@ -27,7 +27,7 @@ Record = tuple[int, dict[str, Any]]
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
-    return pieces_of(_steps(json_records(source)), options)
+    return pieces_of(steps_in(json_records(source)), options)
 
 
 def pieces_of(records: Iterator[Record], options: Options, further: bool = True) -> Iterator[Piece]:
@@ -61,7 +61,7 @@ class _Columns(dict[str, pa.Array]):
         return self.setdefault(name, array_of([record.get(name) for _, record in self._block]))
 
 
-def _steps(records: Iterator[Record]) -> Iterator[Record]:
+def steps_in(records: Iterator[Record]) -> Iterator[Record]:
     """RLDS nests an episode's steps in its record, and pandas writes a whole table as one."""
     for number, (line, record) in enumerate(records):
         steps = record.get("steps")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,26 @@ def starts_like_json(text: str) -> bool:
     return re.match(r'\[?\s*\{\s*("|\})|\[\s*\]', text[_skip(text, 0) :]) is not None
 
 
-def json_records(source: LogFile) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object with the number of its line. A list of objects gives each of them."""
+def json_records(
+    source: LogFile, stand_in: Callable[[DataError], dict[str, Any]] | None = None
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with the number of its line. A list of objects gives each of them.
+
+    `stand_in` gives the record for a line that is not JSON, which otherwise raises.
+    """
+    has_records = False
     with open_text(source) as file:
         for number, line in enumerate(file, 1):
             try:
                 values = list(_values(line, number))
-            except DataError:
+            except DataError as error:
+                if stand_in is not None and has_records:
+                    yield number, stand_in(error)
+                    continue
                 if not re.fullmatch(r"\s*(\[|\{|\[\s*\{.*|\{.*[\[{,])\s*", line.lstrip("\ufeff")):
                     raise
                 values = list(_values(line + file.read(), number))  # an indented document, which is read whole
+            has_records |= bool(values)
             for place, value in values:
                 for record in value if isinstance(value, list) else [value]:
                     if not isinstance(record, dict):

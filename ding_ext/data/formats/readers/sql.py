@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from decimal import Decimal
 from multiprocessing.pool import ThreadPool
@@ -35,11 +35,15 @@ _PLAIN: dict[type, Callable[[Any], Any]] = {Decimal: float, UUID: str}
 
 
 def read(source: LogFile, options: Options) -> Iterator[Piece]:
+    with closing(blocks(source, options.query)) as found:
+        yield from arrow.pieces(found, options, untyped=True)
+
+
+def blocks(source: LogFile, query: str | None) -> Generator[dict[str, Any], None, None]:
     given_up = Event()
-    query = options.query
-    blocks = _from_server(source.database, query) if source.database else _from_file(source, query, given_up)
+    found = _from_server(source.database, query) if source.database else _from_file(source, query, given_up)
     try:
-        yield from arrow.pieces(_in_time(blocks), options, untyped=True)
+        yield from _in_time(found)
     finally:
         given_up.set()
 
