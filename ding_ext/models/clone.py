@@ -51,25 +51,25 @@ class Stage(NamedTuple):
         return self.value[nodes] if are_labels else self.value[nodes] + linear
 
 
-def fit_clone(inputs: np.ndarray, actions: np.ndarray, parts: ActionForm, weights: np.ndarray) -> list[Stage]:
-    """`inputs` are (N, inputs), with the flags of any mask among them, and `actions` have the form of `parts`."""
+def fit_clone(inputs: np.ndarray, actions: np.ndarray, form: ActionForm, weights: np.ndarray) -> list[Stage]:
+    """`inputs` are (N, inputs), with the flags of any mask among them, and `actions` are in that `form`."""
     stages = []
-    for part in parts.labelled:
-        stages.append(_fit(inputs, actions[:, part].astype(np.int64), weights, len(parts.labels[part])))
+    for part in form.labelled:
+        stages.append(_fit(inputs, actions[:, part].astype(np.int64), weights, len(form.labels[part])))
         inputs = _with_label(inputs, actions[:, part])
-    return [*stages, _fit(inputs, actions[:, parts.numbers], weights, 0)] if parts.numbers else stages
+    return [*stages, _fit(inputs, actions[:, form.numbers], weights, 0)] if form.numbers else stages
 
 
-def cloned(stages: list[Stage], inputs: np.ndarray, parts: ActionForm, mask: np.ndarray | None) -> np.ndarray:
+def cloned(stages: list[Stage], inputs: np.ndarray, form: ActionForm, mask: np.ndarray | None) -> np.ndarray:
     """The likeliest labels that the mask allows, and the mean numbers."""
-    actions = np.empty((len(inputs), len(parts.labels)))
-    for stage, part in zip(stages, parts.labelled, strict=False):
-        shares = np.zeros((len(inputs), len(parts.labels[part])), np.float32)
+    actions = np.empty((len(inputs), len(form.labels)))
+    for stage, part in zip(stages, form.labelled, strict=False):
+        shares = np.zeros((len(inputs), len(form.labels[part])), np.float32)
         shares[:, : stage.value.shape[1]] = stage.outputs(inputs, True)[:, : shares.shape[1]]
-        actions[:, part] = (shares if mask is None or part != parts.masked else np.where(mask, shares, -1)).argmax(1)
+        actions[:, part] = (shares if mask is None or part != form.masked else np.where(mask, shares, -1)).argmax(1)
         inputs = _with_label(inputs, actions[:, part])
-    if parts.numbers:
-        actions[:, parts.numbers] = stages[-1].outputs(inputs, False)
+    if form.numbers:
+        actions[:, form.numbers] = stages[-1].outputs(inputs, False)
     return actions
 
 

@@ -26,8 +26,9 @@ from ding_ext.tree import Tree, leaves
 _FOLDS, _FEWEST_FOLDS = 20, 5
 _SAMPLE_ROWS, _SAMPLE_VALUES = 20_000, 1 << 20
 #: The share of fresh rows that may lie beyond the margins, and that each of the other three checks may flag.
-_MOST_BEYOND, _MOST_NEW = 0.01, 0.0025
-_MARGINS = np.append(0, np.geomspace(0.02, 200, 50))
+_MOST_BEYOND, _MOST_NEW = 0.012, 0.0025
+_MARGINS = np.append(np.arange(-3, 4, 0.1), np.geomspace(4, 200, 20))
+_NEAR_ZERO = 5
 #: A larger part of an observation is a picture, and is not checked.
 _LARGEST_VECTOR, _LARGEST_GRID = 4096, 256
 #: A number that follows the log's order this closely is a clock. It may go on for this many times its logged span.
@@ -182,20 +183,28 @@ def _bounds(extremes: np.ndarray, sample: np.ndarray, folds: np.ndarray, checked
     others = [np.delete(extremes, fold, 0) if len(extremes) > 1 else extremes for fold in range(len(extremes))]
     highest, unit = np.nanmax(others, 1), np.array([_spread(each) for each in others])
     rows, sides = np.nonzero((sample > highest[folds]) & checked)
-    excess = (sample[rows, sides] - highest[folds[rows], sides]) / unit[folds[rows], sides]
-    needed, is_sharp = np.zeros(len(sample)), np.isinf(excess)
-    np.maximum.at(needed, rows[~is_sharp], excess[~is_sharp])
-    counts = np.bincount(folds)
+    values, highest, unit = sample[rows, sides], highest[folds[rows], sides], unit[folds[rows], sides]
+    counts, is_sharp = np.bincount(folds), unit == 0
     for margin in _MARGINS:
-        shares = (np.bincount(folds, needed > margin) / counts)[counts > 0]
-        if np.mean(needed > margin) + 2 * shares.std() / math.sqrt(len(shares)) <= _MOST_BEYOND:
+        beyond = np.unique(rows[(values > _widened(highest, unit, margin)) & ~is_sharp])
+        shares = np.bincount(folds[beyond], minlength=len(counts))[counts > 0] / counts[counts > 0]
+        if len(beyond) / len(sample) + 2 * shares.std() / math.sqrt(len(shares)) <= _MOST_BEYOND:
             break
     top, spread = np.nanmax(extremes, 0), _spread(extremes)
-    bounds = top + margin * spread + 1e-6 * np.abs(top)  # a log stores float32
+    bounds = _widened(top, spread, margin) + 1e-6 * np.abs(top)  # a log stores float32
     if len(np.unique(rows[is_sharp])) > _MOST_NEW * len(sample):
         span = top + np.roll(top, len(top) // 2)
         bounds += (spread == 0) * np.where(span > 0, span.clip(max=1), np.finfo(np.float64).max)
     return np.where(checked & ~np.isnan(bounds), bounds, np.inf)
+
+
+def _widened(top: np.ndarray, unit: np.ndarray, margin: float) -> np.ndarray:
+    """A wrong unit is a factor. So the sides on which a margin is a small factor get theirs first, and one that lies
+    towards zero shrinks by a factor, unless the folds show that values come close to crossing it.
+    """
+    relative = np.where(unit > 0, unit / (np.abs(top) + unit), 1)
+    step = unit * (margin - np.log(relative).clip(_MARGINS[0])).clip(0)
+    return np.where((top < 0) & (unit < -_NEAR_ZERO * top), top * np.exp(step / top), top + step)
 
 
 def _spread(extremes: np.ndarray) -> np.ndarray:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 
+from ding_ext.data.dataset import outliers
 from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.dataset.scaling import action_range
 from ding_ext.models.clone import MOST_INPUTS, Stage, cloned, fit_clone
 from ding_ext.models.ranges import Ranges, features_of, sample_of
+from ding_ext.models.usage import Usage
 from ding_ext.spec.action_form import ActionForm
 from ding_ext.spec.features import Time
 from ding_ext.spec.processor import Processor
@@ -34,6 +38,8 @@ class Reference:
     #: Whether each of the log's episodes is one step, and the columns that told them apart.
     one_step: bool = False
     episode_columns: tuple[str, ...] = ()
+    #: For a log with limits.
+    usage: Usage | None = None
 
     @classmethod
     def of_scaling(cls, processor: Processor) -> Reference:
@@ -49,22 +55,28 @@ class Reference:
         one_step = all(each.episode_lengths.max() == 1 and each.episode_terminated.all() for each in datasets)
         ids = tuple(part for name, role in log.roles.items() if role == "episode" for part in name.split(","))
         reference = cls(ranges, [], times, one_step, ids)
+        column = log.columns["action"]
+        is_discrete = column.dtype.kind != "f"
+        if is_discrete and math.prod(column.shape[1:]) > 1:
+            return reference
+        count = max(int(action_range(each)[1].max()) for each in datasets) + 1 if is_discrete else 0
+        form = ActionForm.of(log.spec.action, column.shape[1:], log.spec.action.choices or range(count))
+        if log.spec.objective.limits:
+            largest = max(datasets, key=len)
+            found = outliers.of_actions(largest).robust if form.numbers else None
+            bounds = (np.zeros(1), np.ones(1)) if found is None else (found.low.ravel(), found.high.ravel())
+            reference = replace(reference, usage=Usage.fit(largest, form, bounds, partial(ranges.logged, largest)))
         sees_all = all(name in ranges.sizes or name.endswith("mask") for name in leaves(log.columns["obs"], "obs"))
         if not (with_clone and sees_all and ranges.names):
             return reference
         rows = min(_MOST_ROWS, _MOST_VALUES // min(len(ranges.names), MOST_INPUTS)) // len(datasets)
-        samples = zip(*(reference._sample(each, sample_of(each, rows)) for each in datasets), strict=True)
+        samples = zip(*(reference.examples(each, sample_of(each, rows)) for each in datasets), strict=True)
         inputs, stored, weights = map(np.concatenate, samples)
-        is_discrete = stored.dtype.kind != "f"
-        if is_discrete and (stored[0].size > 1 or stored.min() < 0):
-            return reference
-        labels = log.spec.action.choices or range(stored.max() + 1) if is_discrete else ()
-        parts = ActionForm.of(log.spec.action, stored.shape[1:], labels)
-        return replace(reference, clone=fit_clone(inputs, parts.form_of(stored), parts, weights + 1e-9))
+        return replace(reference, clone=fit_clone(inputs, form.form_of(stored), form, weights + 1e-9))
 
-    def cloned(self, values: np.ndarray, mask: np.ndarray | None, parts: ActionForm) -> np.ndarray:
-        """What the clone does, in the form of `parts`, for the values that `ranges` gives."""
-        return cloned(self.clone, self._inputs(values, mask), parts, mask)
+    def cloned(self, values: np.ndarray, mask: np.ndarray | None, form: ActionForm) -> np.ndarray:
+        """What the clone does, in that `form`, for the values that `ranges` gives."""
+        return cloned(self.clone, self._inputs(values, mask), form, mask)
 
     def _inputs(self, values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
         """With the time of day and of the week. The mask comes first, in a fixed width, as a row may have none."""
@@ -74,7 +86,7 @@ class Reference:
         times = values[:, self.times]
         return np.concatenate([flags, values, times % _DAY, times % (7 * _DAY)], 1)
 
-    def _sample(self, dataset: OfflineDataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def examples(self, dataset: OfflineDataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         log, places = dataset.log, dataset.log_rows(rows)
         column = log.columns.get(MASK, leaves(log.columns["obs"]).get(MASK))
         mask = None if column is None else column.take(places).cpu().numpy().reshape(len(rows), -1)
@@ -85,13 +97,16 @@ class Reference:
     def state(self) -> dict[str, Any]:
         """Plain data and tensors, for a checkpoint."""
         clone = [_converted(stage._asdict(), np.ndarray, torch.tensor) for stage in self.clone]
-        return {**vars(self), "ranges": _converted(vars(self.ranges), np.ndarray, torch.tensor), "clone": clone}
+        usage = self.usage and _converted(self.usage._asdict(), np.ndarray, torch.tensor)
+        ranges = _converted(vars(self.ranges), np.ndarray, torch.tensor)
+        return {**vars(self), "ranges": ranges, "clone": clone, "usage": usage}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Reference:
         clone = [Stage(**_converted(stage, torch.Tensor, np.asarray)) for stage in state["clone"]]
         ranges = Ranges(**_converted(state["ranges"], torch.Tensor, np.asarray))
-        return cls(ranges, clone, list(state["times"]), bool(state["one_step"]), tuple(state["episode_columns"]))
+        usage = Usage(**_converted(state["usage"], torch.Tensor, np.asarray)) if state.get("usage") else None
+        return cls(ranges, clone, list(state["times"]), bool(state["one_step"]), tuple(state["episode_columns"]), usage)
 
 
 def _converted(fields: dict[str, Any], kind: type, convert: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ding_ext.acting.deciding.histories import Histories
 from ding_ext.acting.deciding.tracing import stored_actions, traced
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.errors import DataError, SettingError, warn
+from ding_ext.models.usage import BINS
 from ding_ext.spec.action_form import ActionForm
 from ding_ext.spec.actions import ContinuousActions
 from ding_ext.spec.columns import Errors
@@ -23,6 +25,8 @@ from ding_ext.spec.labels import folded, listed, places_in
 from ding_ext.spec.records import RowReader
 
 FALLBACKS = ("clone", "policy", "error")
+#: At a bound a dither goes one way only, and so may use more. With limits it is this much narrower.
+_DITHER_WITH_LIMITS = 0.1
 
 
 @dataclass
@@ -69,8 +73,19 @@ class Arm:
         self.low, self.high = (bound[self._order] for bound in self._bounds())
         varied = np.array([part for part in common.numbers if self.high[part] > self.low[part]], np.int64)
         low, high = self.low[varied], self.high[varied]
-        self._explorer = Explorer(common, varied, low, high, explore * (high - low) / 2)
-        self._even = [np.full((1, max(len(each), 1)), 1 / max(len(each), 1)) for each in self._own.labels]
+        self._usage = actor.reference.usage if explore else None
+        dither = explore * (high - low) / 2 * (_DITHER_WITH_LIMITS if self._usage else 1)
+        self._explorer = Explorer(common, varied, low, high, dither)
+        counts = [len(each) or (BINS if self._usage else 1) for each in own.labels]
+        self._even = [np.full((1, count), 1 / count) for count in counts]
+        self._within_limits = lru_cache(1024)(self._plan)
+        if explore and actor.processor.spec.objective.limits:
+            if self._usage is None:
+                raise SettingError(
+                    "The run's rows were not seen, as a stream's, so it cannot explore within its limits."
+                )
+            if self._plan(b"") is None:
+                warn("No random choice of actions keeps the limits on average, so none is taken.")
         self._fallback, self._fixed = self._read_fallback(fallback)
         self._histories = Histories(actor, own) if actor.processor.history else None
         self._has_warned = False
@@ -107,7 +122,7 @@ class Arm:
                 errors.setdefault(row, "The row's values are too large for the policy, which gives no number.")
         proposal = Proposal(observation, errors, familiar, self._in_common(actions))
         if self._explore:
-            proposal.draws = self._explorer.around(proposal.actions, chance, self._levels(mask))
+            proposal.draws = self._explorer.around(proposal.actions, chance, self._levels(mask, chance))
         return proposal
 
     def _fall_back(
@@ -127,10 +142,25 @@ class Arm:
             self._has_warned = True
             warn("The run holds no clone of its log, so unfamiliar rows get the policy's own action. Name a fallback.")
 
-    def _levels(self, mask: np.ndarray | None) -> list[np.ndarray]:
-        """The chances of a random action's parts, in the common form."""
+    def _plan(self, mask: bytes) -> list[np.ndarray] | None:
+        assert self._usage is not None
+        even = [each[0] for each in self._even]
+        if mask:
+            even[self._own.masked] = np.frombuffer(mask, bool) / mask.count(1)
+        return self._usage.chances(even)
+
+    def _levels(self, mask: np.ndarray | None, chance: np.ndarray) -> list[np.ndarray]:
+        """A random action's chances by part, in the common form. Where none keeps the limits, it zeroes `chance`."""
         own = list(self._even)
-        if mask is not None:
+        if self._usage is not None:
+            keys = np.zeros(1, "V0") if mask is None else np.ascontiguousarray(mask).view(f"V{mask.shape[1]}")[:, 0]
+            masks, inverse = np.unique(keys, return_inverse=True) if len(keys) > 1 else (keys, np.zeros(1, int))
+            plans = [self._within_limits(each.tobytes()) for each in masks]
+            chance *= np.array([plan is not None for plan in plans])[inverse]
+            own = [
+                np.array([plan[part] if plan else even[0] for plan in plans])[inverse] for part, even in enumerate(own)
+            ]
+        elif mask is not None:
             own[self._own.masked] = mask / mask.sum(1, keepdims=True)
         if self._common is self._own:
             return own

@@ -103,7 +103,7 @@ class Histories:
 
     def _is_action(self, cells: dict[str, Any]) -> bool:
         given = {tidy(name): cell for name, cell in cells.items()}
-        action = [given.get(tidy(name)) for name in self._form.columns] if len(cells) > 1 else [*cells.values()][0]
+        action = [given.get(tidy(name)) for name in self._form.columns] if len(cells) > 1 else cells.popitem()[1]
         try:
             return bool(np.isfinite(self._form.read(action)).all())
         except SettingError:

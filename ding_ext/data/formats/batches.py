@@ -1,4 +1,4 @@
-"""A table's rows in batches, as they are: with no roles, and in bounded memory. A log goes through `load.py` instead."""
+"""A table's rows in batches, with no roles, and in bounded memory. A log goes through `load.py` instead."""
 
 import csv
 import io

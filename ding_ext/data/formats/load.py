@@ -133,7 +133,7 @@ class _Loader:
         return Loaded(whole(log), ", ".join(dict.fromkeys(formats)), list(dict.fromkeys(notes)))
 
     def _limited(self, name: str, log: Log) -> Log:
-        with _blaming(name, "a log"):
+        with blaming(name, "a log"):
             return with_limits(log, self._reading.limits, self._options.notes)
 
     def _frame(self, table: Any) -> tuple[str, Log]:
