@@ -1,4 +1,4 @@
-"""`ding-ext predict` on a million rows beside reading the file and running the network; one row; and the reference's cost.
+"""`ding-ext predict` on a million rows, beside reading the file and running the network; and a single row.
 
     python benchmarks/deciding.py [ROWS]
 
@@ -75,9 +75,8 @@ def main(rows: int, folder: Path) -> None:
         decider.warm_up()
         for label, change in (("familiar", {}), ("unfamiliar", {"x0": 1e6})):
             times = [seconds(lambda row, d=decider: d.decide([row]).actions(), row | change) for row in records]
-            print(
-                f"{name}, one {label} row: median {1e6 * np.median(times):.0f} µs, 99% {1e6 * np.quantile(times, 0.99):.0f} µs"
-            )
+            median, slow = 1e6 * np.quantile(times, [0.5, 0.99])
+            print(f"{name}, one {label} row: median {median:.0f} µs, 99% {slow:.0f} µs")
 
 
 if __name__ == "__main__":

@@ -44,11 +44,19 @@ class Stage(NamedTuple):
         inputs = inputs[:, self.places]
         inputs = np.where(np.isnan(inputs), 0, np.minimum(np.maximum(inputs, self.low), self.high) - self.mean)
         linear = inputs @ self.weights
-        features, nodes = _features(inputs, linear, are_labels), np.zeros(len(inputs), np.int64)
-        rows = np.arange(len(inputs))
+        value = self.value[self._leaves(_features(inputs, linear, are_labels))]
+        return value if are_labels else value + linear
+
+    def _leaves(self, features: np.ndarray) -> Any:
+        if len(features) == 1:  # as a server asks: every node's way on at once, and then no array work
+            node, following = 0, np.where(features[0, self.feature] > self.threshold, *self.children.T[::-1]).tolist()
+            for _ in range(_DEEPEST):
+                node = following[node]
+            return [node]
+        rows, nodes = np.arange(len(features)), np.zeros(len(features), np.int64)
         for _ in range(_DEEPEST):
             nodes = self.children[nodes, (features[rows, self.feature[nodes]] > self.threshold[nodes]).view(np.int8)]
-        return self.value[nodes] if are_labels else self.value[nodes] + linear
+        return nodes
 
 
 def fit_clone(inputs: np.ndarray, actions: np.ndarray, form: ActionForm, weights: np.ndarray) -> list[Stage]:
@@ -67,7 +75,7 @@ def cloned(stages: list[Stage], inputs: np.ndarray, form: ActionForm, mask: np.n
         shares = np.zeros((len(inputs), len(form.labels[part])), np.float32)
         shares[:, : stage.value.shape[1]] = stage.outputs(inputs, True)[:, : shares.shape[1]]
         actions[:, part] = (shares if mask is None or part != form.masked else np.where(mask, shares, -1)).argmax(1)
-        inputs = _with_label(inputs, actions[:, part])
+        inputs = inputs if stage is stages[-1] else _with_label(inputs, actions[:, part])
     if form.numbers:
         actions[:, form.numbers] = stages[-1].outputs(inputs, False)
     return actions

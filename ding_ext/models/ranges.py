@@ -10,6 +10,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,13 @@ class Ranges:
 
     def outside(self, values: np.ndarray) -> np.ndarray:
         """(B, values) flags. A category that the log never had is below the range, as its code is -1."""
-        return _outside(values, self.low, self.high, self.required)
+        return _outside(values, *self._narrow if values.dtype == np.float32 else (self.low, self.high), self.required)
+
+    @cached_property
+    def _narrow(self) -> tuple[np.ndarray, np.ndarray]:
+        """Comparing in one type is several times as fast."""
+        with np.errstate(over="ignore"):
+            return self.low.astype(np.float32), self.high.astype(np.float32)
 
     def familiar(self, obs: Tree) -> Tensor:
         """(B,) flags, in operations that an export can trace."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -83,8 +83,8 @@ class Reference:
         flags = np.ones((len(values), MOST_INPUTS // 2))
         if mask is not None:
             flags[:, : mask.shape[1]] = mask[:, : flags.shape[1]] != 0
-        times = values[:, self.times]
-        return np.concatenate([flags, values, times % _DAY, times % (7 * _DAY)], 1)
+        periods = [values[:, self.times] % period for period in (_DAY, 7 * _DAY) if self.times]
+        return np.concatenate([flags, values, *periods], 1)
 
     def examples(self, dataset: OfflineDataset, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         log, places = dataset.log, dataset.log_rows(rows)
@@ -98,7 +98,7 @@ class Reference:
         """Plain data and tensors, for a checkpoint."""
         clone = [_converted(stage._asdict(), np.ndarray, torch.tensor) for stage in self.clone]
         usage = self.usage and _converted(self.usage._asdict(), np.ndarray, torch.tensor)
-        ranges = _converted(vars(self.ranges), np.ndarray, torch.tensor)
+        ranges = _converted(asdict(self.ranges), np.ndarray, torch.tensor)
         return {**vars(self), "ranges": ranges, "clone": clone, "usage": usage}
 
     @classmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class TableReader:
         features = spec.features if spec.table else [Feature("obs", tuple(self._shape))]
         #: Those that a row must give.
         self.features = [each for each in features if not isinstance(each, Constant)]
+        #: All of them as one array, `obs`.
+        self.whole = [Feature("obs", tuple(self._shape))] if self.features else []
         self.dtype = np.float64 if spec.precise else np.float32
         self._mask = mask
 
@@ -43,9 +45,26 @@ class TableReader:
         """Whether a table with these columns is meant by name, and not as an array."""
         return not self.features or bool(self.used(names))
 
+    def is_whole(self, names: Collection[Any]) -> bool:
+        """Whether `obs` stands for all the features, as an environment gives them."""
+        has_fields = any(each.name.startswith("obs.") for each in self.features)
+        return "obs" in names and not has_fields and not any(each.name in names for each in self.features)
+
+    def cells_in(self, obs: Any) -> dict[str, Any]:
+        """The features' cells in one whole observation, which has a text's index in its place."""
+        values, cells = np.array(obs, object).ravel(), {}
+        if len(values) != (size := sum(each.size for each in self.features)) or isinstance(obs, Mapping):
+            raise DataError(f"obs has {obs!r:.40}, which is not {size} numbers.")
+        for feature in self.features:
+            own, values = values[: feature.size].reshape(feature.shape).tolist(), values[feature.size :]
+            cells[feature.name] = own if not feature.is_text or isinstance(own, str) else _label(feature, own)
+        return cells
+
     def used(self, names: Iterable[Any]) -> list[Any]:
         """Those of the columns that it reads."""
-        wanted = {tidy(each.name) for each in self.features} | {tidy(each.name.split(".")[0]) for each in self.features}
+        wanted = {tidy(each.name) for each in (*self.features, *self.whole)} | {
+            tidy(each.name.split(".")[0]) for each in self.features
+        }
         wanted |= {tidy(name) for name in (self._mask.name, MASK, *self._mask.columns)} if self._mask else set()
         arrays = {tidy(each.name) for each in self.features if each.shape}
         return [name for name in names if (key := tidy(str(name))) in wanted or key.rstrip("0123456789")[:-1] in arrays]
@@ -71,7 +90,7 @@ class TableReader:
         columns = _Table(given)
         values, start = np.empty((sum(each.size for each in self.features), rows), self.dtype), 0
         with np.errstate(over="ignore"):  # infinity is refused later
-            for feature in self.features:
+            for feature in self.whole if self.is_whole(given) else self.features:
                 values[start : start + feature.size] = columns.values(feature).reshape(rows, -1).T
                 start += feature.size
         mask = self._flags(columns)
@@ -167,6 +186,10 @@ class _Table:
                 cells.append(None)
                 self.errors.setdefault(row, str(error))
         return _array(cells)
+
+
+def _label(feature: Feature, code: Any) -> Any:
+    return next((label for place, label in enumerate(feature.categories) if place == code), str(code))
 
 
 def _array(cells: Any) -> pa.Array:

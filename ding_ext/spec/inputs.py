@@ -89,7 +89,7 @@ def named_columns(given: Any, spec: Spec) -> "Columns | None":
 
 
 def rows_in(obs: Tree) -> int:
-    return len(next(iter(leaves(obs).values())))
+    return obs.shape[0] if isinstance(obs, Tensor) else len(next(iter(leaves(obs).values())))
 
 
 def has_own_mask(row: Mapping[str, Any], mask: Mask) -> bool:

@@ -46,6 +46,9 @@ class RowReader:
         #: None unless an observation is one array, which a table's columns can fill.
         self.table = TableReader(processor, labels, self._mask) if is_flat else None
         self._cell_readers = [(each, _cell_reader(each)) for each in self.table.features] if self.table else []
+        #: A record that lacks the first feature may give all its values as `obs`.
+        self._first = self._cell_readers[0][0].name if self._cell_readers else None
+        self._whole = [(each, _cell_reader(each)) for each in self.table.whole] if self.table else []
         self._flags = lru_cache(4096)(self._read_flags)
 
     def __call__(self, rows: Any) -> tuple[Observation, Errors]:
@@ -75,7 +78,7 @@ class RowReader:
         assert self.table is not None
         values: list[float] = []
         for record in records:
-            for feature, read_cell in self._cell_readers:
+            for feature, read_cell in self._whole if self._first not in record else self._cell_readers:
                 if feature.shape:
                     values += read_cell(record[feature.name])
                 else:
@@ -120,6 +123,8 @@ class RowReader:
         if not isinstance(record, Mapping):
             raise DataError(f"A row is a dict of its columns, not {record!r:.40}.")
         given = {**{tidy(str(name)[:1000]): cell for name, cell in record.items()}, **record}
+        if self.table.is_whole(given):
+            given.update(self.table.cells_in(given["obs"]))
         cells = {}
         for feature in self.table.features:
             parts = (f"{tidy(feature.name)}_{index}" for index in range(feature.size))

@@ -76,6 +76,10 @@ def test_every_form_of_rows_gives_the_same(policy):
         rows.map(str),
         pa.table(lists),
     ]
+    whole = policy.actor.read(rows[10:])
+    arrays = [{"obs": obs, "allowed": cell} for obs, cell in zip(whole.obs.tolist(), rows["allowed"][10:], strict=True)]
+    assert policy.decide(arrays)["offer"].tolist() == wanted["offer"][10:].tolist()
+    assert policy.decide(pd.DataFrame(arrays[:3]))["offer"].tolist() == wanted["offer"][10:13].tolist()
     assert all(policy.decide(each).equals(wanted) for each in forms)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -70,7 +70,8 @@ class Arm:
             part: places_in(common.labels[part], self._own.labels[self._order[part]]) for part in common.labelled
         }
         self._one_row: Callable[[Observation], torch.Tensor] | None = None
-        self.low, self.high = (bound[self._order] for bound in self._bounds())
+        self._range = self._bounds()
+        self.low, self.high = (bound[self._order] for bound in self._range)
         varied = np.array([part for part in common.numbers if self.high[part] > self.low[part]], np.int64)
         low, high = self.low[varied], self.high[varied]
         self._usage = actor.reference.usage if explore else None
@@ -136,8 +137,8 @@ class Arm:
         reference = self.actor.reference
         if len(rows) and reference.clone:
             actions[rows] = reference.cloned(values[rows], None if mask is None else mask[rows], self._own)
-            numbers, (low, high) = np.ix_(rows, self._own.numbers), self._bounds()
-            actions[numbers] = actions[numbers].clip(low[self._own.numbers], high[self._own.numbers]).astype("f4")
+            for part in self._own.numbers:
+                actions[rows, part] = actions[rows, part].clip(self._range[0][part], self._range[1][part]).astype("f4")
         elif len(rows) and not self._has_warned and not adapter_of(self.actor.algorithm).only_clones:
             self._has_warned = True
             warn("The run holds no clone of its log, so unfamiliar rows get the policy's own action. Name a fallback.")
@@ -193,7 +194,7 @@ class Arm:
                 column = self._own.columns[0]
                 warn(f"The fallback {fallback} is taken as a rule. For that action, say {column}={fallback}.")
             return fallback, None
-        fixed, (low, high), numbers = self._own.read(fallback), self._bounds(), self._own.numbers
+        fixed, (low, high), numbers = self._own.read(fallback), self._range, self._own.numbers
         fixed[numbers] = fixed[numbers].astype(np.float32)
         if not np.isfinite(fixed).all() or (self._explore and ((fixed < low) | (fixed > high))[numbers].any()):
             ranges = ", ".join(f"{low[part]:g} to {high[part]:g}" for part in numbers)

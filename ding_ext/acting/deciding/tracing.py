@@ -15,15 +15,22 @@ from ding_ext.algorithms.acting import acts_plainly
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.spec.inputs import Observation, rows_in
 from ding_ext.training.traversal import find
-from ding_ext.tree import leaves, map_named
+from ding_ext.tree import leaves, map_named, slice_rows
 
 _TRIALS = 30
+#: A network is fastest while its layers' outputs fit the cache.
+_ROWS_AT_ONCE = 4096
 
 
 def stored_actions(actor: Actor, observation: Observation) -> Tensor:
     """As a log stores them. A flow starts from zero noise, so it is not random. A chunk gives its first step."""
-    size = adapter_of(actor.algorithm).noise_size
-    noise = torch.zeros(rows_in(observation.obs), size) if size else None
+    rows, size = rows_in(observation.obs), adapter_of(actor.algorithm).noise_size
+    if rows > _ROWS_AT_ONCE:
+        slices = (
+            slice_rows(_inputs(observation), np.s_[at : at + _ROWS_AT_ONCE]) for at in range(0, rows, _ROWS_AT_ONCE)
+        )
+        return torch.cat([stored_actions(actor, replace(observation, **each)) for each in slices])
+    noise = torch.zeros(rows, size) if size else None
     actions = actor.choose(actor.observe(observation, None), noise).action
     assert actions is not None
     return actions[:, 0] if actor.chunk_steps else actions
@@ -38,8 +45,10 @@ def traced(actor: Actor) -> Callable[[Observation], Tensor] | None:
 
     def act(observation: Observation) -> Tensor:
         tensors = _tensors(observation)
-        is_alike = [(each.dtype, each.shape) for each in tensors] == types
-        return forward(*tensors) if is_alike else stored_actions(actor, observation)
+        if [(each.dtype, each.shape) for each in tensors] != types:
+            return stored_actions(actor, observation)
+        with torch.inference_mode():
+            return forward(*tensors)
 
     try:
         with warnings.catch_warnings(), torch.no_grad():

@@ -127,6 +127,8 @@ def _parsed(text: str, names: list[str], separator: str) -> pa.Table:
 
 def _has_commas(cells: pa.ChunkedArray) -> bool:
     """One stray cell does not change how the others are read."""
+    if not any(b"," in bytes(chunk.buffers()[2] or b"") for chunk in cells.chunks):
+        return False
     commas = pc.sum(pc.match_substring(cells, ",")).as_py() or 0
     if not commas or commas <= pc.sum(pc.match_substring_regex(cells, r"^[^,]*\.(\d{0,2}|\d{4,})$")).as_py():
         return False

@@ -54,11 +54,18 @@ def write_table(target: Path, batches: Iterable[pa.Table]) -> None:
                 file.write("".join(f"{_as_json(row)}\n" for row in batch.to_pylist()).encode())
             elif kind == ".parquet":
                 fields = [each.with_type(pa.string()) if each.type == pa.null() else each for each in batch.schema]
-                writer = writer or stack.enter_context(pq.ParquetWriter(file, pa.schema(fields)))
+                options = {"use_dictionary": _repetitive(batch), "write_statistics": False}
+                writer = writer or stack.enter_context(pq.ParquetWriter(file, pa.schema(fields), **options))
                 writer.write_table(_as_before(batch, writer.schema))
             else:
                 cells = pa.table(list(map(_as_cells, batch.columns)), list(map(as_text, batch.schema.names)))
                 pa.csv.write_csv(cells, file, pa.csv.WriteOptions(include_header=not number, delimiter=_KINDS[kind]))
+
+
+def _repetitive(batch: pa.Table) -> list[str]:
+    """The columns that gain by a dictionary. Trying one for ids would take half of the time."""
+    plain_columns = [each.name for each in batch.schema if spelling.is_text(each.type) or each.type == pa.float64()]
+    return [name for name in plain_columns if len(batch[name][:1000].unique()) < 500]
 
 
 def _as_cells(column: pa.ChunkedArray) -> pa.Array:
