@@ -235,7 +235,7 @@ class OfflineTrainer(Middleware):
     def restore_state(self, state: dict[str, Any]) -> None:
         self._note_scaling()  # a finished run makes no update
         for module, saved in state.get("ensembles", {}).items():
-            self._ensembles[module].saved = saved
+            self._ensembles[module].restored = saved
         if self._noise is not None and state["rank"] == self._pipeline.learners.rank:
             self._noise.load(state["noise"])
 

@@ -16,6 +16,7 @@ from ding_ext.models.history import History
 from ding_ext.models.rewards import RewardHead
 from ding_ext.models.states import StateCoding, StateEncoder, flattened, unflattened
 from ding_ext.spec.inputs import Observation
+from ding_ext.spec.objective import LIMITED
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.tree import map_tree
@@ -53,6 +54,9 @@ class EncodedLog:
         self.rewards = RewardHead(batch["reward"], len(lengths))
         #: With no history in front of the states.
         self.steps = Steps(state, action, batch["reward"], next_state, batch["done"].float())
+        #: (N, limits) the columns that have a limit, and (limits,) whether each has only zeros.
+        self.limited = batch.get(LIMITED, state[:, :0])
+        self.is_blank = ~self.limited.any(0)
         #: (2, discrete parts) the lowest and the highest code of each amount from which more than a few rows go on.
         codes = (state if done.all() else state[~done])[:, self.coding.numbers :].sort(0).values
         few = min(_FEW_ROWS, len(codes) // 20)

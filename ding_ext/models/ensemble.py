@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -16,16 +16,21 @@ from ding_ext.models.dynamics import MEMBERS, Dynamics, Outputs, Steps
 from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import Stages
 from ding_ext.models.learned import default_updates, default_width
+from ding_ext.models.limited import LimitedColumns
+from ding_ext.models.multipliers import Multipliers
 from ding_ext.models.states import unflattened
 from ding_ext.spec.processor import Processor
 from ding_ext.tree import leaves, map_tree
 
 #: From (B, size) observations and their mask, if the log has one, to actions.
 Act = Callable[[Tensor, Tensor | None], Tensor]
+Saved = dict[str, dict[str, Tensor]]
 #: Comparing the members costs as much as a step of each, so a rollout does it only this often.
 _COMPARE_EVERY = 4
 #: A number is to stay this many of the ensemble's errors inside its logged range. That cuts off at most these tails.
 _MARGIN, _TAIL = 6, 0.01
+#: The episodes that go on from one update to the next, to measure the limited columns in the long run.
+_ONGOING = 256
 
 
 class Rollout(NamedTuple):
@@ -44,11 +49,13 @@ class Rollout(NamedTuple):
     log_prob: Tensor
     #: The standard deviation of the members' predictions, as a share of how much those vary in the log.
     disagreement: Tensor
+    #: (steps, rows, limits) the means of the columns that have a limit, in the log's units; or None.
+    limited: Tensor | None
 
 
 class _Differentiable(Dynamics):
     def step(self, state: Tensor, action: Tensor, safe: tuple[Tensor, Tensor], compare: bool) -> tuple[Tensor, ...]:
-        """Return the next state, and a `Rollout`'s fields from `reward` on; the last only if it is to `compare`."""
+        """Return the next state, and a `Rollout`'s fields from `reward` to `disagreement`; that only to `compare`."""
         outputs, own, change, numbers, codes, reward, termination = self._drawn(state, action, None, compare)
         # The models overshoot where episodes terminate, and no episode goes on from there.
         excess = (numbers - numbers.clamp(*safe)).abs().sum(1) * (1 - termination.detach())
@@ -74,6 +81,17 @@ class _Differentiable(Dynamics):
         return super()._disagreement(outputs._replace(change=outputs.change * self.linear.left), next_codes)
 
 
+class _Limits(nn.Module):
+    """All that keeping limits adds to a checkpoint."""
+
+    def __init__(self, columns: LimitedColumns, multipliers: Multipliers, width: int) -> None:
+        super().__init__()
+        self.columns, self.multipliers = columns, multipliers
+        #: Where each ongoing episode has got to, and the steps that it has left.
+        self.places = nn.Buffer(torch.zeros(_ONGOING, width))
+        self.steps_left = nn.Buffer(torch.zeros(_ONGOING))
+
+
 class Ensemble:
     """It draws from torch's global generators."""
 
@@ -85,24 +103,24 @@ class Ensemble:
         device: torch.device,
         updates: int | None,
         stages: Stages,
-        weights: dict[str, Tensor] | None,
+        saved: Saved | None,
     ) -> None:
-        """Fit it, unless its `weights` are given. `data` is in the codes of `processor`, with the rewards of training,
+        """Fit it, unless it has been `saved`. `data` is in the codes of `processor`, with the rewards of training,
         and has that many discrete actions, or 0.
         """
         if not (counted := (data.episode_weights > 0) & (data.episode_lengths > 0)).any():
             raise DataError("All weights are 0, so nothing would be learned.")
         log = EncodedLog(replace(data, episode_numbers=data.episode_numbers[counted]), processor, labels)
-        history, rows = log.history(0), log.weights > 0
+        history, rows = log.history(processor.history), log.weights > 0
         steps, count = log.with_history(history).at(rows), int(rows.sum())
         self.dynamics = _Differentiable(history, log.rewards, log.coding.irregular, steps, default_width(count))
         self.dynamics.to(device)
-        if weights is None:
-            updates = updates or default_updates(count)
+        updates = updates or default_updates(count)
+        if saved is None:
             advance = stages("Learning models of the log", updates)
             self.dynamics.fit(steps, log.weights[rows], log.folds[rows], updates, advance)
         else:
-            self.dynamics.load_state_dict(weights)
+            self.dynamics.load_state_dict(saved["weights"])
         self.dynamics.requires_grad_(False).zero_grad()
         #: The 99th percentile of a `Rollout`'s disagreement on the log's own rows.
         self.usual_disagreement = float(self.dynamics.usual_disagreement)
@@ -118,24 +136,100 @@ class Ensemble:
         self._like = map_tree(lambda part: part.to(dtype), like)  # rounding whole numbers would stop their gradients
         self._decoder = log.coding.decoder(dtype).to(device)
         self._processor = Processor.from_state(tree_map_only(Tensor, lambda each: each.to(device), processor.state()))
-        self._states = steps.state.to(device)
+        # A place in a rollout is a state, and then what the policy sees of earlier steps.
+        self._state_size = steps.state.shape[1]
+        self._places = torch.cat([steps.state, _earlier_inputs(log.data, processor)[rows]], 1).to(device)
         self._cumulative_weights = log.weights[rows].double().cumsum(0).to(device)
 
+        self._limits: _Limits | None = None
+        if limits := data.log.spec.objective.limits:
+            values, most = log.limited[rows], torch.tensor([float(each.most) for each in limits])
+            self._limits = _Limits(LimitedColumns(history, values), Multipliers(values, most), self._places.shape[1])
+            self._limits.to(device)
+            if saved is None or "limits" not in saved:
+                self._limits.columns.fit(steps, values, log.weights[rows], log.folds[rows], updates, stages)
+            else:
+                self._limits.load_state_dict(saved["limits"])
+            self._limits.requires_grad_(False).zero_grad()
+            self._first_weights = (log.weights * (log.timesteps == 0))[rows].double().cumsum(0).to(device)
+            # An episode that the log saw terminate may last longer under another policy.
+            lengths = torch.tensor(log.data.episode_lengths).float()
+            lengths = lengths.where(log.steps.done[log.starts + log.data.episode_lengths - 1] == 0, lengths.max())
+            self._lengths = lengths[log.episodes[rows]].to(device)
+
+    def saved(self) -> Saved:
+        modules = {"weights": self.dynamics, **({} if self._limits is None else {"limits": self._limits})}
+        return {key: tree_map_only(Tensor, Tensor.cpu, dict(each.state_dict())) for key, each in modules.items()}
+
     def rollout(self, act: Act, rows: int, steps: int) -> Rollout:
-        """Play `act` from that many logged states, which are drawn by their weights. Each row follows one member."""
-        drawn = torch.rand(-(-rows // MEMBERS) * MEMBERS, dtype=torch.float64, device=self._states.device)
-        state = self._states[torch.searchsorted(self._cumulative_weights[:-1], drawn * self._cumulative_weights[-1])]
-        seen, taken, disagreement = [self._observed(state)], [], None
+        """Play `act` from that many logged states, which are drawn by their weights. Each row follows one member.
+
+        With limits, every other group of rows starts where an episode of `control_limits` has got to.
+        """
+        place = self._places[_drawn(self._cumulative_weights, -(-rows // MEMBERS) * MEMBERS)]
+        if self._limits is not None:
+            ongoing = torch.randint(_ONGOING, place.shape[:1], device=place.device)
+            is_odd = torch.arange(len(place), device=place.device) // MEMBERS % 2 == 1
+            place = self._limits.places[ongoing].where(
+                (is_odd & (self._limits.steps_left[ongoing] > 0))[:, None], place
+            )
+        return Rollout._make(None if each is None else each[:, :rows] for each in self._played(act, place, steps)[0])
+
+    @property
+    def prices(self) -> Tensor | None:
+        """(limits,) what to take off the reward for one unit of each limited column; None with no limit."""
+        return None if self._limits is None else self.reward_unit * self._limits.multipliers.prices
+
+    @torch.no_grad()
+    def control_limits(self, act: Act, steps: int, margin: float) -> None:
+        """Play `act` for some more steps of whole episodes, and move the `prices` by how well it keeps the limits.
+
+        Short rollouts from logged states would show the logging policy's habits, and not where this one settles.
+        """
+        if (limits := self._limits) is None:
+            return
+        first, is_over = _drawn(self._first_weights, _ONGOING), limits.steps_left <= 0
+        steps_left = self._lengths[first].where(is_over, limits.steps_left)
+        played, place = self._played(act, self._places[first].where(is_over[:, None], limits.places), steps)
+        survives = torch.cat([torch.ones_like(played.reward[:1]), 1 - played.termination]).cumprod(0)
+        alive = survives[:-1] * (torch.arange(steps, device=place.device)[:, None] < steps_left)
+        totals, counts = (
+            each.reshape(-1, MEMBERS, each.shape[-1]).sum(0)
+            for each in (alive[..., None] * played.limited, alive[..., None])
+        )
+        limits.multipliers.update(totals / counts, margin)
+        limits.places.copy_(place)
+        limits.steps_left.copy_((steps_left - steps) * (torch.rand_like(steps_left) < survives[-1]))
+
+    @property
+    def limited_means(self) -> Tensor | None:
+        """(limits,) each limited column's mean a step, in the latest steps of `control_limits`."""
+        return None if self._limits is None else self._limits.multipliers.mean
+
+    def _played(self, act: Act, place: Tensor, steps: int) -> tuple[Rollout, Tensor]:
+        """Also return the places that it ends at."""
+        state, earlier = place.tensor_split([self._state_size], 1)
+        obs, mask = self._observed(state)
+        present = obs.shape[1]
+        seen = [(torch.cat([obs, earlier], 1) if earlier.shape[1] else obs, mask)]
+        taken, moves, disagreement = [], [], None
         for step in range(steps):
             action = logged = act(*seen[-1])
             if action.is_floating_point():
                 logged = self._processor.actions.decode(action).reshape(len(state), -1)
-            state, *outcomes = self.dynamics.step(state, logged, self._safe, compare=not step % _COMPARE_EVERY)
+            after, *outcomes = self.dynamics.step(state, logged, self._safe, compare=not step % _COMPARE_EVERY)
             disagreement = disagreement if step % _COMPARE_EVERY else outcomes.pop()
-            seen.append(self._observed(state))
+            obs, mask = self._observed(after)
+            seen.append((self._processor.pushed(seen[-1][0], action, obs), mask))
             taken.append((action, *outcomes, disagreement))
+            moves.append((state, logged, after))
+            state = after
+        limited = None
+        if self._limits is not None:
+            limited = self._limits.columns.means(*map(torch.cat, zip(*moves, strict=True))).unflatten(0, (steps, -1))
         columns = *zip(*seen, strict=True), *zip(*taken, strict=True)
-        return Rollout._make(None if each[0] is None else torch.stack(each)[:, :rows] for each in columns)
+        rollout = Rollout._make([*(None if each[0] is None else torch.stack(each) for each in columns), limited])
+        return rollout, torch.cat([state, seen[-1][0][:, present:]], 1)
 
     def _safe_range(self, log: EncodedLog, steps: Steps) -> tuple[Tensor, Tensor]:
         """The logged range of each number, less a margin for the ensemble's error on rows that it has not seen."""
@@ -144,6 +238,8 @@ class Ensemble:
         errors = dynamics.errors(log.with_history(dynamics.history).at(padded))[places, : log.coding.numbers]
         margin = _MARGIN * errors.square().mean(0).sqrt().to(dynamics.change_std.device) * dynamics.change_std
         numbers = log.steps.state[padded[places], : log.coding.numbers].numpy()
+        if log.is_blank.any():  # a limit that no logged step has met may lie just beyond the range
+            margin = margin + torch.inf
         inner = margin.new_tensor(np.quantile(numbers, [_TAIL, 1 - _TAIL], 0))
         return (dynamics.range.low + margin).minimum(inner[0]), (dynamics.range.high - margin).maximum(inner[1])
 
@@ -152,3 +248,17 @@ class Ensemble:
         mask = self._processor.mask_in(obs) if mask is None else mask
         # A predicted mask may allow nothing, and then allows everything.
         return self._processor(map_tree(Tensor.clone, obs)), None if mask is None else mask | ~mask.any(1, keepdim=True)
+
+
+def _earlier_inputs(data: OfflineDataset, processor: Processor) -> Tensor:
+    """(N, size) what the policy sees of the steps before each row."""
+    if not processor.history:
+        return torch.zeros(len(data), 0)
+    present = processor(data[:1]["obs"]).shape[1]
+    batch = data.with_view(history=processor.history)[:]
+    return processor(batch["obs"], history=batch["history"])[:, present:]
+
+
+def _drawn(cumulative_weights: Tensor, count: int) -> Tensor:
+    shares = torch.rand(count, dtype=torch.float64, device=cumulative_weights.device)
+    return torch.searchsorted(cumulative_weights[:-1], shares * cumulative_weights[-1])

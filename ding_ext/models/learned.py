@@ -12,6 +12,7 @@ from ding_ext.models.dynamics import Dynamics, Steps
 from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import BATCH, Stages, fit_once
 from ding_ext.models.history import errors_by_length, policy_length, useful_length
+from ding_ext.models.limited import LimitedColumns
 from ding_ext.models.outliers import standardiser
 
 #: Raise this whenever the same log would give other models or results, so that cached ones are not used.
@@ -58,7 +59,8 @@ class LearnedModels:
         self._updates = updates or default_updates(len(log.data))
         times = log.data.episode_times
         inputs = METHOD, log.data.checksum(), self._updates, None if times is None else times.tobytes()
-        fitted = fit_once(self._fit, cache, hashlib.sha256(repr(inputs).encode()).hexdigest())
+        key = hashlib.sha256(repr(inputs).encode() + log.limited.numpy().tobytes()).hexdigest()
+        fitted = fit_once(self._fit, cache, key)
         self._build(int(fitted.pop("history"))).load_state_dict(fitted)
 
     def _build(self, history_length: int) -> nn.Module:
@@ -67,7 +69,8 @@ class LearnedModels:
         self.steps = log.with_history(history)
         self.dynamics = Dynamics(history, log.rewards, log.coding.irregular, self.steps, self._width)
         self.behaviour = self._new_behaviour(0)
-        return nn.ModuleList([self.dynamics, self.behaviour]).to(self.device)
+        self.limited = LimitedColumns(history, log.limited) if log.limited.shape[1] else None
+        return nn.ModuleList(filter(None, [self.dynamics, self.behaviour, self.limited])).to(self.device)
 
     def _new_behaviour(self, conditions: int) -> BehaviourPolicy:
         inputs = conditions + self.dynamics.history.size + self.dynamics.encoder.outputs
@@ -83,6 +86,9 @@ class LearnedModels:
         if length := useful_length(_errors_by_length(self.log, self.dynamics, self.steps)):
             models = with_dynamics(length, f"Learning them again, with the last {length} steps")
         self._fit_behaviour(self.behaviour, self.steps.state, "Cloning the log's policy")
+        if self.limited is not None:
+            log = self.log
+            self.limited.fit(self.steps, log.limited, log.weights, log.folds, self._updates, self._stages)
         return {**models.state_dict(), "history": torch.tensor(length)}
 
     def _fit_behaviour(self, model: BehaviourPolicy, state: Tensor, label: str) -> None:

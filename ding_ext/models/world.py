@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Steps
 from ding_ext.models.encoded import EncodedLog
+from ding_ext.models.limited import LimitedColumns
 from ding_ext.spec.inputs import Observation
 
 #: At each step, a rollout's confidence decays at this rate for each unit of disagreement above the tolerated.
@@ -47,6 +48,10 @@ class Rollouts:
     #: rollout takes each, discounted.
     steps: Steps
     visits: Tensor
+    #: The limited columns: (rollouts, limits) undiscounted sums over the (rollouts,) `lengths`, and at those `steps`.
+    limited: np.ndarray
+    lengths: np.ndarray
+    limited_steps: Tensor
 
     @property
     def penalty(self) -> float:
@@ -64,11 +69,18 @@ class LearnedWorld:
     """
 
     def __init__(
-        self, log: EncodedLog, dynamics: Dynamics, starts: Tensor, discounts: np.ndarray, covered: float
+        self,
+        log: EncodedLog,
+        dynamics: Dynamics,
+        starts: Tensor,
+        discounts: np.ndarray,
+        covered: float,
+        limited: LimitedColumns | None = None,
     ) -> None:
         """It starts from those states, and takes a step for each discount. The log covers `covered` steps."""
         assert len(starts) % MEMBERS == 0
         self._log, self._dynamics, self._starts = log, dynamics, starts
+        self._limited = limited
         self._discounts, self._covered = discounts.tolist(), covered
         self._steps_left = (discounts.sum() - discounts.cumsum()).tolist()
         kept = min(_KEPT_STEPS, _KEPT_VALUES // (log.width + dynamics.history.size))
@@ -82,6 +94,8 @@ class LearnedWorld:
         self._alive, self._confidence = torch.ones(2, len(self.state), dtype=torch.float64)
         sums = torch.zeros(5, len(self.state), dtype=torch.float64)
         self._returns, self._extrapolated, self._steps, self._outside_returns, self._outside_steps = sums
+        self._lengths = torch.zeros_like(self._alive)
+        self._totals = self._alive.new_zeros(len(self.state), 0 if self._limited is None else len(self._limited.low))
         self._beyond = torch.zeros(MEMBERS, len(self._log.names), dtype=torch.float64)
         self._was_beyond = torch.zeros(len(self.state), self._log.coding.numbers, dtype=torch.bool)
         self._kept: list[tuple[Tensor, ...]] = []
@@ -100,6 +114,10 @@ class LearnedWorld:
         if not self._log.terminates:
             self._confidence += (1 - self._confidence) * _RECOVERY * (self._disagreement < 1)
 
+        limited = reward[:, None][:, :0] if self._limited is None else self._limited(before, action, self.state)
+        self._totals += self._alive[:, None] * limited
+        self._lengths += self._alive
+
         weight = self._discounts[self._time] * self._alive
         self._steps += weight
         self._returns += weight * reward
@@ -115,7 +133,9 @@ class LearnedWorld:
         order = torch.randperm(len(weight), generator=self._noise)
         kept = order[self._alive[order] > 0][: self._kept_each_step]
         visits = (weight.mean() / len(kept)).float().expand(len(kept))
-        self._kept.append((*(each.cpu()[kept] for each in (before, action, reward, self.state, ending)), visits))
+        self._kept.append(
+            (*(each.cpu()[kept] for each in (before, action, reward, self.state, ending, limited)), visits)
+        )
 
         self._steps_forgone += (
             float((self._alive * ending * (1 - self._confidence)).mean()) * self._steps_left[self._time]
@@ -131,7 +151,7 @@ class LearnedWorld:
         predicted = float(self._outside_returns.sum() / self._outside_steps.sum().clamp(min=1e-12))
         known, total = self._returns - self._outside_returns, self._steps.sum()
         assumed = self._outside_steps * min(self._log.worst_reward, predicted)
-        *steps, visits = map(torch.cat, zip(*self._kept, strict=True))
+        *steps, limited, visits = map(torch.cat, zip(*self._kept, strict=True))
         return Rollouts(
             returns=self._returns.numpy(),
             pessimistic=(known + assumed).numpy(),
@@ -144,4 +164,7 @@ class LearnedWorld:
             share_cut_off=float(self._discounts[self._time - 1] * self._alive.sum() / total),
             steps=Steps(*steps),
             visits=visits,
+            limited=self._totals.numpy(),
+            lengths=self._lengths.numpy(),
+            limited_steps=limited,
         )

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.views import View
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import DataError, SettingError
-from ding_ext.models.ensemble import Ensemble
+from ding_ext.models.ensemble import Ensemble, Saved
 from ding_ext.models.fitting import Stages
 from ding_ext.settings import lookup
 from ding_ext.spec.processor import Processor
@@ -51,16 +50,19 @@ class EnsembleFit:
         self._labels = action_count(algorithm) if data.log.columns["action"].dtype.kind != "f" else 0
         if not self._labels and data.log.columns["action"].dtype.kind != "f":
             raise SettingError(f"{name} takes one discrete action a step, and the log has several.")
-        self.saved: dict[str, Any] | None = None
+        self._ensemble: Ensemble | None = None
+        self.restored: Saved | None = None
         if earlier is not None and earlier.data.fingerprint() == self.data.fingerprint():
-            self.saved = earlier.saved
+            self.restored = earlier.saved
+
+    @property
+    def saved(self) -> Saved | None:
+        return self.restored if self._ensemble is None else self._ensemble.saved()
 
     def fitted(self, processor: Processor, stages: Stages) -> Ensemble:
-        device, weights = self._algorithm.device, None if self.saved is None else self.saved["weights"]
+        device = self._algorithm.device
         # It is fitted in float32, with its own random numbers, whatever surrounds the run.
         with seeded(derived_seed(self._seed, _PURPOSE), device), torch.autocast(device.type, enabled=False):
             updates = lookup(self._algorithm.cfg, "learn.ensemble_updates")
-            ensemble = Ensemble(self.data, processor, self._labels, device, updates, stages, weights)
-        weights = {name: each.cpu() for name, each in ensemble.dynamics.state_dict().items()}
-        self.saved = {"weights": weights}
-        return ensemble
+            self._ensemble = Ensemble(self.data, processor, self._labels, device, updates, stages, self.restored)
+        return self._ensemble
