@@ -16,17 +16,22 @@ from torch import Tensor, nn
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import mask_forbidden, of_action
+from ding_ext.algorithms.distributions import MixedPolicy
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import mlp, update_average
 from ding_ext.algorithms.registry import register_algorithm
 from ding_ext.algorithms.settings import DISCOUNT, Setting, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.models.ensemble import Rollout
+from ding_ext.models.mixed import MixedActor
+from ding_ext.spec.spec import MASK
 
 #: The critic's outputs are multiplied by this, as values are many times a reward.
 _VALUE_SCALE = 10.0
 #: Continuous actions are compared by the KL divergence of two Gaussians around them, with this standard deviation.
 _ACTION_STD = 0.1
+#: The updates between two measurements of the limited columns.
+_CONTROL_EVERY = 4
 
 
 class Numbers(nn.Module):
@@ -45,9 +50,11 @@ class Numbers(nn.Module):
     def sample(self, obs: Tensor, mask: Tensor | None) -> Tensor:
         return self(obs)
 
-    def against(self, clone: Tensor, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        """Return each step's divergence from the `clone`'s outputs, and the log probability of its discrete action."""
-        return (rollout.action - clone).square().sum(2) / (2 * _ACTION_STD**2), torch.zeros_like(rollout.reward)
+    greedy = sample
+
+    def against(self, clone: nn.Module, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """Return each step's divergence from the `clone`, and the log probability of its discrete action."""
+        return _gaussian_divergence(rollout.action - clone(*_acted_on(rollout))), torch.zeros_like(rollout.reward)
 
 
 class Labels(nn.Module):
@@ -69,9 +76,35 @@ class Labels(nn.Module):
         log_probs = self(obs, mask)
         return (log_probs - (-torch.rand_like(log_probs).log()).log()).argmax(1)
 
-    def against(self, clone: Tensor, rollout: Rollout) -> tuple[Tensor, Tensor]:
-        own = self(*_acted_on(rollout))
-        return (own.exp() * (own - clone)).sum(2), own.gather(2, rollout.action[..., None])[..., 0]
+    def greedy(self, obs: Tensor, mask: Tensor | None) -> Tensor:
+        return self(obs, mask).argmax(1)
+
+    def against(self, clone: nn.Module, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        cloned, own = (each(*_acted_on(rollout)) for each in (clone, self))
+        return (own.exp() * (own - cloned)).sum(2), own.gather(2, rollout.action[..., None])[..., 0]
+
+
+class Parts(MixedActor):
+    """An actor for mixed actions. It draws their labels, and its numbers follow from those."""
+
+    def cloning_loss(self, batch: Batch) -> Tensor:
+        return -self.log_likelihood(batch["obs"], batch["action"], batch.get(MASK))
+
+    def sample(self, obs: Tensor, mask: Tensor | None) -> Tensor:
+        return self(obs, mask, draws=True)[0]
+
+    def greedy(self, obs: Tensor, mask: Tensor | None) -> Tensor:
+        return self(obs, mask)[0]
+
+    def against(self, clone: nn.Module, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        taken = rollout.action.detach()
+        (action, cloned), (_, own) = (each(*_acted_on(rollout), given=taken) for each in (clone, self))
+        divergence = (own.exp() * (own - cloned)).sum(2) + _gaussian_divergence(rollout.action - action)
+        return divergence, (taken[..., : self.labels] * own).sum(2)
+
+
+def _gaussian_divergence(difference: Tensor) -> Tensor:
+    return difference.square().sum(2) / (2 * _ACTION_STD**2)
 
 
 def _acted_on(rollout: Rollout) -> tuple[Tensor, Tensor | None]:
@@ -79,10 +112,21 @@ def _acted_on(rollout: Rollout) -> tuple[Tensor, Tensor | None]:
 
 
 class SVGModel(nn.Module):
-    def __init__(self, obs_shape: Any, action_shape: Any, discrete: bool, hidden_sizes: Sequence[int]) -> None:
+    def __init__(
+        self,
+        obs_shape: Any,
+        action_shape: Any,
+        discrete: bool,
+        hidden_sizes: Sequence[int],
+        label_counts: Sequence[int] = (),
+    ) -> None:
         super().__init__()
         obs_size = squeeze(obs_shape)
-        self.actor = (Labels if discrete else Numbers)(obs_size, *hidden_sizes, squeeze(action_shape))
+        self.actor: Numbers | Labels | Parts
+        if label_counts:
+            self.actor = Parts(obs_size, hidden_sizes, label_counts, squeeze(action_shape))
+        else:
+            self.actor = (Labels if discrete else Numbers)(obs_size, *hidden_sizes, squeeze(action_shape))
         self.clone = copy.deepcopy(self.actor)
         self.critic = mlp(obs_size, *hidden_sizes, 1, layer_norm=True)
         for parameter in self.critic[-1].parameters():
@@ -97,6 +141,7 @@ class SVG(Algorithm):
     networks = SVGModel
     actions = "both"
     model_based = True
+    keeps_limits = True
     settings = {
         "learn.cloning_updates": Setting(1000, "the first updates, which only clone the log's policy", at_least=0),
         "learn.rollouts": Setting(64, "rollouts for each learner in a later update", at_least=1),
@@ -112,6 +157,7 @@ class SVG(Algorithm):
         "learn.range_weight": Setting(
             30.0, "the penalty for leaving the logged range of a feature or the reward", at_least=0
         ),
+        "learn.limit_margin": Setting(3.0, "how far it stays inside each limit, in standard errors", at_least=0),
         "learn.learning_rate_actor": learning_rate(2e-3, "the actor and the clone"),
         "learn.learning_rate_critic": learning_rate(2e-3, "the critic"),
         "learn.discount_factor": DISCOUNT,
@@ -147,7 +193,7 @@ class SVG(Algorithm):
     def _improve(self) -> dict[str, Tensor]:
         model, learn, ensemble = self.model, self.cfg.learn, self.ensemble
         rollout = ensemble.rollout(model.actor.sample, learn.rollouts, learn.horizon)
-        divergence, log_prob = model.actor.against(model.clone(*_acted_on(rollout)), rollout)
+        divergence, log_prob = model.actor.against(model.clone, rollout)
         penalty = (
             learn.pessimism * (rollout.disagreement - ensemble.usual_disagreement).relu()
             + learn.clone_weight * rollout.disagreement * divergence
@@ -158,6 +204,10 @@ class SVG(Algorithm):
             share = alive / alive.sum()
         # The penalty is centred, or it would make ending an episode worth more.
         reward = rollout.reward - ensemble.reward_unit * (penalty - (share * penalty.detach()).sum())
+        if rollout.limited is not None:
+            # The charge is centred as well. It is for a mean a step, which a shorter episode does not lower.
+            charge = rollout.limited @ ensemble.prices
+            reward = reward - (charge - (share * charge.detach()).sum())
         discount = learn.discount_factor * (1 - rollout.termination)
         values = model.value(rollout.obs)
         returns = lambda_returns(reward, discount, values, log_prob + rollout.log_prob, learn.td_lambda)
@@ -169,14 +219,18 @@ class SVG(Algorithm):
         self.step(self.optimizer_critic, critic_loss, max_norm=10.0)
         by_step = {"rollout_reward": rollout.reward, "disagreement": rollout.disagreement, "excess": rollout.excess}
         means = {name: (share * each).sum() for name, each in {**by_step, "divergence": divergence}.items()}
+        if rollout.limited is not None:
+            if self.every(_CONTROL_EVERY):
+                ensemble.control_limits(self.averaged.greedy, learn.horizon, learn.limit_margin)
+            for name, values in (("limited", ensemble.limited_means), ("price", ensemble.prices)):
+                means.update({f"{name}_{place}": each for place, each in enumerate(values.clone())})
         return with_total({"actor_loss": actor_loss, "critic_loss": critic_loss, **means})
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor | None:
         return self.averaged(obs) if isinstance(self.averaged, Labels) else None
 
     def act(self, obs: Tensor) -> Tensor:
-        outputs = self.averaged(obs)
-        return outputs.argmax(1) if isinstance(self.averaged, Labels) else outputs
+        return self.averaged.greedy(obs, None)
 
 
 def lambda_returns(reward: Tensor, discount: Tensor, values: Tensor, log_prob: Tensor, share: float) -> Tensor:
@@ -195,6 +249,10 @@ def lambda_returns(reward: Tensor, discount: Tensor, values: Tensor, log_prob: T
 class SVGAdapter(Adapter, of=SVG):
     offline_defaults = {"steps": 2500}
     reward_scaling = "standardise"
+    takes_mixed = True
+
+    def mixed_policy(self, obs: Tensor, mask: Tensor | None) -> MixedPolicy:
+        return MixedPolicy(self.algorithm.averaged, obs, mask)
 
     @property
     def discrete(self) -> bool:
