@@ -60,7 +60,7 @@ def _are_windows(earlier: Any, processor: Processor) -> bool:
     if not isinstance(earlier, Mapping) or not {"obs", "action"} <= earlier.keys():
         return False
     parts = leaves(earlier["obs"], "obs")
-    return all(np.ndim(parts.get(name)) == 2 + len(shape) for name, shape in processor.obs_shapes.items())
+    return all(np.ndim(parts.get(name, ())) == 2 + len(shape) for name, shape in processor.obs_shapes.items())
 
 
 def _from_windows(given: Mapping[str, Any], rows: int, steps: int) -> tuple[np.ndarray, Tree, np.ndarray]:
@@ -160,7 +160,9 @@ class _Timeline:
         """
         self._order, self._earlier, self._same = order, len(has_no_action[0]), past is present
         self._tables = (past, self._earlier), (present, count)
-        ids = self._read("episode", order.episode) if owners is None else [owners, np.arange(count)]
+        ids: list[np.ndarray | None] = [owners, np.arange(count)]
+        if owners is None:
+            ids = self._read("episode", order.episode)
         steps = self._read("step", order.step)
         if unnamed := [each for each, found in zip(("history", "rows"), ids, strict=True) if found is None]:
             is_one_series = not order.episode and (self._same or all(each is not None for each in steps))

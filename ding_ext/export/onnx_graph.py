@@ -77,7 +77,8 @@ def runner(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..
     session, spec = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), actor.processor.spec
 
     def run(obs: Tree, *further: torch.Tensor) -> list[np.ndarray]:
-        values, feed = [], {}
+        values: list[np.ndarray] = []
+        feed = {}
         for columns, given in zip(_columns(actor), (*leaves(obs).values(), *further), strict=True):
             values += _apart(columns, given.numpy()) if columns else [given.numpy()]
         for each, part in zip(description["inputs"], values, strict=True):
