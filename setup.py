@@ -81,10 +81,17 @@ setup(
         "postgres": ["ding-ext[sql]", "psycopg[binary]>=3.1"],
         "ray": ["ray[data]>=2.50"],
         "s3": ["s3fs>=2024.6"],
+        "serve": [
+            "fastapi>=0.110",
+            "fastapi-offline>=1.7.3",
+            "prometheus-client>=0.20",
+            "pydantic>=2.8",
+            "uvicorn>=0.29",
+        ],
         "sql": ["sqlalchemy>=2"],
         "video": ["av>=12"],
         "test": [
-            "ding-ext[excel,http,mahjong,minari,mujoco,onnx,postgres,ray,s3,video]",
+            "ding-ext[excel,http,mahjong,minari,mujoco,onnx,postgres,ray,s3,serve,video]",
             "hypothesis",
             "import-linter",
             "ipykernel",

@@ -24,8 +24,11 @@ class Limit:
 
     def check(self, found: int, what: str, at_least: int = 0) -> None:
         """`what` is a sentence with {} for the limit."""
-        if found > (most := max(self.value, at_least)):
-            raise DataError(f"{what.replace('{}', f'{most:,}')} If that is right, raise {self.variable}.")
+        if found > max(self.value, at_least):
+            raise DataError(self.refusal(what, at_least))
+
+    def refusal(self, what: str, at_least: int = 0) -> str:
+        return f"{what.replace('{}', f'{max(self.value, at_least):,}')} If that is right, raise {self.variable}."
 
 
 #: What a file may declare or unpack to, whatever its own size. A larger one may reach a multiple of its size.
@@ -43,6 +46,12 @@ ARCHIVE_DEPTH = Limit("DING_EXT_MAX_ARCHIVE_DEPTH", 3)
 WAIT = Limit("DING_EXT_MAX_WAIT", 120)
 CONFIG_BYTES = Limit("DING_EXT_MAX_CONFIG_BYTES", 16 << 20)
 CONFIG_VALUES = Limit("DING_EXT_MAX_CONFIG_VALUES", 100_000)
+#: For one request to a server. docs/serving.md lists them.
+BODY_BYTES = Limit("DING_EXT_MAX_BODY_BYTES", 8 << 20)
+BODY_WAIT = Limit("DING_EXT_MAX_BODY_WAIT", 30)
+ROWS = Limit("DING_EXT_MAX_ROWS", 10_000)
+ROW_BYTES = Limit("DING_EXT_MAX_ROW_BYTES", 1 << 20)
+EPISODE_ROWS = Limit("DING_EXT_MAX_EPISODE_ROWS", 100)
 
 
 def check_declared(declared: int, stored: int) -> None:

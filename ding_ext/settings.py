@@ -34,6 +34,8 @@ class Reading(_Section):
     )
     lagged: bool | None = Field(default=None, description="each row holds the action and reward that led to it")
     literal: bool = Field(default=False, description="take the usual names and the flags at their word")
+    missing_reward: float | None = Field(default=None, description="the reward of a served decision with no outcome")
+    until: float | None = Field(default=None, description="read a served log as it stood then, in seconds since 1970")
     limits: dict[Annotated[str, Field(min_length=1)], float] = Field(
         default={}, max_length=MOST_LIMITS, description="for a column, the most that its mean a step may be"
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from ding_ext.data.dataset.mixing import alike, require_shares
 from ding_ext.data.dataset.offline import OfflineDataset
+from ding_ext.data.formats import served
 from ding_ext.data.formats.files import is_converted, places_of_logs
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.data.formats.paths import Place
@@ -78,6 +79,8 @@ def _mixed(paths: list[Any], settings: Settings, seed: int, trust_pickle: bool) 
             asked = {
                 name: value for name, value in asked.items() if name not in Reading.model_fields.keys() - {"limits"}
             }
+        if served.present_time(path) is None and served.present_time(paths) is not None:
+            asked = {name: value for name, value in asked.items() if name != "missing_reward"}
         parts.append(_source(path, Settings(**asked), seed, trust_pickle, in_mix=True))
     lines = [
         f"  source {index}, {share / sum(shares):.0%} of each batch: {Path(path).name}, {part.extent}"

@@ -93,6 +93,7 @@ def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--ends", type=click.Choice(["terminated", "truncated"]), help="Where the log leaves that open.")
     @click.option("--lagged/--not-lagged", default=None, help="Each row holds the action and reward that led to it.")
     @click.option("--bandit", flag_value=True, default=None, help="Each row is a decision of its own.")
+    @click.option("--missing-reward", type=float, metavar="R", help="The reward of a served decision with no outcome.")
     @click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files.")
     @functools.wraps(command)
     def gathered(**flags: Any) -> None:
@@ -382,20 +383,24 @@ def export(**options: Any) -> None:
     export(**options)
 
 
+def _deciding_options(command: Callable[..., None]) -> Callable[..., None]:
+    chance = click.FloatRange(0, 1)
+    for option in (
+        click.option("--share", type=chance, metavar="S", help="RUN's share of the rows or episodes."),
+        click.option("--baseline", metavar="RUN[:CHECKPOINT]", help="Another policy, which decides all but --share."),
+        click.option("--fallback", default="clone", help="For unfamiliar rows: clone, policy, error or an action."),
+        click.option("--seed", type=click.IntRange(0), metavar="N", help="Repeats the draws.  [default: new ones]"),
+        click.option("--explore", type=chance, metavar="P", default=0.0, help="The chance of a random action."),
+    ):
+        command = option(command)
+    return command
+
+
 @commands.command()
 @click.argument("run", type=_PATH)
 @click.argument("source", metavar="IN")
 @click.argument("target", metavar="OUT", type=_PATH)
-@click.option("--explore", type=click.FloatRange(0, 1), metavar="P", default=0.0, help="The chance of a random action.")
-@click.option("--seed", type=click.IntRange(0), metavar="N", help="Repeats the draws.  [default: new ones each time]")
-@click.option(
-    "--fallback",
-    metavar="RULE|ACTION",
-    default="clone",
-    help="For unfamiliar rows: clone (the default), policy or error.",
-)
-@click.option("--baseline", metavar="RUN[:CHECKPOINT]", help="Another policy, which decides all but --share.")
-@click.option("--share", type=click.FloatRange(0, 1), metavar="S", help="RUN's share of the rows or episodes.")
+@_deciding_options
 @click.option("--episode", metavar="COLUMN", help="Rows with one id here get one policy.  [default: the log's column]")
 @click.option("--keep", metavar="A,B", multiple=True, help="Columns to copy, or *.  [default: all but the features]")
 @click.option("--subset", metavar="NAME", help="A workbook's sheet.")
@@ -410,6 +415,21 @@ def predict(**options: Any) -> None:
     from ding_ext.cli.predict import predict
 
     predict(**options)
+
+
+@commands.command()
+@click.argument("run", type=_PATH)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs DING_EXT_TOKEN.")
+@click.option("--log", type=_PATH, metavar="FOLDER", help="Where decisions go.  [default: runs/served-RUN]")
+@_deciding_options
+@_CHECKPOINT
+@_run_options
+def serve(**options: Any) -> None:
+    """Decide over HTTP, and log decisions and outcomes for the next policy."""
+    from ding_ext.cli.serve import serve
+
+    serve(**options)
 
 
 def _hide_secrets() -> None:

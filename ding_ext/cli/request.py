@@ -12,6 +12,7 @@ from typing import Any
 from ding_ext.algorithms import BUILT_IN
 from ding_ext.cli.console import import_di_engine
 from ding_ext.config.files import Config, Origin, assigned, read_python, read_yaml
+from ding_ext.data.formats import served
 from ding_ext.data.formats.addresses import Address, is_address
 from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import SettingError, suggestion
@@ -19,6 +20,7 @@ from ding_ext.run import layout
 from ding_ext.run.imports import modules_named, require_trusted
 from ding_ext.run.migration import stored_config
 from ding_ext.settings import Scoring, Settings, discount_of, lookup, merged, nested, seed_of, settings_of, source_of
+from ding_ext.sweep.plan import Plan
 
 _TOP_LEVEL = ("policy", "offline", "seed", "exp_name", "env", "dataset")
 _DATA = ("policy.collect.data_path", "dataset.data_dir_prefix")
@@ -43,6 +45,15 @@ def log_name(paths: Sequence[str]) -> str:
     first = absolute(paths)[0]
     name = re.sub(r"[^\w.=-]", "", Address(first).name) if is_address(first) else Path(first).name
     return name.partition(".")[0].strip("*") or "data"
+
+
+def time_to_read(paths: Sequence[str], sweep: Path) -> float | None:
+    """For served logs: the time at which that sweep has begun to read them, or else their present one."""
+    if (present := served.present_time(paths)) is None or not (sweep / layout.SWEEP).exists():
+        return present
+    plan = Plan.at(sweep)
+    earlier = lookup(plan.assignments(plan.trials[0]), "offline.until") if plan.trials else None
+    return earlier if earlier and {f"--data={path}" for path in absolute(paths)} <= {*plan.flags} else present
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,7 @@ class Request:
         if settings_of(cfg).init_from is not None and origin != "run":
             cfg = self._with_source(cfg)
         policy = self._data_path(cfg)
+        cfg = self._pinned(cfg, folder, origin == "run" and not resume)
         _check_online(settings_of(cfg), self.env is not None)
         if (kind := _policy_of(cfg)) is None:
             _check_choosing(cfg)
@@ -134,6 +146,14 @@ class Request:
         if settings.mix is not None and len(settings.mix) != len(paths):
             raise SettingError(f"--mix has {len(settings.mix)} shares for {len(paths)} --data. Give one for each.")
         return {"collect": {"data_path": paths if isinstance(lookup(cfg, *_DATA), list) else paths[0]}}
+
+    def _pinned(self, cfg: Config, folder: Path, is_copy: bool) -> Config:
+        """A served log grows, so all that reads it for a run stops at one time. `is_copy` of another run's config."""
+        is_for_other_data = is_copy and lookup(self.overrides, *_DATA) and not lookup(self.overrides, "offline.until")
+        if self.data is not None or (settings_of(cfg).until is not None and not is_for_other_data):
+            return cfg
+        until = time_to_read(_paths_of(cfg), folder / layout.CANDIDATES)
+        return cfg if until is None else merged(cfg, {"offline": {"until": until}})
 
     def _trusted(self, own: Config) -> list[str]:
         return [*self.imports, *modules_named(own)]

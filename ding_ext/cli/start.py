@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -18,7 +19,7 @@ from ding_ext.cli.request import Given, Request
 from ding_ext.data.formats.addresses import for_children
 from ding_ext.data.formats.paths import located
 from ding_ext.errors import SettingError, describe
-from ding_ext.settings import lookup
+from ding_ext.settings import lookup, merged
 
 #: Once a node has failed, how long the others have to leave by themselves.
 _GRACE = 8.0
@@ -37,6 +38,8 @@ def start(request: Request, counts: dict[str, int]) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or each process of a job would take up room on a GPU
     console.print_lines([f"Loading DI-engine and the log, for the run in {given.cfg['exp_name']}."])
     if size > 1:
+        if (until := lookup(given.cfg, "offline.until")) is not None:  # so that all nodes read the same rows
+            request = replace(request, overrides=merged(request.overrides, {"offline": {"until": until}}))
         sys.exit(_launch(request, counts, size))
     _training(request, given, counts)()
 

@@ -17,7 +17,7 @@ from ding_ext.algorithms.grids import Grid
 from ding_ext.atomic import LOCK, lock_folder, remove_drafts
 from ding_ext.cli.bars import stages
 from ding_ext.cli.console import aligned, cores, import_di_engine, import_own, print_lines, say, uses_cuda
-from ding_ext.cli.request import log_name
+from ding_ext.cli.request import log_name, time_to_read
 from ding_ext.config.files import assigned
 from ding_ext.data.formats.paths import absolute
 from ding_ext.errors import RunError, SettingError
@@ -46,6 +46,8 @@ def sweep(
     if flags["benchmark"] and flags["data"]:
         flags["assignments"] = _benchmark_assignments(settings, flags)
         flags["episodes"] = None
+    if settings.until is None and (until := time_to_read(flags["data"], out)) is not None:
+        flags["assignments"] = (*flags["assignments"], f"offline.until={until}")
     plan = None if flags["data"] else _resumed(out, imports, **flags)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not as_json:
@@ -156,6 +158,8 @@ def _train_flags(data: Sequence[str], given: dict[str, Any]) -> list[str]:
     for name in ("steps", "time_limit", "subset", "query", "ends", "bandit", "trust_pickle"):
         if value := given.get(name):
             flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    if "missing_reward" in given:
+        flags.append(f"--set=offline.missing_reward={given['missing_reward']}")
     if "discrete" in given:
         flags.append("--discrete" if given["discrete"] else "--continuous")
     if "lagged" in given:

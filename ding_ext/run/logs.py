@@ -9,12 +9,13 @@ import numpy as np
 
 from ding_ext.data.dataset.mixing import alike
 from ding_ext.data.dataset.offline import OfflineDataset, whole
-from ding_ext.data.formats import folder
+from ding_ext.data.formats import folder, served
 from ding_ext.data.formats.files import is_converted, places_of_logs
 from ding_ext.data.formats.load import load_dataset
 from ding_ext.data.formats.readers import READERS
 from ding_ext.data.formats.readers.base import LogFile
 from ding_ext.data.formats.readers.names import ALTERNATIVES
+from ding_ext.data.formats.readers.served import CHOSEN_ROLES
 from ding_ext.errors import DataError, RunError
 from ding_ext.modules import SOLE, config_for
 from ding_ext.run import layout
@@ -36,7 +37,9 @@ def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], mo
     if held_out := layout.described(run).held_out.get(module):  # a script passes them to load_dataset itself
         reading = merged(held_out.load.model_dump(exclude={"path"}, exclude_defaults=True), reading)
     taken = {name for path in paths if reading for name in _settings_taken_by(path)}
-    reading = {name: value for name, value in reading.items() if name in taken - {"literal"}}
+    reading = {name: value for name, value in reading.items() if name in taken - {"literal", "until"}}
+    if "columns" in reading and all(served.is_served(Path(path).expanduser()) for path in paths):
+        reading["columns"] = {role: name for role, name in reading["columns"].items() if role in CHOSEN_ROLES}
     if "columns" in reading and changes.get("columns"):
         replaced = {role for pair in _ALTERNATIVE_ROLES if pair & changes["columns"].keys() for role in pair}
         kept = {role: name for role, name in reading["columns"].items() if role not in replaced}
@@ -56,6 +59,9 @@ def _settings_taken_by(path: str) -> set[str]:
         reader = next(each for each in READERS if each.matches(LogFile(first, path)))
     except Exception:  # an address, an archive or a damaged file: loading it says what is wrong
         return taken
+    if reader.name == served.NAME:
+        return taken - {"subset", "query", "ends", "lagged"}
+    taken -= {"missing_reward"}
     if reader.whole is not None:
         return {"columns"}
     if not reader.has_columns:

@@ -13,6 +13,7 @@
 | final_obs | in place of next_obs: a row for each END in the piece |
 | EPISODE | ids, whose rows may be interleaved |
 | STEP | each row's number within its episode, or its time |
+| TIME | when each row was logged, which orders and cuts nothing |
 | NO_ACTION | flags for the rows whose action's cell is empty, which hold an observation or an outcome |
 | NO_OBS | flags for those of them whose features are empty too |
 | NO_NEXT | flags for the rows whose next observation is empty |

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from ding_ext import limits
 from ding_ext.atomic import atomically, cache_folder
-from ding_ext.data.formats import folder, remote
+from ding_ext.data.formats import folder, remote, served
 from ding_ext.data.formats.addresses import STORES, Address
 from ding_ext.data.formats.archives import Budget, is_packed, unpack
 from ding_ext.data.formats.paths import Paths, Place, is_journal, located, natural, outermost
@@ -116,7 +116,7 @@ def _logs_in(path: Path) -> list[Path]:
 
 
 def _is_one_log(path: Path) -> bool:
-    return folder.is_ours(path) or lerobot.is_dataset(path) or bool(minari.data_folder(path))
+    return folder.is_ours(path) or served.is_served(path) or lerobot.is_dataset(path) or bool(minari.data_folder(path))
 
 
 def _children(path: Path) -> Iterator[Path]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ding_ext.cells.arrays import is_frame
+from ding_ext.data.dataset.mixing import kept_columns
 from ding_ext.data.dataset.offline import OfflineDataset, whole
 from ding_ext.data.episodes.boundaries import cut
 from ding_ext.data.episodes.collector import Collector
@@ -19,7 +20,7 @@ from ding_ext.data.episodes.limited import with_limits
 from ding_ext.data.episodes.log import Log
 from ding_ext.data.episodes.recoding import chained
 from ding_ext.data.episodes.rows import Ends, Rows, Rules
-from ding_ext.data.formats import folder
+from ding_ext.data.formats import folder, served
 from ding_ext.data.formats.files import log_files
 from ding_ext.data.formats.paths import Paths, absolute, located
 from ding_ext.data.formats.readers import READERS, frame, nested
@@ -28,6 +29,7 @@ from ding_ext.data.formats.readers.table import Findings
 from ding_ext.data.formats.sniff import HDF5, seems_to_be
 from ding_ext.errors import DataError, OfflineError, SettingError, describe, warn
 from ding_ext.settings import Reading, reading_of
+from ding_ext.spec.labels import listed
 from ding_ext.spec.objective import LIMITED, Limit
 from ding_ext.spec.spec import MASK
 
@@ -62,6 +64,8 @@ def load_dataset(
     lagged: bool | None = None,
     literal: bool = False,
     limits: Mapping[str, float] | None = None,
+    missing_reward: float | None = None,
+    until: float | None = None,
 ) -> OfflineDataset:
     """Read a file, a folder, a glob, a list of those, a DataFrame, or a dataset in Minari's local cache by its id.
 
@@ -73,6 +77,9 @@ def load_dataset(
     `literal` takes usual names and flags at their word. `trust_pickle` lets a pickle run its code, and HDF5 open other
     files. `limits` gives columns the most that their mean a step may be, as in `{"too_hot": 0.01}`.
 
+    In a served log, a decision with no outcome is left out, or gets `missing_reward`. `until` reads one as it stood
+    at that time, in seconds since 1970.
+
     Whatever had to be assumed is issued as a warning.
     """
     mapped = {role: name if isinstance(name, str) else list(name) for role, name in (columns or {}).items()}
@@ -81,6 +88,9 @@ def load_dataset(
     )
     reading.update(query=query, ends=ends, lagged=lagged, literal=literal)
     reading.update({"limits": reading_of({"limits": limits}).limits} if limits else {})
+    until = until if until is not None or is_frame(path) else served.present_time(path)  # for `origin`
+    of_served = {"missing_reward": missing_reward, "until": until}
+    reading.update({name: value for name, value in of_served.items() if value is not None})
     loaded = load(path, trust_pickle=trust_pickle, **reading)
     for note in loaded.notes:
         warn(note)
@@ -114,6 +124,7 @@ class _Loader:
         self._reading, self._spool = reading, spool
         chosen = reading.model_dump(include={"columns", "subset", "query", "bandit", "literal"})
         chosen["limited"] = tuple(reading.limits)
+        chosen.update(until=reading.until, missing_reward=reading.missing_reward)
         self._options = Options(**chosen, trust_pickle=trust_pickle, in_blocks=spool is not None)
         #: For each run of files of one format, what an earlier attempt has found.
         self._found: dict[int, Findings] = {}
@@ -121,10 +132,13 @@ class _Loader:
     def load(self, path: Any) -> Loaded:
         self._options.notes.clear()
         logs, formats = ([self._frame(path)], [frame.NAME]) if is_frame(path) else self._files(path)
-        if self._reading.limits:
-            logs = [(name, self._limited(name, log)) for name, log in logs]
-        log = logs[0][1] if len(logs) == 1 else chained([log for _, log in logs], [name for name, _ in logs])
+        of_served = (each.limits for each in self._found.values() if each.limits)
+        if limits := self._reading.limits or next(of_served, {}):
+            logs = [(name, self._limited(name, log, limits)) for name, log in logs]
+        if self._reading.missing_reward is not None and served.NAME not in formats:
+            raise SettingError("A missing reward is for a served log. Leave out missing_reward= (--missing-reward).")
         notes = self._options.notes
+        log = logs[0][1] if len(logs) == 1 else _chained(logs, notes)
         if folder.NAME not in formats and (share := log.reward_share) < _LEAST_REWARD_SHARE:
             notes.append(
                 f"{1 - share:.1%} of the logged reward reaches no transition, as a truncated episode's last row has no "
@@ -132,9 +146,9 @@ class _Loader:
             )
         return Loaded(whole(log), ", ".join(dict.fromkeys(formats)), list(dict.fromkeys(notes)))
 
-    def _limited(self, name: str, log: Log) -> Log:
+    def _limited(self, name: str, log: Log, limits: Mapping[str, float]) -> Log:
         with blaming(name, "a log"):
-            return with_limits(log, self._reading.limits, self._options.notes)
+            return with_limits(log, limits, self._options.notes)
 
     def _frame(self, table: Any) -> tuple[str, Log]:
         _require_choice_offered(self._options, None, "a DataFrame")
@@ -197,17 +211,29 @@ class _Loader:
             raise SettingError(
                 "A cost, a mask and --bandit are for tables. This format says itself what its columns are."
             )
-        if not reading.literal:
+        if not (reading.literal or found.is_recorded):
             found.require_no_rivals(options.columns, options.bandit, options.notes)
         found.finish(rows, options.notes)
         if LIMITED in found.sources and LIMITED in rows.columns:
-            rows.spec = rows.spec.with_objective(limits=tuple(itertools.starmap(Limit, reading.limits.items())))
+            limits = itertools.starmap(Limit, (reading.limits or found.limits).items())
+            rows.spec = rows.spec.with_objective(limits=tuple(limits))
         names = {role: found.name(role) for role in found.sources}
         said = reading.model_dump(include={"time_limit", "ends", "lagged", "literal", "bandit"})
-        log = cut(rows, Rules(**said, names=names, mapped=options.columns), options.notes)
+        rules = Rules(**said, from_files=not found.is_recorded, names=names, mapped=options.columns)
+        log = cut(rows, rules, options.notes)
         times = None if log.times is None else log.times + found.step_origin
         spec = replace(log.spec, history=found.history(rows, log) if log.spec.table and not options.bandit else None)
         return replace(log, roles=found.roles(rows), times=times, spec=spec)
+
+
+def _chained(named: Sequence[tuple[str, Log]], notes: list[str]) -> Log:
+    """Logs of different formats. A further column that only some have is left out."""
+    names, logs = zip(*named, strict=True)
+    kept = kept_columns([log.columns for log in logs])
+    if left_out := sorted({name for log, own in zip(logs, kept, strict=True) for name in log.columns.keys() - own}):
+        notes.append(f"Column {listed(left_out)} is left out, as not all of the logs have it.")
+    pairs = zip(logs, kept, strict=True)
+    return chained([replace(log, columns={name: log.columns[name] for name in own}) for log, own in pairs], names)
 
 
 def _converted(source: LogFile, options: Options) -> Log:

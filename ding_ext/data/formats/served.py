@@ -6,7 +6,7 @@ This module imports nothing slow.
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,13 @@ def servers(folder: Path) -> list[dict[str, Any]]:
     with opened(folder) as connection:
         rows = connection.execute("SELECT time, settings FROM servers ORDER BY number").fetchall()
     return [{**json.loads(settings), "time": time} for time, settings in rows]
+
+
+def episode_name(cells: Sequence[Any]) -> str | None:
+    """From the cells of its columns, so that 7, 7.0 and "7" are one episode. None if a cell is empty."""
+    if any(cell is None or cell == "" or cell != cell for cell in cells):
+        return None
+    return "\x1f".join(str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in cells)
 
 
 def present_time(paths: Paths) -> float | None:

@@ -14,12 +14,14 @@ from ding_ext.data.formats.readers import (
     rllib,
     rllib_episodes,
     robomimic,
+    served,
     sql,
 )
 from ding_ext.data.formats.readers.base import Reader
 
 READERS: list[Reader] = [
     sql.SERVER,
+    served.READER,
     sql.FILE,
     excel.READER,
     lerobot.READER,

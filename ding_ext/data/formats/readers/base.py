@@ -77,6 +77,9 @@ class Options:
     literal: bool = False
     #: The columns that have limits.
     limited: tuple[str, ...] = ()
+    #: For a served log: the time at which to read it, and the reward of a decision with no outcome.
+    until: float | None = None
+    missing_reward: float | None = None
     findings: Findings = field(default_factory=Findings)
     #: What a reader carries from one file to the next.
     carried: dict[Any, Any] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """A table's mask, in whatever form it was logged, as a flag for each action."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,11 +19,18 @@ from ding_ext.spec.spec import MASK, MOST_CHOICES, ActionSpace, Spec
 
 
 def with_mask(
-    spec: Spec, rows: Rows, source: str | list[str], cells: Vocabulary, dtype: np.dtype | None, notes: list[str]
+    spec: Spec,
+    rows: Rows,
+    source: str | list[str],
+    cells: Vocabulary,
+    dtype: np.dtype | None,
+    places: Mapping[str, int],
+    notes: list[str],
 ) -> Spec:
     """Give the mask a flag for each choice, in their order, and the actions their indices there.
 
-    `cells` has the texts of a mask that is one column, and `dtype` the type to keep, if any.
+    `cells` has the texts of a mask that is one column, and `dtype` the type to keep, if any. `places` has that of
+    each action's flag, if the log says.
     """
     columns, choices = rows.columns, spec.action.choices
     name = source if isinstance(source, str) else ",".join(source)
@@ -38,7 +46,7 @@ def with_mask(
     if len(cells):
         items = [masks.items_of(cell, labels) for cell in cells.codes]
         flags, (listed, unknown) = masks.as_flags(items), masks.as_labels(items, labels)
-        if flags is not None and not unknown and all(len(set(row)) == len(row) for row in items):
+        if flags is not None and not (unknown or places) and all(len(set(row)) == len(row) for row in items):
             flags = None if listed[mask[taken], indices[taken]].all() and not flags.all() else flags  # [0, 1]
         if flags is None and not listed.any():
             raise DataError(f"Column {name} has {min(unknown, default='')!r:.40}, and names none of {labels[:9]}.")
@@ -55,6 +63,10 @@ def with_mask(
             raise DataError(f"Column {name} must hold a flag for each action, or a list of the allowed ones.")
         if isinstance(source, list):
             order = masks.columns_by_name(source, labels)
+    if places and any(places.get(str(label)) != label for label in labels):
+        if unknown := {str(label) for label in labels} - places.keys():
+            raise DataError(f"Column {name} has no flag for {min(unknown)}.")
+        order = [places[str(label)] for label in labels]
     if order is None and in_order and labels[-1] < mask.shape[1]:
         columns[MASK] = Stored(mask.astype(dtype or mask.dtype, copy=False))
         columns["action"] = Stored(actions)
@@ -68,7 +80,13 @@ def with_mask(
 
 
 def with_masked_part(
-    spec: Spec, rows: Rows, source: str | list[str], cells: Vocabulary, dtype: np.dtype | None, notes: list[str]
+    spec: Spec,
+    rows: Rows,
+    source: str | list[str],
+    cells: Vocabulary,
+    dtype: np.dtype | None,
+    places: Mapping[str, int],
+    notes: list[str],
 ) -> Spec:
     """The same for an action of several parts. The mask is read for each in turn, and is for the one that it fits."""
     space, actions, taken = spec.action, rows.columns["action"].span(slice(None)).copy(), ~rows.flag(NO_ACTION)
@@ -82,7 +100,7 @@ def with_masked_part(
         )
         alone = replace(spec, action=ActionSpace(name, choices=labels if are_texts(labels) else ()))
         with suppress(DataError):
-            readings[place] = with_mask(alone, part, source, cells, dtype, own_notes), part.columns, own_notes
+            readings[place] = with_mask(alone, part, source, cells, dtype, places, own_notes), part.columns, own_notes
             flags, indices = (part.columns[each].span(slice(None)) for each in (MASK, "action"))
             allowed[place] = float(np.mean(flags[taken, indices[taken]] != 0))
     place = parts.masked_part(space.parts, source if isinstance(source, str) else ",".join(source), allowed)

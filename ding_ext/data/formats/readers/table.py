@@ -84,6 +84,12 @@ class Findings:
     doubts: dict[str, tuple[int, str]] = field(default_factory=dict)
     semicolons: bool = False
     whole_numbers: set[str] = field(default_factory=set)
+    # What a served log says of itself.
+    #: Whether a program has recorded the rows, so that none is a copy or padding, and no role is in doubt.
+    is_recorded: bool = False
+    #: For each action, as text, the place of its flag in the mask.
+    mask_places: dict[str, int] = field(default_factory=dict)
+    limits: dict[str, float] = field(default_factory=dict)
 
     def again(self) -> "Findings":
         """For reading the log from its start, with what is known of it by now."""
@@ -112,7 +118,9 @@ class Findings:
         )
         if MASK in self.sources:
             with_mask = masks.with_masked_part if rows.spec.action.by_name else masks.with_mask
-            rows.spec = with_mask(rows.spec, rows, self.sources[MASK], self.mask_cells, self.mask_type, notes)
+            rows.spec = with_mask(
+                rows.spec, rows, self.sources[MASK], self.mask_cells, self.mask_type, self.mask_places, notes
+            )
         if labels := list(self.ids.codes):
             rows.ids = [labels[code] for code in rows.ids]
             alike = [] if "".join(labels).isdecimal() else [each for each in self.ids.spellings() if each[1:]]
