@@ -28,6 +28,7 @@ from ding_ext.data.dataset.summary import doubts_for_training
 from ding_ext.data.dataset.views import PLAIN
 from ding_ext.data.formats import folder
 from ding_ext.errors import RunError, SettingError, warn
+from ding_ext.estimates.comparison import history_length
 from ding_ext.estimates.transitions import MOST_FEATURES
 from ding_ext.models.fitting import Stages
 from ding_ext.modules import SOLE
@@ -139,7 +140,10 @@ def _options(log: OfflineDataset, settings: Settings, actions: str, env: EnvSour
     bandit = log.episode_lengths.max() == 1
     is_wide = sum(math.prod(part.shape[1:]) for part in leaves(log.log.columns["obs"]).values()) > MOST_FEATURES
     objective, has_models = log.log.spec.objective, not settings.stream and not is_wide
-    options = grids.options_for(actions, objective.rewarded, bandit, has_models, bool(objective.limits))
+    is_settled = "history" in settings.model_fields_set or settings.frame_stack > 1 or not objective.rewarded
+    if history := 0 if is_settled else history_length(log):
+        print_lines([f"Earlier steps help to predict the next, so the candidates see the last {history}."])
+    options = grids.options_for(actions, objective.rewarded, bandit, has_models, bool(objective.limits), history)
     if is_wide and not bandit and env is None:  # nothing could show that another beats the clone
         return options[:1]
     taken = {f"offline.{name}" for name in settings.model_fields_set}

@@ -45,6 +45,8 @@ class Correction:
     share_scored: float
     #: The share of the policy's steps whose action the logger gives next to no chance.
     share_outside: float
+    #: The share whose action lies further from the logger's mean than 99% of the logged ones do.
+    share_unusual: float
     #: The models' error at each row of a sample of the log.
     errors: Tensor
     #: The part of each checked episode's return that the models did not foresee, and those episodes' weights.
@@ -115,6 +117,7 @@ class Corrector:
             unmatched=unmatched.numpy(),
             share_scored=len(scored.rows) / len(log.data),
             share_outside=float(played.visits @ self._outside(action, departures).float() / played.visits.sum()),
+            share_unusual=float(played.visits @ self._further(departures, 1).float() / played.visits.sum()),
             errors=errors,
             surprises=np.bincount(everything.episodes, errors * discount ** log.timesteps[everything.rows]),
             weights=np.bincount(everything.episodes, everything.weights) / np.bincount(everything.episodes),
@@ -160,7 +163,10 @@ class Corrector:
     def _outside(self, action: Tensor, departures: Tensor) -> Tensor:
         if not action.is_floating_point():
             return 1 - departures.gather(1, action[:, None])[:, 0] < _LEAST_CHANCE / departures.shape[1]
-        return departures.norm(dim=1) > _FURTHEST * self._all.departures.norm(dim=1).quantile(0.99)
+        return self._further(departures, _FURTHEST)
+
+    def _further(self, departures: Tensor, times: float) -> Tensor:
+        return departures.norm(dim=1) > times * self._all.departures.norm(dim=1).quantile(0.99)
 
 
 def _centred(values: Tensor, groups: Tensor) -> Tensor:

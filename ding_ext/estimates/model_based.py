@@ -17,7 +17,14 @@ from ding_ext.estimates.difference import Valued, difference, over_the_log
 from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
 from ding_ext.estimates.results import Diagnostic, HiddenBias, Improvement, sampling_error
 from ding_ext.estimates.sensitivity import hidden_bias
-from ding_ext.estimates.support import doubts, held_out_beyond, log_doubts, outlives_the_log
+from ding_ext.estimates.support import (
+    at_risk,
+    doubts,
+    held_out_beyond,
+    lack_of_exploration,
+    outlives_the_log,
+    signs_of_bias,
+)
 from ding_ext.models.behaviour import BehaviourPolicy
 from ding_ext.models.dynamics import MEMBERS
 from ding_ext.models.fitting import Stages
@@ -53,6 +60,7 @@ class _Reference(NamedTuple):
     diagnostic: Diagnostic
     doubts: list[str]
     usual_beyond: np.ndarray
+    is_biased: bool
 
 
 class ModelBased:
@@ -69,7 +77,7 @@ class ModelBased:
         count = _FEWEST_ROLLOUTS if candidate.is_slow or (baseline and baseline.is_slow) else self._count(objective)
         if (key := (objective, count, fresh.tobytes())) not in self._references:
             self._references[key] = self._reference(objective, count, fresh)
-        logging, logged, diagnostic, of_the_log, usual_beyond = self._references[key]
+        logging, logged, diagnostic, of_the_log, usual_beyond, is_biased = self._references[key]
 
         def valued(policy: Candidate) -> Valued:
             played = self._played(policy, self._world(objective, count), objective, "Playing in the learned models")
@@ -89,7 +97,8 @@ class ModelBased:
             if not of_the_log:
                 gain = gain.with_warnings(*doubts(self._log, other, logging, usual_beyond, "baseline", gain.low or 0))
             rivals = policy.margins[0] - gain.margins[0]
-        gain = gain.with_warnings(*outlives_the_log(self._log, objective, own.played, other.played, gain))
+        gain = gain.with_warnings(*(outlives := outlives_the_log(self._log, objective, own.played, other.played, gain)))
+        risks = [at_risk(self._corrector, each, logging, usual_beyond) for each in (own, other)]
         bias = None
         if "action_logp" not in self._log.data.log.columns:
             bias = HiddenBias(hidden_bias(gain, logging.correction.surprises, 1.0, logging.correction.weights))
@@ -104,6 +113,7 @@ class ModelBased:
             by_estimator={"model": policy},
             checks={"model": logged + diagnostic.bias},
             share_outside=own.correction.share_outside,
+            at_risk=None if is_biased or outlives or None in risks else risks[0],
         )
 
     def _reference(self, objective: Objective, count: int, fresh: np.ndarray) -> _Reference:
@@ -115,7 +125,9 @@ class ModelBased:
         played = replace(self._of_logging(objective, count, by_return), forgone=0.0)  # the diagnostic checks its ends
         logging = Valued(played, self._corrector.of(played, None, objective.discount, fresh))
         logged = float(np.average(returns, weights=data.episode_weights) + played.extrapolated.mean())
-        return _Reference(logging, logged, diagnostic, log_doubts(self._corrector, logging), held_out_beyond(self._log))
+        bias = signs_of_bias(self._corrector, logging)
+        found = lack_of_exploration(self._corrector) or bias
+        return _Reference(logging, logged, diagnostic, found, held_out_beyond(self._log), bool(bias))
 
     def _diagnostic(self, objective: Objective, returns: np.ndarray, by_return: bool) -> Diagnostic:
         count = self._count(objective)

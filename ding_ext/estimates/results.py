@@ -207,6 +207,8 @@ class Improvement(Estimate):
     checks: dict[str, float] = field(default_factory=dict)
     #: The share of states in which the log gives the policy's action next to no chance.
     share_outside: float | None = None
+    #: What a choice among policies takes off the value for its warnings. None where no figure can be put on them.
+    at_risk: float | None = None
     #: What `policy_divergence` gives.
     divergence: dict[str, Any] | None = None
     limits: list[LimitEstimate] = field(default_factory=list)
@@ -263,7 +265,12 @@ class Improvement(Estimate):
 
     def with_warnings(self, *warnings: str) -> Improvement:
         """What casts doubt on the improvement casts it on the policy's return too."""
-        return replace(self, warnings=[*self.warnings, *warnings], policy=self.policy.with_warnings(*warnings))
+        doubted = replace(self, warnings=[*self.warnings, *warnings], policy=self.policy.with_warnings(*warnings))
+        return replace(doubted, at_risk=None) if warnings else self
+
+    @property
+    def can_be_chosen(self) -> bool:
+        return self.trusted or self.at_risk is not None
 
     def among(self, candidates: int) -> Improvement:
         """With Bonferroni's correction, for a policy that is chosen from that many on the same episodes."""

@@ -26,16 +26,23 @@ _MOST_CORRELATION = 0.2
 _LONGER = 10
 #: If this share of the episodes have the greatest length, that is a true limit.
 _AT_A_LIMIT = 0.05
+#: Where the logger hardly explored, a policy may be chosen if at most this share of its actions are unusual for it.
+_MOST_UNUSUAL = 0.1
+#: In a choice, a step beyond the logged range counts as losing this many times the whole span of the rewards.
+_PRICE_BEYOND = 10
 _MORE_VARIETY = "A log with more varied actions would help, or a policy that keeps nearer to this one."
 
 
-def log_doubts(corrector: Corrector, logging: Valued) -> list[str]:
-    """The reasons not to trust the estimate of any policy."""
+def lack_of_exploration(corrector: Corrector) -> list[str]:
     if corrector.exploration < _LEAST_EXPLORATION:
         return [
             f"The logger hardly explored: the state and its history predict all but {corrector.exploration:.1%} of its "
             "actions' spread, so the log cannot show what another action does. Add some noise to them, and log again."
         ]
+    return []
+
+
+def signs_of_bias(corrector: Corrector, logging: Valued) -> list[str]:
     delayed, hidden = corrector.unexplained(logging.correction)
     if hidden > _MOST_CORRELATION:
         return [
@@ -73,14 +80,9 @@ def doubts(
     log: EncodedLog, own: Valued, logging: Valued, usual_beyond: np.ndarray, role: str, behind: float
 ) -> list[str]:
     """The reasons not to trust the estimate of one policy, which is at least that far `behind` its rival."""
-    found, played, outside = [], own.played, own.correction.share_outside
-    if outside - logging.correction.share_outside > _MOST_OUTSIDE:
-        found.append(f"In {outside:.0%} of its steps the {role} takes an action that the log never takes there.")
-    if played.share_out_of_distribution - logging.played.share_out_of_distribution > _MOST_DISPUTED:
-        found.append(f"The learned models disagree on {played.share_out_of_distribution:.0%} of the {role}'s steps.")
-
-    excess = played.shares_beyond - _TIMES_BEYOND * np.maximum(logging.played.shares_beyond, usual_beyond)
-    places = [each for each in np.argsort(-excess)[:3] if excess[each] > _MOST_BEYOND]
+    found, played = _lack_of_overlap(own, logging, role), own.played
+    excess = _excess(own, logging, usual_beyond)
+    places = [each for each in np.argsort(-excess)[:3] if excess[each]]
     # A loss stands if even the log's whole range of rewards, on each step out there, would not make up for it.
     steps_beyond = min(played.shares_beyond.sum(), 1) * float(played.visits.sum())
     if places and behind < steps_beyond * log.reward_span:
@@ -91,6 +93,36 @@ def doubts(
             f"If nothing changes out there, it gains {gain:+.4g} over the log."
         )
     return [*found[:-1], f"{found[-1]} {_MORE_VARIETY}"] if found else []
+
+
+def at_risk(corrector: Corrector, own: Valued, logging: Valued, usual_beyond: np.ndarray) -> float | None:
+    """What a choice takes off a policy's estimate for the doubts about it. None if no figure can be put on them.
+
+    A running total, such as a distance, is not priced: a faster policy gets further with it.
+    """
+    is_bold = corrector.exploration < _LEAST_EXPLORATION and own.correction.share_unusual > _MOST_UNUSUAL
+    if is_bold or _lack_of_overlap(own, logging, "policy"):
+        return None
+    log, excess = corrector.models.log, _excess(own, logging, usual_beyond)
+    changes = (log.steps.next_state - log.steps.state)[log.steps.done == 0, : log.coding.numbers]
+    if len(changes) > 1:
+        excess[: log.coding.numbers] *= (changes.mean(0).abs() < changes.std(0)).numpy()
+    return _PRICE_BEYOND * log.reward_span * min(float(excess.sum()), 1) * float(own.played.visits.sum())
+
+
+def _lack_of_overlap(own: Valued, logging: Valued, role: str) -> list[str]:
+    found, outside, disputed = [], own.correction.share_outside, own.played.share_out_of_distribution
+    if outside - logging.correction.share_outside > _MOST_OUTSIDE:
+        found.append(f"In {outside:.0%} of its steps the {role} takes an action that the log never takes there.")
+    if disputed - logging.played.share_out_of_distribution > _MOST_DISPUTED:
+        found.append(f"The learned models disagree on {disputed:.0%} of the {role}'s steps.")
+    return found
+
+
+def _excess(own: Valued, logging: Valued, usual_beyond: np.ndarray) -> np.ndarray:
+    """For each part of a state, and the reward: the share of steps beyond its range, over what is allowed."""
+    excess = own.played.shares_beyond - _TIMES_BEYOND * np.maximum(logging.played.shares_beyond, usual_beyond)
+    return excess * (excess > _MOST_BEYOND)
 
 
 def held_out_beyond(log: EncodedLog) -> np.ndarray:

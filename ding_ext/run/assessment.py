@@ -44,7 +44,7 @@ from ding_ext.training.state import digest
 
 #: What steered evaluation during training, and has no say afterwards.
 _OF_TRAINING: dict[str, Any] = {"eval_batches": None, "metrics": None, "estimators": [], "best_by": None}
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 Result = TypeVar("Result")
 _NOT_ASKED = "offline.estimators names the only estimates to make. Leave it out for a verdict."
 

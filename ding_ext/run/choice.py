@@ -15,22 +15,22 @@ _SURE, _BEARABLE_LOSS = 1.645, 0.05
 
 
 def _lower_bound(gain: Improvement, errors: float) -> float:
-    """The improvement less that many standard errors. An interval that allows for a choice gives the same."""
+    """The improvement less that many standard errors, and what is at risk. Allowing for a choice changes nothing."""
     value, below, _ = gain.margins
-    return value + errors * below / float(ndtri(0.025 / gain.candidates))
+    return value - (gain.at_risk or 0) + errors * below / float(ndtri(0.025 / gain.candidates))
 
 
 def is_credible(gain: Improvement) -> bool:
     """Whether to act on a gain. It need not be proven, if it is probable and a loss would be small."""
-    if not gain.trusted:
+    if not gain.can_be_chosen:
         return False
     return _lower_bound(gain, 1) > 0 and _lower_bound(gain, _SURE) > -_BEARABLE_LOSS * abs(gain.logged)
 
 
 def cautious_scores(candidate: Assessment) -> dict[str, float]:
-    """Its scores, where the estimate is the trusted improvement less one standard error."""
+    """Its scores, where the estimate is the improvement less one standard error and what is at risk."""
     scores = {name: value for name, value in candidate.scores.items() if name != ESTIMATE}
-    return {**scores, ESTIMATE: _lower_bound(candidate.result, 1)} if candidate.result.trusted else scores
+    return {**scores, ESTIMATE: _lower_bound(candidate.result, 1)} if candidate.result.can_be_chosen else scores
 
 
 def limit_rank(candidate: Assessment, among: int) -> tuple[bool, tuple[int, float]]:
@@ -69,7 +69,7 @@ def choose(checkpoints: Sequence[Assessment], by: str | None) -> Choice:
 
 def _why(ranked: list[Assessment], metric: str, sign: int, cautious: bool) -> str:
     best, *others = ranked
-    score, most = best.scores[metric], "highest" if sign > 0 else "lowest"
+    score, most = best.scores.get(metric, 0.0), "highest" if sign > 0 else "lowest"
     if metric == PLAYED:
         return f"It earned the {most} return in the environment, {score:.4g}."
     if metric == LOW_END:
@@ -84,7 +84,8 @@ def _why(ranked: list[Assessment], metric: str, sign: int, cautious: bool) -> st
     name = "estimate" if metric == ESTIMATE else f"{metric.upper()} estimate"
     why = f"It has the {most} {name} of {'cost' if best.cost else 'return'}, {own.value:.4g}."
     if cautious:
-        why = f"It has the best estimate, {own.value:.4g}, once each is made worse by its standard error."
+        why = f"It has the best estimate, {own.value:.4g}, once each is made worse by its standard error"
+        why += "." if best.result.trusted else " and by the doubts about it."
     if close := sum((each.high or 0) >= (own.low or 0) and (each.low or 0) <= (own.high or 0) for each in rivals):
         why += f" Its interval overlaps those of {close} of the other {len(others)}, so the lead is not certain."
     return why

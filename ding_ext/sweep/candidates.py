@@ -71,10 +71,10 @@ def ranked(candidates: Sequence[Assessment], returns: Sequence[Sequence[float]] 
 
 def beats(challenger: Assessment, incumbent: Assessment, assessor: Assessor) -> bool:
     """Whether the challenger is credibly better. Its gain is to be credible over the incumbent, in a paired comparison;
-    or else over the log, and then it must not seem to lose to an incumbent whose estimate is trusted.
+    or else over the log, and then it must not seem to lose to an incumbent that has an estimate to go by.
     """
     own = challenger.result
-    if not own.trusted or not incumbent.result.trusted:
+    if not own.can_be_chosen or not incumbent.result.can_be_chosen:
         return is_credible(own)
     paired = replace(assessor, against=f"{incumbent.run}:{incumbent.names[0]}")
     data = assessor.logs.of(challenger.run, SOLE)
