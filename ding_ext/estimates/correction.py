@@ -132,7 +132,9 @@ class Corrector:
         rows, log, errors = self._all, self.models.log, logging.errors
         timesteps, episodes = log.timesteps[rows.rows], rows.episodes
         departures = rows.departures[:, rows.departures.var(0).argsort(descending=True)[:_MOST_TESTED]]
-        totals = errors.double().cumsum(0)
+        # An error that the present state accounts for is a poor fit, which the correction sees, and hides nothing.
+        fitted = rows.features @ _solve(rows.gram, rows.features.T @ (rows.weights * errors), 1.0)
+        totals = (errors - fitted).double().cumsum(0)
         lasts = torch.arange(len(errors)) - timesteps + torch.bincount(episodes)[episodes] - 1
         later, departures = _centred((totals[lasts] - totals).float(), timesteps), _centred(departures, timesteps)
         by_step = torch.stack([timesteps.clamp(max=_MOST_TESTED) + 1, torch.zeros_like(timesteps)])

@@ -29,11 +29,11 @@ from ding_ext.sweep.plan import Plan, Trial
 LOGGED = 100.0
 
 
-def assessed(name, gain, margin, trusted=True):
+def assessed(name, gain, margin, trusted=True, at_risk=None):
     doubts = [] if trusted else ["It leaves the logged range."]
     policy = Estimate(warnings=doubts).with_margins(LOGGED + gain, margin, margin)
     result = Improvement(objective=Objective(10, 1.0), episodes=50, logged=LOGGED, policy=policy, warnings=doubts)
-    result = result.with_margins(gain, margin, margin)
+    result = replace(result.with_margins(gain, margin, margin), at_risk=at_risk)
     return Assessment(Path(name), ["final"], {}, 1, {}, {}, Estimate(), result, False, "log", 5)
 
 
@@ -57,6 +57,8 @@ def assessor_of(candidates):
         ((0, 2), {"doubtful": (500, 10, False)}, "bc"),
         ((-50, 2, False), {"doubtful": (500, 10, False)}, "bc"),
         ((0, 2), {"doubtful": (500, 10, False), "small": (3, 2)}, "small"),
+        ((0, 2), {"seldom beyond": (50, 10, False, 20), "small": (10, 2)}, "seldom beyond"),
+        ((0, 2), {"often beyond": (50, 10, False, 45), "small": (10, 2)}, "small"),
         ((0, 2), {"probable": (4, 6)}, "probable"),
         ((0, 2), {"noise": (1, 6)}, "bc"),
         ((0, 2), {"gamble": (40, 70)}, "bc"),

@@ -84,6 +84,7 @@ def test_a_policy_that_goes_beyond_the_logged_range_is_unclear_with_what_it_woul
     log = dataset(played(lambda x, _: (random.uniform(-1, 1, len(x)), None), road, 100, 30))
     within, beyond = (estimate_return(lambda obs, a=a: np.full(len(obs), a), log).improvement for a in (0.3, 0.9))
     assert (within.verdict, beyond.verdict) == ("better", "unclear")
+    assert within.at_risk == 0 and beyond.at_risk > beyond.high
     assert "obs[0] in 8" in beyond.advice[0] and "If nothing changes out there, it gains +" in beyond.advice[0]
 
 
@@ -92,6 +93,12 @@ def test_the_best_policy_is_not_called_worse_from_a_few_episodes(seed):
     log = load_dataset(clinic.log(60, seed), columns=clinic.COLUMNS)
     found = estimate_return(lambda rows: np.where(rows.day < clinic.DAYS - 1, "treat", "wait"), log, discount=1)
     assert found.improvement.verdict != "worse" and (not found.trusted or found.low < clinic.BEST < found.high)
+
+
+def test_a_poor_fit_of_rare_states_is_not_taken_for_a_delayed_effect():
+    log = load_dataset(clinic.log(), columns=clinic.COLUMNS)
+    found = estimate_return(lambda rows: np.where(rows.day < 5, "treat", "wait"), log, discount=1)
+    assert found.improvement.verdict == "better" and found.low < 20 < found.high
 
 
 def test_departures_from_a_logger_that_never_explores_earn_nothing():
