@@ -21,7 +21,7 @@ from ding_ext.cli.logs import Logs
 from ding_ext.cli.request import Given, Request
 from ding_ext.cli.sweep import ranking_lines, require_sweep_folder, slots_for, stored_plan
 from ding_ext.cli.train import read_logs
-from ding_ext.data.dataset.fitting import action_kind
+from ding_ext.data.dataset.fitting import action_kind, with_labels
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import fit_processor
 from ding_ext.data.dataset.summary import doubts_for_training
@@ -111,10 +111,12 @@ def _planned(request: Request, given: Given, logs: Logs) -> Plan:
     options, discrete = _options(sample, settings, actions, env), actions == "discrete"
     for doubt in doubts_for_training(sample, len(options) > 1):
         warn(doubt)
-    if env is not None and discrete == (sample.log.columns["action"].dtype.kind != "f") and sample.log.spec.is_plain:
+    spec = with_labels(sample.log.spec, sample.log, settings.discrete) if actions == "mixed" else sample.log.spec
+    as_stored = "continuous" if sample.log.columns["action"].dtype.kind == "f" else "discrete"
+    if env is not None and actions == as_stored and spec.is_plain:
         check_env(env, fit_processor(sample, settings), settings)
     print_lines([f"Choosing a policy for {logs.extent}.", *logs.sources])
-    print_lines(spec_lines(sample.log.spec, discrete, sample.log.roles))
+    print_lines(spec_lines(spec, discrete, sample.log.roles))
 
     shared = settings.model_dump(mode="json", exclude_unset=True, exclude={"resume", "env"})
     paths = lookup(given.cfg, "policy.collect.data_path")

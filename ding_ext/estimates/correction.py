@@ -70,8 +70,9 @@ class Corrector:
         self._fresh = self._all
         #: The share of a continuous action's spread that is left, at the median, once the state has predicted it.
         self.exploration = 1.0
-        if steps.action.is_floating_point():
-            self.exploration = float(self._all.departures.norm(dim=1).median() / self._action_variance.sqrt())
+        if steps.action.is_floating_point() and actions.shape[1] > (labels := sum(log.actions.label_counts)):
+            spread = actions[:, labels:].var(0, correction=0).sum().clamp(min=1e-12).sqrt()
+            self.exploration = float(self._all.departures[:, labels:].norm(dim=1).median() / spread)
 
     def state_features(self, state: Tensor) -> Tensor:
         return self._of_state(self._encoder(state))
@@ -163,6 +164,11 @@ class Corrector:
         return values
 
     def _outside(self, action: Tensor, departures: Tensor) -> Tensor:
+        if counts := self.models.log.actions.label_counts:  # each part by the rule of its own kind
+            *labels, numbers = departures.split([*counts, departures.shape[1] - sum(counts)], 1)
+            furthest = _FURTHEST * self._all.departures[:, sum(counts) :].norm(dim=1).quantile(0.99)
+            rare = [1 - each.amax(1) < _LEAST_CHANCE / each.shape[1] for each in labels]
+            return torch.stack([*rare, numbers.norm(dim=1) > furthest]).any(0)
         if not action.is_floating_point():
             return 1 - departures.gather(1, action[:, None])[:, 0] < _LEAST_CHANCE / departures.shape[1]
         return self._further(departures, _FURTHEST)

@@ -22,6 +22,8 @@ _COMPONENTS, _LINEAR_SAMPLE = 4, 20_000
 class Labels(nn.Module):
     """(B,) indices, with a softmax."""
 
+    label_counts = ()
+
     def __init__(self, count: int) -> None:
         super().__init__()
         self.inputs = self.outputs = count
@@ -43,6 +45,8 @@ class Labels(nn.Module):
 
 class Numbers(nn.Module):
     """(B, size) numbers, with a mixture of Gaussians. Networks see the logged range as [-1, 1]."""
+
+    label_counts = ()
 
     def __init__(self, logged: Tensor) -> None:
         super().__init__()
@@ -91,6 +95,8 @@ class Mixed(nn.Module):
     def __init__(self, actions: MixedActions) -> None:
         super().__init__()
         self._actions, self._labels = actions, sum(actions.label_counts)
+        #: The widths of the one-hots with which an encoded action begins. The other kinds have no such parts.
+        self.label_counts = actions.label_counts
         self._components = min(2 + math.prod(actions.label_counts), 2 * _COMPONENTS)
         self.log_scale = actions.log_volume
         self.inputs = actions.width
