@@ -164,17 +164,17 @@ class Corrector:
         return values
 
     def _outside(self, action: Tensor, departures: Tensor) -> Tensor:
-        if counts := self.models.log.actions.label_counts:  # each part by the rule of its own kind
-            *labels, numbers = departures.split([*counts, departures.shape[1] - sum(counts)], 1)
-            furthest = _FURTHEST * self._all.departures[:, sum(counts) :].norm(dim=1).quantile(0.99)
-            rare = [1 - each.amax(1) < _LEAST_CHANCE / each.shape[1] for each in labels]
-            return torch.stack([*rare, numbers.norm(dim=1) > furthest]).any(0)
-        if not action.is_floating_point():
-            return 1 - departures.gather(1, action[:, None])[:, 0] < _LEAST_CHANCE / departures.shape[1]
-        return self._further(departures, _FURTHEST)
+        """Each part of an action goes by the rule of its own kind."""
+        counts = self.models.log.actions.label_counts if action.is_floating_point() else departures.shape[1:]
+        labels = departures[:, : sum(counts)].split(list(counts), 1) if counts else ()
+        rare = [1 - each.amax(1) < _LEAST_CHANCE / each.shape[1] for each in labels]
+        return torch.stack([*rare, self._further(departures, _FURTHEST) & action.is_floating_point()]).any(0)
 
     def _further(self, departures: Tensor, times: float) -> Tensor:
-        return departures.norm(dim=1) > times * self._all.departures.norm(dim=1).quantile(0.99)
+        """Whether an action's numbers are that many times as far from the logger's mean as 99% of the logged are."""
+        labels = sum(self.models.log.actions.label_counts)
+        own, logged = (each[:, labels:].norm(dim=1) for each in (departures, self._all.departures))
+        return own > times * logged.quantile(0.99)
 
 
 def _centred(values: Tensor, groups: Tensor) -> Tensor:
