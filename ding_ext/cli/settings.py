@@ -6,7 +6,7 @@ from typing import Any
 
 from ding_ext.algorithms.adapter import builder_of
 from ding_ext.algorithms.base import Algorithm
-from ding_ext.algorithms.registry import entry_named, named_algorithms
+from ding_ext.algorithms.registry import entry_named, learns_mixed, named_algorithms
 from ding_ext.cli.console import print_lines
 from ding_ext.settings import Settings
 
@@ -17,7 +17,8 @@ def show(name: str | None) -> None:
 
 def _overview() -> Iterator[str]:
     yield "Algorithms, and their actions. For the settings of one: ding-ext settings NAME"
-    yield from (f"  {name:<14}{algorithm.actions}" for name, algorithm in named_algorithms().items())
+    for name, algorithm in named_algorithms().items():
+        yield f"  {name:<14}{algorithm.actions}{', mixed' if learns_mixed(algorithm) else ''}"
     yield ""
     yield "Settings of every run, with their defaults in a script. Change one with --set NAME=VALUE."
     for name, field in Settings.model_fields.items():

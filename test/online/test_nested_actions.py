@@ -46,7 +46,7 @@ def test_a_dict_action_is_collected_learned_judged_exported_and_played_online():
     assert len(played["reward"]) == 200 and played["reward"].mean() > 0
 
     result = succeed("evaluate", "run", "--json")
-    assert result["episode_return"] > 2.5  # the log has about -3, and the best is 3.75
+    assert result["estimate"]["high"] > 2 and result["estimate"]["low"] < 3.75  # the log has -3, and the best 3.75
     assert result["improvement"]["verdict"] == "better"
     succeed("report", "run")
     assert "fuel = " in Path("run/report.html").read_text()

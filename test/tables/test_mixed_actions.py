@@ -174,3 +174,12 @@ def test_draws_have_the_density_that_is_stated(noise):
     drawn = distribution.sample()
     assert not drawn[:, 1].any()
     assert float((-distribution.log_prob(drawn)).exp().mean()) == pytest.approx(2 * 2 * 2, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["bc", "iql"])
+def test_a_replayed_update_learns_what_autograd_does(name):
+    table = heater.table(200).assign(may=lambda rows: rows["fuel"] + "|wood")
+    fast, plain = (trained(name, log_of(table, action_mask="may"), 12, accelerate=each) for each in (True, False))
+    pd.testing.assert_frame_equal(fast.predict(table), plain.predict(table), atol=1e-2)
+    weights = (each.actor.algorithm.model.actor.logits[0].weight for each in (fast, plain))
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from ding_ext.data.episodes.pieces import OPEN, Piece
+from ding_ext.data.episodes.pieces import OPEN, Piece, rows_of_actions
 from ding_ext.data.formats import sniff
 from ding_ext.data.formats.readers import json_lines, parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
@@ -94,7 +94,7 @@ def _without_repeats(pieces: Iterator[Piece], source: LogFile, options: Options)
         if not writes.rows:
             first_row = b"".join(leaf[:1].tobytes() for leaf in leaves(piece).values())
             writes.repeated, writes.first_row = writes.rows_before * (first_row == writes.first_row), first_row
-        start, writes.rows = max(writes.repeated - writes.rows, 0), writes.rows + len(piece["action"])
+        start, writes.rows = max(writes.repeated - writes.rows, 0), writes.rows + rows_of_actions(piece)
         yield _noted(slice_rows(piece, slice(start, None)), options)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ding_ext.data.episodes.pieces import Piece, whole_episode
+from ding_ext.data.episodes.pieces import Piece, rows_of_actions, whole_episode
 from ding_ext.data.formats import sniff
 from ding_ext.data.formats.readers import parquet
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
@@ -42,9 +42,9 @@ def read(source: LogFile, options: Options) -> Iterator[Piece]:
             continue
         terminated, truncated = (bool(_decoded(state[name], options)) for name in ("is_terminated", "is_truncated"))
         chunks[start] = piece, terminated
-        if (terminated or truncated) and sum(len(each[0]["action"]) for each in chunks.values()) == start + len(
-            piece["action"]
-        ):
+        if (terminated or truncated) and sum(
+            rows_of_actions(each[0]) for each in chunks.values()
+        ) == start + rows_of_actions(piece):
             waiting[state["id_"]] = None
             yield from _joined(chunks)
 
@@ -58,7 +58,7 @@ def _joined(chunks: Chunks) -> Iterator[Piece]:
     """Where a chunk is missing, the steps before the gap are an episode that was truncated."""
     run: list[Piece] = []
     for start, (piece, terminated) in sorted(chunks.items()):
-        if start + len(piece["action"]) in chunks:
+        if start + rows_of_actions(piece) in chunks:
             run.append({**piece, "obs": slice_rows(piece["obs"], slice(-1))})
         else:
             yield whole_episode(stack_rows([*run, piece], np.concatenate), terminated)
