@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import h5py
 import heater
 import numpy as np
 import onnxruntime
@@ -57,8 +58,15 @@ def test_a_dict_action_is_collected_learned_judged_exported_and_played_online():
     assert wanted["fuel"].tolist() == [0, 1]
     np.testing.assert_allclose(np.column_stack(session.run(list(wanted), {"obs": prices})), wanted, atol=1e-3)
 
-    succeed("collect", "heater:Heater", "more.hdf5", "--policy=run", "--explore", "--episodes=5")
-    assert np.isfinite(assert_is_the_heaters(load_dataset("more.hdf5"))["action_logp"]).all()
+    # The policy weighs its own log by 1, and by about 1 under a fitted model of the logger.
+    succeed("collect", "heater:Heater", "own.hdf5", "--policy=run", "--explore", "--episodes=600", "--seed=9")
+    assert_is_the_heaters(load_dataset("own.hdf5"))
+    flags = ["--data=own.hdf5", "--set=offline.eval_mode=exploration", "--set=offline.estimators=[pdis]", "--json"]
+    for tolerance in (1e-3, 0.3):
+        found = succeed("evaluate", "run", *flags)
+        assert found["estimates"]["pdis"]["value"] == pytest.approx(found["logged_return"]["value"], rel=tolerance)
+        with h5py.File("own.hdf5", "a") as file:
+            file.pop("infos", None)
 
 
 def test_a_mask_in_the_info_holds_in_play_and_online():
