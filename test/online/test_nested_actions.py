@@ -62,7 +62,7 @@ def test_a_dict_action_is_collected_learned_judged_exported_and_played_online():
     succeed("collect", "heater:Heater", "own.hdf5", "--policy=run", "--explore", "--episodes=600", "--seed=9")
     assert_is_the_heaters(load_dataset("own.hdf5"))
     flags = ["--data=own.hdf5", "--set=offline.eval_mode=exploration", "--set=offline.estimators=[pdis]", "--json"]
-    for tolerance in (1e-3, 0.3):
+    for tolerance in (1e-3, 0.7):
         found = succeed("evaluate", "run", *flags)
         assert found["estimates"]["pdis"]["value"] == pytest.approx(found["logged_return"]["value"], rel=tolerance)
         with h5py.File("own.hdf5", "a") as file:

@@ -10,7 +10,7 @@ import torch
 from commands import refuse, succeed
 from learned import trained
 
-from ding_ext import OfflineDataset, load_dataset, load_policy
+from ding_ext import OfflineDataset, load_dataset, load_policy, make_policy
 from ding_ext.algorithms.distributions import MixedPolicy, NoisyParts
 from ding_ext.data.dataset.fitting import action_kind
 from ding_ext.errors import DataError, SettingError
@@ -183,3 +183,11 @@ def test_a_replayed_update_learns_what_autograd_does(name):
     pd.testing.assert_frame_equal(fast.predict(table), plain.predict(table), atol=1e-2)
     weights = (each.actor.algorithm.model.actor.logits[0].weight for each in (fast, plain))
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+def test_a_clone_learns_its_labels_through_its_own_learn_mode():
+    """That is what DI-engine's trainer calls."""
+    _, policy = make_policy("bc", log_of(heater.table(50)), actor_head_hidden_size=16)
+    rows = [{"obs": torch.zeros(3), "action": torch.tensor([0.0, 0.0, 1.0, 0.5])}] * 4
+    first, *_, last = (policy.learn_mode.forward(rows)["total_loss"] for _ in range(5))
+    assert last < first and policy._model.actor.logits[0].bias.grad[2] < 0

@@ -8,7 +8,7 @@ from ding.policy import BehaviourCloningPolicy
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from ding_ext.algorithms.adapter import Adapter, Outputs
+from ding_ext.algorithms.adapter import Adapter, Outputs, Redirect
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import BatchSpec, mask_forbidden
 from ding_ext.algorithms.distributions import MixedPolicy
@@ -17,6 +17,7 @@ from ding_ext.algorithms.networks import mlp
 from ding_ext.algorithms.registry import describes
 from ding_ext.algorithms.settings import ENCODER, LogInfo, Setting, batch_size, learning_rate, width
 from ding_ext.data.dataset.views import Batch
+from ding_ext.errors import SettingError
 from ding_ext.models.mixed import MixedActor
 from ding_ext.protocols import Config
 from ding_ext.settings import lookup
@@ -130,6 +131,17 @@ class BCAdapter(Adapter, of=BC):
         if lookup(cfg, "model.label_counts"):
             return MixedBCModel
         return PictureBCModel if lookup(cfg, "model.images") else None
+
+    def set_up(self) -> None:
+        """The stock update would regress one-hots. The declared one takes its place, under DI-engine's trainer too."""
+        if not self.label_counts:
+            return
+        if not self.declares_update():
+            raise SettingError("With these settings bc runs DI-engine's own update, which learns no mixed actions.")
+        self.policy._forward_learn = Redirect(self.policy._forward_learn, self.declared_update)
+
+    def unread_by_stock_update(self, data: Any) -> set[str]:
+        return {"action"} if self.label_counts else super().unread_by_stock_update(data)
 
     def mixed_policy(self, obs: Tree, mask: Tensor | None) -> MixedPolicy:
         return MixedPolicy(self.model.actor, features(self.model, obs), mask)
