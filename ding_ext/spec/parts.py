@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ding_ext.cells.arrays import is_frame
+from ding_ext.cells import arrays
 from ding_ext.errors import DataError
 from ding_ext.spec.labels import are_texts, listed, order_by_name, places_in, tidy
 from ding_ext.spec.spec import ActionSpace
@@ -56,7 +56,7 @@ def in_order(space: ActionSpace, given: Any) -> np.ndarray:
     """(N, parts) cells, from a DataFrame, a dict of columns, records, or rows that have the parts in order."""
     if isinstance(given, list) and given and isinstance(given[0], Mapping):
         given = {name: [row.get(name) for row in given] for name in given[0]}
-    if is_frame(given) or isinstance(given, Mapping):
+    if arrays.is_frame(given) or isinstance(given, Mapping):
         columns = {tidy(str(name)): np.asarray(cells, object) for name, cells in given.items()}
         columns.update({str(name): np.asarray(cells, object) for name, cells in given.items()})
         if missing := [name for name in space.parts if name not in columns and tidy(name) not in columns]:
@@ -118,12 +118,21 @@ def recoded(source: ActionSpace, target: ActionSpace, actions: np.ndarray) -> np
     cells = flat.astype(object) if any(map(are_texts, source.labels)) else flat
     for place, labels in enumerate(target.labels):
         own = source.labels[order[place]] if source.labels else ()
-        if are_texts(own) != are_texts(labels):
-            raise DataError(f"The action's part {_name(target, place)} is text in one log, and numbers in another.")
         if are_texts(own):
             codes = flat[:, place].astype(np.int64)
-            cells[:, place], flat[:, place] = np.array(own, object)[codes], places_in(labels, own)[codes]
+            meant = places_in(labels, own) if are_texts(labels) else _numbers_spelled(_name(target, place), own)
+            cells[:, place], flat[:, place] = np.array(own, object)[codes], meant[codes]
+        elif are_texts(labels):
+            raise DataError(f"The action's part {_name(target, place)} is text in one log, and numbers in another.")
     return (flat if target.rounded else require_known(target, flat, cells)).reshape(actions.shape)
+
+
+def _numbers_spelled(name: str, texts: Sequence[str]) -> np.ndarray:
+    """Such as `yes` or `5%`, for a part that the other log has as numbers."""
+    try:
+        return arrays.values(name, arrays.array_of(list(texts)))
+    except DataError:
+        raise DataError(f"The action's part {name} is text in one log, and numbers in another.") from None
 
 
 def _name(space: ActionSpace, place: int) -> str:

@@ -118,6 +118,15 @@ def test_a_switch_among_numbers_comes_back_as_0_or_1_in_an_array(name, named):
     assert set(found[:, 0]) <= {0, 1} and (found[:, 1] % 1).any()
 
 
+def test_a_policy_that_knows_a_switch_as_a_number_reads_a_log_that_spells_it():
+    table = heater.table(40).assign(valve=lambda rows: 1 * (rows["price"] > 0.5))
+    spec = trained("td3_bc", log_of(table, action=["valve", "power"]), 1).actor.processor.spec
+    spelled = log_of(table.assign(valve=np.where(table["valve"], "yes", "no")), action=["power", "valve"])
+    np.testing.assert_allclose(spelled.recoded(spec)[:]["action"], table[["valve", "power"]], rtol=1e-6)
+    with pytest.raises(DataError, match="valve is text in one log"):
+        log_of(table.assign(valve=table["fuel"]), action=["power", "valve"]).recoded(spec)
+
+
 def test_codes_are_labels_if_they_are_few_or_named_and_not_said_to_be_amounts():
     table = heater.table(400).assign(gear=np.arange(400) % 3 * 5, recipe=np.arange(400) % 40 + 8)
 
