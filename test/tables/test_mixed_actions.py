@@ -4,6 +4,7 @@ import json
 
 import heater
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -200,3 +201,14 @@ def test_a_clone_learns_its_labels_through_its_own_learn_mode():
     rows = [{"obs": torch.zeros(3), "action": torch.tensor([0.0, 0.0, 1.0, 0.5])}] * 4
     first, *_, last = (policy.learn_mode.forward(rows)["total_loss"] for _ in range(5))
     assert last < first and policy._model.actor.logits[0].bias.grad[2] < 0
+
+
+@pytest.mark.slow
+def test_an_export_rounds_a_switch_too():
+    table = heater.table(200).assign(valve=lambda rows: 1 * (rows["price"] > 0.5))
+    policy = trained("td3_bc", log_of(table, obs=["price"], action=["valve", "power"]), 60, "run")
+    succeed("export", "run", "policy.onnx")
+    prices = table[["price"]].to_numpy(np.float32)
+    found = onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": prices})[0]
+    assert set(found[:, 0]) == {0, 1}
+    np.testing.assert_allclose(found, policy.predict(prices), atol=1e-3)
