@@ -2,25 +2,58 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
 
 from ding_ext.cli.columns import share_text, spec_lines
-from ding_ext.cli.console import print_lines
+from ding_ext.cli.console import import_di_engine, print_lines
 from ding_ext.data.dataset.summary import summarise
-from ding_ext.data.formats.load import Loaded
+from ding_ext.data.formats.load import load
+from ding_ext.errors import SettingError
+from ding_ext.protocols import Config
+from ding_ext.run import layout
 from ding_ext.spec.spec import Spec, from_json
 
 _BAR_WIDTH = 40
 _MOST_SHOWN = 8
 
 
-def show(loaded: Loaded, as_json: bool) -> None:
+def inspect(
+    paths: Sequence[str],
+    against: Path | None,
+    checkpoint: str,
+    module: str | None,
+    as_json: bool,
+    reading: Config,
+    trust_pickle: bool,
+) -> None:
+    """With `against`, the log is read as that run read its own."""
+    if against is None and (module is not None or checkpoint != "final"):
+        raise SettingError("--checkpoint and --module go with --against.")
+    if against is not None:
+        modules = layout.described(against).modules
+        layout.locate(against, checkpoint)
+        import_di_engine()
+        from ding_ext.cli import drift
+        from ding_ext.run.logs import reading_like
+        from ding_ext.run.trained import module_in
+
+        module = module_in(modules, module)
+        reading = reading_like(against, paths, reading, module)
+    loaded = load(paths, **reading, trust_pickle=trust_pickle)
     summary = {"format": loaded.format, **summarise(loaded.dataset)}
     summary["warnings"] = [*loaded.notes, *summary["warnings"]]
-    print(json.dumps(summary)) if as_json else print_lines(_lines(summary))
+    if not as_json:
+        print_lines(_lines(summary))
+    if against is not None and module is not None:
+        summary["against"] = drift.compared(loaded.dataset, against, checkpoint, module, trust_pickle)
+    if as_json:
+        print(json.dumps(summary))
+    elif against is not None:
+        print_lines(drift.lines(summary["against"]))
 
 
 def _lines(s: dict[str, Any]) -> Iterator[str]:

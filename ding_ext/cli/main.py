@@ -166,19 +166,6 @@ def train(learners: int, evaluators: int, fetchers: int, collectors: int, **flag
 
 
 @commands.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@_JSON
-@_reading_options
-def inspect(paths: tuple[str, ...], as_json: bool, reading: dict[str, Any], trust_pickle: bool) -> None:
-    """Say what a log holds, and what looks wrong in it."""
-    located(paths)
-    from ding_ext.cli.inspect import show
-    from ding_ext.data.formats.load import load
-
-    show(load(paths, **reading, trust_pickle=trust_pickle), as_json)
-
-
-@commands.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("target", type=_PATH)
 @click.option("--format", "kind", type=click.Choice(["ding_ext", "minari"]), default="ding_ext", show_default=True)
@@ -226,7 +213,9 @@ def _assessor(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False)
     from ding_ext.cli.request import evaluation_settings
     from ding_ext.run import layout
 
-    overrides = evaluation_settings(flags.pop("assignments", ()), flags.pop("horizon"), flags.pop("discount"))
+    overrides = evaluation_settings(
+        flags.pop("assignments", ()), *(flags.pop(name, None) for name in ("horizon", "discount"))
+    )
     for run in runs:
         if not (sweeps and (run / layout.SWEEP).exists()):
             layout.described(run)
@@ -240,10 +229,10 @@ def _assessor(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False)
     from ding_ext.run.baselines import module_in_name
     from ding_ext.run.logs import RunLogs
 
-    if (against := flags.pop("against")) and (module := module_in_name(against)):
+    if (against := flags.pop("against", None)) and (module := module_in_name(against)):
         console.import_own([module])
     logs = RunLogs(flags.pop("trust_pickle"), data, reading)
-    return Assessor(logs, overrides, console.uses_cuda(flags.pop("device")), against=against)
+    return Assessor(logs, overrides, console.uses_cuda(flags.pop("device", "cpu")), against=against)
 
 
 _AGAINST = click.option(
@@ -285,6 +274,40 @@ def evaluate(run: Path, **flags: Any) -> None:
     from ding_ext.cli.evaluate import evaluate
 
     evaluate(run, assessor, **flags)
+
+
+@commands.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--against", type=_PATH, metavar="RUN", help="Also check for drift, and the reward against its verdict.")
+@_CHECKPOINT
+@_JSON
+@_run_options
+@_reading_options
+def inspect(paths: tuple[str, ...], **flags: Any) -> None:
+    """Say what a log holds, and what looks wrong in it."""
+    located(paths)
+    console.limit_threads(1)
+    from ding_ext.cli.inspect import inspect
+
+    inspect(paths, **flags)
+
+
+@commands.command()
+@click.argument("run", type=_PATH)
+@click.argument("rows")
+@click.option("--row", "chosen", type=click.IntRange(0), multiple=True, metavar="N", help="From 0.  [default: all]")
+@click.option("--data", metavar="PATH", multiple=True, help="The log to compare with.  [default: the run's]")
+@_CHECKPOINT
+@_JSON
+@_run_options
+@_reading_options
+def explain(run: Path, rows: str, **flags: Any) -> None:
+    """Say why a policy chooses what it does for the rows of a table."""
+    located([rows])
+    logs = _assessor([run], flags).logs
+    from ding_ext.cli.explain import explain
+
+    explain(run, rows, logs, **flags)
 
 
 @commands.command()

@@ -45,9 +45,9 @@ def report(folders: Sequence[Path], target: Path | None, assessor: Assessor) -> 
         for folder in folders:
             for run in plans[folder].begun() if folder in plans else [folder]:
                 subjects += subjects_of(run, plans.get(folder), assessor)
-    if not subjects:
-        raise SettingError(f"{folders[0]} has no runs yet.")
-    write(render(subjects), target)
+        if not subjects:
+            raise SettingError(f"{folders[0]} has no runs yet.")
+        write(render(subjects, assessor), target)
     print_lines([f"Wrote {target}."])
 
 

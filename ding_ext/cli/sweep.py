@@ -241,7 +241,7 @@ def _carry_out(plan: Plan, jobs: int | None, device: str, as_json: bool) -> None
     order = best_of(order)
     plan.chosen = order[0].key
     plan.save()
-    report.write(render(subjects), page)
+    report.write(render(subjects, assessor), page)
     if as_json:
         rows = [{"run": str(each.run), "played": plan.played.get(each.key, []), **as_data(each)} for each in order]
         print(json.dumps({"chosen": rows[0], "why": why, "ranking": rows, "failed": failed, "report": str(page)}))

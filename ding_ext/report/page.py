@@ -7,11 +7,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from ding_ext.errors import OfflineError, warn
+from ding_ext.explain.summary import summary_of
 from ding_ext.modules import SOLE
 from ding_ext.report import charts, wording
 from ding_ext.report.curves import SHOWN_FIRST, in_order, series_of
 from ding_ext.report.runs import Subject, allowing_for_choice, by_log, pooled
 from ding_ext.run import layout
+from ding_ext.run.assessment import Assessor
 from ding_ext.settings import lookup
 
 
@@ -31,7 +34,7 @@ def template(name: str, **functions: Any) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def render(subjects: Sequence[Subject]) -> str:
+def render(subjects: Sequence[Subject], assessor: Assessor) -> str:
     subjects = allowing_for_choice(subjects)
     names = [each.path.absolute().name for each in subjects]
     if len(set(names)) < len({each.path for each in subjects}):
@@ -40,6 +43,12 @@ def render(subjects: Sequence[Subject]) -> str:
     logs: list[dict[str, Any]] = [
         {"best": runs[ordered[0]], "pools": pooled(ordered), "count": len(ordered)} for ordered in by_log(subjects)
     ]
+    for log in logs:
+        best = log["best"]["subject"]
+        try:
+            log["tree"] = summary_of(best.path, best.module, best.best, assessor)
+        except (OfflineError, OSError) as error:  # a run that goes on may have removed the checkpoint
+            warn(f"The report has no decision tree. {error}")
     unscored = [each for each in subjects if not each.checkpoints]
     alike = [*(pool.runs for log in logs for pool in log["pools"]), *([each] for each in unscored)]
     for colour, group in zip(charts.COLOURS, alike, strict=False):

@@ -82,7 +82,7 @@ class RunLogs:
     """Finds the data that runs are scored on: `paths`, or else what each held out. A shared log is read once."""
 
     def __init__(self, trust_pickle: bool, paths: Sequence[str] = (), changes: Mapping[str, Any] | None = None) -> None:
-        self._trust_pickle = trust_pickle
+        self.trust_pickle = trust_pickle
         self.paths = list(paths)
         self._changes = changes or {}
         self._loaded: dict[str, OfflineDataset] = {}
@@ -115,7 +115,7 @@ class RunLogs:
             if self.paths or not paths:
                 raise
             try:
-                data = RunLogs(self._trust_pickle, paths).of(run, module)
+                data = RunLogs(self.trust_pickle, paths).of(run, module)
             except FileNotFoundError as error:
                 raise RunError(f"{error} The run was trained on it. Name a log: --data PATH.") from None
         return data.whole or data.episodes
@@ -123,7 +123,7 @@ class RunLogs:
     def _load(self, arguments: dict[str, Any]) -> OfflineDataset:
         key = repr(arguments)
         if key not in self._loaded:
-            self._loaded[key] = load_dataset(**arguments, trust_pickle=self._trust_pickle)
+            self._loaded[key] = load_dataset(**arguments, trust_pickle=self.trust_pickle)
         return self._loaded[key]
 
     def _held_out(self, record: layout.HeldOut, reading: Mapping[str, Any]) -> ScoringData:
