@@ -38,7 +38,7 @@ class EnvActions:
         self.order = list(range(ends[-1]))
         if is_nested(space) and parts:
             names = flattened(map_tree(lambda part: np.zeros((1, *(part.shape or ()))), self._spaces))
-            order = order_by_name(*map(_without_prefix, (parts, list(names))), "action's part")
+            order = order_by_name(_without_prefix(parts), _without_prefix(list(names)), "action's part")
             if order is None and isinstance(space, spaces.Dict):
                 raise DataError(f"Its action has the parts {listed([*names])}, and the policy's {listed(parts)}.")
             self.order = order or self.order

@@ -53,7 +53,7 @@ class MixedActor(nn.Module):
 
     def std(self) -> Tensor:
         """(numbers,) the same in all states."""
-        return self.logits[0].bias[:0].detach() if self.log_std is None else self.log_std.clamp(-5, 2).exp()
+        return next(self.parameters()).new_zeros(0) if self.log_std is None else self.log_std.clamp(-5, 2).exp()
 
     def log_likelihood(self, obs: Tensor, action: Tensor, mask: Tensor | None = None) -> Tensor:
         """(B,) of logged actions, which count as allowed whatever the mask says."""
