@@ -170,7 +170,9 @@ def _case_lines(found: dict[str, Any], cost: bool) -> Iterator[str]:
     own = {each["name"]: each["value"] for rank in ranked for each in rank if each["name"] in cases[0]["features"]}
     titles = {"reward": "cost" if cost else "reward", "return": f"{'cost' if cost else 'return'} from there"}
     names, outcomes = list(own)[:_FEATURES], [key for key in titles if key in cases[0]]
-    rows = [["episode:step" if "return" in outcomes else "episode", *names, "action", *map(titles.get, outcomes)]]
+    rows = [
+        ["episode:step" if "return" in outcomes else "episode", *names, "action", *(titles[key] for key in outcomes)]
+    ]
     rows.append(["(this row)", *(shown(own[name]) for name in names), "", *[""] * len(outcomes)])
     for case in cases:
         place = f"{case['episode']}:{case['step']}" if "return" in outcomes else str(case["episode"])

@@ -34,7 +34,7 @@ class Attribution:
         turns = random.permuted(np.tile(np.arange(len(variables)), (len(starts), 1)), axis=1)
         # Each order is also walked backwards, which makes the interactions of two features exact.
         turns, starts = np.r_[turns, len(variables) - 1 - turns], np.r_[starts, starts]
-        column_turns = np.full((len(starts), probe.width), -1, np.int16 if len(variables) < 2**15 else np.int32)
+        column_turns = np.full((len(starts), probe.width), -1, np.int32)
         for variable, turn in zip(variables, turns.T, strict=True):
             column_turns[:, variable.columns] = turn[:, None]
         steps, walks = np.arange(len(variables) + 1)[:, None], []

@@ -3,6 +3,7 @@
 A row holds the observation, the earlier steps of a policy with history, and the mask, all as a log stores them.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -116,7 +117,7 @@ class Probe:
         return np.where(rows[:, self.length] < variable.lag, np.nan, values) if variable.lag else values
 
     def has(self, row: np.ndarray, variable: Variable) -> bool:
-        return not variable.lag or variable.lag <= row[self.length]
+        return bool(not variable.lag or variable.lag <= row[self.length])
 
     def cell(self, row: np.ndarray, variable: Variable) -> Any:
         if variable is self.mask:
@@ -134,6 +135,7 @@ def _parts(actor: Actor, log: OfflineDataset) -> list[Variable]:
     size = int(np.prod(column.shape[1:]))
     numbered = [f"{space.name}[{place}]" for place in range(size)] if size > 1 else [space.name]
     names = space.parts if len(space.parts) == size else numbered
+    labels: Sequence[tuple[Any, ...]]
     if column.dtype.kind == "f":
         labels = space.labels or [()] * size
     elif size == 1 and actor.labels:
