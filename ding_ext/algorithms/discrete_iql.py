@@ -22,6 +22,7 @@ from torch.nn.functional import softshrink
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.batches import PULL, BatchSpec, mask_forbidden, of_action
+from ding_ext.algorithms.budget import MARGIN, DiscreteBudget, budget_for
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import mlp, update_average
 from ding_ext.algorithms.registry import register_algorithm
@@ -95,6 +96,7 @@ class DiscreteIQL(Algorithm):
             lambda log: not log.bandit, "in the critic; not for a bandit log, as it undoes the shrinkage", kind=bool
         ),
         "model.time_knots": TIME_KNOTS,
+        **MARGIN,
     }
 
     def set_up(self) -> None:
@@ -107,6 +109,7 @@ class DiscreteIQL(Algorithm):
         self.age = nn.ParameterList([nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)])
         #: The share of the penalty for rare actions that the last batch asked for.
         self.caution = nn.ParameterList([nn.Parameter(torch.ones((), device=self.device), requires_grad=False)])
+        self.budget = budget_for(self.cfg, DiscreteBudget, self.device)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         model = self.model
@@ -150,12 +153,16 @@ class DiscreteIQL(Algorithm):
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
         """Each action's value, less a penalty that grows as the log takes it less often, and fades online."""
         learn = self.cfg.learn
-        logits = self.averaged.behaviour(obs)
+        logits = self.logging_logits(obs)
         usual = logits if mask is None else logits.masked_fill(~mask, -math.inf)
         rarity = (usual.amax(1, keepdim=True) - logits).clamp(min=0)
         excess_rarity = (rarity + math.log(learn.least_share)).clamp(min=0)
         penalty = rarity / learn.inverse_temperature + _RARE_ACTION_PENALTY * excess_rarity
-        return self.averaged.q_table(obs) - self.caution[0] * penalty
+        values = self.averaged.q_table(obs) - self.caution[0] * penalty
+        return values if self.budget is None else values - self.budget.charges(obs)
+
+    def logging_logits(self, obs: Tensor) -> Tensor:
+        return self.averaged.behaviour(obs)
 
     def act(self, obs: Tensor) -> Tensor:
         return self.action_values(obs).argmax(1)

@@ -75,10 +75,14 @@ class DiscreteLinear(Ridge):
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
         """Each action's value, less the error of a mean over as many rows as take it in states like this."""
-        logits = self.averaged.logits(obs, self._scale)
+        logits = self.logging_logits(obs)
         logits = logits if mask is None else logits.masked_fill(~mask, -math.inf)
         errors = (-logits.log_softmax(1).clamp(min=_LEAST_LOG_SHARE) / 2).exp() / self._rows**0.5
-        return self.averaged.q_table(obs, self._scale) - self.cfg.learn.caution * errors
+        values = self.averaged.q_table(obs, self._scale) - self.cfg.learn.caution * errors
+        return values if self.budget is None else values - self.budget.charges(obs)
+
+    def logging_logits(self, obs: Tensor) -> Tensor:
+        return self.averaged.logits(obs, self._scale)
 
     def act(self, obs: Tensor) -> Tensor:
         return self.action_values(obs).argmax(1)

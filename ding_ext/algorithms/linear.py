@@ -77,11 +77,19 @@ class Linear(Ridge):
         losses = {name: self.mean(loss, batch) for name, loss in by_row.items()}
         return with_total({**losses, "q_value": value.detach().mean(), **self.priorities(value, target)})
 
+    def parabola(self, obs: Tensor) -> tuple[Tensor, ...]:
+        """The reward's slope and curvature in the departure, and the mean and the spread that it is measured by."""
+        return self.averaged.slope(obs, self._scale), self.averaged.curvature, *self.averaged.usual(obs, self._scale)
+
+    def best_departure(self, slope: Tensor, curvature: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        reach = self.cfg.learn.reach
+        vertex = slope / (2 * curvature.clamp(min=_LEAST_CURVATURE))
+        return vertex.clamp(-reach, reach).maximum((-1 - mean) / std).minimum((1 - mean) / std)
+
     def act(self, obs: Tensor) -> Tensor:
-        model, reach = self.averaged, self.cfg.learn.reach
-        mean, std = model.usual(obs, self._scale)
-        vertex = model.slope(obs, self._scale) / (2 * model.curvature.clamp(min=_LEAST_CURVATURE))
-        return (mean + std * vertex.clamp(-reach, reach)).clamp(-1, 1)
+        parabola = _, _, mean, std = self.parabola(obs)
+        parabola = parabola if self.budget is None else self.budget.priced(obs, parabola)
+        return (mean + std * self.best_departure(*parabola)).clamp(-1, 1)
 
     def q_values(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.averaged.value(obs, action, self._scale)

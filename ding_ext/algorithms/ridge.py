@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.budget import MARGIN, ContinuousBudget, DiscreteBudget, budget_for
 from ding_ext.algorithms.settings import DISCOUNT, N_STEP, Setting, batch_size, learning_rate
 from ding_ext.algorithms.trend import TIME_KNOTS
 from ding_ext.data.dataset.views import Batch
@@ -28,12 +29,15 @@ class Ridge(Algorithm):
         "learn.discount_factor": DISCOUNT,
         "nstep": N_STEP,
         "model.time_knots": TIME_KNOTS,
+        **MARGIN,
     }
 
     def set_up(self) -> None:
         self.averaged = copy.deepcopy(self.model)
         self.optimizer = torch.optim.Adam(self.model.parameters(), self.cfg.learn.learning_rate)
         self.age = nn.ParameterList([nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)])
+        kind = DiscreteBudget if self.actions == "discrete" else ContinuousBudget
+        self.budget = budget_for(self.cfg, kind, self.device)
 
     @property
     def _rows(self) -> int:

@@ -9,6 +9,7 @@ from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.configure.checks import refuse_loading
 from ding_ext.configure.made import RawBatches, made_for
+from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.order import derived_seed
 from ding_ext.errors import JobError, RunError, SettingError, warn
 from ding_ext.middleware.fetcher import BY_HAND, Fetcher
@@ -26,6 +27,7 @@ from ding_ext.settings import seed_of, settings_of, source_of
 from ding_ext.spec.processor import Processor
 from ding_ext.training.devices import move_to_own_gpu
 from ding_ext.training.ensembles import EnsembleFit
+from ding_ext.training.limits import check_limits, price_limits
 from ding_ext.training.outputs import fetch, first_non_finite_loss, is_waiting, joined
 from ding_ext.training.randomness import OwnNoise
 from ding_ext.training.state import capture, digest, restore
@@ -53,6 +55,9 @@ class OfflineTrainer(Middleware):
         self._raw: dict[str, RawBatches] = {}
         #: For the modules whose algorithms are model-based.
         self._ensembles: dict[str, EnsembleFit] = {}
+        #: The training rows of the modules that keep a bandit log's limits, and the update that they were priced at.
+        self._priced_on: dict[str, OfflineDataset] = {}
+        self._priced_at = 0
         self._fetcher_by_hand: Fetcher | None = None
         self._noise: OwnNoise | None = None
         #: Outputs whose losses have not been looked at, each with the number of its update.
@@ -90,8 +95,12 @@ class OfflineTrainer(Middleware):
             adapter.require_rewards(self._pipeline.processors([module])[module].spec, adapter.name)
             samplers = [stage.samplers.get(module) for stage in self._pipeline.stages]
             adapter.wants_priorities = any(hasattr(sampler, "update") for sampler in samplers)
+            data = next((each[module] for stage in others if module in (each := stage.whole_datasets())), None)
+            spec = self._pipeline.processors([module])[module].spec if data is None else data.log.spec
+            check_limits(algorithm, spec, self._started_with[module], data)
+            if data is not None and getattr(algorithm, "budget", None) is not None:
+                self._priced_on[module] = data
             if algorithm.model_based:
-                data = next((each[module] for stage in others if module in (each := stage.whole_datasets())), None)
                 seed = seed_of(self._cfg)
                 self._ensembles[module] = EnsembleFit(algorithm, data, seed, self._ensembles.get(module))
             self._start_from_weights(module, algorithm)
@@ -153,6 +162,23 @@ class OfflineTrainer(Middleware):
             self._check_losses()
         ctx.train_output = output
         ctx.train_iter += 1
+        if self._priced_on:
+            last = self._pipeline.in_task and self._pipeline.is_last_step(ctx)
+            cadences = self.settings.eval_every, self.settings.checkpoint_every
+            if last or not self._priced_at or any(ctx.train_iter % every == 0 for every in cadences):
+                self._price_limits(ctx, last)
+
+    def _price_limits(self, ctx: Context, last: bool) -> None:
+        """Before the weights are evaluated or saved. Prices follow from the weights alone, so resuming is exact."""
+        learners = self._pipeline.learners
+        for module, data in self._priced_on.items() if self._priced_at != ctx.train_iter else ():
+            algorithm = self.algorithms[module]
+            if not learners.rank:
+                price_limits(algorithm, data, self._pipeline.processors([module])[module], last)
+            if learners.count > 1:
+                budget = vars(algorithm)["budget"]
+                budget.load_state_dict(learners.from_rank(0, budget.state_dict()))
+        self._priced_at = ctx.train_iter
 
     def _note_scaling(self) -> None:
         for module, processor in self._pipeline.processors(self.algorithms).items():
@@ -214,6 +240,8 @@ class OfflineTrainer(Middleware):
     def after_step(self, ctx: Context, last: bool) -> None:
         """Check that the learners' weights agree: every so often, and before each checkpoint."""
         self._follow_config()
+        if last or self._pipeline.interrupted:
+            self._price_limits(ctx, last)
         learners, settings = self._pipeline.learners, self.settings
         if last or self._pipeline.evaluations:
             self._check_losses()

@@ -11,10 +11,14 @@ from ding_ext.config.plain import encode, flatten
 from ding_ext.spec.processor import Processor
 from ding_ext.training.state import State, capture, restore
 
+_BUDGET = "_algorithm.budget."
+
 
 def take_weights(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     """Load the networks and the processor alone. Optimisers and schedules start afresh."""
-    restore(algorithm.policy, {"weights": saved["state"]["weights"], "gradients": {}, "objects": {}})
+    sides = {False: saved["state"]["weights"], True: capture(algorithm.policy)["weights"]}  # the limits may differ
+    weights = {name: value for own, side in sides.items() for name, value in side.items() if (_BUDGET in name) == own}
+    restore(algorithm.policy, {"weights": weights, "gradients": {}, "objects": {}})
     adapter_of(algorithm).processor = Processor.from_state(saved["scaler"])
 
 
