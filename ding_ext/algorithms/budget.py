@@ -164,6 +164,13 @@ def budget_for(cfg: Any, kind: Callable[[list[float], int, int], Budget], device
     return kind(most, squeeze(cfg.model.obs_shape), squeeze(cfg.model.action_shape)).to(device)
 
 
+def prices_in(algorithm: Any) -> dict[str, float]:
+    """By the limited column. It is empty for a policy with no budget."""
+    if (budget := getattr(algorithm, "budget", None)) is None:
+        return {}
+    return dict(zip(from_json(algorithm.cfg.schema).objective.bounds, budget.prices.tolist(), strict=True))
+
+
 def _charges(uses: Tensor, tie_breaks: Tensor, prices: Tensor) -> Tensor:
     return uses @ prices + tie_breaks * prices.amax().sign()
 

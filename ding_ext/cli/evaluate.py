@@ -12,6 +12,7 @@ from ding_ext.cli.console import aligned, device_name, print_lines
 from ding_ext.estimates.results import Estimate
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END
 from ding_ext.report import wording
+from ding_ext.report.limits import limit_lines, none_keeps
 from ding_ext.report.wording import NAMES, number, with_interval
 from ding_ext.run import layout
 from ding_ext.run.assessment import Assessment, Assessor, best_by_of, best_of
@@ -70,12 +71,25 @@ def as_data(shown: Assessment) -> dict[str, Any]:
             **_ends(result),
             "verdict": result.verdict,
             "trusted": result.trusted,
-            "warnings": result.advice,
+            "warnings": [*result.advice, *([] if result.verdict == "better" else limit_lines(result))],
             "against": result.against or "the log",
             "baseline": result.logged if result.baseline is None else result.baseline,
             "assumes": wording.assumption(result) or None,
             "hidden_bias": result.hidden_bias and asdict(result.hidden_bias),
             "candidates": result.candidates,
+        },
+        "limits": {
+            each.name: {
+                "most": each.most,
+                **_ends(each),
+                "status": each.status,
+                "kept": each.status == "kept",
+                "trusted": each.trusted,
+                "warnings": each.warnings,
+                "log": each.logged,
+                "baseline": each.baseline,
+            }
+            for each in result.limits
         },
         "best_constant": constant
         and {
@@ -125,6 +139,7 @@ def _ranking_lines(choice: Choice) -> Iterator[str]:
         cells = [with_interval(found[name]) if name in found else number(each.scores.get(name)) for name in columns]
         rows.append([", ".join(each.names), f"{each.train_iter:,}", *cells, each.result.verdict])
     yield from ["", *aligned(rows), "", f"Chosen: {choice.ranked[0].names[0]}. {choice.why}"]
+    yield from filter(None, [none_keeps([each.result for each in choice.ranked])])
 
 
 def _details(shown: Assessment) -> Iterator[str]:

@@ -15,10 +15,11 @@ from threadpoolctl import threadpool_limits
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
+from ding_ext.estimates import limits
 from ding_ext.estimates.candidates import Candidate
 from ding_ext.estimates.doubly_robust import Choice, Decisions, Scores
 from ding_ext.estimates.objective import Objective
-from ding_ext.estimates.results import Baseline, Estimate, HiddenBias, Improvement
+from ding_ext.estimates.results import Baseline, Estimate, HiddenBias, Improvement, LimitEstimate
 from ding_ext.models.fitting import Stages
 from ding_ext.models.periods import category_features, time_features
 from ding_ext.models.tabular import Contexts
@@ -34,6 +35,7 @@ _LONGEST_MASK = 64
 _FURTHEST = 10
 #: The strongest feature is sought in this many rows, among at most this many values. A larger factor says no more.
 _PROBES, _MOST_PROBED, _MOST_ODDS = 1000, 200, 1000.0
+_ALL_ALIKE = "Every logged reward is the same, so the log cannot tell actions apart."
 
 
 class Bandit:
@@ -85,6 +87,7 @@ class Bandit:
         contexts = Contexts(features, weights)
         with threadpool_limits(1):
             self._log = Decisions(contexts, actions, rewards, logged, len(labels), mask, one_hots)
+            self._limited = [self._log.of_outcome(each) for each in data.limited[self._rows].T.astype(np.float64)]
             self._strongest = (None, None) if logged is not None else self._strongest_feature(contexts)
         #: For the rows that were last scored: the best constant action's choices, and the fair one's scores.
         self._constant: tuple[np.ndarray, str, Choice, Choice, Scores] | None = None
@@ -107,7 +110,7 @@ class Bandit:
         differ = choices[0].differs_from(choices[1]) if others else everywhere
         gain = self._gain(scored, own, rival, differ)
 
-        doubts = list(self._doubts(objective))
+        doubts = [*[_ALL_ALIKE] * (not np.ptp(log.rewards)), *self._doubts(objective)]
         policy = self._value(scored, own).with_warnings(*doubts)
         hidden = None
         if log.propensities is None:
@@ -123,7 +126,23 @@ class Bandit:
             hidden_bias=hidden,
             by_estimator={"dr": policy},
             share_outside=float(np.average(own.unknown, weights=weights)),
+            limits=self._limits(candidate, baseline, fresh[self._rows], objective) if self._limited else [],
         )
+
+    def _limits(
+        self, candidate: Candidate, baseline: Candidate | None, fresh: np.ndarray, objective: Objective
+    ) -> list[LimitEstimate]:
+        rows, found = np.arange(len(fresh)), []
+        own, *others = (self._choice(each, rows) for each in (candidate, baseline) if each is not None)
+        rivals = self._uses(rows, others[0]) if others else [None] * len(self._limited)
+        with threadpool_limits(1):
+            for place, log in enumerate(self._limited):
+                use = limits.of_decisions(log, own, fresh).with_warnings(*self._doubts(objective))
+                found.append(limits.described(self._data, place, use, rivals[place]))
+        return found
+
+    def _uses(self, scored: np.ndarray, choice: Choice) -> list[float]:
+        return [self._share(scored, log.scores(scored, choice).values) for log in self._limited]
 
     def _gain(self, scored: np.ndarray, own: Scores, rival: Scores, differ: np.ndarray) -> Estimate:
         sampled, gain = self._log.difference(scored, own, rival, differ)
@@ -154,8 +173,6 @@ class Bandit:
         return float(np.average(values, weights=self._log.weights[scored]))
 
     def _doubts(self, objective: Objective) -> Iterator[str]:
-        if not np.ptp(self._log.rewards):
-            yield "Every logged reward is the same, so the log cannot tell actions apart."
         if objective.horizon > 1 and not self._data.episode_terminated.all():
             yield "The log's episodes are cut off after one step, so it says nothing of later rewards."
         if self._projection is not None and self._log.propensities is None:
@@ -171,9 +188,8 @@ class Bandit:
         _, name, named, fair, rival = self._constant
         if not choice.differs_from(named).any():
             fair, rival = choice, own
-        return Baseline(
-            name, self._share(scored, rival.values), self._gain(scored, own, rival, choice.differs_from(fair))
-        )
+        gain = self._gain(scored, own, rival, choice.differs_from(fair))
+        return Baseline(name, self._share(scored, rival.values), gain, self._uses(scored, fair))
 
     def _name(self, action: np.ndarray) -> str:
         if self._labels:

@@ -55,18 +55,23 @@ class Candidate(ABC):
         """At these logged states, of which it remembers nothing: (B,) indices into the log's actions, or
         (B, actions) float probabilities of them, or continuous actions in the log's units and shape.
         """
-        choice, mask = self._choice(observation, None, None)[0], observation.mask
+        choice = self._choice(observation, None, None)[0]
+        self._count_forbidden(choice, observation.mask)
+        return choice
+
+    def _count_forbidden(self, choice: Tensor, mask: Tensor | None) -> None:
         if mask is not None:
             forbidden = ~mask & mask.any(1, keepdim=True)
             chances = self._log_processor.actions.encode(choice)[:, : mask.shape[1]] if self._space.is_mixed else choice
             taken = chances[forbidden] if choice.is_floating_point() else forbidden.gather(1, choice[:, None])
             self._forbidden += float(taken.sum())
             self._states += len(choice)
-        return choice
 
     def act(self, observation: Observation, state: State | None, reward: Tensor | None = None) -> tuple[Tensor, State]:
         """Return indices into the log's actions, or continuous actions in its units."""
         choice, state = self._choice(observation, state, reward)
+        if self.remembers:  # any other is checked at logged states, whose masks are no model's guess
+            self._count_forbidden(choice, observation.mask)
         if self._labels and choice.is_floating_point():
             choice = torch.multinomial(choice, 1, generator=self._noise)[:, 0]
         return choice, state

@@ -106,6 +106,8 @@ class Comparison:
         divergence = None
         if not candidate.remembers:
             divergence = policy_divergence(self._data, self._processor, self._labels, candidate)
+        if baseline is not None and not baseline.remembers and self._processor.spec.mask is not None:
+            policy_divergence(self._data, self._processor, self._labels, baseline)  # it asks at logged states
         warnings += _misuses(candidate, "policy") + ([] if baseline is None else _misuses(baseline, "baseline"))
         found = replace(found, episodes=int(fresh.sum()), left_out=int((~fresh).sum()), divergence=divergence)
         return found.with_warnings(*warnings)

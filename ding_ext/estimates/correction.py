@@ -7,6 +7,7 @@ least variance (Duan and Wang, 2020). The weighted error corrects the estimate, 
 sampling error. What no weighting can match is what the log cannot tell.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -67,12 +68,21 @@ class Corrector:
         self._of_action = RandomFeatures(both, [*groups, actions.shape[1]], _ACTION_FEATURES)
         self._action_variance = actions.var(0, correction=0).sum().clamp(min=1e-12)
         self._all = _Rows(self, log.sample())
-        self._fresh = self._all
+        self._fresh, self._returns = self._all, log.returns
         #: The share of a continuous action's spread that is left, at the median, once the state has predicted it.
         self.exploration = 1.0
         if steps.action.is_floating_point() and actions.shape[1] > (labels := sum(log.actions.label_counts)):
             spread = actions[:, labels:].var(0, correction=0).sum().clamp(min=1e-12).sqrt()
             self.exploration = float(self._all.departures[:, labels:].norm(dim=1).median() / spread)
+
+    def of_limited(self, place: int, less: float) -> "Corrector":
+        """With a limited column, less that much, in place of the reward."""
+        other: Corrector = copy.copy(self)
+        log = self.models.log
+        values = log.limited[:, place] - less
+        other._all = other._fresh = self._all.with_rewards(values[self._all.rows], self._all.limited_errors[:, place])
+        other._returns = np.add.reduceat(values.double().numpy(), log.starts)
+        return other
 
     def state_features(self, state: Tensor) -> Tensor:
         return self._of_state(self._encoder(state))
@@ -85,8 +95,12 @@ class Corrector:
         mean = self.models.behaviour.mean(send(state, self.models.device))
         return (self.models.behaviour.actions.encode(send(action, self.models.device)) - mean).cpu()
 
-    def of(self, played: Rollouts, candidate: Candidate | None, discount: float, fresh: np.ndarray) -> Correction:
-        """Only the `fresh` episodes correct the estimate. With no candidate, the logging policy's model has played."""
+    def of(
+        self, played: Rollouts, candidate: Candidate | None, discount: float, fresh: np.ndarray | None
+    ) -> Correction:
+        """Only the `fresh` episodes, or with None all, correct the estimate. A `candidate` is checked for having
+        learned the log's noise.
+        """
         log, everything = self.models.log, self._all
         if not torch.equal(rows := log.sample(fresh), self._fresh.rows):
             self._fresh = everything if torch.equal(rows, everything.rows) else _Rows(self, rows)
@@ -140,7 +154,7 @@ class Corrector:
         later, departures = _centred((totals[lasts] - totals).float(), timesteps), _centred(departures, timesteps)
         by_step = torch.stack([timesteps.clamp(max=_MOST_TESTED) + 1, torch.zeros_like(timesteps)])
         delayed = max(_correlation(departures, later, episodes, groups) for groups in by_step)
-        if later.square().mean() < _SLIGHT**2 * log.returns.var():
+        if later.square().mean() < _SLIGHT**2 * self._returns.var():
             delayed = 0.0
         if "action_logp" not in log.data.log.columns:
             return delayed, 0.0
@@ -155,7 +169,7 @@ class Corrector:
         steps, weighted = played.steps, (played.visits / played.visits.sum())[:, None] * features
         following = discount * (1 - steps.done[:, None]) * self.state_features(steps.next_state)
         matrix, target = (weighted.T @ (features - following)).double(), (steps.reward @ weighted).double()
-        largest = max(np.abs(played.returns).max(), np.abs(self.models.log.returns).max())
+        largest = max(np.abs(played.returns).max(), np.abs(self._returns).max())
         for ridge in _VALUE_RIDGES:  # the matrix may be nearly singular, and the values then wild
             penalties = torch.full((len(matrix),), ridge).index_fill_(0, torch.tensor(0), 1e-8)
             values = torch.linalg.solve(matrix + penalties.diag(), target).float()
@@ -220,11 +234,19 @@ class _Rows:
 
         padded, places = log.by_fold(rows)
         self._unforeseen, noise = self._following.clone(), torch.Generator().manual_seed(0)
+        self.limited_errors, taken = log.limited[rows], models.steps.at(padded)[:2]
         for _ in range(_DRAWS):
-            found = models.dynamics.sample(*models.steps.at(padded)[:2], noise, compare=False)
+            found = models.dynamics.sample(*taken, noise, compare=False)
+            if models.limited is not None:
+                self.limited_errors -= models.limited(*taken, found.next_state)[places] / _DRAWS
             features = corrector.state_features(found.next_state.cpu()[places])
             self._unforeseen -= (1 - found.termination[places, None]) * features / _DRAWS
         self._reward_errors = reward - found.reward[places]
+
+    def with_rewards(self, rewards: Tensor, errors: Tensor) -> "_Rows":
+        other: _Rows = copy.copy(self)
+        other.steps, other._reward_errors = self.steps._replace(reward=rewards), errors
+        return other
 
     @cached_property
     def gram(self) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -82,11 +83,9 @@ class Decisions:
 
         A mixed action begins with one-hots that are `labels` wide. Its propensity is their chance times a density.
         """
-        self.actions, self.rewards, self.weights = actions, rewards, contexts.weights
+        self.actions, self.weights, self._contexts = actions, contexts.weights, contexts
         self.propensities, self._count, self._mask = propensities, count, mask
-        self._model = Regression(contexts, actions, rewards)
-        self._predicted = self._model(np.arange(len(rewards)), actions)
-        self.residuals = rewards - self._predicted
+        self.fit(rewards)
         self.logger: Logger
         if labels:
             self.logger = MixedLogger(contexts, actions, labels, mask)
@@ -94,6 +93,17 @@ class Decisions:
             self.logger = (
                 DiscreteLogger(contexts, actions, count, mask) if count else ContinuousLogger(contexts, actions)
             )
+
+    def fit(self, rewards: np.ndarray) -> None:
+        self.rewards, self._model = rewards, Regression(self._contexts, self.actions, rewards)
+        self._predicted = self._model(np.arange(len(rewards)), self.actions)
+        self.residuals = rewards - self._predicted
+
+    def of_outcome(self, values: np.ndarray) -> Decisions:
+        """The same decisions and logger, with another column as their rewards."""
+        other = copy.copy(self)
+        other.fit(values)
+        return other
 
     def choice_of(self, rows: np.ndarray, actions: np.ndarray) -> Choice:
         """Of a policy that takes these actions for certain."""

@@ -2,6 +2,7 @@
 is corrected by the log's real steps.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from ding_ext.acting.rollout import Acts, State, rollout
 from ding_ext.data.order import permutation
+from ding_ext.estimates import limits
 from ding_ext.estimates.candidates import Candidate
 from ding_ext.estimates.correction import Corrector
 from ding_ext.estimates.difference import Valued, difference, over_the_log
 from ding_ext.estimates.objective import Objective, covered_steps, logged_returns
-from ding_ext.estimates.results import Diagnostic, HiddenBias, Improvement, sampling_error
+from ding_ext.estimates.results import Diagnostic, HiddenBias, Improvement, LimitEstimate, sampling_error
 from ding_ext.estimates.sensitivity import hidden_bias
 from ding_ext.estimates.support import (
     at_risk,
@@ -37,6 +39,8 @@ from ding_ext.upload import send
 #: A policy is rolled out for this many steps for each row of the log, within these bounds.
 _STEPS_A_ROW, _FEWEST_STEPS, _MOST_STEPS = 8, 40_000, 300_000
 _FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 128, 8192
+#: Limits on an endless log are checked over this many of its stretches.
+_STRETCHES = 4
 
 
 class _LoggingPolicy:
@@ -70,6 +74,7 @@ class ModelBased:
         self._covered = covered_steps(self._log.data)
         self._logging_rollouts: dict[tuple[Objective, int, bool], Rollouts] = {}
         self._references: dict[tuple[Objective, int, bytes], _Reference] = {}
+        self._limit_references: dict[tuple[Objective, int, int], tuple[Valued, list[str]]] = {}
 
     def improvement(
         self, candidate: Candidate, baseline: Candidate | None, objective: Objective, fresh: np.ndarray
@@ -99,6 +104,8 @@ class ModelBased:
             rivals = policy.margins[0] - gain.margins[0]
         gain = gain.with_warnings(*(outlives := outlives_the_log(self._log, objective, own.played, other.played, gain)))
         risks = [at_risk(self._corrector, each, logging, usual_beyond) for each in (own, other)]
+        uses = self._limits([(candidate, own), *([(baseline, other)] if baseline else [])], objective, count)
+        of_policy = of_the_log or doubts(self._log, own, logging, usual_beyond, "policy", -math.inf) if uses else []
         bias = None
         if "action_logp" not in self._log.data.log.columns:
             bias = HiddenBias(hidden_bias(gain, logging.correction.surprises, 1.0, logging.correction.weights))
@@ -114,7 +121,29 @@ class ModelBased:
             checks={"model": logged + diagnostic.bias},
             share_outside=own.correction.share_outside,
             at_risk=None if is_biased or outlives or None in risks else risks[0],
+            limits=[replace(each, warnings=of_policy or each.warnings) for each in uses],
         )
+
+    def _limits(self, sides: list[tuple[Candidate, Valued]], objective: Objective, count: int) -> list[LimitEstimate]:
+        """`sides` are the policy, and any baseline, with their rollouts for the return."""
+        if not (places := range(self._log.limited.shape[1])):
+            return []
+        played = [each.played for _, each in sides]
+        # Every step counts alike, and an endless process has time to settle under the policy.
+        whole = Objective(objective.horizon * (_STRETCHES if self._log.data.log.stretch else 1), 1.0)
+        if whole != objective:
+            count = min(count, self._count(whole))
+            played = [self._played(each, self._world(whole, count), whole, "Checking the limits") for each, _ in sides]
+        found = []
+        for place in places:
+            if (key := (whole, count, place)) not in self._limit_references:
+                corrector, logging = limits.valued(self._corrector, self._of_logging(whole, count, False), place)
+                self._limit_references[key] = logging, signs_of_bias(corrector, logging)
+            logging, warnings = self._limit_references[key]
+            own = limits.of_rollouts(self._corrector, played[0], logging, place).with_warnings(*warnings)
+            baseline = limits.mean_in(played[1], place) if played[1:] else None
+            found.append(limits.described(self._log.data, place, own, baseline))
+        return found
 
     def _reference(self, objective: Objective, count: int, fresh: np.ndarray) -> _Reference:
         data, returns = self._log.data, logged_returns(self._log.data, objective)
@@ -159,7 +188,9 @@ class ModelBased:
 
     def _world(self, objective: Objective, count: int) -> LearnedWorld:
         starts = self._models.steps.state[self._log.starts[self._episodes(count)]]
-        return LearnedWorld(self._log, self._models.dynamics, starts, objective.weights, self._covered)
+        return LearnedWorld(
+            self._log, self._models.dynamics, starts, objective.weights, self._covered, self._models.limited
+        )
 
     def _count(self, objective: Objective) -> int:
         steps = min(max(_STEPS_A_ROW * len(self._log.data), _FEWEST_STEPS), _MOST_STEPS)

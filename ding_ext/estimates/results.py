@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ _FRAGILE = (
 )
 #: A verdict that a smaller factor on the odds would overturn is unclear.
 _SLIGHT_BIAS = 1.1
+Kind = TypeVar("Kind", bound="Estimate")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Estimate:
         value, below, above = self.margins
         return self.with_margins(value + shift, math.hypot(below, error), math.hypot(above, error))
 
-    def with_warnings(self, *warnings: str) -> Estimate:
+    def with_warnings(self: Kind, *warnings: str) -> Kind:
         return replace(self, warnings=[*self.warnings, *warnings])
 
     def as_cost(self) -> Estimate:
@@ -147,6 +148,8 @@ class Baseline:
     name: str
     value: float
     improvement: Estimate
+    #: Its mean of each limited column.
+    uses: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,13 +249,16 @@ class Improvement(Estimate):
 
     @property
     def limit_rank(self) -> tuple[int, float]:
-        """Lower is better: all are credibly kept; all seem to be; some are not, by this much; some cannot be judged."""
+        """Lower is better: all are credibly kept; all seem to be; the same, in doubt; some are not, by this much; and
+        the same where the log cannot speak for the policy at all.
+        """
         if self.keeps_limits:
             return 0, 0.0
-        if not all(each.trusted for each in self.limits):
-            return 3, 0.0
         excess = max(each.excess for each in self.limits)
-        return 2 if excess else 1, excess
+        trusted = all(each.trusted for each in self.limits)
+        if not trusted and not self.can_be_chosen:
+            return 4, excess
+        return 3 if excess else 1 if trusted else 2, excess
 
     @property
     def advice(self) -> list[str]:
@@ -264,8 +270,9 @@ class Improvement(Estimate):
         return [_TOO_CLOSE if self.sign == "unclear" else _FRAGILE]
 
     def with_warnings(self, *warnings: str) -> Improvement:
-        """What casts doubt on the improvement casts it on the policy's return too."""
-        doubted = replace(self, warnings=[*self.warnings, *warnings], policy=self.policy.with_warnings(*warnings))
+        """What casts doubt on the improvement casts it on the policy's return and its limits too."""
+        policy, limits = self.policy.with_warnings(*warnings), [each.with_warnings(*warnings) for each in self.limits]
+        doubted = replace(self, warnings=[*self.warnings, *warnings], policy=policy, limits=limits)
         return replace(doubted, at_risk=None) if warnings else self
 
     @property
@@ -310,3 +317,7 @@ class Return(Estimate):
     """What `estimate_return` gives: the policy's return, and its improvement over the baseline."""
 
     improvement: Improvement
+
+    @property
+    def limits(self) -> list[LimitEstimate]:
+        return self.improvement.limits

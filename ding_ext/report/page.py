@@ -13,6 +13,7 @@ from ding_ext.modules import SOLE
 from ding_ext.report import charts, wording
 from ding_ext.report.curves import SHOWN_FIRST, in_order, series_of
 from ding_ext.report.runs import Subject, allowing_for_choice, by_log, pooled
+from ding_ext.report.tradeoff import tradeoffs
 from ding_ext.run import layout
 from ding_ext.run.assessment import Assessor
 from ding_ext.settings import lookup
@@ -49,6 +50,8 @@ def render(subjects: Sequence[Subject], assessor: Assessor) -> str:
             log["tree"] = summary_of(best.path, best.module, best.best, assessor)
         except (OfflineError, OSError) as error:  # a run that goes on may have removed the checkpoint
             warn(f"The report has no decision tree. {error}")
+    for log, of_log in zip(logs, by_log(subjects), strict=True):
+        log["tradeoffs"] = list(tradeoffs(of_log, assessor))
     unscored = [each for each in subjects if not each.checkpoints]
     alike = [*(pool.runs for log in logs for pool in log["pools"]), *([each] for each in unscored)]
     for colour, group in zip(charts.COLOURS, alike, strict=False):

@@ -3,6 +3,7 @@
 import re
 
 from ding_ext.estimates.results import Estimate, Improvement
+from ding_ext.report.limits import limit_lines
 from ding_ext.run.assessment import Assessment
 
 NAMES = {
@@ -67,7 +68,7 @@ def assumption(result: Improvement) -> str:
 def remarks(shown: Assessment) -> list[str]:
     """The reasons for an unclear verdict, and what to read beside any."""
     result = shown.result
-    lines = list(result.advice)
+    lines = [*result.advice, *limit_lines(result)]
     if (constant := result.best_constant) is not None:
         gain = constant.improvement
         found = {"better": "beats", "worse": "does worse than", "unclear": "is not shown to differ from"}[gain.sign]

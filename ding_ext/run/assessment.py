@@ -25,6 +25,7 @@ from ding_ext.data.dataset.scaling import action_range, require_fit
 from ding_ext.errors import DataError, RunError, warn
 from ding_ext.estimates import estimators_of, why_no_estimates
 from ding_ext.estimates.comparison import Comparison, fresh_in, in_episodes, quietly
+from ding_ext.estimates.limits import Bounds
 from ding_ext.estimates.objective import Objective, logged_returns
 from ding_ext.estimates.results import Estimate, Improvement, logged_return
 from ding_ext.evaluation.evaluation import Evaluation
@@ -125,6 +126,8 @@ class Assessor:
     single_estimates: bool = False
     #: What `--against` names.
     against: str | None = None
+    #: For a bandit policy with limits: a limit's place, and a factor to put on its price.
+    repriced: tuple[int, float] | None = None
     _shared: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
     def assess(self, run: Path, module: str, data: ScoringData, checkpoint: str | None) -> list[Assessment]:
@@ -145,7 +148,11 @@ class Assessor:
         saved, algorithm = restored(path, module, cuda=self.cuda)
         cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, self.overrides)
         settings = settings_of(cfg)
-        whole = in_episodes(scoring.whole or scoring.episodes, settings.horizon)
+        processor, trained_on = Processor.from_state(saved["scaler"]), trained_rows(saved, run)
+        if self.repriced is not None:
+            vars(algorithm)["budget"].prices[self.repriced[0]] *= self.repriced[1]
+        bounds = Bounds(scoring.whole or scoring.episodes, processor.spec.objective.bounds)
+        whole = in_episodes(bounds.data, settings.horizon)
         checksum = whole.checksum()
         whole = self._once(lambda: whole, "log", checksum, whole.log.spec)
         discount = lookup(self.overrides, "offline.discount", "policy.discount_factor", default=settings.discount)
@@ -155,7 +162,6 @@ class Assessor:
         code = version("ding-ext"), METHOD, _CACHE_VERSION
         chosen = settings.model_dump(exclude={"horizon", "discount"}), saved["config"]["seed"], discount_of(cfg)
         inputs = code, chosen, objective, digest(algorithm.policy), scoring.episodes.checksum(), checksum
-        processor, trained_on = Processor.from_state(saved["scaler"]), trained_rows(saved, run)
         data = scoring.episodes
         if scoring.whole is None:
             fresh = whole.episode_numbers[slice(None) if trained_on is None else fresh_in(whole, trained_on)]
@@ -184,7 +190,7 @@ class Assessor:
                 )
 
         metrics = cached(run, inputs, dict[str, float], lambda: _metrics(cfg, algorithm, processor, data))
-        result = verdict() if self.against else cached(run, inputs, Improvement, verdict)
+        result = bounds.applied(verdict() if self.against else cached(run, inputs, Improvement, verdict))
         if scoring.whole is not None or result.left_out or not self.logs.paths:  # a new log had no say in the choice
             result = result.among(layout.described(run).chosen_from)
         estimates = {}

@@ -36,7 +36,7 @@ def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], mo
     reading = stored.model_dump(include=set(Reading.model_fields), exclude_defaults=True)
     if held_out := layout.described(run).held_out.get(module):  # a script passes them to load_dataset itself
         reading = merged(held_out.load.model_dump(exclude={"path"}, exclude_defaults=True), reading)
-    taken = {name for path in paths if reading for name in _settings_taken_by(path)}
+    taken = {"limits", *(name for path in paths if reading for name in _settings_taken_by(path))}
     reading = {name: value for name, value in reading.items() if name in taken - {"literal", "until"}}
     if "columns" in reading and all(served.is_served(Path(path).expanduser()) for path in paths):
         reading["columns"] = {role: name for role, name in reading["columns"].items() if role in CHOSEN_ROLES}
@@ -44,6 +44,8 @@ def reading_like(run: Path, paths: Sequence[str], changes: Mapping[str, Any], mo
         replaced = {role for pair in _ALTERNATIVE_ROLES if pair & changes["columns"].keys() for role in pair}
         kept = {role: name for role, name in reading["columns"].items() if role not in replaced}
         changes = {**changes, "columns": {**kept, **changes["columns"]}}
+    if "limits" in reading and "limits" in changes:
+        changes = {**changes, "limits": {**reading["limits"], **changes["limits"]}}
     return {**reading, **changes}
 
 
@@ -90,7 +92,12 @@ class RunLogs:
     def of(self, run: Path, module: str) -> ScoringData:
         if self.paths:
             reading = reading_like(run, self.paths, self._changes, module)
-            return ScoringData(self._load({"path": self.paths, **reading}))
+            try:
+                return ScoringData(self._load({"path": self.paths, **reading}))
+            except DataError:  # a limit of the run's own may only be one that this log cannot judge
+                if reading.get("limits", {}) == (asked := self._changes.get("limits", {})):
+                    raise
+                return ScoringData(self._load({"path": self.paths, **reading, "limits": asked}))
         first = layout.described(run).held_out.get(module)
         if first is None:
             raise RunError(f"{run} does not record any held-out episodes. Name a log to score on: --data PATH.")
@@ -98,7 +105,7 @@ class RunLogs:
         reading = {"literal": True} if stored.literal else {}
         if "category" in stored.columns:
             reading["columns"] = {"category": stored.columns["category"]}
-        parts = [self._held_out(each, reading) for each in (first, *first.others)]
+        parts = [self._with_limits(each, reading) for each in (first, *first.others)]
         if len(parts) == 1:
             return parts[0]
         episodes = OfflineDataset.join(alike([each.episodes for each in parts]))
@@ -125,6 +132,16 @@ class RunLogs:
         if key not in self._loaded:
             self._loaded[key] = load_dataset(**arguments, trust_pickle=self.trust_pickle)
         return self._loaded[key]
+
+    def _with_limits(self, record: layout.HeldOut, reading: Mapping[str, Any]) -> ScoringData:
+        """Other limits may bring other columns, so the log is first checked as the run read it."""
+        found = self._held_out(record, reading)
+        if not (asked := self._changes.get("limits")):
+            return found
+        limits = {**found.episodes.log.spec.objective.bounds, **asked}
+        log = self._load({**merged(record.load.model_dump(), reading), "limits": limits}).log
+        log = log.in_stretches(record.stretch) if record.stretch and found.whole else log
+        return ScoringData(replace(found.episodes, log=log), found.whole and replace(found.whole, log=log))
 
     def _held_out(self, record: layout.HeldOut, reading: Mapping[str, Any]) -> ScoringData:
         try:

@@ -71,6 +71,6 @@ def price_limits(algorithm: Algorithm, data: OfflineDataset, processor: Processo
         dearest = int(found.prices.argmax())
         limit, planned = data.log.spec.objective.limits[dearest], float(budget.planned[dearest])
         warn(
-            f"The policy uses only {planned:.4g} of the limit of {limit.most:g} on {limit.name}, as its features "
-            "cannot split the rows more finely. Add one that varies from row to row, such as a random number."
+            f"The policy stays {limit.most - planned:.4g} under the limit of {limit.most:g} on {limit.name}, as its "
+            "features cannot split the rows more finely. Add one that varies from row to row, such as a random number."
         )
