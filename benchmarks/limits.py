@@ -18,7 +18,7 @@ NO_MAIL, BUDGET = "No E-Mail", 0.3
 
 
 def hillstrom(path, seed):
-    """Train on 70% of the customers with no policy named. The arms were drawn at random, so the rest give a paired sum."""
+    """Train on 70% of the customers with no policy named. Arms were drawn at random, so the rest give a paired sum."""
     table = pd.read_csv(path).sample(frac=1, random_state=seed)
     table["mailed"] = 1 * (table["segment"] != NO_MAIL)
     known, fresh = table[:44_800], table[44_800:]
@@ -28,9 +28,8 @@ def hillstrom(path, seed):
     visits = fresh["visit"] * (chosen == fresh["segment"]) / fresh.groupby("segment")["visit"].transform("size")
     rates = fresh.groupby("segment")["visit"].mean()
     at_random = rates[NO_MAIL] + BUDGET * (rates.drop(NO_MAIL) - rates[NO_MAIL])
-    print(
-        f"Mailed {np.mean(chosen != NO_MAIL):.2%}. Visits {visits.sum():.4f}; under a random 30%, {at_random.to_dict()}."
-    )
+    print(f"Mailed {np.mean(chosen != NO_MAIL):.2%}. Visits {visits.sum():.4f}.")
+    print(f"Visits under a random 30%: {at_random.round(4).to_dict()}")
     print(f"Paired sum over the log: {visits.sum() - fresh['visit'].mean():+.4f}")
     for name, rows in (("held-out", known), ("fresh", fresh)):
         found = estimate_return(policy, load_dataset(rows, **reading))

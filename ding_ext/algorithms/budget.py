@@ -164,9 +164,14 @@ def budget_for(cfg: Any, kind: Callable[[list[float], int, int], Budget], device
     return kind(most, squeeze(cfg.model.obs_shape), squeeze(cfg.model.action_shape)).to(device)
 
 
+def budget_of(algorithm: Any) -> Budget | None:
+    """A user's algorithm may mean something else by that name."""
+    return budget if isinstance(budget := getattr(algorithm, "budget", None), Budget) else None
+
+
 def prices_in(algorithm: Any) -> dict[str, float]:
     """By the limited column. It is empty for a policy with no budget."""
-    if (budget := getattr(algorithm, "budget", None)) is None:
+    if (budget := budget_of(algorithm)) is None:
         return {}
     return dict(zip(from_json(algorithm.cfg.schema).objective.bounds, budget.prices.tolist(), strict=True))
 

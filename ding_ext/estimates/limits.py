@@ -121,22 +121,7 @@ def of_rollouts(corrector: Corrector, played: Rollouts, logging: Valued, place: 
     unmatched = 1.96 * float(np.linalg.norm(own.correction.unmatched)) / length
     reach = min(abs(mean - column.mean()), mean - column.min(), column.max() - mean)
     margin = math.hypot(spread, sampling, unmatched, _SHARED_ERROR * reach)
-    PARTS.append(
-        dict(
-            mean=mean,
-            corr=correction,
-            spread=spread,
-            sampling=sampling,
-            unmatched=unmatched,
-            reach=reach,
-            ood=played.share_out_of_distribution,
-            unseen=unseen,
-        )
-    )
     # An out-of-distribution step may be like those of the log's best or worst episodes.
     by_episode = np.add.reduceat(column, log.starts) / log.data.episode_lengths
     best, worst = np.quantile(by_episode, [0.01, 0.99]) - mean
     return Estimate().with_margins(mean + correction, margin + unseen * max(-best, 0), margin + unseen * max(worst, 0))
-
-
-PARTS = []

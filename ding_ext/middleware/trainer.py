@@ -7,6 +7,7 @@ from typing import Any
 
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.budget import Budget, budget_of
 from ding_ext.configure.checks import refuse_loading
 from ding_ext.configure.made import RawBatches, made_for
 from ding_ext.data.dataset.offline import OfflineDataset
@@ -56,7 +57,7 @@ class OfflineTrainer(Middleware):
         #: For the modules whose algorithms are model-based.
         self._ensembles: dict[str, EnsembleFit] = {}
         #: The training rows of the modules that keep a bandit log's limits, and the update that they were priced at.
-        self._priced_on: dict[str, OfflineDataset] = {}
+        self._priced_on: dict[str, tuple[Budget, OfflineDataset]] = {}
         self._priced_at = 0
         self._fetcher_by_hand: Fetcher | None = None
         self._noise: OwnNoise | None = None
@@ -98,8 +99,8 @@ class OfflineTrainer(Middleware):
             data = next((each[module] for stage in others if module in (each := stage.whole_datasets())), None)
             spec = self._pipeline.processors([module])[module].spec if data is None else data.log.spec
             check_limits(algorithm, spec, self._started_with[module], data)
-            if data is not None and getattr(algorithm, "budget", None) is not None:
-                self._priced_on[module] = data
+            if data is not None and (budget := budget_of(algorithm)) is not None:
+                self._priced_on[module] = budget, data
             if algorithm.model_based:
                 seed = seed_of(self._cfg)
                 self._ensembles[module] = EnsembleFit(algorithm, data, seed, self._ensembles.get(module))
@@ -171,12 +172,10 @@ class OfflineTrainer(Middleware):
     def _price_limits(self, ctx: Context, last: bool) -> None:
         """Before the weights are evaluated or saved. Prices follow from the weights alone, so resuming is exact."""
         learners = self._pipeline.learners
-        for module, data in self._priced_on.items() if self._priced_at != ctx.train_iter else ():
-            algorithm = self.algorithms[module]
+        for module, (budget, data) in self._priced_on.items() if self._priced_at != ctx.train_iter else ():
             if not learners.rank:
-                price_limits(algorithm, data, self._pipeline.processors([module])[module], last)
+                price_limits(self.algorithms[module], budget, data, self._pipeline.processors([module])[module], last)
             if learners.count > 1:
-                budget = vars(algorithm)["budget"]
                 budget.load_state_dict(learners.from_rank(0, budget.state_dict()))
         self._priced_at = ctx.train_iter
 

@@ -19,6 +19,7 @@ from ding_ext.acting.actor import Actor
 from ding_ext.algorithms.acting import action_count
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.budget import budget_of
 from ding_ext.atomic import atomically, remove_drafts
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, require_fit
@@ -45,7 +46,7 @@ from ding_ext.training.state import digest
 
 #: What steered evaluation during training, and has no say afterwards.
 _OF_TRAINING: dict[str, Any] = {"eval_batches": None, "metrics": None, "estimators": [], "best_by": None}
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 Result = TypeVar("Result")
 _NOT_ASKED = "offline.estimators names the only estimates to make. Leave it out for a verdict."
 
@@ -149,8 +150,8 @@ class Assessor:
         cfg = merged(saved["config"], {"policy": algorithm.cfg, "offline": _OF_TRAINING}, self.overrides)
         settings = settings_of(cfg)
         processor, trained_on = Processor.from_state(saved["scaler"]), trained_rows(saved, run)
-        if self.repriced is not None:
-            vars(algorithm)["budget"].prices[self.repriced[0]] *= self.repriced[1]
+        if self.repriced is not None and (budget := budget_of(algorithm)) is not None:
+            budget.prices[self.repriced[0]] *= self.repriced[1]
         bounds = Bounds(scoring.whole or scoring.episodes, processor.spec.objective.bounds)
         whole = in_episodes(bounds.data, settings.horizon)
         checksum = whole.checksum()

@@ -7,6 +7,7 @@ from threadpoolctl import threadpool_limits
 from ding_ext.algorithms.acting import action_count
 from ding_ext.algorithms.adapter import adapter_of, builder_of
 from ding_ext.algorithms.base import Algorithm
+from ding_ext.algorithms.budget import Budget, budget_of
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.order import permutation
@@ -35,13 +36,13 @@ def check_limits(algorithm: Algorithm, spec: Spec, settings: Settings, data: Off
         return
     if settings.online_steps:
         raise SettingError("An environment's steps have no limited columns, so limits cannot go with online steps.")
-    only_clones = builder_of(type(algorithm)).only_clones
-    if getattr(algorithm, "budget", None) is not None and data is None and not own.is_priced:
+    only_clones, has_budget = builder_of(type(algorithm)).only_clones, budget_of(algorithm) is not None
+    if has_budget and data is None and not own.is_priced:
         raise DataError(
             f"{name} prices its limits on the whole log, which must be an OfflineDataset. For a large one, use "
             "`ding-ext convert` in place of a stream. Or fix the price: --set offline.limit_price=1."
         )
-    if not (algorithm.keeps_limits or getattr(algorithm, "budget", None) or (own.is_priced and not only_clones)):
+    if not (algorithm.keeps_limits or has_budget or (own.is_priced and not only_clones)):
         price = "" if only_clones else " Or give this one a price to pay: --set offline.limit_price=1."
         warn(
             f"{name} does not learn to keep the limit on {', '.join(bounds)}, which only its verdict checks. "
@@ -49,9 +50,11 @@ def check_limits(algorithm: Algorithm, spec: Spec, settings: Settings, data: Off
         )
 
 
-def price_limits(algorithm: Algorithm, data: OfflineDataset, processor: Processor, is_final: bool) -> None:
+def price_limits(
+    algorithm: Algorithm, budget: Budget, data: OfflineDataset, processor: Processor, is_final: bool
+) -> None:
     """Fit a bandit policy's `budget` to its present weights. That changes nothing that an update reads."""
-    adapter, budget = adapter_of(algorithm), vars(algorithm)["budget"]
+    adapter = adapter_of(algorithm)
     width = len(budget.coefficients) + action_count(algorithm) * len(budget.prices)
     order = permutation(len(data), 0, "prices").astype(np.int64)
     order = order[data.row_weights[order] > 0][: np.clip(_MOST_VALUES // width, _FEWEST_ROWS, _MOST_ROWS)]

@@ -119,6 +119,7 @@ def test_what_does_not_keep_a_limit_says_so():
         fit(table, "discrete_linear", steps=50, bandit=True, limits={"mailed": 0.3})
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path):
     offers(5).rename(columns={"spend": "<b>spend"}).to_csv("log.csv", index=False)
     train = "train", "--data=log.csv", "--bandit", "--column=obs=x,z", "--policy=discrete_linear"
@@ -159,6 +160,7 @@ def test_resuming_exports_and_a_new_limit_from_old_weights():
     assert 0.05 < (load_policy("tighter").predict(FRESH) == "mail").mean() < 0.1
 
 
+@pytest.mark.slow
 def test_a_baseline_and_a_policy_with_a_state_are_held_to_the_mask():
     random = np.random.default_rng(0)
     table = pd.DataFrame({"episode": np.arange(600) // 6, "obs": random.normal(size=600)})
