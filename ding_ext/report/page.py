@@ -44,14 +44,13 @@ def render(subjects: Sequence[Subject], assessor: Assessor) -> str:
     logs: list[dict[str, Any]] = [
         {"best": runs[ordered[0]], "pools": pooled(ordered), "count": len(ordered)} for ordered in by_log(subjects)
     ]
-    for log in logs:
+    for log, of_log in zip(logs, by_log(subjects), strict=True):
+        log["tradeoffs"] = list(tradeoffs(of_log, assessor))
         best = log["best"]["subject"]
         try:
             log["tree"] = summary_of(best.path, best.module, best.best, assessor)
         except (OfflineError, OSError) as error:  # a run that goes on may have removed the checkpoint
             warn(f"The report has no decision tree. {error}")
-    for log, of_log in zip(logs, by_log(subjects), strict=True):
-        log["tradeoffs"] = list(tradeoffs(of_log, assessor))
     unscored = [each for each in subjects if not each.checkpoints]
     alike = [*(pool.runs for log in logs for pool in log["pools"]), *([each] for each in unscored)]
     for colour, group in zip(charts.COLOURS, alike, strict=False):
