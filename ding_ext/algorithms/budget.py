@@ -131,7 +131,7 @@ class ContinuousBudget(Budget):
         products, squares = (self.coefficients @ prices).split([len(self.coefficients) - self._numbers, self._numbers])
         charged = (_with_ones(obs) @ products.reshape(-1, 1 + self._numbers))[:, 1:] + 2 * squares * mean
         # With no curvature, all rows would jump from one end of their reach to the other at the same price.
-        curvature = (curvature + squares * std.square()).maximum(_TIE * prices.amax().sign())
+        curvature = (curvature + squares * std.square()).maximum(_TIE * prices.sum().sign())
         return slope - std * charged, curvature, mean, std
 
     def _features(self, obs: Tensor, action: Tensor) -> Tensor:
@@ -177,7 +177,7 @@ def prices_in(algorithm: Any) -> dict[str, float]:
 
 
 def _charges(uses: Tensor, tie_breaks: Tensor, prices: Tensor) -> Tensor:
-    return uses @ prices + tie_breaks * prices.amax().sign()
+    return uses @ prices + tie_breaks * prices.sum().sign()
 
 
 def _with_ones(values: Tensor) -> Tensor:
