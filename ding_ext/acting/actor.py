@@ -180,7 +180,7 @@ class Actor:
         if values is None:
             hint = "" if self.greedy.discrete else " For continuous ones, call q_values(obs, actions)."
             raise SettingError(f"{adapter.name} gives no value for each of a set of discrete actions.{hint}")
-        return self._in_logs_unit(values)
+        return self.in_logs_unit(values).numpy()
 
     @torch.no_grad()
     def q_values(self, state: State, actions: Any) -> np.ndarray:
@@ -194,7 +194,7 @@ class Actor:
                 f"{self._adapter.name} has no critic that values an action at one observation. "
                 "Train one that has. An Algorithm of your own declares q_values."
             )
-        return self._in_logs_unit(values)
+        return self.in_logs_unit(values).numpy()
 
     def _recalled(self, state: State) -> tuple[Tree, Tensor | None]:
         return self.greedy.recalled(self.greedy.inputs(state.obs, state.history), state.memory)
@@ -228,11 +228,11 @@ class Actor:
             raise DataError(f"Actions are finite numbers of shape {shape}, not {actions.dtype} {list(actions.shape)}.")
         return space.encode(torch.tensor(actions.astype(np.float32)).reshape(shape))
 
-    def _in_logs_unit(self, values: Tensor) -> np.ndarray:
+    def in_logs_unit(self, values: Tensor) -> Tensor:
         """Log probabilities stay as they are, as cloning scales no rewards."""
         logged = self.processor.spec.objective.logged_value(values.cpu(), self._adapter.gamma)
         learns_values = "reward" in self.algorithm.batch_spec.columns
-        return (logged / self.settings.reward_scale if learns_values else logged).numpy()
+        return logged / self.settings.reward_scale if learns_values else logged
 
     def _explored(
         self, inputs: Tree, best: Tensor, mask: Tensor | None, noise: float | None

@@ -84,13 +84,14 @@ def masked_values(algorithm: Algorithm, obs: Tree, mask: Tensor | None) -> Tenso
 
 def values_of(algorithm: Algorithm, obs: Tree, actions: Tensor) -> Tensor | None:
     """Return the (B,) mean over the policy's critics, or None if it has none that is known."""
+    rows = actions.shape[0]  # len() would fix an export's batch size
     try:
-        values = algorithm.q_values(obs, actions.reshape(len(actions), -1) if actions.is_floating_point() else actions)
+        values = algorithm.q_values(obs, actions.reshape(rows, -1) if actions.is_floating_point() else actions)
     except Exception:
         if adapter_of(algorithm).overrides("_forward_learn"):  # such an update may call its model in any way
             return None
         raise
-    return None if values is None or values.numel() % len(actions) else values.reshape(-1, len(actions)).mean(0)
+    return None if values is None or values.numel() % rows else values.reshape(-1, rows).mean(0)
 
 
 def action_count(algorithm: Algorithm) -> int:

@@ -13,7 +13,7 @@ from ding_ext.run.layout import described
 from ding_ext.spec.labels import are_texts
 
 
-def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None:
+def export(run: Path, target: Path, checkpoint: str, module: str | None, details: bool) -> None:
     if target.suffix not in (".onnx", ".pt2"):
         raise SettingError(f"Name a .onnx file, or a .pt2 file for torch.export, not {target.name}.")
     if target.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
@@ -24,10 +24,11 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
     # onnxruntime checks the file. Left alone, it stores a device id in the user's cache and reports to its makers.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import_di_engine()
+    from ding_ext.export.program import DETAILS
     from ding_ext.export.write import export
     from ding_ext.run.trained import load_policy
 
-    description = export(load_policy(run, checkpoint, module=module).actor, target.absolute())
+    description = export(load_policy(run, checkpoint, module=module).actor, target.absolute(), details)
     lines = [f"Wrote {target}. It takes:"]
     width = max(len(each["name"]) for each in description["inputs"])
     for each in description["inputs"]:
@@ -50,7 +51,9 @@ def export(run: Path, target: Path, checkpoint: str, module: str | None) -> None
             lines.append(f"{column['name']} goes in as an index into: {', '.join(column['categories'])[:200]}.")
     if "next_state" in description:
         lines.append("Start the state at the description's `initial`, and pass each next_state back in.")
-    print_lines([*lines, *_output_lines(description["output"])])
+    further = ", ".join(description[name]["name"] for name in DETAILS if name in description)
+    last = [f"Its last outputs are: {further}."] if further else []
+    print_lines([*lines, *_output_lines(description["output"]), *last])
 
 
 def _output_lines(output: dict[str, Any]) -> Iterator[str]:

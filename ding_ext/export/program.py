@@ -1,5 +1,6 @@
 """The module that torch traces for an export, the description of its inputs, and examples of them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 
 from ding_ext import torch_internals
 from ding_ext.acting.actor import Actor, further_inputs
+from ding_ext.acting.examples import example_observation
 from ding_ext.acting.rollout import State
+from ding_ext.algorithms.acting import masked_values, values_of
 from ding_ext.algorithms.adapter import adapter_of
+from ding_ext.errors import DataError, SettingError
 from ding_ext.export import history
-from ding_ext.spec.inputs import Observation
 from ding_ext.spec.spec import MASK
 from ding_ext.training.traversal import find
 from ding_ext.tree import Tree, leaves, map_tree, slice_rows
@@ -24,13 +27,17 @@ REFUSALS = (
     "A row's mask allows no action.",
 )
 
+DETAILS = ("familiar", "action_values", "q_value")
+
 
 class Program(nn.Module):
     """It keeps no state, so the caller passes a policy's earlier steps, or its recurrent state."""
 
-    def __init__(self, actor: Actor, raises: bool) -> None:
-        """Unless it `raises`, it gives a flag for each of REFUSALS after the actions and any next state."""
+    def __init__(self, actor: Actor, raises: bool, details: Sequence[str]) -> None:
+        """It gives the actions, any next state and the `details`; then, unless it `raises`, a flag for each refusal."""
         super().__init__()
+        self._actor, self._details = actor, details
+        self._ranges = actor.reference.ranges if details else None  # it is read from the checkpoint, so not in a trace
         self._greedy, self._raises = actor.greedy, raises
         self._names = [each["name"] for each in (*further_descriptions(actor), *_past(actor))]
         self.processor = actor.processor
@@ -49,9 +56,23 @@ class Program(nn.Module):
         for flag, reason in zip(refused, REFUSALS, strict=False) if self._raises else ():
             torch_internals.assert_in_graph(~flag, reason)
         inputs, memory = self._greedy.recalled(self._greedy.inputs(obs, past), given.get("state"))
-        actions = self.processor.actions.decode(self._greedy(inputs, given))
-        outputs = (actions, *([] if memory is None else [memory]), *([] if self._raises else refused))
+        chosen = self._greedy(inputs, given)
+        details = [self._detail(name, obs, inputs, chosen, given) for name in self._details]
+        actions = self.processor.actions.decode(chosen)
+        outputs = (actions, *([] if memory is None else [memory]), *details, *([] if self._raises else refused))
         return outputs if len(outputs) > 1 else actions
+
+    def _detail(self, name: str, obs: Tree, inputs: Tree, chosen: Tensor, given: dict[str, Tensor]) -> Tensor:
+        actor = self._actor
+        if name == "familiar" and self._ranges is not None:
+            last = (torch.arange(chosen.shape[0]), given["length"] - 1) if self._greedy.window else slice(None)
+            return self._ranges.familiar(slice_rows(obs, last))
+        if name == "action_values":
+            values = masked_values(actor.algorithm, inputs, given.get(MASK))
+        else:
+            values = values_of(actor.algorithm, inputs, chosen)
+        assert values is not None
+        return actor.in_logs_unit(values).float()
 
 
 def _without_padding(steps: Tensor, length: Tensor) -> Tensor:
@@ -60,7 +81,26 @@ def _without_padding(steps: Tensor, length: Tensor) -> Tensor:
     return steps.masked_fill(padding.view(-1, steps.shape[1], *[1] * (steps.ndim - 2)), 0)
 
 
-def describe(actor: Actor, onnx: bool) -> dict[str, Any]:
+def details_of(actor: Actor) -> list[str]:
+    """What it can give besides the action: `familiar`, and all discrete actions' values, or that of the chosen one."""
+    state, names = _state(actor, 2, 1)[0], ["familiar", "action_values" if actor.greedy.discrete else "q_value"]
+    try:
+        _detail(actor, state, names[1])
+    except (SettingError, DataError):
+        return names[:1]
+    return names
+
+
+def _detail(actor: Actor, state: State, name: str) -> np.ndarray:
+    """As the policy's own methods give it."""
+    if name == "familiar":
+        ranges = actor.reference.ranges
+        return ~ranges.outside(ranges.values(state.obs)).any(1)
+    assert state.action is not None
+    return actor.values(state) if name == "action_values" else actor.q_values(state, actor.as_logged(state.action))
+
+
+def describe(actor: Actor, onnx: bool, details: Sequence[str]) -> dict[str, Any]:
     """Its inputs and its output. Shapes leave out the batch's axis."""
     processor, spec, window = actor.processor, actor.processor.spec, actor.greedy.window
     number, steps = "float64" if spec.precise else "float32", [window] if window else []
@@ -79,6 +119,9 @@ def describe(actor: Actor, onnx: bool) -> dict[str, Any]:
     description: dict[str, Any] = {"version": 1, "inputs": [*inputs, *further], "output": output}
     if (memory := actor.greedy.memory) is not None:
         description["next_state"] = {"name": "next_state", "type": "float32", "shape": [memory.size]}
+    for name in details:
+        shape = [len(actor.labels)] if name == "action_values" else []
+        description[name] = {"name": name, "type": "bool" if name == "familiar" else "float32", "shape": shape}
     for each in (*further, *outputs_in(description)):  # a table's column keeps its name, and ours gives way
         while each["name"] in taken:
             each["name"] += "_"
@@ -97,7 +140,7 @@ def _past(actor: Actor) -> list[dict[str, Any]]:
 
 def outputs_in(description: dict[str, Any]) -> list[dict[str, Any]]:
     """An ONNX file gives each of an action's named parts as an output of its own."""
-    found = [description[key] for key in ("output", "next_state") if key in description]
+    found = [description[key] for key in ("output", "next_state", *DETAILS) if key in description]
     return [*found[0].get("parts", found[:1]), *found[1:]]
 
 
@@ -130,58 +173,29 @@ def further_descriptions(actor: Actor) -> list[dict[str, Any]]:
     return inputs
 
 
-def example(actor: Actor, rows: int, steps: int) -> tuple[tuple[Tree, ...], list[np.ndarray]]:
-    """Return inputs for that many episodes after that many steps, and the actor's outputs for them."""
-    random, window, state = np.random.default_rng(rows), actor.greedy.window, None
+def _state(actor: Actor, rows: int, steps: int) -> tuple[State, Tensor | None]:
+    """That many episodes after that many steps, and the noise that they acted from."""
+    random, state = np.random.default_rng(rows), None
     size = adapter_of(actor.algorithm).noise_size
     noise = torch.tensor(random.normal(size=(rows, size)), dtype=torch.float32) if size else None
     for _ in range(steps):
         reward = np.full(rows, (actor.greedy.target_return or 0) / (2 * steps))
         if state is not None and actor.chunk_steps:
             state = replace(state, action=slice_rows(state.action, np.s_[:, 0]))
-        state = actor.choose(actor.observe(_observation(actor, rows, random), state, reward), noise)
-    assert isinstance(state, State) and state.action is not None
+        state = actor.choose(actor.observe(example_observation(actor, rows, random), state, reward), noise)
+    assert isinstance(state, State)
+    return state, noise
+
+
+def example(actor: Actor, rows: int, steps: int, details: Sequence[str] = ()) -> tuple[tuple[Tree, ...], list[Any]]:
+    """Return inputs for that many episodes after that many steps, and the actor's outputs for them."""
+    (state, noise), window = _state(actor, rows, steps), actor.greedy.window
+    assert state.action is not None
     given = {"obs": state.obs, **further_inputs(state, window, noise)}
     for name in given.keys() - {"length", MASK, "noise"} if window else ():
         given[name] = map_tree(lambda part: torch.cat([part, *[part[:, -1:]] * (window - steps)], 1), given[name])
     wanted = state.action if state.action.is_floating_point() else actor.processor.actions.decode(state.action)
     outputs = [each.numpy() for each in (wanted, state.next_memory) if each is not None]
+    outputs += [_detail(actor, state, name) for name in details]
     given.update(history.as_inputs(state.history, actor.processor) if actor.processor.history else {})
     return (given["obs"], *(given[each["name"]] for each in (*further_descriptions(actor), *_past(actor)))), outputs
-
-
-def _observation(actor: Actor, rows: int, random: np.random.Generator) -> Observation:
-    """Observations like the log's, nested as its were."""
-    processor, nested = actor.processor, dict[str, Any]()
-    for name, shape in processor.obs_shapes.items():
-        values = random.normal(size=(rows, *shape))
-        if (scale := processor.obs_scales.get(name)) is not None:
-            values = values * scale.std.nan_to_num(posinf=0).numpy() + scale.offset.numpy()
-        for feature, view in processor.spec.values_of(name, values):
-            view[...] = feature.examples(view, random)
-        *path, last = name.split("/")
-        place = nested
-        for part in path:
-            place = place.setdefault(part, {})
-        values = _flags(values.shape, random) if name.endswith("mask") else values
-        place[last] = torch.tensor(values, dtype=torch.float64 if processor.spec.precise else torch.float32)
-    obs = _with_tuples(nested["obs"])
-    mask = (
-        torch.tensor(_flags((rows, len(actor.labels)), random))
-        if processor.spec.has_mask_column
-        else processor.mask_in(obs)
-    )
-    return Observation(obs, mask, (processor.frames,) if processor.frames > 1 else ())
-
-
-def _flags(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-    """At random, with at least one in each row."""
-    noise = random.random(shape)
-    return (noise > 0.5) | (noise == noise.max(-1, keepdims=True))
-
-
-def _with_tuples(tree: Tree) -> Tree:
-    if not isinstance(tree, dict):
-        return tree
-    children = {key: _with_tuples(child) for key, child in tree.items()}
-    return tuple(children.values()) if list(tree) == [str(index) for index in range(len(tree))] else children

@@ -25,23 +25,36 @@ _OLDEST_TORCH = "2.8"
 _LEAST_AGREEMENT = 0.9
 
 
-def export(actor: Actor, target: Path) -> dict[str, Any]:
-    """Return the description of its inputs and output."""
+def export(actor: Actor, target: Path, with_details: bool = False) -> dict[str, Any]:
+    """Return the description of its inputs and outputs. ONNX has named outputs, so it always gets the details."""
+    if not (with_details or target.suffix == ".onnx") or not _is_traceable(actor):
+        return _export(actor, target, [])
+    details = program.details_of(actor)
+    if details[1:]:
+        with contextlib.suppress(RunError):  # a critic of the user's own may be beyond tracing
+            return _export(actor, target, details)
+    return _export(actor, target, details[:1])
+
+
+def _is_traceable(actor: Actor) -> bool:
+    adapter = adapter_of(actor.algorithm)
+    return bool((adapter.acts_as_declared or adapter.window) and actor.processor.obs_shapes)
+
+
+def _export(actor: Actor, target: Path, details: list[str]) -> dict[str, Any]:
     adapter, onnx = adapter_of(actor.algorithm), target.suffix == ".onnx"
     refusal = f"{adapter.name} cannot be exported:"
     if not adapter.acts_as_declared and not adapter.window:
         raise RunError(f"{refusal} its own _forward_eval takes observations one by one, which fixes the batch size.")
     if not actor.processor.obs_shapes:
         raise RunError(f"{refusal} it was trained on a dataset whose observations' shapes were not recorded.")
-    description, steps = (
-        program.describe(actor, onnx),
-        max(adapter.window, actor.processor.history + 1, 1 if adapter.memory is None else 3),
-    )
+    description = program.describe(actor, onnx, details)
+    steps = max(adapter.window, actor.processor.history + 1, 1 if adapter.memory is None else 3)
     with atomically(target) as draft:
         try:
             with _quietly():
                 run = (_write_onnx if onnx else _write_program)(actor, draft, description)
-            examples = program.example(actor, 1, steps), program.example(actor, 37, (steps + 1) // 2)
+            examples = program.example(actor, 1, steps, details), program.example(actor, 37, (steps + 1) // 2, details)
             results = [(run(*inputs), wanted) for inputs, wanted in examples]
         except OSError:
             raise
@@ -56,9 +69,15 @@ def export(actor: Actor, target: Path) -> dict[str, Any]:
 
 
 def _agree(actor: Actor, found: list[np.ndarray], wanted: list[np.ndarray]) -> bool:
-    states = zip(found[1:], wanted[1:], strict=True)
-    same_state = all(first.shape == second.shape and np.allclose(first, second, 1e-3, 1e-3) for first, second in states)
-    return same_state and _same_actions(actor, found[0], wanted[0])
+    further = zip(found[1:], wanted[1:], strict=True)
+    return _same_actions(actor, found[0], wanted[0]) and all(_close(first, second) for first, second in further)
+
+
+def _close(found: np.ndarray, wanted: np.ndarray) -> bool:
+    """Values are in the log's unit, so the tolerance goes by the largest."""
+    largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-6))
+    close = np.isclose(found, wanted, 1e-3, 1e-3 * largest) if found.shape == wanted.shape else np.zeros(1)
+    return bool(close.reshape(len(close), -1).all(1).mean() >= _LEAST_AGREEMENT)
 
 
 def _same_actions(actor: Actor, found: np.ndarray, wanted: np.ndarray) -> bool:
@@ -72,18 +91,24 @@ def _same_actions(actor: Actor, found: np.ndarray, wanted: np.ndarray) -> bool:
     return bool(same.reshape(len(found), -1).all(1).mean() >= _LEAST_AGREEMENT)
 
 
-def _traced(actor: Actor, raises: bool) -> torch.export.ExportedProgram:
+def _traced(actor: Actor, description: dict[str, Any], raises: bool) -> torch.export.ExportedProgram:
     # The actor acts first, so whatever a model builds on its first call is no part of the trace.
     inputs, batch = program.example(actor, 3, 1)[0], torch.export.Dim("batch")
     obs, *further = map_tree(lambda _: {0: batch}, inputs)
     shapes = (obs, tuple(further)) if further else (obs,)
-    module = program.Program(actor, raises).eval().requires_grad_(False)
+    module = (
+        program.Program(actor, raises, [name for name in program.DETAILS if name in description])
+        .eval()
+        .requires_grad_(False)
+    )
     return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
 
 
 def _write_program(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., list[np.ndarray]]:
     content = io.BytesIO()  # torch's own writer aborts the process when a write fails
-    torch.export.save(_traced(actor, raises=True), content, extra_files={"ding_ext.json": json.dumps(description)})
+    torch.export.save(
+        _traced(actor, description, raises=True), content, extra_files={"ding_ext.json": json.dumps(description)}
+    )
     path.write_bytes(content.getbuffer())
     module = torch.export.load(path).module()
     return lambda *inputs: [each.detach().numpy() for each in leaves(module(*inputs)).values()]
@@ -92,7 +117,7 @@ def _write_program(actor: Actor, path: Path, description: dict[str, Any]) -> Cal
 def _write_onnx(actor: Actor, path: Path, description: dict[str, Any]) -> Callable[..., list[np.ndarray]]:
     from ding_ext.export import onnx_graph  # an extra
 
-    onnx_graph.write(_traced(actor, raises=False), actor, path, description)
+    onnx_graph.write(_traced(actor, description, raises=False), actor, path, description)
     return onnx_graph.runner(actor, path, description)
 
 

@@ -168,7 +168,8 @@ def by_onnx(table, rows, allowed):
     names = [each["name"] for each in description["inputs"]]
     outputs = session.run(None, dict(zip(names, inputs_for(description, table, rows, allowed), strict=True)))
     if table.parts:
-        return pd.DataFrame({each.name: values for each, values in zip(session.get_outputs(), outputs, strict=True)})
+        parts = zip(description["output"]["parts"], outputs, strict=False)
+        return pd.DataFrame({each["name"]: values for each, values in parts})
     return outputs[0]
 
 

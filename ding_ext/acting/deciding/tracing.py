@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_ext.acting.actor import Actor
+from ding_ext.acting.examples import example_observation
 from ding_ext.algorithms.acting import acts_plainly
 from ding_ext.algorithms.adapter import adapter_of
 from ding_ext.spec.inputs import Observation, rows_in
@@ -83,19 +84,10 @@ def _tensors(observation: Observation) -> tuple[Tensor, ...]:
 
 
 def _examples(actor: Actor) -> list[Observation]:
-    processor, random = actor.processor, np.random.default_rng(0)
-    values = random.normal(size=(_TRIALS, *processor.obs_shapes["obs"]))
-    if (scale := processor.obs_scales.get("obs")) is not None:
-        values = values * scale.std.nan_to_num(posinf=0).numpy() + scale.offset.numpy()
-    for feature, view in processor.spec.values_of("obs", values):
-        view[...] = feature.examples(view, random)
-    obs = torch.tensor(values, dtype=torch.float64 if processor.spec.precise else torch.float32)
-    noise = torch.tensor(random.random((_TRIALS, max(len(actor.labels), 1))))
-    masks = noise >= noise.median(1, keepdim=True).values
-    axes, has_mask = (processor.frames,) if processor.frames > 1 else (), processor.spec.has_mask_column
-    examples, state = [], None
-    for row in range(_TRIALS):  # as the steps of one episode, which gives histories of each length
-        observation = Observation(obs[[row]], masks[[row]] if has_mask else None, axes)
-        state = actor.decide(actor.observe(observation, state)) if processor.history else None
+    """The steps of one episode, which gives histories of each length."""
+    examples, state, random = [], None, np.random.default_rng(0)
+    for _ in range(_TRIALS):
+        observation = example_observation(actor, 1, random)
+        state = actor.decide(actor.observe(observation, state)) if actor.processor.history else None
         examples.append(replace(observation, history=state and state.history))
     return examples

@@ -39,12 +39,12 @@ class ActorCritic(Algorithm):
     """DI-engine's convention: one model with the modes `compute_actor` and `compute_critic`."""
 
     def q_values(self, obs: Tree, action: Tensor) -> Tensor:
-        return self._critics(self.model, {"obs": obs}, action.reshape(len(action), -1))
+        return self._critics(self.model, {"obs": obs}, action.reshape(action.shape[0], -1))
 
     def _critics(self, model: Any, batch: Batch, action: Tensor) -> Tensor:
         """(critics, B). A model of the user's own may read further columns of the batch."""
         values = model.forward({**batch, "action": action}, mode="compute_critic")["q_value"]
-        return (torch.stack(values) if isinstance(values, list) else values).reshape(-1, len(action))
+        return (torch.stack(values) if isinstance(values, list) else values).reshape(-1, action.shape[0])
 
     def _move_targets(self) -> None:
         target = self.policy._target_model
