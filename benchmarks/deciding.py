@@ -2,7 +2,7 @@
 
     python benchmarks/deciding.py [ROWS]
 
-Times are CPU seconds on one thread, without starting Python. The network's time is that of `greedy` on ready inputs.
+Times are CPU seconds on one thread, less those for a file of one row. The network's is that of `greedy` on ready inputs.
 """
 
 import contextlib
@@ -57,6 +57,7 @@ def main(rows: int, folder: Path) -> None:
     data, table = ding_ext.load_dataset(log, columns=COLUMNS, bandit=True), customers(rows)
     print(f"ranges and clone of 20,000 rows: {seconds(Reference.fit, [data], True):.2f} s")
     pa.csv.write_csv(table, folder / "in.csv")
+    pa.csv.write_csv(table[:1], folder / "one.csv")
     pa.parquet.write_table(table, folder / "in.parquet")
     readers = {"csv": (pd.read_csv, pa.csv.read_csv), "parquet": (pd.read_parquet, pa.parquet.read_table)}
     reading = {kind: [seconds(read, folder / f"in.{kind}") for read in each] for kind, each in readers.items()}
@@ -66,10 +67,12 @@ def main(rows: int, folder: Path) -> None:
         inputs = actor.greedy.inputs(data[np.arange(rows) % len(data)]["obs"]).split(4096)
         network = sum(seconds(greedy, actor.algorithm, each) for each in inputs)
         for kind, (pandas, arrow) in reading.items():
-            ours = seconds(predict, folder / name, folder / f"in.{kind}", folder / f"{name}.{kind}")
+            start = [seconds(predict, folder / name, folder / "one.csv", folder / f"{name}{at}.{kind}") for at in "ab"]
+            ours = seconds(predict, folder / name, folder / f"in.{kind}", folder / f"{name}.{kind}") - min(start)
+            rest = ours - network
             print(
                 f"{name}, {kind}: predict {ours:.2f} s, network {network:.2f} s, reading {pandas:.2f} s (pandas) or "
-                f"{arrow:.2f} s (Arrow): {ours / (pandas + network):.2f} or {ours / (arrow + network):.2f} times"
+                f"{arrow:.2f} s (Arrow); the rest is {rest / pandas:.1f} or {rest / arrow:.1f} readings"
             )
         decider, records = Decider(actor, explore=0.1), table[:2000].to_pylist()
         decider.warm_up()

@@ -7,6 +7,7 @@ short log that adds up. So the ranges get the least margin at which few rows of 
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from torch import Tensor
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.spec.features import Constant, Feature, Time
+from ding_ext.spec.labels import tidy
 from ding_ext.spec.processor import Processor
 from ding_ext.spec.spec import Spec
 from ding_ext.tree import Tree, leaves
@@ -34,6 +36,7 @@ _NEAR_ZERO = 5
 _LARGEST_VECTOR, _LARGEST_GRID = 4096, 256
 #: A number that follows the log's order this closely is a clock. It may go on for this many times its logged span.
 _CLOCK_CORRELATION, _CLOCK_SPANS = 0.95, 10
+_CLOCK_NAMES = r"(day|week|month|quarter|year|period|date|time)(_(number|no|index|id))?"
 #: The years 2001 to 2096 as seconds, as milliseconds, and as 20010101.
 _DATES = ((1e9, 4e9), (1e12, 4e12), (2001_0101, 2096_1231))
 #: With no log to go by, this many standard deviations from the mean are familiar.
@@ -119,10 +122,12 @@ class Ranges:
         sample, own = ranges.logged(dataset, rows).astype(np.float64), folds[rows]
         extremes, gaps = ranges.extremes(dataset, folds)
         is_number = np.array([not (each.is_text or isinstance(each, Time | Constant)) for each in features])
+        steps = [name for name, role in dataset.log.roles.items() if role == "step"]
+        is_named = np.array([name in steps or bool(re.fullmatch(_CLOCK_NAMES, tidy(name))) for name in ranges.names])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # a feature may be missing in whole folds
             below, high = np.split(_bounds(extremes, np.c_[-sample, sample], own, np.tile(is_number, 2)), 2)
-            high = _with_clocks(high, -below, sample, _order(dataset, rows))
+            high = _with_clocks(high, -below, sample, _order(dataset, rows), is_named)
         low = np.where(is_number, -below, ranges.low)
         low[_open_categories(sample, own, features)] = -np.inf
         has_new_gaps = (np.isnan(sample) & (gaps.sum(0) == 1)).any(1).mean() > _MOST_NEW
@@ -223,13 +228,15 @@ def _order(dataset: OfflineDataset, rows: np.ndarray) -> np.ndarray:
     return (rows if dataset.log.times is None else dataset.log.times[rows]).astype(np.float64)
 
 
-def _with_clocks(high: np.ndarray, low: np.ndarray, sample: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _with_clocks(
+    high: np.ndarray, low: np.ndarray, sample: np.ndarray, order: np.ndarray, is_named: np.ndarray
+) -> np.ndarray:
     """A day's number or a Unix time moves on. Its bound still catches a smaller unit, such as milliseconds."""
     centred, order = sample - np.nanmean(sample, 0), order - order.mean()
     correlation = np.nanmean(centred * order[:, None], 0) / (np.nanstd(sample, 0) * order.std())
     is_date = np.any([(low >= first) & (high <= last) for first, last in _DATES], 0)
     further = np.maximum(_CLOCK_SPANS * (high - low), np.abs(high))
-    return np.where((correlation > _CLOCK_CORRELATION) | is_date, high + further, high)
+    return np.where((correlation > _CLOCK_CORRELATION) | is_date | is_named, high + further, high)
 
 
 def _open_categories(sample: np.ndarray, folds: np.ndarray, features: list[Feature]) -> list[int]:

@@ -17,7 +17,7 @@ from ding_ext.algorithms.adapter import Adapter, adapter_of
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.trained_rows import TrainedRows
-from ding_ext.errors import DataError, OfflineError
+from ding_ext.errors import DataError, OfflineError, describe, warn
 from ding_ext.models.reference import Reference
 from ding_ext.modules import SOLE
 from ding_ext.run import layout
@@ -92,7 +92,13 @@ def _fitted(datasets: Datasets, spec: Spec | None, only_clones: bool, earlier: R
         seen = []
     if not seen:
         return earlier and replace(earlier, clone=[])
-    found = Reference.fit(seen, with_clone=not only_clones and len(seen) == len(datasets))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, of constant and missing features
+            found = Reference.fit(seen, with_clone=not only_clones and len(seen) == len(datasets))
+    except ValueError as error:  # it must not cost the checkpoint
+        warn(f"The log's ranges and clone cannot be had ({describe(error)}), so `decide` will go by its scaling.")
+        return None
     return found if earlier is None else replace(found, ranges=found.ranges.joined(earlier.ranges))
 
 

@@ -112,7 +112,7 @@ class RowReader:
                 errors[row] = str(error)
                 continue
             for name, cell in cells.items():
-                columns.setdefault(name, [None] * len(records))[row] = cell
+                columns.setdefault(name, [None] * len(records))[row] = None if _is_missing(cell) else cell
         if len(errors) == len(records):
             return self.table.blank(len(records)), errors
         observation, found = self.table.read(columns, len(records))
@@ -184,6 +184,11 @@ class RowReader:
         return observation, errors
 
 
+def _is_missing(cell: Any) -> bool:
+    """A DataFrame's records have NaN for a missing text too."""
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
 def _cell_reader(feature: Feature) -> Callable[[Any], Any]:
     """From a cell of the usual type to its value or values. It raises for any other."""
     limit, codes = min(feature.limit, _LARGEST), {folded(label): code for code, label in enumerate(feature.categories)}
@@ -201,9 +206,9 @@ def _cell_reader(feature: Feature) -> Callable[[Any], Any]:
         return [number(each) for each in cell]
 
     def label(cell: Any) -> int:
-        if cell is not None and type(cell) is not str:
+        if type(cell) is not str and not _is_missing(cell):
             raise TypeError
-        return codes.get(folded((cell or "").strip(PADDING)), UNSEEN)
+        return codes.get(folded(cell.strip(PADDING)) if type(cell) is str else "", UNSEEN)
 
     def time(cell: Any) -> float:
         found = _ISO_TIME.fullmatch(cell) if type(cell) is str else None

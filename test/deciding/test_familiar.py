@@ -52,10 +52,10 @@ def test_wrong_units_are_flagged_and_held_out_rows_are_not(kind):
 
 def test_time_moves_on_but_not_into_another_unit():
     seconds = 1.7e9 + 600 * np.arange(ROWS)
-    columns = {"at": pd.to_datetime(seconds, unit="s"), "day_number": np.arange(ROWS) // 144, "unix": seconds[::-1]}
-    ranges = Ranges.fit(log_of({**columns, "x": np.arange(ROWS) % 7}))
-    later, in_other_units = [1.75e9, 200, 1.75e9, 3], [1.75e9, 24 * 200, 1.75e12, 7]
-    assert ranges.outside(np.array([later, in_other_units])).tolist() == [[False] * 4, [False, True, True, True]]
+    columns = {"at": pd.to_datetime(seconds, unit="s"), "batch": np.arange(ROWS) // 144, "unix": seconds[::-1]}
+    ranges = Ranges.fit(log_of({**columns, "x": np.arange(ROWS) % 7, "week": np.arange(ROWS) % 9}))
+    later, in_other_units = [1.75e9, 200, 1.75e9, 3, 20], [1.75e9, 24 * 200, 1.75e12, 7, 7 * 20]
+    assert ranges.outside(np.array([later, in_other_units])).tolist() == [[False] * 5, [False] + [True] * 4]
 
 
 def test_a_new_label_or_gap_is_flagged_only_where_the_log_had_none():

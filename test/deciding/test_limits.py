@@ -22,6 +22,7 @@ def test_random_offers_cost_no_more_than_the_budget_and_each_is_still_tried():
     assert (stuck["propensity"] == 1).all()  # both cost too much, so it does not explore
 
 
+@pytest.mark.slow
 def test_a_number_whose_cost_comes_late():
     def play(power):
         """The heat follows the square of the power, two steps later."""

@@ -90,6 +90,7 @@ def test_a_baselines_share(offers, older, explore, episode):
     assert_frequencies(found, rows["customer"])
 
 
+@pytest.mark.slow
 def test_an_episode_keeps_its_policy_and_its_propensities_multiply_to_its_probability(older):
     log = shop.log(600).assign(customer=np.arange(600) // 3)
     chained = shop.fit(log, "discrete_iql", 3, {**shop.COLUMNS, "episode": "customer"}, bandit=False, ends="terminated")
@@ -110,6 +111,7 @@ def test_an_episode_keeps_its_policy_and_its_propensities_multiply_to_its_probab
         assert one.propensity[0] * two.propensity[0] == pytest.approx(chances[one.actions()[0] + two.actions()[0]])
 
 
+@pytest.mark.slow
 def test_numbers_have_a_density_in_the_logs_units_and_keep_to_its_range():
     columns = {**heater.COLUMNS, "action": "power"}
     wide, narrow = heater.table(600), heater.table(600).eval("power = 40 + power / 4")

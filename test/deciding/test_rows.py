@@ -175,3 +175,24 @@ def test_nested_observations_and_a_policy_that_cannot_decide():
     pipelines.train("dt", 1, {"exp_name": "dt"}, save=True, evaluate=False)
     with pytest.raises(OfflineError, match="keeps a state"):
         load_policy("dt").decide(columns["obs"])
+
+
+ODD_LOGS = {
+    "no features": (lambda log: log, {"action": "offer", "reward": "profit"}),
+    "three rows": (lambda log: log.drop_duplicates("offer"), {**shop.COLUMNS, "obs": ["spend", "region"]}),
+    "huge and constant": (lambda log: log.assign(spend=log["spend"] * 1e30, visits=3), shop.COLUMNS),
+    "two labels": (
+        lambda log: log.assign(size=log["visits"] % 2 + 1),
+        {"obs": ["spend"], "action": ["offer", "size"], "reward": "profit"},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_LOGS)
+def test_odd_logs_decide_as_they_predict_and_fall_back_to_a_logged_action(kind):
+    change, columns = ODD_LOGS[kind]
+    policy = shop.fit(log := change(shop.log(200)), steps=2, columns=columns)
+    found, wanted = policy.decide(log), pd.DataFrame(policy.predict(log))
+    assert found["familiar"].all() and found.iloc[:, :-3].to_numpy().tolist() == wanted.to_numpy().tolist()
+    strange = policy.decide(log.assign(spend=-5.0), 0.5)
+    assert set(strange["offer"]) <= set(log["offer"]) and strange["familiar"].all() == (kind == "no features")

@@ -91,6 +91,15 @@ def test_a_released_run_acts_and_trains_on_as_it_did(name, accelerate, expected)
     assert not np.allclose(expected[name]["at 3"]["weights"], expected[name]["at 6"]["weights"], atol=2e-4)
 
 
+@pytest.mark.parametrize("name", ["td3_bc", "discrete_cql"])
+def test_a_released_run_decides(name, expected):
+    shutil.copytree(STORED / name, name)
+    policy = ding_ext.load_policy(name)
+    found = policy.decide(OBS, fallback="policy")
+    np.testing.assert_allclose(found.iloc[:, :-3].squeeze(axis=1), expected[name]["at 3"]["actions"], atol=1e-4)
+    assert found["familiar"].all() and (policy.decide(OBS, 0.5, 0)["propensity"] > 0).all()
+
+
 def test_a_released_run_that_is_resumed_by_its_first_config_gets_no_newer_default(expected):
     for folder in ("td3_bc", "continuous"):
         shutil.copytree(STORED / folder, folder)
