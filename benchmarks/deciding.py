@@ -2,7 +2,7 @@
 
     python benchmarks/deciding.py [ROWS]
 
-Times are CPU seconds on one thread, less those for a file of one row. The network's is that of `greedy` on ready inputs.
+Times are CPU seconds on one thread, less those for a file of one row. The network gets ready inputs.
 """
 
 import contextlib

@@ -49,7 +49,8 @@ class Stage(NamedTuple):
 
     def _leaves(self, features: np.ndarray) -> Any:
         if len(features) == 1:  # as a server asks: every node's way on at once, and then no array work
-            node, following = 0, np.where(features[0, self.feature] > self.threshold, *self.children.T[::-1]).tolist()
+            goes_right, node = features[0, self.feature] > self.threshold, 0
+            following = np.where(goes_right, self.children[:, 1], self.children[:, 0]).tolist()
             for _ in range(_DEEPEST):
                 node = following[node]
             return [node]

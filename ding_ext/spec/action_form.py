@@ -88,7 +88,8 @@ class ActionForm:
         if len(cells) != len(self.columns):
             raise SettingError(f"An action has a value for each of {listed(self.columns)}, and {action!r} has not.")
         form = []
-        for own, cell in zip(self.labels, cells if len(cells) == len(self.labels) else [cells], strict=True):
+        by_part: list[Any] = cells if len(cells) == len(self.labels) else [cells]
+        for own, cell in zip(self.labels, by_part, strict=True):
             try:
                 form.append(list(map(_spelled, own)).index(_spelled(cell)) if own else float(cell))
             except (TypeError, ValueError):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
@@ -68,7 +68,9 @@ class RowReader:
         except DataError:
             if self.table is None or not isinstance(rows, Mapping) or not self.table.knows(rows):
                 raise
-            lengths = {len(each) if np.iterable(each) and not isinstance(each, str) else 0 for each in rows.values()}
+            lengths = {
+                len(each) if isinstance(each, Sized) and not isinstance(each, str) else 0 for each in rows.values()
+            }
             if len(lengths) > 1 or 0 in lengths:
                 raise
             return self._checked(*self.table.read(rows, lengths.pop()))
@@ -86,8 +88,8 @@ class RowReader:
         mask = None
         if self._mask is not None:
             names = self._mask.columns
-            cells = [[each[name] for name in names] if names else each[self._mask.name] for each in records]
-            flags = [self._flags(tuple(cell) if type(cell) is list else cell) for cell in cells]
+            cells: list[Any] = [[each[name] for name in names] if names else each[self._mask.name] for each in records]
+            flags = [self._flags(tuple(cell) if isinstance(cell, list) else cell) for cell in cells]
             mask = np.array(flags, bool).reshape(len(records), len(self._labels))
         return self.table.observation(np.array(values, self.table.dtype), mask, len(records))
 

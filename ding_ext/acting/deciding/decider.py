@@ -197,7 +197,8 @@ def ids_in(rows: Any, names: Sequence[str]) -> np.ndarray | None:
     columns = [given[tidy(name)] for name in names]
     texts = [as_labels(plain(each if hasattr(each, "type") else array_of(pd.Series(each)))) for each in columns]
     ids = pc.binary_join_element_wise(*texts, ",").to_numpy(zero_copy_only=False)
-    return np.where(ids == "," * (len(names) - 1), None, ids)
+    ids[ids == "," * (len(names) - 1)] = None
+    return ids
 
 
 def _spelled(episode: Any) -> bytes:
