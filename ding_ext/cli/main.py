@@ -394,7 +394,7 @@ def collect(**options: Any) -> None:
 @commands.command()
 @click.argument("run", type=_PATH)
 @click.argument("target", type=_PATH)
-@click.option("--details", is_flag=True, help="A .pt2 file also gives `familiar` and values, as ONNX always does.")
+@click.option("--details", is_flag=True, help="Also give `familiar` and values, after the action.")
 @_CHECKPOINT
 @_run_options
 def export(**options: Any) -> None:

@@ -26,8 +26,9 @@ _LEAST_AGREEMENT = 0.9
 
 
 def export(actor: Actor, target: Path, with_details: bool = False) -> dict[str, Any]:
-    """Return the description of its inputs and outputs. ONNX has named outputs, so it always gets the details."""
-    if not (with_details or target.suffix == ".onnx") or not _is_traceable(actor):
+    """Return the description of its inputs and outputs. An ONNX file that is used by name always gets the details."""
+    is_by_name = target.suffix == ".onnx" and program.takes_columns(actor)
+    if not (with_details or is_by_name) or not _is_traceable(actor):
         return _export(actor, target, [])
     details = program.details_of(actor)
     if details[1:]:

@@ -123,7 +123,7 @@ def test_a_lone_number_acts_the_same_in_any_unit_and_in_onnx():
     with pytest.warns(OfflineWarning):
         wanted = whole.predict(later)
         np.testing.assert_allclose(scaled.action_values(0.037 * later), whole.action_values(later), atol=1e-2)
-    (found,) = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"obs": later.astype(np.float32)})
+    (found,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": later.astype(np.float32)})
     assert found.tolist() == wanted.tolist() and len(set(wanted)) == 3
 
 

@@ -91,7 +91,7 @@ def test_an_exported_chunked_flow_gives_the_same_actions_without_us():
     obs, noise = random.normal(size=(5, 3)).astype("f4"), random.normal(size=(5, 8)).astype("f4")
     expected = load_policy("run").predict(obs, noise=noise)
     succeed("export", "run", "policy.onnx"), succeed("export", "run", "policy.pt2")
-    (found,) = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"obs": obs, "noise": noise})
+    (found,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": obs, "noise": noise})
     np.testing.assert_allclose(found, expected, atol=1e-5)
     np.savez("inputs.npz", obs=obs, noise=noise)
     script = (
