@@ -24,9 +24,12 @@ _KINDS = {".csv": ",", ".tsv": "\t", ".jsonl": "", ".parquet": ""}
 
 
 def as_text(cells: Any) -> Any:
-    """A text, or an Arrow array of them, with an apostrophe before any formula. Our readers take it off again."""
+    """A text, or an Arrow array of them, with an apostrophe before any formula. Our readers take it off again.
+
+    An array may be a CSV file's column of numbers, so a number in it stays as it is.
+    """
     if isinstance(cells, str):
-        return cells if re.match(_NUMBER, cells) else re.sub(_FORMULA, r"\1'\2", cells)
+        return re.sub(_FORMULA, r"\1'\2", cells)
     content = bytes(cells.buffers()[2] or b"")
     if not any(mark in content for mark in b"=+-@"):
         return cells
