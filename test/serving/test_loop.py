@@ -43,7 +43,6 @@ def test_the_second_policy_follows_the_market(shop_run):
     new = (rows.segment == "new").to_numpy()
     assert (first[new] == "coupon").all() and (second[new] == "shipping").all() and (second[~new] == "none").all()
     truth = (shops.mean_profit(shops.AFTER, rows, second) - shops.mean_profit(shops.AFTER, rows, first)).mean()
-    print(found, reverse, truth)
     assert (found["verdict"], reverse["verdict"]) == ("better", "worse") and found["low"] < truth < found["high"]
     with Server("second", "--baseline", shop_run, "--share=0.5") as server:
         trade(100)
@@ -68,9 +67,8 @@ def test_the_second_policy_follows_the_price_of_repairs(trained):
         quick = "--set=offline.model_steps=400", "--set=offline.fqe_steps=400"
         found = succeed("evaluate", "second", "--against", first, *quick, "--json")["improvement"]
     before, after = (shops.machine_value(load_policy(run), 0.5) for run in (first, "second"))
-    print(found, before, after)
     assert before < 3 and after > 9
-    assert found["verdict"] == "better" and found["low"] - 0.5 < after - before < found["high"] + 0.5
+    assert found["verdict"] == "better" and found["low"] < after - before < found["high"]
     with Server("second") as server:
         assert "Name each row's episode in machine" in server.output
 
