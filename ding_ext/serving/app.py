@@ -2,18 +2,17 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
-from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ding_ext import limits
 from ding_ext.errors import DataError, StorageError
@@ -47,12 +46,7 @@ def app_for(decisions: Decisions, log: LogWriter, token: str | None) -> ASGIApp:
         redoc_url=None,
         lifespan=syncing,
         swagger_ui_parameters={"docExpansion": "full", "defaultModelExpandDepth": 4},
-        exception_handlers={
-            DataError: lambda _, error: JSONResponse({"detail": str(error)}, 422),
-            StorageError: lambda _, error: JSONResponse({"detail": str(error)}, 503),
-        },
     )
-    app.router.route_class = _PlainRoute
     outcomes, metrics, bodies = Outcomes(decisions), Metrics(), _Bodies()
 
     @app.post("/decide", openapi_extra=schemas.of_decide(decisions))
@@ -85,26 +79,39 @@ def app_for(decisions: Decisions, log: LogWriter, token: str | None) -> ASGIApp:
         return _response("outcomes", answers)
 
     @app.get("/health", responses={503: {"description": "The log cannot be written."}})
-    async def health(_: Request) -> Response:
+    async def health() -> Response:
         """Say whether the server can decide. It needs no token."""
         if log.fault:
             log.probe()
         return JSONResponse({"detail": log.fault}, 503) if log.fault else JSONResponse({"status": "ok"})
 
     @app.get("/metrics", summary="Metrics", response_class=Response)
-    async def prometheus(_: Request) -> Response:
+    async def prometheus() -> Response:
         """Give counts and latencies since the server started, in Prometheus's text format."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     app.add_route("/", lambda _: RedirectResponse("docs"))
-    return metrics.around(Guard(app, token))
+    return metrics.around(Guard(_with_shortcuts(app, {"/decide": decide, "/outcome": outcome}), token))
 
 
-class _PlainRoute(APIRoute):
-    """Our endpoints take the request as it is, so FastAPI need not look for their parameters each time."""
+def _with_shortcuts(app: ASGIApp, posts: Mapping[str, Callable[[Request], Awaitable[Response]]]) -> ASGIApp:
+    """FastAPI describes these endpoints, but is not asked to call them: its layers would take as long as the policy."""
 
-    def get_route_handler(self) -> Callable[..., Any]:
-        return self.endpoint
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or scope["path"] not in posts:
+            return await app(scope, receive, send)
+        try:
+            response = await posts[scope["path"]](Request(scope, receive))
+        except HTTPException as error:
+            response = JSONResponse({"detail": error.detail}, error.status_code)
+        except (DataError, StorageError) as error:
+            response = JSONResponse({"detail": str(error)}, 422 if isinstance(error, DataError) else 503)
+        except Exception:
+            await JSONResponse({"detail": "The server has a fault. Its output says more."}, 500)(scope, receive, send)
+            raise
+        await response(scope, receive, send)
+
+    return dispatch
 
 
 def _response(key: str, answers: Sequence[Answer]) -> Response:

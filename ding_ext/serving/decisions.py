@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,18 @@ class _Row(NamedTuple):
 
 def as_json(value: Any) -> str:
     return to_json(value, inf_nan_mode="null").decode()
+
+
+def _check_names(row: Mapping[str, Any]) -> None:
+    if max(map(len, row), default=0) > LONGEST_NAME:
+        raise DataError(f"A column's name has over {LONGEST_NAME} characters.")
+
+
+def _check_history(history: Any) -> None:
+    if not isinstance(history, list) or not all(isinstance(each, dict) for each in history):
+        raise DataError("A history is a list of earlier rows, oldest first.")
+    for row in history:
+        _check_names(row)
 
 
 class Decisions:
@@ -71,6 +84,8 @@ class Decisions:
 
     def __call__(self, log: LogWriter, given: Sequence[Any], history: Any = None) -> list[Answer]:
         """Give a decision or an error for each row. `history` is as for `predict`. Call it within a transaction."""
+        if history is not None:
+            _check_history(history)
         answers: list[Answer] = [{}] * len(given)
         rounds: list[list[_Row]] = [[]]
         seen: Counter[str] = Counter()
@@ -104,12 +119,11 @@ class Decisions:
         if not isinstance(row, dict):
             raise DataError(f"A row is an object with a key for each column, not {as_json(row):.40}.")
         history = row.pop(HISTORY, None) if self.takes_history else None
-        if history is not None and not (isinstance(history, list) and all(isinstance(each, dict) for each in history)):
-            raise DataError("A row's history is a list of earlier rows, oldest first.")
+        if history is not None:
+            _check_history(history)
         if len(to_json(row)) > self._most_bytes:
             raise DataError(limits.ROW_BYTES.refusal("The row has over {} bytes."))
-        if max(map(len, itertools.chain(row, *history or ())), default=0) > LONGEST_NAME:
-            raise DataError(f"A column's name has over {LONGEST_NAME} characters.")
+        _check_names(row)
         return _Row(place, row, self._episode(row), history)
 
     def _episode(self, row: Mapping[str, Any]) -> str | None:
@@ -144,7 +158,7 @@ class Decisions:
             if place in found.errors:
                 continue
             features, policy = as_json(self._cells(row.cells, found.observation, place)), self.policies[arm]
-            logged = propensity if self.decider.logs_propensity else None
+            logged = propensity if self.decider.logs_propensity and 0 < propensity < math.inf else None
             allowed = allowed and as_json(allowed)
             decisions.append(Decision(policy, row.episode, features, allowed, as_json(action), logged, familiar, odds))
             answers[place] = {"id": "", "action": action, "propensity": propensity, "familiar": familiar}

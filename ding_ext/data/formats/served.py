@@ -20,6 +20,8 @@ APPLICATION_ID = int.from_bytes(b"dext", "big")
 REWARD, TERMINATED, TRUNCATED, NEXT_OBS = "reward", "terminated", "truncated", "next_obs"
 #: The further column that says which policy made each decision.
 POLICY_ID = "policy_id"
+#: How far below a path served logs are looked for. Another dataset may have very many folders.
+_DEEPEST = 2
 TABLES = f"""
 BEGIN;
 PRAGMA application_id = {APPLICATION_ID};
@@ -95,7 +97,8 @@ def present_time(paths: Paths) -> float | None:
     times = []
     with suppress(OSError, DataError, sqlite3.Error):  # loading them says what is wrong
         for place in located(paths):
-            for database in place.rglob(DATABASE) if isinstance(place, Path) and place.is_dir() else ():
+            depths = range(_DEEPEST + 1) if isinstance(place, Path) and place.is_dir() else ()
+            for database in (each for depth in depths for each in Path(str(place)).glob("*/" * depth + DATABASE)):
                 with opened(database.parent) as connection:
                     times.append(last_time(connection))
     return max(times, default=None)
