@@ -52,8 +52,6 @@ class Client:
         return self.request("GET", path, headers=headers)
 
     def post(self, path, content, **headers):
-        self._connection.close() if time.monotonic() - getattr(self, "_used", 0) > 2 else None
-        self._used = time.monotonic()  # the server drops a connection that is idle
         return self.request("POST", path, json.dumps(content).encode(), {**JSON, **headers})
 
     def decide(self, rows, **more):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
 _SHORTEST_TOKEN = 16
+#: Longer than a proxy keeps an idle connection, so that none is closed just as a request comes.
+_IDLE_SECONDS = 620
 
 
 def serve(run: Path, host: str, port: int, log: Path | None, baseline: str | None, **flags: Any) -> None:
@@ -92,7 +94,8 @@ def run_server(app: ASGIApp, listener: socket.socket) -> None:
     import uvicorn
 
     options: dict[str, Any] = dict(http="h11", ws="none", log_level="error", access_log=False, proxy_headers=False)
-    config = uvicorn.Config(app, **options, server_header=False, timeout_graceful_shutdown=limits.BODY_WAIT.value + 5)
+    options.update(timeout_keep_alive=_IDLE_SECONDS, timeout_graceful_shutdown=limits.BODY_WAIT.value + 5)
+    config = uvicorn.Config(app, **options, server_header=False)
     config.load()
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a request

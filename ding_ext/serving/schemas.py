@@ -96,6 +96,9 @@ def _row(decisions: Decisions) -> tuple[Schema, dict[str, Any]]:
         features = [Feature(name.removeprefix("obs/"), tuple(shape)) for name, shape in processor.obs_shapes.items()]
     bounds = dict(zip(ranges.names, zip(ranges.low.tolist(), ranges.high.tolist(), strict=True), strict=True))
     columns = {each.name: _feature(each, *bounds.get(each.name, (-np.inf, np.inf))) for each in features}
+    if spec.table and (frames := processor.frames) > 1:
+        stacked = _typed("array", "The last frames, oldest first.", minItems=frames, maxItems=frames)
+        columns = {name: ({**stacked, "items": each}, [shown] * frames) for name, (each, shown) in columns.items()}
     if spec.mask is not None and spec.has_mask_column:
         columns.update(_mask(spec.mask, decisions.actor.labels))
     optional = {each.name for each in features if each.gaps}
