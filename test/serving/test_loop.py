@@ -12,7 +12,8 @@ import numpy as np
 import psutil
 import pytest
 import shops
-from commands import succeed
+from commands import call, succeed
+from jobs import ding_ext
 from served import Client, Server, query, read
 
 from ding_ext import load_policy
@@ -139,7 +140,6 @@ def test_nothing_answered_is_lost_or_doubled_by_kills_or_a_full_disk(shop_run):
     joined = "decisions LEFT JOIN outcomes ON decision = decisions.number"
     logged = query("served", f"SELECT features, id, action, propensity, value FROM {joined}")
     found = {json.loads(row)["serial"]: (key, json.loads(action), *rest) for row, key, action, *rest in logged}
-    print(statuses, len(answered), len(found))
     assert len(found) == len(logged) and {serial: found[serial] for serial in answered} == answered
     assert all(found[each][-1] is None and int(each[0]) % 2 == 0 for each in found.keys() - answered.keys())
     assert query("served", "PRAGMA integrity_check") == [("ok",)]
@@ -158,6 +158,24 @@ def test_memory_stays_level_over_a_million_decisions(shop_run):
             server.report([{"id": each["id"], "reward": 1} for each in server.decide(rows)[::20]])
             sizes.append(psutil.Process(server.process.pid).memory_info().rss / 2**20)
         assert (server.log / "served.sqlite-wal").stat().st_size < 2**24
-    print(sizes[::50], sizes[-1], server.output, (server.log / "served.sqlite").stat().st_size)
     assert query("served", "SELECT count(*) FROM decisions") == [(1_000_000,)]
     assert max(sizes[-50:]) - max(sizes[50:100]) < 5
+
+
+def test_all_the_processes_of_a_command_read_the_same_rows_of_a_growing_log(shop_run):
+    def trade(count):
+        answers = server.decide(shops.visitors(random, count).to_dict("records"))
+        server.report([{"id": each["id"], "reward": random.normal()} for each in answers])
+
+    random = np.random.default_rng(0)
+    flags = "--data=served", "--steps=2", "--set=offline.fqe_steps=2"
+    sweep = "sweep", *flags, "--policy=discrete_linear", "--out=sweep", "--missing-reward=0"
+    commands = [("train", *flags, "--out=chosen"), ("train", *flags, "--policy=bc", "--learners=2"), sweep, sweep]
+    with Server(shop_run, "--explore=0.5") as server:
+        trade(200)
+        for arguments in commands:
+            with ding_ext(*arguments) as command:
+                command.wait_until(lambda: trade(1) or not command.alive(), 500)
+                assert command.wait() == 0, command.output
+    for run in ("chosen", "runs/bc-served-seed0", "sweep/discrete_linear-seed0"):
+        assert "as it stood earlier" in call("evaluate", run)[2]
