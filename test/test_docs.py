@@ -1,5 +1,6 @@
 """The docs' code runs, and the examples do what they say."""
 
+import ast
 import re
 import runpy
 import subprocess
@@ -96,3 +97,19 @@ def test_help_and_reading_start_without_di_engine(pendulum_log):
             r"\| +(\S+)\n", subprocess.run(command, capture_output=True, text=True, check=True).stderr
         )
         assert "click" in imported and absent not in imported
+
+
+@pytest.mark.slow
+def test_the_plants_walk_through(monkeypatch, capsys):
+    said = {}
+    for block in re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/plants.md").read_text().replace("\\\n", "")):
+        for program, *arguments in map(str.split, block.splitlines()):
+            if program == "ding-ext":
+                said[arguments[0]] = succeed(*arguments)
+            else:
+                monkeypatch.setattr(sys, "argv", arguments[1:])
+                runpy.run_path(str(ROOT / f"{arguments[1].replace('.', '/')}.py"), run_name="__main__")
+    assert "Verdict: better" in said["train"] and "Verdict: better" in said["evaluate"]
+    operators, own, engineer = map(ast.literal_eval, re.findall(r"{.*}", capsys.readouterr().out))
+    assert own["too_wet"] <= 0.02 < operators["too_wet"]
+    assert own["profit"] - operators["profit"] > 0.7 * (engineer["profit"] - operators["profit"])

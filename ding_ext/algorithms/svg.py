@@ -219,11 +219,10 @@ class SVG(Algorithm):
         self.step(self.optimizer_critic, critic_loss, max_norm=10.0)
         by_step = {"rollout_reward": rollout.reward, "disagreement": rollout.disagreement, "excess": rollout.excess}
         means = {name: (share * each).sum() for name, each in {**by_step, "divergence": divergence}.items()}
-        if rollout.limited is not None:
-            if self.every(_CONTROL_EVERY):
-                ensemble.control_limits(self.averaged.greedy, learn.horizon, learn.limit_margin)
-            for name, values in (("limited", ensemble.limited_means), ("price", ensemble.prices)):
-                means.update({f"{name}_{place}": each for place, each in enumerate(values.clone())})
+        if rollout.limited is not None and self.every(_CONTROL_EVERY):
+            limited = ensemble.control_limits(self.averaged.greedy, learn.horizon, learn.limit_margin)
+            for name, each in (("limited", limited), ("price", ensemble.prices)):
+                means.update({f"{name}_{place}": value for place, value in enumerate(each)})
         return with_total({"actor_loss": actor_loss, "critic_loss": critic_loss, **means})
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor | None:

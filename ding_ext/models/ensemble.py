@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.errors import DataError
+from ding_ext.models.behaviour import Numbers
 from ding_ext.models.dynamics import MEMBERS, Dynamics, Outputs, Steps
 from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import Stages
@@ -111,6 +112,9 @@ class Ensemble:
         if not (counted := (data.episode_weights > 0) & (data.episode_lengths > 0)).any():
             raise DataError("All weights are 0, so nothing would be learned.")
         log = EncodedLog(replace(data, episode_numbers=data.episode_numbers[counted]), processor, labels)
+        if processor.actions.label_counts:  # in the policy's own form, which spares a rollout decoding and encoding it
+            log.steps = log.steps._replace(action=log.actions.encode(log.steps.action))
+            log.actions = Numbers(log.steps.action)
         history, rows = log.history(processor.history), log.weights > 0
         steps, count = log.with_history(history).at(rows), int(rows.sum())
         self.dynamics = _Differentiable(history, log.rewards, log.coding.irregular, steps, default_width(count))
@@ -176,35 +180,30 @@ class Ensemble:
         return Rollout._make(None if each is None else each[:, :rows] for each in self._played(act, place, steps)[0])
 
     @property
-    def prices(self) -> Tensor | None:
-        """(limits,) what to take off the reward for one unit of each limited column; None with no limit."""
-        return None if self._limits is None else self.reward_unit * self._limits.multipliers.prices
+    def prices(self) -> Tensor:
+        """(limits,) what to take off the reward for one unit of each limited column."""
+        return self._places[0, :0] if self._limits is None else self.reward_unit * self._limits.multipliers.prices
 
     @torch.no_grad()
-    def control_limits(self, act: Act, steps: int, margin: float) -> None:
-        """Play `act` for some more steps of whole episodes, and move the `prices` by how well it keeps the limits.
+    def control_limits(self, act: Act, steps: int, margin: float) -> Tensor:
+        """Play `act` for some more steps of whole episodes, move the `prices`, and return the columns' means a step.
 
         Short rollouts from logged states would show the logging policy's habits, and not where this one settles.
         """
         if (limits := self._limits) is None:
-            return
+            return self.prices
         first, is_over = _drawn(self._first_weights, _ONGOING), limits.steps_left <= 0
         steps_left = self._lengths[first].where(is_over, limits.steps_left)
         played, place = self._played(act, self._places[first].where(is_over[:, None], limits.places), steps)
+        assert played.limited is not None
         survives = torch.cat([torch.ones_like(played.reward[:1]), 1 - played.termination]).cumprod(0)
         alive = survives[:-1] * (torch.arange(steps, device=place.device)[:, None] < steps_left)
-        totals, counts = (
-            each.reshape(-1, MEMBERS, each.shape[-1]).sum(0)
-            for each in (alive[..., None] * played.limited, alive[..., None])
-        )
-        limits.multipliers.update(totals / counts, margin)
+        alive = alive.view(-1, MEMBERS, 1)
+        means = (alive * played.limited.reshape(len(alive), MEMBERS, -1)).sum(0) / alive.sum(0)
+        limits.multipliers.update(means, margin)
         limits.places.copy_(place)
         limits.steps_left.copy_((steps_left - steps) * (torch.rand_like(steps_left) < survives[-1]))
-
-    @property
-    def limited_means(self) -> Tensor | None:
-        """(limits,) each limited column's mean a step, in the latest steps of `control_limits`."""
-        return None if self._limits is None else self._limits.multipliers.mean
+        return means.mean(0)
 
     def _played(self, act: Act, place: Tensor, steps: int) -> tuple[Rollout, Tensor]:
         """Also return the places that it ends at."""
@@ -215,7 +214,7 @@ class Ensemble:
         taken, moves, disagreement = [], [], None
         for step in range(steps):
             action = logged = act(*seen[-1])
-            if action.is_floating_point():
+            if action.is_floating_point() and not self._processor.actions.label_counts:
                 logged = self._processor.actions.decode(action).reshape(len(state), -1)
             after, *outcomes = self.dynamics.step(state, logged, self._safe, compare=not step % _COMPARE_EVERY)
             disagreement = disagreement if step % _COMPARE_EVERY else outcomes.pop()

@@ -38,8 +38,7 @@ class Multipliers(nn.Module):
         """`means` are a new measurement by each member, (MEMBERS, limits). `margin` is in standard errors."""
         self.mean.lerp_(means.mean(0), _FAST)
         self.departures.lerp_(means - means.mean(0), _SLOW)
-        # Each member lacks one fold of the log, so this is the jackknife's variance.
-        variance = (MEMBERS - 1) * self.departures.square().mean(0)
+        variance = self.departures.square().sum(0) / (MEMBERS - 1)
         reserve = (margin * (variance + self.shared_error.square()).sqrt()).minimum(_WIDEST * self.room)
         unit = (self.room - reserve).clamp(self.std / 1000, self.std)
         error = ((self.mean + reserve - self.most) / unit).clamp(-_LARGEST_ERROR, _LARGEST_ERROR)

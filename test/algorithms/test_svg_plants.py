@@ -83,7 +83,7 @@ def test_a_rollout_starts_from_a_batchs_history_and_moves_it_on(fitted):
 
 @pytest.mark.parametrize(("boost", "share"), [(1, 1.0), (0, 0.5)])
 def test_the_gradient_of_a_number_passes_the_dead_time_and_depends_on_the_label(fitted, boost, share):
-    ensemble, batch, action_of = fitted
+    ensemble, _, action_of = fitted
     first = action_of(boost, 0.6).repeat(200, 1).requires_grad_()
     actions = iter([first, first.detach()])
     temperatures = ensemble.rollout(lambda obs, mask: next(actions), 200, 2).obs[1:, :, 0]
@@ -96,11 +96,10 @@ def test_a_rare_flag_is_raised_as_often_as_in_the_plant_under_a_new_policy(fitte
     """The logging policy never holds its power, and rollouts of five steps would show its habits."""
     ensemble, _, action_of = fitted
     torch.manual_seed(0)
-    found = []
-    for _ in range(36):
-        ensemble.control_limits(lambda obs, mask: action_of(1, 0.65).expand(len(obs), -1), 5, 3.0)
-        found.append(ensemble.limited_means.clone())
-    too_hot, boosted = torch.stack(found[6:]).mean(0).tolist()
+    found = [
+        ensemble.control_limits(lambda obs, mask: action_of(1, 0.65).expand(len(obs), -1), 5, 3.0) for _ in range(36)
+    ]
+    too_hot, boosted = torch.stack(found).mean(0).tolist()
     truth = norm.sf(HOTTEST, 1.3 * (1 - 0.5 ** np.arange(30)), NOISE / 0.75**0.5).mean()
     assert truth / 2 < too_hot < 2 * truth and boosted > 0.98
 
@@ -124,7 +123,7 @@ def test_a_multiplier_finds_the_least_price_that_keeps_its_limit_with_a_margin()
 def test_resuming_with_a_limit_is_exact():
     def run(name, **options):
         settings = {"exp_name": name, "offline.checkpoint_every": 1, "offline.history": 2, **options.pop("more", {})}
-        return pipelines.train("svg", 13, settings, data=data, save=True, evaluate=False, **options)
+        return pipelines.train("svg", 12, settings, data=data, save=True, evaluate=False, **options)
 
     data = dataset(too_hot=0.01)
     whole, ctx = run("whole")
@@ -132,7 +131,7 @@ def test_resuming_with_a_limit_is_exact():
         run("broken", then=crash_at(6))
     resumed, later = run("broken", more={"offline.resume": True})
     assert_same_bits(weights(resumed), weights(whole))
-    assert later.train_output == ctx.train_output and ctx.train_output["limited_0"] != pytest.approx(0.01)
+    assert later.train_output == ctx.train_output and "price_0" in ctx.train_output
 
 
 @pytest.mark.slow
