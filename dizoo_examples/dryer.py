@@ -32,7 +32,8 @@ def profit(tariff: pd.Series, tonnes: np.ndarray, burner: np.ndarray) -> np.ndar
 
 def play(controller: Controller, dryers: int = 80, steps: int = 288, seed: int = 0) -> pd.DataFrame:
     """A row for each dryer and ten minutes. How well the air dries drifts with the weather, which nobody logs."""
-    random, log = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    log: list[pd.DataFrame] = []
     inlet, outlet, weather = random.normal([22, 13.5, 1], [1.5, 0.3, 0.04], (dryers, 3)).T
     peak, on_the_belt = random.random(dryers) < 0.5, [outlet] * DEAD_TIME
     for step in range(steps):
@@ -53,7 +54,8 @@ def play(controller: Controller, dryers: int = 80, steps: int = 288, seed: int =
 
 def operators(seed: int = 0) -> Controller:
     """Each shift has its own belt speed and its own aim, and sets the burner roughly by the inlet's moisture."""
-    random, shift = np.random.default_rng([seed, 1]), {}
+    random = np.random.default_rng([seed, 1])
+    shift: dict[str, np.ndarray] = {}
 
     def control(rows: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
         changes = random.random(len(rows)) < (1 / 24 if len(earlier) else 1)

@@ -246,6 +246,7 @@ def lambda_returns(reward: Tensor, discount: Tensor, values: Tensor, log_prob: T
 
 
 class SVGAdapter(Adapter, of=SVG):
+    algorithm: SVG
     offline_defaults = {"steps": 2500}
     reward_scaling = "standardise"
     takes_mixed = True

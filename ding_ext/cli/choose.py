@@ -184,7 +184,8 @@ class _Contest:
         except EXPECTED as error:
             return self._fail(trial, message_of(error))
         self._scored[trial.name] = found
-        gain = f": improvement {wording.with_interval(found[-1].result, '+')}" * (found[-1].result.value is not None)
+        result = found[-1].result
+        gain = "" if result.value is None else f": improvement {wording.for_choice(result, result, '+')}"
         print_lines([f"  {trial.title}, after {found[-1].train_iter:,} updates{gain}"])
         self._decide_races()
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import re
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ding_ext.algorithms import BUILT_IN
-from ding_ext.cli import console
-from ding_ext.data.formats.addresses import SCHEME, hidden, is_address, remember
+from ding_ext.cli import console, options
+from ding_ext.data.formats.addresses import SCHEME, hidden, remember
 from ding_ext.data.formats.paths import located
 from ding_ext.errors import SettingError
 
@@ -29,121 +27,23 @@ def commands() -> None:
     """Offline reinforcement learning with DI-engine."""
 
 
-def _mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str | list[str]]:
-    mapping: dict[str, str | list[str]] = {}
-    for pair in pairs:
-        role, _equals, names = pair.partition("=")
-        if role.strip() in mapping:
-            raise click.BadParameter(f"{role.strip()} is mapped twice. List several columns as {role.strip()}=A,B.")
-        if not names:
-            raise click.BadParameter(f"{pair!r} is not ROLE=NAME, such as reward=profit or obs=x,y,speed.")
-        mapping[role.strip()] = [name.strip() for name in names.split(",")] if "," in names else names.strip()
-    return mapping
-
-
-def _limits(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, float]:
-    limits: dict[str, float] = {}
-    for pair in pairs:
-        name, _equals, most = (each.strip() for each in pair.rpartition("="))
-        if name.endswith(">"):
-            raise click.BadParameter(f"{pair!r} is a least value. Limit a column that has the opposite sign.")
-        try:
-            value = float(most[:-1]) / 100 if most.endswith("%") else float(most)
-        except ValueError:
-            value = math.nan
-        if not (name := name.removesuffix("<").strip()) or not math.isfinite(value):
-            raise click.BadParameter(f"{pair!r} is not COLUMN=MOST, such as too_hot=0.01.")
-        if name in limits:
-            raise click.BadParameter(f"{name} is limited twice.")
-        limits[name] = value
-    return limits
-
-
-def _shares(_: click.Context, __: click.Parameter, text: str | None) -> list[float] | None:
-    """As proportions, so that 80%,20% and 4:1 are 0.8,0.2."""
-    try:
-        return None if text is None else [float(each) for each in re.split(r"[%\s]*[,;:]", text.strip(" %[]"))]
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not a list of shares, such as 0.5,0.5.") from None
-
-
-def _reading_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets `trust_pickle`, and as `reading` those of the other settings that the user has given."""
-
-    @click.option(
-        "--column",
-        "columns",
-        multiple=True,
-        metavar="ROLE=NAME",
-        callback=_mapping,
-        help="Say which of a table's columns is which, such as obs=x,y,speed, cost=price or action_mask=allowed.",
-    )
-    @click.option(
-        "--limit",
-        "limits",
-        multiple=True,
-        metavar="COLUMN=MOST",
-        callback=_limits,
-        help="The column's mean a step is to stay at or under MOST, such as too_hot=0.01.",
-    )
-    @click.option("--time-limit", type=click.IntRange(1), metavar="N", help="Episodes of N steps are truncated.")
-    @click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads.")
-    @click.option("--subset", metavar="NAME", help="A workbook's sheet, a robomimic split, or an RLlib log's policy.")
-    @click.option("--query", metavar="SQL", help="A database's table, or a SELECT statement.")
-    @click.option("--ends", type=click.Choice(["terminated", "truncated"]), help="Where the log leaves that open.")
-    @click.option("--lagged/--not-lagged", default=None, help="Each row holds the action and reward that led to it.")
-    @click.option("--bandit", flag_value=True, default=None, help="Each row is a decision of its own.")
-    @click.option("--missing-reward", type=float, metavar="R", help="The reward of a served decision with no outcome.")
-    @click.option("--trust-pickle", is_flag=True, help="Let a pickle run its code, and HDF5 open other files.")
-    @functools.wraps(command)
-    def gathered(**flags: Any) -> None:
-        from ding_ext.settings import Reading
-
-        reading = {name: flags.pop(name, None) for name in Reading.model_fields}
-        command(reading={name: value for name, value in reading.items() if value not in (None, {})}, **flags)
-
-    return gathered
-
-
-class _LocalPath(click.Path):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if is_address(str(value)):
-            self.fail(f"{value} is an address. Only logs are read from one; name a path on this machine.", param, ctx)
-        return super().convert(value, param, ctx)
-
-
-_PATH = _LocalPath(path_type=Path)
-_LOG = click.option(
-    "--data", metavar="PATH", multiple=True, help="The log: a file, folder, glob, address or Minari id."
-)
-_OTHER_LOG = click.option(
-    "--data", metavar="PATH", multiple=True, help="A log to score on, read as the run's.  [default: held-out episodes]"
-)
-_IMPORTS = click.option(
-    "--import", "imports", multiple=True, metavar="MODULE", help="A Python module that the run may import."
-)
-_JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-_DEVICE = click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
-    default="auto",
-    help="auto (the default) takes a GPU if there is one.",
-)
-
-
 @commands.command()
 @click.argument("config", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@_LOG
-@click.option("--mix", metavar="A,B", callback=_shares, help="Each --data's share of every batch, such as 0.5,0.5.")
+@options.log
+@click.option(
+    "--mix", metavar="A,B", callback=options.shares, help="Each --data's share of every batch, such as 0.5,0.5."
+)
 @click.option("--policy", metavar="TYPE", help=f"{', '.join(BUILT_IN)}, or your own.  [default: it chooses]")
-@_IMPORTS
+@options.imports
 @click.option("--env", metavar="ID", help="A Gymnasium id or module:function, to play episodes when evaluating.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
 @click.option("--history", type=click.IntRange(0), metavar="N", help="The policy also sees its last N steps.")
 @click.option("--online-steps", type=click.IntRange(1), metavar="N", help="Then learn from N steps taken in --env.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
-@click.option("--out", metavar="RUN", type=_LocalPath(), help="The run's folder.  [default: runs/POLICY-DATA-seedN]")
-@_DEVICE
+@click.option(
+    "--out", metavar="RUN", type=options.LocalPath(), help="The run's folder.  [default: runs/POLICY-DATA-seedN]"
+)
+@options.device
 @click.option("--learners", type=click.IntRange(1), metavar="N", default=1, help="Learner processes.")
 @click.option("--evaluators", type=click.IntRange(0), metavar="N", default=0, help="Evaluator processes.")
 @click.option("--fetchers", type=click.IntRange(0), metavar="N", default=0, help="Fetcher processes.")
@@ -152,7 +52,7 @@ _DEVICE = click.option(
 @click.option("--resume", is_flag=True, help="Go on from the run's newest checkpoint.")
 @click.option("--init-from", metavar="RUN[:CHECKPOINT]", help="Start a new run from that one's weights and spec.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any setting, such as policy.nstep=3.")
-@_reading_options
+@options.reading
 def train(learners: int, evaluators: int, fetchers: int, collectors: int, **flags: Any) -> None:
     """Train a policy on a log.
 
@@ -167,9 +67,9 @@ def train(learners: int, evaluators: int, fetchers: int, collectors: int, **flag
 
 @commands.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.argument("target", type=_PATH)
+@click.argument("target", type=options.PATH)
 @click.option("--format", "kind", type=click.Choice(["ding_ext", "minari"]), default="ding_ext", show_default=True)
-@_reading_options
+@options.reading
 def convert(sources: tuple[str, ...], target: Path, kind: str, reading: dict[str, Any], trust_pickle: bool) -> None:
     """Write a log as a new folder.
 
@@ -183,23 +83,9 @@ def convert(sources: tuple[str, ...], target: Path, kind: str, reading: dict[str
     print(console.printable(f"Wrote {written} to {target}."))
 
 
-_IMPORT = click.option(
-    "--import",
-    multiple=True,
-    metavar="MODULE",
-    expose_value=False,
-    callback=lambda _, __, names: console.import_own(names),
-    help="A Python module that defines the policy.",
-)
-
-
-def _run_options(command: Callable[..., None]) -> Callable[..., None]:
-    return click.option("--module", metavar="ID", help="One of a run's several policies.")(_IMPORT(command))
-
-
 @commands.command()
 @click.argument("policy", required=False)
-@_IMPORT
+@options.importing
 def settings(policy: str | None) -> None:
     """List the algorithms and the settings of every run, or with POLICY its own settings."""
     console.import_di_engine()
@@ -235,39 +121,20 @@ def _assessor(runs: Sequence[Path], flags: dict[str, Any], sweeps: bool = False)
     return Assessor(logs, overrides, console.uses_cuda(flags.pop("device", "cpu")), against=against)
 
 
-_AGAINST = click.option(
-    "--against",
-    metavar="RUN|ACTION|MODULE:FUNCTION",
-    help="Compare with another run, a constant action or a function.  [default: the log]",
-)
-
-_CHECKPOINT = click.option(
-    "--checkpoint", metavar="NAME", default="final", help="Which checkpoint: final (the default), best, or iteration_N."
-)
-
-
-def _objective_options(command: Callable[..., None]) -> Callable[..., None]:
-    steps = click.option(
-        "--horizon", type=click.IntRange(1), metavar="N", help="Steps to count.  [default: an episode's]"
-    )
-    usual = "[default: the policy's; 1 for episodes of over 300 steps]"
-    return steps(click.option("--discount", type=click.FloatRange(0, 1), metavar="G", help=usual)(command))
-
-
 @commands.command()
-@click.argument("run", type=_PATH)
-@_OTHER_LOG
-@_CHECKPOINT
+@click.argument("run", type=options.PATH)
+@options.other_log
+@options.checkpoint
 @click.option("--all", "every", is_flag=True, help="Rank all the run's checkpoints.")
 @click.option("--by", metavar="METRIC", help="What to rank them by, such as fqe or td_error.")
-@_AGAINST
+@options.against
 @click.option("--verbose", is_flag=True, help="Also print the single estimates and the held-out metrics.")
-@_JSON
+@options.as_json
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Such as offline.eval_mode=exploration.")
-@_objective_options
-@_DEVICE
-@_run_options
-@_reading_options
+@options.objective
+@options.device
+@options.of_run
+@options.reading
 def evaluate(run: Path, **flags: Any) -> None:
     """Say whether a trained policy beats its log, with no environment."""
     assessor = _assessor([run], flags)
@@ -278,11 +145,13 @@ def evaluate(run: Path, **flags: Any) -> None:
 
 @commands.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@click.option("--against", type=_PATH, metavar="RUN", help="Also check for drift, and the reward against its verdict.")
-@_CHECKPOINT
-@_JSON
-@_run_options
-@_reading_options
+@click.option(
+    "--against", type=options.PATH, metavar="RUN", help="Also check for drift, and the reward against its verdict."
+)
+@options.checkpoint
+@options.as_json
+@options.of_run
+@options.reading
 def inspect(paths: tuple[str, ...], **flags: Any) -> None:
     """Say what a log holds, and what looks wrong in it."""
     located(paths)
@@ -293,14 +162,14 @@ def inspect(paths: tuple[str, ...], **flags: Any) -> None:
 
 
 @commands.command()
-@click.argument("run", type=_PATH)
+@click.argument("run", type=options.PATH)
 @click.argument("rows")
 @click.option("--row", "chosen", type=click.IntRange(0), multiple=True, metavar="N", help="From 0.  [default: all]")
 @click.option("--data", metavar="PATH", multiple=True, help="The log to compare with.  [default: the run's]")
-@_CHECKPOINT
-@_JSON
-@_run_options
-@_reading_options
+@options.checkpoint
+@options.as_json
+@options.of_run
+@options.reading
 def explain(run: Path, rows: str, **flags: Any) -> None:
     """Say why a policy chooses what it does for the rows of a table."""
     located([rows])
@@ -311,14 +180,14 @@ def explain(run: Path, rows: str, **flags: Any) -> None:
 
 
 @commands.command()
-@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=_PATH)
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=options.PATH)
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: report.html in the first RUN]")
-@_OTHER_LOG
-@_AGAINST
-@_objective_options
-@_DEVICE
-@_IMPORT
-@_reading_options
+@options.other_log
+@options.against
+@options.objective
+@options.device
+@options.importing
+@options.reading
 def report(runs: tuple[Path, ...], out: Path | None, **flags: Any) -> None:
     """Write one HTML page with the verdict, what the policy would do, and the curves.
 
@@ -331,7 +200,7 @@ def report(runs: tuple[Path, ...], out: Path | None, **flags: Any) -> None:
 
 
 @commands.command()
-@_LOG
+@options.log
 @click.option("--policy", "policies", metavar="A,B", multiple=True, help="[default: a small grid for this kind of log]")
 @click.option("--grid", metavar="[POLICY:]KEY=A,B", multiple=True, help="Values to try, such as expectile=0.7,0.9.")
 @click.option("--seeds", type=click.IntRange(1), metavar="N", help="Runs of each, seeded 0 to N-1.  [default: 1]")
@@ -346,14 +215,14 @@ def report(runs: tuple[Path, ...], out: Path | None, **flags: Any) -> None:
     metavar="N",
     help="To play in all, or in each evaluation of a benchmark.  [default: 5 for each candidate, or 10]",
 )
-@_objective_options
-@click.option("--out", metavar="FOLDER", type=_PATH, help="[default: runs/sweep-DATA]")
+@options.objective
+@click.option("--out", metavar="FOLDER", type=options.PATH, help="[default: runs/sweep-DATA]")
 @click.option("--resume", is_flag=True, help="Go on with the sweep in --out, without giving its flags again.")
 @click.option("--jobs", type=click.IntRange(1), metavar="N", help="Runs at a time.  [default: the cores or GPUs]")
-@_JSON
-@_IMPORTS
-@_DEVICE
-@_reading_options
+@options.as_json
+@options.imports
+@options.device
+@options.reading
 def sweep(**flags: Any) -> None:
     """Train many policies on a log, rank them and name one.
 
@@ -367,16 +236,16 @@ def sweep(**flags: Any) -> None:
 
 @commands.command()
 @click.argument("env")
-@click.argument("target", type=_PATH)
+@click.argument("target", type=options.PATH)
 @click.option("--episodes", type=click.IntRange(1), metavar="N", help="[default: 100]")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Record exactly N steps instead.")
-@click.option("--policy", "run", type=_PATH, metavar="RUN", help="A trained policy.  [default: random actions]")
-@_CHECKPOINT
+@click.option("--policy", "run", type=options.PATH, metavar="RUN", help="A trained policy.  [default: random actions]")
+@options.checkpoint
 @click.option("--noise", type=float, help="The chance of a random action, or a Gaussian's spread.")
 @click.option("--explore", is_flag=True, help="Draw from the policy's own distribution.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0)
-@_run_options
-def collect(**options: Any) -> None:
+@options.of_run
+def collect(**flags: Any) -> None:
     """Record a log from a Gymnasium environment, with its action probabilities.
 
     TARGET is a new .hdf5 or .npz file, or else a new folder in our own format.
@@ -384,76 +253,63 @@ def collect(**options: Any) -> None:
     from ding_ext.run.layout import described
 
     console.limit_threads(1)
-    if options["run"] is not None and not options["run"].is_file():
-        described(options["run"])
+    if flags["run"] is not None and not flags["run"].is_file():
+        described(flags["run"])
     from ding_ext.cli.collect import collect
 
-    collect(**options)
+    collect(**flags)
 
 
 @commands.command()
-@click.argument("run", type=_PATH)
-@click.argument("target", type=_PATH)
+@click.argument("run", type=options.PATH)
+@click.argument("target", type=options.PATH)
 @click.option("--details", is_flag=True, help="Also give `familiar` and values, after the action.")
-@_CHECKPOINT
-@_run_options
-def export(**options: Any) -> None:
+@options.checkpoint
+@options.of_run
+def export(**flags: Any) -> None:
     """Write the greedy policy, scaling included, to run without DI-engine.
 
     TARGET is a new .onnx file, or a .pt2 file for torch.export.load.
     """
     from ding_ext.cli.export import export
 
-    export(**options)
-
-
-def _deciding_options(command: Callable[..., None]) -> Callable[..., None]:
-    chance = click.FloatRange(0, 1)
-    for option in (
-        click.option("--share", type=chance, metavar="S", help="RUN's share of the rows or episodes."),
-        click.option("--baseline", metavar="RUN[:CHECKPOINT]", help="Another policy, which decides all but --share."),
-        click.option("--fallback", default="clone", help="For unfamiliar rows: clone, policy, error or an action."),
-        click.option("--seed", type=click.IntRange(0), metavar="N", help="Repeats the draws.  [default: new ones]"),
-        click.option("--explore", type=chance, metavar="P", default=0.0, help="The chance of a random action."),
-    ):
-        command = option(command)
-    return command
+    export(**flags)
 
 
 @commands.command()
-@click.argument("run", type=_PATH)
+@click.argument("run", type=options.PATH)
 @click.argument("source", metavar="IN")
-@click.argument("target", metavar="OUT", type=_PATH)
-@_deciding_options
+@click.argument("target", metavar="OUT", type=options.PATH)
+@options.deciding
 @click.option("--episode", metavar="COLUMN", help="Rows with one id here get one policy.  [default: the log's column]")
 @click.option("--keep", metavar="A,B", multiple=True, help="Columns to copy, or *.  [default: all but the features]")
 @click.option("--subset", metavar="NAME", help="A workbook's sheet.")
 @click.option("--query", metavar="SQL", help="A database's table, or a SELECT statement.")
-@_CHECKPOINT
-@_run_options
-def predict(**options: Any) -> None:
+@options.checkpoint
+@options.of_run
+def predict(**flags: Any) -> None:
     """Decide for each row of a table, of any size.
 
     OUT is a new .csv, .tsv, .jsonl or .parquet file, with each row's ids, action and propensity.
     """
     from ding_ext.cli.predict import predict
 
-    predict(**options)
+    predict(**flags)
 
 
 @commands.command()
-@click.argument("run", type=_PATH)
+@click.argument("run", type=options.PATH)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs DING_EXT_TOKEN.")
-@click.option("--log", type=_PATH, metavar="FOLDER", help="Where decisions go.  [default: runs/served-RUN]")
-@_deciding_options
-@_CHECKPOINT
-@_run_options
-def serve(**options: Any) -> None:
+@click.option("--log", type=options.PATH, metavar="FOLDER", help="Where decisions go.  [default: runs/served-RUN]")
+@options.deciding
+@options.checkpoint
+@options.of_run
+def serve(**flags: Any) -> None:
     """Decide over HTTP, and log decisions and outcomes for the next policy."""
     from ding_ext.cli.serve import serve
 
-    serve(**options)
+    serve(**flags)
 
 
 def _hide_secrets() -> None:

@@ -158,8 +158,9 @@ def _train_flags(data: Sequence[str], given: dict[str, Any]) -> list[str]:
     for name in ("steps", "time_limit", "subset", "query", "ends", "bandit", "trust_pickle"):
         if value := given.get(name):
             flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
-    if "missing_reward" in given:
-        flags.append(f"--set=offline.missing_reward={given['missing_reward']}")
+    for name in ("missing_reward", "limits"):
+        if name in given:
+            flags.append(f"--set=offline.{name}={json.dumps(given[name], ensure_ascii=False)}")
     if "discrete" in given:
         flags.append("--discrete" if given["discrete"] else "--continuous")
     if "lagged" in given:
@@ -298,14 +299,17 @@ def _train_and_score(plan: Plan, slots: Sequence[str | None], device: str, quiet
 
 def ranking_lines(plan: Plan, order: Sequence[Assessment], failed: dict[str, str]) -> Iterator[str]:
     from ding_ext.report import wording
+    from ding_ext.report.limits import none_keeps
 
-    rows = [["Run", "Checkpoint", "Estimate", "Verdict", "Played" if plan.env else ""]]
+    limited = [each.name for each in order[0].result.limits]
+    rows = [["Run", "Checkpoint", "Estimate", *limited, "Verdict", "Played" if plan.env else ""]]
     for each in order:
         returns = [-value if each.cost else value for value in plan.played.get(each.key, [])]
         played = f"{wording.number(sum(returns) / len(returns))} in {len(returns)}" if returns else ""
-        estimate = wording.with_interval(each.result.policy)
-        rows.append([each.run.name, each.names[0], estimate, each.result.verdict, played])
+        estimates = [wording.for_choice(found, each.result) for found in (each.result.policy, *each.result.limits)]
+        rows.append([each.run.name, each.names[0], *estimates, each.result.verdict, played])
     best = order[0]
     if best.result.policy.value is not None:
         yield from ["", f"{wording.basis(best)}. The log's own is {wording.number(best.result.logged)}."]
     yield from ["", *aligned(rows), *(f"{name}  failed: {cause}" for name, cause in failed.items()), ""]
+    yield from filter(None, [none_keeps([each.result for each in order])])

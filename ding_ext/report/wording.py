@@ -32,6 +32,13 @@ def with_interval(found: Estimate, sign: str = "") -> str:
     return f"{number(found.value, sign)} ({span(found, sign)})" if found.trusted else "not supported"
 
 
+def for_choice(found: Estimate, result: Improvement, sign: str = "") -> str:
+    """A figure of that result, as a choice among policies sees it. It may go by one that is in doubt."""
+    if found.trusted or found.value is None or not result.can_be_chosen:
+        return with_interval(found, sign)
+    return f"{number(found.value, sign)}, in doubt"
+
+
 def verdict(shown: Assessment) -> list[str]:
     """The verdict with its figure, what it assumes, and then its reasons."""
     headline = f"Verdict: {shown.result.verdict}. {improvement(shown)} {assumption(shown.result)}".rstrip()

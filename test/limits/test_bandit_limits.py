@@ -178,3 +178,13 @@ def test_a_baseline_and_a_policy_with_a_state_are_held_to_the_mask():
     assert "the policy takes an action that the mask forbids" in warnings(later_b)
     assert "the baseline takes an action that the mask forbids" in warnings(always("a"), "b")
     assert "mask" not in warnings(always("a"), lambda rows, state: (always("a")(rows), 1))
+
+
+@pytest.mark.slow
+def test_a_sweep_and_a_choice_take_the_limits_and_say_when_none_is_kept():
+    offers(8, 1500).to_csv("log.csv", index=False)
+    flags = "--data=log.csv", "--bandit", "--column=obs=x,z", "--steps=60", "--set=offline.fqe_steps=1"
+    succeed("sweep", *flags, "--policy=discrete_linear", "--limit=mailed=0.3", "--out=sweep")
+    assert 0.1 < (load_policy("sweep/discrete_linear-seed0").predict(FRESH) == "mail").mean() < 0.3
+    printed = succeed("train", *flags, "--limit=mailed=-1", "--out=run")
+    assert "No candidate credibly keeps mailed at or under -1. The nearest comes to" in printed
