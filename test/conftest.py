@@ -3,6 +3,7 @@ from pathlib import Path
 
 # Before torch starts: one thread gives the same bits in every process, and the tests run side by side.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", GLOO_SOCKET_IFNAME="lo", ORT_DISABLE_TELEMETRY="1")
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or a test's threads spin while another test has their core
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).with_name("at_start")), os.environ.get("PYTHONPATH")])
 )

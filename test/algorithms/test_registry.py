@@ -38,7 +38,7 @@ def test_no_file_outside_algorithms_names_a_policy_class_or_type():
             names = {getattr(node, field, None) for field in ("id", "attr", "name")}
             text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
             text = text.replace("svg", "") if path.name == "charts.py" else text  # there it is the image format
-            words = set(re.findall(r"\w+", text))
+            words = set(re.findall(r"\w+", text)) - {"linear"}  # which is also plain English
             imported = getattr(node, "module", "") in {f"ding_ext.algorithms.{name}" for name in BUILT_IN}
             if imported or (names | words) & classes or words & set(BUILT_IN) or text in types:
                 found.append(f"{path}:{node.lineno}")

@@ -99,7 +99,7 @@ def test_a_rare_flag_is_raised_as_often_as_in_the_plant_under_a_new_policy(fitte
     found = [
         ensemble.control_limits(lambda obs, mask: action_of(1, 0.65).expand(len(obs), -1), 5, 3.0) for _ in range(36)
     ]
-    too_hot, boosted = torch.stack(found).mean(0).tolist()
+    boosted, too_hot = torch.stack(found).mean(0).tolist()  # in the order of their names
     truth = norm.sf(HOTTEST, 1.3 * (1 - 0.5 ** np.arange(30)), NOISE / 0.75**0.5).mean()
     assert truth / 2 < too_hot < 2 * truth and boosted > 0.98
 

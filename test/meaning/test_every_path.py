@@ -119,7 +119,7 @@ def inputs_for(description, table, rows, allowed):
     values = []
     for each in description["inputs"]:
         name, shape = each["name"], (len(rows), *each["shape"])
-        if name.startswith("past_"):
+        if name.startswith("past_") and description["inputs"][-1]["name"] == "past_length":
             found = past_input(each, description, table, rows)
         elif "columns" in each:
             columns = [

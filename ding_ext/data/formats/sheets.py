@@ -35,10 +35,12 @@ def write_sheets(workbook: str, folder: str, most_bytes: str, wanted: str | None
 
 def _unmerged(sheet: Any) -> Iterator[list[Any]]:
     """A cell that is merged with those below it, as an episode's id may be, stands in each of them."""
-    ranges = sheet.merged_cell_ranges or []
+    from python_calamine import CalamineError
+
     tops: dict[int, list[tuple[int, int]]] = {}
-    for (top, left), (bottom, _) in ranges:
-        tops.setdefault(top, []).append((left - sheet.start[1], bottom))
+    with suppress(CalamineError):  # it does not read those of an ODS file
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+            tops.setdefault(top, []).append((left - sheet.start[1], bottom))
     held: dict[int, tuple[Any, int]] = {}
     for number, row in enumerate(sheet.iter_rows()):
         held.update(
