@@ -12,8 +12,6 @@ from ding_ext.errors import RunError
 
 T = TypeVar("T")
 _TICK = 0.25
-#: Programs hardly use it, and by default it is ignored.
-_SIGNAL = signal.SIGURG
 
 
 def slices(seconds: float | None) -> Iterator[float]:
@@ -32,7 +30,8 @@ class Deadline:
     """Interrupts a call to the user's code that hangs.
 
     The call stays in the calling thread, to which a database's connection or a renderer may be tied. Only the main
-    thread can be interrupted, so in any other there is no deadline.
+    thread can be interrupted, so in any other there is no deadline, nor on a system without SIGURG. Programs hardly
+    use that signal, and by default it is ignored.
     """
 
     def __init__(self, seconds: float | None, message: str) -> None:
@@ -43,9 +42,10 @@ class Deadline:
         self._lock = threading.Lock()
 
     def __call__(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        if self._seconds is None or threading.current_thread() is not threading.main_thread():
+        can_interrupt = hasattr(signal, "SIGURG") and threading.current_thread() is threading.main_thread()
+        if self._seconds is None or not can_interrupt:
             return function(*arguments, **options)
-        previous = signal.signal(_SIGNAL, self._interrupt)
+        previous = signal.signal(signal.SIGURG, self._interrupt)
         try:
             with self._lock:
                 self._running = self._calls = self._calls + 1
@@ -62,7 +62,7 @@ class Deadline:
                 f"{self._message} for {self._seconds:g} s. If it is that slow, raise offline.timeout."
             ) from None
         finally:
-            signal.signal(_SIGNAL, previous or signal.SIG_DFL)
+            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
 
     def close(self) -> None:
         self._closed.set()
@@ -88,4 +88,4 @@ class Deadline:
             else:
                 self._expired = call
                 with contextlib.suppress(OSError):
-                    signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)

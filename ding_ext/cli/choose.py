@@ -42,6 +42,7 @@ from ding_ext.sweep.halving import promote, trials_for
 from ding_ext.sweep.plan import Plan, Trial
 from ding_ext.sweep.running import OUTPUT, run_all
 from ding_ext.sweep.winner import publish
+from ding_ext.training.speed.layers import warn_without_kernels
 from ding_ext.tree import leaves
 
 _LINES_OF_PROGRESS = 10
@@ -69,6 +70,8 @@ def choose(request: Request, given: Given, bar: Stages | None = None, is_kept: b
                 for run in earlier.begun():
                     shutil.rmtree(run)
         plan.save()
+        if not cuda:
+            warn_without_kernels()  # the candidates' own warnings go to their files
         copy = None if logs is None or request.data is None else _copy_path(plan.folder, logs)
         if logs is not None and copy is not None and not copy.exists():
             with atomically(copy) as draft:

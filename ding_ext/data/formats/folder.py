@@ -3,7 +3,6 @@
 import itertools
 import json
 import mmap
-import os
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import Column, Following, Stored, blocks
@@ -114,6 +114,6 @@ def _open(path: Path, described: dict[str, Any]) -> Tree:
     mapped = np.load(path / f"{int(described['file'])}.npy", mmap_mode="r")
     if mapped.dtype.kind not in "biuf" or not mapped.dtype.isnative or not mapped.flags.c_contiguous:
         raise DataError(f"It is damaged: {described['file']}.npy holds {mapped.dtype}.")
-    if 2 * mapped.nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if hasattr(mmap, "MADV_RANDOM") and 2 * mapped.nbytes > psutil.virtual_memory().total:
         mapped.base.madvise(mmap.MADV_RANDOM)  # reading ahead would only push out pages that are still wanted
     return Stored(np.asarray(mapped), int(described["crc32"]))

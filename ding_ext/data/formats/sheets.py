@@ -6,7 +6,6 @@ its own, with a limit. It prints the names of all sheets as JSON.
 
 import csv
 import json
-import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,13 +14,21 @@ from pathlib import Path
 from typing import Any
 
 
-def write_sheets(workbook: str, folder: str, most_bytes: str, wanted: str | None = None) -> None:
-    from python_calamine import CalamineWorkbook, SheetTypeEnum
-
-    limits = {resource.RLIMIT_DATA: int(most_bytes), resource.RLIMIT_FSIZE: int(most_bytes), resource.RLIMIT_CORE: 0}
+def _limit_process(most_bytes: int) -> None:
+    try:
+        import resource
+    except ImportError:  # only POSIX systems have these limits
+        return
+    limits = {resource.RLIMIT_DATA: most_bytes, resource.RLIMIT_FSIZE: most_bytes, resource.RLIMIT_CORE: 0}
     for kind, most in limits.items():
         with suppress(ValueError):  # the system has a lower one already
             resource.setrlimit(kind, (most, most))
+
+
+def write_sheets(workbook: str, folder: str, most_bytes: str, wanted: str | None = None) -> None:
+    from python_calamine import CalamineWorkbook, SheetTypeEnum
+
+    _limit_process(int(most_bytes))
     book = CalamineWorkbook.from_path(workbook)
     names = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
     for number, name in enumerate(names):

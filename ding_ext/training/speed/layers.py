@@ -25,15 +25,24 @@ WIDE = 64
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
+def warn_without_kernels() -> None:
+    if native.library() is not None:
+        return
+    remedy = "They need x86-64 Linux and a processor with AVX2."
+    if native.is_missing():
+        remedy = (
+            "Install a C compiler with OpenMP, such as GCC 9 or later, "
+            "and then install ding_ext again with pip's --no-cache-dir."
+        )
+    warn_once(f"ding_ext's C kernels are not built, so training on the CPU is slower. {remedy}")
+
+
 def patch_for_training(algorithm: Algorithm, precision: str, declared: bool, patches: Patches) -> None:
     on_cpu = algorithm.device.type == "cpu"
     if precision == "bf16" and on_cpu and emulates_bf16():
         warn("This processor has no bf16 instructions, so offline.precision=bf16 will be slower than fp32.")
-    if declared and on_cpu and native.is_missing():
-        warn_once(
-            "ding_ext's C kernels are not built, so training on the CPU is slower. Install a C compiler with OpenMP, "
-            "such as GCC 9 or later, and then install ding_ext again with pip's --no-cache-dir."
-        )
+    if declared and on_cpu:
+        warn_without_kernels()
     best = best_linear() if declared and on_cpu else functional.linear
     compiled = best is native_layers.linear
     wide = bf16_linear if precision == "bf16" else best

@@ -211,7 +211,8 @@ class _Cached(Frames):
         size = self.row_bytes
         with self._files[clip].open("rb", buffering=0) as file:
             for slot, step in zip(slots.tolist(), steps.tolist(), strict=True):
-                if os.preadv(file.fileno(), [values[slot].data], step * size) != size:
+                file.seek(step * size)
+                if file.readinto(values[slot].data) != size:
                     raise DataError(
                         f"{self._files[clip]}, a cache of frames, was cut off. Start again to make it anew."
                     )
