@@ -28,7 +28,7 @@ def kernels() -> list[Extension]:
 
 setup(
     name="ding-ext",
-    version="0.1.0",
+    version="0.2.0",
     description="Offline reinforcement learning middleware for DI-engine",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -71,6 +71,7 @@ setup(
         "wandb>=0.18",  # DI-engine imports it; unbounded, pip may pick one too old for its protobuf
     ],
     extras_require={
+        "docs": ["mkdocs>=1.6,<2"],
         "excel": ["python-calamine>=0.3"],
         "gcs": ["gcsfs>=2024.6", "protobuf<6"],  # gcsfs alone would bring a protobuf too new for DI-engine's wandb
         "http": ["fsspec[http]>=2024.6"],
@@ -91,7 +92,7 @@ setup(
         "sql": ["sqlalchemy>=2"],
         "video": ["av>=12"],
         "test": [
-            "ding-ext[excel,http,mahjong,minari,mujoco,onnx,postgres,ray,s3,serve,video]",
+            "ding-ext[docs,excel,http,mahjong,minari,mujoco,onnx,postgres,ray,s3,serve,video]",
             "hypothesis",
             "import-linter",
             "ipykernel",

@@ -1,4 +1,4 @@
-"""The limits on one file, all well above real logs. docs/data.md lists them.
+"""The limits on one file, all well above real logs. docs/reference/formats.md lists them.
 
 The environment raises one, as in DING_EXT_MAX_COLUMNS=500000, and so reaches a job's other processes too.
 """
@@ -46,7 +46,7 @@ ARCHIVE_DEPTH = Limit("DING_EXT_MAX_ARCHIVE_DEPTH", 3)
 WAIT = Limit("DING_EXT_MAX_WAIT", 120)
 CONFIG_BYTES = Limit("DING_EXT_MAX_CONFIG_BYTES", 16 << 20)
 CONFIG_VALUES = Limit("DING_EXT_MAX_CONFIG_VALUES", 100_000)
-#: For one request to a server. docs/serving.md lists them.
+#: For one request to a server. docs/reference/serving.md lists them.
 BODY_BYTES = Limit("DING_EXT_MAX_BODY_BYTES", 8 << 20)
 BODY_WAIT = Limit("DING_EXT_MAX_BODY_WAIT", 30)
 ROWS = Limit("DING_EXT_MAX_ROWS", 10_000)

@@ -138,7 +138,7 @@ class Scoring(_Section):
 
 
 class Settings(Scoring, Online, Processing, Splitting, Streaming, Reading):
-    """Every setting under `offline`. They are documented in docs/settings.md; a test keeps the two in step."""
+    """Every setting under `offline`. docs/reference/settings.md is generated from them."""
 
     steps: int = Field(default=10_000, ge=1, description="updates to make")
     chunk_steps: int | None = Field(default=None, ge=1, description="those of them that are played; by default, all")

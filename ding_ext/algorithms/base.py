@@ -39,7 +39,7 @@ class PolicyView:
 class Algorithm(PolicyView):
     """Subclass it, declare what is below, and decorate the class with `register_algorithm(name)`.
 
-    docs/algorithms.md explains each member. Attributes that `set_up` puts on `self` are saved in checkpoints.
+    docs/reference/algorithms.md has the rules. Attributes that `set_up` puts on `self` are saved in checkpoints.
     """
 
     Setting: TypeAlias = declared.Setting

@@ -1,4 +1,4 @@
-"""Off-policy estimates of a policy's return. docs/evaluation.md says how far to trust them."""
+"""Off-policy estimates of a policy's return. docs/reference/estimates.md says how far to trust them."""
 
 from dataclasses import replace
 

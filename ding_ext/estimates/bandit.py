@@ -1,4 +1,4 @@
-"""The verdict on a log of one-step episodes. docs/evaluation.md says how it is reached."""
+"""The verdict on a log of one-step episodes. docs/reference/estimates.md says how it is reached."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Each limited column's mean a step under a policy. docs/limits.md says how the intervals are reached."""
+"""Each limited column's mean a step under a policy. docs/reference/limits.md says how the intervals are reached."""
 
 import math
 from collections.abc import Mapping

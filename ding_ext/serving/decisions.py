@@ -66,7 +66,7 @@ class Decisions:
         self._most_bytes = limits.ROW_BYTES.value
 
     def described(self) -> dict[str, Any]:
-        """What a reader of the log needs to know. docs/storage.md lists the keys."""
+        """What a reader of the log needs to know. docs/reference/stored.md lists the keys."""
         places: dict[str, int] = {}
         for actor in (arm.actor for arm in reversed(self.decider.arms)):
             if (mask := actor.processor.spec.mask) is not None:

@@ -1,4 +1,4 @@
-"""A riichi mahjong agent from raw game logs, on ding_ext's public surface. docs/mahjong.md describes it."""
+"""A riichi mahjong agent from raw game logs, on ding_ext's public surface. See docs/guides/mahjong.md."""
 
 from importlib.util import find_spec
 

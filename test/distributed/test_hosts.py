@@ -13,7 +13,8 @@ from jobs import BIN, Command, result, run_ditask
 from pipelines import assert_same_bits
 
 TESTS = Path(__file__).parents[1]
-RECIPES = re.findall(r"(?s)\*\*(\w+)\.\*\*[^*]*?```sh\n(.*?)```", (TESTS.parent / "docs/distributed.md").read_text())
+GUIDE = (TESTS.parent / "docs/guides/processes.md").read_text()
+RECIPES = re.findall(r"(?s)\*\*(\w+)\.\*\*[^*]*?```sh\n(.*?)```", GUIDE)
 NAMES = ["node01", "b1"]
 JOB = dict(policy="bc", steps=6, job=dict(learners=2))
 

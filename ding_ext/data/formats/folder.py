@@ -1,4 +1,4 @@
-"""Our own format: a folder of .npy files that are memory-mapped. docs/data.md describes it."""
+"""Our own format: a folder of .npy files that are memory-mapped. docs/reference/stored.md describes it."""
 
 import itertools
 import json

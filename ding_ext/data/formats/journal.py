@@ -1,4 +1,4 @@
-"""Steps that are stored as they come: files of equal records, which only grow. docs/online.md describes them."""
+"""Steps that are stored as they come: files of equal records, which only grow. See docs/reference/stored.md."""
 
 import contextlib
 import io

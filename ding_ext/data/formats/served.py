@@ -1,6 +1,6 @@
 """The folder that `ding-ext serve` logs to: one SQLite database, whose rows never change once they are written.
 
-docs/storage.md describes it. Every row has a later time than all before it, so a time names a state of the log.
+See docs/reference/stored.md. Every row has a later time than all before it, so a time names a state of the log.
 This module imports nothing slow.
 """
 

@@ -39,7 +39,7 @@ def test_a_librarys_own_file_has_its_episodes_and_returns(name):
 
 
 def test_the_docs_name_the_versions_that_wrote_them():
-    page = (Path(__file__).parents[3] / "docs/data.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/formats.md").read_text()
     assert all(each["writer"].split()[1] in page for each in EXPECTED.values())
 
 
