@@ -1,0 +1,49 @@
+site_name: ding_ext
+site_description: Offline reinforcement learning for DI-engine
+theme:
+  name: readthedocs
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - install.md
+  - Guides:
+      - guides/first-run.md
+      - guides/port.md
+      - guides/table.md
+      - guides/plant.md
+      - guides/better.md
+      - guides/deploy.md
+      - guides/robots.md
+      - guides/online.md
+      - guides/algorithm.md
+      - guides/processes.md
+      - guides/mahjong.md
+  - Reference:
+      - reference/api.md
+      - reference/commands.md
+      - reference/settings.md
+      - reference/configs.md
+      - reference/formats.md
+      - reference/tables.md
+      - reference/datasets.md
+      - reference/policies.md
+      - reference/history.md
+      - reference/limits.md
+      - reference/online.md
+      - reference/middleware.md
+      - reference/algorithms.md
+      - reference/jobs.md
+      - reference/estimates.md
+      - reference/choosing.md
+      - reference/explain.md
+      - reference/deciding.md
+      - reference/serving.md
+      - reference/stored.md
+  - About:
+      - glossary.md
+      - benchmarks.md
+      - architecture.md
