@@ -8,7 +8,7 @@ A test fails while the committed pages differ from what this writes.
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,11 +65,21 @@ GROUPS = {
 }
 #: A flag or a setting that this many commands or algorithms have is listed once.
 SHARED_BY = 4
+SIGNS = {
+    "a whole number": "int",
+    "a number": "float",
+    ", at least": " ≥",
+    ", above": " >",
+    " and at most": ", ≤",
+    " and below": ", <",
+}
+
+#: A term, and what it means.
+Row = tuple[str, str]
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(cell.replace("|", " or ") for cell in row) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+def bullets(rows: Iterable[Row]) -> str:
+    return "\n".join(f"- {term}: {text}" if text else f"- {term}" for term, text in rows)
 
 
 def paragraphs(text: str | None) -> list[str]:
@@ -92,15 +102,16 @@ def call_of(name: str, target: Any) -> str:
 
 def entry(name: str) -> Iterator[str]:
     target = getattr(ding_ext, name)
+    first, *rest = paragraphs(re.sub(r"docs/reference/(\w+\.md)", r"[\1](\1)", target.__doc__))
     yield f"### {name}"
-    if name not in NOT_CALLED:
-        yield call_of(name, target)
-    yield from paragraphs(re.sub(r"docs/reference/(\w+\.md)", r"[\1](\1)", target.__doc__))
+    yield first if name in NOT_CALLED else f"{call_of(name, target)}: {first}"
+    yield from rest
     if name in MEMBERS:
         owner, names = MEMBERS[name]
         members = {each: getattr(owner, each) for each in names.split()}
-        rows = [(call_of(each, member), " ".join(paragraphs(member.__doc__))) for each, member in members.items()]
-        yield table(["Member" if inspect.isclass(target) else "Member of the result", "Meaning"], rows)
+        if owner is not target:
+            yield "The result has:"
+        yield bullets((call_of(each, member), " ".join(paragraphs(member.__doc__))) for each, member in members.items())
 
 
 def api() -> Iterator[str]:
@@ -119,7 +130,7 @@ def api() -> Iterator[str]:
             yield f"`{name}`: {' '.join(paragraphs(getattr(ding_ext, name).__doc__))}"
 
 
-def flag_row(option: click.Option) -> tuple[str, str]:
+def flag_row(option: click.Option) -> Row:
     flag, _ = option.get_help_record(click.Context(commands)) or ("", "")
     text = option.help or ""
     if type(option.default) in (int, float, str) and "default" not in text:
@@ -127,66 +138,77 @@ def flag_row(option: click.Option) -> tuple[str, str]:
     return f"`{flag}`", re.sub(r"\s*\[default: (.*?)\]", r" Default: \1.", text).strip()
 
 
-def flag_rows(command: click.Command) -> list[tuple[str, str]]:
+def flag_rows(command: click.Command) -> list[Row]:
     return [flag_row(each) for each in command.params if isinstance(each, click.Option)]
 
 
 def command_line() -> Iterator[str]:
     flags = {name: flag_rows(command) for name, command in commands.commands.items()}
     counts = Counter(row for rows in flags.values() for row in rows)
+    reading = [row for row in flags["convert"] if counts[row] > 1]
+    shared = [row for row, count in counts.items() if count >= SHARED_BY and row not in reading]
     yield "# Commands"
     yield "Each command's `--help` gives the same. A `RUN` is the folder that training writes."
     for name, command in commands.commands.items():
-        usage = command.collect_usage_pieces(click.Context(command))
+        usage = " ".join([name, *command.collect_usage_pieces(click.Context(command))])
+        listed_below = [*shared, *reading] if set(reading) <= set(flags[name]) else shared
+        rows = [row for row in flags[name] if row not in listed_below]
+        if names := [row[0].strip("`").split()[0] for row in flags[name] if row in shared]:
+            rows.append(("[Shared flags](#shared-flags)", listed(names)))
+        if listed_below is not shared:
+            rows.append(("The [flags for reading a log](#flags-for-reading-a-log)", ""))
         yield f"## {name}"
-        yield f"`ding-ext {' '.join([name, *usage])}`"
-        yield " ".join(paragraphs(command.help))
-        if own := [row for row in flags[name] if counts[row] < SHARED_BY]:
-            yield table(["Flag", "Meaning"], own)
-        if shared := [row[0].strip("`").split()[0] for row in flags[name] if counts[row] >= SHARED_BY]:
-            yield f"[Shared flags](#shared-flags): {listed(shared)}."
+        yield f"`ding-ext {usage}`: {' '.join(paragraphs(command.help))}"
+        yield bullets(rows)
     yield "## Shared flags"
-    yield table(["Flag", "Meaning"], [row for row, count in counts.items() if count >= SHARED_BY])
+    yield bullets(shared)
+    yield "## Flags for reading a log"
+    yield bullets(reading)
 
 
-def offline_table(names: Iterable[str]) -> str:
+def offline_list(names: Iterable[str]) -> str:
     fields = {name: settings.Settings.model_fields[name] for name in names}
-    rows = [(f"`{name}`", f"`{shown(field.default)}`", field.description or "") for name, field in fields.items()]
-    return table(["Setting", "Default", "Meaning"], rows)
+    return bullets((f"`{name}` = {shown(field.default)}", field.description or "") for name, field in fields.items())
 
 
-def policy_rows(name: str) -> list[tuple[str, ...]]:
-    declared = entry_named(name).algorithm.settings
-    return [(f"`{key}`", shown(each.default), each.allowed, each.help) for key, each in declared.items()]
+def policy_rows(name: str) -> list[Row]:
+    rows = []
+    for key, each in entry_named(name).algorithm.settings.items():
+        allowed = each.allowed
+        for words, sign in SIGNS.items():
+            allowed = allowed.replace(words, sign)
+        rows.append((f"`{key}` = {shown(each.default)} ({allowed})", each.help))
+    return rows
 
 
 def all_settings() -> Iterator[str]:
     yield "# Settings"
     yield (
-        "Change one with `--set offline.eval_every=500` or `--set policy.learn.batch_size=64`, or by its last name in "
-        "`fit` and `make_policy`. [Configs](configs.md) says where the command's defaults differ from a script's."
+        "Each is given with its default. Change one with `--set offline.eval_every=500` or "
+        "`--set policy.learn.batch_size=64`, or by its last name in `fit` and `make_policy`. "
+        "[Configs](configs.md) says where the command's defaults differ from a script's."
     )
     yield "## Under offline"
     grouped = {name for group in GROUPS for name in group.model_fields}
-    yield offline_table(name for name in settings.Settings.model_fields if name not in grouped)
+    yield offline_list(name for name in settings.Settings.model_fields if name not in grouped)
     for group, page in GROUPS.items():
         yield f"### {group.__name__}"
         yield f"{paragraphs(group.__doc__)[0]} See {page}."
-        yield offline_table(group.model_fields)
+        yield offline_list(group.model_fields)
 
-    header = ["Setting", "Default", "Takes", "Meaning"]
     rows = {name: policy_rows(name) for name in BUILT_IN}
     counts = Counter(row for each in rows.values() for row in each)
     yield "## Under policy"
     yield "DI-engine's further settings for a policy can be set too. Several [policies](policies.md) share these:"
-    yield table(header, [row for row, count in counts.items() if count >= SHARED_BY])
+    yield bullets(row for row, count in counts.items() if count >= SHARED_BY)
     for name in BUILT_IN:
-        defaults = builder_of(entry_named(name).algorithm).offline_defaults
-        shared = ", ".join(row[0] for row in rows[name] if counts[row] >= SHARED_BY)
-        changed = listed(f"offline.{key}={shown(value)}" for key, value in defaults.items())
+        own = [row for row in rows[name] if counts[row] < SHARED_BY]
+        if shared := [row[0].split()[0] for row in rows[name] if row not in own]:
+            own.append(("Shared", ", ".join(shared)))
+        if defaults := builder_of(entry_named(name).algorithm).offline_defaults:
+            own.append(("It also sets", listed(f"offline.{key}={shown(value)}" for key, value in defaults.items())))
         yield f"### {name}"
-        yield table(header, [row for row in rows[name] if counts[row] < SHARED_BY])
-        yield " ".join([f"Shared: {shared}."] * bool(shared) + [f"It sets {changed}."] * bool(changed))
+        yield bullets(own)
 
 
 def pages() -> dict[str, str]:

@@ -3,23 +3,25 @@
 import ast
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from commands import succeed
+from guides import BLOCK, ROOT, Reader
 from jobs import BIN, Command
-from pipelines import saved
+from markdown.extensions.toc import slugify
 
-from ding_ext.algorithms import BUILT_IN
-from ding_ext.algorithms.registry import named_algorithms
-from ding_ext.cli.settings import shown
-from ding_ext.settings import Settings
-from dizoo_examples import fares
-
-ROOT = Path(__file__).parents[1]
-EXAMPLES = ROOT / "dizoo_examples"
+DOCS, EXAMPLES = ROOT / "docs", ROOT / "dizoo_examples"
+PAGES = sorted(
+    page.relative_to(ROOT).as_posix()
+    for page in [ROOT / "README.md", *DOCS.glob("*/*.md"), DOCS / "install.md"]
+    if any(not note and kind in ("sh", "python") for note, kind, _ in BLOCK.findall(page.read_text("utf-8")))
+)
+#: These choose a policy, sweep or start a job. The plant's choice is tested at full size, below.
+PAGES_THAT_FORK = [f"docs/guides/{name}.md" for name in ("first-run", "better", "algorithm", "processes")]
 
 
 @pytest.fixture
@@ -27,40 +29,51 @@ def pendulum_log():
     runpy.run_path(str(EXAMPLES / "pendulum_log.py"))["record"](Path("runs/pendulum.hdf5"), episodes=3)
 
 
-def test_every_setting_is_documented():
-    own = (ROOT / "docs/settings.md").read_text().partition("## What DI-engine")[0]
-    assert sorted(re.findall(r"(?m)^\| `(\w+)`", own)) == sorted(Settings.model_fields)
+def test_the_generated_reference_is_current():
+    for name, text in runpy.run_path(str(ROOT / "scripts/write_reference.py"))["pages"]().items():
+        assert (DOCS / "reference" / name).read_text("utf-8") == text, "Run python scripts/write_reference.py"
 
 
-def settings_table(name):
-    """As docs/policies.md has it."""
-    settings = named_algorithms()[name].settings
-    rows = [f"| `{key}` | {shown(each.default)} | {each.allowed} | {each.help} |" for key, each in settings.items()]
-    return "\n".join([f"### {name}", "", "| Setting | Default | Takes | Meaning |", "|---|---|---|---|", *rows, ""])
+def test_the_site_builds_with_no_broken_link_or_anchor():
+    command = [
+        sys.executable,
+        "-m",
+        "mkdocs",
+        "build",
+        "--strict",
+        "-f",
+        ROOT / "mkdocs.yml",
+        "-d",
+        Path.cwd() / "site",
+    ]
+    built = subprocess.run(command, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_every_algorithms_settings_are_documented(name):
-    assert settings_table(name) in (ROOT / "docs/policies.md").read_text(), settings_table(name)
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_into_the_docs_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]*))?\)", (ROOT / page).read_text("utf-8")):
+        headings = re.findall(r"(?m)^#+ (.*)", (ROOT / path).read_text("utf-8"))
+        assert not anchor or anchor in [slugify(heading, "-") for heading in headings], (path, anchor)
 
 
-def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for path, heading in re.findall(r"\]\(([^)#:]+)(?:#([^)]*))?\)", page.read_text()):
-            assert (page.parent / path).exists(), (page, path)
-            assert not heading or f"#-{heading}\n" in (page.parent / path).read_text().lower().replace(" ", "-")
+def test_the_pages_that_the_code_names_exist():
+    files = [file for folder in ("ding_ext", "dizoo_examples", "benchmarks") for file in (ROOT / folder).rglob("*.py")]
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text("utf-8"))}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
 
 
-def test_python_in_the_docs_runs(pendulum_log):
-    fares.make_log(50).to_csv("runs/fares.csv", index=False)
-    walk = (ROOT / "docs/tables.md").read_text().replace("\\\n", "")
-    out = succeed(*re.findall(r"ding-ext (train --data runs/fares.csv .*)", walk)[0].split(), "--steps=3")
-    assert re.findall(r"(?s)```text\n(.*?)```", walk)[0] in out
-    succeed(*re.findall(r"ding-ext (export .*)", walk)[0].split())
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
-            exec(code.replace("max_step=10_000", "max_step=3"), {"__name__": "__main__"})
-    assert saved("runs/pendulum")["ding_ext"]["train_iter"] == 3
+@pytest.mark.filterwarnings("ignore:.*Starting afresh")
+@pytest.mark.parametrize(
+    ("page", "forks"),
+    [
+        *((page, False) for page in PAGES),
+        *(pytest.param(page, True, marks=pytest.mark.slow) for page in PAGES_THAT_FORK),
+    ],
+)
+def test_a_page_runs(page, forks):
+    with Reader(forks) as reader:
+        reader.follow(ROOT / page)
 
 
 @pytest.mark.filterwarnings("ignore:.*Starting afresh")
@@ -102,8 +115,8 @@ def test_help_and_reading_start_without_di_engine(pendulum_log):
 @pytest.mark.slow
 def test_the_plants_walk_through(monkeypatch, capsys):
     said = {}
-    for block in re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/plants.md").read_text().replace("\\\n", "")):
-        for program, *arguments in map(str.split, block.splitlines()):
+    for block in re.findall(r"(?s)```sh\n(.*?)```", (DOCS / "guides/plant.md").read_text().replace("\\\n", "")):
+        for program, *arguments in (shlex.split(line, comments=True) for line in block.splitlines()):
             if program == "ding-ext":
                 said[arguments[0]] = succeed(*arguments)
             else:

@@ -17,9 +17,9 @@ from ding_ext.cli.main import commands
 from ding_ext.settings import Settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page.read_text().replace("\\\n", "") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {page: page.read_text().replace("\\\n", "") for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 #: The first describes our own modules, and the second the flags of the benchmarks' scripts.
-MANUAL = "\n".join(text for name, text in PAGES.items() if name not in ("architecture.md", "benchmarks.md"))
+MANUAL = "\n".join(text for page, text in PAGES.items() if page.name not in ("architecture.md", "benchmarks.md"))
 CODE = "\n".join(re.findall(r"(?s)```.*?```|`[^`]+`", MANUAL))
 PUBLIC = {name: getattr(ding_ext, name) for name in ding_ext.__all__}
 #: What the docs call instances of our classes.
@@ -83,5 +83,5 @@ def test_the_keyword_arguments_in_the_docs_exist():
 def test_the_flags_and_settings_in_the_docs_exist():
     for name, line in shown(r"ding-ext ([a-z]+)([^`#|\n]*)"):
         assert set(re.findall(r"--[a-z-]+", line)) <= flags_of(commands.commands[name]), f"ding-ext {name}{line}"
-    assert shown(r"`(--[a-z-]+)") - FLAGS - flags_of(cli_ditask) == set()
+    assert shown(r"`(--[a-z-]+)") - FLAGS - flags_of(cli_ditask) == {"--help"}
     assert shown(r"\boffline\.(\w+)") - set(Settings.model_fields) == set()
