@@ -115,6 +115,8 @@ class Reader(ExitStack):
         added = ["--policy=iql"] if chooses and not self._forks else []
         if command in DEFAULTS and DEFAULTS[command].partition("=")[0] not in given:
             added.append(DEFAULTS[command])
+        if command == "train":
+            added.append("--set=offline.horizon=5")
         if "--online-steps" in given:
             added.append("--set=offline.online_warm_up=8")
         return [*arguments, *added, *(SETTINGS if command in ("train", "sweep") else [])]
