@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 # Before torch starts: one thread gives the same bits in every process, and the tests run side by side.
@@ -25,6 +26,16 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:ding_ext's C kernels are not built")
     for pattern in MEANT_BROADCASTS:
         config.addinivalue_line("filterwarnings", f"ignore:{pattern}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
+            if seen[item.path, item.originalname] % 3:
+                item.add_marker("slow")
+            seen[item.path, item.originalname] += 1
 
 
 @pytest.fixture(autouse=True)

@@ -88,6 +88,7 @@ def test_the_declared_update_is_the_stock_one_over_many_steps(name):
     torch.testing.assert_close(weights(ours), weights(stock), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.sampled
 def test_gradients_equal_the_unaccelerated_ones_to_rounding(name, backend):
     expected, found = gradients_at_each_step(name, {"offline.accelerate": False}), gradients_at_each_step(name, {})
     assert relative_error(found, expected) < 1e-5
@@ -95,6 +96,7 @@ def test_gradients_equal_the_unaccelerated_ones_to_rounding(name, backend):
         torch.testing.assert_close(found[key], wanted, rtol=1e-3, atol=max(1e-6, 1e-5 * wanted.abs().max().item()))
 
 
+@pytest.mark.sampled
 def test_bf16_gradients_are_near_and_the_state_stays_fp32(name, monkeypatch):
     monkeypatch.setattr(layers, "emulates_bf16", lambda: False)
     expected, found = (gradients_at_each_step(name, {"offline.precision": each}) for each in ("fp32", "bf16"))
@@ -169,6 +171,7 @@ def test_nothing_is_broadcast_to_batch_by_batch(name):
     assert len(shapes) > 10 and (16, 16) not in shapes
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("accelerate", [True, False])
 def test_rows_count_by_their_weight(name, accelerate):
     if name == "own":

@@ -35,6 +35,7 @@ def train(name, out, subclass=lambda parent: parent):
     return policy, pipelines.run(6, lambda: [kind(cfg, *given) for kind, *given in parts])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name in pipelines.POLICIES if name != "own"])
 def test_one_that_only_calls_super_is_as_its_parent(name):
     (parent, expected), (child, found) = train(name, "parent"), train(name, "child", passing_through)

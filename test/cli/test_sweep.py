@@ -17,6 +17,7 @@ from ding_ext.sweep.candidates import beliefs, next_to_play
 FACTORY = "import gymnasium\n\ndef short():\n    return gymnasium.make('CartPole-v1', max_episode_steps=40)\n"
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_kill_and_a_failed_run_and_spends_its_episodes():
     Path("carts.py").write_text(FACTORY)
     succeed("collect", "carts:short", "log.npz", "--episodes", 40)

@@ -102,6 +102,7 @@ def test_a_table_with_a_mapping_and_a_policy_of_ones_own():
     assert load_policy("run").predict([1, 2]).shape == (2,)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("path", "shapes"),
     [
@@ -125,6 +126,7 @@ def test_dizoos_configs_run_as_they_are(path, shapes):
     assert len(load_policy("run").predict(np.zeros((2, shapes.get("obs_size", 3))))) == 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("config", sorted(CONFIGS.iterdir()), ids=lambda path: path.stem)
 def test_our_configs_run_on_a_log_from_their_environment(config):
     env_id = {"pendulum": "Pendulum-v1", "cartpole": "CartPole-v1", "d4rl": "Hopper-v5"}[config.stem.partition("_")[0]]

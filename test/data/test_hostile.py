@@ -171,6 +171,7 @@ LONG_IDS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LONG_IDS)
 def test_one_long_episode_id_costs_no_more_than_itself(name):
     ids = ["x" * 10_000] * 10 + [f"run {row // 10}" for row in range(10, 20_000)]
@@ -230,6 +231,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_damaged_log_gives_a_dataset_or_one_line(name):

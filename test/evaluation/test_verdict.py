@@ -166,6 +166,7 @@ def test_copies_of_an_episode_stay_on_one_side_of_a_split():
             assert not training & held_out and (len(log), len(held_out)) == (720, 60)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reading", [1e6, -9999])
 def test_a_few_wild_readings_do_not_change_the_verdict(reading):
     log = drift(200, 20, wild=reading)

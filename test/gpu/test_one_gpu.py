@@ -34,6 +34,7 @@ def counts_by_update(fetcher, trainer, steps, *more):
     return np.array(counts)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", DECLARED)
 @on_simulated_gpus
 def test_an_update_is_one_graph_with_no_sync_and_gives_the_cpus_result(name):
@@ -136,6 +137,7 @@ class RowsOnTheGpu:
         return {name: values[row] for name, values in self._columns.items()}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", ["resident", "too large", "stream", "rows on the GPU"])
 @on_simulated_gpus
 def test_every_source_feeds_the_gpu_with_no_sync(source):
@@ -165,6 +167,7 @@ def test_every_source_feeds_the_gpu_with_no_sync(source):
     torch.testing.assert_close(*trained, rtol=1e-2, atol=2e-3)
 
 
+@pytest.mark.slow
 @on_simulated_gpus
 def test_the_command_takes_the_gpu_and_says_so():
     samples.write_d4rl("log.h5", samples.steps([12] * 50))

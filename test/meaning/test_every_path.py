@@ -354,6 +354,7 @@ def test_every_path_sees_the_same_history(name, seed, mixed):
         by_onnx(table, rows, table.allowed)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(ALGORITHMS)))
 def test_no_decision_depends_on_the_unit_of_a_feature_an_action_or_the_reward(seed, name):
     table, random = drawn_tables.draw(seed, name in DISCRETE), np.random.default_rng(seed)

@@ -88,6 +88,7 @@ def test_a_second_run_with_the_fetcher_alone():
         assert task.ctx.trained_env_step == 6 * 16
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:.*has made")
 @pytest.mark.parametrize("killed_at", [3, 5, 7, 10])
 def test_a_script_of_three_runs_resumes_to_the_same_end(killed_at):

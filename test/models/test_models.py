@@ -75,6 +75,7 @@ def test_the_world_takes_and_gives_the_logs_units():
     assert torch.equal(world.step(torch.full((400, 1), 250.0))[0].obs, after.obs)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reading", [1e6, -9999])
 def test_wild_readings_do_not_blur_the_dynamics(reading):
     random = np.random.default_rng(0)

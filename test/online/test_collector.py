@@ -72,6 +72,7 @@ def test_batches_are_half_log_and_half_steps_at_the_asked_ratio(ratio, updates):
     assert logged == pytest.approx(stored().episode_returns[: ctx.env_episode])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["rebrac", "iql", "cql", "discrete_iql", "discrete_cql", "bcq", "edac", "awac"])
 def test_a_crashed_run_ends_on_the_same_bits(name):
     discrete, crash = pipelines.POLICIES[name][1], random.Random(name).randint(5, 43)
@@ -182,6 +183,7 @@ def test_discrete_iqls_penalty_for_rare_actions_fades_and_is_saved(left):
         torch.testing.assert_close(algorithm.action_values(obs), values - left * rarity / 100, atol=1e-6, rtol=0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -54,6 +54,7 @@ def train(sources, steps, then=None, **settings):
     return np.array(seen), pipelines.weights(policy)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kinds", ["memory memory", "memory files", "files batches", "shard memory"])
 def test_each_source_has_its_share_its_epochs_and_its_place_in_a_checkpoint(kinds):
     def sources():

@@ -67,6 +67,7 @@ def round_an_obstacle():
     return OfflineDataset.from_arrays(obs=obs, action=action, reward=last, next_obs=following, terminated=last)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "settings"), [("bc", {}), ("flow_bc", {}), ("fql", {"alpha": 10, "learning_rate": 0.005})]
 )

@@ -53,6 +53,7 @@ def fit(name, data, steps, **settings):
     return policy
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_each_algorithm_trains_a_convolutional_encoder_and_predicts(name):
     data = spots("discrete" in name, alone=name in ("cql", "discrete_iql", "dt"))

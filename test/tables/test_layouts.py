@@ -24,6 +24,7 @@ def drawn(seed, patients):
     return table, layout.write(table, "log", random)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(60))
 def test_any_layout_gives_the_same_transitions_in_memory_and_as_a_stream(seed):
     table, folder = drawn(seed, 24)

@@ -112,6 +112,7 @@ def test_a_feature_that_never_changed_has_no_say():
     np.testing.assert_array_equal(policy.predict(obs + np.array([0, 0.1])), policy.predict(obs))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "labels",
     [
@@ -183,6 +184,7 @@ def test_the_mask_holds_in_targets(accelerate):
     np.testing.assert_allclose(values[0], [9.9, 1], atol=0.7)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("in_obs", [True, False])
 @pytest.mark.parametrize("name", ["bc", "discrete_iql", "discrete_cql", "dt"])
 def test_no_action_is_illegal(name, in_obs):

@@ -164,6 +164,7 @@ def complaints(recwarn):
     return [str(each.message) for each in recwarn if "replayed" in str(each.message)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("twist", TWISTS)
 def test_an_update_trains_as_with_no_speed_up_and_hears_why_it_is_not_replayed(twist, train, recwarn):
     plain = train("inheriting", twist, settings={"offline.accelerate": False})
@@ -188,6 +189,7 @@ def test_a_late_difference_is_found_at_the_next_check(train):
     assert len(RUNS) == 1 + 11 + 10
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:The update of Twisted")
 @pytest.mark.parametrize("twist", ["lstm", "one cycle", "checkpoint", "reads the rate"])
 def test_resuming_is_exact_whether_or_not_the_checks_pass(twist, train):
@@ -198,6 +200,7 @@ def test_resuming_is_exact_whether_or_not_the_checks_pass(twist, train):
     assert_same_bits(train("twisted", twist, settings={**settings, "offline.resume": True}, save=True), undisturbed)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("twist", ["lstm", "a global"])
 def test_two_learners_keep_autograds_bits_also_when_one_alone_falls_back(twist, train, tmp_path):
     def learner(rank):
@@ -248,6 +251,7 @@ def test_a_built_in_is_replayed_if_all_of_the_users_classes_in_it_ask(policy_cla
     assert len(RUNS) < 12 if replayed else len(RUNS) == 20
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("accelerate", [True, False])
 @pytest.mark.parametrize("name", ["bc", "td3_bc", "awac"])
 def test_autocast_round_the_run_learns_as_round_each_step(name, accelerate):

@@ -37,6 +37,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_updates_is_followed(change, monkeypatch):
     def train(at=5):

@@ -129,6 +129,7 @@ def kernels_of_two_updates(name, settings=None):
     return kernels
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name in pipelines.POLICIES if name not in ("own", "awac")])
 def test_updates_are_replayed_with_no_autograd_and_one_kernel_a_step(name, monkeypatch, torchs_kernels):
     backward, passes = torch.autograd.backward, []
