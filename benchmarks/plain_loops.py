@@ -15,10 +15,9 @@ Update = Callable[[], None]
 WIDTH = 256
 
 
-def mlp(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(inputs, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, outputs)
-    )
+def mlp(inputs: int, outputs: int, layer_norm: bool = False) -> nn.Sequential:
+    hidden = [[nn.Linear(size, WIDTH), nn.ReLU(), *[nn.LayerNorm(WIDTH)] * layer_norm] for size in (inputs, WIDTH)]
+    return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(WIDTH, outputs))
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
@@ -34,16 +33,16 @@ def follow(target: nn.Module, source: nn.Module) -> None:
 
 
 class Loop:
-    def __init__(self, columns: dict, stochastic: bool) -> None:
+    def __init__(self, columns: dict, stochastic: bool, layer_norm: bool) -> None:
         self.data = [
             torch.from_numpy(columns[name]).float() for name in ("obs", "action", "reward", "next_obs", "terminated")
         ]
         self.actor, self.value = mlp(OBS, ACTIONS * (1 + stochastic)), mlp(OBS, 1)
-        self.critics = nn.ModuleList(mlp(OBS + ACTIONS, 1) for _ in range(2))
+        self.critics = nn.ModuleList(mlp(OBS + ACTIONS, 1, layer_norm) for _ in range(2))
         self.old_actor, self.old_critics = copy.deepcopy(self.actor), copy.deepcopy(self.critics)
         nets = (self.actor, self.critics, self.value)
         self.for_actor, self.for_critics, self.for_value = (torch.optim.Adam(net.parameters(), 3e-4) for net in nets)
-        self.count = 0
+        self.is_actors_turn = True
 
     def batch(self) -> list[torch.Tensor]:
         rows = torch.randint(len(self.data[0]), (BATCH,))
@@ -62,19 +61,23 @@ class Loop:
         obs, action, *_ = self.batch()
         descend(self.for_actor, mse_loss(self.actor(obs).tanh(), action))
 
-    def td3_bc(self) -> None:
+    def td3_bc(self, critics_for_actor: int = 1) -> None:
         obs, action, reward, next_obs, done = self.batch()
         with torch.no_grad():
             noisy = (self.old_actor(next_obs).tanh() + (0.2 * torch.randn_like(action)).clamp(-0.5, 0.5)).clamp(-1, 1)
             target = reward + 0.99 * (1 - done) * torch.min(*self.q(self.old_critics, next_obs, noisy))
         descend(self.for_critics, sum(mse_loss(q, target) for q in self.q(self.critics, obs, action)))
-        self.count += 1
-        if self.count % 2 == 0:
+        self.is_actors_turn = not self.is_actors_turn
+        if self.is_actors_turn:
             chosen = self.actor(obs).tanh()
-            (q,) = self.q(self.critics[:1], obs, chosen)
+            q = torch.stack(self.q(list(self.critics)[:critics_for_actor], obs, chosen)).amin(0)
             descend(self.for_actor, mse_loss(chosen, action) - 2.5 * q.mean() / q.abs().mean().detach())
             follow(self.old_actor, self.actor)
             follow(self.old_critics, self.critics)
+
+    def rebrac(self) -> None:
+        """Its networks and passes, without the penalty in the target."""
+        self.td3_bc(critics_for_actor=2)
 
     def cql(self) -> None:
         obs, action, reward, next_obs, done = self.batch()
@@ -108,8 +111,14 @@ class Loop:
         follow(self.old_critics, self.critics)
 
 
-def plain_update(kind: str, columns: dict) -> Update:
-    return getattr(Loop(columns, stochastic=kind == "cql"), kind)
+def plain_update(kind: str, columns: dict, compiled: bool = False) -> Update:
+    update = getattr(Loop(columns, stochastic=kind == "cql", layer_norm=kind == "rebrac"), kind)
+    if compiled:
+        torch.compiler.reset()  # or the functions that the algorithms share would reach the limit on recompiling
+        update = torch.compile(update, dynamic=False)
+    for _ in range(4):
+        update()
+    return update
 
 
 #: The 256 x 256 x 256 products that an update cannot do without: one for a pass forward, and two more back to the

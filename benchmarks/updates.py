@@ -67,10 +67,9 @@ def measure(kind: str, device: str = "cpu") -> None:
             contenders["ours, with no C kernels"] = no_kernels
             contenders["dense products alone"] = lambda: min(each() for each in products) * plain_loops.PRODUCTS[kind]
         if device == "cpu" and hasattr(plain_loops.Loop, kind):
-            contenders["single-file loop"] = harness.repeated(plain_loops.plain_update(kind, data), count)
-        if (
-            device == "cpu" and emulates_bf16()
-        ):  # it would take most of the run, to show what the trainer already warns of
+            for name, compiled in (("single-file loop", False), ("the same under torch.compile", True)):
+                contenders[name] = harness.repeated(plain_loops.plain_update(kind, data, compiled), count)
+        if device == "cpu" and emulates_bf16():  # it would take most of the run
             del contenders["ours, bf16"]
         harness.print_table(kind, harness.compare(contenders, rounds=9), "ms")
 
