@@ -66,7 +66,7 @@ def main() -> None:
             asked = [f"--limit={column}={most}", *flags]
             found = harness.kept(folder / "result.json", "result", measure, plants[name], seed, asked, folder)
             truth, judged = found["truth"], found["judged"]
-            estimate = "{value:.4f} ({low:.4f} to {high:.4f})".format(**judged["limits"][0])
+            estimate = "{value:.4f} ({low:.4f} to {high:.4f})".format(**judged["limits"][column])
             cells = [name, most, seed, judged["improvement"]["verdict"], truth["profit"], found["logged"]["profit"]]
             print(f"| {' | '.join(map(str, [*cells, truth[column], estimate, round(found['seconds'])]))} |", flush=True)
 

@@ -8,6 +8,9 @@ from torch.nn import functional
 
 from ding_ext.training.speed import native
 
+#: With fewer inputs, the weights' gradient is made transposed, so that its rows fill whole vectors.
+_NARROW = 64
+
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     fits = inputs.shape[-1:] == weight.shape[1:] and (bias is None or _is_row(bias, weight.shape[0]))
@@ -46,7 +49,11 @@ class _Linear(torch.autograd.Function):
         if needed[2]:
             plain = native.suits(grad) and grad.is_contiguous() and not torch.is_grad_enabled()
             to_bias = native.column_sums(grad) if plain else grad.sum(0)
-        to_weight = linear(grad.t(), inputs.t(), None) if needed[1] else None
+        to_weight = None
+        if needed[1] and weight.shape[1] < min(weight.shape[0], _NARROW):
+            to_weight = linear(inputs.t(), grad.t(), None).t().contiguous()
+        elif needed[1]:
+            to_weight = linear(grad.t(), inputs.t(), None)
         return linear(grad, weight.t(), None) if needed[0] else None, to_weight, to_bias
 
 

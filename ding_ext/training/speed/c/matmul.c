@@ -7,7 +7,7 @@
 
 /* A panel of the right operand, DEPTH by WIDTH, stays in the first-level cache while ROWS rows pass over it. */
 #define WIDTH (8 * LANES)
-#define DEPTH (LANES == 8 ? 88 : 56)
+#define DEPTH (LANES == 8 ? 88 : 64)
 #define ROWS 256
 #define TILE_ROWS 6
 /* Rows are listed in strips of this many. The first strip of a block tells whether the block is sparse. */
@@ -150,9 +150,10 @@ INLINE void finish(const Sums *sums, Size row, Size column, Size count, Vector t
     else store(sums->out + at, total, count);
 }
 
+/* After the first pass over a block, its sums are in the cache. */
 INLINE void fetch_for(const Sums *sums, Size row, Size distance) {
     for (int line = 0; line < WIDTH; line += 16) {
-        __builtin_prefetch(sums->out + (row + distance) * sums->stride + line, 1);
+        if (!sums->start_stride) __builtin_prefetch(sums->out + (row + distance) * sums->stride + line, 1);
         if (sums->gate) __builtin_prefetch(sums->gate + (row + distance) * sums->stride + line);
     }
     fetch(&sums->left, row);
@@ -160,12 +161,13 @@ INLINE void fetch_for(const Sums *sums, Size row, Size distance) {
 }
 
 static NOINLINE void sparse_pass(const Nonzeros *list, const float *panel, Sums sums, Size rows) {
+    enum { UNROLLED = 16 / LANES };
     for (Size row = 0; row < rows; row++) {
         Vector totals[8];
 #pragma GCC unroll 8
         for (int v = 0; v < 8; v++) totals[v] = begin(&sums, row, v * LANES, LANES);
         fetch_for(&sums, row, 4);
-#pragma GCC unroll 2
+#pragma GCC unroll UNROLLED
         for (Size at = list->starts[row], end = list->starts[row + 1]; at < end; at++) {
             const Vector *weights = (const Vector *)(panel + list->places[at] * WIDTH);
             Vector value = broadcast(list->values[at]);
