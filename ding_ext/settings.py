@@ -141,7 +141,7 @@ class Settings(Scoring, Online, Processing, Splitting, Streaming, Reading):
     """Every setting under `offline`. docs/reference/settings.md is generated from them."""
 
     steps: int = Field(default=10_000, ge=1, description="updates to make")
-    chunk_steps: int | None = Field(default=None, ge=1, description="those of them that are played; by default, all")
+    chunk_steps: int | None = Field(default=None, ge=1, description="actions of a chunk to play; by default, all")
     keep_best: float = Field(
         default=1.0, gt=0, le=1, description="the fraction of training episodes to keep, by return"
     )

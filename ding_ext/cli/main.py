@@ -39,7 +39,7 @@ def commands() -> None:
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Updates to make.  [default: 10000, or POLICY's]")
 @click.option("--history", type=click.IntRange(0), metavar="N", help="The policy also sees its last N steps.")
 @click.option("--online-steps", type=click.IntRange(1), metavar="N", help="Then learn from N steps taken in --env.")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="[default: 0]")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="The random seed.  [default: 0]")
 @click.option(
     "--out", metavar="RUN", type=options.LocalPath(), help="The run's folder.  [default: runs/POLICY-DATA-seedN]"
 )
@@ -68,7 +68,14 @@ def train(learners: int, evaluators: int, fetchers: int, collectors: int, **flag
 @commands.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("target", type=options.PATH)
-@click.option("--format", "kind", type=click.Choice(["ding_ext", "minari"]), default="ding_ext", show_default=True)
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["ding_ext", "minari"]),
+    default="ding_ext",
+    show_default=True,
+    help="The format to write.",
+)
 @options.reading
 def convert(sources: tuple[str, ...], target: Path, kind: str, reading: dict[str, Any], trust_pickle: bool) -> None:
     """Write a log as a new folder.
@@ -237,13 +244,13 @@ def sweep(**flags: Any) -> None:
 @commands.command()
 @click.argument("env")
 @click.argument("target", type=options.PATH)
-@click.option("--episodes", type=click.IntRange(1), metavar="N", help="[default: 100]")
+@click.option("--episodes", type=click.IntRange(1), metavar="N", help="Episodes to record.  [default: 100]")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Record exactly N steps instead.")
 @click.option("--policy", "run", type=options.PATH, metavar="RUN", help="A trained policy.  [default: random actions]")
 @options.checkpoint
 @click.option("--noise", type=float, help="The chance of a random action, or a Gaussian's spread.")
 @click.option("--explore", is_flag=True, help="Draw from the policy's own distribution.")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0)
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", default=0, help="The random seed.")
 @options.of_run
 def collect(**flags: Any) -> None:
     """Record a log from a Gymnasium environment, with its action probabilities.

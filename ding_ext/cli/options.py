@@ -74,7 +74,9 @@ def reading(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--discrete/--continuous", default=None, help="The kind of action, if its type misleads.")
     @click.option("--subset", metavar="NAME", help="A workbook's sheet, a robomimic split, or an RLlib log's policy.")
     @click.option("--query", metavar="SQL", help="A database's table, or a SELECT statement.")
-    @click.option("--ends", type=click.Choice(["terminated", "truncated"]), help="Where the log leaves that open.")
+    @click.option(
+        "--ends", type=click.Choice(["terminated", "truncated"]), help="How episodes end, where the log does not say."
+    )
     @click.option("--lagged/--not-lagged", default=None, help="Each row holds the action and reward that led to it.")
     @click.option("--bandit", flag_value=True, default=None, help="Each row is a decision of its own.")
     @click.option("--missing-reward", type=float, metavar="R", help="The reward of a served decision with no outcome.")
@@ -142,7 +144,7 @@ def objective(command: Callable[..., None]) -> Callable[..., None]:
     steps = click.option(
         "--horizon", type=click.IntRange(1), metavar="N", help="Steps to count.  [default: an episode's]"
     )
-    usual = "[default: the policy's; 1 for episodes of over 300 steps]"
+    usual = "The discount factor.  [default: the policy's; 1 for episodes of over 300 steps]"
     return steps(click.option("--discount", type=click.FloatRange(0, 1), metavar="G", help=usual)(command))
 
 

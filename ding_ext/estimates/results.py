@@ -163,6 +163,8 @@ class LimitEstimate(Estimate):
     baseline: float | None = None
     #: If the log has only zeros, the interval reaches up by the share of steps beyond what the log has seen.
     only_zeros: bool = False
+    #: The column's least and greatest value in the log, between which the interval stays.
+    span: tuple[float, float] | None = None
 
     @property
     def status(self) -> str:
@@ -177,11 +179,13 @@ class LimitEstimate(Estimate):
         return max(value - self.most, 0) / (max(abs(value), abs(self.most)) or 1)
 
     def scaled(self, factor: float) -> LimitEstimate:
-        """With an interval that many times as wide."""
+        """With an interval that many times as wide, within the column's span."""
         if self.value is None or self.only_zeros:
             return self
         value, below, above = self.margins
-        return replace(self, low=value - factor * below, high=value + factor * above)
+        figures = [value, value - factor * below, value + factor * above]
+        value, low, high = np.clip(figures, *self.span or (-math.inf, math.inf)).tolist()
+        return replace(self, value=value, low=low, high=high)
 
 
 @dataclass(frozen=True, kw_only=True)

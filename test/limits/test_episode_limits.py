@@ -45,6 +45,7 @@ def test_each_limit_gets_an_interval_that_holds_the_truth_or_is_in_doubt(table):
         assert hot.baseline == pytest.approx(boiler(below(1.3), 2, 5000)["hot"].mean(), abs=0.04)
         assert leak.only_zeros and leak.status == "kept"
         assert not soot.trusted or soot.low <= truth["soot"].mean() <= soot.high
+        assert all(0 <= each.low <= each.high <= 1 for each in found.improvement.among(10**12).limits if each.trusted)
     assert found.improvement.sign == "better" and found.improvement.verdict == "worse"
 
 
