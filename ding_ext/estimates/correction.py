@@ -10,6 +10,7 @@ sampling error. What no weighting can match is what the log cannot tell.
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -53,6 +54,14 @@ class Correction:
     #: The part of each checked episode's return that the models did not foresee, and those episodes' weights.
     surprises: np.ndarray
     weights: np.ndarray
+
+
+class Trace(NamedTuple):
+    """How far the models' errors go with something that they should not. Both figures are 0 within chance."""
+
+    correlation: float = 0.0
+    #: How much an episode's errors would change if each such cause went from its least logged value to its greatest.
+    effect: float = 0.0
 
 
 class Corrector:
@@ -138,11 +147,11 @@ class Corrector:
             weights=np.bincount(everything.episodes, everything.weights) / np.bincount(everything.episodes),
         )
 
-    def unexplained(self, logging: Correction) -> tuple[float, float]:
+    def unexplained(self, logging: Correction) -> tuple[Trace, Trace]:
         """How far the models' errors under the logging policy go with two things that sound models leave no trace of.
 
         The first is any earlier action's departure, as with a payoff that comes later than the history reaches. The
-        second is what the logged propensities know beyond the state. Each is a correlation, or 0 within chance.
+        second is what the logged propensities know beyond the state.
         """
         rows, log, errors = self._all, self.models.log, logging.errors
         timesteps, episodes = log.timesteps[rows.rows], rows.episodes
@@ -153,16 +162,16 @@ class Corrector:
         lasts = torch.arange(len(errors)) - timesteps + torch.bincount(episodes)[episodes] - 1
         later, departures = _centred((totals[lasts] - totals).float(), timesteps), _centred(departures, timesteps)
         by_step = torch.stack([timesteps.clamp(max=_MOST_TESTED) + 1, torch.zeros_like(timesteps)])
-        delayed = max(_correlation(departures, later, episodes, groups) for groups in by_step)
+        delayed = Trace(*map(max, *(_trace(departures, later, episodes, groups) for groups in by_step)))
         if later.square().mean() < _SLIGHT**2 * self._returns.var():
-            delayed = 0.0
+            delayed = Trace()
         if "action_logp" not in log.data.log.columns:
-            return delayed, 0.0
+            return delayed, Trace()
         state, action = (send(each, self.models.device) for each in rows.steps[:2])
         logged = log.data[rows.rows]["action_logp"].reshape(-1)
         surprise = (self.models.behaviour.log_prob(state, action).cpu() - logged).clamp(-2, 2)
         surprise = (surprise - surprise.mean())[:, None] * departures
-        return delayed, _correlation(surprise, errors, episodes, by_step[1])
+        return delayed, _trace(surprise, errors, episodes, by_step[1])
 
     def _values(self, played: Rollouts, features: Tensor, discount: float) -> Tensor:
         """The coefficients of the policy's value in the models, by least-squares temporal differences."""
@@ -196,8 +205,8 @@ def _centred(values: Tensor, groups: Tensor) -> Tensor:
     return values - sums[groups] / torch.bincount(groups)[groups].view(-1, *[1] * (values.ndim - 1))
 
 
-def _correlation(causes: Tensor, effects: Tensor, episodes: Tensor, groups: Tensor) -> float:
-    """The largest of any column of `causes` with the effects, within any group of rows, that is beyond chance.
+def _trace(causes: Tensor, effects: Tensor, episodes: Tensor, groups: Tensor) -> Trace:
+    """Its correlation is the largest of any column of `causes` with the effects, within any group of rows.
 
     Each episode counts once: its products are summed for the test, and its causes for the correlation.
     """
@@ -207,11 +216,12 @@ def _correlation(causes: Tensor, effects: Tensor, episodes: Tensor, groups: Tens
         return values.new_zeros(*shape, *values.shape[1:]).index_put_((episodes, groups), values, accumulate=True)
 
     products = summed(causes * (effects - effects.mean())[:, None])
-    is_real = products.sum(0).abs() > _STANDARD_ERRORS * products.norm(dim=0)
-    counts = summed(torch.ones_like(effects))
-    widest = summed(causes.square()).sum(0).amax(1)  # a column that hardly varies is no action of the logger's
-    scale = (widest * (summed(effects.square()) / counts.clamp(min=1)).sum(0)).sqrt()[:, None]
-    return float((products.sum(0).abs() / scale.clamp(min=1e-30) * is_real).max())
+    real = products.sum(0).abs() * (products.sum(0).abs() > _STANDARD_ERRORS * products.norm(dim=0))
+    counts, squares = summed(torch.ones_like(effects)), summed(causes.square()).sum(0)
+    widest = squares.amax(1, keepdim=True)  # a column that hardly varies is no action of the logger's
+    scale = (widest * (summed(effects.square()) / counts.clamp(min=1)).sum(0)[:, None]).sqrt()
+    slopes, spans = real / squares.clamp(min=1e-30), causes.amax(0) - causes.amin(0)
+    return Trace(float((real / scale.clamp(min=1e-30)).max()), float(counts.amax(0) @ slopes @ spans))
 
 
 def _solve(gram: Tensor, target: Tensor, ridge: float) -> Tensor:

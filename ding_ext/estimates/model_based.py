@@ -64,7 +64,8 @@ class _Reference(NamedTuple):
     diagnostic: Diagnostic
     doubts: list[str]
     usual_beyond: np.ndarray
-    is_biased: bool
+    #: What a choice takes off every estimate, for signs of bias.
+    price: float | None
 
 
 class ModelBased:
@@ -82,7 +83,7 @@ class ModelBased:
         count = _FEWEST_ROLLOUTS if candidate.is_slow or (baseline and baseline.is_slow) else self._count(objective)
         if (key := (objective, count, fresh.tobytes())) not in self._references:
             self._references[key] = self._reference(objective, count, fresh)
-        logging, logged, diagnostic, of_the_log, usual_beyond, is_biased = self._references[key]
+        logging, logged, diagnostic, of_the_log, usual_beyond, price = self._references[key]
 
         def valued(policy: Candidate) -> Valued:
             played = self._played(policy, self._world(objective, count), objective, "Playing in the learned models")
@@ -103,7 +104,7 @@ class ModelBased:
                 gain = gain.with_warnings(*doubts(self._log, other, logging, usual_beyond, "baseline", gain.low or 0))
             rivals = policy.margins[0] - gain.margins[0]
         gain = gain.with_warnings(*(outlives := outlives_the_log(self._log, objective, own.played, other.played, gain)))
-        risks = [at_risk(self._corrector, each, logging, usual_beyond) for each in (own, other)]
+        risk, rivals_risk = (at_risk(self._corrector, each, logging, usual_beyond) for each in (own, other))
         uses = self._limits([(candidate, own), *([(baseline, other)] if baseline else [])], objective, count)
         of_policy = of_the_log or doubts(self._log, own, logging, usual_beyond, "policy", -math.inf) if uses else []
         bias = None
@@ -120,7 +121,7 @@ class ModelBased:
             by_estimator={"model": policy},
             checks={"model": logged + diagnostic.bias},
             share_outside=own.correction.share_outside,
-            at_risk=None if is_biased or outlives or None in risks else risks[0],
+            at_risk=None if outlives or price is None or risk is None or rivals_risk is None else risk + price,
             limits=[replace(each, warnings=of_policy or each.warnings) for each in uses],
         )
 
@@ -138,7 +139,7 @@ class ModelBased:
         for place in places:
             if (key := (whole, count, place)) not in self._limit_references:
                 corrector, logging = limits.valued(self._corrector, self._of_logging(whole, count, False), place)
-                self._limit_references[key] = logging, signs_of_bias(corrector, logging)
+                self._limit_references[key] = logging, signs_of_bias(corrector, logging)[0]
             logging, warnings = self._limit_references[key]
             own = limits.of_rollouts(self._corrector, played[0], logging, place).with_warnings(*warnings)
             baseline = limits.mean_in(played[1], place) if played[1:] else None
@@ -154,9 +155,9 @@ class ModelBased:
         played = replace(self._of_logging(objective, count, by_return), forgone=0.0)  # the diagnostic checks its ends
         logging = Valued(played, self._corrector.of(played, None, objective.discount, fresh))
         logged = float(np.average(returns, weights=data.episode_weights) + played.extrapolated.mean())
-        bias = signs_of_bias(self._corrector, logging)
+        bias, price = signs_of_bias(self._corrector, logging)
         found = lack_of_exploration(self._corrector) or bias
-        return _Reference(logging, logged, diagnostic, found, held_out_beyond(self._log), bool(bias))
+        return _Reference(logging, logged, diagnostic, found, held_out_beyond(self._log), price)
 
     def _diagnostic(self, objective: Objective, returns: np.ndarray, by_return: bool) -> Diagnostic:
         count = self._count(objective)

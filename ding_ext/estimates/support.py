@@ -42,19 +42,20 @@ def lack_of_exploration(corrector: Corrector) -> list[str]:
     return []
 
 
-def signs_of_bias(corrector: Corrector, logging: Valued) -> list[str]:
+def signs_of_bias(corrector: Corrector, logging: Valued) -> tuple[list[str], float | None]:
+    """Return the doubts, and what a choice takes off every estimate for them. None if no figure can be put on them."""
     delayed, hidden = corrector.unexplained(logging.correction)
-    if hidden > _MOST_CORRELATION:
+    if hidden.correlation > _MOST_CORRELATION:
         return [
             "The logged probabilities show that the decisions went by something that is not logged, and that bears on "
             "the outcomes. Log it as a feature. Until then only importance sampling is sound: see evaluate --verbose."
-        ]
-    if delayed > _MOST_CORRELATION:
+        ], None
+    if delayed.correlation > _MOST_CORRELATION:
         return [
             "Earlier actions go with later outcomes in a way that the learned models miss. Add a feature that carries "
             "their effect, such as a running total."
-        ]
-    return []
+        ], delayed.effect
+    return [], 0.0
 
 
 def outlives_the_log(

@@ -160,6 +160,7 @@ def test_a_payoff_long_after_its_action_is_credited_or_not_trusted(length):
     found = estimate_return(lambda day: np.where(day == 0, "b", "a"), log, discount=1, against="a").improvement
     assert found.trusted == (length < 32), found.warnings
     assert found.low < 4.9 < found.high if found.trusted else "running total" in found.advice[0]
+    assert found.trusted or 4.5 < found.at_risk < 15  # a choice allows for all of the payoff
 
 
 def test_propensities_that_show_a_hidden_cause_are_heeded():
