@@ -170,12 +170,11 @@ def _case_lines(found: dict[str, Any], cost: bool) -> Iterator[str]:
     own = {each["name"]: each["value"] for rank in ranked for each in rank if each["name"] in cases[0]["features"]}
     titles = {"reward": "cost" if cost else "reward", "return": f"{'cost' if cost else 'return'} from there"}
     names, outcomes = list(own)[:_FEATURES], [key for key in titles if key in cases[0]]
-    rows = [
-        ["episode:step" if "return" in outcomes else "episode", *names, "action", *(titles[key] for key in outcomes)]
-    ]
+    place = "episode" + " number" * (cases[0]["id"] is None) + ":step" * ("return" in outcomes)
+    rows = [[place, *names, "action", *(titles[key] for key in outcomes)]]
     rows.append(["(this row)", *(shown(own[name]) for name in names), "", *[""] * len(outcomes)])
     for case in cases:
-        place = f"{case['episode']}:{case['step']}" if "return" in outcomes else str(case["episode"])
+        place = shown(case["id"] or case["episode"]) + f":{case['step']}" * ("return" in outcomes)
         cells = [*map(case["features"].get, names), case["action"], *map(case.get, outcomes)]
         rows.append([place, *map(shown, cells)])
     yield from _table("The most similar logged cases", rows)

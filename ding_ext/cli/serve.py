@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ding_ext import limits
 from ding_ext.cli.console import import_di_engine, print_lines, say
+from ding_ext.data.formats import served
 from ding_ext.errors import SettingError
 from ding_ext.run.layout import locate
 from ding_ext.serving.log import LogWriter, require_log_folder
@@ -44,12 +45,16 @@ def serve(run: Path, host: str, port: int, log: Path | None, baseline: str | Non
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # waking more threads takes longer than a row does
         import_di_engine()
         from ding_ext.acting.deciding.decider import Decider
+        from ding_ext.data.order import derived_seed
         from ding_ext.run.trained import load_policy
         from ding_ext.serving.app import app_for
         from ding_ext.serving.decisions import Decisions
 
         actor, *others = (load_policy(each, module=flags["module"]).actor for each in checkpoints)
-        decider = Decider(actor, flags["explore"], flags["fallback"], next(iter(others), None), share, flags["seed"])
+        seed = flags["seed"]
+        if seed is not None and served.is_served(folder):  # or a restart would explore the same rows again
+            seed = derived_seed(seed, len(served.servers(folder)))
+        decider = Decider(actor, flags["explore"], flags["fallback"], next(iter(others), None), share, seed)
         decider.warm_up()
         decisions = Decisions(decider)
         with closing(LogWriter(folder)) as writer:

@@ -145,7 +145,7 @@ class Trained(Candidate):
             self._actor = Actor(actor.algorithm, own, settings, Exploration.in_evaluation(settings), seed=0)
         self.is_slow = bool(actor.greedy.window)
         self.remembers = actor.remembers
-        self._converters = observation_converters(processor.spec, own.spec) if own.has_spec else {}
+        self._converters = observation_converters(processor.spec, own.spec, may_omit=True) if own.has_spec else {}
         orders = (ActionSpace(each.name, each.names) for each in (own.spec.action, self._space))
         self._reorder = None if labels or own.spec.action.by_name else action_converter(*orders)
         self._places = torch.from_numpy(places_in(self._mask_labels, actor.labels))
@@ -163,7 +163,7 @@ class Trained(Candidate):
 
     def history_at(self, data: OfflineDataset, rows: np.ndarray) -> Tree:
         own = self._actor.processor
-        return data.recoded(own.spec).history_at(rows, own.history) if own.history else None
+        return data.recoded(own.spec, may_omit=True).history_at(rows, own.history) if own.history else None
 
     def _converted(self, name: str, part: Tensor) -> Tensor:
         return torch.from_numpy(self._converters[name](part.numpy())) if name in self._converters else part

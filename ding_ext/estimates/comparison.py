@@ -95,7 +95,7 @@ class Comparison:
     ) -> Improvement:
         count = len(self._data.episode_lengths)
         if self._method is None:
-            logged = float(np.average(logged_returns(self._data, objective), weights=self._data.episode_weights))
+            logged = float(np.average(logged_returns(self._data, objective), weights=self._data.start_weights))
             return Improvement.unknown(objective, logged, count, _TOO_WIDE)
         warnings = []
         if count < FEWEST_EPISODES:
@@ -116,7 +116,8 @@ class Comparison:
         if not isinstance(policy, Actor):
             return (Function if callable(policy) else Constant)(policy, self._processor, self._labels)
         own = policy.processor
-        require_fit(own, self._given.recoded(own.spec if own.has_spec else None).stack_frames(own.frames))
+        as_read = self._given.recoded(own.spec if own.has_spec else None, may_omit=True)
+        require_fit(own, as_read.stack_frames(own.frames))
         return Trained(policy, self._processor, self._labels)
 
     def _fresh(self, policy: Any) -> np.ndarray:

@@ -107,7 +107,7 @@ class Estimators:
         values = self._q.values(data.obs[data.starts], data.choice[data.starts]).double()
         needs = f"It needs {FEWEST_EPISODES} episodes to start from, and has {episodes}."
         few = [needs] if episodes < FEWEST_EPISODES else []
-        found = bootstrap_mean(values.mean(0), self.seed, data.weights).widened(
+        found = bootstrap_mean(values.mean(0), self.seed, data.start_weights).widened(
             STUDENTS_T * float(values.mean(1).std())
         )
         value, below, above = found.margins
@@ -125,8 +125,8 @@ class Estimators:
         behaviour = self._fitted_log_prob() if data.logged_log_prob is None else data.logged_log_prob
         assert data.log_prob is not None
         log_ratios = self._padded(data.log_prob - behaviour)
-        if data.weights is not None:
-            log_ratios[:, 0] += (data.weights / data.weights.mean()).log()
+        if data.start_weights is not None:
+            log_ratios[:, 0] += (data.start_weights / data.start_weights.mean()).log()
         return Weighted(log_ratios, self._padded(data.reward), self.gamma)
 
     def _fitted_log_prob(self) -> Tensor:
@@ -161,7 +161,7 @@ class Estimators:
         left_out = ["rare episodes of great weight that the log does not hold"]
         left_out += ["the bias of normalising"] if normalised else []
         if kind == "dr":
-            values = weighted.doubly_robust(*self._model_values, normalised, self.data.weights)
+            values = weighted.doubly_robust(*self._model_values, normalised, self.data.start_weights)
         else:
             values = weighted.trajectory(normalised) if kind == "is" else weighted.per_decision(normalised)
         if self.data.done.sum() < episodes and self.horizon is None:

@@ -154,7 +154,7 @@ class ModelBased:
             diagnostic, by_return = second, True
         played = replace(self._of_logging(objective, count, by_return), forgone=0.0)  # the diagnostic checks its ends
         logging = Valued(played, self._corrector.of(played, None, objective.discount, fresh))
-        logged = float(np.average(returns, weights=data.episode_weights) + played.extrapolated.mean())
+        logged = float(np.average(returns, weights=data.start_weights) + played.extrapolated.mean())
         bias, price = signs_of_bias(self._corrector, logging)
         found = lack_of_exploration(self._corrector) or bias
         return _Reference(logging, logged, diagnostic, found, held_out_beyond(self._log), price)
@@ -202,6 +202,6 @@ class ModelBased:
         """Where that many rollouts start, by the episodes' weights. With few, every member rolls out from all."""
         episodes = permutation(len(self._log.starts), 0, "starts")
         repeats = MEMBERS if len(episodes) * MEMBERS <= count else 1
-        shares = self._log.data.episode_weights[episodes].cumsum(dtype=np.float64)
+        shares = self._log.data.start_weights[episodes].cumsum(dtype=np.float64)
         marks = (np.arange(count // repeats) + 0.5) / (count // repeats) * shares[-1]
         return episodes[shares.searchsorted(marks)].repeat(repeats)

@@ -51,39 +51,44 @@ class Objective:
 
 
 def _steps_counted(data: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
-    """For each episode, the number of steps up to its first terminal state, and whether it has one."""
+    """For each episode, the number of steps up to its first terminal state, and whether it has one.
+
+    For a piece that goes on after a missing step, they count from the whole episode's start.
+    """
     log = data.log
     first, last = log.starts[data.episode_numbers], log.starts[data.episode_numbers + 1] - 1
     last = log.until_terminal(first, last)
-    return last - first + 1, np.isin(last, log.terminal_rows)
+    return log.first_steps[data.episode_numbers] + last - first + 1, np.isin(last, log.terminal_rows)
 
 
 def covered_steps(data: OfflineDataset) -> float:
     """How many steps the log covers: the first length at which over half of the episodes still running are cut off.
 
-    A few episodes that were cut off early, as the last of a file is, do not shorten it.
+    A few episodes that were cut off early, as the last of a file is, do not shorten it. Nor do those that go on.
     """
     lengths, terminated = _steps_counted(data)
-    cut, ended = np.sort(lengths[~terminated]), np.sort(lengths[terminated])
-    followed = len(cut) - cut.searchsorted(cut, "right") + len(ended) - ended.searchsorted(cut, "right")
-    lost = cut.searchsorted(cut, "right") > followed
-    few = len(cut) < 3 and len(ended) > 10 * len(cut)
+    cut, firsts = np.sort(lengths[~terminated]), np.sort(data.log.first_steps[data.episode_numbers])
+    begun = firsts.searchsorted(cut + 1, "right")
+    followed, resumed = begun - np.sort(lengths).searchsorted(cut, "right"), begun - np.sum(firsts == 0)
+    lost = cut.searchsorted(cut, "right") - resumed > followed
+    few = len(cut) < 3 and terminated.sum() > 10 * len(cut)
     return np.inf if few or not lost.any() else float(cut[lost.argmax()])
 
 
 def logged_returns(data: OfflineDataset, objective: Objective) -> np.ndarray:
     """Each episode's return. One that was cut off early gets the mean of what the others earned from that step on."""
-    lengths, terminated = _steps_counted(data)
-    terminated &= lengths <= objective.horizon
-    lengths = np.minimum(lengths, objective.horizon)
-    steps = rows_of(np.zeros_like(lengths), lengths)
+    ends, terminated = _steps_counted(data)
+    terminated &= ends <= objective.horizon
+    ends, firsts = np.minimum(ends, objective.horizon), data.log.first_steps[data.episode_numbers]
+    lengths = (ends - firsts).clip(0)
+    steps = rows_of(firsts, lengths)
     rows = rows_of(data.log.starts[data.episode_numbers], lengths)
     rewards = data.log.rewards[rows] * objective.discount ** steps.astype(float)
-    returns = np.add.reduceat(rewards, lengths.cumsum() - lengths)
-    counts = np.bincount(steps)
-    earned = np.bincount(steps, rewards) / counts
-    ending = np.bincount(lengths[terminated] - 1, minlength=len(counts)) / counts
+    returns = np.bincount(np.repeat(np.arange(len(ends)), lengths), rewards, len(ends))
+    counts = np.bincount(steps, minlength=ends.max()).clip(1)
+    earned = np.bincount(steps, rewards, len(counts)) / counts
+    ending = np.bincount(ends[terminated] - 1, minlength=len(counts)) / counts
     rest = np.zeros(len(counts) + 1)
     for step in reversed(range(len(counts))):
         rest[step] = earned[step] + (1 - ending[step]) * rest[step + 1]
-    return returns + np.where(terminated, 0, rest[lengths])
+    return returns + np.where(terminated, 0, rest[ends])

@@ -99,7 +99,7 @@ def bootstrap_mean(values: Tensor, seed: int, weights: Tensor | None = None) -> 
 def logged_return(data: OfflineDataset, objective: Objective) -> Estimate:
     """What the log's own episodes earned. Resampling a single one would give an interval of no width."""
     returns = torch.from_numpy(logged_returns(data, objective))
-    weights = torch.from_numpy(data.episode_weights)
+    weights = torch.from_numpy(data.start_weights)
     return Estimate(float(returns[0])) if len(returns) == 1 else bootstrap_mean(returns, 0, weights)
 
 

@@ -54,6 +54,8 @@ class Transitions:
     width: int = 0
     #: (episodes,) if they have weights.
     weights: Tensor | None = None
+    #: The same as starts, which pieces after a missing step are not.
+    start_weights: Tensor | None = None
     #: What a mixed action's one-hots and numbers stand for.
     mixed: MixedActions | None = None
 
@@ -157,6 +159,8 @@ def transitions_of(
         parts = [columns(dataset, block) for block in blocks(len(dataset), max(4 * width, 4096))]
         lengths = torch.tensor(dataset.episode_lengths, dtype=torch.int64)
         weights = torch.from_numpy(dataset.episode_weights) if "weight" in dataset.log.columns else None
-        return Transitions(lengths=lengths, width=width, weights=weights, mixed=mixed, **stack_rows(parts, torch.cat))
+        starts = weights if dataset.log.offsets is None else torch.from_numpy(dataset.start_weights)
+        found = stack_rows(parts, torch.cat)
+        return Transitions(lengths=lengths, width=width, weights=weights, start_weights=starts, mixed=mixed, **found)
 
     return list(map(transitions, datasets))

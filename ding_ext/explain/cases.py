@@ -72,7 +72,8 @@ class Cases:
         similar = [
             {
                 "episode": int(episodes[place]),
-                "step": int(rows[place] - log.starts[episodes[place]]),
+                "id": None if log.ids is None else str(log.ids[episodes[place]]),
+                "step": int(rows[place] - log.starts[episodes[place]] + log.first_steps[episodes[place]]),
                 "distance": round(float(distances[place]), 3),
                 "features": {each.name: probe.cell(row, each) for each in probe.variables if probe.has(row, each)},
                 "action": probe.named(actions[place, None])[0],

@@ -16,6 +16,7 @@ from ding_ext.data.dataset.fitting import with_features
 from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.columns import blocks
 from ding_ext.data.episodes.log import rows_of
+from ding_ext.estimates.objective import covered_steps
 from ding_ext.explain.variables import Variable, percent, shown, variables_of
 from ding_ext.spec.labels import UNSEEN, listed, places_in, tidy
 from ding_ext.tree import leaves
@@ -74,15 +75,18 @@ def _samples(trained: OfflineDataset, new: OfflineDataset, starts: bool) -> list
     logs, random = (trained, new), np.random.default_rng(0)
     in_time = all(each.episode_times is not None or each.log.stretch for each in logs)
     group = max(min(len(each.episode_numbers) for each in logs) // (_SPANS if in_time else _MOST_CLUSTERS), 1)
-    chosen = []
+    chosen, covered = [], covered_steps(new)  # unfinished episodes are compared with the same steps of the old ones
+    covered = np.inf if trained.log.stretch or new.log.stretch or covered >= covered_steps(trained) else covered
     for data in logs:
         count, times = len(data.episode_numbers), data.episode_times
         order = np.argsort(np.zeros(count) if times is None else times, kind="stable")
         order = order if in_time else random.permutation(count)
         clusters = random.permutation(count // group)[np.arange(count) * (count // group) // count]
         order, clusters = order[clusters < _MOST_CLUSTERS], clusters[clusters < _MOST_CLUSTERS]
-        lengths = np.ones_like(order) if starts else np.diff(data.log.starts)[data.episode_numbers[order]]
-        chosen.append((rows_of(data.log.starts[data.episode_numbers[order]], lengths), clusters.repeat(lengths)))
+        episodes = data.episode_numbers[order]
+        steps = (1 if starts else covered) - data.log.first_steps[episodes]
+        lengths = np.diff(data.log.starts)[episodes].clip(max=steps.clip(0)).astype(np.int64)
+        chosen.append((rows_of(data.log.starts[episodes], lengths), clusters.repeat(lengths)))
     variables = [_single_variables(each) for each in logs]
     most = min(_MOST_ROWS, _MOST_VALUES // max(*map(len, variables), 1))
     share, samples = most / max(len(rows) for rows, _ in chosen), []

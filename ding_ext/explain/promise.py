@@ -11,7 +11,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.formats.served import POLICY_ID
 from ding_ext.estimates.comparison import Comparison
 from ding_ext.estimates.estimators import FEWEST_EPISODES
-from ding_ext.estimates.objective import Objective
+from ding_ext.estimates.objective import Objective, covered_steps
 from ding_ext.estimates.results import Estimate, LimitEstimate, bootstrap_mean, logged_return
 from ding_ext.explain.probe import Probe
 from ding_ext.models.fitting import Stages
@@ -20,6 +20,8 @@ from ding_ext.run.policy_id import policy_id
 _PROBES = 20_000
 #: A log in which the policy's action is taken this often has no exploration to allow for.
 _FOLLOWED = 0.995
+#: Episodes with this share of the verdict's steps are whole.
+_WHOLE = 0.98
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,11 @@ def promise_in(log: OfflineDataset, actor: Actor, promised: Estimate, objective:
     is_own = decided_by(actor, log)
     own = log if is_own is None else replace(log, episode_numbers=log.episode_numbers[is_own])
     followed, earned = _share_followed(Probe(actor, own), is_own is not None), logged_return(own, objective)
-    if (count := len(own.episode_numbers)) < FEWEST_EPISODES:
+    if (covered := covered_steps(own)) < _WHOLE * len(objective.weights):
+        earned = earned.with_warnings(f"Its outcomes cover only the first {covered:,.0f} steps so far.")
+    if (count := np.count_nonzero(own.start_weights)) < FEWEST_EPISODES:
         now = Estimate(warnings=[f"A check takes {FEWEST_EPISODES} episodes, and there are {count}."])
-    elif followed >= _FOLLOWED:
+    elif followed >= _FOLLOWED or earned.warnings:
         now = earned
     else:
         comparison = Comparison(_to_estimate_on(log, is_own), actor.settings, torch.device("cpu"), stages, None)

@@ -131,19 +131,25 @@ class LogWriter:
 
     def add_outcome(self, decision_id: str, values: Mapping[str, float | str]) -> bool:
         """Return whether any of its values is new. The first that was given under a name stays."""
-        match = _ID.fullmatch(decision_id)
-        number = int(match[1]) if match else 0
-        if not self._db.execute(
-            "SELECT 1 FROM decisions WHERE number = ? AND id = ?", (number, decision_id)
-        ).fetchone():
-            raise DataError("This log has no decision with that id.")
-        known = dict(self._db.execute("SELECT name, value FROM outcomes WHERE decision = ?", (number,)))
+        number, known = self._outcome(decision_id)
         for name, value in values.items():
             if known.get(name, value) != value:
                 raise DataError(f"That decision has another {name} already, which stays.")
         new = [(self._now(), number, name, value) for name, value in values.items() if name not in known]
         self._db.executemany("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?)", new)
         return bool(new)
+
+    def has_reward(self, decision_id: str) -> bool:
+        return served.REWARD in self._outcome(decision_id)[1]
+
+    def _outcome(self, decision_id: str) -> tuple[int, dict[str, Any]]:
+        """The decision's number, and the values that it has so far."""
+        number = int(match[1]) if (match := _ID.fullmatch(decision_id)) else 0
+        if not self._db.execute(
+            "SELECT 1 FROM decisions WHERE number = ? AND id = ?", (number, decision_id)
+        ).fetchone():
+            raise DataError("This log has no decision with that id.")
+        return number, dict(self._db.execute("SELECT name, value FROM outcomes WHERE decision = ?", (number,)))
 
     def answer_to(self, key: str) -> tuple[bytes, bytes] | None:
         """The digest of the request that had this idempotency key, and its answer."""

@@ -42,7 +42,11 @@ class Outcomes:
         try:
             if decision_id is None:
                 raise DataError("An outcome is an object with the id of a decision, as text.")
-            is_new = log.add_outcome(decision_id, self._values(outcome))
+            values = self._values(outcome)
+            if values.keys().isdisjoint(self._known) and not (values and log.has_reward(decision_id)):
+                hint = next(filter(None, map(self._hint, values)), "")  # it may be the reward, misspelled
+                raise DataError(f"The outcome has no {self._decisions.spec.objective.name}.{hint}")
+            is_new = log.add_outcome(decision_id, values)
         except DataError as error:
             return {"id": decision_id, "status": REFUSED, "error": str(error)}
         return {"id": decision_id, "status": ACCEPTED if is_new else DUPLICATE}
@@ -60,9 +64,6 @@ class Outcomes:
                 stored = REWARD if name in self._signs else name
                 if values.setdefault(stored, value) != value:
                     raise DataError(f"The outcome gives its {stored} twice, differently.")
-        if values.keys().isdisjoint(self._known):
-            hint = next(filter(None, (suggestion(name, self._known) for name in values)), "")
-            raise DataError(f"The outcome has no {self._decisions.spec.objective.name}.{hint}")
         return values
 
     def _value(self, name: str, cell: Any) -> float | str | None:

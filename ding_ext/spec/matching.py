@@ -1,5 +1,6 @@
 """Matches one log's features and actions to another spec's, by name: a trained policy's, or one that logs share."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,23 +30,28 @@ def shared_spec(first: Spec, other: Spec) -> Spec:
     return first.with_choices(union(first.action.choices, other.action.choices))
 
 
-def observation_converters(source: Spec, target: Spec) -> dict[str, Converter]:
-    """For each part of an observation that needs one, what turns a block of the source's values into the target's."""
-    if (matches := _matches(source, target)) is None:
+def observation_converters(source: Spec, target: Spec, may_omit: bool = False) -> dict[str, Converter]:
+    """For each part of an observation that needs one, what turns a block of the source's values into the target's.
+
+    With `may_omit`, the target may read only some of a table's features.
+    """
+    if (matches := _matches(source, target, may_omit and target.table)) is None:
         return {}
     converters = [wanted.converter(own) for wanted, (own, _) in zip(target.features, matches, strict=True)]
     if not target.table:
         return {own.name: convert for (own, _), convert in zip(matches, converters, strict=True) if convert}
     order = np.concatenate([np.arange(span.start, span.stop) for _, span in matches])
     changed = [(span, convert) for (_, span), convert in zip(target.spans(), converters, strict=True) if convert]
-    if not changed and (np.diff(order) == 1).all() and source.precise == target.precise:
+    is_whole = len(matches) == len(source.features)
+    if not changed and is_whole and (np.diff(order) == 1).all() and source.precise == target.precise:
         return {}
 
     def convert_table(block: np.ndarray) -> np.ndarray:
-        flat = block.reshape(len(block), len(order))[:, order].astype(np.float64 if target.precise else np.float32)
+        flat = block.reshape(len(block), math.prod(block.shape[1:]))[:, order]
+        flat = flat.astype(np.float64 if target.precise else np.float32)
         for span, convert in changed:
             flat[:, span] = convert(flat[:, span])
-        return flat.reshape(block.shape)
+        return flat.reshape(block.shape) if is_whole else flat
 
     return {"obs": convert_table}
 
@@ -108,12 +114,14 @@ def distinct_actions(actions: np.ndarray) -> tuple[list[Any], np.ndarray]:
     return [tuple(each) if isinstance(each, list) else each for each in values.tolist()], inverse.reshape(-1)
 
 
-def _matches(source: Spec, target: Spec) -> list[tuple[Feature, slice]] | None:
+def _matches(source: Spec, target: Spec, may_omit: bool = False) -> list[tuple[Feature, slice]] | None:
     """For each of the target's features, the source's and its place. None for plain numbers with no name in common."""
     own = list(source.spans())
     if source.table == target.table:
-        given, wanted = ([each.name for each in side.features] for side in (source, target))
-        if order := order_by_name(given, wanted, "feature"):
+        wanted = [each.name for each in target.features]
+        if may_omit and {*wanted} < {each.name for each in source.features}:
+            own = [(each, span) for each, span in own if each.name in wanted]
+        if order := order_by_name([each.name for each, _ in own], wanted, "feature"):
             return [own[place] for place in order]
     if not source.has_text_or_gaps and not target.has_text_or_gaps:
         return None

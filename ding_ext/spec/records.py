@@ -117,8 +117,16 @@ class RowReader:
                 columns.setdefault(name, [None] * len(records))[row] = None if _is_missing(cell) else cell
         if len(errors) == len(records):
             return self.table.blank(len(records)), errors
-        observation, found = self.table.read(columns, len(records))
-        return observation, {**found, **errors}
+        groups, parts, found = _of_one_kind(columns, len(records)), [], Errors()
+        for rows in groups:
+            part, own = self.table.read(
+                {name: [each[row] for row in rows] for name, each in columns.items()}, len(rows)
+            )
+            parts.append(part)
+            found.update({rows[row]: why for row, why in own.items()})
+        order = torch.from_numpy(np.concatenate(groups).argsort())
+        mask = None if part.mask is None else stack_rows([each.mask for each in parts], torch.cat)[order]
+        return replace(part, obs=torch.cat([each.obs for each in parts])[order], mask=mask), {**found, **errors}
 
     def _cells(self, record: Any) -> dict[str, Any]:
         assert self.table is not None
@@ -184,6 +192,19 @@ class RowReader:
             errors = {**dict.fromkeys(empty.tolist(), "The row's mask allows none of the policy's actions."), **errors}
             mask[empty] = True
         return observation, errors
+
+
+def _of_one_kind(columns: Mapping[str, list[Any]], count: int) -> list[list[int]]:
+    """Groups of rows in which no column mixes numbers, texts, lists and dicts, as it would then be read as text."""
+    mixed = []
+    for cells in columns.values():
+        kinds = [None if cell is None else float if type(cell) in _NUMBERS else type(cell) for cell in cells]
+        if len(found := [kind for kind in dict.fromkeys(kinds) if kind]) > 1:
+            mixed.append([kind or found[0] for kind in kinds])
+    groups: dict[tuple[type, ...], list[int]] = {}
+    for row in range(count):
+        groups.setdefault(tuple(kinds[row] for kinds in mixed), []).append(row)
+    return list(groups.values())
 
 
 def _is_missing(cell: Any) -> bool:

@@ -171,3 +171,12 @@ def test_an_episodes_propensities_do_not_depend_on_the_batches(remembering, monk
     found, whole = written(), written("whole.csv")
     assert found["propensity"].astype(float).tolist() == [0.5] * 5 + [1] * 55
     assert found[["tank", "baseline"]].equals(whole[["tank", "baseline"]]) and found["baseline"].nunique() == 2
+
+
+def test_a_small_file_may_be_in_any_order_and_keeps_columns_named_as_ours(remembering):
+    rows = tanks(40, 1).sample(frac=1, random_state=0).assign(error="first", input_error="second")
+    rows.to_csv("in.csv", index=False)
+    succeed("predict", remembering, "in.csv", "out.csv", "--fallback", "policy")
+    found, wanted = written(), load_policy(remembering).predict(rows, history=rows)
+    np.testing.assert_allclose(found["flow"].astype(float), wanted, rtol=1e-5)
+    assert {"first", "second"} <= set(found.iloc[0])

@@ -196,3 +196,13 @@ def test_odd_logs_decide_as_they_predict_and_fall_back_to_a_logged_action(kind):
     assert found["familiar"].all() and found.iloc[:, :-3].to_numpy().tolist() == wanted.to_numpy().tolist()
     strange = policy.decide(log.assign(spend=-5.0), 0.5)
     assert set(strange["offer"]) <= set(log["offer"]) and strange["familiar"].all() == (kind == "no features")
+
+
+def test_a_record_is_read_as_it_is_alone_whatever_stands_beside_it(policy):
+    (row,) = shop.customers(1, 7).to_dict("records")
+    texts = [name for name, cell in row.items() if isinstance(cell, str)]
+    changes = [{}, {"spend": "1,250"}, {"spend": 700.5}, *({name: [row[name]]} for name in texts)]
+    records = [{**row, **change} for change in changes]
+    together, alone = policy.decide(records), pd.concat([policy.decide([each]) for each in records])
+    for name in ("offer", "error"):
+        assert together[name].fillna("").tolist() == alone[name].fillna("").tolist()

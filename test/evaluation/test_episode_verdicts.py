@@ -289,3 +289,26 @@ def test_the_command_compares_with_a_run_an_action_or_a_function_and_says_what_i
     assert said in " ".join(succeed("evaluate", "new").split())
     succeed("report", "new")
     assert json.dumps(said)[1:-1].replace("'", "&#39;") in Path("new/report.html").read_text()
+
+
+def test_the_piece_after_a_missing_step_is_no_episodes_start(tmp_path):
+    """Six days, on each of which b earns 2 and a earns 1. A tenth of the decisions were not logged."""
+    table = stays(500, 6)[0]
+    is_lost = (np.random.default_rng(1).random(len(table)) < 0.1) & table.day.between(1, 4)
+    action = pd.Series(np.where(table.coin < 0.5, "b", "a")).mask(is_lost)
+    table = table.assign(action=action, reward=table.noise + 1 + (table.coin < 0.5))
+    table.to_csv(tmp_path / "log.csv", index=False)
+    succeed("convert", tmp_path / "log.csv", tmp_path / "converted", "--column=obs=day")
+    found = estimate_return(always("b"), load_dataset(tmp_path / "converted"), discount=1)
+    assert found.improvement.logged == pytest.approx(9, abs=0.15) and found.value == pytest.approx(12, abs=0.3)
+
+
+def test_a_rival_may_read_fewer_features():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"size": random.normal(size=4000), "town": random.choice(["x", "y"], 4000)})
+    table["action"] = random.choice(["a", "b"], 4000)
+    table["reward"] = (table.action == "b") * np.where(table.town == "x", 1.0, -0.5)
+    quick = dict(policy="discrete_linear", bandit=True, steps=200)
+    new, old = (fit(table, **quick, columns={"obs": names}) for names in (["town", "size"], ["size"]))
+    log = load_dataset(table, bandit=True, columns={"obs": ["town", "size"]})
+    assert estimate_return(new, log, against=old).improvement.value == pytest.approx(0.25, abs=0.06)

@@ -102,3 +102,9 @@ def test_later_dates_and_passing_weather_are_no_drift_but_another_time_zone_is()
 
     assert not found(log(0, "2025-01-01"), log(1, "2025-06-01"))
     assert "Its hour" in found(log(0, "2025-01-01"), log(1, "2025-06-01", hours=2))["at"].detail
+
+
+def test_unfinished_episodes_are_compared_with_the_same_steps():
+    old, new = (episodes(seed, 100, 3, slope=0.3) for seed in (0, 1))
+    logs = [load_dataset(each, columns={"obs": ["x0", "x1"]}, ends="truncated") for each in (old, new[new.step < 3])]
+    assert not drift_between(*logs)

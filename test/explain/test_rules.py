@@ -172,3 +172,13 @@ def test_earlier_steps_are_named_by_how_long_ago_they_were():
     assert moved == {"spend 2 steps ago": pytest.approx(table.spend[place - 2]), "offer 1 step ago": "none"}
     assert list(effects(attribution.of(probe.logged(np.array([30]))[0], np.array([2]))[0])) == FEATURES
     assert rules_of(probe)[0][frozenset({"spend 2 steps ago > 70", "offer 1 step ago is none"})] == ["big"]
+
+
+def test_similar_cases_have_the_tables_ids():
+    table = customers(300).assign(episode=[f"00{900 - row // 3}" for row in range(300)], step=[0, 1, 2] * 100)
+    table = table.assign(action="none", reward=np.arange(300.0))
+    table.loc[::2, "action"] = "coupon"
+    log = load_dataset(table, columns={"obs": ["spend", "region"]}, ends="terminated")
+    probe = Probe(load_policy(make_policy("bc", log)[1]).actor, log)
+    for case in Cases(probe).of(probe.logged(np.array([7])))[0]["similar"]:
+        assert table.set_index(["episode", "step"]).reward[case["id"], case["step"]] == case["reward"]

@@ -43,6 +43,10 @@ def test_outcomes_come_late_twice_out_of_order_or_never(shop_run):
         server.report(outcomes[:9:-1])
     with Server(shop_run) as server:
         assert server.report(outcomes[:15]) == ["accepted"] * 10 + ["duplicate"] * 5
+        assert server.report([{"id": answers[place]["id"], "refund": 1} for place in (0, 39)]) == [
+            "accepted",
+            "refused",
+        ]
         dataset, notes = read("served")
         assert "10 of 40 decisions" in succeed("inspect", "served") and "--missing-reward 0" in notes
     found = dataset[:]
@@ -113,7 +117,7 @@ def test_episodes_follow_their_names_their_ends_and_their_missing_outcomes(fares
         and "cuts episodes in 1 places" in notes
         and "1 decisions in served name no" in notes
     )
-    assert "of the logged reward reaches no transition" in notes
+    assert "of the logged reward reaches no transition" in notes and dataset.log.offsets.tolist() == [0, 0, 3, 0, 0, 0]
     assert read("served", missing_reward=0)[0].episode_lengths.tolist() == [3, 4, 1, 1, 0]
 
 
@@ -287,3 +291,11 @@ def test_a_newer_or_damaged_log_is_refused(change, cause):
     shutil.copytree(Path(__file__).parents[1] / "formats/served-1/served", "served")
     sqlite3.connect("served/served.sqlite", isolation_level=None).execute(change).connection.close()
     assert cause in refuse("inspect", "served")
+
+
+def test_a_seed_gives_new_draws_after_a_restart(shop_run):
+    draws = []
+    for log in ("first", "first", "second"):
+        with Server(shop_run, "--explore=1", "--seed=0", log=log) as server:
+            draws.append([each["action"] for each in server.decide([ROW] * 50)])
+    assert draws[0] == draws[2] != draws[1]

@@ -82,7 +82,10 @@ def decided(
 
 def _joined(ids: dict[str, pa.Array], decisions: dict[str, pa.Array]) -> pa.Table:
     """A column of the input that has the name of one of ours, such as the logged action, is marked as the input's."""
-    return pa.table({**{"input_" * (name in decisions) + name: cells for name, cells in ids.items()}, **decisions})
+    prefix = "input_"
+    while any(prefix + name in ids for name in ids.keys() & decisions.keys()):
+        prefix += "input_"
+    return pa.table({**{prefix * (name in decisions) + name: cells for name, cells in ids.items()}, **decisions})
 
 
 def _kept(decider: Decider, names: list[str], keep: Sequence[str]) -> list[str]:

@@ -147,6 +147,12 @@ class OfflineDataset:
         return np.where(lengths > 0, sums / lengths.clip(1), self.log.weights[self.log.starts[self.episode_numbers]])
 
     @property
+    def start_weights(self) -> np.ndarray:
+        """The `episode_weights`, but 0 for a piece that goes on after a missing step, as no episode starts there."""
+        weights = self.episode_weights * (self.log.first_steps[self.episode_numbers] == 0)
+        return weights if weights.any() else self.episode_weights
+
+    @property
     def mean_return(self) -> float:
         return weighted_moments(self.episode_returns, self.episode_weights)[0]
 
@@ -318,9 +324,9 @@ class OfflineDataset:
         seen = {name: map_tree(smaller, self.log.columns[name]) for name in ("obs", "next_obs")}
         return replace(self, log=replace(self.log, columns={**self.log.columns, **seen}))
 
-    def recoded(self, spec: Spec | None) -> OfflineDataset:
-        """With categories and actions in that spec's codes."""
-        return self if spec is None or spec == self.log.spec else replace(self, log=recoded(self.log, spec))
+    def recoded(self, spec: Spec | None, may_omit: bool = False) -> OfflineDataset:
+        """With categories and actions in that spec's codes. With `may_omit`, it may lack some of the features."""
+        return self if spec is None or spec == self.log.spec else replace(self, log=recoded(self.log, spec, may_omit))
 
     def with_rows(self, table: Table) -> OfflineDataset:
         """The same episodes, with other values for their transitions."""

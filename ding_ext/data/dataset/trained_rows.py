@@ -39,7 +39,7 @@ class TrainedRows:
         One that cannot be told from those is not fresh either. Cut an endless log into stretches first.
         """
         episodes, copies = _originals(dataset.log, dataset.episode_numbers)
-        new = Hashes.of(dataset.recoded(self.spec).log, episodes, self.scales)
+        new = Hashes.of(dataset.recoded(self.spec, may_omit=True).log, episodes, self.scales)
         fresh = np.ones(len(episodes), bool)
         for (log, _), places in zip(self.logs, self._places(new), strict=True):
             fresh &= np.where(places < 0, places == NEW, ~log.trained[places.clip(0)])

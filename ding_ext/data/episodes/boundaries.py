@@ -20,7 +20,7 @@ from ding_ext.data.episodes.layouts import FINAL
 from ding_ext.data.episodes.log import Log, breaks, rows_of
 from ding_ext.data.episodes.ordering import put_in_order
 from ding_ext.data.episodes.pieces import END, ENDS, EPISODE, FIRST, NO_ACTION, NO_DISCOUNT, NO_NEXT, OPEN, PADDED, STEP
-from ding_ext.data.episodes.rows import LAST, TIME, Rows, Rules, before, starts_of
+from ding_ext.data.episodes.rows import LAST, POSITION, TIME, Rows, Rules, before, starts_of
 from ding_ext.errors import DataError
 from ding_ext.spec.spec import MASK, NEXT_MASK
 from ding_ext.tree import Tree, map_tree
@@ -76,7 +76,22 @@ def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
     if rows.untyped:
         rows.columns["action"] = whole_if_possible(rows.columns["action"])
     log = Log.of(rows.columns, starts, sizes, terminated, np.flatnonzero(rows.flag("terminated") & ~ends))
-    return replace(log, spec=rows.spec, lost_reward=rows.lost_reward, times=rows.marks.get(TIME))
+    log = replace(log, spec=rows.spec, lost_reward=rows.lost_reward, times=rows.marks.get(TIME))
+    return replace(log, offsets=_offsets(rows, starts, flagged), ids=_ids(rows, starts, rules))
+
+
+def _offsets(rows: Rows, starts: np.ndarray, flagged: np.ndarray) -> np.ndarray | None:
+    """An endless series may as well begin after each cut."""
+    if POSITION not in rows.marks or not (offsets := rows.marks[POSITION][starts[:-1]].astype(np.int64)).any():
+        return None
+    episodes, ended = (offsets == 0).sum(), (rows.flag("terminated") | flagged & ~rows.flag(FINAL)).sum()
+    return None if len(rows) >= _ENDLESS_ROWS * episodes and 2 * ended < episodes else offsets
+
+
+def _ids(rows: Rows, starts: np.ndarray, rules: Rules) -> np.ndarray | None:
+    if EPISODE not in rows.marks or "episode" not in rules.names or not rules.from_files:
+        return None
+    return np.fromiter(rows.ids, object)[rows.marks[EPISODE][starts[:-1]]]
 
 
 def _take_discount_as_flags(rows: Rows, rules: Rules, notes: list[str]) -> None:

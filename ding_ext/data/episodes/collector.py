@@ -9,7 +9,7 @@ import numpy as np
 from ding_ext.cells.arrays import array_of
 from ding_ext.data.episodes.columns import Column, Stored, blocks, spooled
 from ding_ext.data.episodes.pieces import EPISODE, FLAGS, NO_ACTION, STEP, Piece, clean, parts_of, usual_actions
-from ding_ext.data.episodes.rows import FILE, TIME, Rows
+from ding_ext.data.episodes.rows import FILE, POSITION, TIME, Rows
 from ding_ext.data.table import layout, require_same_layout
 from ding_ext.errors import DataError
 from ding_ext.spec.labels import listed
@@ -76,7 +76,7 @@ class Collector:
                 raise DataError(f"Only one of this file and {self._first_file} has episode ids.")
             if EPISODE in piece:
                 piece[EPISODE] = self._numbered(piece[EPISODE], rows)
-            for mark in piece.keys() & {*FLAGS, EPISODE, STEP, TIME}:
+            for mark in piece.keys() & {*FLAGS, EPISODE, STEP, TIME, POSITION}:
                 self._marks.setdefault(mark, {})[earlier + rows] = piece.pop(mark)
             self._append(name, piece)
             rows += count

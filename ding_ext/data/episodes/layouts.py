@@ -18,7 +18,7 @@ from ding_ext.data.episodes.pieces import (
     PADDED,
     STEP,
 )
-from ding_ext.data.episodes.rows import LAST, Rows, Rules, after, before, last_of, starts_of
+from ding_ext.data.episodes.rows import LAST, POSITION, Rows, Rules, after, before, last_of, starts_of
 from ding_ext.errors import DataError, SettingError
 from ding_ext.spec.labels import tidy
 from ding_ext.spec.objective import LIMITED
@@ -152,6 +152,8 @@ def fold_rows_with_no_action(rows: Rows, notes: list[str]) -> None:
     lost = float(np.abs(rewards[bare & ~is_outcome]).sum())
     if is_unlogged.any():
         notes.append(f"{is_unlogged.sum():,} rows inside episodes have no action. Episodes are cut there.")
+        is_first = ~bare & ~after(~last & ~ends & (~bare | is_owned & ~after(ends)))
+        rows.marks.setdefault(POSITION, places - np.maximum.accumulate(np.where(is_first, places, 0)))
     if lost:
         kind = "`is_last` rows" if PADDED in rows.marks else "rows with no action"
         notes.append(f"Some {kind} have a reward, {lost:,.6g} in all, which is of no logged decision and is left out.")

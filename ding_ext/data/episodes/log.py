@@ -45,6 +45,10 @@ class Log:
     all_times: np.ndarray | None = None
     #: The column as it was read, if the rewards have been changed since. Rows are recognised by it.
     logged_rewards: Column | None = None
+    #: (E,) if episodes are cut at missing steps: how many steps of the whole episode came before each piece.
+    offsets: np.ndarray | None = None
+    #: (E,) what a table calls each episode.
+    ids: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -70,6 +74,7 @@ class Log:
     def chain(cls, logs: Sequence[Log]) -> Log:
         lengths = np.concatenate([np.diff(log.starts) for log in logs])
         times = [log.times for log in logs if log.times is not None]
+        offsets = np.concatenate([log.first_steps for log in logs])
         return cls(
             map_tree(lambda *parts: Chained(parts), *(log.columns for log in logs)),
             np.concatenate([[0], lengths.cumsum()]),
@@ -80,6 +85,7 @@ class Log:
             roles=logs[0].roles,
             times=np.concatenate(times) if len(times) == len(logs) else None,
             logged_rewards=Chained([log.logged_rewards or log.columns["reward"] for log in logs]),
+            offsets=offsets if offsets.any() else None,
         )
 
     def in_stretches(self, length: int) -> Log:
@@ -92,7 +98,13 @@ class Log:
         sizes = np.diff(starts) - last * (rows - self.sizes)[owner]
         copy_of = None if self.copy_of is None else self.copy_of[owner] * counts.max() + place
         terminated = last & self.terminated[owner]
-        return replace(self, starts=starts, sizes=sizes, terminated=terminated, stretch=length, copy_of=copy_of)
+        cut = replace(self, starts=starts, sizes=sizes, terminated=terminated, stretch=length, copy_of=copy_of)
+        return replace(cut, offsets=None, ids=None)
+
+    @property
+    def first_steps(self) -> np.ndarray:
+        """(E,) the `offsets`, or zeros."""
+        return np.zeros(len(self.sizes), np.int64) if self.offsets is None else self.offsets
 
     def episode_of(self, rows: np.ndarray) -> np.ndarray:
         return self.starts.searchsorted(rows, "right") - 1

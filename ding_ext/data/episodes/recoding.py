@@ -13,13 +13,13 @@ from ding_ext.spec.spec import MASK, NEXT_MASK, Spec
 from ding_ext.tree import leaves, map_named
 
 
-def recoded(log: Log, target: Spec) -> Log:
+def recoded(log: Log, target: Spec, may_omit: bool = False) -> Log:
     source, columns = log.spec, dict(log.columns)
     has, needs = source.objective, target.objective
     if source.table and has.rewarded and needs.rewarded and has.cost != needs.cost:
         given, trained = ("cost", "reward") if has.cost else ("reward", "cost")
         raise DataError(f"This log has {has.name} as a {given}, and the policy was trained on a {trained}.")
-    converters = observation_converters(source, target)
+    converters = observation_converters(source, target, may_omit)
 
     def converted(name: str, column: Column) -> Column:
         return Mapped(column, converters[name]) if name in converters else column

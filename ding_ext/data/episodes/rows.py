@@ -20,6 +20,8 @@ Ends = Literal["terminated", "truncated"]
 FILE, LAST = "file", "last row"
 #: A mark: when the row was logged. Unlike a step, it orders and cuts nothing.
 TIME = "time of logging"
+#: A mark: how many steps of its episode came before the row, also those that are left out.
+POSITION = "position in episode"
 #: A step above this is a time, in seconds since 1970 or in a finer unit.
 LARGEST_COUNT = 1e8
 

@@ -87,7 +87,7 @@ def _from_csv(source: LogFile, options: Options, numbers: set[str]) -> Iterator[
         names = [name or f"column_{place}" for place, name in enumerate(names)]
         numeric, commas = [name for name in names if tidy(name) in numbers], set[str]()
         yield pa.table({name: pa.array([], pa.string()) for name in names})
-        for text in csv_reader.blocks(start, file, _CHARACTERS):
+        for text in csv_reader.blocks(start + file.read(_CHARACTERS) + file.readline(), file, _CHARACTERS):
             table = _parsed(text, names, separator)
             if separator != "," or '"' in text:
                 commas.update(name for name in numeric if name not in commas and _has_commas(table[name]))

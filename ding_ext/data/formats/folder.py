@@ -60,6 +60,8 @@ def write(dataset: OfflineDataset, target: Path, notes: list[str], follows: bool
     manifest["schema"] = json.loads(log.spec.to_json())
     if log.times is not None:
         manifest["times"] = save(Stored(log.times), rows)
+    if log.offsets is not None:
+        manifest["offsets"] = save(Stored(log.offsets), episodes)
     (target / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
@@ -100,10 +102,13 @@ def read(path: Path, notes: list[str]) -> Log:
         columns["next_obs"] = map_tree(lambda obs, last: Following(obs, last, starts), columns["obs"], final)
     spec = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Spec()  # version 1 has none
     terminals = np.flatnonzero(columns.pop("done").span(slice(None))) if "done" in columns else None
-    times = _open(path, manifest["times"]).array if "times" in manifest else None
-    if times is not None and times.shape != (starts[-1],):
-        raise DataError(f"It is damaged: it has {len(times)} times for {starts[-1]} rows.")
-    return replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), spec=spec, times=times)
+    log = replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), spec=spec)
+    for name, wanted, unit in (("times", starts[-1], "rows"), ("offsets", len(lengths), "episodes")):
+        if name in manifest:
+            if (values := _open(path, manifest[name]).array).shape != (wanted,):
+                raise DataError(f"It is damaged: it has {len(values)} {name} for {wanted} {unit}.")
+            log = replace(log, **{name: values})
+    return log
 
 
 def _open(path: Path, described: dict[str, Any]) -> Tree:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ding_ext.cells.arrays import array_of
 from ding_ext.data.episodes.pieces import EPISODE, PADDED, Piece
-from ding_ext.data.episodes.rows import TIME
+from ding_ext.data.episodes.rows import POSITION, TIME
 from ding_ext.data.formats import served
 from ding_ext.data.formats.readers import arrow, nested
 from ding_ext.data.formats.readers.base import LogFile, Options, Reader
@@ -165,6 +165,7 @@ class _Table:
         if not self._options.bandit:
             piece[EPISODE], sources["episode"] = np.array([step.episode for step in block]), self._episode
             piece[PADDED] = np.array([step.is_final for step in block])
+            piece[POSITION] = np.array([step.position for step in block])
             piece.update({flag: np.array([flag in step.outcome for step in block]) for flag in self._flags})
             piece[TRUNCATED] |= piece[PADDED]
             sources.update({flag: flag for flag in self._flags})

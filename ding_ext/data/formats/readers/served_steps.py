@@ -31,6 +31,8 @@ class Step(NamedTuple):
     outcome: dict[str, Any]
     #: Whether it only holds the observation that the step before it led to.
     is_final: bool = False
+    #: How many decisions of its episode came before it, with an outcome or without.
+    position: int = 0
 
 
 def decisions(connection: sqlite3.Connection, until: float, at_a_time: int) -> Iterator[Step]:
@@ -60,11 +62,14 @@ class Joiner:
     def steps(self, logged: Iterator[Step]) -> Iterator[Step]:
         """A decision with no outcome is left out. It cuts its episode, whose step before has led to its features."""
         running: dict[str | None, int] = {}
+        decided: dict[str | None, int] = {}
         for step in logged:
             name, outcome = step.episode, step.outcome
             if self.episode_columns:
                 name = episode_name([step.features.get(each) for each in self.episode_columns])
-            number = running.pop(name, None)
+            number, step = running.pop(name, None), step._replace(position=decided.pop(name, 0))
+            if name is not None and not self.bandit and outcome.keys().isdisjoint((TERMINATED, TRUNCATED, NEXT_OBS)):
+                decided[name] = step.position + 1
             if not self._completed(outcome):
                 if number is not None:
                     self.counts["cuts"] += 1
