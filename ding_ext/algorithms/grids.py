@@ -71,6 +71,8 @@ _FOR_BANDITS = {
 }
 #: An algorithm that does not keep limits by itself is tried at each of these prices on the limited columns.
 _PRICES = ("0.3", "1", "3")
+#: How wide the verdict's interval on a limit will be is not known in training, so one run keeps further inside.
+_CAUTIOUS_SVG = Option("svg", {"policy.learn.limit_margin": "8"})
 
 
 def options_for(
@@ -84,6 +86,7 @@ def options_for(
     if needs_prices:
         usual = options[-1 if bandit else 0].policy
         options = [Option(usual, {"offline.limit_price": price}, _SHORT_STEPS) for price in _PRICES]
+        options = [_CAUTIOUS_SVG, *options[::2]] if has_models else options
     if has_models and (needs_prices or not bandit):
         options = [Option("svg"), *options]  # it takes the longest, so the others run beside it
     if history:  # a clone is left without, as it would learn to repeat its last action
