@@ -94,7 +94,10 @@ def choose(request: Request, given: Given, bar: Stages | None = None, is_kept: b
             shutil.rmtree(copy)
     print_lines(_summary(plan, best_of(order), why, contest.failed))
     if is_kept:
-        print_lines([f"To deploy it: ding-ext export {shlex.quote(str(out))} policy.pt2"])
+        lead = "To deploy it"
+        if best_of(order)[0].result.verdict != "better":
+            lead = "It is not shown to beat the policy that wrote the log. To deploy it all the same"
+        print_lines([f"{lead}: ding-ext export {shlex.quote(str(out))} policy.pt2"])
         print_lines([f"Use it with ding_ext.load_policy({str(out)!r}).predict(observations)."])
 
 

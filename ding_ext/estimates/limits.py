@@ -78,7 +78,9 @@ def of_decisions(log: Decisions, choice: Choice, fresh: np.ndarray) -> Estimate:
     ends = [each + margin for each in (value, direct) for margin in (-below, above)]
     anew = float(np.average(scores.values[fresh], weights=log.weights[fresh]))
     factor = math.sqrt(log.weights.sum() / log.weights[fresh].sum())
-    _, lower, higher = (factor * each for each in sampled.margins)
+    # One rare event with a large weight moves the fresh rows' mean by its whole standard error.
+    least = sampling_error(scores.values[fresh]) if fresh.sum() > 1 else 0.0
+    _, lower, higher = (max(factor * each, least) for each in sampled.margins)
     if not anew - lower <= value <= anew + higher:
         value, ends = anew, [*ends, anew - lower, anew + higher]
     return Estimate(value, min(ends), max(ends), warnings)

@@ -10,7 +10,7 @@ from ding_ext.models.history import History
 from ding_ext.models.networks import ensemble
 from ding_ext.upload import send
 
-_WIDTH, _SAMPLE = 32, 4000
+_WIDTH, _SAMPLE, _STANDARD_ERRORS = 32, 20_000, 3
 #: Gradients are those of a sigmoid that is at least this wide, as a share of the logits' standard deviation in the log.
 _LEAST_WIDTH = 0.1
 
@@ -31,21 +31,37 @@ class LimitedColumns(nn.Module):
         self.low, self.span = nn.Buffer(low), nn.Buffer(high - low)
         self.usual_logit = nn.Buffer(self._shares(values).mean(0).logit(1e-6))
         self.temperature = nn.Buffer(torch.ones_like(low))
-        inputs = history.size + 2 * self.encoder.outputs + self.actions.inputs
-        self.network = ensemble(MEMBERS, [inputs, _WIDTH, _WIDTH, len(low)])
+        #: For each column, whether the earlier steps help. Where they do not, they would blur a sharp flag.
+        self.remembers = nn.Buffer(torch.zeros(len(low), dtype=torch.bool))
+        sizes = [2 * self.encoder.outputs + self.actions.inputs, _WIDTH, _WIDTH, len(low)]
+        self.network = ensemble(MEMBERS, sizes)
+        self.with_history = ensemble(MEMBERS, [history.size + sizes[0], *sizes[1:]]) if history.size else None
 
     def fit(self, steps: Steps, values: Tensor, weights: Tensor, folds: Tensor, updates: int, stages: Stages) -> None:
         """Member k never sees the rows of fold k. `updates` are those of the dynamics."""
         columns, updates = [steps.state, steps.action, steps.next_state, values], updates // 3 + 100
-        fit_rows(self, columns, updates, stages("Learning the limited columns", updates), weights, folds)
         rows = torch.randperm(len(values))[:_SAMPLE]
+        *sample, sampled = (send(each[rows], self.low.device) for each in columns)
+        own, losses = (send(folds[rows], self.low.device), torch.arange(len(rows), device=self.low.device)), []
+        for remembers in (False, True)[: 1 + bool(self._earlier)]:
+            self.remembers.fill_(remembers)
+            self.network.requires_grad_(not remembers)
+            if self.with_history is not None:
+                self.with_history.requires_grad_(remembers)
+            fit_rows(self, columns, updates, stages("Learning the limited columns", updates), weights, folds)
+            with torch.no_grad():
+                losses.append(self._losses(*sample, sampled.expand(MEMBERS, -1, -1))[own])
+        gain = losses[0] - losses[-1]
+        self.remembers.copy_(gain.mean(0) > _STANDARD_ERRORS * gain.std(0, correction=0) / len(gain) ** 0.5)
         with torch.no_grad():
-            logits = self._logits(*(send(each[rows], self.low.device) for each in columns[:3]))
-        self.temperature.copy_((_LEAST_WIDTH * logits.std(1, correction=0).mean(0)).clamp(min=1))
+            self.temperature.copy_((_LEAST_WIDTH * self._logits(*sample).std(1, correction=0).mean(0)).clamp(min=1))
 
     def loss(self, state: Tensor, action: Tensor, next_state: Tensor, values: Tensor) -> Tensor:
+        return self._losses(state, action, next_state, values).sum(2)
+
+    def _losses(self, state: Tensor, action: Tensor, next_state: Tensor, values: Tensor) -> Tensor:
         logits = self._logits(state, action, next_state)
-        return functional.binary_cross_entropy_with_logits(logits, self._shares(values), reduction="none").sum(2)
+        return functional.binary_cross_entropy_with_logits(logits, self._shares(values), reduction="none")
 
     def forward(self, state: Tensor, action: Tensor, next_state: Tensor) -> Tensor:
         """(B, columns) on the CPU. Row i follows member i % MEMBERS, and both states have their history in front."""
@@ -62,7 +78,10 @@ class LimitedColumns(nn.Module):
 
     def _logits(self, state: Tensor, action: Tensor, next_state: Tensor) -> Tensor:
         inputs = torch.cat([self.encoder(state), self.actions.encode(action), self.encoder(next_state)], -1)
-        return self.network(inputs) + self.usual_logit
+        logits = self.network(inputs[..., self._earlier :])
+        if self.with_history is not None:
+            logits = logits + self.remembers * self.with_history(inputs)
+        return logits + self.usual_logit
 
     def _shares(self, values: Tensor) -> Tensor:
         return (values - self.low) / self.span.where(self.span > 0, 1)

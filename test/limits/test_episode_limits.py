@@ -70,3 +70,24 @@ def test_what_cannot_go_with_limits_is_refused(table):
     rows = rows.assign(action=np.arange(40) % 2, reward=1.0, terminated=np.arange(40) % 5 == 4, tilt=0.5)
     with pytest.raises(SettingError, match="cannot go with online steps"):
         fit(rows, "discrete_iql", steps=1, limits={"tilt": 1}, env="CartPole-v1", online_steps=5)
+
+
+@pytest.mark.slow
+def test_a_flag_stays_sharp_where_the_dynamics_need_a_history():
+    """Heat arrives five steps late. The policy holds the level just under the flag's threshold, unlike the logger."""
+
+    def oven(policy, episodes, seed):
+        random, level, sent, rows = np.random.default_rng(seed), np.zeros(episodes), [np.zeros(episodes)] * 5, []
+        for step in range(150):
+            sent.append(policy(level, random))
+            after = 0.8 * level + 0.2 * sent[-6] + random.normal(0, 0.04, episodes)
+            outcomes = dict(action=sent[-1], reward=after, hot=1 * (after > 1))
+            rows.append(pd.DataFrame(dict(episode=range(episodes), step=step, obs=level, **outcomes)))
+            level = after
+        return pd.concat(rows)
+
+    aims = np.linspace(-1, 1.1, 100)
+    log = load_dataset(oven(lambda _, random: aims + random.normal(0, 0.5, 100), 100, 0), limits={"hot": 0.1})
+    (hot,) = estimate_return(lambda level: np.full(len(level), 0.93), log, discount=1).limits
+    truth = oven(lambda level, _: np.full(len(level), 0.93), 2000, 1)["hot"].mean()
+    assert truth > 0.1 and hot.low < truth < hot.high and hot.value == pytest.approx(truth, abs=0.04)

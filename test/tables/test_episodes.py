@@ -350,3 +350,17 @@ def test_a_literal_reading_infers_nothing():
     assert read(CLINIC.assign(health=0), {**COLUMNS, "obs": "health"}, literal=True).episode_terminated.all()
     assert len(read(CLINIC[CLINIC["step"] != 3], literal=True).episode_lengths) == 80
     assert read(CLINIC.assign(weight=2), literal=True)[:]["weight"].tolist() == [2] * len(CLINIC)
+
+
+@pytest.mark.parametrize("reading", [{"bandit": True}, {}])
+def test_no_reward_moves_between_rows_that_stand_alone(reading):
+    table = pd.DataFrame({"obs": np.arange(200.0), "action": ["a", "b"] * 100, "reward": np.arange(1.0, 201)})
+    table = table if reading else table.assign(terminated=True)
+    blank = table.assign(action=table.action.mask(table.index == 7))
+    with pytest.warns(UserWarning, match="1 rows have no action, first at row 7"):
+        assert load_dataset(blank, **reading)[:]["reward"].tolist() == table.reward.drop(7).tolist()
+    with pytest.raises(OfflineError, match="write a label there"):
+        load_dataset(table.assign(action=table.action.mask(table.index % 3 == 1)), **reading)
+    total = pd.concat([table, table[:1].assign(obs=np.nan, action=None, reward=table.reward.sum())])
+    with pytest.warns(UserWarning, match="holds the total"):
+        assert load_dataset(total, **reading)[:]["reward"].tolist() == table.reward.tolist()

@@ -42,6 +42,7 @@ _PLACE = "place among all rows"
 def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
     """Add to `notes` whatever had to be assumed. `rows` is used up."""
     if rules.from_files:
+        layouts.drop_rows_of_no_decision(rows, rules, notes)
         copies.drop_repeated_export(rows, notes)
     if rules.names and "final_obs" not in rows.columns:
         copies.drop_overlaps_of_files(rows, notes)

@@ -28,6 +28,31 @@ from ding_ext.tree import map_tree
 _OF_A_DECISION = ("action", "reward", "action_logp", "weight")
 #: A mark: whether the row after this one held the observation that it led to.
 FINAL = "final observation"
+#: With fewer rewards, one may equal the sum of the others by chance.
+_FEWEST_SUMMED = 10
+#: A larger share of a bandit log's rows with a reward and no action are more likely to be an action of their own.
+_MOST_UNLOGGED = 0.02
+
+
+def drop_rows_of_no_decision(rows: Rows, rules: Rules, notes: list[str]) -> None:
+    """A spreadsheet's total; and where each row stands alone, one with no action, which is no other row's outcome."""
+    if not (bare := rows.flag(NO_ACTION)).any() or bare.all():
+        return
+    rewards = rows.rewards.astype(np.float64)
+    is_total = bare & rows.flag(NO_OBS) & np.isclose(rewards, rewards[~bare].sum(), rtol=1e-4, atol=0)
+    if is_total.any() and np.count_nonzero(rewards[~bare]) >= _FEWEST_SUMMED and rewards[is_total].all():
+        notes.append(f"Row {is_total.argmax()} holds the total of the others, and is left out.")
+        rows.keep(np.flatnonzero(~is_total))
+        bare, rewards = bare[~is_total], rewards[~is_total]
+    if not bare.any() or not (rules.bandit or (EPISODE not in rows.marks and rows.flag(*ENDS).all())):
+        return
+    found = f"{bare.sum():,} rows have no action, first at row {bare.argmax()}"
+    advice = "If an empty cell means that nothing was done, write a label there, such as none."
+    if (bare & (rewards != 0)).mean() > _MOST_UNLOGGED:
+        raise DataError(f"{found}, and many of them a reward. {advice} Otherwise remove those rows.")
+    notes.append(f"{found}, and are left out. {advice}")
+    rows.lost_reward += float(np.abs(rewards[bare]).sum())
+    rows.keep(np.flatnonzero(~bare))
 
 
 def move_flags_of_whole_episodes(rows: Rows, rules: Rules, notes: list[str]) -> None:
