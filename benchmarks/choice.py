@@ -1,7 +1,7 @@
 """What `ding-ext train` chooses from the log alone, beside the best of the same candidates in a simulator.
 
     python benchmarks/choice.py WORK [--public FOLDER] [--plants FILE] [--locomotion FOLDER] [--heating FILE]
-        [--only LOG...] [--unseen] [--seeds N]
+        [--only LOG...] [--unseen] [--seeds N] [--cost]
 
 It does only what WORK does not have yet, and skips a log whose paths are not given. `--unseen` takes the logs that
 the choice was not designed on, in place of the others.
@@ -99,7 +99,7 @@ UNSEEN_LOGS: dict[str, Callable[..., Case | Problem]] = {
 }
 
 
-def train(log: Log, seed: int, folder: Path) -> float:
+def train(log: Log, seed: int, folder: Path, *more: str) -> float:
     """Run the one command. Return the CPU seconds of all its processes."""
     path = log.source
     if isinstance(path, pd.DataFrame):
@@ -107,7 +107,7 @@ def train(log: Log, seed: int, folder: Path) -> float:
     elif isinstance(path, dict):
         np.savez(path := folder / "log.npz", **log.source)
     shutil.rmtree(folder / "run", ignore_errors=True)  # a resumed one would seem cheaper than it is
-    flags = [f"--data={path}", f"--seed={seed}", f"--out={folder / 'run'}"]
+    flags = [f"--data={path}", f"--seed={seed}", f"--out={folder / 'run'}", *more]
     flags += [f"--set=offline.{name}={json.dumps(value)}" for name, value in log.reading.items()]
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     with (folder / "output.txt").open("w") as output:
@@ -143,6 +143,16 @@ def measure(case: Case | Problem, seed: int, folder: Path) -> dict:
     return found
 
 
+def cost(log: Log, folder: Path) -> str:
+    """The choice and a default ReBRAC run, which is timed before it and after it."""
+    (rebrac := folder / "rebrac").mkdir(exist_ok=True)
+    before = train(log, 0, rebrac, "--policy=rebrac")
+    seconds, after = train(log, 0, folder), train(log, 0, rebrac, "--policy=rebrac")
+    return (
+        f"{seconds:.0f} CPU seconds, or {2 * seconds / (before + after):.2f} runs of ReBRAC ({before:.0f}, {after:.0f})"
+    )
+
+
 def share_of_gain(found: dict) -> float | None:
     """None where no candidate beats the log."""
     gain = max(found["candidates"].values()) - found["logged"]
@@ -174,6 +184,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), help=meaning)
     parser.add_argument("--only", nargs="+", metavar="LOG", choices=[*LOGS, *UNSEEN_LOGS])
     parser.add_argument("--unseen", action="store_true")
+    parser.add_argument("--cost", action="store_true", help="only time the choice, for logs with continuous actions")
     parser.add_argument("--seeds", type=int, default=3, help="for Hillstrom, each is another split too")
     args = parser.parse_args()
     harness.quiet_single_thread()
@@ -190,6 +201,9 @@ def main() -> None:
                 break
             folder = args.work / f"{log}-seed{seed}"
             folder.mkdir(parents=True, exist_ok=True)
+            if args.cost:
+                print(f"{log}: {cost(make(**needed).log, folder)}", flush=True)
+                break
             found = harness.kept(folder / "result.json", "result", measure, make(**needed), seed, folder)
             print(row(log, seed, found), flush=True)
             results += [] if "over_rival" in found else [found]  # there the best candidate is the luckiest

@@ -72,8 +72,7 @@ _FOR_BANDITS = {
 #: An algorithm that does not keep limits by itself is tried at each of these prices on the limited columns.
 _PRICES = ("0.3", "1", "3")
 #: How wide the verdict's interval on a limit will be is not known in training, so one run keeps further inside.
-_MARGIN = "policy.learn.limit_margin"
-_CAUTIOUS_SVG, _CAUTIOUS_FOR_BANDITS = Option("svg", {_MARGIN: "8"}), Option("discrete_iql", {_MARGIN: "6"})
+_CAUTIOUS_SVG = Option("svg", {"policy.learn.limit_margin": "8"})
 
 
 def options_for(
@@ -88,8 +87,6 @@ def options_for(
         usual = options[-1 if bandit else 0].policy
         options = [Option(usual, {"offline.limit_price": price}, _SHORT_STEPS) for price in _PRICES]
         options = [_CAUTIOUS_SVG, *options[::2]] if has_models else options
-    elif limited:
-        options = [*options, _CAUTIOUS_FOR_BANDITS]
     if has_models and (needs_prices or not bandit):
         options = [Option("svg"), *options]  # it takes the longest, so the others run beside it
     if history:  # a clone is left without, as it would learn to repeat its last action
