@@ -177,12 +177,18 @@ class Ensemble:
             place = self._limits.places[ongoing].where(
                 (is_odd & (self._limits.steps_left[ongoing] > 0))[:, None], place
             )
-        return Rollout._make(None if each is None else each[:, :rows] for each in self._played(act, place, steps)[0])
+        played = self._played(act, place, steps)[0]
+        if self._limits is not None and played.limited is not None:
+            alive = _survival(played)[:-1, :, None].detach()
+            self._limits.multipliers.damp((alive * played.limited.detach()).sum((0, 1)) / alive.sum())
+        return Rollout._make(None if each is None else each[:, :rows] for each in played)
 
     @property
     def prices(self) -> Tensor:
         """(limits,) what to take off the reward for one unit of each limited column."""
-        return self._places[0, :0] if self._limits is None else self.reward_unit * self._limits.multipliers.prices
+        if self._limits is None:
+            return self._places[0, :0]
+        return self.reward_unit * self._limits.multipliers.prices * self._limits.multipliers.damping
 
     @torch.no_grad()
     def control_limits(self, act: Act, steps: int, margin: float) -> Tensor:
@@ -196,7 +202,7 @@ class Ensemble:
         steps_left = self._lengths[first].where(is_over, limits.steps_left)
         played, place = self._played(act, self._places[first].where(is_over[:, None], limits.places), steps)
         assert played.limited is not None
-        survives = torch.cat([torch.ones_like(played.reward[:1]), 1 - played.termination]).cumprod(0)
+        survives = _survival(played)
         alive = survives[:-1] * (torch.arange(steps, device=place.device)[:, None] < steps_left)
         alive = alive.view(-1, MEMBERS, 1)
         means = (alive * played.limited.reshape(len(alive), MEMBERS, -1)).sum(0) / alive.sum(0)
@@ -256,6 +262,11 @@ def _earlier_inputs(data: OfflineDataset, processor: Processor) -> Tensor:
     present = processor(data[:1]["obs"]).shape[1]
     batch = data.with_view(history=processor.history)[:]
     return processor(batch["obs"], history=batch["history"])[:, present:]
+
+
+def _survival(played: Rollout) -> Tensor:
+    """(steps + 1, rows) the chance that no earlier step has ended the episode."""
+    return torch.cat([torch.ones_like(played.reward[:1]), 1 - played.termination]).cumprod(0)
 
 
 def _drawn(cumulative_weights: Tensor, count: int) -> Tensor:

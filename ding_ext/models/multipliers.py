@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from ding_ext.models.dynamics import MEMBERS
 
 #: The controller's gains, on the logarithm of a multiplier, which may have to span orders of magnitude.
-_PROPORTIONAL, _INTEGRAL = 0.7, 0.04
+_PROPORTIONAL, _INTEGRAL, _DAMPING = 0.7, 0.04, 4.0
 _LARGEST_ERROR, _LEAST_LOG, _MOST_LOG = 2.0, -8.0, 4.0
 #: How far a measurement moves the averages: of a column's mean, and of each member's departure from that.
 _FAST, _SLOW = 0.3, 0.02
@@ -33,6 +33,16 @@ class Multipliers(nn.Module):
         self.departures = nn.Buffer(torch.zeros(MEMBERS, len(most)))
         #: What one unit of each column costs, in units of the reward's size.
         self.prices = nn.Buffer(1 / self.std)
+        #: A factor on those, above 1 where the rollouts in hand are over the limit.
+        self.damping = nn.Buffer(torch.ones_like(most))
+
+    def damp(self, means: Tensor) -> None:
+        """`means` are the (limits,) of the rollouts in hand.
+
+        `update` measures averaged weights, which lag. On that alone, a choice between two labels would swing from all
+        of one to all of the other.
+        """
+        self.damping.copy_((_DAMPING * (means - self.most) / self.std).clamp(-_LARGEST_ERROR, _LARGEST_ERROR).exp())
 
     def update(self, means: Tensor, margin: float) -> None:
         """`means` are a new measurement by each member, (MEMBERS, limits). `margin` is in standard errors."""

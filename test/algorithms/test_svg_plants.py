@@ -144,8 +144,9 @@ def test_it_earns_nearly_the_most_that_keeps_a_limit():
 
 
 @pytest.mark.slow
-def test_it_keeps_a_budget_on_a_label_beside_a_limit_that_does_not_bind():
-    found = played(train(dataset(boosted=0.3, too_hot=0.9), 900))
+@pytest.mark.parametrize("steps", [800, 900])  # a price that swings would pass at some
+def test_it_keeps_a_budget_on_a_label_beside_a_limit_that_does_not_bind(steps):
+    found = played(train(dataset(boosted=0.3, too_hot=0.9), steps))
     assert 0.2 < found.boosted.mean() <= 0.31 and found.too_hot.mean() > 0.1
 
 
