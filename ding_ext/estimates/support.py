@@ -106,7 +106,7 @@ def at_risk(corrector: Corrector, own: Valued, logging: Valued, usual_beyond: np
         return None
     log, excess = corrector.models.log, _excess(own, logging, usual_beyond)
     changes = (log.steps.next_state - log.steps.state)[log.steps.done == 0, : log.coding.numbers]
-    if len(changes) > 1:
+    if len(changes) > 1 and log.coding.numbers:
         excess[: log.coding.numbers] *= (changes.mean(0).abs() < changes.std(0)).numpy()
     return _PRICE_BEYOND * log.reward_span * min(float(excess.sum()), 1) * float(own.played.visits.sum())
 
