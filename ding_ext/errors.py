@@ -55,9 +55,9 @@ def warn_once(message: str) -> None:
     warnings.warn(message, OfflineWarning, stacklevel=1)
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=likeness)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

@@ -43,9 +43,10 @@ class Outcomes:
             if decision_id is None:
                 raise DataError("An outcome is an object with the id of a decision, as text.")
             values = self._values(outcome)
-            if values.keys().isdisjoint(self._known) and not (values and log.has_reward(decision_id)):
-                hint = next(filter(None, map(self._hint, values)), "")  # it may be the reward, misspelled
-                raise DataError(f"The outcome has no {self._decisions.spec.objective.name}.{hint}")
+            if values.keys().isdisjoint(self._known):  # its number may be the reward, under another name
+                hint = next(filter(None, map(self._hint, values)), "")
+                if hint or not values or not log.has_reward(decision_id):
+                    raise DataError(f"The outcome has no {self._decisions.spec.objective.name}.{hint}")
             is_new = log.add_outcome(decision_id, values)
         except DataError as error:
             return {"id": decision_id, "status": REFUSED, "error": str(error)}
@@ -82,4 +83,4 @@ class Outcomes:
         return float(cell) * self._signs.get(name, 1) + 0.0
 
     def _hint(self, name: str) -> str:
-        return "" if name in self._known else suggestion(name, self._known)
+        return "" if name in self._known else suggestion(name, self._known, likeness=0.75)
