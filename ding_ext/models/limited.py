@@ -41,7 +41,7 @@ class LimitedColumns(nn.Module):
         """Member k never sees the rows of fold k. `updates` are those of the dynamics."""
         columns, updates = [steps.state, steps.action, steps.next_state, values], updates // 3 + 100
         rows = torch.randperm(len(values))[:_SAMPLE]
-        *sample, sampled = (send(each[rows], self.low.device) for each in columns)
+        state, action, after, sampled = (send(each[rows], self.low.device) for each in columns)
         own, losses = (send(folds[rows], self.low.device), torch.arange(len(rows), device=self.low.device)), []
         for remembers in (False, True)[: 1 + bool(self._earlier)]:
             self.remembers.fill_(remembers)
@@ -50,11 +50,12 @@ class LimitedColumns(nn.Module):
                 self.with_history.requires_grad_(remembers)
             fit_rows(self, columns, updates, stages("Learning the limited columns", updates), weights, folds)
             with torch.no_grad():
-                losses.append(self._losses(*sample, sampled.expand(MEMBERS, -1, -1))[own])
+                losses.append(self._losses(state, action, after, sampled.expand(MEMBERS, -1, -1))[own])
         gain = losses[0] - losses[-1]
         self.remembers.copy_(gain.mean(0) > _STANDARD_ERRORS * gain.std(0, correction=0) / len(gain) ** 0.5)
         with torch.no_grad():
-            self.temperature.copy_((_LEAST_WIDTH * self._logits(*sample).std(1, correction=0).mean(0)).clamp(min=1))
+            logits = self._logits(state, action, after)
+        self.temperature.copy_((_LEAST_WIDTH * logits.std(1, correction=0).mean(0)).clamp(min=1))
 
     def loss(self, state: Tensor, action: Tensor, next_state: Tensor, values: Tensor) -> Tensor:
         return self._losses(state, action, next_state, values).sum(2)
