@@ -70,7 +70,7 @@ _FOR_BANDITS = {
     "mixed": [Option("iql"), Option("iql", _BOLD_IQL)],
 }
 #: An algorithm that does not keep limits by itself is tried at each of these prices on the limited columns.
-_PRICES = ("0.3", "1", "3")
+_PRICES, _PRICES_BESIDE_SVG = ("0.3", "1", "3"), ("0.3", "3")
 #: How wide the verdict's interval on a limit will be is not known in training, so one run keeps further inside.
 _CAUTIOUS_SVG = Option("svg", {"policy.learn.limit_margin": "8"})
 
@@ -85,8 +85,8 @@ def options_for(
     needs_prices = limited and not (bandit and actions == "discrete" and has_models)
     if needs_prices:
         usual = options[-1 if bandit else 0].policy
-        options = [Option(usual, {"offline.limit_price": price}, _SHORT_STEPS) for price in _PRICES]
-        options = [_CAUTIOUS_SVG, *options[::2]] if has_models else options
+        cautious, prices = ([_CAUTIOUS_SVG], _PRICES_BESIDE_SVG) if has_models else ([], _PRICES)
+        options = [*cautious, *(Option(usual, {"offline.limit_price": price}, _SHORT_STEPS) for price in prices)]
     if has_models and (needs_prices or not bandit):
         options = [Option("svg"), *options]  # it takes the longest, so the others run beside it
     if history:  # a clone is left without, as it would learn to repeat its last action

@@ -199,9 +199,8 @@ class SVG(Algorithm):
             + learn.clone_weight * rollout.disagreement * divergence
             + learn.range_weight * rollout.excess
         )
-        with torch.no_grad():
-            alive = torch.cat([torch.ones_like(penalty[:1]), 1 - rollout.termination[:-1]]).cumprod(0)
-            share = alive / alive.sum()
+        alive = rollout.survival[:-1]
+        share = alive / alive.sum()
         # The penalty is centred, or it would make ending an episode worth more.
         reward = rollout.reward - ensemble.reward_unit * (penalty - (share * penalty.detach()).sum())
         if rollout.limited is not None:

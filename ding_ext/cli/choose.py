@@ -92,10 +92,11 @@ def choose(request: Request, given: Given, bar: Stages | None = None, is_kept: b
         publish(order[0], len(order), out, None if copy is None else reading)
         if copy is not None:
             shutil.rmtree(copy)
-    print_lines(_summary(plan, best_of(order), why, contest.failed))
+    judged = best_of(order)
+    print_lines(_summary(plan, judged, why, contest.failed))
     if is_kept:
         lead = "To deploy it"
-        if best_of(order)[0].result.verdict != "better":
+        if judged[0].result.verdict != "better":
             lead = "It is not shown to beat the policy that wrote the log. To deploy it all the same"
         print_lines([f"{lead}: ding-ext export {shlex.quote(str(out))} policy.pt2"])
         print_lines([f"Use it with ding_ext.load_policy({str(out)!r}).predict(observations)."])

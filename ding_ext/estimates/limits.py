@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -55,8 +54,8 @@ def described(data: OfflineDataset, place: int, found: Estimate, baseline: float
     """With its name and the log's own mean, and within the column's logged range."""
     values, limit = data.limited[:, place].astype(np.float64), data.log.spec.objective.limits[place]
     logged, span = float(np.average(values, weights=data.row_weights)), (float(values.min()), float(values.max()))
-    column = dict[str, Any](name=limit.name, most=limit.most, logged=logged, only_zeros=not values.any(), span=span)
-    return LimitEstimate(**vars(found), **column, baseline=baseline).scaled(1)
+    named = LimitEstimate(**vars(found), name=limit.name, most=limit.most, logged=logged, baseline=baseline, span=span)
+    return named.scaled(1)
 
 
 def of_decisions(log: Decisions, choice: Choice, fresh: np.ndarray) -> Estimate:

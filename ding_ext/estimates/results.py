@@ -161,10 +161,13 @@ class LimitEstimate(Estimate):
     #: The same in the log, and under a baseline that is not the log.
     logged: float | None = None
     baseline: float | None = None
-    #: If the log has only zeros, the interval reaches up by the share of steps beyond what the log has seen.
-    only_zeros: bool = False
     #: The column's least and greatest value in the log, between which the interval stays.
     span: tuple[float, float] | None = None
+
+    @property
+    def only_zeros(self) -> bool:
+        """If the log has only zeros, the interval reaches up by the share of steps beyond what the log has seen."""
+        return self.span == (0, 0)
 
     @property
     def status(self) -> str:

@@ -53,6 +53,11 @@ class Rollout(NamedTuple):
     #: (steps, rows, limits) the means of the columns that have a limit, in the log's units; or None.
     limited: Tensor | None
 
+    @property
+    def survival(self) -> Tensor:
+        """(steps + 1, rows) the chance that no earlier step has ended the episode. No gradient passes through it."""
+        return torch.cat([torch.ones_like(self.reward[:1]), 1 - self.termination.detach()]).cumprod(0)
+
 
 class _Differentiable(Dynamics):
     def step(self, state: Tensor, action: Tensor, safe: tuple[Tensor, Tensor], compare: bool) -> tuple[Tensor, ...]:
@@ -179,7 +184,7 @@ class Ensemble:
             )
         played = self._played(act, place, steps)[0]
         if self._limits is not None and played.limited is not None:
-            alive = _survival(played)[:-1, :, None].detach()
+            alive = played.survival[:-1, :, None]
             self._limits.multipliers.damp((alive * played.limited.detach()).sum((0, 1)) / alive.sum())
         return Rollout._make(None if each is None else each[:, :rows] for each in played)
 
@@ -202,7 +207,7 @@ class Ensemble:
         steps_left = self._lengths[first].where(is_over, limits.steps_left)
         played, place = self._played(act, self._places[first].where(is_over[:, None], limits.places), steps)
         assert played.limited is not None
-        survives = _survival(played)
+        survives = played.survival
         alive = survives[:-1] * (torch.arange(steps, device=place.device)[:, None] < steps_left)
         alive = alive.view(-1, MEMBERS, 1)
         means = (alive * played.limited.reshape(len(alive), MEMBERS, -1)).sum(0) / alive.sum(0)
@@ -262,11 +267,6 @@ def _earlier_inputs(data: OfflineDataset, processor: Processor) -> Tensor:
     present = processor(data[:1]["obs"]).shape[1]
     batch = data.with_view(history=processor.history)[:]
     return processor(batch["obs"], history=batch["history"])[:, present:]
-
-
-def _survival(played: Rollout) -> Tensor:
-    """(steps + 1, rows) the chance that no earlier step has ended the episode."""
-    return torch.cat([torch.ones_like(played.reward[:1]), 1 - played.termination]).cumprod(0)
 
 
 def _drawn(cumulative_weights: Tensor, count: int) -> Tensor:
