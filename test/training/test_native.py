@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from ding_ext.training.speed import native, native_layers
+from ding_ext.training.speed import elementwise, native, native_layers
 
 can_build = shutil.which("cc") and (platform.system(), platform.machine()) == ("Linux", "x86_64")
 pytestmark = pytest.mark.skipif(
@@ -90,3 +90,48 @@ def test_what_the_kernels_cannot_read_goes_to_torch():
     mapped = torch.vmap(lambda row: native_layers.linear(row, layer.weight, layer.bias))(inputs)
     torch.testing.assert_close(mapped, layer(inputs))
     assert native_layers.linear(inputs.double(), layer.weight.double(), None).dtype == torch.float64
+
+
+aten = torch.ops.aten
+#: Each operator's arguments, from two matrices and a number.
+SMALL_CALLS = [
+    *((each, lambda a, b, n: (a, b)) for each in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)),
+    *((each, lambda a, b, n: (a[:, :1], b[0])) for each in (aten.minimum.default, aten.maximum.default)),
+    *((each, lambda a, b, n: (a, n)) for each in (aten.add.Tensor, aten.mul.Scalar, aten.div.Scalar, aten.rsub.Scalar)),
+    (aten.div.Tensor, lambda a, b, n: (a[0, 0], b[0, 0])),
+    (aten.clamp.default, lambda a, b, n: (a, n, 0.5)),
+    (aten.clamp.default, lambda a, b, n: (a, None, n)),
+    (aten.neg.default, lambda a, b, n: (a,)),
+    (aten.clone.default, lambda a, b, n: (a,)),
+    (aten.pow.Tensor_Scalar, lambda a, b, n: (a, 2)),
+    (aten.pow.Tensor_Scalar, lambda a, b, n: (a, 1.0)),
+    (aten.cat.default, lambda a, b, n: ([a, b[:, :3]], -1)),
+    (aten.cat.default, lambda a, b, n: ([a, b],)),
+    (aten.stack.default, lambda a, b, n: ([a[0], b[0]], 1)),
+]
+
+
+@given(st.integers(1, 60), st.integers(1, 60), LAYOUTS, LAYOUTS, st.sampled_from([3, -0.1, 0.99, 1e-6]), SEEDS)
+def test_small_elementwise_calls_give_torchs_very_values(rows, columns, first, second, number, seed):
+    torch.manual_seed(seed)
+    matrices = [matrix(rows, columns, layout, 0.9) for layout in (first, second)]
+    for each in matrices:
+        for special in (torch.nan, torch.inf, 1e-42):
+            each[0, torch.randint(columns, ())] = special
+    for operator, arguments_from in SMALL_CALLS:
+        arguments = arguments_from(*matrices, number)
+        wanted = operator(*arguments)
+        found = torch.full_like(wanted, 7)
+        elementwise.bound(operator, arguments, {}, found)()
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def test_torch_keeps_the_calls_that_the_kernel_would_round_otherwise():
+    values = torch.rand(5)
+    for operator, arguments, options in [
+        (aten.add.Tensor, (values, values), {"alpha": 0.3}),
+        (aten.pow.Tensor_Scalar, (values, 3), {}),
+        (aten.mul.Tensor, (values, values > 0.5), {}),
+        (aten.mul.Tensor, (values, torch.tensor(0.1, dtype=torch.float64)), {}),
+    ]:
+        assert elementwise.bound(operator, arguments, options, torch.empty(5)) is None

@@ -106,6 +106,14 @@ def clip(gradients: Sequence[Tensor], max_norm: float) -> Bound:
     return partial(library().clip, table, ctypes.c_int64(len(gradients)), ctypes.c_double(max_norm))
 
 
+def elementwise(steps: Sequence[tuple[int, Sequence[Tensor]]]) -> Bound:
+    """Each step is one of elementwise.c's operations, and three matrices of one shape: its result and its operands."""
+    words: list[Tensor | int] = []
+    for operation, matrices in steps:
+        words += [operation, *matrices[0].shape, *(word for each in matrices for word in (each, *each.stride()))]
+    return partial(library().elementwise, _words(*words), ctypes.c_int64(len(steps)))
+
+
 def adam(rows: Sequence[Sequence[Tensor]]) -> Callable[..., None]:
     """Each row is a parameter, its gradient, its two moments and its count. The result takes adam.c's settings."""
     function = library().adam

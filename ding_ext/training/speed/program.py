@@ -13,7 +13,7 @@ from torch import Tag, Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ding_ext.torch_internals import TO_COPY, arguments_of, is_operator
-from ding_ext.training.speed import native
+from ding_ext.training.speed import elementwise, native
 from ding_ext.training.speed.fusion import fused
 from ding_ext.training.speed.graphs import Graphs, Kernel, Place
 from ding_ext.training.speed.optimizers import place_of
@@ -183,6 +183,8 @@ def _kernels(
         return call.function(*args)
     if call.function in native.BINDERS:
         return [Kernel(native.BINDERS[call.function](*args, *tree_leaves(result), **kwargs))]
+    if (small := elementwise.bound(call.function, args, kwargs, result)) is not None:
+        return [Kernel(small)]
     touched = tree_leaves((args, kwargs, result))
     tensors = zip(regions_in((call.args, call.kwargs, call.result)), filter(torch.is_tensor, touched), strict=True)
     # A graph keeps the value that a number on the host had at its capture.
