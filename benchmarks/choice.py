@@ -143,14 +143,12 @@ def measure(case: Case | Problem, seed: int, folder: Path) -> dict:
     return found
 
 
-def cost(log: Log, folder: Path) -> str:
-    """The choice and a default ReBRAC run, which is timed before it and after it."""
+def beside_rebrac(case: Case | Problem, seed: int, folder: Path) -> dict:
+    """`measure`, between two default runs of ReBRAC, whose mean time is the unit of its cost."""
     (rebrac := folder / "rebrac").mkdir(exist_ok=True)
-    before = train(log, 0, rebrac, "--policy=rebrac")
-    seconds, after = train(log, 0, folder), train(log, 0, rebrac, "--policy=rebrac")
-    return (
-        f"{seconds:.0f} CPU seconds, or {2 * seconds / (before + after):.2f} runs of ReBRAC ({before:.0f}, {after:.0f})"
-    )
+    before = train(case.log, seed, rebrac, "--policy=rebrac")
+    found = measure(case, seed, folder)
+    return {**found, "runs": 2 * found["seconds"] / (before + train(case.log, seed, rebrac, "--policy=rebrac"))}
 
 
 def share_of_gain(found: dict) -> float | None:
@@ -174,6 +172,7 @@ def row(log: str, seed: int, found: dict) -> str:
     cells = [log, seed, named(found["chosen"]), found["verdict"], choice, f"{found['logged']:.4g}"]
     cells += [f"{found['clone']:.4g}", f"{found['candidates'][best]:.4g} ({named(best)})"]
     cells += ["" if share is None else f"{share:.0%}", f"{found['seconds']:.0f}"]
+    cells[-1] += f" ({found['runs']:.1f} runs of ReBRAC)" if "runs" in found else ""
     return f"| {' | '.join(map(str, cells))} |"
 
 
@@ -184,7 +183,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(), help=meaning)
     parser.add_argument("--only", nargs="+", metavar="LOG", choices=[*LOGS, *UNSEEN_LOGS])
     parser.add_argument("--unseen", action="store_true")
-    parser.add_argument("--cost", action="store_true", help="only time the choice, for logs with continuous actions")
+    parser.add_argument("--cost", action="store_true", help="time ReBRAC too, for logs with continuous actions")
     parser.add_argument("--seeds", type=int, default=3, help="for Hillstrom, each is another split too")
     args = parser.parse_args()
     harness.quiet_single_thread()
@@ -201,10 +200,8 @@ def main() -> None:
                 break
             folder = args.work / f"{log}-seed{seed}"
             folder.mkdir(parents=True, exist_ok=True)
-            if args.cost:
-                print(f"{log}: {cost(make(**needed).log, folder)}", flush=True)
-                break
-            found = harness.kept(folder / "result.json", "result", measure, make(**needed), seed, folder)
+            work = beside_rebrac if args.cost else measure
+            found = harness.kept(folder / "result.json", "result", work, make(**needed), seed, folder)
             print(row(log, seed, found), flush=True)
             results += [] if "over_rival" in found else [found]  # there the best candidate is the luckiest
     if shares := [share for share in map(share_of_gain, results) if share is not None]:

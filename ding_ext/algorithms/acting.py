@@ -38,7 +38,7 @@ def acts_without_change(algorithm: Algorithm) -> bool:
 def greedy(algorithm: Algorithm, obs: Tree, mask: Tensor | None = None) -> Tensor | None:
     """Return (B, ...) actions, or None from a policy whose eval mode gives none."""
     if adapter_of(algorithm).label_counts:
-        return adapter_of(algorithm).mixed_policy(obs, None if mask is None else usable(mask)).mode()
+        return adapter_of(algorithm).mixed_action(obs, None if mask is None else usable(mask))
     if adapter_of(algorithm).acts_as_declared:
         if mask is not None and (values := masked_values(algorithm, obs, mask)) is not None:
             return values.argmax(1)
@@ -110,9 +110,9 @@ def exploring(
     bound, discrete = 1.0 if bounded else math.inf, not best.is_floating_point()
     if counts := adapter_of(algorithm).label_counts:
         mask = None if mask is None else usable(mask)
-        if noise is None:
-            return adapter_of(algorithm).mixed_policy(obs, mask)
-        return NoisyParts(best, counts, noise, bound, mask)
+        if noise is None and (mixed := adapter_of(algorithm).mixed_policy(obs, mask)) is not None:
+            return mixed
+        return NoisyParts(best, counts, DEFAULT_NOISE if noise is None else noise, bound, mask)
     if discrete and (best.ndim > 1 or not action_count(algorithm)):
         raise SettingError("To explore, a discrete policy needs one number as its policy.model.action_shape.")
     own = algorithm.distribution(obs) if noise is None and adapter_of(algorithm).acts_as_declared else None

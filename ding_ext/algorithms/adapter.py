@@ -202,9 +202,15 @@ class Adapter(Builder, PolicyView):
         """The widths of the one-hots of a mixed action; none for any other."""
         return lookup(self.cfg, "model.label_counts", default=()) if self.takes_mixed else ()
 
-    def mixed_policy(self, obs: Tree, mask: Tensor | None) -> MixedPolicy:
-        """What the policy does at these observations, if it has `label_counts`."""
-        raise NotImplementedError
+    def mixed_policy(self, obs: Tree, mask: Tensor | None) -> MixedPolicy | None:
+        """With `label_counts`: the policy's own distribution at these observations, if it has one."""
+        return None
+
+    def mixed_action(self, obs: Tree, mask: Tensor | None) -> Tensor:
+        """With `label_counts`: its greedy actions."""
+        policy = self.mixed_policy(obs, mask)
+        assert policy is not None
+        return policy.mode()
 
     def act_with_noise(self, obs: Tree, noise: Tensor) -> Tensor:
         raise NotImplementedError

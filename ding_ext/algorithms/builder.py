@@ -26,7 +26,7 @@ class Builder:
 
     #: Whether the model takes an observation that is one image. DI-engine's do only with discrete actions.
     takes_images: ClassVar[bool] = False
-    #: Whether it learns mixed actions. Its model then takes `label_counts`, and its adapter has `mixed_policy`.
+    #: Whether it learns mixed actions. Its model then takes `label_counts`, and its adapter has `mixed_action`.
     takes_mixed: ClassVar[bool] = False
     #: The command's defaults under `offline`.
     offline_defaults: ClassVar[Config] = {}

@@ -5,28 +5,20 @@ intercepts differ, so the policy is the best constant action, adjusted for the f
 linear Q-learning.
 """
 
-import math
 from typing import Any
 
 import torch
 from ding.utils import squeeze
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from ding_ext.algorithms.adapter import Adapter
 from ding_ext.algorithms.batches import BatchSpec, mask_forbidden, of_action
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.ridge import Ridge
-from ding_ext.algorithms.settings import Setting
+from ding_ext.algorithms.ridge import Ridge, logits_of, shrunk
 from ding_ext.algorithms.trend import Trend, with_time
 from ding_ext.data.dataset.views import Batch
 from ding_ext.protocols import Config
-
-#: An action counts as logged at least this log of a share of the time, which keeps its penalty finite.
-_LEAST_LOG_SHARE = -30.0
-#: A rare action's logit has much further to go than any standardised value.
-_LOGIT_GAIN = 8.0
 
 
 class LinearModel(nn.Module):
@@ -41,22 +33,18 @@ class LinearModel(nn.Module):
             nn.init.zeros_(parameter)
 
     def q_table(self, obs: Tensor, scale: Any) -> Tensor:
-        """(B, actions). Each action's own slopes are stored divided by `scale`."""
-        return self.shared(obs) + linear(obs, scale * self.own.weight, self.own.bias)
+        """(B, actions)"""
+        return self.shared(obs) + shrunk(self.own, obs, scale)
 
     def logits(self, obs: Tensor, scale: Any) -> Tensor:
         """Of the logging policy."""
-        return _LOGIT_GAIN * linear(obs, scale * self.behaviour.weight, self.behaviour.bias)
+        return logits_of(self.behaviour, obs, scale)
 
 
 @register_algorithm("discrete_linear")
 class DiscreteLinear(Ridge):
     networks = LinearModel
     actions = "discrete"
-    settings = {
-        **Ridge.settings,
-        "learn.caution": Setting(1.0, "standard errors taken off each action's value", at_least=0),
-    }
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         model, scale = self.model, self._scale
@@ -74,11 +62,7 @@ class DiscreteLinear(Ridge):
         return with_total({**losses, "q_value": value.detach().mean(), **self.priorities(value, target)})
 
     def action_values(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Each action's value, less the error of a mean over as many rows as take it in states like this."""
-        logits = self.logging_logits(obs)
-        logits = logits if mask is None else logits.masked_fill(~mask, -math.inf)
-        errors = (-logits.log_softmax(1).clamp(min=_LEAST_LOG_SHARE) / 2).exp() / self._rows**0.5
-        values = self.averaged.q_table(obs, self._scale) - self.cfg.learn.caution * errors
+        values = self.averaged.q_table(obs, self._scale) - self._caution(self.logging_logits(obs), mask)
         return values if self.budget is None else values - self.budget.charges(obs)
 
     def logging_logits(self, obs: Tensor) -> Tensor:

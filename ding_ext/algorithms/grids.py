@@ -67,7 +67,7 @@ _LINEAR = [{_SHRINKAGE: each} for each in reversed(_SHRINKAGES)]
 _FOR_BANDITS = {
     "continuous": [*(Option("linear", each) for each in _LINEAR), Option("rebrac"), Option("iql")],
     "discrete": [*(Option("discrete_linear", each) for each in _LINEAR), Option("discrete_iql")],
-    "mixed": [Option("iql"), Option("iql", _BOLD_IQL)],
+    "mixed": [*(Option("linear", each) for each in _LINEAR), Option("iql"), Option("iql", _BOLD_IQL)],
 }
 #: An algorithm that does not keep limits by itself is tried at each of these prices on the limited columns.
 _PRICES, _PRICES_BESIDE_SVG = ("0.3", "1", "3"), ("0.3", "3")

@@ -1,10 +1,12 @@
 """What the linear policies for bandit logs share: shrunk slopes, a trend over time, and averaged weights."""
 
 import copy
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.algorithms.budget import MARGIN, ContinuousBudget, DiscreteBudget, budget_for
@@ -13,6 +15,19 @@ from ding_ext.algorithms.trend import TIME_KNOTS
 from ding_ext.data.dataset.views import Batch
 
 _USUAL_ROWS = 10_000
+#: A label counts as logged at least this log of a share of the time, which keeps its penalty finite.
+_LEAST_LOG_SHARE = -30.0
+#: A rare label's logit has much further to go than any standardised value.
+_LOGIT_GAIN = 8.0
+
+
+def shrunk(layer: nn.Linear, obs: Tensor, scale: Any) -> Tensor:
+    """For a layer whose slopes are stored divided by `scale`."""
+    return linear(obs, scale * layer.weight, layer.bias)
+
+
+def logits_of(layer: nn.Linear, obs: Tensor, scale: Any) -> Tensor:
+    return _LOGIT_GAIN * shrunk(layer, obs, scale)
 
 
 class Ridge(Algorithm):
@@ -25,6 +40,7 @@ class Ridge(Algorithm):
         "learn.rows": Setting(
             lambda log: len(log.returns), "the log's episodes, which the penalties go by", kind=int, at_least=1
         ),
+        "learn.caution": Setting(1.0, "standard errors taken off each label's value", at_least=0),
         "learn.learning_rate": learning_rate(0.02, "all weights"),
         "learn.discount_factor": DISCOUNT,
         "nstep": N_STEP,
@@ -37,7 +53,7 @@ class Ridge(Algorithm):
         self.optimizer = torch.optim.Adam(self.model.parameters(), self.cfg.learn.learning_rate)
         self.age = nn.ParameterList([nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)])
         kind = DiscreteBudget if self.actions == "discrete" else ContinuousBudget
-        self.budget = budget_for(self.cfg, kind, self.device)
+        self.budget = None if self.cfg.model.get("label_counts") else budget_for(self.cfg, kind, self.device)
 
     @property
     def _rows(self) -> int:
@@ -47,6 +63,12 @@ class Ridge(Algorithm):
     def _scale(self) -> Any:
         """In these units the loss is as well conditioned at any shrinkage, and an infinite one is exact."""
         return (1 + self.cfg.learn.shrinkage / self._rows) ** -0.5
+
+    def _caution(self, logits: Tensor, mask: Tensor | None) -> Tensor:
+        """For each label, errors of a mean over as many rows as take it in states like this."""
+        logits = logits if mask is None else logits.masked_fill(~mask, -math.inf)
+        errors = (-logits.log_softmax(1).clamp(min=_LEAST_LOG_SHARE) / 2).exp() / self._rows**0.5
+        return self.cfg.learn.caution * errors
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         losses = self.losses(batch)

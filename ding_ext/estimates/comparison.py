@@ -63,6 +63,11 @@ def fresh_in(data: OfflineDataset, trained_on: TrainedRows) -> np.ndarray:
     return known[key]
 
 
+def no_estimate(data: OfflineDataset, objective: Objective, reason: str) -> Improvement:
+    returns = logged_returns(data, objective)
+    return Improvement.unknown(objective, float(np.average(returns, weights=data.start_weights)), len(returns), reason)
+
+
 class Comparison:
     def __init__(
         self, data: OfflineDataset, settings: Settings, device: torch.device, stages: Stages, cache: Path | None
@@ -95,8 +100,7 @@ class Comparison:
     ) -> Improvement:
         count = len(self._data.episode_lengths)
         if self._method is None:
-            logged = float(np.average(logged_returns(self._data, objective), weights=self._data.start_weights))
-            return Improvement.unknown(objective, logged, count, _TOO_WIDE)
+            return no_estimate(self._data, objective, _TOO_WIDE)
         warnings = []
         if count < FEWEST_EPISODES:
             warnings.append(f"A check takes {FEWEST_EPISODES} episodes, and the log has {count}. More would help.")

@@ -160,7 +160,8 @@ class Ensemble:
             else:
                 self._limits.load_state_dict(saved["limits"])
             self._limits.requires_grad_(False).zero_grad()
-            self._first_weights = (log.weights * (log.timesteps == 0))[rows].double().cumsum(0).to(device)
+            is_start = (log.timesteps == 0) & torch.from_numpy(log.data.start_weights > 0)[log.episodes]
+            self._first_weights = (log.weights * is_start)[rows].double().cumsum(0).to(device)
             # An episode that the log saw terminate may last longer under another policy.
             lengths = torch.tensor(log.data.episode_lengths).float()
             lengths = lengths.where(log.steps.done[log.starts + log.data.episode_lengths - 1] == 0, lengths.max())

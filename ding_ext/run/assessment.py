@@ -25,9 +25,9 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.dataset.scaling import action_range, require_fit
 from ding_ext.errors import DataError, RunError, warn
 from ding_ext.estimates import estimators_of, why_no_estimates
-from ding_ext.estimates.comparison import Comparison, fresh_in, in_episodes, quietly
+from ding_ext.estimates.comparison import Comparison, fresh_in, in_episodes, no_estimate, quietly
 from ding_ext.estimates.limits import Bounds
-from ding_ext.estimates.objective import Objective, logged_returns
+from ding_ext.estimates.objective import Objective
 from ding_ext.estimates.results import Estimate, Improvement, logged_return
 from ding_ext.evaluation.evaluation import Evaluation
 from ding_ext.evaluation.ranking import ESTIMATE, LOW_END, metrics_of
@@ -171,8 +171,7 @@ class Assessor:
 
         def verdict() -> Improvement:
             if not whole.log.spec.objective.rewarded or not adapter_of(algorithm).can_act or settings.estimators:
-                returns = logged_returns(whole, objective)
-                return Improvement.unknown(objective, float(returns.mean()), len(returns), reason or _NOT_ASKED)
+                return no_estimate(whole, objective, reason or _NOT_ASKED)
             actor = Actor(algorithm, processor, settings)
             actor.trained_on = trained_on
             against = () if self.against is None else baseline_named(self.against)

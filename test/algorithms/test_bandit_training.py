@@ -1,13 +1,14 @@
 """What `discrete_linear` and `discrete_iql` learn from one-step decisions, and `discrete_cql`'s defaults."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from bandits import DRIFTS, HILLSTROM, features, flips, hillstrom_split, log_of, roll_out
 from commands import succeed
 from pipelines import assert_same_bits, saved
 from sklearn.linear_model import Ridge
 
-from ding_ext import OfflineDataset, fit, load_policy, make_policy
+from ding_ext import OfflineDataset, fit, load_dataset, load_policy, make_policy
 
 SMALL = {"discrete_linear": dict(steps=200), "discrete_iql": dict(steps=800, hidden_sizes=[32, 32])}
 
@@ -100,3 +101,21 @@ def test_the_linear_policy_finds_the_best_dose(shrinkage, slope):
     policy = fit(log_of(table), "linear", shrinkage=shrinkage)
     usual = table[["x", "z"]].clip(-1, 1)
     assert np.abs(policy.predict(usual).ravel() - 53 - slope * usual.z).mean() < 1
+
+
+@pytest.mark.parametrize("shrinkage", [100, float("inf")])
+def test_the_linear_policy_finds_the_best_label_and_its_number(shrinkage):
+    """A call is best where z is high, and on average. It is logged where x is low, which earns less anyway."""
+    random = np.random.default_rng(0)
+    table = features(random, 4000)
+    is_call = flips(random, np.where(table.x < 0, 0.7, 0.2)) == 1
+    table["channel"] = np.where(is_call, "call", random.choice(["mail", "text"], 4000))
+    table["discount"] = 20 + 10 * is_call + random.normal(0, 4, 4000)
+    miss = (table.discount - np.where(is_call, 27, 23)) / 4
+    effect = table.channel.map({"call": 0.5, "mail": 0, "text": -0.5}) + is_call * table.z
+    table["reward"] = 2 * table.x + effect - miss**2 / 2 + random.normal(0, 0.5, 4000)
+    log = load_dataset(table, columns={"obs": ["x", "z"], "action": ["channel", "discount"]}, bandit=True)
+    taken = pd.DataFrame(fit(log, "linear", shrinkage=shrinkage).predict(table[["x", "z"]]))
+    calls = table.z > -0.5 if shrinkage == 100 else table.z > -np.inf
+    assert np.mean(taken.channel == np.where(calls, "call", "mail")) > 0.9
+    assert np.abs(taken.discount - np.where(taken.channel == "call", 27, 23)).mean() < 1

@@ -10,6 +10,7 @@ import pytest
 from commands import succeed
 
 from ding_ext import OfflineDataset, OfflineError, estimate_return, fit, load_dataset
+from ding_ext.estimates.comparison import no_estimate
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -301,6 +302,8 @@ def test_the_piece_after_a_missing_step_is_no_episodes_start(tmp_path):
     succeed("convert", tmp_path / "log.csv", tmp_path / "converted", "--column=obs=day")
     found = estimate_return(always("b"), load_dataset(tmp_path / "converted"), discount=1)
     assert found.improvement.logged == pytest.approx(9, abs=0.15) and found.value == pytest.approx(12, abs=0.3)
+    unjudged = no_estimate(load_dataset(tmp_path / "converted"), found.improvement.objective, "")
+    assert unjudged.logged == pytest.approx(9, abs=0.15)
 
 
 def test_a_rival_may_read_fewer_features():

@@ -213,7 +213,19 @@ def test_every_path_gives_the_same_action_or_the_same_refusal(name, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "seed"), [("iql", 1), ("bc", 0), ("bc", 2), ("iql", 4), ("discrete_iql", 4), ("bc", 5), ("iql", 7)]
+    ("name", "seed"),
+    [
+        ("iql", 1),
+        ("bc", 0),
+        ("bc", 2),
+        ("iql", 4),
+        ("discrete_iql", 4),
+        ("bc", 5),
+        ("iql", 7),
+        ("linear", 1),
+        ("linear", 2),
+        ("linear", 7),
+    ],
 )
 def test_every_path_gives_the_same_parts_of_a_mixed_action(name, seed):
     table = drawn_tables.draw_mixed(seed)
