@@ -110,7 +110,9 @@ def elementwise(steps: Sequence[tuple[int, Sequence[Tensor]]]) -> Bound:
     """Each step is one of elementwise.c's operations, and three matrices of one shape: its result and its operands."""
     words: list[Tensor | int] = []
     for operation, matrices in steps:
-        words += [operation, *matrices[0].shape, *(word for each in matrices for word in (each, *each.stride()))]
+        words += [operation, *matrices[0].shape]
+        for each in matrices:
+            words += [each, *each.stride()]
     return partial(library().elementwise, _words(*words), ctypes.c_int64(len(steps)))
 
 
