@@ -93,12 +93,7 @@ class Middleware(Stage):
         self._pipeline.built.append(self)
 
     def __call__(self, ctx: Context) -> Step:
-        if not self._pipeline.in_task and task_is_running():
-            if self.kind == "checkpointer" and self.settings.resume:  # other middleware may have run already
-                raise _built_outside(self)
-            self.close()
-            self._pipeline = Pipeline.current()
-            self._pipeline.built.append(self)
+        self.join_task()
         end_of_step = self._pipeline.enter(self, ctx)
         if not self._pipeline.idle:
             self.on_step(ctx)
@@ -107,6 +102,15 @@ class Middleware(Stage):
         for _ in end_of_step:  # called by hand: no task will come back to it
             pass
         return None
+
+    def join_task(self) -> None:
+        """If it was built outside the task that is running."""
+        if not self._pipeline.in_task and task_is_running():
+            if self.kind == "checkpointer" and self.settings.resume:  # other middleware may have run already
+                raise _built_outside(self)
+            self.close()
+            self._pipeline = Pipeline.current()
+            self._pipeline.built.append(self)
 
 
 def _built_outside(stage: Middleware) -> RunError:
@@ -214,6 +218,8 @@ class Pipeline:
 
     def _used(self, *calling: Middleware) -> list[Middleware]:
         used = [*calling, *in_use(lambda each: isinstance(each, Middleware))]
+        for stage in used:
+            stage.join_task()
         return [stage for stage in self.built if stage in used]
 
     def _begin(self, stages: list[Middleware], ctx: Context) -> None:

@@ -88,6 +88,7 @@ class OfflineTrainer(Middleware):
         if fed := [module for stage in others for module in stage.processors()]:
             require_known(fed, self.algorithms, "data", "policy")
             require_known(self.algorithms, fed, "a policy", "data")
+            self._raw.clear()
         for module, algorithm in self.algorithms.items():
             adapter = adapter_of(algorithm)
             if not fed and module not in self._raw and (made := made_for(algorithm)) is not None:
@@ -151,6 +152,11 @@ class OfflineTrainer(Middleware):
     def on_step(self, ctx: Context) -> None:
         if ctx.train_data is None:
             return
+        if self._raw and (hasattr(ctx, BY_HAND) or any(stage.kind == "fetcher" for stage in self._pipeline.stages)):
+            raise RunError(
+                "The fetcher joined after OfflineTrainer had started, so its batches would be scaled twice. "
+                "Build it before the first step, and call it before the trainer."
+            )
         if not self._has_noted_scaling:  # not before, as a stream's is fitted with its first batch
             self._note_scaling()
             self._fit_ensembles(ctx)

@@ -2,7 +2,7 @@ import pipelines
 import pytest
 import samples
 import torch
-from ding.framework import OfflineRLContext
+from ding.framework import OfflineRLContext, task
 
 from ding_ext import OfflineError, OfflineMemoryDataFetcher, OfflineTrainer, make_policy
 
@@ -41,6 +41,31 @@ def test_a_policy_for_the_other_kind_of_action_is_refused():
         OfflineTrainer(cfg, policy)(OfflineRLContext(train_data=samples.dataset()[:4]))
     with pytest.raises(OfflineError, match="not a Linear"):
         OfflineTrainer(cfg, torch.nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("outside", [{0}, {1}, {0, 1}], ids=["fetcher", "trainer", "both"])
+def test_middleware_that_is_built_before_the_task_trains_alike(outside):
+    data = samples.dataset()
+    (cfg, policy), (same_cfg, inside) = (make_policy("bc", data, batch_size=16) for _ in range(2))
+    pipelines.run(3, lambda: [OfflineMemoryDataFetcher(same_cfg, data), OfflineTrainer(same_cfg, inside)])
+    makers = [lambda: OfflineMemoryDataFetcher(cfg, data), lambda: OfflineTrainer(cfg, policy)]
+    early = {place: makers[place]() for place in outside}
+    with task.start(ctx=OfflineRLContext()):
+        for place, make in enumerate(makers):
+            task.use(early.get(place) or make())
+        task.run(max_step=3)
+    pipelines.assert_same_bits(pipelines.weights(policy), pipelines.weights(inside))
+
+
+def test_a_fetcher_that_joins_late_is_refused_and_not_scaled_twice():
+    data, ctx = samples.dataset(), OfflineRLContext()
+    cfg, policy = make_policy("bc", data, batch_size=16)
+    with pytest.raises(OfflineError, match="scaled twice"):
+        pipelines.run(1, lambda: [lambda ctx: OfflineMemoryDataFetcher(cfg, data)(ctx), OfflineTrainer(cfg, policy)])
+    trainer = OfflineTrainer(cfg, policy)
+    with pytest.raises(OfflineError, match="scaled twice"):
+        for middleware in (trainer, OfflineMemoryDataFetcher(cfg, data), trainer):
+            middleware(ctx)
 
 
 def test_a_fetcher_and_a_trainer_called_by_hand_train_as_in_a_task():
