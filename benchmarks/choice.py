@@ -1,7 +1,7 @@
 """What `ding-ext train` chooses from the log alone, beside the best of the same candidates in a simulator.
 
     python benchmarks/choice.py WORK [--public FOLDER] [--plants FILE] [--locomotion FOLDER] [--heating FILE]
-        [--only LOG...] [--unseen] [--seeds N] [--cost]
+        [--only LOG...] [--unseen] [--seeds N] [--cost | --peer]
 
 It does only what WORK does not have yet, and skips a log whose paths are not given. `--unseen` takes the logs that
 the choice was not designed on, in place of the others.
@@ -30,6 +30,8 @@ from problems.problem import Log, Policy, Problem, Returns
 from verdicts import PATHS
 
 EPISODES = 20
+#: d3rlpy has no default length, and gets that of our IQL and TD3+BC.
+PEER_STEPS = 10_000
 HEADINGS = (
     "Log | Seed | Chosen | Verdict | Choice | Log's mean | Clone | Best candidate | Share of its gain | CPU seconds"
 )
@@ -151,6 +153,22 @@ def beside_rebrac(case: Case | Problem, seed: int, folder: Path) -> dict:
     return {**found, "runs": 2 * found["seconds"] / (before + train(case.log, seed, rebrac, "--policy=rebrac"))}
 
 
+def peer_return(case: Case, algorithm: str, seed: int, folder: Path) -> float:
+    """Of d3rlpy with its defaults, on the whole of a log with continuous actions in [-1, 1]."""
+    import h5py
+    from playing import scripted
+
+    dataset = case.log.load()
+    rows, ends = dataset[:], np.isin(np.arange(1, len(dataset) + 1), dataset.episode_lengths.cumsum())
+    with h5py.File(log := folder / "log.hdf5", "w") as file:
+        file.update(observations=rows["obs"], actions=rows["action"], rewards=rows["reward"])
+        file.update(terminals=rows["done"], timeouts=ends)
+    command = harness.peer_command("d3rlpy_locomotion.py", algorithm, log, seed, PEER_STEPS, PEER_STEPS, folder)
+    subprocess.run(command, check=True, capture_output=True)
+    earned = float(np.mean(case.returns(scripted(folder / f"{PEER_STEPS}.pt"))))
+    return earned if case.score is None else case.score(earned)
+
+
 def share_of_gain(found: dict) -> float | None:
     """None where no candidate beats the log."""
     gain = max(found["candidates"].values()) - found["logged"]
@@ -184,6 +202,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="LOG", choices=[*LOGS, *UNSEEN_LOGS])
     parser.add_argument("--unseen", action="store_true")
     parser.add_argument("--cost", action="store_true", help="time ReBRAC too, for logs with continuous actions")
+    parser.add_argument("--peer", action="store_true", help="run d3rlpy instead, on logs with continuous actions")
     parser.add_argument("--seeds", type=int, default=3, help="for Hillstrom, each is another split too")
     args = parser.parse_args()
     harness.quiet_single_thread()
@@ -200,6 +219,11 @@ def main() -> None:
                 break
             folder = args.work / f"{log}-seed{seed}"
             folder.mkdir(parents=True, exist_ok=True)
+            if args.peer:
+                for name in ("td3_bc", "iql"):
+                    earned = harness.kept(folder / "peer.json", name, peer_return, make(**needed), name, seed, folder)
+                    print(f"| {log} | {seed} | d3rlpy's {name} | | {earned:.4g} |", flush=True)
+                continue
             work = beside_rebrac if args.cost else measure
             found = harness.kept(folder / "result.json", "result", work, make(**needed), seed, folder)
             print(row(log, seed, found), flush=True)

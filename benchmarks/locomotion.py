@@ -45,17 +45,14 @@ def train(library: str, policy: str, log: Path, seed: int, folder: Path) -> None
 
 
 def mean_return(library: str, env_id: str, folder: Path, steps: int) -> float:
-    import torch
-    from playing import returns_of
+    from playing import returns_of, scripted
 
     from ding_ext import load_policy
 
     if not (kept := folder / f"return-{steps}.json").exists():
-        if library == "ours":
-            act = load_policy(folder, f"iteration_{steps}").predict
-        else:
-            module = torch.jit.load(folder / f"{steps}.pt")
-            act = lambda obs: module(torch.tensor(obs).float()).detach().numpy()  # noqa: E731
+        act = (
+            load_policy(folder, f"iteration_{steps}").predict if library == "ours" else scripted(folder / f"{steps}.pt")
+        )
         returns = returns_of(act, env_id, EPISODES)
         kept.write_text(json.dumps(returns.tolist()))
     return statistics.mean(json.loads(kept.read_text()))
@@ -107,10 +104,12 @@ def main() -> None:
             cells += [f"{statistics.mean(found):,.0f}", f"{seconds(library, policy, log):.0f}"] if found else ["", ""]
         print(f"| {' | '.join(cells)} |")
 
+    if "rebrac" not in args.only:
+        return
     marks = range(5 * EVERY, STEPS + 1, 5 * EVERY)
     print(f"\n| Our ReBRAC | {' | '.join(f'{each:,}' for each in marks)} | d3rlpy's last | Share of its time |")
     print("|---" * (len(marks) + 3) + "|")
-    for log in args.on if "rebrac" in args.only else ():
+    for log in args.on:
         curve = {steps: statistics.mean(returns("ours", "rebrac", log, [steps])) for steps in marks}
         goal = statistics.mean(returns("d3rlpy", "rebrac", log))
         reached = next((steps for steps in marks if curve[steps] >= goal), None)
