@@ -20,7 +20,7 @@ from ding_ext.algorithms.distributions import MixedPolicy
 from ding_ext.algorithms.losses import with_total
 from ding_ext.algorithms.networks import mlp, update_average
 from ding_ext.algorithms.registry import register_algorithm
-from ding_ext.algorithms.settings import DISCOUNT, Setting, learning_rate
+from ding_ext.algorithms.settings import DISCOUNT, LogInfo, Setting, learning_rate
 from ding_ext.data.dataset.views import Batch
 from ding_ext.models.ensemble import Rollout
 from ding_ext.models.mixed import MixedActor
@@ -32,6 +32,14 @@ _VALUE_SCALE = 10.0
 _ACTION_STD = 0.1
 #: The updates between two measurements of the limited columns.
 _CONTROL_EVERY = 4
+#: The default `clone_weight` of a log whose observations leave this share or more of its actions' variance unexplained.
+_LEAST_CLONE_WEIGHT, _VARIED = 0.2, 1 / 3
+
+
+def _clone_weight(log: LogInfo) -> float:
+    """The less the logger tried, the more of the models' errors their members share, which no disagreement shows."""
+    share = _VARIED if log.discrete else min(max(log.unexplained_share(), _VARIED / 10), _VARIED)
+    return round(_LEAST_CLONE_WEIGHT * _VARIED / share, 2)
 
 
 class Numbers(nn.Module):
@@ -153,7 +161,12 @@ class SVG(Algorithm):
         ),
         "learn.td_lambda": Setting(0.95, "lower relies on the critic sooner in a rollout", at_least=0, at_most=1),
         "learn.pessimism": Setting(1.0, "the penalty for the ensemble's disagreement", at_least=0),
-        "learn.clone_weight": Setting(0.2, "the penalty for leaving the clone, times that disagreement", at_least=0),
+        "learn.clone_weight": Setting(
+            _clone_weight,
+            "the penalty for leaving the clone, times that disagreement: from 0.2 for varied actions, to 2",
+            kind=float,
+            at_least=0,
+        ),
         "learn.range_weight": Setting(
             30.0, "the penalty for leaving the logged range of a feature or the reward", at_least=0
         ),
@@ -259,3 +272,4 @@ class SVGAdapter(Adapter, of=SVG):
 
 
 SVGPolicy = SVG.policy_class
+SVGPolicy.config["learn"]["clone_weight"] = _LEAST_CLONE_WEIGHT  # for a config that is made without a log
