@@ -37,9 +37,11 @@ _LEAST_CLONE_WEIGHT, _VARIED = 0.2, 1 / 3
 
 
 def _clone_weight(log: LogInfo) -> float:
-    """The less the logger tried, the more of the models' errors their members share, which no disagreement shows."""
-    share = _VARIED if log.discrete else min(max(log.unexplained_share(), _VARIED / 10), _VARIED)
-    return round(_LEAST_CLONE_WEIGHT * _VARIED / share, 2)
+    """A departure is measured against the logger's own variance. And the less the logger tried, the more of the
+    models' errors their members share, which no disagreement shows. Each of the two gives a factor.
+    """
+    share = _VARIED if log.discrete else min(max(log.unexplained_share(), _VARIED / 5), _VARIED)
+    return round(_LEAST_CLONE_WEIGHT * (_VARIED / share) ** 2, 2)
 
 
 class Numbers(nn.Module):
@@ -163,7 +165,7 @@ class SVG(Algorithm):
         "learn.pessimism": Setting(1.0, "the penalty for the ensemble's disagreement", at_least=0),
         "learn.clone_weight": Setting(
             _clone_weight,
-            "the penalty for leaving the clone, times that disagreement: from 0.2 for varied actions, to 2",
+            "the penalty for leaving the clone, times that disagreement: from 0.2 for varied actions, to 5",
             kind=float,
             at_least=0,
         ),

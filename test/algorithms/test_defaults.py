@@ -30,7 +30,7 @@ def test_the_unexplained_share_is_that_of_the_noise(noise):
 def test_a_policy_keeps_nearer_to_a_logger_that_explores_less_in_any_unit(name, setting, least):
     logs = logged(3.0), logged(0.2), logged(0.2, unit=1000), logged(0.0)
     varied, narrow, rescaled, exact = (make_policy(name, log)[0].policy.learn[setting] for log in logs)
-    assert varied == least and 3 * least < narrow == rescaled < 6 * least and exact >= 10 * least
+    assert varied == least and 3 * least < narrow == rescaled < exact and exact > 16 * least
 
 
 @pytest.mark.parametrize(("mean", "std", "scale"), [(0, 2, 1), (3, 0.8, 3.1), (3000, 800, 3.1), (1, 0, 5)])
