@@ -24,6 +24,7 @@ from ding_ext.algorithms.ridge import Ridge, logits_of, shrunk
 from ding_ext.algorithms.settings import Setting
 from ding_ext.algorithms.trend import Trend, with_time
 from ding_ext.data.dataset.views import Batch
+from ding_ext.models.mixed import chosen_label
 from ding_ext.protocols import Config
 from ding_ext.spec.spec import NEXT_MASK
 
@@ -120,7 +121,7 @@ class Linear(Ridge):
             allowed = None if mask is None or len(one_hots) > 1 else usable(mask)
             values = effects - self._caution(logits, allowed)
             values = values if allowed is None else values.masked_fill(~allowed, -math.inf)
-            one_hots.append(torch.zeros_like(values).scatter(1, values.argmax(1, keepdim=True), 1.0))
+            one_hots.append(chosen_label(values))
         chosen = torch.cat(one_hots, 1)
         parabola = _, _, mean, std = self.averaged.parabola(obs, chosen, self._scale)
         parabola = parabola if self.budget is None else self.budget.priced(obs, parabola)

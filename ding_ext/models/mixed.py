@@ -44,7 +44,7 @@ class MixedActor(nn.Module):
             if mask is not None and not place:
                 logits = logits.masked_fill(mask == 0, _FORBIDDEN)
             log_probs.append(logits.log_softmax(-1))
-            action.append(_chosen(logits.detach(), draws) if given is None else given[..., span])
+            action.append(chosen_label(logits.detach(), draws) if given is None else given[..., span])
             if place < len(self.shifts):
                 hidden = hidden + self.shifts[place](action[-1])
         if self.means is not None:
@@ -66,7 +66,7 @@ class MixedActor(nn.Module):
         return of_labels - (distance.square() / 2 + std.log() + math.log(2 * math.pi) / 2).sum(1)
 
 
-def _chosen(logits: Tensor, draws: bool) -> Tensor:
+def chosen_label(logits: Tensor, draws: bool = False) -> Tensor:
     """A one-hot. The highest logit under Gumbel noise is a draw."""
     scores = logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log() if draws else logits
     return torch.zeros_like(logits).scatter(-1, scores.argmax(-1, keepdim=True), 1.0)

@@ -26,11 +26,19 @@ def test_the_unexplained_share_is_that_of_the_noise(noise):
     assert unexplained_share(logged(noise)) == pytest.approx(noise**2 / (noise**2 + 0.37), rel=0.2)
 
 
-@pytest.mark.parametrize(("name", "setting", "least"), [("rebrac", "actor_beta", 0.03), ("svg", "clone_weight", 0.2)])
-def test_a_policy_keeps_nearer_to_a_logger_that_explores_less_in_any_unit(name, setting, least):
+def by_exploration(name, setting):
     logs = logged(3.0), logged(0.2), logged(0.2, unit=1000), logged(0.0)
-    varied, narrow, rescaled, exact = (make_policy(name, log)[0].policy.learn[setting] for log in logs)
-    assert varied == least and 3 * least < narrow == rescaled < exact and exact > 16 * least
+    return [make_policy(name, log)[0].policy.learn[setting] for log in logs]
+
+
+def test_rebrac_keeps_nearer_to_a_logger_that_explores_less_in_any_unit():
+    varied, narrow, rescaled, exact = by_exploration("rebrac", "actor_beta")
+    assert varied == 0.03 and 0.1 < narrow == rescaled < 0.2 and exact > 0.5
+
+
+def test_svg_keeps_nearer_to_a_logger_that_explores_less_in_any_unit():
+    varied, narrow, rescaled, exact = by_exploration("svg", "clone_weight")
+    assert varied == 0.2 and 1.5 < narrow == rescaled < 3 and exact == 5
 
 
 @pytest.mark.parametrize(("mean", "std", "scale"), [(0, 2, 1), (3, 0.8, 3.1), (3000, 800, 3.1), (1, 0, 5)])
