@@ -11,13 +11,14 @@ def kernels() -> list[Extension]:
         return []
     files = sorted(Path("ding_ext/training/speed/c").glob("*.[ch]"))
     checksum = zlib.crc32(b"".join(file.read_bytes() for file in files))
+    options = "-O3 -g0 -fno-wrapv -ffp-contract=off -falign-loops=64 -fopenmp -mfma"
     return [
         Extension(
             f"ding_ext.training.speed.c.{name}",
             [str(file) for file in files if file.suffix == ".c"],
             depends=[str(file) for file in files],
             define_macros=[("CHECKSUM", f"{checksum}u")],
-            extra_compile_args=["-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fopenmp", "-mfma", f"-m{name}"],
+            extra_compile_args=[*options.split(), f"-m{name}"],
             extra_link_args=["-fopenmp"],
             libraries=["m"],
             optional=True,

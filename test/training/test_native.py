@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
     not can_build or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="no kernels here"
 )
 #: Around every edge of a vector, tile, panel and block.
-SIZES = st.sampled_from([1, 2, 5, 6, 7, 8, 9, 15, 16, 17, 23, 33, 56, 57, 64, 65, 88, 89, 128, 130, 257, 300])
+SIZES = st.sampled_from([1, 2, 5, 6, 7, 8, 9, 15, 16, 17, 23, 33, 56, 57, 63, 64, 65, 128, 130, 257, 300])
 LAYOUTS = st.sampled_from(["rows", "columns", "strided", "expanded"])
 SEEDS = st.integers(0, 99)
 

@@ -7,10 +7,10 @@
 
 /* A panel of the right operand, DEPTH by WIDTH, stays in the first-level cache while ROWS rows pass over it. */
 #define WIDTH (8 * LANES)
-#define DEPTH (LANES == 8 ? 88 : 64)
+#define DEPTH 64 /* so that one word marks a row's nonzeros */
 #define ROWS 256
 #define TILE_ROWS 6
-/* Rows are listed in strips of this many. The first strip of a block tells whether the block is sparse. */
+/* The first strip of rows tells whether a block is sparse. */
 #define STRIP 16
 /* Multiply-adds that repay waking one more thread. */
 #define WORK_FOR_A_THREAD (1 << 19)
@@ -26,22 +26,6 @@ typedef struct {
     float *out;
     Size rows, depth, columns, relu, threads;
 } Product;
-
-/* The nonzero values of a block's rows, one row after another, and their places in the row. */
-typedef struct {
-    float values[ROWS * DEPTH + 8];
-    uint8_t places[ROWS * DEPTH + 8];
-    int32_t starts[ROWS + 1];
-} Nonzeros;
-
-/* For each pattern of eight bits, the places of its ones, a byte each. */
-static uint64_t ones_of[256];
-
-__attribute__((constructor)) static void list_ones(void) {
-    for (int pattern = 0; pattern < 256; pattern++)
-        for (int bit = 7; bit >= 0; bit--)
-            if (pattern >> bit & 1) ones_of[pattern] = ones_of[pattern] << 8 | bit;
-}
 
 INLINE Matrix from(Matrix matrix, Size row, Size column) {
     matrix.values += row * matrix.row_stride + column * matrix.column_stride;
@@ -84,33 +68,24 @@ static void pack(float *to, Size stride, Matrix source, Size rows, Size columns)
             to[row * stride + column] = *from(source, row, column).values;
 }
 
-/* Returns 0, and gives up, if the block has too few zeros to gain from. */
-static int list_nonzeros(Nonzeros *list, Matrix block, Size rows, Size depth) {
-    enum { STRIDE = (DEPTH + LANES - 1) / LANES * LANES };
-    float strip[STRIP * STRIDE] __attribute__((aligned(64)));
-    Size count = 0;
-    for (Size first = 0; first < rows; first += STRIP) {
-        Size height = MIN(STRIP, rows - first);
-        Matrix source = from(block, first, 0);
-        if (source.column_stride != 1 || depth % 8) {
-            pack(strip, STRIDE, source, height, depth);
-            source = (Matrix){strip, STRIDE, 1};
-        }
-        for (Size row = 0; row < height; row++) {
-            list->starts[first + row] = count;
-            for (Size place = 0; place < depth; place += 8) {
-                __m256 values = _mm256_loadu_ps(source.values + row * source.row_stride + place);
-                int pattern = _mm256_movemask_ps(_mm256_cmp_ps(values, _mm256_setzero_ps(), _CMP_NEQ_UQ));
-                __m256i order = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)&ones_of[pattern]));
-                uint64_t places = ones_of[pattern] + place * 0x0101010101010101;
-                _mm256_storeu_ps(list->values + count, _mm256_permutevar8x32_ps(values, order));
-                memcpy(list->places + count, &places, 8);
-                count += __builtin_popcount(pattern);
-            }
-        }
-        if (!first && rows > TILE_ROWS && 4 * count > 3 * height * depth) return 0;
-    }
-    list->starts[rows] = count;
+INLINE uint64_t nonzeros_of(const float *row, Size depth) {
+    uint64_t bits = 0;
+    if (depth == DEPTH) FOR_VECTORS(DEPTH, bits |= nonzero_lanes(LOAD(row)) << at); /* the same, unrolled */
+    else FOR_VECTORS(depth, bits |= nonzero_lanes(LOAD(row)) << at);
+    return bits;
+}
+
+/* Says whether a block has enough zeros to gain from. If so its rows are made contiguous, in `spare` if need be. */
+static int is_sparse(Matrix *block, float *spare, Size rows, Size depth) {
+    Size height = MIN(STRIP, rows), count = 0, copied = block->column_stride != 1;
+    Matrix plain = copied ? (Matrix){spare, DEPTH, 1} : *block;
+    if (copied) pack(spare, DEPTH, *block, height, depth);
+    for (Size row = 0; row < height; row++)
+        count += __builtin_popcountll(nonzeros_of(from(plain, row, 0).values, depth));
+    if (rows > TILE_ROWS && 4 * count > 3 * height * depth) return 0;
+    for (Size row = STRIP; copied && row < rows; row += STRIP)
+        pack(spare + row * DEPTH, DEPTH, from(*block, row, 0), MIN(STRIP, rows - row), depth);
+    *block = plain;
     return 1;
 }
 
@@ -160,17 +135,21 @@ INLINE void fetch_for(const Sums *sums, Size row, Size distance) {
     fetch(&sums->right, row);
 }
 
-static NOINLINE void sparse_pass(const Nonzeros *list, const float *panel, Sums sums, Size rows) {
-    enum { UNROLLED = 16 / LANES };
+/* A row's nonzeros are found while the row before it is multiplied, which hides the wait for its values. */
+static NOINLINE void sparse_pass(Matrix block, const float *panel, Sums sums, Size rows, Size depth) {
+    uint64_t next = nonzeros_of(block.values, depth);
     for (Size row = 0; row < rows; row++) {
+        const float *left = from(block, row, 0).values;
+        uint64_t nonzeros = next;
+        if (row + 1 < rows) next = nonzeros_of(left + block.row_stride, depth);
         Vector totals[8];
 #pragma GCC unroll 8
         for (int v = 0; v < 8; v++) totals[v] = begin(&sums, row, v * LANES, LANES);
         fetch_for(&sums, row, 4);
-#pragma GCC unroll UNROLLED
-        for (Size at = list->starts[row], end = list->starts[row + 1]; at < end; at++) {
-            const Vector *weights = (const Vector *)(panel + list->places[at] * WIDTH);
-            Vector value = broadcast(list->values[at]);
+        for (; nonzeros; nonzeros &= nonzeros - 1) {
+            Size place = __builtin_ctzll(nonzeros);
+            const Vector *weights = (const Vector *)(panel + place * WIDTH);
+            Vector value = broadcast(left[place]);
 #pragma GCC unroll 8
             for (int v = 0; v < 8; v++) totals[v] = multiply_add(value, weights[v], totals[v]);
         }
@@ -242,14 +221,13 @@ static void add_up_rows(const Product *p) {
 /* The rows from `row` to `end`. */
 static void multiply_rows(const Product *p, Size row, Size end) {
     static const float zeros[WIDTH];
-    float panel[DEPTH * WIDTH] __attribute__((aligned(64)));
-    Nonzeros list;
+    float panel[DEPTH * WIDTH] __attribute__((aligned(64))), spare[ROWS * DEPTH] __attribute__((aligned(64)));
     for (Size k = 0; row < end;) {
         Size rows = MIN(ROWS, end - row), depth = MIN(DEPTH, p->depth - k), is_last = k + depth == p->depth;
         Size next_row = is_last ? row + rows : row, next_k = is_last ? 0 : k + depth;
         Size next_depth = MIN(DEPTH, p->depth - next_k);
         Matrix block = from(p->left, row, k);
-        int sparse = p->columns >= WIDTH && list_nonzeros(&list, block, rows, depth);
+        int sparse = p->columns >= WIDTH && is_sparse(&block, spare, rows, depth);
         for (Size column = 0; column < p->columns; column += WIDTH) {
             Size width = MIN(WIDTH, p->columns - column), at = row * p->columns + column;
             Sums sums = {
@@ -267,7 +245,7 @@ static void multiply_rows(const Product *p, Size row, Size end) {
                 sums.left = ahead_of(from(p->left, next_row, next_k), MIN(ROWS, end - next_row), next_depth);
             }
             pack(panel, WIDTH, from(p->right, k, column), depth, width);
-            if (sparse && width == WIDTH) sparse_pass(&list, panel, sums, rows);
+            if (sparse && width == WIDTH) sparse_pass(block, panel, sums, rows, depth);
             else dense_pass(block, panel, sums, rows, depth, width);
         }
         row = next_row, k = next_k;

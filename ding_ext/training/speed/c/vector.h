@@ -12,6 +12,7 @@
 #define multiply_add _mm512_fmadd_ps
 #define broadcast _mm512_set1_ps
 #define square_root _mm512_sqrt_ps
+#define nonzero_lanes(values) (uint64_t)_mm512_cmp_ps_mask(values, (Vector){0}, _CMP_NEQ_UQ)
 #define load_first(from, count) _mm512_maskz_loadu_ps((1 << (count)) - 1, from)
 #define store_first(to, values, count) _mm512_mask_storeu_ps(to, (1 << (count)) - 1, values)
 #else
@@ -19,13 +20,15 @@
 #define multiply_add _mm256_fmadd_ps
 #define broadcast _mm256_set1_ps
 #define square_root _mm256_sqrt_ps
+#define nonzero_lanes(values) (uint64_t)_mm256_movemask_ps(_mm256_cmp_ps(values, (Vector){0}, _CMP_NEQ_UQ))
 #define first_lanes(count) ((__m256i)((Mask){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(count)))
 #define load_first(from, count) _mm256_maskload_ps(from, first_lanes(count))
 #define store_first(to, values, count) _mm256_maskstore_ps(to, first_lanes(count), values)
 #endif
 
 typedef int64_t Size;
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+/* With `may_alias`, GCC would keep an array of these out of the registers. */
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
 
 /* Both touch the first `count` lanes alone. The others load as zero. */
