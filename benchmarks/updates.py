@@ -1,6 +1,7 @@
 """Updates a second at batch 256 and width 256, fetch included: python benchmarks/updates.py [POLICY...]"""
 
 import sys
+import warnings
 from unittest import mock
 
 import harness
@@ -76,5 +77,6 @@ def measure(kind: str, device: str = "cpu") -> None:
 
 if __name__ == "__main__":
     harness.quiet_single_thread()
+    warnings.filterwarnings("ignore", ".* C kernels are not built")  # one contender goes without them
     for name in sys.argv[1:] or COUNTS:
         measure(name)
