@@ -12,7 +12,7 @@ from torch import Tensor
 from ding_ext.cells import spelling
 from ding_ext.cells.arrays import array_of, plain, values
 from ding_ext.cells.times import Dates
-from ding_ext.errors import DataError
+from ding_ext.errors import DataError, warn_once
 from ding_ext.spec.history import HistorySpec
 from ding_ext.spec.inputs import Columns, named_columns, read_earlier, rows_in
 from ding_ext.spec.labels import are_texts
@@ -199,12 +199,20 @@ class _Timeline:
         wanted = before[present, None] + np.arange(-length, 0)
         found = np.column_stack([earlier[wanted.clip(0)], present])
         is_linked = (wanted >= 0) & self._follows(found[:, :-1], found[:, 1:])
+        if not self._same and self._are_stale(found[:, -2], present)[wanted[:, -1] >= 0].any():
+            warn_once("A row comes long after the last of its history, so it counts as the start of an episode.")
         return found, np.logical_and.accumulate(is_linked[:, ::-1], 1)[:, ::-1].copy()
 
     def _follows(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        waits = self._steps[second] - self._steps[first]
-        is_cut = self._ends[first] | self._begins[second] | (waits < 0) | (waits > (self._order.longest_wait or np.inf))
+        return self._go_on(first, second) & ~self._are_stale(first, second)
+
+    def _go_on(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        is_cut = self._ends[first] | self._begins[second] | (self._steps[second] < self._steps[first])
         return (self._ids[first] == self._ids[second]) & ~is_cut
+
+    def _are_stale(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        waits = self._steps[second] - self._steps[first]
+        return self._go_on(first, second) & (waits > (self._order.longest_wait or np.inf))
 
     def _read(self, role: str, names: tuple[str, ...]) -> list[np.ndarray | None]:
         """For the earlier rows and for the present ones; None where they lack the columns."""
@@ -222,6 +230,8 @@ class _Timeline:
                 raise DataError(f"Column {names[0]} needs one value in each of {rows} rows.")
             found.append(cells)
             options.findings.sources = {role: names[0]}  # so that the next is a later block, with the same origin
+        if (alike := options.findings.alike_ids()) is not None:
+            warn_once(alike)
         return found
 
     def _joined(self, columns: list[np.ndarray | None], missing: float) -> np.ndarray:

@@ -156,7 +156,8 @@ def parse(texts: pa.Array, decimal_comma: bool | None, place: Callable[[int], st
         raise DataError(
             f"{place(index)} has {cell!r}, whose comma may mark decimals or thousands. Use a decimal point."
         )
-    raise DataError(f"{place(index)} has {cell[:40]!r}, which is not a number.")
+    advice = " Save it with no currency or unit." * any(map(str.isdigit, cell))
+    raise DataError(f"{place(index)} has {cell[:40]!r}, which is not a number.{advice}")
 
 
 def _numbers(texts: pa.Array) -> pa.Array | None:

@@ -155,7 +155,7 @@ def _reason_lines(reason: dict[str, Any]) -> list[str]:
         effects.append(("the others", "", rest, None))
     rows = []
     for name, value, effect, switch in effects:
-        size = f"{100 * effect:+.0f} points" if is_label else "+" * (effect > 0) + shown(effect)
+        size = f"{100 * effect:+.0f} percentage points" if is_label else "+" * (effect > 0) + shown(effect)
         rows.append([name, value, size, f"at {shown(switch['at'])} it would be {switch['to']}" if switch else ""])
     usual = f"in {percent(reason['usual'])} of logged rows" if is_label else f"{shown(reason['usual'])} on average"
     usual = f"the policy chooses it {usual}" if is_label else f"over the log the policy chooses {usual}"

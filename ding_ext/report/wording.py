@@ -110,6 +110,7 @@ def doubts(shown: Assessment) -> list[tuple[str, str]]:
 def basis(shown: Assessment) -> str:
     result = shown.result
     unit = ("row" if result.objective.horizon == 1 else "episode") + "s" * (result.episodes != 1)
+    unit = unit.replace("episodes", "stretches of time") if shown.endless else unit
     trained = "a policy" if result.against else "the policy"
     left_out = f", leaving out the {result.left_out:,} that trained {trained}" if result.left_out else ""
     return f"{'Cost' if shown.cost else 'Return'} {result.objective}, scored on {result.episodes:,} {unit}{left_out}"

@@ -70,6 +70,8 @@ class Assessment:
     #: The log's checksum, and the number of its episodes that the metrics are over.
     log: str
     episodes: int
+    #: Whether those are stretches of an endless log.
+    endless: bool = False
 
     @property
     def key(self) -> str:
@@ -202,10 +204,8 @@ class Assessor:
             estimates = {name: each.as_cost() for name, each in estimates.items()}
             logged, result = logged.as_cost(), result.as_cost()
         in_training = _training_metrics(run, module, saved["train_iter"])
-        count = len(data.episode_lengths)
-        return Assessment(
-            run, names, in_training, saved["train_iter"], metrics, estimates, logged, result, cost, checksum, count
-        )
+        of_the_log = cost, checksum, len(data.episode_lengths), data.log.stretch is not None
+        return Assessment(run, names, in_training, saved["train_iter"], metrics, estimates, logged, result, *of_the_log)
 
     def comparison(self, run: Path, log: OfflineDataset, actor: Actor) -> Comparison:
         settings, device = actor.settings, actor.algorithm.device

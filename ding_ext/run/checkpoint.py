@@ -3,6 +3,7 @@
 import os
 import pickle
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
+from torch import nn
 
 from ding_ext.algorithms.base import Algorithm
 from ding_ext.atomic import atomically
@@ -22,7 +24,8 @@ from ding_ext.run.layout import DamagedFile, validated
 from ding_ext.run.migration import library_of, upgraded
 from ding_ext.settings import seed_of
 from ding_ext.spec.processor import Processor
-from ding_ext.training.state import capture, restore, stock_state
+from ding_ext.torch_internals import has_hooks
+from ding_ext.training.state import capture, numbers_of, restore, stock_state
 
 VERSION = 3
 OURS = "ding_ext"
@@ -58,6 +61,7 @@ class _State(_Stored):
 class _Module(_Stored):
     policy_class: tuple[str, str] = Field(strict=False)
     model_class: str
+    model_outline: int | None = None
     config: _Config
     scaler: dict
     state: _State
@@ -98,10 +102,29 @@ def _module_state(cfg: Config, algorithm: Algorithm, processor: Processor) -> di
     return {
         "policy_class": [library_of(type(policy).__module__), type(policy).__name__],
         "model_class": type(algorithm.model).__qualname__,
+        "model_outline": outline_of(algorithm.model),
         "config": encode({"seed": seed_of(cfg), "policy": algorithm.cfg, "offline": cfg.get("offline") or {}}),
         "scaler": processor.state(),
         "state": capture(policy),
     }
+
+
+def outline_of(model: object) -> int:
+    """A checksum of what a policy's state leaves unsaid: each layer's class, its hooks and its other options."""
+
+    def described(value: Any) -> Any:
+        if isinstance(value, Mapping | tuple | list):
+            return list(map(described, value.items() if isinstance(value, Mapping) else value))
+        if isinstance(value, str | int | float | None):
+            return value
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return str(getattr(named, "__module__", "")).partition(".")[0], named.__qualname__
+
+    outline, of_every_module = [], vars(nn.Module()).keys()
+    for path, layer in model.named_modules() if isinstance(model, nn.Module) else ():
+        options = sorted(vars(layer).keys() - of_every_module - numbers_of(layer).keys())
+        outline.append([path, layer, has_hooks(layer), {name: vars(layer)[name] for name in options}])
+    return zlib.crc32(repr(described(outline)).encode())
 
 
 def modules_in(saved: dict[str, Any]) -> dict[str, dict[str, Any]]:

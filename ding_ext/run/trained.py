@@ -17,7 +17,7 @@ from ding_ext.config.plain import decode
 from ding_ext.errors import RunError, SettingError
 from ding_ext.modules import SOLE
 from ding_ext.protocols import PolicyLike
-from ding_ext.run.checkpoint import OURS, in_use, modules_in, read
+from ding_ext.run.checkpoint import OURS, in_use, modules_in, outline_of, read
 from ding_ext.run.layout import locate
 from ding_ext.run.live import copy_for_acting, note_scaling, scaling_of
 from ding_ext.run.migration import library_of
@@ -44,7 +44,7 @@ def load_policy(
     """Load `checkpoint` ("final", "best", "iteration_3000") from a run's folder, or the file that `run` names.
 
     The policy is rebuilt on the CPU. No module that the file names is imported, so a class of your own must be
-    imported first. A model that you passed to the policy yourself is passed again as `model`; or pass a whole
+    imported first. A model that the config does not describe is passed again as `model`; or pass a whole
     `policy` to load the weights into, which keeps its own rates and trains on with the run's scaling.
     Of a run with several policies, `module` names one.
 
@@ -104,18 +104,28 @@ def _rebuild(saved: dict[str, Any], model: nn.Module | None, cuda: bool) -> Poli
     policy_class = _imported_class(library, name, saved["config"]["policy"].get("type"))
     stored = {**saved["config"]["policy"], "cuda": cuda, "multi_gpu": False}
     stored["model"] = {key: value for key, value in stored.get("model", {}).items() if key != "import_names"}
-    own_model = f"The run's model is a {saved['model_class']}. Pass a new one as load_policy(run, model=...)."
-    algorithm = algorithm_class_of(policy_class)
-    is_usual = getattr(builder_of(algorithm).model_class(stored), "__qualname__", None) == saved["model_class"]
-    if model is None and "type" not in stored["model"] and not is_usual:
-        raise RunError(own_model)
+    own_model = RunError(
+        f"The run's model is a {saved['model_class']} that the config does not describe. In Python, pass a new one as "
+        "load_policy(run, model=...). For the commands, register it and name it in policy.model.type."
+    )
+    builder = builder_of(algorithm_class_of(policy_class))
+    is_usual = getattr(builder.model_class(stored), "__qualname__", None) == saved["model_class"]
+    # DI-engine's examples pass the very model that the policy would build.
+    was_passed = model is None and "type" not in stored["model"] and not is_usual
     try:
         with seeded(0, torch.device("cuda" if cuda else "cpu")):  # new weights draw from the caller's generator
-            policy = builder_of(algorithm).build(policy_class, EasyDict(decode(stored, "policy")), model)
-    except (RunError, KeyError, TypeError) as error:
+            policy = builder.build(policy_class, EasyDict(decode(stored, "policy")), model)
+    except Exception as error:
+        if was_passed:
+            raise own_model from None
+        if not isinstance(error, RunError | KeyError | TypeError):
+            raise
         raise RunError(f"{policy_class.__name__} cannot be rebuilt from the run alone: {error} {_BUILD_IT}") from error
-    if model is None and type(algorithm_of(policy).model).__qualname__ != saved["model_class"]:
-        raise RunError(own_model)
+    built = algorithm_of(policy).model
+    if was_passed and outline_of(built) != saved.get("model_outline"):
+        raise own_model
+    if model is None and type(built).__qualname__ != saved["model_class"]:
+        raise own_model
     return policy
 
 

@@ -88,7 +88,11 @@ def chosen_first(plan: Plan, candidates: Sequence[Assessment], assessor: Assesso
     level = [each for each in order if limit_rank(each, len(order)) == limit_rank(order[0], len(order))]
     winner, why = _best_of(plan, level, assessor)
     if len(level) < len(order):
-        why = f"{len(level)} do best by the limits. Of those: {why}" if level[1:] else "It does best by the limits."
+        why = (
+            f"It is one of the {len(level)} that keep the limits best. {why}"
+            if level[1:]
+            else "It keeps the limits best."
+        )
     return [winner, *(each for each in order if each is not winner)], why
 
 

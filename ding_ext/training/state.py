@@ -48,7 +48,7 @@ def capture(policy: object) -> State:
         "weights": {name: value.detach() for name, value in {**parameters, **named_buffers(policy)}.items()},
         "gradients": {name: value.grad for name, value in parameters.items() if value.grad is not None},
         "objects": objects,
-        "layers": {path: plain(_numbers_of(layer)) for path, layer in _layers(policy).items()},
+        "layers": {path: plain(numbers_of(layer)) for path, layer in _layers(policy).items()},
         "requires_grad": {path: tensor.requires_grad for path, tensor in _leaves(policy).items()},
         "optimizers": _optimizers(policy, names),
     }
@@ -77,7 +77,7 @@ def restore(policy: object, state: State, resuming: bool = False) -> None:
         raise RunError(f"Cannot resume: the policy's `{name}` is not built as the checkpoint's was. {_MAKE_IN_SET_UP}")
     for path, layer in _layers(policy).items():
         numbers = state.get("layers", {}).get(path, {})
-        vars(layer).update({name: numbers[name] for name in _numbers_of(layer) if name in numbers})
+        vars(layer).update({name: numbers[name] for name in numbers_of(layer) if name in numbers})
     for name, value in weights.items():
         value.copy_(state["weights"][name])
     for name, value in parameters.items():
@@ -147,7 +147,7 @@ def _layers(policy: object) -> dict[str, nn.Module]:
     return {f"{path}.{name}": layer for path, network in networks.items() for name, layer in network.named_modules()}
 
 
-def _numbers_of(layer: nn.Module) -> dict[str, Any]:
+def numbers_of(layer: nn.Module) -> dict[str, Any]:
     """Its mode, and options such as a dropout's rate."""
     return {name: value for name, value in vars(layer).items() if name[0] != "_" and isinstance(value, _NUMBER)}
 

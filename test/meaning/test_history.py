@@ -1,5 +1,7 @@
 """A policy with `offline.history` sees the same earlier steps on every path."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pipelines
@@ -176,6 +178,18 @@ def test_the_history_that_is_found_in_a_table_is_the_one_that_was_trained_on(lay
         earlier = pd.concat([rows, rows[::3]]).sample(frac=1, random_state=0) if is_sorted else rows[:place]
         own = found(rows.iloc[place].to_dict(), earlier.to_dict("records") if index % 2 else earlier, processor)
         assert_equal(own, slice_rows(batch["history"], [index]))
+
+
+def test_a_history_that_is_stale_or_has_its_ids_in_another_case_gets_a_warning():
+    rows = table()
+    processor = fit_processor(load_dataset(rows, columns=COLUMNS), Settings(history=3))
+    now, earlier = rows[-4:], rows[:-4]
+    for given, message in ((earlier[:40], "long after"), (earlier.assign(unit=earlier["unit"].str.upper()), "alike")):
+        with pytest.warns(UserWarning, match=message):
+            assert not found(now, given, processor)["length"].any()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert found(now.assign(unit=["u0", "new", "u2", "u3"]), earlier, processor)["length"].tolist() == [3, 0, 3, 3]
 
 
 def test_a_history_that_cannot_be_read_is_refused_by_name():

@@ -6,8 +6,19 @@ import pipelines
 import pytest
 import samples
 import torch
+from ding.config import compile_config
+from ding.model import ContinuousQAC
+from ding.policy import CQLPolicy
+from easydict import EasyDict
 
-from ding_ext import OfflineDataset, OfflineError, load_policy
+from ding_ext import (
+    OfflineCheckpointer,
+    OfflineDataset,
+    OfflineError,
+    OfflineMemoryDataFetcher,
+    OfflineTrainer,
+    load_policy,
+)
 
 
 def test_a_raw_observation_gets_the_action_that_training_would_give_it():
@@ -57,6 +68,26 @@ def test_a_model_of_ones_own_is_asked_for():
     pipelines.train("own", 2, save=True)
     with pytest.raises(OfflineError, match="model is a OwnModel"):
         load_policy("run")
+
+
+@pytest.mark.parametrize("change", [{}, {"activation": torch.nn.Tanh()}, {"actor_head_layer_num": 2}])
+def test_a_stock_model_that_was_passed_is_rebuilt_only_if_the_config_describes_it(change):
+    policy_cfg = dict(
+        model=dict(obs_shape=3, action_shape=2, action_space="reparameterization"), learn=dict(batch_size=8)
+    )
+    cfg = compile_config(EasyDict(exp_name="run", policy=policy_cfg), policy=CQLPolicy, seed=0, save_cfg=False)
+    model, data = ContinuousQAC(**{**cfg.policy.model, **change}), OfflineDataset.from_arrays(**samples.steps())
+    policy = CQLPolicy(cfg.policy, model=model, enable_field=["learn", "eval"])
+    middleware = (OfflineMemoryDataFetcher, data), (OfflineTrainer, policy), (OfflineCheckpointer, policy)
+    pipelines.run(3, lambda: [kind(cfg, given) for kind, given in middleware])
+    if change:
+        with pytest.raises(OfflineError, match="ContinuousQAC that the config does not describe"):
+            load_policy("run")
+    else:
+        obs = data[:5]["obs"]
+        np.testing.assert_allclose(
+            load_policy("run").predict(obs), model.compute_actor(obs)["logit"][0].tanh().detach(), 1e-5
+        )
 
 
 def test_no_module_that_a_checkpoint_names_is_imported(monkeypatch):

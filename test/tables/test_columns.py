@@ -116,7 +116,7 @@ def test_text_that_comes_late_makes_a_category(first):
 
 
 def test_amounts_with_a_unit_are_no_category():
-    with pytest.raises(OfflineError, match=r"'0\.5 kg', which is not a number"):
+    with pytest.raises(OfflineError, match=r"'0\.5 kg', which is not a number. Save it with no currency or unit"):
         read("obs,action,reward\n" + "".join(f"{row}.5 kg,0,0\n" for row in range(100)))
 
 

@@ -216,6 +216,54 @@ def test_episodes_that_end_by_falling_terminate_with_no_flag():
     assert not load_dataset(table, ends="truncated").episode_terminated.any()
 
 
+def customers(seed, chance_to_leave, count=1500):
+    """Each is followed for a random number of weeks, and may leave sooner. Mail tires them. No column says who left."""
+    random, weeks = np.random.default_rng(seed), 12
+    mailed, size = random.integers(0, 2, (count, weeks)), random.normal(size=(count, 1)).repeat(weeks, 1)
+    fatigue = 0.3 * (mailed.cumsum(1) - mailed) + random.normal(size=mailed.shape)
+    leaves = random.random(mailed.shape) < chance_to_leave(mailed, fatigue)
+    seen = (leaves.cumsum(1) == leaves) & (np.arange(weeks) < random.integers(3, weeks + 4, (count, 1)))
+    episode, step = seen.nonzero()
+    columns = {
+        "obs_0": fatigue,
+        "obs_1": size,
+        "action": mailed,
+        "reward": mailed + size + random.normal(size=size.shape),
+    }
+    return pd.DataFrame({"episode": episode, "step": step, **{name: each[seen] for name, each in columns.items()}})
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "chance",
+    [lambda mailed, _: 0.03 + 0.12 * mailed, lambda _, fatigue: 0.03 + 0.15 * (fatigue > 1)],
+    ids=["act", "obs"],
+)
+def test_stops_that_a_policy_can_sway_are_terminal_though_chance_hides_most_of_that(chance, seed):
+    dataset = load_dataset(table := customers(seed, chance))
+    assert dataset.episode_terminated.all() and len(dataset) == len(table)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_stops_by_chance_alone_are_cut_off(seed):
+    table = customers(seed, lambda *_: 0.08)
+    assert not load_dataset(table).episode_terminated.any()
+    few_go_on = table[(table["step"] < 2) | (table["episode"] < 3)]
+    assert not load_dataset(few_go_on).episode_terminated.any()
+
+
+def test_those_whose_next_row_was_not_yet_due_have_not_left():
+    table = customers(0, lambda *_: 0)
+    weeks_ago = table.groupby("episode")["step"].transform("max") - table.pop("step")
+    table["date"] = pd.Timestamp("2025-06-30") - pd.to_timedelta(7 * weeks_ago + table["episode"] % 7, "D")
+    assert not load_dataset(table.assign(obs_1=-weeks_ago + table["obs_1"])).episode_terminated.any()
+
+
+def test_a_flag_in_another_language_is_refused_with_the_spellings_that_are_read():
+    with pytest.raises(OfflineError, match=r"'nein'.*A flag is 1 or 0, true or false, or yes or no"):
+        load_dataset(series([0, 1, 2], "step", left=["nein", "nein", "ja"]), columns={"terminated": "left"})
+
+
 def test_weather_that_all_sites_share_counts_no_steps():
     weather = np.tile(np.random.default_rng(0).normal(size=30), 10)
     table = series(np.tile(np.arange(30), 10), "step", episode=np.arange(300) // 30).assign(obs=weather)

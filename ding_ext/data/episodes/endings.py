@@ -1,5 +1,8 @@
 """Whether an episode reached a terminal state or was merely cut off, where the log leaves that open."""
 
+from collections.abc import Callable
+from statistics import NormalDist
+
 import numpy as np
 
 from ding_ext.data.episodes.pieces import EPISODE, OPEN, STEP
@@ -8,10 +11,13 @@ from ding_ext.tree import leaves
 
 #: Episodes are compared by this many of their last rows and this many others, and by features of up to this size.
 _SAMPLE_EPISODES, _SAMPLE_ROWS, _LARGEST_FEATURE = 500, 4096, 2048
+#: So many early stops are each compared with this many episodes that went on. Chance passes for a reason this often.
+_SAMPLE_STOPS, _CONTROLS, _FALSE_ALARMS = 2000, 4, 0.002
 #: Fewer episodes than this say too little about their features.
 FEW_EPISODES = 5
 #: A flag that says `terminated` is believed. It gets a warning only at a length that is usual for a time limit.
 _SHORTEST_SUSPECT = 20
+_SOME_OF_EACH = "If a column marks the true ends, pass --column terminated=NAME."
 
 
 def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rules, notes: list[str]) -> np.ndarray:
@@ -54,20 +60,22 @@ def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.n
         if (is_many or pays_at_the_end(rows, starts, chosen)) and _shows_the_end(rows, starts, chosen):
             found |= chosen
     shorter = shorter & ~found
-    if rows.has_clock:  # those that still ran when the log was taken
+    if rows.has_clock:  # those whose next row was not yet due when the log was taken
         times = rows.marks[STEP][starts[1:] - 1]
-        shorter &= times < times.max()
-    if pays_at_the_end(rows, starts, shorter) or _end_in_odd_states(rows, starts, shorter):
+        waits = np.delete(np.diff(rows.marks[STEP]), starts[1:-1] - 1)
+        shorter &= times + (0.99 * np.median(waits) if len(waits) else 0) < times.max()
+    if pays_at_the_end(rows, starts, shorter) or _stop_for_a_reason(rows, starts, shorter):
         found |= shorter
     elif shorter.sum() > 1 and (np.diff(starts)[shorter] < _SAMPLE_ROWS // 10).any():
         notes.append(
             f"No flag says how episodes end, and {shorter.sum():,} stop early for no reason that the log shows. They "
-            "count as merely cut off (--ends truncated). If nothing follows their ends, pass --ends terminated."
+            "count as merely cut off (--ends truncated). If nothing follows their ends, pass --ends terminated. "
+            + _SOME_OF_EACH
         )
     if found.any():
         notes.append(
             f"No flag says how episodes end. {found.sum():,} count as terminated, as their last rows differ from "
-            "the others. If they were merely cut off, pass --ends truncated."
+            f"the others. If they were merely cut off, pass --ends truncated. {_SOME_OF_EACH}"
         )
     return found
 
@@ -123,17 +131,40 @@ def _shows_the_end(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
     return bool(len(inner) and shows.any())
 
 
-def _end_in_odd_states(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
-    """Say whether these episodes' last observations differ from those of others that went on at the same step."""
-    lengths = np.diff(starts)
+def _measures(rows: Rows, typical: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from rows to what may tell them apart: their features, reward and action."""
+
+    def column(name: str, places: np.ndarray) -> np.ndarray:
+        return rows.columns[name].take(places).numpy().reshape(len(places), -1)
+
+    def values(places: np.ndarray) -> np.ndarray:
+        action = column("action", places)
+        return np.hstack([_features(rows, places), column("reward", places), action, action[:, :1] == common])
+
+    actions, counts = np.unique(column("action", typical)[:, 0], return_counts=True)
+    common = actions[counts > max(len(typical) / 50, 10)]
+    middle = np.median(np.nan_to_num(values(typical)), axis=0)
+    # A pole falls to either side, so distances from the middle count as well as the values.
+    return lambda places: np.hstack([found := values(places), np.abs(found - middle)])
+
+
+def _stop_for_a_reason(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bool:
+    """Say whether these episodes' last rows differ, beyond chance, from the rows at the same step of longer ones.
+
+    A slight difference counts. It shows that a policy may sway who stops, and bootstrapping would hide that cost.
+    """
+    lengths, random = np.diff(starts), np.random.default_rng(0)
     by_length = lengths.argsort()
-    ended = np.flatnonzero(chosen & (lengths < lengths.max()))[:_SAMPLE_EPISODES]
-    if len(ended) < FEW_EPISODES:
+    ended = random.permutation(np.flatnonzero(chosen & (lengths < lengths.max())))[:_SAMPLE_STOPS]
+    if (count := len(ended)) < FEW_EPISODES:
         return False
     longer = lengths[by_length].searchsorted(lengths[ended], "right")
-    others = by_length[np.random.default_rng(0).integers(longer, len(lengths))]
-    ends, going = (_features(rows, starts[episodes] + lengths[ended] - 1) for episodes in (ended, others))
-    middle = np.median(np.nan_to_num(going), axis=0)
-    # A pole falls to either side, so distances from the middle count as well as the values.
-    gaps = np.nan_to_num(np.concatenate([ends - going, np.abs(ends - middle) - np.abs(going - middle)], axis=1))
-    return bool((np.abs(gaps.mean(0)) > gaps.std(0) * max(0.7, 5 / np.sqrt(len(ended)))).any())
+    others = by_length[random.integers(longer, len(lengths), (_CONTROLS, count))]
+    last, going = (starts[episodes] + lengths[ended] - 1 for episodes in (ended, others))
+    measure = _measures(rows, going[0])
+    gaps = np.nan_to_num(measure(last) - sum(map(measure, going)) / _CONTROLS)
+    # An episode that stands in for many is no further evidence.
+    uses = np.bincount(others.ravel(), minlength=len(lengths)) / _CONTROLS - np.bincount(ended, minlength=len(lengths))
+    effective = min((1 + 1 / _CONTROLS) * count**2 / np.square(uses).sum(), count)
+    sigmas = min(NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / gaps.shape[1]) * (1 + 5 / effective), 5)
+    return bool((np.abs(gaps.mean(0)) > gaps.std(0) * sigmas / np.sqrt(effective)).any())

@@ -56,6 +56,10 @@ class Block:
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
             kind = str(self._columns[name].type)[:80]
             raise DataError(f"Column {name} is {kind}, which cannot be the {role}. Make it text or numbers.") from None
+        except DataError as error:
+            if role in FLAG_ROLES:
+                raise DataError(f"{error} A flag is 1 or 0, true or false, or yes or no.") from None
+            raise
 
     def _read(self, name: str, role: str | None) -> Tree:
         array = self._columns[name]

@@ -123,12 +123,15 @@ class Findings:
             )
         if labels := list(self.ids.codes):
             rows.ids = [labels[code] for code in rows.ids]
-            alike = [] if "".join(labels).isdecimal() else [each for each in self.ids.spellings() if each[1:]]
-            if alike:
-                notes.append(
-                    f"The episode ids {alike[0][0]!r} and {alike[0][1]!r} are spelled alike, but count as two."
-                )
+        if (alike := self.alike_ids()) is not None:
+            notes.append(alike)
         rows.rank_ids = lambda: _natural_ranks(list(map(str, rows.ids)))
+
+    def alike_ids(self) -> str | None:
+        """A warning, if two ids differ only as a category's spellings may."""
+        groups = [] if "".join(self.ids.codes).isdecimal() else self.ids.spellings()
+        pair = next((each for each in groups if each[1:]), None)
+        return f"The episode ids {pair[0]!r} and {pair[1]!r} are spelled alike, but count as two." if pair else None
 
     def _action_space(self, rows: Rows, notes: list[str]) -> ActionSpace:
         name, source, column = self.name("action"), self.sources.get("action"), rows.columns["action"]
