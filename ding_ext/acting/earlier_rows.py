@@ -198,21 +198,15 @@ class _Timeline:
         before[order] = is_earlier[order].cumsum()
         wanted = before[present, None] + np.arange(-length, 0)
         found = np.column_stack([earlier[wanted.clip(0)], present])
-        is_linked = (wanted >= 0) & self._follows(found[:, :-1], found[:, 1:])
-        if not self._same and self._are_stale(found[:, -2], present)[wanted[:, -1] >= 0].any():
+        goes_on = (wanted >= 0) & self._follows(found[:, :-1], found[:, 1:])
+        is_stale = np.diff(self._steps[found]) > (self._order.longest_wait or np.inf)
+        if not self._same and (goes_on & is_stale)[:, -1].any():
             warn_once("A row comes long after the last of its history, so it counts as the start of an episode.")
-        return found, np.logical_and.accumulate(is_linked[:, ::-1], 1)[:, ::-1].copy()
+        return found, np.logical_and.accumulate((goes_on & ~is_stale)[:, ::-1], 1)[:, ::-1].copy()
 
     def _follows(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return self._go_on(first, second) & ~self._are_stale(first, second)
-
-    def _go_on(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         is_cut = self._ends[first] | self._begins[second] | (self._steps[second] < self._steps[first])
         return (self._ids[first] == self._ids[second]) & ~is_cut
-
-    def _are_stale(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        waits = self._steps[second] - self._steps[first]
-        return self._go_on(first, second) & (waits > (self._order.longest_wait or np.inf))
 
     def _read(self, role: str, names: tuple[str, ...]) -> list[np.ndarray | None]:
         """For the earlier rows and for the present ones; None where they lack the columns."""
