@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -131,7 +132,9 @@ class Failing:
 
 def misbehave(how, policy):
     Path("fault").touch()
-    if how == "raise":
+    if how == "leave a thread":
+        threading.Thread(target=time.sleep, args=[1000]).start()
+    if how in ("raise", "leave a thread"):
         raise ZeroDivisionError("on purpose")
     if how == "hang":
         time.sleep(1000)

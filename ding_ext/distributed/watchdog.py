@@ -85,14 +85,14 @@ class Watchdog:
         return self.verdict
 
     def close(self, finished: bool) -> None:
+        if _in_ditasks_pool():
+            _exit_with_the_pool()
         self._closed.set()
         self._thread.join(2 * _BEAT + 5)  # first, or it would take a peer's answer to our goodbye for a death
         if finished:
             self._tell(bye=True)
         for link in self._links.values():
             link.close()
-        if _in_ditasks_pool():
-            _exit_when_orphaned()
 
     def _tell(self, **message: Any) -> None:
         for link in list(self._links.values()):
@@ -183,13 +183,19 @@ def _in_ditasks_pool() -> bool:
 
 
 @cache
-def _exit_when_orphaned() -> None:
-    """A worker of ditask's pool waits for ever to hand its result to a parent that is gone."""
+def _exit_with_the_pool() -> None:
+    """End this worker soon after ditask's pool has failed or is gone, as it may not be able to end itself.
+
+    It would wait for ever to hand its result to a parent that is gone. And a pool that fails raises an exception in
+    each worker, wherever that is, which can leave a thread that keeps it alive. Its workers then ignore SIGTERM.
+    """
+    worker: Any = multiprocessing.current_process()
+    launcher: Any = multiprocessing.parent_process()
 
     def wait() -> None:
-        if (launcher := multiprocessing.parent_process()) is not None:
-            launcher.join()
-            time.sleep(_GRACE)
-            os._exit(1)
+        while launcher.is_alive() and not worker.worker_comms.exception_thrown():
+            time.sleep(_BEAT)
+        time.sleep(_GRACE)
+        os._exit(1)
 
-    threading.Thread(target=wait, name="ding_ext-orphan", daemon=True).start()
+    threading.Thread(target=wait, name="ding_ext-exit", daemon=True).start()

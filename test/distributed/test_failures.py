@@ -46,6 +46,7 @@ def on_fetcher(fault):
     ("jobs", "deadline", "message"),
     [
         (faulty(1, "raise", learners=2), 0, "on purpose"),
+        (faulty(1, "leave a thread", learners=2), 0, "on purpose"),
         (faulty(1, "hang", **PAIR), 10, "Node 1 (evaluator) hangs"),
         ([dict(ENDLESS, job={"learners": 1, "fetchers": 1}, **on_fetcher("SIGKILL"))], 0, "Node 1 (fetcher) died"),
         (
@@ -54,7 +55,7 @@ def on_fetcher(fault):
             "Node 1 (fetcher) froze",
         ),
     ],
-    ids=["raises", "hangs", "dies", "freezes"],
+    ids=["raises", "cannot exit", "hangs", "dies", "freezes"],
 )
 @pytest.mark.slow
 def test_a_worker_of_one_command_fails(jobs, deadline, message):
