@@ -106,7 +106,11 @@ class Comparison:
             warnings.append(f"A check takes {FEWEST_EPISODES} episodes, and the log has {count}. More would help.")
         elif not fresh.any():
             warnings.append(_NONE_LEFT)
-        found = self._method.improvement(candidate, baseline, objective, fresh if fresh.any() else ~fresh)
+        scored = fresh if fresh.any() else ~fresh
+        found = self._method.improvement(candidate, baseline, objective, scored)
+        if found.sign != "unclear" and (other := self._if_terminated) is not None:
+            rest = _like(objective, self._data, other.data), np.resize(scored, len(other.data.episode_numbers))
+            found = _if_both_agree(found, other.improvement(candidate, baseline, *rest))
         divergence = None
         if not candidate.remembers:
             divergence = policy_divergence(self._data, self._processor, self._labels, candidate)
@@ -135,10 +139,26 @@ class Comparison:
     def _method(self) -> Bandit | ModelBased | None:
         if (self._data.episode_lengths == 1).all():
             return Bandit(self._data, self._processor, self._labels, self._stages)
-        if (log := self.encoded()) is None:
+        log = self.encoded()
+        return None if log is None else self._model_based(log, self._cache)
+
+    @cached_property
+    def _if_terminated(self) -> ModelBased | None:
+        """Where episodes count as truncated for want of evidence: the estimator that takes them as terminated.
+
+        After our episodes it has those of a single row, which make a transition only if they terminate.
+        """
+        log, own, given = self._data.log, self._data.episode_numbers, self._given.episode_numbers
+        if log.may_terminate is None or log.may_terminate[given].sum() < FEWEST_EPISODES:
             return None
+        single = given[log.may_terminate[given] & (log.sizes[given] == 0)]
+        episodes = np.append(own, single[: len(single) * len(own) // np.count_nonzero(log.sizes[given])])
+        data = replace(self._data, log=log.as_terminated(), episode_numbers=episodes)
+        return self._model_based(EncodedLog(data, self._processor, len(self._labels)), None)
+
+    def _model_based(self, log: EncodedLog, cache: Path | None) -> ModelBased:
         with seeded(0, torch.device("cpu")):
-            models = LearnedModels(log, self._settings.model_steps, self._device, self._stages, self._cache)
+            models = LearnedModels(log, self._settings.model_steps, self._device, self._stages, cache)
         return ModelBased(models, self._stages)
 
     def encoded(self) -> EncodedLog | None:
@@ -157,6 +177,24 @@ def history_length(data: OfflineDataset) -> int:
     log = Comparison(in_episodes(data, None), Settings(), device, quietly, None).encoded()
     with seeded(0, device):
         return 0 if log is None else history_for_policy(log)
+
+
+def _like(objective: Objective, data: OfflineDataset, other: OfflineDataset) -> Objective:
+    """A horizon that is as long as one log's episodes becomes as long as the other's."""
+    own, others = (Objective.of(each, None, objective.discount, 1) for each in (data, other))
+    return others if objective == own else objective
+
+
+def _if_both_agree(found: Improvement, if_terminated: Improvement) -> Improvement:
+    """A small log may not show that actions sway who stops, though that would outweigh all that they gain."""
+    if replace(if_terminated, warnings=[]).sign == found.sign:
+        return found
+    value, below, above = if_terminated.margins
+    doubted = found.with_warnings(
+        f"No flag says how episodes end. If nothing follows the early stops, the improvement is {value:+.4g} "
+        f"({value - below:+.4g} to {value + above:+.4g}). To settle it, read the log with --ends."
+    )
+    return replace(doubted, at_risk=(found.at_risk or 0) + max(found.margins[0] - value, 0))
 
 
 def _misuses(candidate: Candidate, role: str) -> list[str]:

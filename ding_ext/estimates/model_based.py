@@ -71,8 +71,8 @@ class _Reference(NamedTuple):
 class ModelBased:
     def __init__(self, models: LearnedModels, stages: Stages) -> None:
         self._models, self._log, self._stages = models, models.log, stages
-        self._corrector = Corrector(models)
-        self._covered = covered_steps(self._log.data)
+        self._corrector, self.data = Corrector(models), models.log.data
+        self._covered = covered_steps(self.data)
         self._logging_rollouts: dict[tuple[Objective, int, bool], Rollouts] = {}
         self._references: dict[tuple[Objective, int, bytes], _Reference] = {}
         self._limit_references: dict[tuple[Objective, int, int], tuple[Valued, list[str]]] = {}
@@ -108,7 +108,7 @@ class ModelBased:
         uses = self._limits([(candidate, own), *([(baseline, other)] if baseline else [])], objective, count)
         of_policy = of_the_log or doubts(self._log, own, logging, usual_beyond, "policy", -math.inf) if uses else []
         bias = None
-        if "action_logp" not in self._log.data.log.columns:
+        if "action_logp" not in self.data.log.columns:
             bias = HiddenBias(hidden_bias(gain, logging.correction.surprises, 1.0, logging.correction.weights))
         return Improvement(
             **vars(gain),
@@ -131,7 +131,7 @@ class ModelBased:
             return []
         played = [each.played for _, each in sides]
         # Every step counts alike, and an endless process has time to settle under the policy.
-        whole = Objective(objective.horizon * (_STRETCHES if self._log.data.log.stretch else 1), 1.0)
+        whole = Objective(objective.horizon * (_STRETCHES if self.data.log.stretch else 1), 1.0)
         if whole != objective:
             count = min(count, self._count(whole))
             played = [self._played(each, self._world(whole, count), whole, "Checking the limits") for each, _ in sides]
@@ -143,11 +143,11 @@ class ModelBased:
             logging, warnings = self._limit_references[key]
             own = limits.of_rollouts(self._corrector, played[0], logging, place).with_warnings(*warnings)
             baseline = limits.mean_in(played[1], place) if played[1:] else None
-            found.append(limits.described(self._log.data, place, own, baseline))
+            found.append(limits.described(self.data, place, own, baseline))
         return found
 
     def _reference(self, objective: Objective, count: int, fresh: np.ndarray) -> _Reference:
-        data, returns = self._log.data, logged_returns(self._log.data, objective)
+        data, returns = self.data, logged_returns(self.data, objective)
         diagnostic, by_return = self._diagnostic(objective, returns, by_return=False), False
         # Where several policies wrote the log, one model of them all switches between them within an episode.
         if not diagnostic.passed and (second := self._diagnostic(objective, returns, by_return=True)).passed:
@@ -194,7 +194,7 @@ class ModelBased:
         )
 
     def _count(self, objective: Objective) -> int:
-        steps = min(max(_STEPS_A_ROW * len(self._log.data), _FEWEST_STEPS), _MOST_STEPS)
+        steps = min(max(_STEPS_A_ROW * len(self.data), _FEWEST_STEPS), _MOST_STEPS)
         count = min(max(steps // len(objective.weights), _FEWEST_ROLLOUTS), _MOST_ROLLOUTS)
         return count - count % MEMBERS
 
@@ -202,6 +202,6 @@ class ModelBased:
         """Where that many rollouts start, by the episodes' weights. With few, every member rolls out from all."""
         episodes = permutation(len(self._log.starts), 0, "starts")
         repeats = MEMBERS if len(episodes) * MEMBERS <= count else 1
-        shares = self._log.data.start_weights[episodes].cumsum(dtype=np.float64)
+        shares = self.data.start_weights[episodes].cumsum(dtype=np.float64)
         marks = (np.arange(count // repeats) + 0.5) / (count // repeats) * shares[-1]
         return episodes[shares.searchsorted(marks)].repeat(repeats)

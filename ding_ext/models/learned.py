@@ -16,7 +16,7 @@ from ding_ext.models.limited import LimitedColumns
 from ding_ext.models.outliers import standardiser
 
 #: Raise this whenever the same log would give other models or results, so that cached ones are not used.
-METHOD = 4
+METHOD = 5
 _EPOCHS, _FEWEST_UPDATES, _MOST_UPDATES = 20, 400, 4500
 
 

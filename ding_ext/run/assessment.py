@@ -164,7 +164,8 @@ class Assessor:
 
         code = version("ding-ext"), METHOD, _CACHE_VERSION
         chosen = settings.model_dump(exclude={"horizon", "discount"}), saved["config"]["seed"], discount_of(cfg)
-        inputs = code, chosen, objective, digest(algorithm.policy), scoring.episodes.checksum(), checksum
+        logs = scoring.episodes.checksum(), checksum, whole.log.may_terminate is None
+        inputs = code, chosen, objective, digest(algorithm.policy), logs
         data = scoring.episodes
         if scoring.whole is None:
             fresh = whole.episode_numbers[slice(None) if trained_on is None else fresh_in(whole, trained_on)]

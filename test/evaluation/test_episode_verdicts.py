@@ -186,6 +186,30 @@ def test_a_policy_that_outlives_the_logs_episodes_is_not_judged_by_their_length(
     assert estimate_return(always("keep"), log, discount=1, horizon=50).value == pytest.approx(50, rel=0.15)
 
 
+def customers(worth, tiring, seed):
+    """100 customers for up to 20 weeks, with no end flag. Mail earns 1, and adds `tiring` to the chance of leaving."""
+    random = np.random.default_rng(seed)
+    mailed, x = random.integers(0, 2, (100, 20)), random.normal(size=(100, 20))
+    leaves = random.random(mailed.shape) < 0.06 + tiring * (mailed - 0.5)
+    seen, reward = leaves.cumsum(1) == leaves, worth + mailed + 0.3 * x + 0.5 * random.normal(size=x.shape)
+    episode, step = seen.nonzero()
+    return pd.DataFrame(dict(episode=episode, step=step, obs=x[seen], action=mailed[seen], reward=reward[seen]))
+
+
+def test_a_verdict_does_not_rest_on_a_guess_at_how_episodes_end():
+    weeks = 0.99 ** np.arange(20)
+    assert 7 * weeks @ 0.915 ** np.arange(20) < 6.5 * weeks @ 0.94 ** np.arange(20)  # mailing all loses
+    customers(6, 0.05, seed=2).to_csv("log.csv", index=False)
+    succeed("convert", "log.csv", "converted")
+    stored = load_dataset("converted")
+    assert not stored.episode_terminated.any()
+    for log in (load_dataset("log.csv"), OfflineDataset.join([stored])):
+        found = estimate_return(always(1), log).improvement
+        assert found.verdict == "unclear" and found.low > 0 and "--ends" in found.advice[-1]
+    assert estimate_return(always(1), load_dataset("log.csv", ends="truncated")).improvement.verdict == "better"
+    assert estimate_return(always(1), load_dataset(customers(0, 0, seed=0))).improvement.verdict == "better"
+
+
 def test_a_function_gets_a_tables_numbers_as_written_and_may_answer_in_any_order():
     random = np.random.default_rng(0)
     table = pd.DataFrame(dict(dose=random.choice([0.1, 0.2, 0.3], 600), age=random.integers(9, size=600)))

@@ -67,7 +67,7 @@ def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
         ends = _end_at_limit(ends, rules.time_limit)
     starts = starts_of(ends)
     is_open = unmarked | (rows.flag(END) & ~rows.flag("terminated", "truncated"))
-    terminated = endings.terminated(rows, starts, is_open[ends], rules, notes)
+    terminated, may_terminate = endings.find(rows, starts, is_open[ends], rules, notes)
     sizes = _add_next_observations(rows, every_row, starts, terminated, rules)
     if not sizes.any():
         raise DataError(
@@ -78,7 +78,9 @@ def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
         rows.columns["action"] = whole_if_possible(rows.columns["action"])
     log = Log.of(rows.columns, starts, sizes, terminated, np.flatnonzero(rows.flag("terminated") & ~ends))
     log = replace(log, spec=rows.spec, lost_reward=rows.lost_reward, times=rows.marks.get(TIME))
-    return replace(log, offsets=_offsets(rows, starts, flagged), ids=_ids(rows, starts, rules))
+    return replace(
+        log, offsets=_offsets(rows, starts, flagged), ids=_ids(rows, starts, rules), may_terminate=may_terminate
+    )
 
 
 def _offsets(rows: Rows, starts: np.ndarray, flagged: np.ndarray) -> np.ndarray | None:

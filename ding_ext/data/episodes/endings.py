@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +21,15 @@ _SHORTEST_SUSPECT = 20
 _SOME_OF_EACH = "If a column marks the true ends, pass --column terminated=NAME."
 
 
-def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rules, notes: list[str]) -> np.ndarray:
-    """(E,) flags. `unmarked` has the episodes that end with no flag, and are not cut at an outage or the like."""
+class Endings(NamedTuple):
+    """(E,) flags, as a `Log` has them."""
+
+    terminated: np.ndarray
+    may_terminate: np.ndarray | None = None
+
+
+def find(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rules, notes: list[str]) -> Endings:
+    """`unmarked` has the episodes that end with no flag, and are not cut at an outage or the like."""
     last, lengths = starts[1:] - 1, np.diff(starts)
     found = rows.flag("terminated")[last]
     done = found & rows.flag(OPEN)[last] & ~(rows.flag(OPEN)[last - 1] & (lengths > 1))  # a goal's flags stay set
@@ -29,9 +37,9 @@ def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rule
         found &= lengths < rules.time_limit
         done, unmarked = done & found, unmarked & (lengths < rules.time_limit)
     if rules.ends is not None:
-        return np.where(done | unmarked, rules.ends == "terminated", found)
+        return Endings(np.where(done | unmarked, rules.ends == "terminated", found))
     if rules.literal:
-        return found
+        return Endings(found)
     at_limit = _at_time_limit(lengths) & (rules.time_limit is None)
     if (found & at_limit).sum() > 1 and not rows.marks_time_limits and not _shows_the_end(rows, starts, at_limit):
         count, limit = (found & at_limit).sum(), lengths.max()
@@ -48,13 +56,13 @@ def terminated(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rule
                 f"limit, pass time_limit={limit} (--time-limit {limit}), or values will be cut off there."
             )
     if "terminated" in rows.marks or len(lengths) < 2:
-        return found
+        return Endings(found)
     return _inferred(rows, starts, unmarked & at_limit, unmarked & ~at_limit, notes)
 
 
-def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.ndarray, notes: list[str]) -> np.ndarray:
+def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.ndarray, notes: list[str]) -> Endings:
     """For a log with no terminal flags."""
-    found = np.zeros(len(longest), bool)
+    found, in_doubt = np.zeros(len(longest), bool), None
     for chosen in (longest | shorter, longest):
         is_many = EPISODE in rows.marks and chosen.sum() >= FEW_EPISODES
         if (is_many or pays_at_the_end(rows, starts, chosen)) and _shows_the_end(rows, starts, chosen):
@@ -67,6 +75,7 @@ def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.n
     if pays_at_the_end(rows, starts, shorter) or _stop_for_a_reason(rows, starts, shorter):
         found |= shorter
     elif shorter.sum() > 1 and (np.diff(starts)[shorter] < _SAMPLE_ROWS // 10).any():
+        in_doubt = shorter
         notes.append(
             f"No flag says how episodes end, and {shorter.sum():,} stop early for no reason that the log shows. They "
             "count as merely cut off (--ends truncated). If nothing follows their ends, pass --ends terminated. "
@@ -77,7 +86,7 @@ def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.n
             f"No flag says how episodes end. {found.sum():,} count as terminated, as their last rows differ from "
             f"the others. If they were merely cut off, pass --ends truncated. {_SOME_OF_EACH}"
         )
-    return found
+    return Endings(found, in_doubt)
 
 
 def _at_time_limit(lengths: np.ndarray) -> np.ndarray:

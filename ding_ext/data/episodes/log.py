@@ -49,6 +49,8 @@ class Log:
     offsets: np.ndarray | None = None
     #: (E,) what a table calls each episode.
     ids: np.ndarray | None = None
+    #: (E,) flags for the episodes that stop early with no flag, and count as truncated for want of evidence.
+    may_terminate: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -75,6 +77,7 @@ class Log:
         lengths = np.concatenate([np.diff(log.starts) for log in logs])
         times = [log.times for log in logs if log.times is not None]
         offsets = np.concatenate([log.first_steps for log in logs])
+        in_doubt = np.concatenate([log.as_terminated().terminated & ~log.terminated for log in logs])
         return cls(
             map_tree(lambda *parts: Chained(parts), *(log.columns for log in logs)),
             np.concatenate([[0], lengths.cumsum()]),
@@ -86,6 +89,7 @@ class Log:
             times=np.concatenate(times) if len(times) == len(logs) else None,
             logged_rewards=Chained([log.logged_rewards or log.columns["reward"] for log in logs]),
             offsets=offsets if offsets.any() else None,
+            may_terminate=in_doubt if in_doubt.any() else None,
         )
 
     def in_stretches(self, length: int) -> Log:
@@ -99,7 +103,16 @@ class Log:
         copy_of = None if self.copy_of is None else self.copy_of[owner] * counts.max() + place
         terminated = last & self.terminated[owner]
         cut = replace(self, starts=starts, sizes=sizes, terminated=terminated, stretch=length, copy_of=copy_of)
-        return replace(cut, offsets=None, ids=None)
+        return replace(cut, offsets=None, ids=None, may_terminate=None)
+
+    def as_terminated(self) -> Log:
+        """The other reading of the episodes that `may_terminate`."""
+        if (chosen := self.may_terminate) is None:
+            return self
+        done = np.zeros(self.starts[-1], bool)
+        done[self.terminal_rows] = done[self.starts[1:][chosen] - 1] = True
+        sizes, columns = np.where(chosen, np.diff(self.starts), self.sizes), {**self.columns, "done": Stored(done)}
+        return replace(self, columns=columns, sizes=sizes, terminated=self.terminated | chosen, may_terminate=None)
 
     @property
     def first_steps(self) -> np.ndarray:

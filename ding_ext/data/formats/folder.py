@@ -22,6 +22,8 @@ from ding_ext.spec.spec import Spec, from_json
 from ding_ext.tree import Tree, leaves, map_tree
 
 NAME, VERSION, MANIFEST = "ding_ext dataset", 2, "ding_ext.json"
+#: The arrays that a `Log` may have for its episodes.
+_OF_EPISODES = ("offsets", "may_terminate")
 
 
 def is_ours(path: Path) -> bool:
@@ -60,8 +62,9 @@ def write(dataset: OfflineDataset, target: Path, notes: list[str], follows: bool
     manifest["schema"] = json.loads(log.spec.to_json())
     if log.times is not None:
         manifest["times"] = save(Stored(log.times), rows)
-    if log.offsets is not None:
-        manifest["offsets"] = save(Stored(log.offsets), episodes)
+    for name in _OF_EPISODES:
+        if (values := getattr(log, name)) is not None:
+            manifest[name] = save(Stored(values), episodes)
     (target / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
@@ -103,8 +106,9 @@ def read(path: Path, notes: list[str]) -> Log:
     spec = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Spec()  # version 1 has none
     terminals = np.flatnonzero(columns.pop("done").span(slice(None))) if "done" in columns else None
     log = replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), spec=spec)
-    for name, wanted, unit in (("times", starts[-1], "rows"), ("offsets", len(lengths), "episodes")):
+    for name in ("times", *_OF_EPISODES):
         if name in manifest:
+            wanted, unit = (len(lengths), "episodes") if name in _OF_EPISODES else (starts[-1], "rows")
             if (values := _open(path, manifest[name]).array).shape != (wanted,):
                 raise DataError(f"It is damaged: it has {len(values)} {name} for {wanted} {unit}.")
             log = replace(log, **{name: values})
