@@ -26,11 +26,13 @@ _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?",
 GAPS = ("", "na", "n/a", "nan", "null", "none", "nil", "\\n", "<na>", "-", "--", "?", *_SPREADSHEET_ERRORS)
 #: A number in any spelling, or an amount with its unit, which is a mistake to name and no category.
 _NUMERAL = (
-    r"^[-+\x{2212}(]?[$€£]? ?"
-    r"((\d+([ '\x{2019}\x{a0}\x{202f},.]\d{3})*[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)[-)]?( ?[%$€£])?$"
+    r"^[-+\x{2212}(]?\p{Sc}? ?"
+    r"((\d+([ '\x{2019}\x{a0}\x{202f},.]\d{3})*[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)[-)]?( ?[%\p{Sc}])?$"
 )
 _WITH_A_UNIT = r"^[-+]?\d+([.,]\d+ ?| )[°\pL/]{1,6}$"
 _FEW_LEVELS = 32
+#: A currency's sign before or after an amount. What stands outside it, such as a minus, is kept.
+_CURRENCY = r"^([-+\x{2212}(]?)%s\pZ*|\pZ*%s(\)?)$"
 _NEGATIVE = r"^(?:\x{2212}(.*)|\((\d.*)\)|(\d.*)-)$"
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)$"
 
@@ -48,9 +50,26 @@ def as_labels(array: pa.Array) -> pa.Array:
     return trimmed(array.cast(pa.string()).fill_null(""))
 
 
+def currencies(texts: pa.Array) -> set[str]:
+    """The signs in a column, if its first cells have any."""
+    if not pc.any(pc.match_substring_regex(texts[:1000], r"\p{Sc}")).as_py():
+        return set()
+    return set(pc.unique(pc.extract_regex(texts, r"(?P<sign>\p{Sc})").flatten()[0]).to_pylist()) - {None, ""}
+
+
+def bare(texts: pa.Array) -> pa.Array:
+    """Trimmed, and with no sign if all amounts are in one currency. Accounts write a dash for none of it."""
+    texts = trimmed(texts)
+    if len(signs := currencies(texts)) != 1:
+        return texts
+    sign = f"[{signs.pop()}]"
+    texts = pc.replace_substring_regex(texts, rf"^({sign}\pZ*-|-\pZ*{sign})$", "0")
+    return pc.replace_substring_regex(texts, _CURRENCY % (sign, sign), r"\1\2")
+
+
 def has_decimal_commas(texts: pa.Array) -> bool | None:
     """What a column's own cells show: 0,5 and 1.000.000 have them, and 0.5 and 1,000,000 do not. None if none does."""
-    marked = trimmed(texts.filter(pc.or_(pc.match_substring(texts, ","), pc.match_substring(texts, "."))))
+    marked = bare(texts.filter(pc.or_(pc.match_substring(texts, ","), pc.match_substring(texts, "."))))
     for part in (marked[:100], marked[100:]):
         part = pc.utf8_normalize(part, "NFKC")
         telling = part.filter(
@@ -64,12 +83,12 @@ def has_decimal_commas(texts: pa.Array) -> bool | None:
 def first_in_doubt(texts: pa.Array) -> int:
     """The place of a cell such as 1.250 or 1,250, or -1."""
     encoded = texts.dictionary_encode()
-    found = pc.index(pc.match_substring_regex(trimmed(encoded.dictionary), _IN_DOUBT), True).as_py()
+    found = pc.index(pc.match_substring_regex(bare(encoded.dictionary), _IN_DOUBT), True).as_py()
     return -1 if found < 0 else pc.index(encoded.indices, found).as_py()
 
 
 def has_whole_numbers(texts: pa.Array) -> bool:
-    return bool(pc.any(pc.match_substring_regex(trimmed(pc.unique(texts)), r"^[-+]?[1-9]\d*$")).as_py())
+    return bool(pc.any(pc.match_substring_regex(bare(pc.unique(texts)), r"^[-+]?[1-9]\d*$")).as_py())
 
 
 def is_empty(array: pa.Array) -> np.ndarray:
@@ -97,7 +116,7 @@ def kind_of(array: pa.Array) -> str | None:
         return "flag" if pa.types.is_boolean(array.type) else "number"
     with contextlib.suppress(pa.ArrowInvalid):
         return kind_of(present.cast(pa.float64()))
-    texts = pc.utf8_lower(pc.utf8_normalize(trimmed(present), "NFKC"))
+    texts = pc.utf8_lower(pc.utf8_normalize(bare(present), "NFKC"))
     distinct = set(pc.unique(texts).to_pylist())
     words = distinct - {"0", "1"}
     if words and distinct <= {*_TRUE, *_FALSE} and all(len(words & set(side)) < 2 for side in (_TRUE, _FALSE)):
@@ -129,13 +148,14 @@ def are_vectors(texts: pa.Array) -> bool:
     """Some numbers in parentheses among others are negative, as in accounts. If all are, they are tuples."""
     first = _unwrapped(trimmed(texts.slice(0, 100).drop_null()))
     first = first.filter(pc.not_equal(first, ""))
-    return len(first) > 0 and (str(first[0])[0] in "[{" or pc.all(pc.starts_with(first, "(")).as_py())
+    are_tuples = pc.all(pc.starts_with(first, "(")).as_py() and not currencies(first)
+    return len(first) > 0 and (str(first[0])[0] in "[{" or are_tuples)
 
 
 def parse(texts: pa.Array, decimal_comma: bool | None, place: Callable[[int], str]) -> pa.Array:
     """`place` names the cell at an index, for messages."""
-    given, texts = texts, trimmed(texts)
-    if are_vectors(texts):
+    given, texts = texts, bare(texts)
+    if are_vectors(given):
         return _vectors(_unwrapped(texts), place)
     if not decimal_comma and (numbers := _numbers(texts)) is not None:
         return numbers
@@ -156,7 +176,7 @@ def parse(texts: pa.Array, decimal_comma: bool | None, place: Callable[[int], st
         raise DataError(
             f"{place(index)} has {cell!r}, whose comma may mark decimals or thousands. Use a decimal point."
         )
-    advice = " Save it with no currency or unit." * any(map(str.isdigit, cell))
+    advice = " Save it with no unit, and at most a currency's sign." * any(map(str.isdigit, cell))
     raise DataError(f"{place(index)} has {cell[:40]!r}, which is not a number.{advice}")
 
 

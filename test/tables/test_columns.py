@@ -115,8 +115,29 @@ def test_text_that_comes_late_makes_a_category(first):
     assert dataset[:]["obs"].tolist() == [0] * 3000 + [1] * 2000
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["$1,200.50", "-$3.00", "$0.00", "$7"],
+        [" $ 1,200.50 ", " $ (3.00)", " $ -   ", " $ 7.00 "],
+        ["£1200.5", "(£3)", "0", "£7"],
+        ["1.200,50\xa0€", "-3,00 €", "- €", "7€"],
+        ["₹1,200.50", "₹-3", "₹0", "₹7"],
+    ],
+)
+def test_amounts_of_money_are_numbers(cells, any_blocks):
+    batch = read("obs;action;reward\n" + "".join(f"{cell};0;{cell}\n" for cell in cells))[:]
+    assert batch["reward"].tolist() == batch["obs"].tolist() == [1200.5, -3, 0, 7]
+
+
+@pytest.mark.parametrize("row", ["{};0;1", "1;0;{}"])
+def test_two_currencies_are_not_added_up(row, any_blocks):
+    with pytest.raises(OfflineError, match=r"has amounts in \$ and €"):
+        read("obs;action;reward\n" + "\n".join(row.format(f"{sign}{n}.50") for sign in "$€" for n in range(50)))
+
+
 def test_amounts_with_a_unit_are_no_category():
-    with pytest.raises(OfflineError, match=r"'0\.5 kg', which is not a number. Save it with no currency or unit"):
+    with pytest.raises(OfflineError, match=r"'0\.5 kg', which is not a number. Save it with no unit"):
         read("obs,action,reward\n" + "".join(f"{row}.5 kg,0,0\n" for row in range(100)))
 
 

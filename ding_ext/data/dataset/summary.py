@@ -211,7 +211,7 @@ def _outliers(dataset: OfflineDataset, columns: dict[str, Column]) -> Iterator[s
         if name.split("/")[0] == "obs" and is_measured(name, column) and not is_grid(column.shape[1:], column.dtype):
             found = outliers.of_features(column, dataset)
             parts = [each.name * each.standardised for each in spec.features if spec.table and not each.shape]
-            yield from named(found, found.has_outliers, name, parts, "Scaling goes by the rest.")
+            yield from named(found, found.has_outliers, name, parts, "Any scaling goes by the rest.")
         elif name == "action" and column.dtype.kind == "f":
             found, parts = outliers.of_actions(dataset), list(spec.action.parts or [spec.action.name])
             cut = "The policy keeps to that range. If they are real, train on the action's logarithm."

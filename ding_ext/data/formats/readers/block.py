@@ -100,7 +100,15 @@ class Block:
         return bool(empty.any() and (empty.all() or (self._values(name, array.filter(~empty)) == 1).all()))
 
     def _values(self, name: str, array: Any) -> Tree:
+        self._require_one_currency(name, array)
         return values(name, array, self._first_row, self._has_decimal_commas(name, array))
+
+    def _require_one_currency(self, name: str, array: Any) -> None:
+        if spelling.is_text(array.type):
+            signs = self._found.currencies.setdefault(name, set())
+            signs.update(spelling.currencies(array))
+            if len(signs) > 1:
+                raise DataError(f"Column {name} has amounts in {' and '.join(sorted(signs))}. Convert them to one.")
 
     def _has_decimal_commas(self, name: str, array: pa.Array) -> bool | None:
         """Each column goes by its own cells, in whichever block they tell. `Findings` refuses a doubt that remains."""
@@ -164,6 +172,7 @@ class Block:
         elif array.type == pa.float64():
             numbers = array.to_numpy(zero_copy_only=False)
         else:
+            self._require_one_currency(name, array)
             numbers = numbers_or_gaps(name, array, self._first_row, self._has_decimal_commas(name, array))
         if numbers.dtype.kind == "f" and not np.isfinite(numbers).all():
             if np.isinf(numbers).any():

@@ -52,6 +52,8 @@ class Findings:
     #: For each role, the source column or columns, as the first file had them; and so before any was taken apart.
     sources: dict[str, str | list[str]] = field(default_factory=dict)
     first_sources: dict[str, str | list[str]] = field(default_factory=dict)
+    #: For each column of numbers in text, the signs of currencies in it.
+    currencies: dict[str, set[str]] = field(default_factory=dict)
     #: The latest names, and their plan.
     planned: tuple[tuple[str, ...] | None, Any] = (None, None)
     #: The tentative roles whose values did not fit.
