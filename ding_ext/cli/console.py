@@ -8,6 +8,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from ding_ext.errors import Interrupted, OfflineError, OfflineWarning, SettingError
@@ -57,9 +58,11 @@ def exit_code(error: BaseException) -> int:
 
 
 def show_warnings(shown: bool = True) -> None:
+    say_once = lru_cache(1024)(say)  # Python forgets what it has shown whenever a library touches the filters
+
     def show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
         if shown and not issubclass(category, DeprecationWarning | FutureWarning):
-            say("warning", re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message)))  # Gymnasium colours its own
+            say_once("warning", re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message)))  # Gymnasium colours its own
 
     warnings.showwarning = show
     warnings.simplefilter("default", OfflineWarning)
