@@ -26,10 +26,10 @@ _SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?",
 GAPS = ("", "na", "n/a", "nan", "null", "none", "nil", "\\n", "<na>", "-", "--", "?", *_SPREADSHEET_ERRORS)
 #: A number in any spelling, or an amount with its unit, which is a mistake to name and no category.
 _NUMERAL = (
-    r"^[-+\x{2212}(]?\p{Sc}? ?"
+    r"^[-+\x{2212}(]?(\pL{0,3}\p{Sc})? ?"
     r"((\d+([ '\x{2019}\x{a0}\x{202f},.]\d{3})*[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)[-)]?( ?[%\p{Sc}])?$"
 )
-_WITH_A_UNIT = r"^[-+]?\d+([.,]\d+ ?| )[°\pL/]{1,6}$"
+_WITH_A_UNIT = r"^[-+]?(\d+([., ']\d{3})*([.,]\d+ ?| )[°\pL/]{1,6}|\pL{2,3}\.? -?\d[\d., ']*[.,]\d\d)$"
 _FEW_LEVELS = 32
 #: A currency's sign before or after an amount. What stands outside it, such as a minus, is kept.
 _CURRENCY = r"^([-+\x{2212}(]?)%s\pZ*|\pZ*%s(\)?)$"
@@ -54,7 +54,7 @@ def currencies(texts: pa.Array) -> set[str]:
     """The signs in a column, if its first cells have any."""
     if not pc.any(pc.match_substring_regex(texts[:1000], r"\p{Sc}")).as_py():
         return set()
-    return set(pc.unique(pc.extract_regex(texts, r"(?P<sign>\p{Sc})").flatten()[0]).to_pylist()) - {None, ""}
+    return set(pc.unique(pc.extract_regex(texts, r"(?P<sign>[A-Z]{0,3}\p{Sc})").flatten()[0]).to_pylist()) - {None, ""}
 
 
 def bare(texts: pa.Array) -> pa.Array:
@@ -62,7 +62,7 @@ def bare(texts: pa.Array) -> pa.Array:
     texts = trimmed(texts)
     if len(signs := currencies(texts)) != 1:
         return texts
-    sign = f"[{signs.pop()}]"
+    sign = rf"\Q{signs.pop()}\E"
     texts = pc.replace_substring_regex(texts, rf"^({sign}\pZ*-|-\pZ*{sign})$", "0")
     return pc.replace_substring_regex(texts, _CURRENCY % (sign, sign), r"\1\2")
 
@@ -157,6 +157,10 @@ def parse(texts: pa.Array, decimal_comma: bool | None, place: Callable[[int], st
     given, texts = texts, bare(texts)
     if are_vectors(given):
         return _vectors(_unwrapped(texts), place)
+    if decimal_comma is None and currencies(given):  # money seldom has three decimals
+        decimal_comma = has_decimal_commas(given)
+        if decimal_comma is None and (index := first_in_doubt(given)) >= 0:
+            raise DataError(f"{given[index].as_py()!r} may have decimals or thousands. Give it as a plain number.")
     if not decimal_comma and (numbers := _numbers(texts)) is not None:
         return numbers
     lower = pc.utf8_lower(texts)
@@ -176,7 +180,7 @@ def parse(texts: pa.Array, decimal_comma: bool | None, place: Callable[[int], st
         raise DataError(
             f"{place(index)} has {cell!r}, whose comma may mark decimals or thousands. Use a decimal point."
         )
-    advice = " Save it with no unit, and at most a currency's sign." * any(map(str.isdigit, cell))
+    advice = " Save it with no unit, or code of a currency." * any(map(str.isdigit, cell))
     raise DataError(f"{place(index)} has {cell[:40]!r}, which is not a number.{advice}")
 
 

@@ -36,6 +36,8 @@ from ding_ext.tree import leaves
 
 #: The share of states in which a trusted policy's action may be forbidden.
 _MOST_FORBIDDEN = 0.01
+#: With a smaller share of episodes whose ends are a guess, the other reading is not tried.
+_LEAST_IN_DOUBT = 0.01
 _TOO_WIDE = f"Observations of over {MOST_FEATURES} values, such as images, are too wide for the learned models."
 _NONE_LEFT = (
     "The policy was trained on every episode of this log, so none is left to judge it. "
@@ -149,7 +151,7 @@ class Comparison:
         After our episodes it has those of a single row, which make a transition only if they terminate.
         """
         log, own, given = self._data.log, self._data.episode_numbers, self._given.episode_numbers
-        if log.may_terminate is None or log.may_terminate[given].sum() < FEWEST_EPISODES:
+        if log.may_terminate is None or log.may_terminate[given].mean() < _LEAST_IN_DOUBT:
             return None
         single = given[log.may_terminate[given] & (log.sizes[given] == 0)]
         episodes = np.append(own, single[: len(single) * len(own) // np.count_nonzero(log.sizes[given])])

@@ -147,7 +147,8 @@ class ModelBased:
         return found
 
     def _reference(self, objective: Objective, count: int, fresh: np.ndarray) -> _Reference:
-        data, returns = self.data, logged_returns(self.data, objective)
+        data = self.data  # the models supply what follows the steps that it covers
+        returns = logged_returns(data, replace(objective, horizon=int(min(objective.horizon, self._covered))))
         diagnostic, by_return = self._diagnostic(objective, returns, by_return=False), False
         # Where several policies wrote the log, one model of them all switches between them within an episode.
         if not diagnostic.passed and (second := self._diagnostic(objective, returns, by_return=True)).passed:

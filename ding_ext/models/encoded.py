@@ -89,13 +89,18 @@ class EncodedLog:
         """The inputs of a network that reads a state and an action."""
         return self.coding.numbers + sum(len(each) + 1 for each in self.coding.ranks) + self.actions.inputs
 
-    def history(self, length: int) -> History:
+    @property
+    def ages(self) -> Tensor:
+        """(N,) each row's step in its whole episode. The stretches of an endless log have none, and so zeros."""
+        firsts = torch.from_numpy(self.data.log.first_steps[self.data.episode_numbers])
+        return (self.timesteps + firsts[self.episodes]) * (not self.data.log.stretch)
+
+    def history(self, length: int, oldest: int = 0) -> History:
         """It shares no module with the log, so it may move to another device."""
         times, some = self.data.episode_times, self.steps.at(self.sample())
-        timed = times is not None and np.ptp(times) > 0
-        return History(
-            StateEncoder(self.coding), copy.deepcopy(self.actions), some.state, some.next_state, bool(timed), length
-        )
+        timed = bool(times is not None and np.ptp(times) > 0)
+        actions = copy.deepcopy(self.actions)
+        return History(StateEncoder(self.coding), actions, some.state, some.next_state, timed, length, oldest)
 
     def with_history(self, history: History) -> Steps:
         state, action, _, next_state, _ = self.steps
@@ -103,6 +108,8 @@ class EncodedLog:
         if history.timed:
             ranks = rankdata(self.data.episode_times) / (len(self.starts) + 1)
             parts.append(torch.tensor(3 * ranks - 1.5, dtype=torch.float32)[self.episodes, None])
+        if history.oldest:
+            parts.append(2 * self.ages[:, None] / history.oldest - 1)
         if history.length:
             parts.append(history.earlier(history.step(state, action, next_state), self.timesteps, history.length))
         return self.steps._replace(state=torch.cat([*parts, state], 1))

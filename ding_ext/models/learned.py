@@ -11,7 +11,7 @@ from ding_ext.models.behaviour import BehaviourPolicy
 from ding_ext.models.dynamics import Dynamics, Steps
 from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import BATCH, Stages, fit_once
-from ding_ext.models.history import errors_by_length, policy_length, useful_length
+from ding_ext.models.history import errors_by_length, goes_by_age, policy_length, useful_length
 from ding_ext.models.limited import LimitedColumns
 from ding_ext.models.outliers import standardiser
 
@@ -28,11 +28,15 @@ def default_updates(rows: int) -> int:
     return min(max(_EPOCHS * rows // BATCH, _FEWEST_UPDATES), _MOST_UPDATES)
 
 
-def _errors_by_length(log: EncodedLog, dynamics: Dynamics, steps: Steps) -> dict[int, Tensor]:
-    """`dynamics` were fitted to `steps`, with no earlier ones."""
+def _errors(log: EncodedLog, dynamics: Dynamics, steps: Steps) -> Tensor:
+    """At the log's sample, out of fold. `dynamics` were fitted to `steps`."""
+    padded, places = log.by_fold(log.sample())
+    return dynamics.errors(steps.at(padded))[places]
+
+
+def _errors_by_length(log: EncodedLog, errors: Tensor) -> dict[int, Tensor]:
+    """Those are of a model that has no earlier steps."""
     history, rows = log.history(0), log.sample()
-    padded, places = log.by_fold(rows)
-    errors = dynamics.errors(steps.at(padded))[places]
     state, action, _, next_state, _ = log.steps.at(rows)
     inputs = torch.cat([history.encoder(state), log.actions.encode(action)], 1)
     return errors_by_length(history, history.step(state, action, next_state), log.timesteps[rows], inputs, errors)
@@ -44,7 +48,7 @@ def history_for_policy(log: EncodedLog) -> int:
     steps = log.with_history(history)
     dynamics = Dynamics(history, log.rewards, log.coding.irregular, steps, default_width(0))
     dynamics.fit(steps, log.weights, log.folds, _FEWEST_UPDATES, lambda: None)
-    return policy_length(_errors_by_length(log, dynamics, steps))
+    return policy_length(_errors_by_length(log, _errors(log, dynamics, steps)))
 
 
 class LearnedModels:
@@ -61,10 +65,10 @@ class LearnedModels:
         inputs = METHOD, log.data.checksum(), self._updates, None if times is None else times.tobytes()
         key = hashlib.sha256(repr(inputs).encode() + log.limited.numpy().tobytes()).hexdigest()
         fitted = fit_once(self._fit, cache, key)
-        self._build(int(fitted.pop("history"))).load_state_dict(fitted)
+        self._build(*fitted.pop("history").tolist()).load_state_dict(fitted)
 
-    def _build(self, history_length: int) -> nn.Module:
-        log, history = self.log, self.log.history(history_length)
+    def _build(self, length: int, oldest: int) -> nn.Module:
+        log, history = self.log, self.log.history(length, oldest)
         #: The log's steps, with their history.
         self.steps = log.with_history(history)
         self.dynamics = Dynamics(history, log.rewards, log.coding.irregular, self.steps, self._width)
@@ -77,19 +81,22 @@ class LearnedModels:
         return BehaviourPolicy(inputs, self.dynamics.actions, self._width, self.dynamics.encoder).to(self.device)
 
     def _fit(self) -> dict[str, Tensor]:
-        def with_dynamics(history_length: int, label: str) -> nn.Module:
-            models, log = self._build(history_length), self.log
-            self.dynamics.fit(self.steps, log.weights, log.folds, self._updates, self._stages(label, self._updates))
-            return models
+        log = self.log
 
-        models = with_dynamics(0, "Learning models of the log")
-        if length := useful_length(_errors_by_length(self.log, self.dynamics, self.steps)):
-            models = with_dynamics(length, f"Learning them again, with the last {length} steps")
+        def with_dynamics(length: int, oldest: int, label: str) -> tuple[nn.Module, Tensor]:
+            models = self._build(length, oldest)
+            self.dynamics.fit(self.steps, log.weights, log.folds, self._updates, self._stages(label, self._updates))
+            return models, _errors(log, self.dynamics, self.steps)
+
+        models, errors = with_dynamics(0, 0, "Learning models of the log")
+        if oldest := int(log.ages.max()) * goes_by_age(errors, log.ages[log.sample()]):
+            models, errors = with_dynamics(0, oldest, "Learning them again, with the step's number")
+        if length := useful_length(_errors_by_length(log, errors)):
+            models, _ = with_dynamics(length, oldest, f"Learning them again, with the last {length} steps")
         self._fit_behaviour(self.behaviour, self.steps.state, "Cloning the log's policy")
         if self.limited is not None:
-            log = self.log
             self.limited.fit(self.steps, log.limited, log.weights, log.folds, self._updates, self._stages)
-        return {**models.state_dict(), "history": torch.tensor(length)}
+        return {**models.state_dict(), "history": torch.tensor([length, oldest])}
 
     def _fit_behaviour(self, model: BehaviourPolicy, state: Tensor, label: str) -> None:
         updates = self._updates // 3 + 100

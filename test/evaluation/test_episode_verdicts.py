@@ -210,6 +210,33 @@ def test_a_verdict_does_not_rest_on_a_guess_at_how_episodes_end():
     assert estimate_return(always(1), load_dataset(customers(0, 0, seed=0))).improvement.verdict == "better"
 
 
+def until(seen, action, reward, **more):
+    episode, step = seen.nonzero()
+    columns = dict(obs=np.random.default_rng(1).normal(size=seen.shape), action=action, reward=reward, **more)
+    return pd.DataFrame(dict(episode=episode, step=step, **{name: each[seen] for name, each in columns.items()}))
+
+
+def test_the_logs_return_counts_each_step_once_where_most_episodes_are_cut_off_early():
+    action = (random := np.random.default_rng(0)).integers(0, 2, (300, 24))
+    table = until(np.arange(24) < random.integers(2, 25, (300, 1)), action, 10.0 + action)
+    found = estimate_return(always(1), load_dataset(table, ends="truncated"), horizon=24, discount=1).improvement
+    assert found.logged == pytest.approx(24 * 10.5, rel=0.01) and 0 < found.low < 12 < found.high
+
+
+def test_machines_that_fail_only_when_old_are_not_taken_to_fail_when_new():
+    """Running hard earns 1.5 more, and from day 50 on it breaks a machine far sooner."""
+    random, days = np.random.default_rng(0), np.arange(100)
+    hard = random.integers(0, 2, (80, 100))
+    fails = random.random(hard.shape) < (days >= 50) * (0.002 + 0.1 * hard)
+    log = load_dataset(until(fails.cumsum(1) == fails, hard, 10 + 1.5 * hard, terminated=fails))
+    hard_truth, logs_truth = (
+        (10 + 1.5 * share) * 0.98**days @ (0.998 - 0.1 * share) ** (days - 50).clip(0) for share in (1, 0.5)
+    )
+    found = estimate_return(always(1), log, horizon=100, discount=0.98)
+    assert found.value == pytest.approx(hard_truth, rel=0.05)
+    assert found.improvement.low < hard_truth - logs_truth < found.improvement.high
+
+
 def test_a_function_gets_a_tables_numbers_as_written_and_may_answer_in_any_order():
     random = np.random.default_rng(0)
     table = pd.DataFrame(dict(dose=random.choice([0.1, 0.2, 0.3], 600), age=random.integers(9, size=600)))

@@ -122,6 +122,7 @@ def test_text_that_comes_late_makes_a_category(first):
         [" $ 1,200.50 ", " $ (3.00)", " $ -   ", " $ 7.00 "],
         ["£1200.5", "(£3)", "0", "£7"],
         ["1.200,50\xa0€", "-3,00 €", "- €", "7€"],
+        ["R$ 1.200,50", "-R$ 3,00", "R$ 0,00", "R$ 7"],
         ["₹1,200.50", "₹-3", "₹0", "₹7"],
     ],
 )
@@ -136,9 +137,16 @@ def test_two_currencies_are_not_added_up(row, any_blocks):
         read("obs;action;reward\n" + "\n".join(row.format(f"{sign}{n}.50") for sign in "$€" for n in range(50)))
 
 
-def test_amounts_with_a_unit_are_no_category():
-    with pytest.raises(OfflineError, match=r"'0\.5 kg', which is not a number. Save it with no unit"):
-        read("obs,action,reward\n" + "".join(f"{row}.5 kg,0,0\n" for row in range(100)))
+def test_money_with_three_digits_after_a_point_is_in_doubt(any_blocks):
+    with pytest.raises(OfflineError, match="may mark decimals or thousands"):
+        read("obs,action,reward\n0,0,237 €\n0,0,7.207 €\n")
+    assert read("obs,action,reward\n0,0,$1.250\n0,0,$0.875\n")[:]["reward"].tolist() == [1.25, 0.875]
+
+
+@pytest.mark.parametrize("cell", ["{}.5 kg", "CHF {}.50", "1 {:03}.50 kr"])
+def test_amounts_with_a_unit_are_no_category(cell):
+    with pytest.raises(OfflineError, match=f"'{cell.format(0)}', which is not a number. Save it with no unit"):
+        read("obs,action,reward\n" + "".join(f"{cell.format(row)},0,0\n" for row in range(100)))
 
 
 @pytest.mark.slow

@@ -244,6 +244,19 @@ def test_stops_that_a_policy_can_sway_are_terminal_though_chance_hides_most_of_t
     assert dataset.episode_terminated.all() and len(dataset) == len(table)
 
 
+@pytest.mark.parametrize("calendar", ["months by number", "a mistyped date", "two exports"])
+def test_a_campaign_just_before_the_log_was_taken_ends_no_episode(calendar):
+    random = np.random.default_rng(0)
+    episode, month = (np.arange(24) >= random.integers(0, 23, (400, 1))).nonzero()
+    mailed = random.random(len(month)) < np.where(month == 23, 0.85, 0.4)
+    month += {"months by number": 0, "a mistyped date": 2 * (episode == 0) * (month == 23)}.get(
+        calendar, episode % 2 * 2
+    )
+    step = month if calendar == "months by number" else (np.datetime64("2021-01") + month).astype("datetime64[ns]")
+    columns = dict(obs=random.normal(size=len(month)), action=mailed * 1, reward=random.normal(size=len(month)))
+    assert not load_dataset(pd.DataFrame(dict(episode=episode, step=step, **columns))).episode_terminated.any()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_stops_by_chance_alone_are_cut_off(seed):
     table = customers(seed, lambda *_: 0.08)

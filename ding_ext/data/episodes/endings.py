@@ -18,6 +18,8 @@ _SAMPLE_STOPS, _CONTROLS, _FALSE_ALARMS = 2000, 4, 0.002
 FEW_EPISODES = 5
 #: A flag that says `terminated` is believed. It gets a warning only at a length that is usual for a time limit.
 _SHORTEST_SUSPECT = 20
+#: Stops at one time are suspect if they are this share of the running episodes, and more than chance explains.
+_MANY_AT_ONCE = 0.2
 _SOME_OF_EACH = "If a column marks the true ends, pass --column terminated=NAME."
 
 
@@ -62,22 +64,23 @@ def find(rows: Rows, starts: np.ndarray, unmarked: np.ndarray, rules: Rules, not
 
 def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.ndarray, notes: list[str]) -> Endings:
     """For a log with no terminal flags."""
-    found, in_doubt = np.zeros(len(longest), bool), None
+    found = np.zeros(len(longest), bool)
     for chosen in (longest | shorter, longest):
         is_many = EPISODE in rows.marks and chosen.sum() >= FEW_EPISODES
         if (is_many or pays_at_the_end(rows, starts, chosen)) and _shows_the_end(rows, starts, chosen):
             found |= chosen
-    shorter = shorter & ~found
-    if rows.has_clock:  # those whose next row was not yet due when the log was taken
-        times = rows.marks[STEP][starts[1:] - 1]
-        waits = np.delete(np.diff(rows.marks[STEP]), starts[1:-1] - 1)
-        shorter &= times + (0.99 * np.median(waits) if len(waits) else 0) < times.max()
-    if pays_at_the_end(rows, starts, shorter) or _stop_for_a_reason(rows, starts, shorter):
-        found |= shorter
-    elif shorter.sum() > 1 and (np.diff(starts)[shorter] < _SAMPLE_ROWS // 10).any():
-        in_doubt = shorter
+    due, together = _by_the_calendar(rows, starts)
+    in_doubt = shorter & ~found & due
+    alone = in_doubt & ~together
+    if pays_at_the_end(rows, starts, in_doubt):
+        found |= in_doubt
+    elif _stop_for_a_reason(rows, starts, alone):
+        found |= alone
+    in_doubt &= ~found
+    is_open = in_doubt.sum() > 1 and (np.diff(starts)[in_doubt] < _SAMPLE_ROWS // 10).any()
+    if is_open:
         notes.append(
-            f"No flag says how episodes end, and {shorter.sum():,} stop early for no reason that the log shows. They "
+            f"No flag says how episodes end, and {in_doubt.sum():,} stop early for no reason that the log shows. They "
             "count as merely cut off (--ends truncated). If nothing follows their ends, pass --ends terminated. "
             + _SOME_OF_EACH
         )
@@ -86,7 +89,27 @@ def _inferred(rows: Rows, starts: np.ndarray, longest: np.ndarray, shorter: np.n
             f"No flag says how episodes end. {found.sum():,} count as terminated, as their last rows differ from "
             f"the others. If they were merely cut off, pass --ends truncated. {_SOME_OF_EACH}"
         )
-    return Endings(found, in_doubt)
+    return Endings(found, in_doubt if is_open else None)
+
+
+def _by_the_calendar(rows: Rows, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(E,) flags: whether an episode's next row was due when the log was taken; and whether so many of all ages stop
+    at its time that one part of the log may have been taken then. Such last rows differ as their date does.
+
+    Step numbers are a calendar too if episodes begin at different ones.
+    """
+    due, together = np.ones(len(starts) - 1, bool), np.zeros(len(starts) - 1, bool)
+    if STEP not in rows.marks:
+        return due, together
+    first, last = (rows.marks[STEP][each].astype(np.float64) for each in (starts[:-1], starts[1:] - 1))
+    waits = np.delete(np.diff(rows.marks[STEP]), starts[1:-1] - 1)
+    wait = 0.99 * np.median(waits) if len(waits) else 0
+    if is_staggered := np.ptp(np.quantile(first, [0.1, 0.9])) > wait:
+        earlier, ends = np.sort(last).searchsorted(last - wait), np.sort(last).searchsorted(last + wait, "right")
+        running = np.sort(first).searchsorted(last + wait, "right") - earlier
+        usual = running * 2 * len(last) / len(rows)  # the window spans two steps
+        together = ends - earlier > np.maximum(_MANY_AT_ONCE * running, usual + 5 * np.sqrt(usual))
+    return last + wait < last.max() if rows.has_clock or is_staggered else due, together
 
 
 def _at_time_limit(lengths: np.ndarray) -> np.ndarray:

@@ -136,5 +136,6 @@ def _has_commas(cells: pa.ChunkedArray) -> bool:
 
 
 def _with_points(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    cells = spelling.bare(cells)
     plain = pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
     return pc.if_else(pc.match_substring_regex(cells, _WITH_A_COMMA), plain, cells)

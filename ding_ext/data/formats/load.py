@@ -176,7 +176,9 @@ class _Loader:
         if not logs:
             raise DataError(f"There is no log in {', '.join(absolute(path)) or 'an empty list'}.")
         if set(formats) == {folder.NAME} and (reading.columns or is_cut):
-            raise SettingError("A converted dataset has its columns, time limit and kind of action fixed already.")
+            raise SettingError(
+                "A converted dataset has its columns, ends and kind of action fixed already. Convert the log again."
+            )
         if reading.columns and not maps_columns:
             raise SettingError(
                 f"The format {formats[0]} says itself what its columns are. Leave out columns= (--column)."

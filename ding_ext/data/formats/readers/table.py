@@ -180,6 +180,8 @@ class Findings:
         for name, (row, cell) in self.doubts.items():
             if "," in cell:
                 is_settled = self.semicolons and True in shown
+            elif self.currencies.get(name):  # money seldom has three decimals
+                is_settled = False
             else:
                 is_settled = True not in shown and not (self.semicolons and (name in self.whole_numbers or not shown))
             if not is_settled and name not in self.others:
