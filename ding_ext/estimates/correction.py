@@ -71,7 +71,7 @@ class Corrector:
         self._encoder = log.history(0).encoder
         steps = models.steps.at(log.sample())
         states, actions = self._encoder(steps.state), log.actions.encode(steps.action)
-        groups = [history.clocks, history.size - history.clocks, self._encoder.outputs]
+        groups = [history.times, history.size - history.times, self._encoder.outputs]
         self._of_state = RandomFeatures(states, groups, _STATE_FEATURES)
         both = torch.cat([states, actions - actions.mean(0)], 1)
         self._of_action = RandomFeatures(both, [*groups, actions.shape[1]], _ACTION_FEATURES)
@@ -239,8 +239,7 @@ class _Rows:
         self.departures = corrector.departures(state, action)
         self.state_features = corrector.state_features(state)
         self.features = corrector.action_features(state, self.departures)
-        history = models.dynamics.history
-        after = log.history(history.length, history.oldest).advanced(state, action, after)
+        after = log.history(models.dynamics.history.length, *models.clocks).advanced(state, action, after)
         self._following = (1 - done[:, None]) * corrector.state_features(after)
 
         padded, places = log.by_fold(rows)

@@ -24,6 +24,7 @@ from ding_ext.estimates.support import (
     doubts,
     held_out_beyond,
     lack_of_exploration,
+    outgrows_the_log,
     outlives_the_log,
     signs_of_bias,
 )
@@ -103,7 +104,9 @@ class ModelBased:
             if not of_the_log:
                 gain = gain.with_warnings(*doubts(self._log, other, logging, usual_beyond, "baseline", gain.low or 0))
             rivals = policy.margins[0] - gain.margins[0]
-        gain = gain.with_warnings(*(outlives := outlives_the_log(self._log, objective, own.played, other.played, gain)))
+        outlives = outlives_the_log(self._log, objective, own.played, other.played, gain)
+        outlives += outgrows_the_log(self._models, objective, own.played)
+        gain = gain.with_warnings(*outlives)
         risk, rivals_risk = (at_risk(self._corrector, each, logging, usual_beyond) for each in (own, other))
         uses = self._limits([(candidate, own), *([(baseline, other)] if baseline else [])], objective, count)
         of_policy = of_the_log or doubts(self._log, own, logging, usual_beyond, "policy", -math.inf) if uses else []

@@ -15,6 +15,8 @@ from ding_ext.settings import USUAL_DISCOUNT, whole_number
 #: Steps that weigh less than this are not played out.
 _NEGLIGIBLE = 1e-3
 _LONGEST = 100_000
+#: A step is covered if this many episodes reach it, and this share of the number that were cut off before it.
+_FEW_EPISODES, _SMALL_SHARE = 20, 0.02
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Objective:
         The usual 0.99 would hide most of an episode of over 300 steps, so those are not discounted.
         """
         if horizon is None:
-            horizon = int(min(_steps_counted(data)[0].max(), covered_steps(data), _LONGEST))
+            horizon = int(min(steps_counted(data)[0].max(), covered_steps(data), _LONGEST))
         if whole_number("horizon", horizon) > _LONGEST:
             raise SettingError(f"The horizon may be at most {_LONGEST:,} steps, not {horizon:,}.")
         if discount is None:
@@ -50,7 +52,7 @@ class Objective:
         return "of one step" if self.horizon == 1 else f"over {self.horizon:,} steps, {discounted}"
 
 
-def _steps_counted(data: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
+def steps_counted(data: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
     """For each episode, the number of steps up to its first terminal state, and whether it has one.
 
     For a piece that goes on after a missing step, they count from the whole episode's start.
@@ -62,22 +64,23 @@ def _steps_counted(data: OfflineDataset) -> tuple[np.ndarray, np.ndarray]:
 
 
 def covered_steps(data: OfflineDataset) -> float:
-    """How many steps the log covers: the first length at which over half of the episodes still running are cut off.
+    """How many steps the log covers: the first length at which most episodes have been cut off, and few go on.
 
     A few episodes that were cut off early, as the last of a file is, do not shorten it. Nor do those that go on.
     """
-    lengths, terminated = _steps_counted(data)
+    lengths, terminated = steps_counted(data)
     cut, firsts = np.sort(lengths[~terminated]), np.sort(data.log.first_steps[data.episode_numbers])
     begun = firsts.searchsorted(cut + 1, "right")
     followed, resumed = begun - np.sort(lengths).searchsorted(cut, "right"), begun - np.sum(firsts == 0)
-    lost = cut.searchsorted(cut, "right") - resumed > followed
+    gone = cut.searchsorted(cut, "right") - resumed
+    lost = (gone > followed) & (followed < np.maximum(_FEW_EPISODES, _SMALL_SHARE * gone))
     few = len(cut) < 3 and terminated.sum() > 10 * len(cut)
     return np.inf if few or not lost.any() else float(cut[lost.argmax()])
 
 
 def logged_returns(data: OfflineDataset, objective: Objective) -> np.ndarray:
     """Each episode's return. One that was cut off early gets the mean of what the others earned from that step on."""
-    ends, terminated = _steps_counted(data)
+    ends, terminated = steps_counted(data)
     terminated &= ends <= objective.horizon
     ends, firsts = np.minimum(ends, objective.horizon), data.log.first_steps[data.episode_numbers]
     lengths = (ends - firsts).clip(0)

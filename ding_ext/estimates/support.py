@@ -7,9 +7,10 @@ import torch
 
 from ding_ext.estimates.correction import Corrector
 from ding_ext.estimates.difference import Valued
-from ding_ext.estimates.objective import Objective, covered_steps
+from ding_ext.estimates.objective import Objective, covered_steps, steps_counted
 from ding_ext.estimates.results import Estimate
 from ding_ext.models.encoded import EncodedLog
+from ding_ext.models.learned import LearnedModels
 from ding_ext.models.world import Rollouts
 
 #: The share of a continuous action's spread that must be left once the state and its history have predicted it.
@@ -74,6 +75,16 @@ def outlives_the_log(
     return [
         f"This counts {objective.horizon:,} steps, as the log's longest episode has. The policy's episodes often go on "
         "longer, and what they earn then could turn the verdict. Give the true limit: --horizon N."
+    ]
+
+
+def outgrows_the_log(models: LearnedModels, objective: Objective, own: Rollouts) -> list[str]:
+    """Where outcomes go by the age, the log cannot say what they are at a greater one."""
+    oldest = int(steps_counted(models.log.data)[0].max())
+    if 0 not in models.clocks or len(objective.weights) <= oldest or not own.share_cut_off:
+        return []
+    return [
+        f"Outcomes change with an episode's age, and none in the log is over {oldest:,} steps. Lower the --horizon."
     ]
 
 

@@ -1,6 +1,7 @@
 """A log as the models learn from it."""
 
 import copy
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from ding_ext.data.dataset.offline import OfflineDataset
 from ding_ext.data.episodes.log import rows_of
 from ding_ext.data.order import permutation
 from ding_ext.models.behaviour import action_kind
+from ding_ext.models.clocks import Clock
 from ding_ext.models.dynamics import MEMBERS, Steps
 from ding_ext.models.history import History
 from ding_ext.models.rewards import RewardHead
@@ -89,18 +91,25 @@ class EncodedLog:
         """The inputs of a network that reads a state and an action."""
         return self.coding.numbers + sum(len(each) + 1 for each in self.coding.ranks) + self.actions.inputs
 
-    @property
-    def ages(self) -> Tensor:
-        """(N,) each row's step in its whole episode. The stretches of an endless log have none, and so zeros."""
-        firsts = torch.from_numpy(self.data.log.first_steps[self.data.episode_numbers])
-        return (self.timesteps + firsts[self.episodes]) * (not self.data.log.stretch)
+    @cached_property
+    def clocks(self) -> list[Clock]:
+        """The age, and the date if episodes begin at different ones. The stretches of an endless log have neither."""
+        log, numbers = self.data.log, self.data.episode_numbers
+        if log.stretch:
+            return []
+        times = [self.timesteps.numpy() + log.first_steps[numbers][self.episodes]]
+        if (dates := log.numbers if log.times is None else log.times) is not None:
+            dates = dates[self.data.log_rows(np.arange(len(self.data)))]
+            times += [dates] if np.ptp(dates[self.starts]) > 0 else []
+        goes_on, actions = np.roll(self.timesteps.numpy(), -1) > 0, self.actions.encode(self.steps.action)
+        return [Clock(each, goes_on, actions) for each in times if np.ptp(each) > 0]
 
-    def history(self, length: int, oldest: int = 0) -> History:
-        """It shares no module with the log, so it may move to another device."""
+    def history(self, length: int, *clocks: int) -> History:
+        """With the `clocks` at those places. It shares no module with the log, so it may move to another device."""
         times, some = self.data.episode_times, self.steps.at(self.sample())
         timed = bool(times is not None and np.ptp(times) > 0)
-        actions = copy.deepcopy(self.actions)
-        return History(StateEncoder(self.coding), actions, some.state, some.next_state, timed, length, oldest)
+        actions, chosen = copy.deepcopy((self.actions, [self.clocks[place] for place in clocks]))
+        return History(StateEncoder(self.coding), actions, some.state, some.next_state, timed, length, chosen)
 
     def with_history(self, history: History) -> Steps:
         state, action, _, next_state, _ = self.steps
@@ -108,8 +117,7 @@ class EncodedLog:
         if history.timed:
             ranks = rankdata(self.data.episode_times) / (len(self.starts) + 1)
             parts.append(torch.tensor(3 * ranks - 1.5, dtype=torch.float32)[self.episodes, None])
-        if history.oldest:
-            parts.append(2 * self.ages[:, None] / history.oldest - 1)
+        parts += [clock(clock.logged) for clock in history.clocks]
         if history.length:
             parts.append(history.earlier(history.step(state, action, next_state), self.timesteps, history.length))
         return self.steps._replace(state=torch.cat([*parts, state], 1))

@@ -1,9 +1,13 @@
-"""What the models know beside the present state: when the episode began, its age, and its last few steps."""
+"""What the models know beside the present state: when the episode began, its clocks, and its last few steps."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ding_ext.models.behaviour import ActionKind
+from ding_ext.models.clocks import Clock
 from ding_ext.models.networks import RandomFeatures
 from ding_ext.models.states import StateEncoder
 
@@ -19,15 +23,13 @@ _NEAR_THE_LEAST, _FEWEST_STEPS = 1.02, 12
 _NEAR_ENOUGH, _NEAREST, _FURTHEST = 0.1, 0.005, 0.02
 #: The last few steps help a model that is merely imprecise too, so they count only if they explain this much.
 _RECENT_STEPS, _LEAST_RECENT_GAIN = 2, 0.1
-#: Errors are compared between this many ranges of an episode's age. Chance alone explains about a row's worth for each.
-_AGES, _ROWS_BY_CHANCE = 8, 30
 _MOST_FLAGS, _LARGEST = 8, 8
 _FEATURES, _FOLDS, _RIDGE = 128, 4, 10.0
 
 
 class History(nn.Module):
-    """Numbers that go in front of a state: the episode's time if the log has times, its age if that counts, then
-    `length` steps, latest first. The age rises evenly from -1 until the step numbered `oldest`, where it stays at 1.
+    """Numbers that go in front of a state: the episode's time if the log has times, the inputs of any clocks, then
+    `length` steps, latest first.
 
     A step is its action, its change of state, and a 1. Those before an episode's start are all 0.
     """
@@ -40,13 +42,14 @@ class History(nn.Module):
         after: Tensor,
         timed: bool,
         length: int,
-        oldest: int,
+        clocks: Sequence[Clock],
     ) -> None:
         """The states `before` and `after` some steps set the scale of a change."""
         super().__init__()
-        self.encoder, self.actions, self.timed, self.length, self.oldest = encoder, actions, timed, length, oldest
+        self.encoder, self.actions, self.timed, self.length = encoder, actions, timed, length
+        self.clocks: Any = nn.ModuleList(clocks)
         #: How many of its numbers come before the steps.
-        self.clocks = timed + bool(oldest)
+        self.times = timed + sum(each.size for each in clocks)
         change = encoder(after) - encoder(before)
         self.scale = nn.Buffer(change.square().mean(0).sqrt().maximum(change.abs().amax(0) / _LARGEST).clamp(min=1e-6))
         # An amount's rank stands for its flags, and a category's are kept only if they are few.
@@ -55,7 +58,7 @@ class History(nn.Module):
         numbers = torch.ones(encoder.outputs - len(flags) - len(is_amount), dtype=torch.bool)
         self._kept = nn.Buffer(torch.cat([numbers, flags, is_amount]).nonzero()[:, 0], persistent=False)
         self.step_size = actions.inputs + len(self._kept) + 1
-        self.size = self.clocks + length * self.step_size
+        self.size = self.times + length * self.step_size
 
     def step(self, before: Tensor, action: Tensor, after: Tensor) -> Tensor:
         change = ((self.encoder(after) - self.encoder(before)) / self.scale)[..., self._kept]
@@ -64,12 +67,11 @@ class History(nn.Module):
 
     def advanced(self, state: Tensor, action: Tensor, after: Tensor) -> Tensor:
         """The plain state `after` an action, with the history of `state` one step on."""
-        parts = [state[..., : self.timed]]
-        if self.oldest:
-            parts.append((state[..., self.timed : self.clocks] + 2 / self.oldest).clamp(max=1))
+        began, *inputs = state[..., : self.times].split([int(self.timed), *(each.size for each in self.clocks)], -1)
+        parts = [began, *(clock.advanced(own) for clock, own in zip(self.clocks, inputs, strict=True))]
         if self.length:
             parts.append(self.step(state[..., self.size :], action, after))
-            parts.append(state[..., self.clocks : self.size - self.step_size])
+            parts.append(state[..., self.times : self.size - self.step_size])
         return torch.cat([*parts, after], -1)
 
     def earlier(self, steps: Tensor, timesteps: Tensor, length: int) -> Tensor:
@@ -111,15 +113,6 @@ def errors_by_length(
         helped |= gain.mean(0) > (_STANDARD_ERRORS * gain.std(0) / len(gain) ** 0.5).clamp(min=_LEAST_GAIN)
         means[length] = found.mean(0)
     return {length: each[helped] for length, each in means.items() if helped.any()}
-
-
-def goes_by_age(errors: Tensor, ages: Tensor) -> bool:
-    """Say whether any of those out-of-fold errors depends on the step's number, as where machines wear out."""
-    bounds = ages.float().quantile(torch.arange(1, _AGES) / _AGES)
-    groups, centred = torch.bucketize(ages.float(), bounds), errors - errors.mean(0)
-    sums = torch.zeros(_AGES, errors.shape[1]).index_add_(0, groups, centred)
-    explained = (sums.square() / torch.bincount(groups, minlength=_AGES).clamp(min=1)[:, None]).sum(0)
-    return bool((explained > (_ROWS_BY_CHANCE * centred.square().mean(0)).clamp(min=_LEAST_GAIN * len(ages))).any())
 
 
 def useful_length(by_length: dict[int, Tensor]) -> int:

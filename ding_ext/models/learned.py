@@ -11,7 +11,7 @@ from ding_ext.models.behaviour import BehaviourPolicy
 from ding_ext.models.dynamics import Dynamics, Steps
 from ding_ext.models.encoded import EncodedLog
 from ding_ext.models.fitting import BATCH, Stages, fit_once
-from ding_ext.models.history import errors_by_length, goes_by_age, policy_length, useful_length
+from ding_ext.models.history import errors_by_length, policy_length, useful_length
 from ding_ext.models.limited import LimitedColumns
 from ding_ext.models.outliers import standardiser
 
@@ -61,14 +61,16 @@ class LearnedModels:
         self.log, self.device, self._stages = log, device, stages
         self._width = default_width(len(log.data))
         self._updates = updates or default_updates(len(log.data))
-        times = log.data.episode_times
-        inputs = METHOD, log.data.checksum(), self._updates, None if times is None else times.tobytes()
+        times = log.data.episode_times, *(clock.logged.numpy() for clock in log.clocks)
+        inputs = METHOD, log.data.checksum(), self._updates, [each.tobytes() for each in times if each is not None]
         key = hashlib.sha256(repr(inputs).encode() + log.limited.numpy().tobytes()).hexdigest()
         fitted = fit_once(self._fit, cache, key)
         self._build(*fitted.pop("history").tolist()).load_state_dict(fitted)
 
-    def _build(self, length: int, oldest: int) -> nn.Module:
-        log, history = self.log, self.log.history(length, oldest)
+    def _build(self, length: int, *clocks: int) -> nn.Module:
+        log, history = self.log, self.log.history(length, *clocks)
+        #: The places of the log's clocks that the models read.
+        self.clocks = clocks
         #: The log's steps, with their history.
         self.steps = log.with_history(history)
         self.dynamics = Dynamics(history, log.rewards, log.coding.irregular, self.steps, self._width)
@@ -83,20 +85,20 @@ class LearnedModels:
     def _fit(self) -> dict[str, Tensor]:
         log = self.log
 
-        def with_dynamics(length: int, oldest: int, label: str) -> tuple[nn.Module, Tensor]:
-            models = self._build(length, oldest)
+        def with_dynamics(label: str, length: int, *clocks: int) -> tuple[nn.Module, Tensor]:
+            models = self._build(length, *clocks)
             self.dynamics.fit(self.steps, log.weights, log.folds, self._updates, self._stages(label, self._updates))
             return models, _errors(log, self.dynamics, self.steps)
 
-        models, errors = with_dynamics(0, 0, "Learning models of the log")
-        if oldest := int(log.ages.max()) * goes_by_age(errors, log.ages[log.sample()]):
-            models, errors = with_dynamics(0, oldest, "Learning them again, with the step's number")
+        models, errors = with_dynamics("Learning models of the log", 0)
+        if clocks := [place for place, clock in enumerate(log.clocks) if clock.explains(errors, log.sample())]:
+            models, errors = with_dynamics("Learning them again, with the age or the date", 0, *clocks)
         if length := useful_length(_errors_by_length(log, errors)):
-            models, _ = with_dynamics(length, oldest, f"Learning them again, with the last {length} steps")
+            models, _ = with_dynamics(f"Learning them again, with the last {length} steps", length, *clocks)
         self._fit_behaviour(self.behaviour, self.steps.state, "Cloning the log's policy")
         if self.limited is not None:
             self.limited.fit(self.steps, log.limited, log.weights, log.folds, self._updates, self._stages)
-        return {**models.state_dict(), "history": torch.tensor([length, oldest])}
+        return {**models.state_dict(), "history": torch.tensor([length, *clocks])}
 
     def _fit_behaviour(self, model: BehaviourPolicy, state: Tensor, label: str) -> None:
         updates = self._updates // 3 + 100

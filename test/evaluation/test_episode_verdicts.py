@@ -237,6 +237,32 @@ def test_machines_that_fail_only_when_old_are_not_taken_to_fail_when_new():
     assert found.improvement.low < hard_truth - logs_truth < found.improvement.high
 
 
+@pytest.mark.parametrize("dates", [False, True])
+def test_a_campaign_that_raises_sales_and_offers_is_not_credited_to_the_offers(dates):
+    random = np.random.default_rng(0)
+    week = random.integers(0, 52, (600, 1)) + np.arange(10)
+    is_special = np.isin(week, [7, 8, 20, 33, 34, 47])
+    offer = 1 * (random.random(week.shape) < np.where(is_special, 0.85, 0.25))
+    table = until(week < 52, offer, 4 * is_special - 0.3 * offer + random.normal(size=week.shape), week=week)
+    table["step"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(7 * table.week, "D") if dates else table.week
+    table.drop(columns="week").to_csv("log.csv", index=False)
+    succeed("convert", "log.csv", "converted")
+    found = estimate_return(always(1), load_dataset("converted"), discount=1).improvement
+    assert found.trusted and found.low < -0.3 * 10 * (1 - offer.mean()) < found.high < 0
+
+
+def test_the_horizon_reaches_a_late_cost_that_the_log_shows_and_no_age_that_it_lacks():
+    """Most loans are still open. Lending earns 1 a month, and loses 25 in the twelfth."""
+    random, is_last = np.random.default_rng(0), np.tile(np.arange(12) == 11, (800, 1))
+    lent, seen = random.integers(0, 2, is_last.shape), np.arange(12) < random.geometric(0.15, (800, 1))
+    table = until(seen, lent, lent * np.where(is_last, -25.0, 1), terminated=is_last)
+    found = estimate_return(always(1), load_dataset(table), discount=1).improvement
+    assert found.objective.horizon == 12 and found.verdict != "better" and found.low < (11 - 25) / 2 < found.high
+    fading = until(np.ones_like(seen), lent, lent * (2 - 0.2 * np.arange(12)))
+    found = estimate_return(always(1), load_dataset(fading), horizon=36).improvement
+    assert found.verdict == "unclear" and "none in the log is over 12 steps" in found.advice[-1]
+
+
 def test_a_function_gets_a_tables_numbers_as_written_and_may_answer_in_any_order():
     random = np.random.default_rng(0)
     table = pd.DataFrame(dict(dose=random.choice([0.1, 0.2, 0.3], 600), age=random.integers(9, size=600)))

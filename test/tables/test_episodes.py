@@ -257,6 +257,16 @@ def test_a_campaign_just_before_the_log_was_taken_ends_no_episode(calendar):
     assert not load_dataset(pd.DataFrame(dict(episode=episode, step=step, **columns))).episode_terminated.any()
 
 
+def test_new_customers_who_differ_from_old_ones_have_not_left():
+    """The step is a customer's tenure, and all are still active when the log is taken."""
+    random = np.random.default_rng(0)
+    joined = random.integers(-40, 24, 500)
+    episode, month = (np.arange(24) >= joined[:, None]).nonzero()
+    step, noise = month - joined[episode], random.normal(size=(2, len(month)))
+    columns = dict(obs=noise[0], action=random.integers(0, 2, len(month)), reward=3 * (step < 12) + noise[1])
+    assert not load_dataset(pd.DataFrame(dict(episode=episode, step=step, **columns))).episode_terminated.any()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_stops_by_chance_alone_are_cut_off(seed):
     table = customers(seed, lambda *_: 0.08)

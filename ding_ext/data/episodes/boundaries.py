@@ -78,9 +78,10 @@ def cut(rows: Rows, rules: Rules, notes: list[str]) -> Log:
         rows.columns["action"] = whole_if_possible(rows.columns["action"])
     log = Log.of(rows.columns, starts, sizes, terminated, np.flatnonzero(rows.flag("terminated") & ~ends))
     log = replace(log, spec=rows.spec, lost_reward=rows.lost_reward, times=rows.marks.get(TIME))
-    return replace(
-        log, offsets=_offsets(rows, starts, flagged), ids=_ids(rows, starts, rules), may_terminate=may_terminate
-    )
+    if log.times is None and STEP in rows.marks and np.ptp(rows.marks[STEP][starts[:-1]]) > 0:
+        log = replace(log, numbers=rows.marks[STEP].astype(np.float64))
+    log = replace(log, offsets=_offsets(rows, starts, flagged), ids=_ids(rows, starts, rules))
+    return replace(log, may_terminate=may_terminate)
 
 
 def _offsets(rows: Rows, starts: np.ndarray, flagged: np.ndarray) -> np.ndarray | None:

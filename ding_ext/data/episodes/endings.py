@@ -14,6 +14,8 @@ from ding_ext.tree import leaves
 _SAMPLE_EPISODES, _SAMPLE_ROWS, _LARGEST_FEATURE = 500, 4096, 2048
 #: So many early stops are each compared with this many episodes that went on. Chance passes for a reason this often.
 _SAMPLE_STOPS, _CONTROLS, _FALSE_ALARMS = 2000, 4, 0.002
+#: They are those of this many that began nearest to it, and so have its age on its date.
+_CANDIDATES = 32
 #: Fewer episodes than this say too little about their features.
 FEW_EPISODES = 5
 #: A flag that says `terminated` is believed. It gets a warning only at a length that is usual for a time limit.
@@ -191,7 +193,9 @@ def _stop_for_a_reason(rows: Rows, starts: np.ndarray, chosen: np.ndarray) -> bo
     if (count := len(ended)) < FEW_EPISODES:
         return False
     longer = lengths[by_length].searchsorted(lengths[ended], "right")
-    others = by_length[random.integers(longer, len(lengths), (_CONTROLS, count))]
+    began = rows.marks[STEP][starts[:-1]] if STEP in rows.marks else np.zeros(len(lengths))
+    others = by_length[random.integers(longer, len(lengths), (_CANDIDATES, count))]
+    others = np.take_along_axis(others, np.abs(began[others] - began[ended]).argsort(0, kind="stable")[:_CONTROLS], 0)
     last, going = (starts[episodes] + lengths[ended] - 1 for episodes in (ended, others))
     measure = _measures(rows, going[0])
     gaps = np.nan_to_num(measure(last) - sum(map(measure, going)) / _CONTROLS)

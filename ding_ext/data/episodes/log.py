@@ -41,6 +41,8 @@ class Log:
     roles: dict[str, str] = field(default_factory=dict)
     #: (N,) float64, when each row was logged, if its step column says. No batch and no checksum has it.
     times: np.ndarray | None = None
+    #: (N,) float64, each row's step number, if those are no dates and episodes begin at different ones.
+    numbers: np.ndarray | None = None
     #: In a mix: the sorted episode times of all its logs, among which this one's are ranked.
     all_times: np.ndarray | None = None
     #: The column as it was read, if the rewards have been changed since. Rows are recognised by it.
@@ -75,7 +77,6 @@ class Log:
     @classmethod
     def chain(cls, logs: Sequence[Log]) -> Log:
         lengths = np.concatenate([np.diff(log.starts) for log in logs])
-        times = [log.times for log in logs if log.times is not None]
         offsets = np.concatenate([log.first_steps for log in logs])
         in_doubt = np.concatenate([log.as_terminated().terminated & ~log.terminated for log in logs])
         return cls(
@@ -86,7 +87,8 @@ class Log:
             copy_of=_copies(logs),
             lost_reward=sum(log.lost_reward for log in logs),
             roles=logs[0].roles,
-            times=np.concatenate(times) if len(times) == len(logs) else None,
+            times=_if_all_have([log.times for log in logs]),
+            numbers=_if_all_have([log.numbers for log in logs]),
             logged_rewards=Chained([log.logged_rewards or log.columns["reward"] for log in logs]),
             offsets=offsets if offsets.any() else None,
             may_terminate=in_doubt if in_doubt.any() else None,
@@ -213,6 +215,10 @@ class Log:
         running = rewards.cumsum(dtype=np.float64)
         at_end = np.repeat(running[self.starts[1:] - 1], np.diff(self.starts))
         return (at_end - running + rewards).astype(np.float32)
+
+
+def _if_all_have(arrays: list[Any]) -> np.ndarray | None:
+    return None if any(each is None for each in arrays) else np.concatenate(arrays)
 
 
 def _copies(logs: Sequence[Log]) -> np.ndarray | None:

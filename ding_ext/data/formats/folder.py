@@ -22,8 +22,8 @@ from ding_ext.spec.spec import Spec, from_json
 from ding_ext.tree import Tree, leaves, map_tree
 
 NAME, VERSION, MANIFEST = "ding_ext dataset", 2, "ding_ext.json"
-#: The arrays that a `Log` may have for its episodes.
-_OF_EPISODES = ("offsets", "may_terminate")
+#: The arrays that a `Log` may have for its rows, and for its episodes.
+_OF_ROWS, _OF_EPISODES = ("times", "numbers"), ("offsets", "may_terminate")
 
 
 def is_ours(path: Path) -> bool:
@@ -60,11 +60,9 @@ def write(dataset: OfflineDataset, target: Path, notes: list[str], follows: bool
     np.save(target / "episodes.npy", np.stack([lengths, dataset.episode_lengths, dataset.episode_terminated], axis=1))
     manifest = {"format": NAME, "version": VERSION, "columns": described, "notes": notes}
     manifest["schema"] = json.loads(log.spec.to_json())
-    if log.times is not None:
-        manifest["times"] = save(Stored(log.times), rows)
-    for name in _OF_EPISODES:
+    for name in (*_OF_ROWS, *_OF_EPISODES):
         if (values := getattr(log, name)) is not None:
-            manifest[name] = save(Stored(values), episodes)
+            manifest[name] = save(Stored(values), rows if name in _OF_ROWS else episodes)
     (target / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
@@ -106,7 +104,7 @@ def read(path: Path, notes: list[str]) -> Log:
     spec = from_json(json.dumps(manifest["schema"])) if "schema" in manifest else Spec()  # version 1 has none
     terminals = np.flatnonzero(columns.pop("done").span(slice(None))) if "done" in columns else None
     log = replace(Log.of(columns, starts, sizes, terminated.astype(bool), terminals), spec=spec)
-    for name in ("times", *_OF_EPISODES):
+    for name in (*_OF_ROWS, *_OF_EPISODES):
         if name in manifest:
             wanted, unit = (len(lengths), "episodes") if name in _OF_EPISODES else (starts[-1], "rows")
             if (values := _open(path, manifest[name]).array).shape != (wanted,):
