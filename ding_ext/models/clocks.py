@@ -24,15 +24,15 @@ class Clock(nn.Module):
     Given that mean, a model compares the actions within one period, however brief. Time stops at the log's latest.
     """
 
-    def __init__(self, times: np.ndarray, goes_on: np.ndarray, actions: Tensor) -> None:
-        """For each row: its time, whether its episode has another, and its encoded action. The times must vary."""
+    def __init__(self, times: np.ndarray, goes_on: np.ndarray, rows: Tensor, actions: Tensor) -> None:
+        """Each row's time, which must vary, and whether its episode goes on; and the encoded actions of some `rows`."""
         super().__init__()
         span, waits = float(np.ptp(times)), np.diff(times)[goes_on[:-1]]
         self._tick, wait = 2 * float(waits.sum()) / max(len(waits), 1) / span, usual(waits)
-        self._periods = 1 + max(min(round(span / (wait or span)), _MOST_PERIODS, len(times) // _ROWS_A_PERIOD), 1)
+        self._periods = 1 + max(min(round(span / (wait or span)), _MOST_PERIODS, len(rows) // _ROWS_A_PERIOD), 1)
         #: (N, 1) the log's times.
         self.logged = torch.tensor(2 * (times - times.min()) / span - 1, dtype=torch.float32)[:, None]
-        periods = self._period(self.logged)
+        periods = self._period(self.logged[rows])
         shares = _explained(actions, periods)
         varying = shares.argsort(descending=True)[: min(int(shares.count_nonzero()), _MOST_ACTION_INPUTS)]
         actions, shares = ((actions - actions.mean(0)) / actions.std(0))[:, varying], shares[varying]

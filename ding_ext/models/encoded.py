@@ -100,9 +100,11 @@ class EncodedLog:
         times = [self.timesteps.numpy() + log.first_steps[numbers][self.episodes]]
         if (dates := log.numbers if log.times is None else log.times) is not None:
             dates = dates[self.data.log_rows(np.arange(len(self.data)))]
+            dates = dates.clip(*np.quantile(dates, [0.001, 0.999], method="nearest"))  # a year may be mistyped
             times += [dates] if np.ptp(dates[self.starts]) > 0 else []
-        goes_on, actions = np.roll(self.timesteps.numpy(), -1) > 0, self.actions.encode(self.steps.action)
-        return [Clock(each, goes_on, actions) for each in times if np.ptp(each) > 0]
+        goes_on, rows = np.roll(self.timesteps.numpy(), -1) > 0, self.sample()
+        actions = self.actions.encode(self.steps.action[rows])
+        return [Clock(each, goes_on, rows, actions) for each in times if np.ptp(each) > 0]
 
     def history(self, length: int, *clocks: int) -> History:
         """With the `clocks` at those places. It shares no module with the log, so it may move to another device."""
