@@ -80,8 +80,9 @@ def outlives_the_log(
 
 def outgrows_the_log(models: LearnedModels, objective: Objective, own: Rollouts) -> list[str]:
     """Where outcomes go by the age, the log cannot say what they are at a greater one."""
-    oldest = int(steps_counted(models.log.data)[0].max())
-    if 0 not in models.clocks or len(objective.weights) <= oldest or not own.share_cut_off:
+    if 0 not in models.clocks or not own.share_cut_off:  # the first clock is the age
+        return []
+    if len(objective.weights) <= (oldest := int(steps_counted(models.log.data)[0].max())):
         return []
     return [
         f"Outcomes change with an episode's age, and none in the log is over {oldest:,} steps. Lower the --horizon."

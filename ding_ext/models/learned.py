@@ -85,16 +85,18 @@ class LearnedModels:
     def _fit(self) -> dict[str, Tensor]:
         log = self.log
 
-        def with_dynamics(label: str, length: int, *clocks: int) -> tuple[nn.Module, Tensor]:
+        def with_dynamics(label: str, length: int, *clocks: int) -> nn.Module:
             models = self._build(length, *clocks)
             self.dynamics.fit(self.steps, log.weights, log.folds, self._updates, self._stages(label, self._updates))
-            return models, _errors(log, self.dynamics, self.steps)
+            return models
 
-        models, errors = with_dynamics("Learning models of the log", 0)
+        models = with_dynamics("Learning models of the log", 0)
+        errors = _errors(log, self.dynamics, self.steps)
         if clocks := [place for place, clock in enumerate(log.clocks) if clock.explains(errors, log.sample())]:
-            models, errors = with_dynamics("Learning them again, with the age or the date", 0, *clocks)
+            models = with_dynamics("Learning them again, with the age or the date", 0, *clocks)
+            errors = _errors(log, self.dynamics, self.steps)
         if length := useful_length(_errors_by_length(log, errors)):
-            models, _ = with_dynamics(f"Learning them again, with the last {length} steps", length, *clocks)
+            models = with_dynamics(f"Learning them again, with the last {length} steps", length, *clocks)
         self._fit_behaviour(self.behaviour, self.steps.state, "Cloning the log's policy")
         if self.limited is not None:
             self.limited.fit(self.steps, log.limited, log.weights, log.folds, self._updates, self._stages)

@@ -14,7 +14,7 @@ from ding_ext.tree import leaves
 _SAMPLE_EPISODES, _SAMPLE_ROWS, _LARGEST_FEATURE = 500, 4096, 2048
 #: So many early stops are each compared with this many episodes that went on. Chance passes for a reason this often.
 _SAMPLE_STOPS, _CONTROLS, _FALSE_ALARMS = 2000, 4, 0.002
-#: They are those of this many that began nearest to it, and so have its age on its date.
+#: A stop's controls are those of this many longer episodes that began nearest to it, and so share its age and date.
 _CANDIDATES = 32
 #: Fewer episodes than this say too little about their features.
 FEW_EPISODES = 5
@@ -107,7 +107,8 @@ def _by_the_calendar(rows: Rows, starts: np.ndarray) -> tuple[np.ndarray, np.nda
     waits = np.delete(np.diff(rows.marks[STEP]), starts[1:-1] - 1)
     wait = 0.99 * np.median(waits) if len(waits) else 0
     if is_staggered := np.ptp(np.quantile(first, [0.1, 0.9])) > wait:
-        earlier, ends = np.sort(last).searchsorted(last - wait), np.sort(last).searchsorted(last + wait, "right")
+        in_order = np.sort(last)
+        earlier, ends = in_order.searchsorted(last - wait), in_order.searchsorted(last + wait, "right")
         running = np.sort(first).searchsorted(last + wait, "right") - earlier
         usual = running * 2 * len(last) / len(rows)  # the window spans two steps
         together = ends - earlier > np.maximum(_MANY_AT_ONCE * running, usual + 5 * np.sqrt(usual))

@@ -78,7 +78,9 @@ class Log:
     def chain(cls, logs: Sequence[Log]) -> Log:
         lengths = np.concatenate([np.diff(log.starts) for log in logs])
         offsets = np.concatenate([log.first_steps for log in logs])
-        in_doubt = np.concatenate([log.as_terminated().terminated & ~log.terminated for log in logs])
+        in_doubt = np.concatenate(
+            [np.zeros(len(log.sizes), bool) if log.may_terminate is None else log.may_terminate for log in logs]
+        )
         return cls(
             map_tree(lambda *parts: Chained(parts), *(log.columns for log in logs)),
             np.concatenate([[0], lengths.cumsum()]),
